@@ -1,0 +1,5 @@
+import sys
+
+from torchverdict.cli import main
+
+sys.exit(main())

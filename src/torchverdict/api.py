@@ -1,0 +1,57 @@
+"""The functions that programs call."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torchverdict.internals import probes
+from torchverdict.results import Report
+from torchverdict.rundir.directory import RunDirectory
+from torchverdict.session import Session
+
+
+def watch(out: str | os.PathLike[str] | None = None) -> Session:
+    """Check every compiled call made inside a `with` block, and the backward passes through them.
+
+    With `out`, a new or empty folder, the findings and their inputs are also written there as a run directory.
+    """
+    return Session(Report(), None if out is None else RunDirectory.create(out))
+
+
+def check(
+    model: Callable[..., Any],
+    args: Sequence[Any] | Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    **compile_options: Any,
+) -> Report:
+    """Compile `model`, call it once, and judge its results and, where there are any, its gradients.
+
+    `args` is a tuple or list of positional arguments, or a single tensor. `compile_options` go to `torch.compile`.
+    The model, the arguments and the random state are left as they were.
+    """
+    probes.verify()
+    from torchverdict.capture.trial import Trial
+
+    trial = Trial(model, args, kwargs, compile_options)
+    with watch() as session:
+        trial.run()
+    if trial.error is not None and not session.report.findings:
+        # Eager mode raises too, so the mistake is in the call.
+        raise trial.error
+    return session.report
+
+
+def assert_compiles_correctly(
+    model: Callable[..., Any],
+    args: Sequence[Any] | Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    **compile_options: Any,
+) -> Report:
+    """Like `check`, but raises AssertionError, with the report as its message, on `bug` and on `inconclusive`."""
+    __tracebackhide__ = True
+    report = check(model, args, kwargs, **compile_options)
+    if not report.verdict.harmless:
+        raise AssertionError(f"\n{report}")
+    return report

@@ -1,0 +1,229 @@
+"""Mutable Python objects behind one interface: read the contents as (key, value) pairs, and write them back."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import re
+import types
+from collections import OrderedDict, deque
+from collections.abc import Callable, Hashable
+from typing import Any
+
+Entries = list[tuple[Any, Any]]
+
+# What Dynamo adds to the globals of the code that it compiles, and Python's own module attributes.
+_NOT_THE_PROGRAMS = re.compile(r"__|_\d+_c\d+$")
+
+
+class Holder:
+    # Whether keys are positions or attribute names, rather than objects of the program.
+    plain_keys = True
+
+    def __init__(self, target: Any, name: str) -> None:
+        self.target = target
+        self.name = name
+
+    def read(self) -> Entries:
+        raise NotImplementedError
+
+    def write(self, entries: Entries) -> None:
+        raise NotImplementedError
+
+    def name_of(self, key: Any) -> str:
+        return f"{self.name}.{key}" if self.name else str(key)
+
+    def restore(self, entries: Entries) -> None:
+        if not same_entries(self.read(), entries):
+            self.write(entries)
+
+
+def same_entries(first: Entries, second: Entries) -> bool:
+    return len(first) == len(second) and all(
+        value is other
+        and (key is other_key or (type(key) in (int, str) and type(other_key) is type(key) and key == other_key))
+        for (key, value), (other_key, other) in zip(first, second, strict=True)
+    )
+
+
+class Items(Holder):
+    """A dict. Subclasses' own methods are bypassed, because they may do more than store."""
+
+    plain_keys = False
+
+    @property
+    def _base(self) -> Any:
+        return OrderedDict if isinstance(self.target, OrderedDict) else dict
+
+    def read(self) -> Entries:
+        return list(self._base.items(self.target))
+
+    def write(self, entries: Entries) -> None:
+        if [id(key) for key in self._base.keys(self.target)] != [id(key) for key, _ in entries]:
+            self._base.clear(self.target)
+        for key, value in entries:
+            self._base.__setitem__(self.target, key, value)
+
+    def name_of(self, key: Any) -> str:
+        return f"{self.name}[{key!r}]" if isinstance(key, str | int) else f"{self.name}[<{type(key).__name__}>]"
+
+
+class Attributes(Items):
+    """An object's `__dict__`, or a module's parameters, buffers or children."""
+
+    plain_keys = True
+    name_of = Holder.name_of
+
+
+class Globals(Holder):
+    """The names of a module that reachable code mentions. The others are Dynamo's, or out of that code's reach."""
+
+    def __init__(self, target: dict[str, Any], name: str) -> None:
+        super().__init__(target, name)
+        self.names: dict[str, None] = {}
+        self.everything = False
+
+    def read(self) -> Entries:
+        names = self.target if self.everything else self.names
+        return [
+            (name, self.target[name]) for name in names if name in self.target and not _NOT_THE_PROGRAMS.match(name)
+        ]
+
+    def write(self, entries: Entries) -> None:
+        for name in dict(self.read()).keys() - dict(entries).keys():
+            del self.target[name]
+        self.target.update(entries)
+
+
+class Sequence(Holder):
+    def read(self) -> Entries:
+        return list(enumerate(self._base.__iter__(self.target)))
+
+    def write(self, entries: Entries) -> None:
+        self._base.clear(self.target)
+        self._base.extend(self.target, [value for _, value in entries])
+
+    @property
+    def _base(self) -> Any:
+        return next(base for base in (list, deque, bytearray) if isinstance(self.target, base))
+
+    def name_of(self, key: Any) -> str:
+        return f"{self.name}[{key}]"
+
+
+class Members(Holder):
+    plain_keys = False
+
+    def read(self) -> Entries:
+        return [(member, True) for member in set.__iter__(self.target)]
+
+    def write(self, entries: Entries) -> None:
+        set.clear(self.target)
+        set.update(self.target, dict(entries))
+
+    def name_of(self, key: Any) -> str:
+        return f"{key!r} in {self.name}" if isinstance(key, str | int) else f"a member of {self.name}"
+
+
+class Cell(Holder):
+    def read(self) -> Entries:
+        try:
+            return [(0, self.target.cell_contents)]
+        except ValueError:
+            return []
+
+    def write(self, entries: Entries) -> None:
+        if entries:
+            self.target.cell_contents = entries[0][1]
+        else:
+            del self.target.cell_contents
+
+    def name_of(self, key: Any) -> str:
+        return self.name
+
+
+class Slots(Holder):
+    def read(self) -> Entries:
+        entries = []
+        for name, slot in slots_of(type(self.target)).items():
+            with contextlib.suppress(AttributeError):
+                entries.append((name, slot.__get__(self.target)))
+        return entries
+
+    def write(self, entries: Entries) -> None:
+        slots = slots_of(type(self.target))
+        for name in dict(self.read()).keys() - dict(entries).keys():
+            slots[name].__delete__(self.target)
+        for name, value in entries:
+            slots[name].__set__(self.target, value)
+
+
+def slots_of(kind: type) -> dict[str, Any]:
+    return {
+        name: member
+        for base in kind.__mro__
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if isinstance(member, types.MemberDescriptorType)
+    }
+
+
+class ClassAttributes(Holder):
+    def read(self) -> Entries:
+        # Dynamo marks nn.Module classes with attributes of its own.
+        return [(name, value) for name, value in vars(self.target).items() if not name.startswith("__")]
+
+    def write(self, entries: Entries) -> None:
+        now = dict(self.read())
+        for name in now.keys() - dict(entries).keys():
+            type.__delattr__(self.target, name)
+        for name, value in entries:
+            if name not in now or now[name] is not value:
+                type.__setattr__(self.target, name, value)
+
+
+class Hidden(Holder):
+    """State that only a getter and a setter reach. It is put back, but its effects are what gets compared."""
+
+    def __init__(self, target: Any, name: str, get: Callable[[], Any], put: Callable[[Any], Any]) -> None:
+        super().__init__(target, name)
+        self._get, self._put = get, put
+
+    def read(self) -> Entries:
+        return [(0, self._get())]
+
+    def write(self, entries: Entries) -> None:
+        self._put(entries[0][1])
+
+
+def memory_file(file: io.StringIO | io.BytesIO, name: str) -> Holder:
+    def put(state: tuple[Any, int]) -> None:
+        if file.getvalue() != state[0]:
+            file.seek(0)
+            file.truncate()
+            file.write(state[0])
+        file.seek(state[1])
+
+    return Hidden(file, name, lambda: (file.getvalue(), file.tell()), put)
+
+
+def containers_of(value: Any, name: str) -> list[Holder]:
+    """The ways in which `value` holds other objects."""
+    found: list[Holder] = []
+    for kinds, holder in ((dict, Items), ((list, deque, bytearray), Sequence), (set, Members)):
+        if issubclass(type(value), kinds):
+            found.append(holder(value, name))
+    with contextlib.suppress(AttributeError):
+        attributes = object.__getattribute__(value, "__dict__")
+        if type(attributes) is dict:
+            found.append(Attributes(attributes, name))
+    if slots_of(type(value)):
+        found.append(Slots(value, name))
+    return found
+
+
+def is_atom(value: Any) -> bool:
+    return type(value) in _ATOMS
+
+
+_ATOMS: frozenset[Hashable] = frozenset({type(None), bool, int, float, complex, str, bytes, range, type(...)})

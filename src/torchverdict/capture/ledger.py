@@ -1,0 +1,129 @@
+"""Keeps one session's report up to date, on disk too if the session has a run directory."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+from torchverdict.capture.outcome import Outcome, wider
+from torchverdict.capture.snapshot import Snapshot
+from torchverdict.internals import settings
+from torchverdict.results import Finding, Region, Report, Source, Verdict
+from torchverdict.rundir.directory import RunDirectory
+from torchverdict.rundir.inputs import InputStore
+
+
+@dataclass
+class CallSite:
+    """One call of a compiled region."""
+
+    region: Region
+    called_from: Source | None
+    settings: dict[str, str]
+    snapshot: Snapshot | None = None
+    # Which call of its region this is, by the count of each ledger that saw it.
+    numbers: dict[Ledger, int] = field(default_factory=dict)
+
+
+class Ledger:
+    def __init__(self, report: Report, directory: RunDirectory | None, progress: Callable[[str], None]) -> None:
+        self.report = report
+        self.failure: str | None = None
+        self._directory, self._progress = directory, progress
+        self._store = InputStore(directory) if directory else None
+        self._regions: dict[str, Region] = {}
+        self._groups: dict[tuple[str, str, Verdict], Finding] = {}
+        self._outcomes = 0
+        report.environment = {
+            "python": platform.python_version(),
+            "machine": platform.machine(),
+        } | settings.environment()
+
+    def region(self, site: CallSite) -> Region:
+        key = _key(site.region)
+        if key not in self._regions:
+            self._regions[key] = Region(site.region.name, site.region.source, site.region.options)
+            self.report.regions.append(self._regions[key])
+        return self._regions[key]
+
+    def begin(self, site: CallSite) -> None:
+        region = self.region(site)
+        region.calls += 1
+        site.numbers[self] = region.calls
+        if region.calls == 1:
+            self._progress(f"checking {region.name}")
+
+    def note(self, text: str) -> None:
+        if text not in self.report.not_checked and len(self.report.not_checked) < 100:
+            self.report.not_checked.append(text)
+
+    def expect_crash(self, site: CallSite, phase: str, verdict: Verdict, summary: str) -> None:
+        finding = self.report.if_crashed = self._placed(Finding(verdict, summary), site, phase)
+        if verdict is Verdict.BUG and finding.call == 1:
+            finding.inputs = self._save_inputs(site, {})
+        self.save()
+
+    def record(self, site: CallSite, phase: str, outcome: Outcome, cotangents: dict[str, torch.Tensor]) -> None:
+        self._outcomes += 1
+        if outcome.verdict is not Verdict.IDENTICAL:
+            self._group(site, phase, outcome, cotangents)
+        number = site.numbers[self]
+        if number & (number - 1) == 0:
+            self._progress(f"{site.region.name}, call {number}, {phase}: {outcome.verdict}")
+
+    def _group(self, site: CallSite, phase: str, outcome: Outcome, cotangents: dict[str, torch.Tensor]) -> None:
+        key = _key(site.region), phase, outcome.verdict
+        earlier = self._groups.get(key)
+        tolerance = outcome.tolerance()
+        # A bug is shown by its first call, which has the least history behind it.
+        much_worse = (
+            earlier is not None
+            and earlier.tolerance is not None
+            and (tolerance is None or tolerance.atol > 4 * earlier.tolerance.atol)
+        )
+        finding = earlier
+        if finding is None or much_worse:
+            finding = self._groups[key] = self._placed(outcome.finding(site.region.name), site, phase)
+            finding.tolerance = tolerance
+            if earlier is not None:
+                self.report.findings.remove(earlier)
+                finding.order, finding.top1_rows, finding.top1_changed = (
+                    earlier.order,
+                    earlier.top1_rows,
+                    earlier.top1_changed,
+                )
+            self.report.add(finding)
+            self.save()
+            finding.inputs = self._save_inputs(site, cotangents)
+        if earlier is not None:
+            finding.calls, finding.tolerance = earlier.calls + 1, wider(earlier.tolerance, tolerance)
+        rows, changed = outcome.top1_changes()
+        finding.top1_rows += rows
+        finding.top1_changed += changed
+
+    def _placed(self, finding: Finding, site: CallSite, phase: str) -> Finding:
+        finding.region, finding.source, finding.called_from = site.region.name, site.region.source, site.called_from
+        finding.phase, finding.call, finding.order = phase, site.numbers[self], self._outcomes
+        finding.settings = site.settings
+        return finding
+
+    def _save_inputs(self, site: CallSite, cotangents: dict[str, torch.Tensor]) -> str | None:
+        if self._store is None or site.snapshot is None:
+            return None
+        reached = {each.name: (each.before, each.requires_grad) for each in site.snapshot.tensors.values()}
+        return self._store.save(reached, cotangents, site.snapshot.plain_arguments)
+
+    def settle(self) -> None:
+        self.report.if_crashed = None
+        self.save()
+
+    def save(self) -> None:
+        if self._directory:
+            self._directory.write_report(self.report)
+
+
+def _key(region: Region) -> str:
+    return repr((region.name, region.source, region.options))

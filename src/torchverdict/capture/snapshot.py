@@ -1,0 +1,281 @@
+"""Finds the state that a call can reach, and keeps what it held before the call."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import io
+import queue
+import random
+import sys
+import types
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchverdict.capture import holders
+from torchverdict.capture.holders import Entries, Holder
+from torchverdict.capture.naming import argument_names
+from torchverdict.internals import autograd, tensors
+from torchverdict.tape.recorder import CannotRepeat
+from torchverdict.user_code import is_user_file
+
+# Objects of these packages are plumbing, and often shared with other threads.
+_NOT_ENTERED = (
+    "_pytest", "_thread", "asyncio", "concurrent", "IPython", "ipykernel", "logging", "multiprocessing", "pathlib",
+    "re", "sympy", "threading", "torch._", "torch.fx.graph", "torch.fx.node", "torch.utils.data.dataloader",
+    "torchverdict", "tqdm", "typing", "unittest.result", "unittest.runner", "weakref",
+)  # fmt: skip
+_MODULE_PARTS = ("_parameters", "_buffers", "_modules")
+_MOST_OBJECTS = 500_000
+
+
+class Copy:
+    """The bytes that a storage held."""
+
+    def __init__(self, data: torch.Tensor) -> None:
+        self.data = data
+
+
+# Weights rarely change between calls, and a call's snapshot lives until its backward pass.
+_latest_copies: weakref.WeakValueDictionary[tensors.StorageKey, Copy] = weakref.WeakValueDictionary()
+
+
+@dataclass
+class Reached:
+    """A tensor as it was before the call."""
+
+    name: str
+    live: torch.Tensor
+    # Its values, on a private copy of its whole storage.
+    before: torch.Tensor
+    copy: Copy | None
+    requires_grad: bool
+    is_leaf: bool
+    grad: torch.Tensor | None
+    attributes: dict[str, Any]
+
+
+class Snapshot:
+    def __init__(self, subject: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        arguments = [*zip(argument_names(subject, len(args)), args, strict=True), *kwargs.items()]
+        self.plain_arguments = {name: repr(value)[:200] for name, value in arguments if holders.is_atom(value)}
+        self.contents: dict[Holder, Entries] = {}
+        self.tensors: dict[int, Reached] = {}
+        self.arrays: list[tuple[str, np.ndarray[Any, Any]]] = []
+        # Every object that was there before the call, by id. Holding it keeps the id its own.
+        self.objects: dict[int, tuple[str, Any]] = {}
+        self.uses_numpy = False
+        self._copies: dict[tensors.StorageKey, Copy] = {}
+        self._globals: dict[int, holders.Globals] = {}
+        self._entry_globals = getattr(getattr(subject, "forward", subject), "__globals__", None)
+        self._queue: deque[tuple[Any, str]] = deque((value, name) for name, value in arguments)
+        self._queue.append((subject, "self"))
+        self._queue.extend((hooks, "global module hooks") for hooks in autograd.global_module_hooks())
+        self._hold_random_state()
+        while self._queue:
+            self._visit(*self._queue.popleft())
+
+    def _visit(self, value: Any, name: str) -> None:
+        if holders.is_atom(value) or id(value) in self.objects:
+            return
+        if len(self.objects) > _MOST_OBJECTS:
+            raise CannotRepeat(f"it can reach more than {_MOST_OBJECTS:,} Python objects")
+        self.objects[id(value)] = name, value
+        kind = type(value)
+        if issubclass(kind, torch.Tensor):
+            self._visit_tensor(value, name)
+        elif issubclass(kind, tuple | frozenset):
+            self._queue.extend((item, f"{name}[{n}]") for n, item in enumerate(value))
+        elif issubclass(kind, types.ModuleType):
+            self._visit_module(value, name)
+        elif issubclass(kind, type):
+            self._visit_class(value)
+        elif hidden := _hidden_state(value, name):
+            self.contents[hidden] = hidden.read()
+            if isinstance(value, np.ndarray):
+                self.arrays.append((name, value))
+                self.uses_numpy = True
+        elif not _is_plumbing(kind):
+            self._visit_object(value, name)
+
+    def _visit_object(self, value: Any, name: str) -> None:
+        if isinstance(value, torch.nn.parallel.DistributedDataParallel):
+            raise CannotRepeat("it runs DistributedDataParallel, which would reduce gradients twice")
+        if isinstance(value, types.FunctionType):
+            name = value.__name__
+            self._visit_function(value)
+        if isinstance(value, torch.nn.Module):
+            for part in filter(lambda part: isinstance(part, dict), map(vars(value).get, _MODULE_PARTS)):
+                self.objects[id(part)] = name, part
+                self._hold(holders.Attributes(part, name))
+        self._queue.extend((part, name) for part in _fixed_parts(value))
+        self._queue.append((type(value), name))
+        for holder in holders.containers_of(value, name):
+            self._hold(holder)
+
+    def _hold(self, holder: Holder) -> None:
+        entries = self.contents[holder] = holder.read()
+        for key, value in entries:
+            if not holders.is_atom(value):
+                self._queue.append((value, holder.name_of(key)))
+            if not holder.plain_keys:
+                self._queue.append((key, f"a key of {holder.name}"))
+
+    def _visit_function(self, function: types.FunctionType) -> None:
+        code = function.__code__
+        if inner := vars(function).get("_torchdynamo_orig_callable"):
+            self._queue.append((inner, "self"))
+            return
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            if id(cell) not in self.objects:
+                self.objects[id(cell)] = name, cell
+                self._hold(holders.Cell(cell, name))
+        if is_user_file(code.co_filename):
+            defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+            self._queue.extend((value, f"a default of {function.__name__}") for value in defaults)
+        if is_user_file(code.co_filename) or (function.__globals__ is self._entry_globals and not _is_torch(function)):
+            holder = self._globals_holder(function.__globals__, "")
+            holder.names.update(dict.fromkeys(_names_in(code)))
+            self._hold(holder)
+            # A function may import a module of the program's own, and change that.
+            self._queue.extend((sys.modules[name], name) for name in _names_in(code) if name in sys.modules)
+
+    def _globals_holder(self, namespace: dict[str, Any], name: str) -> holders.Globals:
+        return self._globals.setdefault(id(namespace), holders.Globals(namespace, name))
+
+    def _visit_module(self, module: types.ModuleType, name: str) -> None:
+        self.uses_numpy |= module is np
+        file = vars(module).get("__file__")
+        if isinstance(file, str) and is_user_file(file) and not module.__name__.startswith("torch."):
+            holder = self._globals_holder(vars(module), name)
+            holder.everything = True
+            self._hold(holder)
+
+    def _visit_class(self, kind: type) -> None:
+        self._queue.extend((base, base.__name__) for base in kind.__bases__)
+        if _is_user_class(kind):
+            self._hold(holders.ClassAttributes(kind, kind.__name__))
+            methods = (value for name, value in vars(kind).items() if name.startswith("__") and callable(value))
+            self._queue.extend((method, kind.__name__) for method in methods)
+
+    def _visit_tensor(self, tensor: torch.Tensor, name: str) -> None:
+        copy = None
+        if tensors.is_dense(tensor):
+            copy = self._copy_storage(tensor)
+            before = tensors.on_storage(copy.data, tensor)
+        elif type(tensor) in (torch.Tensor, torch.nn.Parameter):
+            before = tensor.detach().clone()
+        else:
+            raise CannotRepeat(f"`{name}` is a {type(tensor).__name__}, which cannot be copied")
+        grad = tensor.grad if tensor.is_leaf else None
+        attributes = {key: value for key, value in vars(tensor).items() if not key.startswith("_dynamo")}
+        self.tensors[id(tensor)] = Reached(
+            name, tensor, before, copy, tensor.requires_grad, tensor.is_leaf, grad, dict(vars(tensor))
+        )
+        self._queue.append((grad, f"{name}.grad"))
+        self._queue.extend((value, f"{name}.{key}") for key, value in attributes.items())
+        self._queue.extend((hook, f"a hook on {name}") for hook in autograd.hooks_of(tensor))
+
+    def _copy_storage(self, tensor: torch.Tensor) -> Copy:
+        key = tensors.storage_key(tensor)
+        if key not in self._copies:
+            data, copy = tensors.storage_bytes(tensor), _latest_copies.get(key)
+            if copy is None or not tensors.same_bytes(copy.data, data):
+                copy = _latest_copies[key] = Copy(data.clone())
+            self._copies[key] = copy
+        return self._copies[key]
+
+    def _hold_random_state(self) -> None:
+        self.torch_random = holders.Hidden(torch, "torch", _torch_random_state, _set_torch_random_state)
+        self.numpy_random = holders.Hidden(np, "numpy", np.random.get_state, np.random.set_state)
+        python_random = holders.Hidden(random, "random", random.getstate, random.setstate)
+        for holder in (self.torch_random, self.numpy_random, python_random):
+            self.contents[holder] = holder.read()
+
+
+def _torch_random_state() -> list[torch.Tensor]:
+    return [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [])]
+
+
+def _set_torch_random_state(states: list[torch.Tensor]) -> None:
+    torch.set_rng_state(states[0])
+    for device, state in enumerate(states[1:]):
+        torch.cuda.set_rng_state(state, device)
+
+
+def _hidden_state(value: Any, name: str) -> Holder | None:
+    kind = type(value)
+    if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
+        return holders.Hidden(value, name, value.getstate, value.setstate)
+    if issubclass(kind, torch.Generator | np.random.RandomState):
+        return holders.Hidden(value, name, value.get_state, value.set_state)
+    if issubclass(kind, np.random.Generator):
+        bits = value.bit_generator
+        return holders.Hidden(value, name, lambda: bits.state, functools.partial(setattr, bits, "state"))
+    if kind is np.ndarray and value.flags.writeable:
+        return holders.Hidden(value, name, value.copy, functools.partial(np.copyto, value))
+    if kind in (io.StringIO, io.BytesIO) and not value.closed:
+        return holders.memory_file(value, name)
+    return None
+
+
+def _fixed_parts(value: Any) -> list[Any]:
+    """What `value` refers to, where that cannot be rebound."""
+    if isinstance(value, types.MethodType):
+        return [value.__self__, value.__func__]
+    if isinstance(value, types.BuiltinMethodType):
+        return [value.__self__]
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, staticmethod | classmethod):
+        return [value.__func__]
+    if isinstance(value, property):
+        return [value.fget, value.fset]
+    if isinstance(value, types.MappingProxyType):
+        return list(value.values())
+    if type(value) is weakref.ReferenceType:
+        return [value()]
+    return []
+
+
+def _is_plumbing(kind: type) -> bool:
+    if issubclass(kind, torch.nn.Module) or kind is weakref.ReferenceType:
+        return False
+    if issubclass(kind, io.IOBase | queue.Queue | enum.Enum | types.FrameType | types.TracebackType):
+        return True
+    module = getattr(kind, "__module__", None)
+    return isinstance(module, str) and any(
+        module == name or module.startswith(name if name.endswith("_") else name + ".") for name in _NOT_ENTERED
+    )
+
+
+def _is_torch(function: types.FunctionType) -> bool:
+    return (function.__module__ or "").partition(".")[0] == "torch"
+
+
+def _is_user_class(kind: type) -> bool:
+    if issubclass(kind, enum.Enum):
+        return False
+    functions = [
+        getattr(value, "__func__", value)
+        for value in vars(kind).values()
+        if isinstance(value, types.FunctionType | staticmethod | classmethod)
+    ]
+    files = [function.__code__.co_filename for function in functions if isinstance(function, types.FunctionType)]
+    module_file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    if kind.__module__ == "__main__" or (module_file and is_user_file(module_file)):
+        return True
+    return not module_file and any(map(is_user_file, files))
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)

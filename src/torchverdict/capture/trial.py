@@ -1,0 +1,61 @@
+"""The one call that `check` makes, in a world of its own, with a made-up backward pass."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from torchverdict.capture.observe import tensors_in_result
+from torchverdict.capture.snapshot import Snapshot
+from torchverdict.capture.world import World
+from torchverdict.errors import TorchVerdictError
+from torchverdict.internals import dynamo
+from torchverdict.internals.redirect import Call
+from torchverdict.tape.recorder import CannotRepeat
+
+
+class Trial:
+    def __init__(self, model: Call, args: Any, kwargs: Mapping[str, Any] | None, options: dict[str, Any]) -> None:
+        if not callable(model):
+            raise TypeError(f"model must be a function or a module, not {type(model).__name__}")
+        if not isinstance(args, tuple | list | torch.Tensor):
+            raise TypeError(f"args must be a tuple of positional arguments, not {type(args).__name__}")
+        self._model = model
+        self._args = (args,) if isinstance(args, torch.Tensor) else tuple(args)
+        self._kwargs = dict(kwargs or {})
+        self._compiled = dynamo.compile_apart(model, options)
+        self.error: Exception | None = None
+
+    def run(self) -> None:
+        try:
+            world = World(Snapshot(self._model, self._args, self._kwargs))
+        except CannotRepeat as refusal:
+            raise TorchVerdictError(f"This call cannot be checked: {refusal}.") from None
+        args = map(world.stand_in, self._args)
+        kwargs = {name: world.stand_in(value) for name, value in self._kwargs.items()}
+        try:
+            with world.entered(), dynamo.without_recompile_limit():
+                _backward_from(self._compiled(*args, **kwargs), world)
+        except CannotRepeat as refusal:
+            raise TorchVerdictError(f"This call cannot be checked: {refusal}.") from None
+        except TorchVerdictError:
+            raise
+        except Exception as error:
+            self.error = error
+
+
+def _backward_from(result: Any, world: World) -> None:
+    outputs = [tensor for tensor in tensors_in_result(result, world.snapshot) if tensor.grad_fn is not None]
+    if not outputs or not world.leaves:
+        return
+    # Random, because a constant gives gradients of nearly zero through a norm or a softmax.
+    generator = torch.Generator().manual_seed(0)
+    cotangents = [
+        torch.randn(
+            each.shape, dtype=torch.promote_types(each.dtype, torch.float32), generator=generator, device="cpu"
+        ).to(each)
+        for each in outputs
+    ]
+    torch.autograd.grad(outputs, list(world.leaves.values()), cotangents, allow_unused=True)

@@ -1,0 +1,226 @@
+"""The process-wide hooks, and the order of events in a watched call and a watched backward pass."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from torchverdict.capture import failures, naming
+from torchverdict.capture.backward_tap import BackwardTap, Heard
+from torchverdict.capture.call_check import CallCheck
+from torchverdict.capture.ledger import CallSite, Ledger
+from torchverdict.capture.outcome import Outcome
+from torchverdict.capture.runs import Role, acting_as, around_graphs, role
+from torchverdict.capture.snapshot import Snapshot
+from torchverdict.errors import TorchVerdictError
+from torchverdict.internals import autograd, dynamo, inductor, settings
+from torchverdict.internals.redirect import Call, Handler, Redirects
+from torchverdict.results import Verdict
+from torchverdict.tape.recorder import CannotRepeat
+from torchverdict.user_code import calling_line, describe_error
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+# Each call that waits for its backward pass holds two eager graphs.
+_MOST_WAITING = 256
+
+
+class Watcher:
+    """Sessions may nest. They share the hooks, and each gets every finding made while it is open."""
+
+    def __init__(self) -> None:
+        self._ledgers: list[Ledger] = []
+        self._redirects = Redirects()
+        self._process = os.getpid()
+        # Twins swap the contents of shared objects, so other threads' compiled calls have to wait.
+        self._lock = threading.RLock()
+        self._graphs_run = 0
+        self._waiting: weakref.WeakKeyDictionary[BackwardTap, tuple[CallSite, CallCheck]] = weakref.WeakKeyDictionary()
+        self._in_backward: list[BackwardTap] = []
+
+    def open(self, ledger: Ledger) -> None:
+        if not self._ledgers:
+            self._process = os.getpid()
+            dynamo.intercept(self._redirects, self._handler_for, self._on_graph)
+            inductor.keep_graphs(self._redirects)
+            autograd.intercept_backward(self._redirects, self._on_backward)
+        self._ledgers.append(ledger)
+
+    def close(self, ledger: Ledger) -> None:
+        self._ledgers.remove(ledger)
+        if not self._ledgers:
+            self._redirects.undo()
+            self._waiting.clear()
+
+    def _handler_for(self, compiled: dynamo.Compiled) -> Handler:
+        return functools.partial(self._on_call, compiled)
+
+    def _on_graph(self, graph: Call, args: Args, kwargs: Kwargs) -> Any:
+        self._graphs_run += role.get() is Role.REAL_CALL
+        with around_graphs.get() or contextlib.nullcontext():
+            return graph(*args, **kwargs)
+
+    def _on_call(self, compiled: dynamo.Compiled, real: Call, args: Args, kwargs: Kwargs) -> Any:
+        now = role.get()
+        if now is Role.RECORDED_TWIN or (now is Role.EAGER_TWIN and not compiled.is_operator):
+            return compiled.eager(*args, **kwargs)
+        # A call during a backward pass is checkpointing's rerun of one that was checked already.
+        if now is not Role.PROGRAM or compiled.is_operator or autograd.in_backward() or os.getpid() != self._process:
+            return real(*args, **kwargs)
+        with self._lock, self._reporting_tool_errors():
+            return self._watch_call(compiled, real, args, kwargs)
+
+    def _watch_call(self, compiled: dynamo.Compiled, real: Call, args: Args, kwargs: Kwargs) -> Any:
+        site = CallSite(naming.region_of(compiled), calling_line(), settings.non_default_settings())
+        for ledger in self._ledgers:
+            ledger.begin(site)
+        name = site.region.name
+        self._expect_crash(site, "forward", Verdict.INCONCLUSIVE, f"The process died while {name} ran in eager mode.")
+        check = None
+        with self._or_inconclusive(site, "forward"):
+            check = _run_eager(compiled, site, args, kwargs)
+        if check is None:
+            self._settle(site)
+            with acting_as(Role.REAL_CALL):
+                return real(*args, **kwargs)
+
+        self._expect_crash(
+            site, "forward", Verdict.BUG, f"Compiled {name} crashes the process, where eager mode does not."
+        )
+        tap, graphs_before = BackwardTap(check.snapshot, self._on_backward_start), self._graphs_run
+        check.run_compiled(real)
+        result, error = check.real.result, check.real.error
+        if error is not None:
+            failures.reject_broken_setup(error)
+        self._expect_crash(site, "forward", Verdict.INCONCLUSIVE, f"The process died just after compiled {name} ran.")
+        with self._or_inconclusive(site, "forward"):
+            self._judge_forward(site, check, tap, real, ran_compiled=self._graphs_run > graphs_before)
+        self._settle(site)
+        if error is not None:
+            raise error
+        return result
+
+    def _judge_forward(
+        self, site: CallSite, check: CallCheck, tap: BackwardTap, real: Call, ran_compiled: bool
+    ) -> None:
+        outcome = check.judge_forward(real, check_distribution=min(site.numbers.values()) == 1)
+        both_raised = check.real.error is not None and outcome.verdict is Verdict.IDENTICAL
+        counts = ran_compiled or not outcome.verdict.harmless
+        has_gradients = counts and check.real.error is None and check.listen_for_backward(tap)
+        for ledger in self._ledgers_of(site):
+            region = ledger.region(site)
+            region.calls_checked += counts
+            region.calls_not_compiled += not counts and not both_raised
+            region.calls_with_gradients += has_gradients
+            if both_raised:
+                ledger.note(f"A call of {region.name} raised both in eager mode and compiled, and left no results.")
+            for what in check.not_compared:
+                ledger.note(f"In {region.name}: {what}.")
+            if counts:
+                ledger.record(site, "forward", outcome, {})
+        if has_gradients:
+            self._waiting[tap] = site, check
+            if len(self._waiting) > _MOST_WAITING:
+                del self._waiting[next(iter(self._waiting))]
+
+    def _on_backward(self, engine: Call, args: Args, kwargs: Kwargs) -> Any:
+        if role.get() not in (Role.PROGRAM, Role.REAL_CALL) or os.getpid() != self._process:
+            return engine(*args, **kwargs)
+        first = len(self._in_backward)
+        result = error = None
+        try:
+            result = engine(*args, **kwargs)
+        except Exception as raised:
+            error = raised
+        finally:
+            passes = [(tap, tap.take()) for tap in self._in_backward[first:]]
+            del self._in_backward[first:]
+        with self._lock, self._reporting_tool_errors():
+            for tap, heard in passes:
+                heard.keeps_graph = autograd.keeps_graph(args, kwargs)
+                self._judge_backward(tap, heard, error)
+        if error is not None:
+            raise error
+        return result
+
+    def _on_backward_start(self, tap: BackwardTap) -> None:
+        self._in_backward.append(tap)
+        if tap in self._waiting:
+            site = self._waiting[tap][0]
+            summary = f"The process died in a backward pass through compiled {site.region.name}."
+            self._expect_crash(site, "backward", Verdict.INCONCLUSIVE, summary)
+
+    def _judge_backward(self, tap: BackwardTap, heard: Heard, error: Exception | None) -> None:
+        if tap not in self._waiting:
+            return
+        site, check = self._waiting[tap] if heard.keeps_graph else self._waiting.pop(tap)
+        if error is not None:
+            failures.reject_broken_setup(error)
+            if not heard.running:
+                # The pass failed elsewhere, and left this call's gradients incomplete.
+                self._settle(site)
+                return
+        with self._or_inconclusive(site, "backward"):
+            outcome = check.judge_backward(heard, error)
+            for ledger in self._ledgers_of(site):
+                ledger.region(site).gradients_checked += not check.gradients_checked
+                ledger.record(site, "backward", outcome, heard.cotangents)
+            check.gradients_checked = True
+        self._settle(site)
+
+    def _ledgers_of(self, site: CallSite) -> list[Ledger]:
+        return [ledger for ledger in self._ledgers if ledger in site.numbers]
+
+    def _expect_crash(self, site: CallSite, phase: str, verdict: Verdict, summary: str) -> None:
+        for ledger in self._ledgers_of(site):
+            ledger.expect_crash(site, phase, verdict, summary)
+
+    def _settle(self, site: CallSite) -> None:
+        for ledger in self._ledgers_of(site):
+            ledger.settle()
+
+    @contextlib.contextmanager
+    def _or_inconclusive(self, site: CallSite, phase: str) -> Iterator[None]:
+        """A check that cannot be made must neither stop the program nor pass for one that was."""
+        try:
+            yield
+            return
+        except CannotRepeat as refusal:
+            reason = f"could not be checked: {refusal}"
+        except TorchVerdictError:
+            raise
+        except Exception as error:
+            if os.environ.get("TORCHVERDICT_DEBUG"):
+                raise
+            reason = f"could not be checked: torchverdict failed with {describe_error(error)}"
+        what = "a call" if phase == "forward" else "a backward pass"
+        for ledger in self._ledgers_of(site):
+            ledger.record(site, phase, Outcome.plain(what, Verdict.INCONCLUSIVE, reason), {})
+
+    @contextlib.contextmanager
+    def _reporting_tool_errors(self) -> Iterator[None]:
+        """The program may well catch the exception, and the session has to fail all the same."""
+        try:
+            yield
+        except TorchVerdictError as error:
+            for ledger in self._ledgers:
+                ledger.failure = ledger.failure or str(error)
+            raise
+
+
+def _run_eager(compiled: dynamo.Compiled, site: CallSite, args: Args, kwargs: Kwargs) -> CallCheck:
+    if context := dynamo.untraceable_context():
+        raise CannotRepeat(f"it is made inside {context}")
+    site.snapshot = Snapshot(compiled.subject, args, kwargs)
+    check = CallCheck(site.snapshot, args, kwargs)
+    check.run_eager(compiled.eager)
+    return check
+
+
+watcher = Watcher()

@@ -1,0 +1,76 @@
+"""Private parts of the autograd engine."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.autograd.graph import Node
+
+from torchverdict.internals.redirect import Handler, Redirects
+
+
+def intercept_backward(redirects: Redirects, handler: Handler) -> None:
+    """`Tensor.backward`, `autograd.backward` and `autograd.grad` all end in this one function."""
+    redirects.add(torch.autograd.graph._engine_run_backward, handler)
+
+
+def keeps_graph(engine_args: tuple[Any, ...], engine_kwargs: dict[str, Any]) -> bool:
+    return bool(engine_args[2] if len(engine_args) > 2 else engine_kwargs.get("keep_graph"))
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def next_node_number() -> int:
+    return int(torch._C._autograd._get_sequence_nr())  # type: ignore[attr-defined]
+
+
+def node_number(node: Node) -> int:
+    return node._sequence_nr()
+
+
+def leaf_of(node: Node) -> torch.Tensor | None:
+    return node.variable if isinstance(node, torch._C._functions.AccumulateGrad) else None  # type: ignore[attr-defined]
+
+
+def will_receive_gradient(node: Node) -> bool:
+    """False when the running backward pass was asked only for other inputs."""
+    try:
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:
+        # Raised exactly for the leaves that autograd.grad is capturing.
+        return True
+
+
+def hooks_of(tensor: torch.Tensor) -> list[Any]:
+    return [*(tensor._backward_hooks or {}).values(), *(tensor._post_accumulate_grad_hooks or {}).values()]
+
+
+def copy_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
+    for hook in (source._backward_hooks or {}).values():
+        target.register_hook(hook)
+    for hook in (source._post_accumulate_grad_hooks or {}).values():
+        target.register_post_accumulate_grad_hook(hook)
+
+
+def clear_hooks(tensor: torch.Tensor) -> None:
+    if tensor._backward_hooks:
+        tensor._backward_hooks.clear()
+
+
+@contextlib.contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    """Hides what is saved from an enclosing `checkpoint`, which counts every tensor."""
+    if torch._C._autograd._top_saved_tensors_default_hooks(True) is None:
+        yield
+        return
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor):
+        yield
+
+
+def global_module_hooks() -> list[dict[int, Any]]:
+    return [value for name, value in vars(torch.nn.modules.module).items() if name.startswith("_global_") and value]

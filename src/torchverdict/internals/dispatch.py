@@ -1,0 +1,98 @@
+"""Private parts of the dispatcher: operators, their schemas, and the mode that sees them."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch._ops import HigherOrderOperator, OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+__all__ = ["HigherOrderOperator", "Operator", "TorchDispatchMode", "tree_leaves", "without_modes"]
+
+Operator = OpOverload
+without_modes = _disable_current_modes
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+# Their schemas do not say that they update the running statistics.
+_BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
+
+
+@functools.cache
+def base_name(op: Operator) -> str:
+    """`add` for add.Tensor, add_.Scalar and _foreach_add_.List alike."""
+    return op.overloadpacket.__name__.removeprefix("_foreach_").rstrip("_")
+
+
+def is_builtin(op: Operator) -> bool:
+    return op.namespace in ("aten", "prims")
+
+
+def is_collective(op: Operator) -> bool:
+    return "c10d" in op.namespace or op.namespace == "fsdp"
+
+
+@functools.cache
+def argument_names(op: Operator) -> tuple[str, ...]:
+    return tuple(argument.name for argument in op._schema.arguments)
+
+
+def by_name(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip(argument_names(op), args, strict=False)) | kwargs
+
+
+@functools.cache
+def _positional_names(op: Operator) -> tuple[str, ...]:
+    return tuple(argument.name for argument in op._schema.arguments if not argument.kwarg_only)
+
+
+def call(op: Operator, arguments: dict[str, Any]) -> Any:
+    keywords = dict(arguments)
+    positional = []
+    for name in _positional_names(op):
+        if name not in keywords:
+            break
+        positional.append(keywords.pop(name))
+    return op(*positional, **keywords)
+
+
+@functools.cache
+def _declared_writes(op: Operator) -> tuple[str, ...]:
+    return tuple(each.name for each in op._schema.arguments if each.alias_info and each.alias_info.is_write)
+
+
+def written_arguments(op: Operator, arguments: dict[str, Any]) -> tuple[str, ...]:
+    if base_name(op) in _BATCH_NORMS and arguments["training"]:
+        return ("running_mean", "running_var")
+    return tuple(name for name in _declared_writes(op) if name in arguments)
+
+
+@functools.cache
+def output_arguments(op: Operator) -> tuple[str, ...]:
+    """The `out=` arguments, which are written but not read."""
+    return tuple(argument.name for argument in op._schema.arguments if argument.is_out)
+
+
+@functools.cache
+def declares_aliasing(op: Operator) -> bool:
+    return any(result.alias_info for result in op._schema.returns)
+
+
+@functools.cache
+def is_composite(op: Operator) -> bool:
+    """Made of other operators. A mode only meets these under inference_mode, where autograd does not unpack them."""
+    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    if not torch._C._dispatch_has_kernel(op.name()):
+        return False
+    return has("CompositeImplicitAutograd") and not any(map(has, ("CPU", "CUDA", "CompositeExplicitAutograd")))
+
+
+def unpack_composite(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    # Not op.decompose, which prefers the compiler's Python decompositions to what eager mode runs.
+    return op._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def dense_implementation(op: HigherOrderOperator) -> Any:
+    return op.py_kernels.get(torch._C.DispatchKey.CompositeExplicitAutograd)

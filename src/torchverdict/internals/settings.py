@@ -1,0 +1,90 @@
+"""Reads the settings that bear on compiled results, as text that a person can read and paste."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+import torch
+
+_CONFIG_MODULES = ("torch._dynamo.config", "torch._functorch.config", "torch._inductor.config")
+
+# Expression and its default.
+_FLAGS: dict[str, Any] = {
+    "torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction": True,
+    "torch.backends.cuda.matmul.allow_fp16_accumulation": False,
+    "torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction": True,
+    "torch.backends.cuda.matmul.fp32_precision": "none",
+    "torch.backends.cudnn.benchmark": False,
+    "torch.backends.cudnn.conv.fp32_precision": "tf32",
+    "torch.backends.cudnn.deterministic": False,
+    "torch.backends.cudnn.enabled": True,
+    "torch.backends.fp32_precision": "none",
+    "torch.backends.mkldnn.conv.fp32_precision": "none",
+    "torch.backends.mkldnn.deterministic": False,
+    "torch.backends.mkldnn.enabled": True,
+    "torch.backends.mkldnn.matmul.fp32_precision": "none",
+    "torch.backends.cuda.cudnn_sdp_enabled()": True,
+    "torch.backends.cuda.flash_sdp_enabled()": True,
+    "torch.backends.cuda.math_sdp_enabled()": True,
+    "torch.backends.cuda.mem_efficient_sdp_enabled()": True,
+    "torch.backends.mha.get_fastpath_enabled()": True,
+    "torch.are_deterministic_algorithms_enabled()": False,
+    "torch.get_default_dtype()": torch.float32,
+    "torch.get_float32_matmul_precision()": "highest",
+    "torch.is_grad_enabled()": True,
+    "torch.is_inference_mode_enabled()": False,
+}
+
+
+def non_default_settings() -> dict[str, str]:
+    settings = {}
+    for expression, default in _FLAGS.items():
+        if (value := _read(expression, default)) != default:
+            settings[expression] = repr(value)
+    for device in ("cpu", "cuda"):
+        if torch.is_autocast_enabled(device):
+            settings[f"torch.autocast({device!r})"] = repr(torch.get_autocast_dtype(device))
+    for module in _CONFIG_MODULES:
+        for name, value in importlib.import_module(module)._get_dict(skip_default=True).items():
+            settings[f"{module}.{name}"] = repr(value)
+    return settings
+
+
+def _read(expression: str, default: Any) -> Any:
+    value: Any = torch
+    try:
+        for part in expression.removesuffix("()").split(".")[1:]:
+            value = getattr(value, part)
+        return value() if expression.endswith("()") else value
+    except (AttributeError, RuntimeError):
+        # Another release's flag, or the old TF32 getter, which refuses to answer once the new setters were used.
+        return default
+
+
+def reduced_float32(operation: str, device: torch.device) -> str | None:
+    """The format ("tf32" or "bf16") to which a float32 "matmul" or "conv" may round its inputs, if any."""
+    backends = ["cuda"] if device.type == "cuda" else ["mkldnn"]
+    if operation == "matmul" and device.type == "cpu":
+        # allow_tf32 also makes get_float32_matmul_precision() answer "high", whatever the device.
+        backends.append("cuda")
+    allowed = [torch._C._get_fp32_precision_getter(backend, operation) for backend in backends]  # type: ignore[attr-defined]
+    return next((name for name in ("bf16", "tf32") if name in allowed), None)
+
+
+def sums_in_low_precision(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether a 16-bit matmul may keep partial sums in 16 bits."""
+    flags = torch.backends.cuda.matmul
+    if device.type != "cuda":
+        return False
+    if dtype is torch.float16:
+        return bool(flags.allow_fp16_reduced_precision_reduction or flags.allow_fp16_accumulation)
+    return dtype is torch.bfloat16 and bool(flags.allow_bf16_reduced_precision_reduction)
+
+
+def environment() -> dict[str, str]:
+    return {
+        "torch": torch.__version__,
+        "cpu_capability": torch.backends.cpu.get_cpu_capability(),
+        "threads": str(torch.get_num_threads()),
+    }

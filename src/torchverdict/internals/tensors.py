@@ -1,0 +1,76 @@
+"""Private parts of tensors and their storages."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+# Equal for two handles on one storage. While it lives, no other storage can take its identity.
+StorageKey = StorageWeakRef
+
+
+def storage_key(tensor: torch.Tensor) -> StorageKey:
+    return StorageWeakRef(tensor.untyped_storage())
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """An ordinary strided tensor whose values are the bytes of its storage."""
+    return (
+        tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta or torch.nn.parameter.is_lazy(tensor))
+        and not torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+        and torch._C._has_storage(tensor)
+    )
+
+
+def is_zero_placeholder(tensor: torch.Tensor) -> bool:
+    """Autograd's stand-in for a tensor of zeros, which has no memory behind it."""
+    return tensor._is_zerotensor()
+
+
+def storage_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """The whole storage of `tensor`, as a uint8 tensor on the same memory."""
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def copy_on_write(data: torch.Tensor) -> torch.Tensor:
+    return torch._lazy_clone(data)
+
+
+def same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if first.shape != second.shape:
+        return False
+    if first.numel() and first.numel() % 8 == 0:
+        first, second = first.view(torch.int64), second.view(torch.int64)
+    return torch.equal(first, second)
+
+
+def still_equals(tensor: torch.Tensor, data: torch.Tensor) -> bool:
+    """Whether the storage of `tensor` holds `data`. An unwritten lazy copy is the same memory, so it is not read."""
+    now = storage_bytes(tensor)
+    return torch._C._data_address(now) == torch._C._data_address(data) or same_bytes(now, data)  # type: ignore[attr-defined]
+
+
+def on_storage(data: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """A plain tensor laid out on `data` as `like` is on its own storage, sharing no autograd state."""
+    tensor = torch.empty(0, dtype=like.dtype, device=like.device)
+    tensor.set_(data.untyped_storage(), like.storage_offset(), like.shape, like.stride())
+    torch._C._set_conj(tensor, like.is_conj())
+    torch._C._set_neg(tensor, like.is_neg())
+    return tensor
+
+
+def as_leaf_of_type(tensor: torch.Tensor, kind: Any, requires_grad: bool) -> torch.Tensor:
+    if kind is torch.Tensor:
+        return tensor.requires_grad_(requires_grad)
+    return torch.Tensor._make_subclass(kind, tensor, requires_grad)
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def readable_bytes(tensor: torch.Tensor) -> memoryview:
+    return storage_bytes(tensor).cpu().numpy().data

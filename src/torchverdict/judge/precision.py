@@ -1,0 +1,75 @@
+"""What each number format can hold."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True, order=True)
+class Precision:
+    unit: float
+    name: str
+
+    @property
+    def ordinary_error(self) -> float:
+        """The largest difference, relative to a tensor's size, that rounding gives without being amplified.
+
+        Deep networks lose up to ten bits. The 16-bit formats do not have that many to lose, and float64 programs
+        are often written because they lose more.
+        """
+        if self.unit < 1e-12:
+            return 2.0**20 * self.unit
+        return min(1024 * self.unit, 4 * math.sqrt(self.unit))
+
+
+EXACT = Precision(0.0, "exact arithmetic")
+REDUCED = {"tf32": Precision(2.0**-11, "TF32"), "bf16": Precision(2.0**-8, "bfloat16 matmul")}
+
+
+def real_dtype(dtype: torch.dtype) -> torch.dtype:
+    return dtype.to_real() if dtype.is_complex else dtype
+
+
+def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    if dtype.is_complex:
+        return torch.complex128
+    return torch.float64 if dtype.is_floating_point else dtype
+
+
+@functools.cache
+def precision_of(dtype: torch.dtype) -> Precision:
+    real = real_dtype(dtype)
+    if not real.is_floating_point:
+        return EXACT
+    # A float64 reference rounds as much as the program that it checks, which doubles the gap between them.
+    unit = torch.finfo(real).eps / (1 if real is torch.float64 else 2)
+    return Precision(unit, dtype_name(real))
+
+
+def unit(dtype: torch.dtype) -> float:
+    return precision_of(dtype).unit
+
+
+def is_narrow(dtype: torch.dtype) -> bool:
+    """Narrower than float32, so that kernels compute in float32 and round once."""
+    return unit(dtype) > unit(torch.float32)
+
+
+def accumulator_unit(dtype: torch.dtype) -> float:
+    return min(unit(dtype), unit(torch.float32))
+
+
+def underflow_floor(dtype: torch.dtype) -> float:
+    """Kernels may flush denormals of the type that they compute in to zero."""
+    real = real_dtype(dtype)
+    if not real.is_floating_point:
+        return 0.0
+    return torch.finfo(torch.float64 if real is torch.float64 else torch.float32).tiny
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

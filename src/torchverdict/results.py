@@ -1,0 +1,193 @@
+"""What a run found. These classes are `report.json`, field for field, and import no torch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
+
+
+class Verdict(str, Enum):
+    """Declared from best to worst."""
+
+    IDENTICAL = "identical"
+    ROUNDING = "rounding"
+    UNSPECIFIED = "unspecified"
+    INCONCLUSIVE = "inconclusive"
+    BUG = "bug"
+
+    def __str__(self) -> str:
+        return self.value
+
+    @property
+    def severity(self) -> int:
+        return list(Verdict).index(self)
+
+    @property
+    def harmless(self) -> bool:
+        return self.severity < Verdict.INCONCLUSIVE.severity
+
+
+@dataclass(frozen=True)
+class Source:
+    file: str
+    line: int
+    module: str | None = None
+
+
+@dataclass
+class Element:
+    """One element of a tensor, three ways."""
+
+    index: list[int]
+    eager: float
+    compiled: float
+    reference: float
+
+
+@dataclass
+class Distance:
+    """How far one side is from the float64 reference, over the elements where the reference is finite."""
+
+    largest: float
+    rms: float
+
+
+@dataclass
+class Tolerance:
+    rtol: float
+    atol: float
+
+
+@dataclass
+class Measurements:
+    dtype: str
+    shape: list[int]
+    differing: int
+    typical_size: float
+    eager_error: Distance
+    compiled_error: Distance
+    largest_absolute: Element
+    largest_relative: Element
+
+
+@dataclass
+class Difference:
+    """One thing that a caller can observe and that is not the same on both sides."""
+
+    name: str
+    verdict: Verdict
+    reason: str
+    measurements: Measurements | None = None
+
+
+@dataclass
+class Finding:
+    """The calls of one compiled region that got one verdict in one phase, shown by one of the worst."""
+
+    verdict: Verdict
+    summary: str
+    region: str = ""
+    phase: str = "forward"
+    call: int = 1
+    calls: int = 1
+    order: int = 0
+    source: Source | None = None
+    called_from: Source | None = None
+    differences: list[Difference] = field(default_factory=list)
+    differences_omitted: int = 0
+    excess: float = 0.0
+    tolerance: Tolerance | None = None
+    # Over all those calls: rows of the outputs, and how many have their largest value in another place.
+    top1_rows: int = 0
+    top1_changed: int = 0
+    torch_same: bool | None = None
+    advice: str | None = None
+    inputs: str | None = None
+    settings: dict[str, str] = field(default_factory=dict)
+    stage: str | None = None
+    ops: list[str] = field(default_factory=list)
+    cause: str | None = None
+    workaround: dict[str, Any] | None = None
+
+
+@dataclass
+class Region:
+    """One compiled function or module, and how much of its work was checked."""
+
+    name: str
+    source: Source | None = None
+    options: dict[str, str] = field(default_factory=dict)
+    calls: int = 0
+    calls_checked: int = 0
+    calls_not_compiled: int = 0
+    calls_with_gradients: int = 0
+    gradients_checked: int = 0
+
+
+class Stop(str, Enum):
+    RUNNING = "running"
+    FINISHED = "finished"
+    ASSERTION = "assertion"
+    EXCEPTION = "exception"
+    EXIT = "exit"
+    CRASH = "crash"
+    INTERRUPT = "interrupt"
+    TOOL_ERROR = "tool_error"
+
+
+@dataclass
+class Ending:
+    """How the watched program ended."""
+
+    kind: Stop = Stop.RUNNING
+    detail: str = ""
+    source: Source | None = None
+    exit_status: int | None = None
+
+
+@dataclass
+class Report:
+    """The result of watching a program. `str(report)` is the text that the command prints."""
+
+    findings: list[Finding] = field(default_factory=list)
+    regions: list[Region] = field(default_factory=list)
+    not_checked: list[str] = field(default_factory=list)
+    ending: Ending = field(default_factory=Ending)
+    command: list[str] = field(default_factory=list)
+    cwd: str = ""
+    environment: dict[str, str] = field(default_factory=dict)
+    # What to report should the process die now: a crash leaves no chance to write anything.
+    if_crashed: Finding | None = None
+
+    @property
+    def verdict(self) -> Verdict:
+        return self._conclusion()[0]
+
+    @property
+    def summary(self) -> str:
+        return self._conclusion()[1]
+
+    def add(self, finding: Finding) -> None:
+        self.findings.append(finding)
+        self.findings.sort(key=lambda each: (-each.verdict.severity, each.order))
+
+    def _conclusion(self) -> tuple[Verdict, str]:
+        worst = self.findings[0] if self.findings else None
+        if worst and worst.verdict is Verdict.BUG:
+            return worst.verdict, worst.summary
+        if self.ending.kind not in (Stop.FINISHED, Stop.ASSERTION):
+            return Verdict.INCONCLUSIVE, "No bug was found, but the program did not run to its end."
+        if worst:
+            return worst.verdict, worst.summary
+        checked = sum(region.calls_checked for region in self.regions)
+        if not checked:
+            return Verdict.INCONCLUSIVE, "No compiled code ran, so there was nothing to compare."
+        if self.ending.kind is Stop.ASSERTION:
+            return Verdict.INCONCLUSIVE, "An assertion failed although nothing that was compared differed."
+        return Verdict.IDENTICAL, "Compiled and eager agree bit for bit on everything that was compared."
+
+    def __str__(self) -> str:
+        from torchverdict.report.text import render
+
+        return render(self)

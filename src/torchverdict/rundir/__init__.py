@@ -1,0 +1,1 @@
+"""The run directory, which is all that passes from one command to the next."""

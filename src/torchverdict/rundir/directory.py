@@ -1,0 +1,121 @@
+"""Creating, opening and writing a run directory. Imports no torch."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import itertools
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from torchverdict.errors import TorchVerdictError
+from torchverdict.results import Report
+from torchverdict.rundir import codec
+
+DEFAULT_PARENT = "torchverdict-runs"
+REPORT, INPUTS, TENSORS = "report.json", "inputs", "tensors"
+
+
+class RunDirectory:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        # The program may change its working directory.
+        self.path = Path(os.path.abspath(path))
+        self.given = os.fspath(path)
+
+    @classmethod
+    def create(cls, path: str | os.PathLike[str] | None) -> RunDirectory:
+        """Takes a new or empty folder, or with no path the next free name under DEFAULT_PARENT."""
+        if path is None:
+            return cls._create_numbered()
+        directory = cls(path)
+        with _explaining(f"create {path}"):
+            if directory.path.exists() and not directory.path.is_dir():
+                raise TorchVerdictError(f"{path} is a file. Name a new or empty folder for the run.")
+            directory.path.mkdir(parents=True, exist_ok=True)
+            if any(directory.path.iterdir()):
+                holds = "an earlier run" if (directory.path / REPORT).exists() else "other files"
+                raise TorchVerdictError(f"{path} holds {holds}. Name a new or empty folder; nothing was overwritten.")
+        return directory
+
+    @classmethod
+    def _create_numbered(cls) -> RunDirectory:
+        with _explaining(f"create a folder in {DEFAULT_PARENT}"):
+            Path(DEFAULT_PARENT).mkdir(exist_ok=True)
+            for number in itertools.count(1):
+                path = Path(DEFAULT_PARENT, f"{datetime.date.today()}-{number}")
+                with contextlib.suppress(FileExistsError):
+                    path.mkdir()
+                    break
+        return cls(path)
+
+    def write(self, name: str, content: bytes | memoryview) -> None:
+        """Readers see the old file or the new one, never a part."""
+        target = self.path / name
+        partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
+        with _explaining(f"write {os.path.join(self.given, name)}"):
+            try:
+                target.parent.mkdir(exist_ok=True)
+                partial.write_bytes(content)
+                partial.replace(target)
+            finally:
+                partial.unlink(missing_ok=True)
+
+    def write_report(self, report: Report) -> None:
+        self.write(REPORT, report_json(report).encode())
+
+    def read_report(self) -> Report:
+        shown = os.path.join(self.given, REPORT)
+        if not (self.path / REPORT).is_file():
+            problem = f"has no {REPORT}, so it is not a run directory" if self.path.is_dir() else "is not a folder"
+            raise TorchVerdictError(f"{self.given} {problem}. Name a folder that `torchverdict run` wrote.")
+        with _explaining(f"read {shown}"):
+            content = (self.path / REPORT).read_bytes()
+        try:
+            data = json.loads(content)
+            version = data.get("format") if isinstance(data, dict) else None
+            if type(version) is not int or version < 1:
+                raise ValueError("it has no format number")
+            if version > codec.FORMAT:
+                raise TorchVerdictError(
+                    f"{shown} has format {version}, and this torchverdict reads up to {codec.FORMAT}. Upgrade it."
+                )
+            return codec.decode(data)
+        except (ValueError, RecursionError) as error:
+            raise TorchVerdictError(f"{shown} is damaged: {error}. Run the program again.") from error
+
+    def discard(self) -> None:
+        """Takes back a run that never got going, so that the same folder can be named again."""
+        with contextlib.suppress(OSError):
+            (self.path / REPORT).unlink()
+            for folder in (self.path / INPUTS, self.path / TENSORS):
+                if folder.exists():
+                    folder.rmdir()
+            if self.path.parent.name == DEFAULT_PARENT:
+                self.path.rmdir()
+
+    def remove_unused_inputs(self, report: Report) -> None:
+        """Inputs are saved ahead of a call in case it crashes. Most turn out not to be needed."""
+        used = {finding.inputs for finding in report.findings if finding.inputs}
+        with _explaining(f"tidy {self.given}"):
+            for manifest in list(used):
+                content: dict[str, Any] = json.loads((self.path / manifest).read_bytes())
+                used.update(entry["file"] for group in ("tensors", "cotangents") for entry in content[group].values())
+            for folder in (INPUTS, TENSORS):
+                for file in (self.path / folder).glob("*"):
+                    if f"{folder}/{file.name}" not in used:
+                        file.unlink()
+
+
+def report_json(report: Report) -> str:
+    return json.dumps(codec.encode(report), indent=1, allow_nan=False) + "\n"
+
+
+@contextlib.contextmanager
+def _explaining(action: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise TorchVerdictError(f"Cannot {action}: {error.strerror or error}.") from error

@@ -1,0 +1,59 @@
+"""The tensors that a call started from. Storages are stored once, by content, so strides and aliasing survive."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from typing import Any
+
+import torch
+
+from torchverdict.internals import tensors
+from torchverdict.rundir.directory import INPUTS, TENSORS, RunDirectory
+
+
+class InputStore:
+    def __init__(self, directory: RunDirectory) -> None:
+        self._directory = directory
+        # Callers pass private copies that never change, so a storage needs hashing only once.
+        self._files: dict[tensors.StorageKey, str] = {}
+
+    def save(
+        self, inputs: dict[str, tuple[torch.Tensor, bool]], cotangents: dict[str, torch.Tensor], others: dict[str, str]
+    ) -> str:
+        """`inputs` maps a name to a tensor and whether it requires grad. Returns the manifest's relative path."""
+        self._files = {key: file for key, file in self._files.items() if not key.expired()}
+        storages: dict[tensors.StorageKey, int] = {}
+        manifest = {
+            "tensors": {name: self._entry(*entry, storages) for name, entry in inputs.items() if _has_values(entry[0])},
+            "cotangents": {name: self._entry(value, False, storages) for name, value in cotangents.items()},
+            "other_arguments": others,
+        }
+        content = json.dumps(manifest, indent=1).encode()
+        name = f"{INPUTS}/{hashlib.sha256(content).hexdigest()[:16]}.json"
+        self._directory.write(name, content)
+        return name
+
+    def _entry(self, tensor: torch.Tensor, requires_grad: bool, storages: dict[Any, int]) -> dict[str, Any]:
+        tensor = (tensor if tensors.is_dense(tensor) else tensor.to_dense()).resolve_conj().resolve_neg()
+        key = tensors.storage_key(tensor)
+        if key not in self._files:
+            content = tensors.readable_bytes(tensor)
+            file = f"{TENSORS}/{hashlib.sha256(content).hexdigest()}.bin"
+            if not (self._directory.path / file).exists():
+                self._directory.write(file, content)
+            self._files[key] = file
+        return {
+            "file": self._files[key],
+            "storage": storages.setdefault(key, len(storages)),
+            "dtype": str(tensor.dtype).removeprefix("torch."),
+            "shape": list(tensor.shape),
+            "strides": list(tensor.stride()),
+            "offset": tensor.storage_offset(),
+            "device": str(tensor.device),
+            "requires_grad": requires_grad,
+        }
+
+
+def _has_values(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)

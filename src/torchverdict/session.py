@@ -1,0 +1,74 @@
+"""A stretch of a program during which every compiled call is checked."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from types import TracebackType
+from typing import TYPE_CHECKING
+
+from torchverdict.errors import TorchVerdictError
+from torchverdict.internals import probes
+from torchverdict.results import Ending, Report, Stop, Verdict
+from torchverdict.rundir.directory import RunDirectory
+from torchverdict.user_code import describe_error, raising_line
+
+if TYPE_CHECKING:
+    from torchverdict.capture.ledger import Ledger
+
+
+class Session:
+    """What `watch()` returns. `report` is complete once the `with` block has ended."""
+
+    def __init__(
+        self, report: Report, directory: RunDirectory | None = None, progress: Callable[[str], None] = lambda _: None
+    ) -> None:
+        self.report = report
+        self._directory, self._progress = directory, progress
+        self._ledger: Ledger | None = None
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.report.verdict
+
+    def __enter__(self) -> Session:
+        if self._ledger is not None:
+            raise TorchVerdictError("A session can be entered only once. Call watch() again.")
+        # Nothing may import torch's private parts before the probes have had their say.
+        probes.verify()
+        from torchverdict.capture.ledger import Ledger
+        from torchverdict.capture.watcher import watcher
+
+        self.report.cwd = self.report.cwd or os.getcwd()
+        self._ledger = Ledger(self.report, self._directory, self._progress)
+        self._ledger.save()
+        watcher.open(self._ledger)
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
+        from torchverdict.capture.watcher import watcher
+
+        assert self._ledger is not None
+        watcher.close(self._ledger)
+        failure = self._ledger.failure
+        self.report.ending = Ending(Stop.TOOL_ERROR, failure) if failure else ending_after(error)
+        self._ledger.settle()
+        if self._directory:
+            self._directory.remove_unused_inputs(self.report)
+        if failure and not isinstance(error, TorchVerdictError):
+            raise TorchVerdictError(failure)
+
+
+def ending_after(error: BaseException | None) -> Ending:
+    if error is None or (isinstance(error, SystemExit) and error.code in (None, 0)):
+        return Ending(Stop.FINISHED)
+    source = raising_line(error)
+    if isinstance(error, TorchVerdictError):
+        return Ending(Stop.TOOL_ERROR, str(error))
+    if isinstance(error, SystemExit):
+        return Ending(Stop.EXIT, f"sys.exit({error.code!r})", source)
+    if isinstance(error, KeyboardInterrupt):
+        return Ending(Stop.INTERRUPT, "KeyboardInterrupt", source)
+    return Ending(
+        Stop.ASSERTION if isinstance(error, AssertionError) else Stop.EXCEPTION, describe_error(error), source
+    )

@@ -1,0 +1,57 @@
+"""Confirms that a compiled run drew the very random numbers that are on a tape."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from torchverdict.internals import dispatch
+from torchverdict.tape import generators
+from torchverdict.tape.model import Tape
+
+
+class DrawLog(dispatch.TorchDispatchMode):
+    """Equal generator states are not enough: the same draws land on other elements in another memory layout."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._draws: list[torch.Tensor] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(func, dispatch.Operator) or not generators.may_draw(func):
+            return func(*args, **kwargs)
+        arguments = dispatch.by_name(func, args, kwargs)
+        generator = generators.generator_for(arguments, generators.device_of(arguments))
+        before = generator.get_state()
+        returned = func(*args, **kwargs)
+        results = [leaf for leaf in dispatch.tree_leaves(returned) if isinstance(leaf, torch.Tensor)]
+        if results and not torch.equal(before, generator.get_state()):
+            self._draws.append(_drawn(dispatch.base_name(func), results).detach().clone())
+        return returned
+
+    def matches(self, tape: Tape) -> bool:
+        """Code between graphs is eager on both sides, so the tape may have more draws."""
+        expected = (
+            _drawn(step.name, step.eager_results)
+            for step in tape.steps
+            if step.random_state is not None and step.eager_results
+        )
+        return all(any(_alike(draw, candidate) for candidate in expected) for draw in self._draws)
+
+
+def _drawn(name: str, results: list[torch.Tensor]) -> torch.Tensor:
+    return results[1] if name == "native_dropout" else results[0]
+
+
+def _alike(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Loose, because a draw may have been scaled by a computed mean. Another stream is nowhere near."""
+    if first.numel() != second.numel():
+        return False
+    first, second = (
+        value.flatten().to(torch.complex128 if value.is_complex() else torch.float64) for value in (first, second)
+    )
+    return torch.allclose(first, second, rtol=1e-2, atol=1e-3, equal_nan=True)

@@ -1,0 +1,122 @@
+"""The tape. Tensors are windows on numbered storages, so views need no steps and aliasing needs no special code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from torchverdict.internals import dispatch
+
+
+@dataclass(frozen=True)
+class Ref:
+    """A window on a storage. Strides and offset count elements of `dtype`."""
+
+    storage: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    conjugated: bool = False
+    negated: bool = False
+
+    @property
+    def numel(self) -> int:
+        return torch.Size(self.shape).numel()
+
+    @property
+    def inexact(self) -> bool:
+        return self.dtype.is_floating_point or self.dtype.is_complex
+
+
+@dataclass
+class Storage:
+    size_in_bytes: int
+    dtype: torch.dtype
+    device: torch.device
+    # The bytes before the first step; None if a step creates it.
+    initial: torch.Tensor | None = None
+    # Made by Python code after that code had read tensor values, so it may carry their rounding errors.
+    derived: bool = False
+
+
+@dataclass(eq=False)
+class Step:
+    """One operator call. With no operator, Python code read the tensor `self` (`item`, `tolist`, `numpy`)."""
+
+    op: dispatch.Operator | None
+    arguments: dict[str, Any]
+    # Names of the arguments that it writes to.
+    written: tuple[str, ...] = ()
+    # One for each leaf of what the operator returned; None unless that is a tensor on a new storage.
+    results: tuple[Ref | None, ...] = ()
+    # What eager mode got, kept only where a replay cannot work it out.
+    eager_results: list[torch.Tensor] | None = None
+    # The generator's state before the call, if the call drew from it.
+    random_state: torch.Tensor | None = None
+    # "tf32" or "bf16" if settings let this matmul or convolution work below its dtype.
+    reduced_precision: str | None = None
+    sums_in_low_precision: bool = False
+    after_python_read: bool = False
+
+    @cached_property
+    def name(self) -> str:
+        return dispatch.base_name(self.op) if self.op else "python_read"
+
+    @cached_property
+    def inputs(self) -> list[Ref]:
+        return list(refs_in(self.arguments.values()))
+
+    @cached_property
+    def outputs(self) -> list[Ref]:
+        """New results, then written arguments."""
+        return [*refs_in(self.results), *refs_in(self.arguments[name] for name in self.written)]
+
+
+@dataclass
+class Tape:
+    storages: list[Storage] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    # Why the steps do not describe the run, if they do not.
+    gap: str | None = None
+    # Custom operators that did something their schema denies, and what they did.
+    misdeclared: dict[str, str] = field(default_factory=dict)
+
+    def steps_behind(self, wanted: Iterable[Ref]) -> list[Step]:
+        """The steps that can affect `wanted`. Any value that Python read can, through branches and scalars."""
+        needed = {ref.storage for ref in wanted}
+        kept = []
+        for step in reversed(self.steps):
+            if step.op is None or any(ref.storage in needed for ref in step.outputs):
+                needed.update(ref.storage for ref in step.inputs)
+                kept.append(step)
+        return kept[::-1]
+
+    def storages_after(self, is_origin: Callable[[Step], bool]) -> set[int]:
+        """The storages that a step picked by `is_origin` can affect."""
+        reached: set[int] = set()
+        python_knows = False
+        for step in self.steps:
+            if python_knows or is_origin(step) or any(ref.storage in reached for ref in step.inputs):
+                reached.update(ref.storage for ref in step.outputs)
+                python_knows = python_knows or step.op is None
+        return set(range(len(self.storages))) if python_knows else reached
+
+
+def refs_in(values: Iterable[Any]) -> Iterator[Ref]:
+    for value in values:
+        if isinstance(value, Ref):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from refs_in(value)
+
+
+def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
+    """Operator arguments nest only as lists."""
+    if isinstance(value, list | tuple):
+        return [map_nested(function, item) for item in value]
+    return function(value)

@@ -1,0 +1,255 @@
+"""Writes a tape while eager code runs."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from torchverdict.internals import dispatch, settings, tensors
+from torchverdict.tape import generators
+from torchverdict.tape.model import Ref, Step, Storage, Tape, map_nested
+
+MATMULS = frozenset({"mm", "bmm", "addmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "vdot", "_addmm_activation"})
+CONVOLUTIONS = frozenset({"convolution", "_convolution", "convolution_backward"})
+# Their results are defined only up to signs or a basis, so a replay has to be shown which ones eager mode took.
+FACTORISATIONS = frozenset({"_linalg_eigh", "_linalg_svd", "linalg_qr", "linalg_eig"})
+
+_PYTHON_READS = ("tolist", "numpy", "__dlpack__")
+
+
+class CannotRepeat(BaseException):
+    """The call does something that must happen only once. Not an Exception, so that user code cannot swallow it."""
+
+
+class Recorder(dispatch.TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tape = Tape()
+        self._numbers: dict[tensors.StorageKey, int] = {}
+        self._python_has_read = False
+        # Storages that were there before the run but that nobody declared: live bytes and first bytes.
+        self.strangers: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def declare(self, tensor: torch.Tensor, initial: torch.Tensor) -> None:
+        """Say what the storage of `tensor` holds at the start, which saves copying it."""
+        self._add_storage(tensor, initial)
+
+    def assume_python_reads(self) -> None:
+        """The run computes on numbers outside of torch, where no tape can follow."""
+        self._python_has_read = True
+
+    def ref(self, tensor: torch.Tensor) -> Ref:
+        if tensors.is_zero_placeholder(tensor):
+            tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+        number = self._numbers.get(tensors.storage_key(tensor))
+        if number is None:
+            number = self._add_storage(tensor, tensors.storage_bytes(tensor).clone())
+            self.tape.storages[number].derived = self._python_has_read
+        storage = self.tape.storages[number]
+        storage.size_in_bytes = max(storage.size_in_bytes, tensor.untyped_storage().nbytes())
+        offset = int(tensor.storage_offset())
+        return Ref(
+            number, tensor.dtype, tuple(tensor.shape), tensor.stride(), offset, tensor.is_conj(), tensor.is_neg()
+        )
+
+    def given(self, tensor: torch.Tensor) -> None:
+        """`tensor` comes from outside the run, and both sides get the very same values."""
+        if tensors.is_dense(tensor):
+            self.tape.storages[self.ref(tensor).storage].derived = False
+
+    def derived(self, tensor: torch.Tensor) -> None:
+        """`tensor` holds numbers that Python or NumPy computed."""
+        self.tape.storages[self.ref(tensor).storage].derived = True
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        # These three hand values to Python without going through the dispatcher.
+        own = {name: vars(torch.Tensor).get(name) for name in _PYTHON_READS}
+        for name in _PYTHON_READS:
+            setattr(torch.Tensor, name, self._noting_read(getattr(torch.Tensor, name)))
+        try:
+            with self:
+                yield
+        finally:
+            for name, method in own.items():
+                if method is None:
+                    delattr(torch.Tensor, name)
+                else:
+                    setattr(torch.Tensor, name, method)
+
+    def _noting_read(self, method: Any) -> Any:
+        def read(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            with dispatch.without_modes():
+                if tensors.is_dense(tensor):
+                    self._note_read(tensor)
+            return method(tensor, *args, **kwargs)
+
+        return read
+
+    def _note_read(self, tensor: torch.Tensor) -> None:
+        self.tape.steps.append(Step(None, {"self": self.ref(tensor)}, eager_results=[tensor.detach().clone()]))
+        self._python_has_read |= tensor.is_floating_point() or tensor.is_complex()
+
+    def _add_storage(self, tensor: torch.Tensor, initial: torch.Tensor | None) -> int:
+        number = self._numbers[tensors.storage_key(tensor)] = len(self.tape.storages)
+        self.tape.storages.append(Storage(tensor.untyped_storage().nbytes(), tensor.dtype, tensor.device, initial))
+        return number
+
+    def _knows(self, tensor: torch.Tensor) -> bool:
+        return tensors.storage_key(tensor) in self._numbers
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if isinstance(func, dispatch.HigherOrderOperator):
+            return self._higher_order(func, args, kwargs)
+        if dispatch.is_collective(func):
+            raise CannotRepeat(f"it communicates with other ranks ({func})")
+        if dispatch.is_composite(func):
+            with self:
+                return dispatch.unpack_composite(func, args, kwargs)
+        if func.namespace == "profiler":
+            return func(*args, **kwargs)
+        operands = _tensors_in((args, kwargs))
+        if not self._all_dense(operands, func):
+            return func(*args, **kwargs)
+        for operand in operands:
+            if not self._knows(operand) and not tensors.is_zero_placeholder(operand):
+                self._meet_stranger(operand, is_new=dispatch.base_name(func).startswith("lift_fresh"))
+        return self._record(func, args, kwargs)
+
+    def _meet_stranger(self, tensor: torch.Tensor, is_new: bool) -> None:
+        storage = self.tape.storages[self.ref(tensor).storage]
+        assert storage.initial is not None
+        if not is_new:
+            self.strangers.append((tensors.storage_bytes(tensor), storage.initial))
+
+    def _all_dense(self, values: list[torch.Tensor], op: dispatch.Operator) -> bool:
+        if all(map(tensors.is_dense, values)):
+            return True
+        self.tape.gap = self.tape.gap or f"{op} works on sparse, nested, quantized or subclassed tensors"
+        return False
+
+    def _record(self, op: dispatch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        arguments = dispatch.by_name(op, args, kwargs)
+        step = Step(op, {name: self._as_refs(value) for name, value in arguments.items()})
+        step.written = dispatch.written_arguments(op, arguments)
+        step.after_python_read = self._python_has_read
+        device = generators.device_of(arguments)
+        generator = generators.generator_for(arguments, device) if generators.may_draw(op) else None
+        state_before = generator.get_state() if generator else None
+        before = {} if dispatch.is_builtin(op) else _copy_unwritten(arguments, step.written)
+
+        returned = op(*args, **kwargs)
+
+        leaves = dispatch.tree_leaves(returned)
+        results = _tensors_in(leaves)
+        if not self._all_dense(results, op) or torch.Tag.inplace_view in op.tags:
+            for result in filter(tensors.is_dense, results):
+                self.ref(result)  # resize_ may have grown the storage
+            return returned
+        if not dispatch.is_builtin(op):
+            self._check_declaration(step, arguments, before, results)
+        if generator and state_before is not None and not torch.equal(state_before, generator.get_state()):
+            step.random_state = state_before
+        for name in dispatch.output_arguments(op):
+            step.arguments[name] = self._as_refs(arguments[name])
+        step.results = tuple(map(self._as_new_result, leaves))
+        if step.outputs:
+            _note_precision(step, device)
+            if (
+                step.name in FACTORISATIONS
+                or step.random_state is not None
+                or torch.Tag.dynamic_output_shape in op.tags
+            ):
+                step.eager_results = None if step.name == "index" and not _masks(step) else _copies(results)
+            self.tape.steps.append(step)
+        elif torch.Tag.data_dependent_output in op.tags:
+            self._note_scalar(step, arguments, returned)
+        return returned
+
+    def _note_scalar(self, step: Step, arguments: dict[str, Any], returned: Any) -> None:
+        if step.name == "equal" and arguments["self"].shape == arguments["other"].shape:
+            with self:
+                outcome = torch.eq(arguments["self"], arguments["other"]).all()
+            self._note_read(outcome)
+        elif step.name == "_local_scalar_dense":
+            self._note_read(arguments["self"])
+
+    def _as_refs(self, value: Any) -> Any:
+        return map_nested(lambda item: self.ref(item) if isinstance(item, torch.Tensor) else item, value)
+
+    def _as_new_result(self, leaf: Any) -> Ref | None:
+        if not isinstance(leaf, torch.Tensor) or tensors.is_zero_placeholder(leaf) or self._knows(leaf):
+            return None
+        self._add_storage(leaf, None)
+        return self.ref(leaf)
+
+    def _check_declaration(
+        self, step: Step, arguments: dict[str, Any], before: dict[str, list[torch.Tensor]], results: list[torch.Tensor]
+    ) -> None:
+        assert step.op is not None
+        for name, copies in before.items():
+            now = map(tensors.storage_bytes, _tensors_in(arguments[name]))
+            shares_with_written = any(
+                tensors.storage_key(mine) == tensors.storage_key(theirs)
+                for mine in _tensors_in(arguments[name])
+                for theirs in _tensors_in([arguments[other] for other in step.written])
+            )
+            if not shares_with_written and not all(map(tensors.same_bytes, now, copies)):
+                step.written += (name,)
+                self.tape.misdeclared[step.op.name()] = f"writes to its argument `{name}` without declaring that"
+        if not dispatch.declares_aliasing(step.op) and any(map(self._knows, results)):
+            self.tape.misdeclared[step.op.name()] = "returns a view of an argument without declaring that"
+
+    def _higher_order(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op.name() == "cond":
+            predicate, if_true, if_false, operands = args
+            with self:
+                return (if_true if predicate else if_false)(*operands)
+        if op.name() == "while_loop":
+            condition, body, carried, extra = args
+            with self:
+                while condition(*carried, *extra):
+                    carried = body(*carried, *extra)
+            return tuple(carried)
+        if implementation := dispatch.dense_implementation(op):
+            with contextlib.suppress(AssertionError), self:  # some refuse to run under any mode
+                return implementation(*args, **kwargs)
+        self.tape.gap = self.tape.gap or f"the operator {op.name()} cannot be replayed"
+        return op(*args, **kwargs)
+
+
+def _tensors_in(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in dispatch.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def _copies(values: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [value.detach().clone() for value in values]
+
+
+def _masks(step: Step) -> bool:
+    return any(ref.dtype in (torch.bool, torch.uint8) for ref in step.inputs[1:])
+
+
+def _copy_unwritten(arguments: dict[str, Any], written: tuple[str, ...]) -> dict[str, list[torch.Tensor]]:
+    return {
+        name: [tensors.storage_bytes(tensor).clone() for tensor in _tensors_in(value)]
+        for name, value in arguments.items()
+        if name not in written
+    }
+
+
+def _note_precision(step: Step, device: torch.device) -> None:
+    operation = "matmul" if step.name in MATMULS or "attention" in step.name else "conv"
+    if operation == "conv" and step.name not in CONVOLUTIONS:
+        return
+    dtype = step.outputs[0].dtype
+    if dtype in (torch.float32, torch.complex64):
+        step.reduced_precision = settings.reduced_float32(operation, device)
+    elif operation == "matmul":
+        step.sums_in_low_precision = settings.sums_in_low_precision(dtype, device)

@@ -1,0 +1,54 @@
+"""Telling the user's code from libraries, and finding it on the stack."""
+
+from __future__ import annotations
+
+import functools
+import os
+import site
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterable
+from types import FrameType
+
+from torchverdict.results import Source
+
+_OWN_FOLDER = os.path.dirname(__file__) + os.sep
+
+
+@functools.cache
+def _library_folders() -> tuple[str, ...]:
+    paths = sysconfig.get_paths()
+    folders = [paths["stdlib"], paths["purelib"], paths["platlib"], site.getusersitepackages(), *site.getsitepackages()]
+    if torch := sys.modules.get("torch"):
+        folders.extend(torch.__path__)
+    return (_OWN_FOLDER, "<frozen", "<eval_with_key", *(folder + os.sep for folder in folders))
+
+
+def is_own_file(path: str) -> bool:
+    return path.startswith(_OWN_FOLDER)
+
+
+def is_user_file(path: str) -> bool:
+    return not path.startswith(_library_folders())
+
+
+def innermost_user_line(frames: Iterable[tuple[FrameType, int]]) -> Source | None:
+    """`frames` runs from the innermost frame outwards."""
+    for frame, line in frames:
+        if is_user_file(frame.f_code.co_filename):
+            return Source(frame.f_code.co_filename, line)
+    return None
+
+
+def calling_line() -> Source | None:
+    return innermost_user_line(traceback.walk_stack(sys._getframe()))
+
+
+def raising_line(error: BaseException) -> Source | None:
+    return innermost_user_line(reversed(list(traceback.walk_tb(error.__traceback__))))
+
+
+def describe_error(error: BaseException) -> str:
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
