@@ -56,8 +56,8 @@ class BackwardTap:
         self.heard: Heard | None = None
         self._on_start = on_start
 
-    def attach(self, results: dict[str, torch.Tensor]) -> bool:
-        """False if no result can start a backward pass."""
+    def attach(self, results: dict[str, torch.Tensor]) -> list[Node]:
+        """Returns the nodes of the call, which are none if no result can start a backward pass."""
         entries: dict[Node, dict[int, str | None]] = defaultdict(dict)
         for name, tensor in results.items():
             if self._is_inside(tensor.grad_fn):
@@ -88,7 +88,7 @@ class BackwardTap:
             node.register_prehook(functools.partial(self._before, numbers.get(node), entries.get(node, {})))
             node.register_hook(functools.partial(self._after, inner, outer))
         self._earlier.clear()
-        return bool(entries)
+        return list(nodes)
 
     def take(self) -> Heard:
         assert self.heard is not None

@@ -11,8 +11,7 @@ import torch
 from torchverdict.capture.aliasing import overlapping_names
 from torchverdict.capture.observe import Numbers, Observation, Shape
 from torchverdict.internals import tensors
-from torchverdict.judge.inquiry import Pair
-from torchverdict.judge.ladder import same_bits
+from torchverdict.judge.pairs import Pair, same_bits
 from torchverdict.judge.precision import dtype_name
 from torchverdict.results import Difference, Verdict
 from torchverdict.tape.recorder import Recorder
@@ -28,6 +27,10 @@ class Comparison:
     # Another shape, structure or Python value: a branch on a tensor's value could cause these.
     divergences: list[Difference] = field(default_factory=list)
     not_compared: list[str] = field(default_factory=list)
+
+    def first_change(self) -> str | None:
+        changed = (pair.name for pair in self.pairs if not same_bits(pair.eager, pair.compiled))
+        return self.divergences[0].name if self.divergences else next(changed, None)
 
     def add_tensors(
         self, name: str, eager: torch.Tensor, compiled: torch.Tensor, recorded: Any, recorder: Recorder

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import torch
 
 from torchverdict.capture.outcome import Outcome, wider
+from torchverdict.capture.quiet import quiet
 from torchverdict.capture.snapshot import Snapshot
 from torchverdict.internals import settings
 from torchverdict.results import Finding, Region, Report, Source, Verdict
@@ -86,7 +87,8 @@ class Ledger:
         )
         finding = earlier
         if finding is None or much_worse:
-            finding = self._groups[key] = self._placed(outcome.finding(site.region.name), site, phase)
+            with quiet():
+                finding = self._groups[key] = self._placed(outcome.finding(site.region.name), site, phase)
             finding.tolerance = tolerance
             if earlier is not None:
                 self.report.findings.remove(earlier)

@@ -132,7 +132,10 @@ def observe(runs: Sequence[Run]) -> list[Observation]:
     changes = {holder: keys for holder in snapshot.contents if (keys := _changed_keys(holder, runs))}
     written: dict[tensors.StorageKey, bool] = {}
     changed = [each for each in snapshot.tensors.values() if any(_has_changed(run, each, written) for run in runs)]
-    return [Observation(run, changes, changed) for run in runs]
+    observations = [Observation(run, changes, changed) for run in runs]
+    for observation in observations:
+        observation.run.tensors = observation.tensors
+    return observations
 
 
 def tensors_in_result(result: Any, snapshot: Snapshot) -> list[torch.Tensor]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from torchverdict.judge import measure
-from torchverdict.judge.ladder import Ruling
+from torchverdict.judge.pairs import Ruling
 from torchverdict.results import Difference, Finding, Tolerance, Verdict
 
 _MOST_SHOWN = 4

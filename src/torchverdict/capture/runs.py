@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
 from enum import Enum, auto
 from typing import Any
 
 import torch
 
+from torchverdict.capture.backward_tap import Heard
 from torchverdict.capture.holders import Entries, Holder
 from torchverdict.capture.quiet import quiet
 from torchverdict.capture.snapshot import Snapshot
 from torchverdict.capture.world import World
-from torchverdict.internals import autograd, inductor, tensors
+from torchverdict.internals import autograd, inductor, taps, tensors
 from torchverdict.internals.redirect import Call
 from torchverdict.tape.draws import DrawLog
 from torchverdict.tape.recorder import Recorder
+
+# Live bytes and first bytes of each.
+Strangers = list[tuple[torch.Tensor, torch.Tensor]]
 
 
 class Role(Enum):
@@ -27,7 +31,7 @@ class Role(Enum):
     REAL_CALL = auto()
     EAGER_TWIN = auto()
     RECORDED_TWIN = auto()
-    ALIGNED_TWIN = auto()
+    COMPILED_TWIN = auto()
 
 
 role: ContextVar[Role] = ContextVar("role", default=Role.PROGRAM)
@@ -52,11 +56,13 @@ class Run:
         self.result: Any = None
         self.error: Exception | None = None
         self.contents: dict[Holder, Entries] = {}
+        # Filled in by `observe`.
+        self.tensors: dict[str, torch.Tensor] = {}
 
-    def call(self, function: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def call(self, function: Call) -> None:
         try:
             with acting_as(Role.REAL_CALL):
-                self.result = function(*args, **kwargs)
+                self.result = function(*self.snapshot.args, **self.snapshot.kwargs)
         except Exception as error:
             self.error = error
         self.contents = {holder: holder.read() for holder in self.snapshot.contents}
@@ -73,11 +79,11 @@ class Twin(Run):
 
     role = Role.EAGER_TWIN
 
-    def __init__(self, snapshot: Snapshot, strangers: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    def __init__(self, snapshot: Snapshot, strangers: Strangers) -> None:
         super().__init__(snapshot)
         self.world = World(snapshot)
         # Tensors that the call reaches by a route that the snapshot cannot follow. Twins work on the real ones.
-        self._strangers = strangers
+        self.strangers = strangers
 
     def stand_in(self, value: Any) -> Any:
         return self.world.stand_in(value)
@@ -85,9 +91,10 @@ class Twin(Run):
     def original(self, value: Any) -> Any:
         return self.world.original(value)
 
-    def call(self, function: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        args, kwargs = tuple(map(self.stand_in, args)), {name: self.stand_in(value) for name, value in kwargs.items()}
-        with self.isolated():
+    def call(self, function: Call) -> None:
+        args = [self.stand_in(value) for value in self.snapshot.args]
+        kwargs = {name: self.stand_in(value) for name, value in self.snapshot.kwargs.items()}
+        with self.isolated(), self.snapshot.modes.restored():
             try:
                 with self._observed():
                     self.result = function(*args, **kwargs)
@@ -95,21 +102,30 @@ class Twin(Run):
                 self.error = error
         self.contents = self.world.contents
 
-    def differentiate(self, work: Callable[[], Any]) -> Any:
+    def gradients(self, heard: Heard) -> dict[int, torch.Tensor]:
+        """Repeats the user's backward pass. The keys are the ids of the real inputs."""
+        names = [name for name in heard.cotangents if name in self.tensors and self.tensors[name].requires_grad]
+        leaves = {key: leaf for key, leaf in (heard.leaves | self.world.leaves).items() if key not in heard.not_wanted}
+        if not names or not leaves:
+            return {}
+        # The real gradients were heard before the inputs' hooks ran.
+        self.world.clear_hooks()
+        outputs, cotangents = [self.tensors[name] for name in names], [heard.cotangents[name] for name in names]
         with self.isolated(), self._observed():
-            return work()
+            found = torch.autograd.grad(
+                outputs, list(leaves.values()), cotangents, heard.keeps_graph, allow_unused=True
+            )
+        return {key: gradient for key, gradient in zip(leaves, found, strict=True) if gradient is not None}
 
     @contextlib.contextmanager
     def isolated(self) -> Iterator[None]:
-        grad_mode = torch.is_grad_enabled()
-        current = [live.clone() for live, _ in self._strangers]
+        current = [live.clone() for live, _ in self.strangers]
         try:
             with acting_as(self.role), self.world.entered(), quiet(), autograd.without_saved_tensor_hooks():
                 yield
         finally:
-            torch.set_grad_enabled(grad_mode)
-            current += [first for _, first in self._strangers[len(current) :]]
-            for (live, _), before in zip(self._strangers, current, strict=True):
+            current += [first for _, first in self.strangers[len(current) :]]
+            for (live, _), before in zip(self.strangers, current, strict=True):
                 if not tensors.same_bytes(live, before):
                     live.copy_(before)
 
@@ -122,8 +138,9 @@ class RecordedTwin(Twin):
 
     role = Role.RECORDED_TWIN
 
-    def __init__(self, snapshot: Snapshot) -> None:
-        self.recorder = Recorder()
+    def __init__(self, snapshot: Snapshot, forced_read: tuple[int, int] | None = None) -> None:
+        self.recorder = Recorder(forced_read)
+        self.tape = self.recorder.tape
         super().__init__(snapshot, self.recorder.strangers)
         if snapshot.uses_numpy:
             self.recorder.assume_python_reads()
@@ -135,19 +152,24 @@ class RecordedTwin(Twin):
         return self.recorder.recording()
 
 
-class AlignedTwin(Twin):
-    """The user's compiled function, made to draw the random numbers that eager mode draws."""
+class CompiledTwin(Twin):
+    """The user's compiled function, with its graphs built another way."""
 
-    role = Role.ALIGNED_TWIN
+    role = Role.COMPILED_TWIN
 
-    def __init__(self, snapshot: Snapshot, strangers: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    def __init__(self, snapshot: Snapshot, strangers: Strangers, variant: inductor.Variant) -> None:
         super().__init__(snapshot, strangers)
+        self._variant = variant
         self.draws = DrawLog()
+        self.intermediates: list[torch.Tensor] = []
 
-    def call(self, function: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        token = around_graphs.set(self.draws)
+    def call(self, function: Call) -> None:
+        token = around_graphs.set(self.draws if self._variant.eager_random else None)
         try:
-            with inductor.eager_random_streams():
-                super().call(function, args, kwargs)
+            with inductor.running(self._variant):
+                super().call(function)
         finally:
             around_graphs.reset(token)
+
+    def _observed(self) -> contextlib.AbstractContextManager[Any]:
+        return taps.collecting(self.intermediates)

@@ -20,6 +20,7 @@ import torch
 
 from torchverdict.capture import holders
 from torchverdict.capture.holders import Entries, Holder
+from torchverdict.capture.modes import Modes
 from torchverdict.capture.naming import argument_names
 from torchverdict.internals import autograd, tensors
 from torchverdict.tape.recorder import CannotRepeat
@@ -63,6 +64,8 @@ class Reached:
 
 class Snapshot:
     def __init__(self, subject: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.args, self.kwargs = args, kwargs
+        self.modes = Modes.current()
         arguments = [*zip(argument_names(subject, len(args)), args, strict=True), *kwargs.items()]
         self.plain_arguments = {name: repr(value)[:200] for name, value in arguments if holders.is_atom(value)}
         self.contents: dict[Holder, Entries] = {}

@@ -84,7 +84,7 @@ class Watcher:
         self._expect_crash(site, "forward", Verdict.INCONCLUSIVE, f"The process died while {name} ran in eager mode.")
         check = None
         with self._or_inconclusive(site, "forward"):
-            check = _run_eager(compiled, site, args, kwargs)
+            check = _run_eager(compiled, real, site, args, kwargs)
         if check is None:
             self._settle(site)
             with acting_as(Role.REAL_CALL):
@@ -94,22 +94,24 @@ class Watcher:
             site, "forward", Verdict.BUG, f"Compiled {name} crashes the process, where eager mode does not."
         )
         tap, graphs_before = BackwardTap(check.snapshot, self._on_backward_start), self._graphs_run
-        check.run_compiled(real)
+        check.run_compiled()
         result, error = check.real.result, check.real.error
         if error is not None:
             failures.reject_broken_setup(error)
-        self._expect_crash(site, "forward", Verdict.INCONCLUSIVE, f"The process died just after compiled {name} ran.")
+        # A kernel that writes out of bounds is often found out only by the next allocations.
+        damage = (
+            f"Compiled {name} seems to corrupt memory: the process crashed just after it, and not after eager mode."
+        )
+        self._expect_crash(site, "forward", Verdict.BUG, damage)
         with self._or_inconclusive(site, "forward"):
-            self._judge_forward(site, check, tap, real, ran_compiled=self._graphs_run > graphs_before)
+            self._judge_forward(site, check, tap, ran_compiled=self._graphs_run > graphs_before)
         self._settle(site)
         if error is not None:
             raise error
         return result
 
-    def _judge_forward(
-        self, site: CallSite, check: CallCheck, tap: BackwardTap, real: Call, ran_compiled: bool
-    ) -> None:
-        outcome = check.judge_forward(real, check_distribution=min(site.numbers.values()) == 1)
+    def _judge_forward(self, site: CallSite, check: CallCheck, tap: BackwardTap, ran_compiled: bool) -> None:
+        outcome = check.judge_forward(check_distribution=min(site.numbers.values()) == 1)
         both_raised = check.real.error is not None and outcome.verdict is Verdict.IDENTICAL
         counts = ran_compiled or not outcome.verdict.harmless
         has_gradients = counts and check.real.error is None and check.listen_for_backward(tap)
@@ -214,13 +216,11 @@ class Watcher:
             raise
 
 
-def _run_eager(compiled: dynamo.Compiled, site: CallSite, args: Args, kwargs: Kwargs) -> CallCheck:
+def _run_eager(compiled: dynamo.Compiled, real: Call, site: CallSite, args: Args, kwargs: Kwargs) -> CallCheck:
     if context := dynamo.untraceable_context():
         raise CannotRepeat(f"it is made inside {context}")
     site.snapshot = Snapshot(compiled.subject, args, kwargs)
-    check = CallCheck(site.snapshot, args, kwargs)
-    check.run_eager(compiled.eager)
-    return check
+    return CallCheck(site.snapshot, compiled.eager, real)
 
 
 watcher = Watcher()

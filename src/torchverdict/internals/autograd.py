@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -65,11 +65,38 @@ def clear_hooks(tensor: torch.Tensor) -> None:
 @contextlib.contextmanager
 def without_saved_tensor_hooks() -> Iterator[None]:
     """Hides what is saved from an enclosing `checkpoint`, which counts every tensor."""
-    if torch._C._autograd._top_saved_tensors_default_hooks(True) is None:
+    if not _saved_tensor_hooks_active():
         yield
         return
     with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor):
         yield
+
+
+def nodes_behind(results: Iterable[torch.Tensor]) -> list[Node]:
+    nodes = list(dict.fromkeys(tensor.grad_fn for tensor in results if tensor.grad_fn is not None))
+    seen = set(nodes)
+    for node in nodes:
+        for following, _ in node.next_functions:
+            if following is not None and following not in seen:
+                seen.add(following)
+                nodes.append(following)
+    return nodes
+
+
+def saved_by(node: Node) -> list[torch.Tensor]:
+    """What a compiled graph's node keeps for its backward pass, unless reading it would run the user's hooks."""
+    if not isinstance(node, torch.autograd.function.BackwardCFunction) or _saved_tensor_hooks_active():
+        return []
+    try:
+        if any(getattr(each, "unpack_hook", None) for each in node._raw_saved_tensors):  # type: ignore[attr-defined]
+            return []
+        return [tensor for tensor in node.saved_tensors if tensor is not None]  # type: ignore[attr-defined]
+    except RuntimeError:
+        return []  # freed or modified since
+
+
+def _saved_tensor_hooks_active() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def global_module_hooks() -> list[dict[int, Any]]:

@@ -40,7 +40,7 @@ class Compiled:
     def is_operator(self) -> bool:
         """torch.cond, flex_attention and the like compile a private function as part of running eagerly."""
         module, name = getattr(self.subject, "__module__", None) or "", getattr(self.subject, "__name__", "")
-        return module.startswith(_OPERATOR_MODULES) and (name.startswith("_") or name.startswith("run_flattened"))
+        return module.startswith(_OPERATOR_MODULES) and name.startswith(("_", "run_flattened"))
 
 
 def intercept(redirects: Redirects, for_function: Callable[[Compiled], Handler], for_graph: Handler) -> None:
@@ -130,4 +130,4 @@ def same(eager: torch.Tensor, compiled: torch.Tensor, reference: torch.Tensor, t
     """PyTorch's own accuracy check, which maintainers ask about."""
     from torch._dynamo.utils import same as torch_same
 
-    return bool(torch_same(eager, compiled, reference, tol=tol, equal_nan=True, log_error=lambda *_: None))
+    return bool(torch_same(eager, compiled, reference, tol=tol, equal_nan=True))

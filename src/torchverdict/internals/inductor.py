@@ -10,6 +10,7 @@ import copy
 import threading
 from collections.abc import Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -19,10 +20,20 @@ from torch._inductor import compile_fx, config
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from torchverdict.internals import taps
 from torchverdict.internals.redirect import Call, Redirects
 
-_with_eager_random: ContextVar[bool] = ContextVar("with_eager_random", default=False)
-_own_random_runs: ContextVar[list[Graph] | None] = ContextVar("own_random_runs", default=None)
+
+@dataclass(frozen=True)
+class Variant:
+    """How to build a graph, where that differs from how the user did."""
+
+    eager_random: bool = False
+    tapped: bool = False
+
+
+_variant: ContextVar[Variant | None] = ContextVar("variant", default=None)
+_runs: ContextVar[list[Graph] | None] = ContextVar("runs", default=None)
 _compiling = threading.local()
 
 
@@ -31,15 +42,15 @@ class Graph:
 
     def __init__(self, compile_graph: Call, module: torch.fx.GraphModule, inputs: list[Any], **options: Any) -> None:
         patches = options.get("config_patches") or {}
-        self._draws_like_eager = patches.get("fallback_random", config.fallback_random)
+        self.draws_like_eager = patches.get("fallback_random", config.fallback_random)
         self._compile = compile_graph
         self._options = options
         self._settings = config._get_dict(skip_default=True)
         self._module = _copy_graph(module)
         self._context = TracingContext.try_get()
         self._symbolic_inputs = self._fake(inputs) if any(isinstance(x, torch.SymInt) for x in inputs) else None
-        self._aligned: Call | None = None
         self.real: Call = compile_graph(module, inputs, **options)
+        self._variants = {Variant(): self.real}
 
     def _fake(self, inputs: list[Any]) -> list[Any] | None:
         context = self._context
@@ -49,18 +60,25 @@ class Graph:
         return [node.meta.get("example_value", value) for node, value in zip(placeholders, inputs, strict=True)]
 
     def run(self, *args: Any) -> Any:
-        if self._draws_like_eager:
+        if (variant := _variant.get()) is None:
+            if (runs := _runs.get()) is not None:
+                runs.append(self)
             return self.real(*args)
-        if _with_eager_random.get():
-            self._aligned = self._aligned or self._recompile(list(args), fallback_random=True)
-            return self._aligned(*args)
-        if (runs := _own_random_runs.get()) is not None:
-            runs.append(self)
-        return self.real(*args)
+        variant = Variant(variant.eager_random and not self.draws_like_eager, variant.tapped)
+        if variant not in self._variants:
+            self._variants[variant] = self._recompile(list(args), variant)
+        return self._variants[variant](*args)
 
-    def _recompile(self, inputs: list[Any], **changes: Any) -> Call:
+    def _recompile(self, inputs: list[Any], variant: Variant) -> Call:
+        options, changes = dict(self._options), dict[str, Any]()
+        if variant.eager_random:
+            changes["fallback_random"] = True
+        if variant.tapped:
+            changes |= taps.SETTINGS
+            options["inner_compile"] = taps.with_taps(options.get("inner_compile", compile_fx.compile_fx_inner))
         if self._symbolic_inputs is None:
-            fake_mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=False)
+            fake_mode = FakeTensorMode(shape_env=ShapeEnv())
+            options["ignore_shape_env"] = True
         else:
             assert self._context is not None and self._context.fake_mode is not None
             fake_mode = self._context.fake_mode
@@ -74,9 +92,7 @@ class Graph:
             aot_config.patch(enable_autograd_cache=False),
             tracing(TracingContext(fake_mode)),
         ):
-            compiled: Call = self._compile(
-                _copy_graph(self._module), inputs, **self._options | {"config_patches": patches}
-            )
+            compiled: Call = self._compile(_copy_graph(self._module), inputs, **options | {"config_patches": patches})
         return compiled
 
 
@@ -116,22 +132,22 @@ def keep_graphs(redirects: Redirects) -> None:
 
 
 @contextlib.contextmanager
-def eager_random_streams() -> Iterator[None]:
-    """Compiled functions run their existing graphs, rebuilt to draw random numbers as eager mode does."""
-    token = _with_eager_random.set(True)
+def running(variant: Variant) -> Iterator[None]:
+    """Compiled functions pick among their existing graphs as usual, and run this variant of them."""
+    token = _variant.set(variant)
     try:
         with torch.compiler.set_stance("eager_on_recompile"):
             yield
     finally:
-        _with_eager_random.reset(token)
+        _variant.reset(token)
 
 
 @contextlib.contextmanager
-def graphs_with_own_random() -> Iterator[list[Graph]]:
-    """Collects the graphs that ran with Inductor's random number generator switched on."""
+def graphs_run() -> Iterator[list[Graph]]:
+    """Collects the Inductor graphs that run."""
     runs: list[Graph] = []
-    token = _own_random_runs.set(runs)
+    token = _runs.set(runs)
     try:
         yield runs
     finally:
-        _own_random_runs.reset(token)
+        _runs.reset(token)

@@ -74,9 +74,9 @@ class Choice(Variation):
     def _other_maximum(
         self, step: Step, arguments: Arguments, values: list[torch.Tensor]
     ) -> tuple[list[torch.Tensor], int]:
-        ranks = arguments["self"].unique(return_inverse=True)[1].double()
-        indices = evaluate(step, arguments | {"self": self._noise.add(ranks, 0.1)})[1]
-        return [values[0], indices], _RANDOM_TRIES if ranks.max() + 1 < ranks.numel() else 1
+        nudged = self._noise.add(self._noise.scale(arguments["self"].double(), 1e-15), 1e-300)
+        indices = evaluate(step, arguments | {"self": nudged})[1]
+        return [values[0], indices], _RANDOM_TRIES
 
     def _other_ranking(
         self, step: Step, arguments: Arguments, values: list[torch.Tensor]

@@ -42,6 +42,14 @@ def evaluate(step: Step, arguments: Arguments, random_state: torch.Tensor | None
     return signs.like_eager(step, outputs) if step.name in FACTORISATIONS else outputs
 
 
+def evaluate_as_eager(step: Step, arguments: Arguments) -> list[torch.Tensor]:
+    """With the very kernel that eager mode used, in its dtype."""
+    if step.name in UNINITIALISED or step.random_state is not None:
+        return evaluate(step, arguments)
+    outputs = _call(step, _narrowed(step, arguments))
+    return [_fit(value, ref) for value, ref in zip(outputs, step.outputs, strict=True)]
+
+
 def _defaults_fit(step: Step) -> bool:
     return step.name == "nan_to_num" and None not in (step.arguments.get("posinf"), step.arguments.get("neginf"))
 

@@ -10,10 +10,10 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from torchverdict.judge.evaluate import Arguments, evaluate
-from torchverdict.judge.op_kinds import GATED_GRADIENTS, SELECTIONS, decides
+from torchverdict.judge.op_kinds import GATED_GRADIENTS, KINKS, SELECTIONS, decides
 from torchverdict.judge.replay import Replay, Variation
 from torchverdict.judge.rounding import RoundingModel
-from torchverdict.tape.model import Ref, Step
+from torchverdict.tape.model import Ref, Step, Storage
 
 # Decisions see this multiple of a sample's error, so that a flip that is possible at all happens often.
 _BOOST = 3.0
@@ -64,8 +64,8 @@ class _Listener(Variation):
     def python_read(self, step: Step, value: torch.Tensor) -> None:
         self._inner.python_read(step, value)
 
-    def derived_constant(self, values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        return self._inner.derived_constant(values, dtype)
+    def constant(self, storage: Storage, values: torch.Tensor) -> torch.Tensor:
+        return self._inner.constant(storage, values)
 
 
 class _Decided(Variation):
@@ -76,9 +76,10 @@ class _Decided(Variation):
         if step not in self._operands:
             return evaluate(step, arguments)
         decided = evaluate(step, arguments | self._operands[step])
-        if step.name == "relu":
-            exact = arguments["self"].relu()
-            return [torch.where((decided[0] > 0) == (exact > 0), exact, decided[0])]
+        if step.name in KINKS:
+            exact = evaluate(step, arguments)[0]
+            same_side = (decided[0] == self._operands[step]["self"]) == (exact == arguments["self"])
+            return [torch.where(same_side, exact, decided[0])]
         if step.name in SELECTIONS:
             exact_values = evaluate(step, arguments)
             return [a if a.is_floating_point() else b for a, b in zip(exact_values, decided, strict=True)]

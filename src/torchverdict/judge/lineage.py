@@ -63,7 +63,7 @@ def settled_steps(tape: Tape) -> set[Step]:
         if step.op and (step.name in ("add", "sub", "rsub") or kind_of(step) in (Kind.SUM, Kind.FORMULA))
         for ref in step.inputs
     }
-    open_storages = {number for number, storage in enumerate(tape.storages) if storage.derived}
+    open_storages = {number for number, storage in enumerate(tape.storages) if storage.derived or storage.approximate}
     settled = set()
     for step in tape.steps:
         if step.op is None:
@@ -102,3 +102,13 @@ def uninitialised_steps(tape: Tape) -> set[Step]:
 def _overwrites(step: Step, ref: Ref, allocated: Ref) -> bool:
     replaces = step.name in _OVERWRITES or ref == step.arguments.get("out")
     return replaces and ref == allocated and ref in step.outputs
+
+
+def sums_over(tape: Tape, steps: set[Step]) -> set[int]:
+    """The storages behind which the results of `steps` were added up."""
+    after = tape.storages_after(steps.__contains__)
+    return tape.storages_after(
+        lambda step: (
+            step.op is not None and kind_of(step) is Kind.SUM and any(ref.storage in after for ref in step.inputs)
+        )
+    )

@@ -7,7 +7,8 @@ import math
 import torch
 
 from torchverdict.internals import dynamo
-from torchverdict.judge.ladder import Ruling
+from torchverdict.judge.pairs import Ruling, as_real
+from torchverdict.judge.pieces import PIECE, pieces
 from torchverdict.judge.precision import dtype_name, real_dtype
 from torchverdict.judge.spread import distance
 from torchverdict.results import Distance, Element, Measurements, Tolerance
@@ -16,34 +17,62 @@ from torchverdict.results import Distance, Element, Measurements, Tolerance
 _RTOL = {torch.float16: 1e-3, torch.bfloat16: 1.6e-2, torch.float32: 1.3e-6, torch.float64: 1e-7}
 
 
+class _Sizes:
+    """The largest, with its position, and the root mean square of sizes that arrive in pieces."""
+
+    def __init__(self) -> None:
+        self.largest, self.position, self._squares, self._count = 0.0, 0, 0.0, 0
+
+    def add(self, sizes: torch.Tensor, start: int = 0) -> None:
+        if len(sizes) and sizes.max() > self.largest:
+            self.largest, self.position = sizes.max().item(), start + int(sizes.argmax())
+        self._squares += sizes.dot(sizes).item()
+        self._count += len(sizes)
+
+    def distance(self) -> Distance:
+        return Distance(self.largest, math.sqrt(self._squares / max(self._count, 1)))
+
+
 def measure(ruling: Ruling) -> Measurements | None:
     if ruling.reference is None or not ruling.reference.numel():
         return None
     pair = ruling.pair
-    eager, compiled, reference = map(_real, (pair.eager, pair.compiled, ruling.reference))
-    gap = distance(compiled, eager)
+    shape = as_real(pair.eager).shape
+    flat = [as_real(each).flatten() for each in (pair.eager, pair.compiled, ruling.reference)]
+    absolute, relative, size, eager_error, compiled_error = (_Sizes() for _ in range(5))
+    differing = 0
+    for n, piece in enumerate(pieces(*flat)):
+        eager, compiled, reference = (each.double() for each in piece)
+        gap = distance(compiled, eager)
+        differing += int(gap.count_nonzero())
+        absolute.add(gap, n * PIECE)
+        relative.add(gap.div(eager).abs_().nan_to_num_(0.0, math.inf), n * PIECE)
+        if not reference.sum().isfinite():
+            eager, compiled, reference = (each[reference.isfinite()] for each in (eager, compiled, reference))
+        size.add(reference.abs())
+        eager_error.add(distance(eager, reference))
+        compiled_error.add(distance(compiled, reference))
 
-    def element(sizes: torch.Tensor) -> Element:
-        index = tuple(int(n) for n in torch.unravel_index(sizes.argmax(), sizes.shape))
-        return Element(list(index), eager[index].item(), compiled[index].item(), reference[index].item())
+    def element(position: int) -> Element:
+        index = [int(n) for n in torch.unravel_index(torch.tensor(position), shape)]
+        return Element(index, *(float(each[position]) for each in flat))
 
-    finite = reference.isfinite()
     return Measurements(
         dtype=dtype_name(pair.eager.dtype),
         shape=list(pair.eager.shape),
-        differing=int((pair.eager != pair.compiled).logical_and(~(pair.eager.isnan() & pair.compiled.isnan())).sum()),
-        typical_size=_rms(reference[finite]),
-        eager_error=_error(eager[finite], reference[finite]),
-        compiled_error=_error(compiled[finite], reference[finite]),
-        largest_absolute=element(gap),
-        largest_relative=element((gap / eager.abs()).nan_to_num_(0.0, math.inf)),
+        differing=differing,
+        typical_size=size.distance().rms,
+        eager_error=eager_error.distance(),
+        compiled_error=compiled_error.distance(),
+        largest_absolute=element(absolute.position),
+        largest_relative=element(relative.position),
     )
 
 
 def top1_changes(ruling: Ruling) -> tuple[int, int]:
     """Reading the last dimension as scores: how many rows there are, and how many get another winner."""
     eager, compiled = ruling.pair.eager, ruling.pair.compiled
-    if not eager.is_floating_point() or eager.dim() == 0 or eager.shape[-1] < 2 or eager.element_size() < 2:
+    if not eager.is_floating_point() or eager.dim() < 2 or eager.shape[-1] < 2 or eager.element_size() < 2:
         return 0, 0
     changed = eager.argmax(-1) != compiled.argmax(-1)
     return changed.numel(), int(changed.sum())
@@ -54,36 +83,22 @@ def tolerance(ruling: Ruling) -> Tolerance | None:
     rtol = _RTOL.get(real_dtype(ruling.pair.eager.dtype))
     if not ruling.smooth or rtol is None:
         return None
-    wide = torch.promote_types(ruling.pair.eager.dtype, torch.float32)
-    eager, compiled = ruling.pair.eager.detach().to(wide), ruling.pair.compiled.detach().to(wide)
-    needed = (compiled - eager).abs().mul_(2).sub_(eager.abs(), alpha=rtol).nan_to_num_(0.0, math.inf).max().item()
-    if needed <= 0:
-        return Tolerance(rtol, 0.0)
-    if math.isinf(needed):
-        return None
+    needed = 0.0
+    for eager, compiled in pieces(as_real(ruling.pair.eager).flatten(), as_real(ruling.pair.compiled).flatten()):
+        shortfall = distance(compiled.double(), eager.double()).mul_(2).sub_(eager.abs().nan_to_num_(), alpha=rtol)
+        needed = max(needed, shortfall.max().item())
+    if needed == 0 or math.isinf(needed):
+        return None if needed else Tolerance(rtol, 0.0)
     digit = 10.0 ** math.floor(math.log10(needed))
     return Tolerance(rtol, float(f"{math.ceil(needed / digit) * digit:.0e}"))
 
 
 def torch_same(rulings: list[Ruling]) -> bool | None:
-    if not rulings or any(ruling.reference is None for ruling in rulings):
+    judged = [(each.pair.eager, each.pair.compiled, each.reference) for each in rulings if each.reference is not None]
+    if (
+        not rulings
+        or len(judged) < len(rulings)
+        or any(eager.element_size() == 1 and eager.is_floating_point() for eager, _, _ in judged)
+    ):
         return None
-    return all(
-        dynamo.same(ruling.pair.eager.detach(), ruling.pair.compiled.detach(), ruling.reference)
-        for ruling in rulings
-        if ruling.reference is not None
-    )
-
-
-def _real(value: torch.Tensor) -> torch.Tensor:
-    value = value.detach()
-    return (torch.view_as_real(value.resolve_conj()) if value.is_complex() else value).double()
-
-
-def _rms(values: torch.Tensor) -> float:
-    return torch.linalg.vector_norm(values).item() / math.sqrt(len(values)) if len(values) else 0.0
-
-
-def _error(values: torch.Tensor, reference: torch.Tensor) -> Distance:
-    gap = distance(values, reference)
-    return Distance(gap.max().item() if len(gap) else 0.0, _rms(gap))
+    return all(dynamo.same(*each) for each in judged)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import math
 import random
 
 import torch
 
+from torchverdict.judge.pieces import PIECE, in_memory_order, pieces
 from torchverdict.judge.precision import real_dtype, unit
 
 _POOL_SIZE = 1 << 20
@@ -49,34 +51,54 @@ class Noise:
             return torch.addcmul(values, spread.to(real_dtype(values.dtype)), self.like(values))
         return torch.add(values, self.like(values), alpha=spread)
 
+    def add_in_place(self, values: torch.Tensor, spread: torch.Tensor) -> torch.Tensor:
+        ordered = in_memory_order(values)
+        if values.is_complex() or values.numel() <= PIECE or not ordered.is_contiguous():
+            return self.add(values, spread)
+        for piece, spreads in pieces(ordered.view(-1), in_memory_order(spread, like=values).flatten()):
+            piece.addcmul_(spreads.double(), self.like(piece))
+        return values
+
     def scale(self, values: torch.Tensor, spread: float) -> torch.Tensor:
         """Independent relative errors. Zeros keep their sign, and infinities stay."""
         if values.is_complex():
             return self.add(values, finite_size(values) * spread)
         return self.like(values).mul(spread).add_(1).mul_(values)
 
-    def round(self, values: torch.Tensor, dtype: torch.dtype, units: float = 1.0) -> torch.Tensor:
+    def round(self, values: torch.Tensor, dtype: torch.dtype, grid: float | None = None) -> torch.Tensor:
         """Rounds to a randomly stretched copy of the grid of `dtype`, leaving what `dtype` holds exactly.
 
         Unlike independent noise, this gives equal values equal errors, so they add up as real ones do.
         """
         if values.is_complex():
-            return torch.complex(*(self.round(part, real_dtype(dtype), units) for part in (values.real, values.imag)))
+            return torch.complex(*(self.round(part, real_dtype(dtype)) for part in (values.real, values.imag)))
+        if values.numel() > PIECE and (ordered := in_memory_order(values)).is_contiguous():
+            rounded, grid = torch.empty_like(values), self._random.random()
+            for piece, target in pieces(ordered.view(-1), in_memory_order(rounded, like=values).view(-1)):
+                target.copy_(self.round(piece, dtype, grid))
+            return rounded
         if dtype is torch.float64:
-            return torch.where(values.float() == values, values, self.scale(values, units * unit(dtype) / 2))
-        return torch.where(values.to(dtype).double() == values, values, self.round_always(values, dtype, units))
+            return torch.where(values.float() == values, values, self.scale(values, unit(dtype) / 2))
+        return torch.where(values.to(dtype).double() == values, values, self.round_always(values, dtype, 1, grid))
 
-    def round_always(self, values: torch.Tensor, dtype: torch.dtype, units: float) -> torch.Tensor:
+    def round_always(
+        self, values: torch.Tensor, dtype: torch.dtype, units: float, grid: float | None = None
+    ) -> torch.Tensor:
         if dtype is torch.float64 or values.is_complex():
             return self.scale(values, units * unit(dtype) / 2)
-        stretch = self._random.uniform(0.5, 1.0)
+        stretch = 0.5 + 0.5 * (self._random.random() if grid is None else grid)
         # Overflow happens where it really would, whatever the stretch.
         if values.numel() and not values.abs().max() <= torch.finfo(dtype).max:
             plain = values.to(dtype).double()
             finite = plain.isfinite()
-            return torch.where(finite, self.round_always(torch.where(finite, values, 0), dtype, units), plain)
+            return torch.where(finite, self.round_always(torch.where(finite, values, 0), dtype, units, grid), plain)
         rounded = (values * stretch).to(dtype).double().div_(stretch)
         return rounded if units == 1 else torch.lerp(values, rounded, units)
+
+
+def chain_units(count: int) -> float:
+    """The error of adding `count` terms one by one, in units of the result. Kernels split longer chains."""
+    return 0.3 * math.sqrt(min(max(count, 1), 4096))
 
 
 def finite_size(values: torch.Tensor) -> torch.Tensor:

@@ -37,6 +37,8 @@ MAX_POOLS = _names(
 )
 STAIRCASES = _names("floor ceil round trunc frac sign sgn heaviside floor_divide remainder fmod copysign")
 SELECTIONS = MAX_POOLS | _names("max min topk sort kthvalue median nanmedian mode cummax cummin")
+# Either pass their argument on or replace it.
+KINKS = _names("relu threshold hardtanh hardshrink clamp clamp_min clamp_max")
 # Piecewise gradients, and the argument that picks the piece.
 GATED_GRADIENTS = dict.fromkeys(
     _names(
@@ -127,8 +129,10 @@ def decides(step: Step) -> bool:
     """A change in the last bit of an input can make the result, or its gradient, jump."""
     if step.op is None or step.random_state is not None or not any(ref.inexact for ref in step.inputs):
         return False
-    if step.name in STAIRCASES or step.name in SELECTIONS or step.name in GATED_GRADIENTS or step.name == "relu":
+    if step.name in STAIRCASES or step.name in SELECTIONS or step.name in GATED_GRADIENTS:
         return True
+    if step.name in KINKS:
+        return isinstance(step.arguments["self"], Ref) and step.arguments["self"].inexact
     return bool(step.arguments.get("rounding_mode")) or not any(ref.inexact for ref in step.outputs)
 
 

@@ -13,7 +13,7 @@ import torch
 from torchverdict.judge.evaluate import Arguments, ShapeChanged, as_kernel_sees, evaluate
 from torchverdict.judge.memory import Memory, Shadow
 from torchverdict.judge.precision import wide_dtype
-from torchverdict.tape.model import Ref, Step, Tape, map_nested
+from torchverdict.tape.model import Ref, Step, Storage, Tape, map_nested
 
 
 class NoReference(Exception):
@@ -38,7 +38,7 @@ class Variation:
     def python_read(self, step: Step, value: torch.Tensor) -> None:
         pass
 
-    def derived_constant(self, values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    def constant(self, storage: Storage, values: torch.Tensor) -> torch.Tensor:
         return values
 
 
@@ -47,6 +47,8 @@ class Replay:
         self.tape = tape
         # Some replay would have taken another Python branch, or got another shape, than eager mode did.
         self.control_flow_varies = False
+        # The single integers or truth values that it would have read instead.
+        self.other_reads: set[tuple[Step, int]] = set()
         self._initial: dict[int, Shadow] = {}
         self._templates: dict[Step, Arguments] = {}
 
@@ -78,11 +80,11 @@ class Replay:
         storage = self.tape.storages[number]
         if storage.initial is None:
             return Shadow.at_start(storage)
-        if number not in self._initial:
-            self._initial[number] = Shadow.at_start(storage)
-        first = self._initial[number]
-        varies = storage.derived and first.flat.is_floating_point()
-        return Shadow(variation.derived_constant(first.flat, first.dtype) if varies else first.flat, first.dtype, True)
+        first = self._initial.get(number) or Shadow.at_start(storage)
+        if not storage.approximate:
+            self._initial[number] = first
+        flat = variation.constant(storage, first.flat) if first.flat.is_floating_point() else first.flat
+        return Shadow(flat, first.dtype, shared=True)
 
     def _execute(self, step: Step, variation: Variation, memory: Memory) -> None:
         def read(item: Any) -> Any:
@@ -93,6 +95,8 @@ class Replay:
             assert step.eager_results is not None
             if not step.inputs[0].inexact and not torch.equal(arguments["self"], step.eager_results[0]):
                 self.control_flow_varies = True
+                if arguments["self"].numel() == 1:
+                    self.other_reads.add((step, int(arguments["self"])))
             variation.python_read(step, arguments["self"])
             return
         try:

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 
 from torchverdict.judge.evaluate import Arguments, evaluate
-from torchverdict.judge.noise import ROUNDING_SPREAD, Noise, finite_size, keep_unit_interval
+from torchverdict.judge.noise import ROUNDING_SPREAD, Noise, chain_units, finite_size, keep_unit_interval
+from torchverdict.judge.norms import with_shared_error
 from torchverdict.judge.op_kinds import Kind, cast_rounds, kind_of
 from torchverdict.judge.precision import REDUCED, accumulator_unit, is_narrow, real_dtype, unit
 from torchverdict.judge.replay import VALUE_ARGUMENTS, Variation
 from torchverdict.judge.sums import SumError, sum_errors
-from torchverdict.tape.model import Ref, Step
+from torchverdict.tape.model import Ref, Step, Storage
 
 Outputs = list[torch.Tensor]
 
@@ -94,9 +95,15 @@ class _Sample(_Settled):
     def _python_error(self, dtype: torch.dtype) -> float:
         return max(self._relative_read_error, _PYTHON_ARITHMETIC_UNITS * accumulator_unit(dtype))
 
-    def derived_constant(self, values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        disturbed = self.noise.add(self.noise.scale(values, self._python_error(dtype)), self._absolute_read_error)
-        return torch.where(values == values.round(), values, disturbed)
+    def constant(self, storage: Storage, values: torch.Tensor) -> torch.Tensor:
+        if storage.approximate:
+            return torch.where(
+                values.abs() == 1, values, self.noise.scale(values, ROUNDING_SPREAD * unit(storage.dtype))
+            )
+        if not storage.derived:
+            return values
+        scaled = self.noise.scale(values, self._python_error(storage.dtype))
+        return torch.where(values == values.round(), values, self.noise.add(scaled, self._absolute_read_error))
 
     def _scalar(self, step: Step, value: float) -> float:
         dtype = next((ref.dtype for ref in (*step.outputs, *step.inputs) if ref.inexact), torch.float32)
@@ -188,7 +195,7 @@ class _Sample(_Settled):
 
         def disturb(value: torch.Tensor, ref: Ref) -> torch.Tensor:
             spread = spreads[ref]
-            return value if spread is None else self.noise.add(value, spread)
+            return value if spread is None else self.noise.add_in_place(value, spread)
 
         return self._finish(step, values, disturb)
 
@@ -220,15 +227,16 @@ class _Sample(_Settled):
 
         def disturb(value: torch.Tensor, ref: Ref) -> torch.Tensor:
             roundoff = accumulator_unit(ref.dtype)
-            chain = _chain_units(largest // ref.numel)
+            chain = chain_units(largest // ref.numel)
             return self._rowwise(value, roundoff * (2 + chain), roundoff * chain)
 
-        return self._finish(step, evaluate(step, self._disturb_inputs(step, arguments, disturb_input)), disturb)
+        values = evaluate(step, self._disturb_inputs(step, arguments, disturb_input))
+        return self._finish(step, with_shared_error(step, arguments, values, self.noise), disturb)
 
     def _attention(self, step: Step, arguments: Arguments) -> Outputs:
         dtype = step.arguments["query"].dtype
         coarse = REDUCED[step.reduced_precision].unit if step.reduced_precision else 0.0
-        in_scores = max(accumulator_unit(dtype) * (1 + _chain_units(arguments["query"].shape[-1])), coarse)
+        in_scores = max(accumulator_unit(dtype) * (1 + chain_units(arguments["query"].shape[-1])), coarse)
         # Weights and their gradients are rounded to the tensors' dtype before the second matmul.
         in_weights = max(ROUNDING_SPREAD * unit(dtype), in_scores)
 
@@ -239,7 +247,7 @@ class _Sample(_Settled):
 
         def disturb(value: torch.Tensor, ref: Ref) -> torch.Tensor:
             roundoff = accumulator_unit(ref.dtype)
-            return self._rowwise(value, 2 * roundoff, roundoff * _chain_units(arguments["key"].shape[-2]))
+            return self._rowwise(value, 2 * roundoff, roundoff * chain_units(arguments["key"].shape[-2]))
 
         return self._finish(step, evaluate(step, self._disturb_inputs(step, arguments, disturb_input)), disturb)
 
@@ -260,15 +268,10 @@ class _Sample(_Settled):
 
         def disturb(value: torch.Tensor, ref: Ref) -> torch.Tensor:
             roundoff = accumulator_unit(ref.dtype)
-            chain = 1 + _chain_units(largest // ref.numel)
+            chain = 1 + chain_units(largest // ref.numel)
             return self._rowwise(value, 2 * roundoff, roundoff * chain)
 
         return self._finish(step, evaluate(step, self._disturb_inputs(step, arguments, self._last_bit)), disturb)
-
-
-def _chain_units(count: int) -> float:
-    """The error of adding `count` terms one by one, in units of the result. Kernels split longer chains."""
-    return 0.3 * math.sqrt(min(max(count, 1), 4096))
 
 
 def _may_use_reciprocal(divisor: Any) -> bool:

@@ -7,7 +7,7 @@ import math
 import torch
 
 from torchverdict.judge.evaluate import Arguments, evaluate
-from torchverdict.judge.inquiry import Pair
+from torchverdict.judge.pairs import Pair
 from torchverdict.judge.precision import precision_of
 from torchverdict.judge.replay import Replay, Variation, plain_arithmetic
 from torchverdict.judge.spread import threshold

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 from torchverdict.judge.evaluate import Arguments, evaluate
-from torchverdict.judge.noise import ROUNDING_SPREAD, finite_size
+from torchverdict.judge.noise import ROUNDING_SPREAD
 from torchverdict.judge.op_kinds import REDUCTIONS
 from torchverdict.judge.precision import REDUCED, accumulator_unit, unit
 from torchverdict.tape.model import Step
 from torchverdict.tape.recorder import CONVOLUTIONS, MATMULS
 
-# Matmul and convolution kernels add in blocks that fit a cache. A plain reduction may be one long chain.
-_LONGEST_BLOCK = 512
+# How many terms a kernel adds in one chain. Matmuls work in blocks that fit a cache; direct convolutions do not.
+_MATMUL_CHAIN, _CONVOLUTION_CHAIN = 512, 8192
 
 
 @dataclass
@@ -35,10 +35,10 @@ def sum_errors(step: Step, arguments: Arguments, results: list[torch.Tensor]) ->
     is_product = step.name in MATMULS or step.name in CONVOLUTIONS
     errors = []
     for ref, result, square, count in zip(step.outputs, results, squares, counts, strict=True):
-        square = finite_size(square)
+        square = (square.abs() if square.is_complex() else square.abs_()).nan_to_num_(0.0, 0.0)
         # Scattered additions go straight into the result, so they round in its dtype.
         roundoff = accumulator_unit(ref.dtype) if is_product else unit(ref.dtype)
-        on_squares, on_result = _chain_weights(count, is_product)
+        on_squares, on_result = _chain_weights(step, count)
         on_squares, on_result = ((ROUNDING_SPREAD * roundoff) ** 2 * weight for weight in (on_squares, on_result))
         if step.reduced_precision:
             # Hardware may truncate instead of rounding, which also shrinks the whole result.
@@ -48,16 +48,20 @@ def sum_errors(step: Step, arguments: Arguments, results: list[torch.Tensor]) ->
             on_squares = on_squares + unit(ref.dtype) ** 2
         terms = math.sqrt(square.mean().item()) if square.numel() else 0.0
         exact = whole_numbers and not step.reduced_precision and _fits(square, count, roundoff)
-        variance = square.mul_(on_squares).add_(finite_size(result).square_().mul_(on_result))
-        errors.append(SumError(None if exact else variance.sqrt_(), terms))
+        size = result.abs() if result.is_complex() else result
+        variance = square.mul_(on_squares)
+        variance = variance.addcmul_(size, size, value=on_result) if is_product else variance.add_(size**2 * on_result)
+        spread = variance.sqrt_().nan_to_num_(0.0, 0.0)
+        errors.append(SumError(None if exact else spread.float() if roundoff > 1e-12 else spread, terms))
     return errors
 
 
-def _chain_weights(count: Any, blocked: bool) -> tuple[Any, Any]:
+def _chain_weights(step: Step, count: Any) -> tuple[Any, Any]:
     """Each addition rounds a partial sum. Their squares total a * (sum of squared terms) + b * (sum of terms)²."""
-    if not blocked:
-        return (count - 1).clamp(min=0) / 6, (count - 1).clamp(min=0) / 2
-    block = max(1, min(count, _LONGEST_BLOCK))
+    if isinstance(count, torch.Tensor):
+        additions = count.sub(1).clamp_(min=0)
+        return additions / 6, additions / 2
+    block = max(1, min(count, _MATMUL_CHAIN if step.name in MATMULS else _CONVOLUTION_CHAIN))
     blocks = max(1, count / block)
     return 1 + block * (1 / 2 - 1 / (3 * blocks)) + blocks / 6, 1 + block / blocks / 3 + blocks / 3
 
@@ -76,6 +80,8 @@ def _term_counts(step: Step, arguments: Arguments, outputs: int) -> list[Any]:
             return [gathered]
         positions = arguments["grad_output"].numel() // max(1, arguments["grad_output"].shape[1])
         return [count for count, ref in zip((scattered, positions, positions), step.results, strict=True) if ref]
+    if step.name == "embedding_dense_backward":
+        return [arguments["indices"].flatten().bincount(minlength=arguments["num_weights"]).double().unsqueeze(1)]
     ones = {name: torch.ones_like(value) if _is_inexact(value) else value for name, value in arguments.items()}
     return [count.abs() for count in evaluate(step, ones)][:outputs]
 
@@ -147,5 +153,5 @@ def _holds_whole_numbers(value: Any) -> bool:
 
 def _squared(name: str, value: Any) -> Any:
     if _is_inexact(value):
-        return (value * value.conj()).nan_to_num_(0.0, 0.0, 0.0)
+        return value * value.conj()
     return abs(value) ** 2 if name in ("alpha", "beta") else value

@@ -24,6 +24,7 @@ from torchverdict.user_code import is_own_file
 
 # The exit status that says that the child has printed an error which it could not put in the report.
 CANNOT_WRITE_REPORT = 213
+_HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"
 
 
 def main() -> None:
@@ -32,6 +33,9 @@ def main() -> None:
     run = _Run(directory, directory.read_report())
     # Registered first, so it runs last: threads and exit handlers may still make compiled calls.
     atexit.register(run.finish, os.getpid())
+    if sys.platform == "linux" and _HUGE_PAGES not in os.environ:
+        # Replays allocate and free large float64 tensors all the time, and spend half their time on page faults.
+        os.putenv(_HUGE_PAGES, "1")
     first_use.on_first_compile(run.start_watching)
     try:
         _execute(command)

@@ -108,6 +108,6 @@ def _finish_for_dead_child(report: Report, status: int, interrupted: bool) -> No
     else:
         name = signal.Signals(-status).name if -status in set(signal.Signals) else f"signal {-status}"
         report.ending = Ending(Stop.CRASH, name, where)
-        if pending and (name in _FAULTS or pending.verdict is not Verdict.BUG):
+        if pending and report.verdict is not Verdict.BUG and (name in _FAULTS or pending.verdict is not Verdict.BUG):
             pending.summary = f"{pending.summary.removesuffix('.')} ({name})."
             report.add(pending)

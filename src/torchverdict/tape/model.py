@@ -42,6 +42,8 @@ class Storage:
     initial: torch.Tensor | None = None
     # Made by Python code after that code had read tensor values, so it may carry their rounding errors.
     derived: bool = False
+    # A stored copy of values that later steps may have used before they were rounded.
+    approximate: bool = False
 
 
 @dataclass(eq=False)
@@ -85,6 +87,11 @@ class Tape:
     gap: str | None = None
     # Custom operators that did something their schema denies, and what they did.
     misdeclared: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def is_large(self) -> bool:
+        """Large enough for replays to be rationed."""
+        return sum(ref.numel for step in self.steps for ref in (*step.inputs, *step.outputs)) > 1 << 20
 
     def steps_behind(self, wanted: Iterable[Ref]) -> list[Step]:
         """The steps that can affect `wanted`. Any value that Python read can, through branches and scalars."""

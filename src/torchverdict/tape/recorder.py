@@ -27,8 +27,10 @@ class CannotRepeat(BaseException):
 class Recorder(dispatch.TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self) -> None:
+    def __init__(self, forced_read: tuple[int, int] | None = None) -> None:
+        """With `forced_read` (n, value), the n-th read of a tensor by Python gives that value instead."""
         super().__init__()
+        self._forced_read, self._reads = forced_read, 0
         self.tape = Tape()
         self._numbers: dict[tensors.StorageKey, int] = {}
         self._python_has_read = False
@@ -93,6 +95,7 @@ class Recorder(dispatch.TorchDispatchMode):
 
     def _note_read(self, tensor: torch.Tensor) -> None:
         self.tape.steps.append(Step(None, {"self": self.ref(tensor)}, eager_results=[tensor.detach().clone()]))
+        self._reads += 1
         self._python_has_read |= tensor.is_floating_point() or tensor.is_complex()
 
     def _add_storage(self, tensor: torch.Tensor, initial: torch.Tensor | None) -> int:
@@ -169,10 +172,12 @@ class Recorder(dispatch.TorchDispatchMode):
                 step.eager_results = None if step.name == "index" and not _masks(step) else _copies(results)
             self.tape.steps.append(step)
         elif torch.Tag.data_dependent_output in op.tags:
-            self._note_scalar(step, arguments, returned)
+            self._note_scalar(step, arguments)
+            if self._forced_read and self._forced_read[0] == self._reads - 1:
+                return type(returned)(self._forced_read[1])
         return returned
 
-    def _note_scalar(self, step: Step, arguments: dict[str, Any], returned: Any) -> None:
+    def _note_scalar(self, step: Step, arguments: dict[str, Any]) -> None:
         if step.name == "equal" and arguments["self"].shape == arguments["other"].shape:
             with self:
                 outcome = torch.eq(arguments["self"], arguments["other"]).all()

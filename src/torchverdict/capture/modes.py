@@ -1,0 +1,30 @@
+"""The autograd and autocast modes of a call, for twins that run after the program has left them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+_DEVICES = ("cpu", "cuda")
+
+
+@dataclass(frozen=True)
+class Modes:
+    grad: bool
+    autocast: tuple[torch.dtype | None, ...]
+
+    @classmethod
+    def current(cls) -> Modes:
+        dtypes = (torch.get_autocast_dtype(each) if torch.is_autocast_enabled(each) else None for each in _DEVICES)
+        return cls(torch.is_grad_enabled(), tuple(dtypes))
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        with torch.set_grad_enabled(self.grad), contextlib.ExitStack() as stack:
+            for device, wanted, now in zip(_DEVICES, self.autocast, Modes.current().autocast, strict=True):
+                if wanted != now:
+                    stack.enter_context(torch.autocast(device, wanted, enabled=wanted is not None))
+            yield

@@ -1,0 +1,52 @@
+"""What goes into the judge, and what comes out."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from torchverdict.results import Verdict
+from torchverdict.tape.model import Ref
+
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@dataclass(eq=False)
+class Pair:
+    """An eager and a compiled tensor of one shape and dtype, and where the tape holds the eager one."""
+
+    name: str
+    eager: torch.Tensor
+    compiled: torch.Tensor
+    ref: Ref | None
+
+
+@dataclass
+class Ruling:
+    pair: Pair
+    verdict: Verdict
+    reason: str
+    reference: torch.Tensor | None = None
+    # The worst element's error in allowances, where that is more than one.
+    excess: float = 0.0
+    # Nothing jumped, so that a tolerance makes sense.
+    smooth: bool = False
+
+
+def as_real(value: torch.Tensor) -> torch.Tensor:
+    value = value.detach().resolve_conj().resolve_neg()
+    return torch.view_as_real(value) if value.is_complex() else value
+
+
+def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
+    first, second = as_real(first), as_real(second)
+    if not first.is_floating_point():
+        return torch.equal(first, second)
+    bits = _BITS[first.element_size()]
+    if torch.equal(first.view(bits), second.view(bits)):
+        return True
+    if first.element_size() > 1 and not first.sum().isnan():
+        return False
+    # Which NaN an operation returns is not part of its result.
+    return bool(((first.view(bits) == second.view(bits)) | (first.isnan() & second.isnan())).all())
