@@ -32,12 +32,12 @@ def evaluate(step: Step, arguments: Arguments, random_state: torch.Tensor | None
         return [torch.zeros(ref.shape, dtype=wide_dtype(ref.dtype), device=device) for ref in step.outputs]
     if step.random_state is not None:
         with _drawing_from(arguments, step.random_state if random_state is None else random_state):
-            outputs = _call(step, _narrowed(step, arguments))
+            outputs = call(step, _narrowed(step, arguments))
     elif (dispatch.is_builtin(step.op) and step.name not in ("nextafter", "nan_to_num")) or _defaults_fit(step):
         outputs = _call_wide(step, arguments)
     else:
         # A custom kernel may assume its dtype without checking, and a few operators mean something else in another.
-        outputs = _call(step, _narrowed(step, arguments))
+        outputs = call(step, _narrowed(step, arguments))
     outputs = [_fit(value, ref) for value, ref in zip(outputs, step.outputs, strict=True)]
     return signs.like_eager(step, outputs) if step.name in FACTORISATIONS else outputs
 
@@ -46,7 +46,7 @@ def evaluate_as_eager(step: Step, arguments: Arguments) -> list[torch.Tensor]:
     """With the very kernel that eager mode used, in its dtype."""
     if step.name in UNINITIALISED or step.random_state is not None:
         return evaluate(step, arguments)
-    outputs = _call(step, _narrowed(step, arguments))
+    outputs = call(step, _narrowed(step, arguments))
     return [_fit(value, ref) for value, ref in zip(outputs, step.outputs, strict=True)]
 
 
@@ -56,13 +56,13 @@ def _defaults_fit(step: Step) -> bool:
 
 def _call_wide(step: Step, arguments: Arguments) -> list[torch.Tensor]:
     try:
-        return _call(step, _widened(step, arguments))
+        return call(step, _widened(step, arguments))
     except (RuntimeError, TypeError):
         # No float64 kernel. If the arguments are at fault, this raises again.
-        return _call(step, _narrowed(step, arguments))
+        return call(step, _narrowed(step, arguments))
 
 
-def _call(step: Step, arguments: Arguments) -> list[torch.Tensor]:
+def call(step: Step, arguments: Arguments) -> list[torch.Tensor]:
     assert step.op is not None
     leaves = dispatch.tree_leaves(dispatch.call(step.op, arguments))
     results = [leaf for leaf, ref in zip(leaves, step.results, strict=True) if ref is not None]

@@ -13,6 +13,8 @@ from torchverdict.judge.spread import MOST_SAMPLES, Spread, distance, from_row_a
 
 # When the error as a whole is too long, this many spreads mark the elements that make it so.
 _STRICT_THRESHOLD = 1.5
+# An allowance this many times the ordinary error vouches for nothing, and what passes unexamined shrinks as much.
+_WIDE = 16
 
 
 class Inquiry:
@@ -99,7 +101,9 @@ class Inquiry:
         ordinary = (self._ordinary_share * self._typical_size) ** 2
         found = []
         for n, (eager, compiled, squares) in enumerate(pieces(self._eager, self._compiled, self.spread.squares)):
-            passes = compiled.double().sub(eager.double()).square_() <= squares.mul(factor).clamp_(max=ordinary)
+            allowed = squares * factor
+            allowed = torch.where(allowed > _WIDE**2 * ordinary, ordinary / _WIDE**2, allowed.clamp(max=ordinary))
+            passes = compiled.double().sub(eager.double()).square_() <= allowed
             found.append(passes.logical_not_().nonzero().flatten() + n * PIECE)
         return torch.cat(found)
 
@@ -121,7 +125,8 @@ class Inquiry:
 
     def ordinary_gap(self, values: torch.Tensor) -> torch.Tensor:
         """The most that unamplified rounding moves `values`, one for each open element."""
-        return values.abs().nan_to_num_(0.0, 0.0).maximum(self._size) * self._ordinary_share
+        gap = values.abs().nan_to_num_(0.0, 0.0).maximum(self._size) * self._ordinary_share
+        return torch.where(self.allowance > _WIDE * gap, gap / _WIDE, gap)
 
     def is_ordinary_from(self, values: torch.Tensor) -> torch.Tensor:
         return distance(self.compiled, values) <= self.ordinary_gap(values)

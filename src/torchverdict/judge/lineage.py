@@ -6,7 +6,7 @@ from collections import defaultdict
 
 import torch
 
-from torchverdict.judge.op_kinds import UNINITIALISED, Kind, cast_rounds, kind_of
+from torchverdict.judge.op_kinds import UNINITIALISED, Kind, casts_with_rounding, kind_of
 from torchverdict.judge.precision import EXACT, REDUCED, Precision, is_narrow, precision_of
 from torchverdict.judge.rounding import RoundingModel, is_power_of_two
 from torchverdict.tape.model import Ref, Step, Tape
@@ -19,14 +19,14 @@ def coarsest_precisions(tape: Tape) -> dict[int, Precision]:
     coarsest: dict[int, Precision] = defaultdict(lambda: EXACT)
     read_by_python = EXACT
     for step in tape.steps:
-        found = [read_by_python, *(coarsest[ref.storage] for ref in step.inputs)]
+        found = [read_by_python, *(coarsest[ref.storage] for ref in step.sources)]
         if step.op is None:
             read_by_python = max(found) if step.inputs[0].inexact else read_by_python
             continue
         if step.reduced_precision:
             found.append(REDUCED[step.reduced_precision])
         kind = kind_of(step)
-        if kind is not Kind.EXACT and (kind is not Kind.CAST or cast_rounds(step.inputs[-1], step.outputs[0])):
+        if kind is not Kind.EXACT and (kind is not Kind.CAST or casts_with_rounding(step)):
             found.extend(precision_of(ref.dtype) for ref in step.outputs)
         for ref in step.outputs:
             coarsest[ref.storage] = max([coarsest[ref.storage], *found])

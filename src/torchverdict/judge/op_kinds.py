@@ -136,8 +136,9 @@ def decides(step: Step) -> bool:
     return bool(step.arguments.get("rounding_mode")) or not any(ref.inexact for ref in step.outputs)
 
 
-def cast_rounds(source: Ref, target: Ref) -> bool:
-    before, after = real_dtype(source.dtype), real_dtype(target.dtype)
+def casts_with_rounding(step: Step) -> bool:
+    before = real_dtype(step.inputs[-1].dtype) if step.inputs else torch.float64
+    after = real_dtype(step.outputs[0].dtype)
     if not after.is_floating_point or before in (after, torch.bool):
         return False
     return not before.is_floating_point or after.itemsize <= before.itemsize

@@ -18,12 +18,9 @@ class Precision:
     def ordinary_error(self) -> float:
         """The largest difference, relative to a tensor's size, that rounding gives without being amplified.
 
-        Deep networks lose up to ten bits. The 16-bit formats do not have that many to lose, and float64 programs
-        are often written because they lose more.
+        Deep networks lose up to half their digits. The 16-bit formats have so few that they lose two bits more.
         """
-        if self.unit < 1e-12:
-            return 2.0**20 * self.unit
-        return min(1024 * self.unit, 4 * math.sqrt(self.unit))
+        return math.sqrt(self.unit) * (4 if self.unit > 1e-6 else 1)
 
 
 EXACT = Precision(0.0, "exact arithmetic")

@@ -11,10 +11,10 @@ import torch
 from torchverdict.judge.evaluate import Arguments, evaluate
 from torchverdict.judge.noise import ROUNDING_SPREAD, Noise, chain_units, finite_size, keep_unit_interval
 from torchverdict.judge.norms import with_shared_error
-from torchverdict.judge.op_kinds import Kind, cast_rounds, kind_of
+from torchverdict.judge.op_kinds import Kind, casts_with_rounding, kind_of
 from torchverdict.judge.precision import REDUCED, accumulator_unit, is_narrow, real_dtype, unit
 from torchverdict.judge.replay import VALUE_ARGUMENTS, Variation
-from torchverdict.judge.sums import SumError, sum_errors
+from torchverdict.judge.sums import SumError, evaluate_product, is_heavy, sum_errors
 from torchverdict.tape.model import Ref, Step, Storage
 
 Outputs = list[torch.Tensor]
@@ -139,11 +139,12 @@ class _Sample(_Settled):
         return keep_unit_interval(value, self.noise.scale(value, ROUNDING_SPREAD * unit(ref.dtype)))
 
     def _cast(self, step: Step, arguments: Arguments) -> Outputs:
-        sources = step.inputs[-len(step.outputs) :]
-        return [
-            self.noise.round(value, ref.dtype) if cast_rounds(source, ref) else value
-            for value, ref, source in zip(evaluate(step, arguments), step.outputs, sources, strict=True)
-        ]
+        values = evaluate(step, arguments)
+        return self._rounded(step, values) if casts_with_rounding(step) else values
+
+    def _rounded(self, step: Step, values: Outputs) -> Outputs:
+        pairs = zip(values, step.outputs, strict=True)
+        return [self.noise.round(value, ref.dtype) if ref.inexact else value for value, ref in pairs]
 
     def _arithmetic(self, step: Step, arguments: Arguments) -> Outputs:
         if arguments.get("alpha", 1) != 1:
@@ -155,10 +156,7 @@ class _Sample(_Settled):
         complex_product = step.outputs[0].dtype.is_complex and step.name not in ("add", "sub", "rsub")
         if complex_product or (step.name == "div" and _may_use_reciprocal(arguments["other"])):
             return self._library_result(step, values)
-        return [
-            self.noise.round(value, ref.dtype) if ref.inexact else value
-            for value, ref in zip(values, step.outputs, strict=True)
-        ]
+        return self._rounded(step, values)
 
     def _library_result(self, step: Step, values: Outputs) -> Outputs:
         def disturb(value: torch.Tensor, ref: Ref) -> torch.Tensor:
@@ -188,7 +186,7 @@ class _Sample(_Settled):
         if is_narrow(step.outputs[0].dtype) and isinstance(arguments.get(bias), torch.Tensor):
             # The product may be rounded before the bias is added.
             arguments = arguments | {bias: self._last_bit(bias, arguments[bias], step.arguments[bias])}
-        values = evaluate(step, arguments)
+        values = evaluate_product(step, arguments) if is_heavy(step) else evaluate(step, arguments)
         if step not in self.model.sums:
             self.model.sums[step] = sum_errors(step, arguments, values)
         spreads = dict(zip(step.outputs, (error.spread for error in self.model.sums[step]), strict=True))

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torchverdict.judge.evaluate import Arguments, evaluate
+from torchverdict.judge.evaluate import Arguments, call, evaluate
 from torchverdict.judge.noise import ROUNDING_SPREAD
 from torchverdict.judge.op_kinds import REDUCTIONS
 from torchverdict.judge.precision import REDUCED, accumulator_unit, unit
@@ -26,10 +26,28 @@ class SumError:
     terms: float
 
 
+def is_heavy(step: Step) -> bool:
+    """A product whose arithmetic takes far longer than converting its operands to float32 does."""
+    if not all(ref.dtype in (torch.float32, torch.float16, torch.bfloat16) for ref in (*step.inputs, *step.outputs)):
+        return False
+    if step.name in CONVOLUTIONS:
+        return step.arguments["input"].numel > 1 << 14
+    matrices = [ref for ref in step.inputs if len(ref.shape) >= 2]
+    return step.name in MATMULS and len(matrices) == 2 and all(min(ref.shape[-2:]) >= 128 for ref in matrices)
+
+
+def evaluate_product(step: Step, arguments: Arguments) -> list[torch.Tensor]:
+    """In float32. That is one more legal execution, so it will do for a sample, though not for the reference."""
+    single = {name: value.float() if _is_inexact(value) else value for name, value in arguments.items()}
+    return [value.double() for value in call(step, single)]
+
+
 def sum_errors(step: Step, arguments: Arguments, results: list[torch.Tensor]) -> list[SumError]:
     if step.name in REDUCTIONS:
         return [_reduction_error(step, arguments, results[0])]
-    squares = evaluate(step, {name: _squared(name, value) for name, value in arguments.items()})
+    squared = {name: _squared(name, value) for name, value in arguments.items()}
+    in_range = is_heavy(step) and all(1e-20 < value.max() < 1e15 for value in squared.values() if _is_inexact(value))
+    squares = evaluate_product(step, squared) if in_range else evaluate(step, squared)
     counts = _term_counts(step, arguments, len(results))
     whole_numbers = all(map(_holds_whole_numbers, arguments.values()))
     is_product = step.name in MATMULS or step.name in CONVOLUTIONS
@@ -61,9 +79,11 @@ def _chain_weights(step: Step, count: Any) -> tuple[Any, Any]:
     if isinstance(count, torch.Tensor):
         additions = count.sub(1).clamp_(min=0)
         return additions / 6, additions / 2
-    block = max(1, min(count, _MATMUL_CHAIN if step.name in MATMULS else _CONVOLUTION_CHAIN))
+    # Neighbouring pixels are alike, so a short convolution's partial sums run larger than random ones.
+    as_if = min(count, _MATMUL_CHAIN) if step.name in MATMULS else min(4 * count, count + 512, _CONVOLUTION_CHAIN)
+    block = max(1, as_if)
     blocks = max(1, count / block)
-    return 1 + block * (1 / 2 - 1 / (3 * blocks)) + blocks / 6, 1 + block / blocks / 3 + blocks / 3
+    return 1 + block * (1 / 2 - 1 / (3 * blocks)) + blocks / 6, 1 + min(block, count) / blocks / 3 + blocks / 3
 
 
 def _term_counts(step: Step, arguments: Arguments, outputs: int) -> list[Any]:
@@ -96,6 +116,7 @@ def _reduction_error(step: Step, arguments: Arguments, result: torch.Tensor) -> 
         dim = arguments["dim"]
         count, square = terms.shape[dim], terms.abs().square().cumsum(dim)
         partials = terms.cumsum(dim).abs()
+        runs = ((terms == terms.roll(1, dim)) & (terms != 0)).sum(dim, keepdim=True) / count
         variance, total, absorbed = partials.square().cumsum(dim) + square, partials, 0.0
     else:
         rows = _rows(terms, arguments.get("dim"))
@@ -103,6 +124,7 @@ def _reduction_error(step: Step, arguments: Arguments, result: torch.Tensor) -> 
         square, total = size.square().sum(-1), rows.sum(-1).abs()
         # The worse of the order in memory, whose partial sums are large in sorted data, and a random order.
         variance = torch.maximum(rows.cumsum(-1).abs().square_().sum(-1), count * (square / 6 + total**2 / 3))
+        runs = ((rows[..., 1:] == rows[..., :-1]) & (rows[..., 1:] != 0)).sum(-1) / count
         # Terms too small to register are all lost, not lost on average.
         absorbed = size.mul_(size < roundoff * total.unsqueeze(-1)).sum(-1) / 4  # type: ignore[assignment]
     divisor = count if step.name == "mean" else 1
@@ -111,7 +133,7 @@ def _reduction_error(step: Step, arguments: Arguments, result: torch.Tensor) -> 
         spread = total * (roundoff if step.name == "mean" else 0.0)
     else:
         # Adding the same number over and over makes the same error over and over.
-        drift = _share_repeated(terms) * count / 20 * roundoff * total
+        drift = runs.clamp(min=_share_repeated(terms)) * count / 16 * roundoff * total
         spread = variance.sqrt_() * (ROUNDING_SPREAD * roundoff) + drift + absorbed
     return SumError((spread / divisor).reshape(result.shape), typical)
 

@@ -74,6 +74,11 @@ class Step:
         return list(refs_in(self.arguments.values()))
 
     @cached_property
+    def sources(self) -> list[Ref]:
+        """The inputs whose values matter, and not only their shapes."""
+        return [] if self.name.endswith("_like") or self.name.startswith("new_") else self.inputs
+
+    @cached_property
     def outputs(self) -> list[Ref]:
         """New results, then written arguments."""
         return [*refs_in(self.results), *refs_in(self.arguments[name] for name in self.written)]
@@ -108,7 +113,7 @@ class Tape:
         reached: set[int] = set()
         python_knows = False
         for step in self.steps:
-            if python_knows or is_origin(step) or any(ref.storage in reached for ref in step.inputs):
+            if python_knows or is_origin(step) or any(ref.storage in reached for ref in step.sources):
                 reached.update(ref.storage for ref in step.outputs)
                 python_knows = python_knows or step.op is None
         return set(range(len(self.storages))) if python_knows else reached

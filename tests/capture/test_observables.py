@@ -1,0 +1,239 @@
+"""Everything that a caller can see is compared. Faults are planted by a real Dynamo backend."""
+
+import collections
+import dataclasses
+import time
+
+import numpy as np
+import pytest
+import torch
+from support import backend_with, first_output, flat, watched
+from torch import nn
+
+import torchverdict
+from torchverdict import check
+
+off_by_one = first_output(lambda value: value + 1)
+Point = collections.namedtuple("Point", "x y")
+
+
+@dataclasses.dataclass
+class Result:
+    label: str
+    value: torch.Tensor
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    value: torch.Tensor
+
+
+def worst(report):
+    difference = report.findings[0].differences[0]
+    return report.verdict.value, difference.name, difference.reason
+
+
+@pytest.mark.parametrize(
+    ("wrap", "name"),
+    [
+        (lambda y: y, "output"),
+        (lambda y: (1, [None, {"a": y}]), "output[1][1]['a']"),
+        (lambda y: Point(0, y), "output.y"),
+        (lambda y: Result("r", y), "output.value"),
+        (lambda y: Slotted(y), "output.value"),
+    ],
+)
+def test_outputs_in_any_nesting(wrap, name):
+    x = torch.randn(4)
+    assert check(lambda x: wrap(x.sin()), x, backend="eager").verdict == "identical"
+    assert worst(check(lambda x: wrap(x.sin()), x, backend=off_by_one))[:2] == ("bug", name)
+
+
+def test_hugging_face_outputs_and_caches():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    model = GPT2LMHeadModel(
+        GPT2Config(n_layer=1, n_head=2, n_embd=8, vocab_size=11, bos_token_id=0, eos_token_id=0)
+    ).eval()
+    ids = torch.tensor([[1, 2, 3]])
+    assert check(model, ids, backend="eager").verdict == "identical"
+    report = check(model, ids, backend=backend_with(lambda outputs, _: [each + 1 for each in outputs]))
+    names = {difference.name for finding in report.findings for difference in finding.differences}
+    assert "output['logits']" in names
+    assert any(name.endswith(".layers[0].keys") for name in names)
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        (torch.Tensor.double, "has dtype float64 where eager mode gives float32"),
+        (lambda y: y[None], "has shape [1, 4] where eager mode gives [4]"),
+        (torch.Tensor.detach, "is cut off from autograd, where in eager mode it requires grad"),
+    ],
+)
+def test_metadata(fault, reason):
+    x = torch.randn(4, requires_grad=True)
+    assert worst(check(lambda x: x.sin(), x, backend=first_output(fault))) == ("bug", "output", reason)
+
+
+def test_an_output_that_should_be_a_copy():
+    report = check(lambda x: x * 1, torch.randn(4), backend=backend_with(lambda _, inputs: inputs))
+    assert worst(report) == ("bug", "output", "shares memory with `x`, where in eager mode it does not")
+
+
+def test_an_output_that_should_be_a_view():
+    report = check(lambda x: x[1:], torch.randn(4), backend=first_output(torch.clone))
+    assert worst(report) == ("bug", "output", "does not share memory with `x`, where in eager mode it does")
+
+
+def test_outputs_that_only_share_a_storage_do_not_alias():
+    one_buffer = backend_with(lambda outputs, _: torch.stack(outputs, 1).unbind(1))
+    assert check(lambda x: (x.sin(), x.cos()), torch.randn(4), backend=one_buffer).verdict == "identical"
+
+
+def on_copies(graph, _):
+    return lambda *inputs: graph(*(each.clone() for each in inputs))
+
+
+def test_a_lost_input_mutation():
+    assert worst(check(lambda x: x.add_(1).sum(), torch.randn(4), backend=on_copies))[:2] == ("bug", "x")
+
+
+def test_an_input_that_should_not_change():
+    scribble = backend_with(lambda outputs, inputs: (inputs[0].zero_(), outputs)[1])
+    assert worst(check(lambda x: x.sum(), torch.randn(4), backend=scribble))[:2] == ("bug", "x")
+
+
+def test_a_write_beside_an_input():
+    scribble = backend_with(lambda outputs, inputs: (inputs[0].as_strided((1,), (1,), 5).zero_(), outputs)[1])
+    assert worst(check(lambda x: x.sum(), torch.randn(8)[:4], backend=scribble))[:2] == ("bug", "the storage behind x")
+
+
+def test_buffers():
+    with torch.no_grad():
+        report = check(nn.BatchNorm1d(3), torch.randn(8, 3), backend=on_copies)
+    assert {each.name for each in report.findings[0].differences} == {
+        "self.running_mean",
+        "self.running_var",
+        "self.num_batches_tracked",
+    }
+
+
+def test_inputs_that_overlap_still_do_in_the_twin():
+    def blend(first, second):
+        return first.mul_(2) + second
+
+    stream = torch.randn(8)
+    assert check(blend, (stream[:6], stream[2:]), backend="eager").verdict == "identical"
+
+
+def test_python_side_effects():
+    log = []
+
+    def step(x):
+        log.append("compiled" if torch.compiler.is_compiling() else "eager")
+        return x + 1
+
+    assert worst(check(step, torch.randn(2), backend="eager")) == (
+        "bug",
+        "log[0]",
+        "is 'compiled' where in eager mode it is 'eager'",
+    )
+
+
+def test_a_tensor_stored_on_the_module():
+    class Remembers(nn.Module):
+        def forward(self, x):
+            self.last = x * 2
+
+    assert worst(check(Remembers(), torch.randn(2), backend=off_by_one))[:2] == ("bug", "self.last")
+
+
+def test_numbers_that_leave_torch():
+    def summarise(x):
+        y = x.sin()
+        return y.sum().item(), y.tolist(), y.numpy()
+
+    assert check(summarise, torch.randn(5), backend="eager").verdict == "identical"
+    assert check(summarise, torch.randn(5), backend=off_by_one).verdict == "bug"
+
+
+def test_numpy_arrays_in_and_out():
+    assert check(lambda a: np.sin(a).sum(0), (np.linspace(0, 1, 12).reshape(4, 3),), backend="eager").verdict.harmless
+
+
+def test_what_differs_between_two_eager_runs_is_listed_and_not_compared():
+    report = check(lambda x: (x + 1, time.perf_counter_ns()), torch.randn(2), backend="eager")
+    assert report.verdict == "identical"
+    assert "`output[1]`, which differs between two eager runs" in flat(report)
+
+
+def test_later_calls():
+    calls = []
+    third_is_wrong = first_output(lambda y: (calls.append(1), y + (len(calls) == 3))[1])
+    compiled = torch.compile(lambda x: x.sin(), backend=third_is_wrong)
+    report = watched(lambda: [compiled(torch.randn(3)) for _ in range(5)])
+    assert (report.verdict, report.findings[0].call, report.regions[0].calls_checked) == ("bug", 3, 5)
+
+
+def test_raising_where_eager_does_not():
+    report = check(lambda x: x.sin(), torch.randn(2), backend=first_output(lambda y: y[7]))
+    assert report.verdict == "bug"
+    assert "raises IndexError" in report.summary
+
+
+def test_failing_to_compile():
+    def backend(graph, inputs):
+        raise KeyError("no lowering")
+
+    assert "raises KeyError: 'no lowering'" in check(lambda x: x.sin(), torch.randn(2), backend=backend).summary
+
+
+def test_not_raising_where_eager_does():
+    args = torch.randn(3), torch.tensor([9])
+    report = check(lambda x, index: x[index], args, backend=lambda *_: lambda *_: [torch.zeros(1)])
+    assert (report.verdict, "succeeds where eager mode raises IndexError" in report.summary) == ("bug", True)
+
+
+def test_a_call_that_is_invalid_on_both_sides_raises_from_check():
+    with pytest.raises(RuntimeError):
+        check(lambda x: x @ x, torch.randn(2, 3), backend="eager")
+
+
+def test_declining_a_graph_break_is_no_bug():
+    report = check(lambda x: (print(end=""), x + 1)[1], torch.randn(2), backend="eager", fullgraph=True)
+    assert report.verdict == "inconclusive"
+
+
+def test_a_python_branch_on_a_close_call_may_go_either_way():
+    terms = torch.randn(200)
+    terms = torch.cat([terms, -terms])[torch.randperm(400)]
+
+    def branchy(x):
+        return x * 2 if x.sum() > 0 else x * 3
+
+    def other_way(scale):
+        return backend_with(lambda outputs, _: [~y if y.dtype is torch.bool else y * scale for y in outputs])
+
+    assert check(branchy, terms, backend=other_way(1)).verdict == "rounding"
+    assert not check(branchy, terms, backend=other_way(1.01)).verdict.harmless
+    assert check(branchy, terms + 1, backend=other_way(1)).verdict == "bug"
+
+
+def test_a_misdeclared_custom_operator_is_named_as_the_users():
+    @torch.library.custom_op("verdict_tests::clip", mutates_args=())
+    def clip(x: torch.Tensor) -> None:
+        x.clamp_(-0.1, 0.1)
+
+    clip.register_fake(lambda x: None)
+
+    def program(x):
+        y = x * 2
+        clip(y)
+        return y + 1
+
+    report = torchverdict.check(program, torch.randn(9), backend="aot_eager")
+    assert report.verdict == "bug"
+    assert "yours to fix, not PyTorch's: the custom operator verdict_tests::clip writes to its argument `x`" in flat(
+        report
+    )

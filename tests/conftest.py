@@ -1,0 +1,19 @@
+import os
+
+import pytest
+import torch
+
+# An internal failure normally becomes an inconclusive verdict. Here it should fail the test with its traceback.
+os.environ["TORCHVERDICT_DEBUG"] = "1"
+pytest.register_assert_rewrite("support")
+
+
+@pytest.fixture(autouse=True)
+def fresh_torch():
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    torch._dynamo.reset()
+    yield
+    torch.set_float32_matmul_precision("highest")
+    for flags in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul, torch.backends.mkldnn.conv):
+        flags.fp32_precision = "none"

@@ -1,0 +1,121 @@
+"""Close calls and ill-conditioned steps, where a large difference can be harmless and a bug can hide."""
+
+import pytest
+import torch
+from support import changed, in_float64, rule
+
+
+def slope(angles):
+    return torch.tan(angles.mean(1))
+
+
+@pytest.fixture
+def angles():
+    return 1.5707 + 0.002 * torch.randn(32, 500)
+
+
+def other_total(angles):
+    return torch.from_numpy(angles.numpy().cumsum(1, dtype="float32")[:, -1].copy())
+
+
+def test_amplified_rounding_is_inconclusive_end_to_end(angles):
+    assert rule(slope, angles, compiled=torch.tan(other_total(angles) / 500)).verdict == "inconclusive"
+
+
+def test_the_compiled_intermediates_settle_it(angles):
+    total = other_total(angles)
+    assert rule(slope, angles, compiled=torch.tan(total / 500), intermediates=[total]).verdict == "rounding"
+
+
+@pytest.mark.parametrize("with_intermediates", [False, True])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda y: y * 1.001,
+        lambda y: y * 1.1,
+        lambda y: y + 50,
+        lambda y: changed(y, y.abs().argmax(), y.abs().max() * 1.02),
+    ],
+    ids=["small scale", "scale", "shift", "the worst-conditioned element"],
+)
+def test_a_bug_behind_an_ill_conditioned_step_is_never_harmless(angles, fault, with_intermediates):
+    total = other_total(angles)
+    compiled = fault(torch.tan(total / 500))
+    intermediates = [total, compiled] if with_intermediates else None
+    assert not rule(slope, angles, compiled=compiled, intermediates=intermediates).verdict.harmless
+
+
+def test_intermediates_convict_a_bug_behind_an_ill_conditioned_step():
+    matrix = torch.softmax(-(torch.linspace(0, 2, 11)[:, None] - torch.linspace(0, 2, 11)).square(), 1)
+
+    def program(matrix, targets):
+        return torch.linalg.solve(matrix * 1.1, targets).tanh() * 3
+
+    targets = torch.randn(11, 2) * 1e-8
+    solved = torch.linalg.solve(matrix * 1.1, targets)
+    compiled = solved.tanh() * 3.03
+    assert rule(program, matrix, targets, compiled=compiled).verdict == "inconclusive"
+    assert rule(program, matrix, targets, compiled=compiled, intermediates=[solved]).verdict == "bug"
+
+
+def test_a_wrong_intermediate_excuses_nothing(angles):
+    total = angles.sum(1) * (1 + 6e-6)
+    assert not rule(slope, angles, compiled=torch.tan(total / 500), intermediates=[total]).verdict.harmless
+
+
+@pytest.mark.parametrize(("dtype", "smallest"), [(torch.float64, -14), (torch.float32, -7)])
+def test_arithmetic_with_one_legal_result_widens_nothing(dtype, smallest):
+    tail = torch.logspace(smallest, -1, 30, dtype=dtype)
+
+    def quantile(tail):
+        return torch.erfinv(1 - 2 * tail)
+
+    compiled = changed(quantile(tail), 0, quantile(tail)[0] * (1.0001 if dtype is torch.float64 else 1.01))
+    assert rule(quantile, tail, compiled=compiled).verdict == "bug"
+
+
+def levels(phase):
+    return torch.floor(torch.sin(phase) * 50)
+
+
+def test_a_floor_may_go_either_way_on_a_close_call():
+    phase = torch.randn(900).half()
+    partly_fused = torch.floor(torch.sin(phase).float() * 50).half()
+    assert not torch.equal(partly_fused, levels(phase))
+    assert rule(levels, phase, compiled=partly_fused).verdict == "rounding"
+
+
+def test_close_calls_excuse_no_other_element():
+    phase = torch.randn(900).half()
+    clear = ((torch.sin(phase.double()) * 50).frac().abs() - 0.5).abs().argmin()
+    compiled = in_float64(levels, phase)
+    assert rule(levels, phase, compiled=changed(compiled, clear, compiled[clear] + 1)).verdict == "bug"
+
+
+def test_a_floor_of_exact_values_may_not():
+    times, width = torch.tensor([2.0, 4.0, 3.3]), torch.full((3,), 0.2)
+    assert rule(torch.floor_divide, times, width, compiled=torch.floor(times / width)).verdict == "bug"
+
+
+def test_an_argmax_may_pick_only_among_the_close_ones():
+    row = torch.randn(300)
+    rows = torch.stack([row[torch.randperm(300)] for _ in range(4)] + [row / 2])
+
+    def loudest(rows):
+        return rows.square().sum(1).argmax()
+
+    verdicts = [rule(loudest, rows, compiled=torch.tensor(n)).verdict for n in range(5)]
+    assert [verdict.harmless for verdict in verdicts] == [True, True, True, True, False]
+
+
+def test_a_relu_on_the_other_side_of_zero_changes_a_gradient_harmlessly():
+    terms = torch.randn(1, 200)
+    terms = torch.cat([torch.cat([terms, -terms], 1)[:, torch.randperm(400)], torch.ones(1, 400)])
+
+    def gradient(terms):
+        bias = torch.zeros(2, requires_grad=True)
+        return torch.autograd.grad(torch.relu(terms.sum(1) + bias).sum(), bias)[0]
+
+    eager = gradient(terms)
+    assert rule(gradient, terms, compiled=changed(eager, 0, 1 - eager[0])).verdict == "rounding"
+    assert rule(gradient, terms, compiled=changed(eager, 1, 0)).verdict == "bug"

@@ -1,0 +1,192 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import changed, in_float64, rule
+
+FLOATS = [torch.float32, torch.bfloat16, torch.float16]
+PROGRAMS = {
+    "pointwise": lambda x, w: torch.tanh(x * 0.3 + 1) * torch.exp(-x.abs()),
+    "matmul": lambda x, w: torch.relu(x @ w) @ w.T,
+    "softmax": lambda x, w: (x @ w).softmax(-1) * 2,
+    "layer_norm": lambda x, w: F.gelu(F.layer_norm(x + 3, x.shape[-1:])),
+    "mean": lambda x, w: (x * x).mean(0),
+    "convolution": lambda x, w: F.conv1d(x.view(2, 8, -1), w.view(-1, 8, 2)[:6].contiguous()),
+    "attention": lambda x, w: F.scaled_dot_product_attention(*[x.view(1, 2, 16, 16)] * 3),
+    "cumsum": lambda x, w: (x * 0.7).cumsum(1),
+    "in_place_view": lambda x, w: x.clone().t().mul_(1.1).add_(0.3).t().sin(),
+}
+
+
+def operands(dtype):
+    return torch.randn(16, 32).to(dtype), (torch.randn(32, 32) / 6).to(dtype)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_more_accurate_result_is_rounding(name, dtype):
+    args = operands(dtype)
+    assert rule(PROGRAMS[name], *args, compiled=in_float64(PROGRAMS[name], *args)).verdict.harmless
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(torch.float32, 1e-4), (torch.float16, 0.1), (torch.bfloat16, 0.8)])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_one_wrong_element_is_a_bug(name, dtype, size):
+    args = operands(dtype)
+    compiled = in_float64(PROGRAMS[name], *args).contiguous()
+    compiled.view(-1)[5] += size * compiled.abs().max()
+    ruling = rule(PROGRAMS[name], *args, compiled=compiled)
+    assert ruling.verdict == "bug"
+    assert ruling.reason.startswith("has 1 of")
+
+
+@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@given(st.integers(2, 3000), st.sampled_from([0.0, 1.0, 100.0]), st.sampled_from(["shuffled", "sorted", "equal"]))
+def test_any_order_of_summation_is_legal(count, offset, order):
+    torch.manual_seed(count)
+    terms = torch.randn(count, 4) + offset
+    terms = {"shuffled": terms, "sorted": terms.sort(0).values, "equal": terms[:1].repeat(count, 1)}[order]
+    one_by_one = torch.from_numpy(terms.numpy().cumsum(0, dtype="float32")[-1])
+    assert rule(lambda x: x.sum(0), terms, compiled=one_by_one).verdict.harmless
+
+
+def test_a_scale_too_small_to_show_in_any_one_element_is_still_caught():
+    x, w = torch.randn(64, 64).bfloat16(), torch.randn(64, 64).bfloat16()
+    assert rule(torch.mm, x, w, compiled=(x @ w) * 1.016).verdict == "bug"
+
+
+def test_copying_has_no_allowance():
+    x = torch.randn(8)
+    ruling = rule(lambda x: x.flip(0), x, compiled=changed(x.flip(0), 0, x[-1].nextafter(torch.tensor(9.0))))
+    assert ruling.verdict == "bug"
+
+
+def test_small_elements_are_held_to_their_own_size():
+    x = torch.logspace(-8, 0, 64)
+    assert rule(torch.expm1, x, compiled=x.exp() - 1).verdict == "bug"
+
+
+def test_a_sum_that_should_be_zero_may_be_all_error():
+    x = torch.randn(4, 300)
+
+    def centred_mean(x):
+        return F.layer_norm(x, (300,)).mean(1)
+
+    by_hand = (x - x.mean(1, keepdim=True)) * (x.var(1, correction=0, keepdim=True) + 1e-5).rsqrt()
+    assert rule(centred_mean, x, compiled=by_hand.sum(1) / 300).verdict == "rounding"
+
+
+def test_float64_programs_have_a_float64_allowance():
+    x = torch.randn(500, 6, dtype=torch.float64)
+
+    def program(x):
+        return x.sin().sum(0)
+
+    assert rule(program, x, compiled=x.sin().flip(0).cumsum(0)[-1]).verdict == "rounding"
+    assert rule(program, x, compiled=program(x.float()).double()).verdict == "bug"
+
+
+def test_complex_results():
+    z = torch.randn(8, 8, dtype=torch.complex64)
+
+    def program(z):
+        return torch.fft.fft(z @ z.conj().T * z).exp().log1p()
+
+    z = z / 4
+    assert rule(program, z, compiled=in_float64(program, z)).verdict == "rounding"
+    assert rule(program, z, compiled=program(z).conj()).verdict == "bug"
+
+
+def test_autocast_sets_the_precision():
+    x, w = operands(torch.float32)
+
+    def program(x, w):
+        with torch.autocast("cpu", torch.bfloat16):
+            return (x @ w).float()
+
+    ruling = rule(program, x, w, compiled=x @ w)
+    assert (ruling.verdict, "bfloat16" in ruling.reason) == ("rounding", True)
+
+
+def test_precision_that_the_program_did_not_ask_for_is_a_bug():
+    x, w = operands(torch.float32)
+    assert rule(torch.mm, x, w, compiled=(x.bfloat16() @ w.bfloat16()).float()).verdict == "bug"
+
+
+def test_integers_too_large_for_float64_are_told_apart():
+    x = torch.tensor([2**60, 5])
+    assert rule(lambda x: x + 1, x, compiled=x + torch.tensor([2, 1])).verdict == "bug"
+
+
+def test_booleans():
+    x = torch.randn(20)
+    assert rule(lambda x: x > 0, x, compiled=changed(x > 0, 3, x[3] <= 0)).verdict == "bug"
+
+
+def test_a_scalar_is_compared_in_the_precision_of_the_kernel():
+    x = torch.tensor([0.1, 0.2])
+    assert rule(lambda x: x > 0.1, x, compiled=x.double() > 0.1).verdict == "bug"
+
+
+def test_bits_read_as_another_dtype():
+    def exponent_only(x):
+        return (x.view(torch.int32) & 0x7F800000).view(torch.float32) * 1.1
+
+    x = torch.randn(10)
+    assert rule(exponent_only, x, compiled=exponent_only(x) * 2).verdict == "bug"
+    torch.testing.assert_close(rule(exponent_only, x, compiled=x).reference.float(), exponent_only(x))
+
+
+@pytest.mark.parametrize(
+    ("value", "result"),
+    [(1.0, math.nan), (1.0, math.inf), (math.nan, 0.0), (math.inf, -math.inf), (math.inf, math.nan)],
+)
+def test_nan_and_infinity_must_be_where_they_belong(value, result):
+    x = torch.tensor([0.5, value, 2.0])
+    assert rule(lambda x: x * 3, x, compiled=changed(x * 3, 1, result)).verdict == "bug"
+
+
+def test_a_shared_nan_or_infinity_hides_nothing_and_accuses_nothing():
+    x = changed(torch.randn(40), [0, 1], torch.tensor([math.nan, -math.inf]))
+
+    def program(x):
+        return x * 1.1 + 0.3
+
+    assert rule(program, x, compiled=in_float64(program, x)).verdict == "rounding"
+    assert rule(program, x, compiled=program(x) + 1e-3).verdict == "bug"
+
+
+def test_overflow_in_eager_mode_alone_is_rounding():
+    x = torch.tensor([300.0, 2.0]).half()
+
+    def program(x):
+        return x * x / 100
+
+    assert rule(program, x, compiled=in_float64(program, x)).verdict == "rounding"
+
+
+def test_the_sign_of_zero_is_reported_and_is_a_bug_once_it_matters():
+    x = torch.tensor([-0.0, 1.0])
+    ruling = rule(lambda x: x + 0, x, compiled=x.clone())
+    assert (ruling.verdict, "sign of zeros" in ruling.reason) == ("rounding", True)
+    assert rule(lambda x: 1 / (x + 0), x, compiled=1 / x).verdict == "bug"
+
+
+def test_a_number_that_python_read_carries_its_rounding_error():
+    x = torch.randn(5000) + 1
+
+    def program(x):
+        return x[:8] / x.sum().item()
+
+    one_by_one = float(x.numpy().cumsum(dtype="float32")[-1])
+    assert rule(program, x, compiled=x[:8] / one_by_one).verdict == "rounding"
+    assert rule(program, x, compiled=program(x) * 1.01).verdict == "bug"
+
+
+def test_no_reference_is_inconclusive():
+    x = torch.eye(3)
+    ruling = rule(lambda x: x.to_sparse().mul(2).to_dense(), x, compiled=x * 2 + 1e-7)
+    assert (ruling.verdict, "no float64 reference" in ruling.reason) == ("inconclusive", True)

@@ -1,0 +1,106 @@
+"""Ways to put a chosen compiled result in front of the judge, the watcher or the command."""
+
+import json
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import torch
+
+import torchverdict
+from torchverdict import Verdict
+from torchverdict.judge import court
+from torchverdict.judge.pairs import Pair, Ruling
+from torchverdict.tape.recorder import Recorder
+
+ROOT = Path(__file__).parent.parent
+
+
+def rule(function, *args, compiled, intermediates=None):
+    """The ruling on `compiled` as the result of `function(*args)`. Compiles nothing."""
+    recorder = Recorder()
+    with recorder.recording():
+        eager = function(*args)
+    pair = Pair("output", eager.detach(), compiled, recorder.ref(eager))
+    rulings = court.judge(recorder.tape, [pair])
+    if intermediates is not None:
+        rulings = court.settle(recorder.tape, rulings, intermediates)
+    return rulings[0] if rulings else Ruling(pair, Verdict.IDENTICAL, "")
+
+
+def in_float64(function, *args):
+    """A legal compiled result: nothing is rounded until the end."""
+    dtype = function(*args).dtype
+    wide = [
+        each.to(torch.complex128 if each.is_complex() else torch.float64)
+        if each.is_floating_point() or each.is_complex()
+        else each
+        for each in args
+    ]
+    return function(*wide).to(dtype)
+
+
+def changed(tensor, index, value):
+    tensor = tensor.clone()
+    tensor[index] = value
+    return tensor
+
+
+def backend_with(fault):
+    """A real Dynamo backend whose graphs return `fault(outputs, inputs)`."""
+
+    def backend(graph, _):
+        return lambda *inputs: fault(list(graph(*inputs)), inputs)
+
+    return backend
+
+
+def first_output(fault):
+    return backend_with(lambda outputs, _: [fault(outputs[0]), *outputs[1:]])
+
+
+class ScaleGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context, value, factor):
+        context.factor = factor
+        return value.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient * context.factor, None
+
+
+def watched(program):
+    with torchverdict.watch() as session:
+        program()
+    return session.report
+
+
+def write(folder, name, source):
+    path = folder / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(textwrap.dedent(source))
+    return path
+
+
+def python(*words, cwd, **options):
+    return subprocess.run(
+        [sys.executable, *map(str, words)], cwd=cwd, capture_output=True, text=True, timeout=600, **options
+    )
+
+
+def command(*words, cwd, **options):
+    return python("-m", "torchverdict", *words, cwd=cwd, **options)
+
+
+def run_script(folder, source, **options):
+    """Returns the finished process and report.json."""
+    write(folder, "program.py", source)
+    done = command("run", "--out", "out", "program.py", cwd=folder, **options)
+    report = folder / "out" / "report.json"
+    return done, json.loads(report.read_text()) if report.exists() else None
+
+
+def flat(text):
+    return " ".join(str(text).split())
