@@ -77,7 +77,7 @@ def slope(angles):
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_amplified_rounding_is_settled_from_the_kernels_own_buffers(dynamic):
     report = check(slope, 1.5707 + 0.002 * torch.randn(32, 500), dynamic=dynamic)
-    assert (report.verdict, "each is right on its own inputs" in report.summary) == ("rounding", True)
+    assert (report.verdict, "each step is right on its own inputs" in report.summary) == ("rounding", True)
 
 
 @pytest.mark.parametrize("scale", [1.001, 1.05])

@@ -21,7 +21,6 @@ from torchverdict.capture.snapshot import Snapshot
 from torchverdict.internals import autograd, inductor, tensors
 from torchverdict.internals.redirect import Call
 from torchverdict.judge import branches, court, streams
-from torchverdict.judge.op_kinds import decides
 from torchverdict.judge.pairs import Ruling, same_bits
 from torchverdict.results import Difference, Verdict
 from torchverdict.tape.recorder import CannotRepeat
@@ -183,12 +182,11 @@ class CallCheck:
         if len({id(each.copy) for each in inputs}) < len(inputs):
             tap.problem = "it modifies inputs that share memory and need gradients"
         nodes = tap.attach(results)
-        if any(map(decides, self._recorded.tape.steps)):
-            nodes_judged = autograd.nodes_behind(self._aligned.tensors.values()) if self._aligned else nodes
-            known = {tensors.storage_key(each.live) for each in self.snapshot.tensors.values() if each.copy}
-            saved = [tensor for node in nodes_judged for tensor in autograd.saved_by(node) if tensors.is_dense(tensor)]
-            # Copied, because the compiled backward pass may reuse their memory.
-            self._saved = [tensor.detach().clone() for tensor in saved if tensors.storage_key(tensor) not in known]
+        judged = autograd.nodes_behind(self._aligned.tensors.values()) if self._aligned else nodes
+        known = {tensors.storage_key(each.live) for each in self.snapshot.tensors.values() if each.copy}
+        saved = [tensor for node in judged for tensor in autograd.saved_by(node) if tensors.is_dense(tensor)]
+        # Copied, because the compiled backward pass may reuse their memory.
+        self._saved = [tensor.detach().clone() for tensor in saved if tensors.storage_key(tensor) not in known]
         return bool(nodes)
 
     def judge_backward(self, heard: Heard, error: Exception | None) -> Outcome:

@@ -7,7 +7,7 @@ import io
 import re
 import types
 from collections import OrderedDict, deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 Entries = list[tuple[Any, Any]]
@@ -226,4 +226,4 @@ def is_atom(value: Any) -> bool:
     return type(value) in _ATOMS
 
 
-_ATOMS: frozenset[Hashable] = frozenset({type(None), bool, int, float, complex, str, bytes, range, type(...)})
+_ATOMS: frozenset[type] = frozenset({type(None), bool, int, float, complex, str, bytes, range, type(...)})

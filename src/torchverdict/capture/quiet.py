@@ -46,8 +46,8 @@ def quiet() -> Iterator[None]:
     logging.Logger.handle = handle_other_threads  # type: ignore[method-assign, assignment]
     try:
         with (
-            contextlib.redirect_stdout(_MutedStream(sys.stdout, thread)),  # type: ignore[type-var]
-            contextlib.redirect_stderr(_MutedStream(sys.stderr, thread)),  # type: ignore[type-var]
+            contextlib.redirect_stdout(_MutedStream(sys.stdout, thread)),
+            contextlib.redirect_stderr(_MutedStream(sys.stderr, thread)),
         ):
             yield
     finally:

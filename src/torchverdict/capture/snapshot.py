@@ -12,6 +12,7 @@ import types
 import weakref
 from collections import deque
 from collections.abc import Iterator
+from copy import copy as shallow_copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +35,7 @@ _NOT_ENTERED = (
 )  # fmt: skip
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 _MOST_OBJECTS = 500_000
+SEQUENCE_ITERATORS = (type(iter([0])), type(iter((0,))), type(reversed([0])))
 
 
 class Copy:
@@ -242,6 +244,8 @@ def _fixed_parts(value: Any) -> list[Any]:
         return [value.fget, value.fset]
     if isinstance(value, types.MappingProxyType):
         return list(value.values())
+    if type(value) in SEQUENCE_ITERATORS:
+        return list(shallow_copy(value))
     if type(value) is weakref.ReferenceType:
         return [value()]
     return []

@@ -22,11 +22,9 @@ from typing import Any, NoReturn
 import torch
 
 from torchverdict.capture.holders import Entries, Hidden, Holder, is_atom
-from torchverdict.capture.snapshot import Reached, Snapshot
+from torchverdict.capture.snapshot import SEQUENCE_ITERATORS, Reached, Snapshot
 from torchverdict.internals import autograd, tensors
 from torchverdict.tape.recorder import CannotRepeat
-
-_COPYABLE_ITERATORS = tuple(type(iter(each)) for each in ([], (), range(0), "", "é", {}, reversed([])))
 
 
 class World:
@@ -85,7 +83,7 @@ class World:
             items = [self.stand_in(item) for item in value]
             if all(new is old for new, old in zip(items, value, strict=True)):
                 return value
-            return tuple.__new__(kind, items) if hasattr(kind, "_fields") else kind(items)
+            return value._make(items) if hasattr(kind, "_fields") else kind(items)
         if kind is functools.partial:
             function, args = self.stand_in(value.func), self.stand_in(value.args)
             if function is not value.func or args is not value.args:
@@ -107,12 +105,10 @@ class World:
             if value.closed or not value.writable():
                 return value if value.closed else _Tripwire(f"it reads from the open file `{name}`")
             return _Sink(value)
-        if kind in _COPYABLE_ITERATORS:
-            return (
-                iter([self.stand_in(item) for item in copy.copy(value)])
-                if kind is not type(iter(range(0)))
-                else copy.copy(value)
-            )
+        if kind is type(iter(range(1))):
+            return copy.copy(value)
+        if kind in SEQUENCE_ITERATORS:
+            return iter([self.stand_in(item) for item in copy.copy(value)])
         if kind is itertools.count:
             start, _, step = repr(value).removeprefix("count(").removesuffix(")").partition(", ")
             with contextlib.suppress(ValueError):

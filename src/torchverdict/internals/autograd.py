@@ -26,7 +26,7 @@ def in_backward() -> bool:
 
 
 def next_node_number() -> int:
-    return int(torch._C._autograd._get_sequence_nr())  # type: ignore[attr-defined]
+    return int(torch._C._autograd._get_sequence_nr())
 
 
 def node_number(node: Node) -> int:
@@ -88,9 +88,9 @@ def saved_by(node: Node) -> list[torch.Tensor]:
     if not isinstance(node, torch.autograd.function.BackwardCFunction) or _saved_tensor_hooks_active():
         return []
     try:
-        if any(getattr(each, "unpack_hook", None) for each in node._raw_saved_tensors):  # type: ignore[attr-defined]
+        if any(getattr(each, "unpack_hook", None) for each in node._raw_saved_tensors):
             return []
-        return [tensor for tensor in node.saved_tensors if tensor is not None]  # type: ignore[attr-defined]
+        return [tensor for tensor in node.saved_tensors if tensor is not None]
     except RuntimeError:
         return []  # freed or modified since
 

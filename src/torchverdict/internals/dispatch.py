@@ -23,7 +23,7 @@ _BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
 @functools.cache
 def base_name(op: Operator) -> str:
     """`add` for add.Tensor, add_.Scalar and _foreach_add_.List alike."""
-    return op.overloadpacket.__name__.removeprefix("_foreach_").rstrip("_")
+    return str(op.overloadpacket.__name__).removeprefix("_foreach_").rstrip("_")
 
 
 def is_builtin(op: Operator) -> bool:

@@ -20,7 +20,7 @@ from torch._inductor import compile_fx, config
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from torchverdict.internals import taps
+from torchverdict.internals import settings, taps
 from torchverdict.internals.redirect import Call, Redirects
 
 
@@ -45,7 +45,7 @@ class Graph:
         self.draws_like_eager = patches.get("fallback_random", config.fallback_random)
         self._compile = compile_graph
         self._options = options
-        self._settings = config._get_dict(skip_default=True)
+        self._settings = settings.changed_in(config)
         self._module = _copy_graph(module)
         self._context = TracingContext.try_get()
         self._symbolic_inputs = self._fake(inputs) if any(isinstance(x, torch.SymInt) for x in inputs) else None

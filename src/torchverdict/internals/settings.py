@@ -46,9 +46,14 @@ def non_default_settings() -> dict[str, str]:
         if torch.is_autocast_enabled(device):
             settings[f"torch.autocast({device!r})"] = repr(torch.get_autocast_dtype(device))
     for module in _CONFIG_MODULES:
-        for name, value in importlib.import_module(module)._get_dict(skip_default=True).items():
+        for name, value in changed_in(importlib.import_module(module)).items():
             settings[f"{module}.{name}"] = repr(value)
     return settings
+
+
+def changed_in(config: Any) -> dict[str, Any]:
+    changed: dict[str, Any] = config._get_dict(skip_default=True)
+    return changed
 
 
 def _read(expression: str, default: Any) -> Any:
@@ -68,7 +73,7 @@ def reduced_float32(operation: str, device: torch.device) -> str | None:
     if operation == "matmul" and device.type == "cpu":
         # allow_tf32 also makes get_float32_matmul_precision() answer "high", whatever the device.
         backends.append("cuda")
-    allowed = [torch._C._get_fp32_precision_getter(backend, operation) for backend in backends]  # type: ignore[attr-defined]
+    allowed = [torch._C._get_fp32_precision_getter(backend, operation) for backend in backends]
     return next((name for name in ("bf16", "tf32") if name in allowed), None)
 
 

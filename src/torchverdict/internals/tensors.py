@@ -65,7 +65,8 @@ def on_storage(data: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 def as_leaf_of_type(tensor: torch.Tensor, kind: Any, requires_grad: bool) -> torch.Tensor:
     if kind is torch.Tensor:
         return tensor.requires_grad_(requires_grad)
-    return torch.Tensor._make_subclass(kind, tensor, requires_grad)
+    leaf: torch.Tensor = torch.Tensor._make_subclass(kind, tensor, requires_grad)
+    return leaf
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -8,7 +8,6 @@ import torch
 
 from torchverdict.judge.ladder import rule_end_to_end
 from torchverdict.judge.local import rule_locally
-from torchverdict.judge.op_kinds import GATED_GRADIENTS
 from torchverdict.judge.pairs import Pair, Ruling, same_bits
 from torchverdict.judge.replay import NoReference, Replay, Variation, plain_arithmetic
 from torchverdict.results import Verdict
@@ -18,12 +17,12 @@ from torchverdict.tape.model import Tape
 def judge(tape: Tape, pairs: list[Pair], saved: list[torch.Tensor] | None = None) -> list[Ruling]:
     """One ruling for each pair that is not both identical and fully specified.
 
-    `saved` is what the compiled forward pass kept for its backward pass. A large network nearly always has a ReLU
-    on the other side of zero than in eager mode, and these tensors say which.
+    `saved` is what the compiled forward pass kept for its backward pass. Gradients are judged from those where
+    possible: end to end, some ReLU is nearly always on the other side of zero, and errors grow with depth.
     """
     with plain_arithmetic():
         local: dict[Pair, Ruling] = {}
-        if saved and any(step.name in GATED_GRADIENTS for step in tape.steps):
+        if saved:
             differing = [pair for pair in pairs if not same_bits(pair.eager, pair.compiled)]
             local = rule_locally(tape, differing, saved) if differing else {}
             _add_references(tape, list(local.values()))

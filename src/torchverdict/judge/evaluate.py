@@ -72,7 +72,9 @@ def call(step: Step, arguments: Arguments) -> list[torch.Tensor]:
 
 def _widened(step: Step, arguments: Arguments) -> Arguments:
     assert step.op is not None
-    wide = {name: wide_dtype(value) if isinstance(value, torch.dtype) else value for name, value in arguments.items()}
+    wide: Arguments = {
+        name: wide_dtype(value) if isinstance(value, torch.dtype) else value for name, value in arguments.items()
+    }
     for name in step.written:
         wide[name] = map_nested(lambda item: item.clone() if isinstance(item, torch.Tensor) else item, wide[name])
     if "half_to_float" in wide:

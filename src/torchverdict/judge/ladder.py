@@ -55,7 +55,7 @@ class _Ladder:
     def climb(self, pairs: list[Pair]) -> dict[Pair, Ruling]:
         coarsest = lineage.coarsest_precisions(self.tape)
         refs = [pair.ref for pair in pairs if pair.ref]
-        self.elements = sum(ref.numel for ref in refs)
+        self.elements = sum(ref.numel for ref in set(refs))
         inquiries = [
             Inquiry(pairs[n], value, max(coarsest[refs[n].storage], precision_of(refs[n].dtype)))
             for n, value in self.replay.run(Variation(), refs)

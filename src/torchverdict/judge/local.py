@@ -17,8 +17,9 @@ from torchverdict.judge.evaluate import Arguments, evaluate_as_eager
 from torchverdict.judge.ladder import rule_end_to_end
 from torchverdict.judge.op_kinds import UNINITIALISED, Kind, decides, kind_of
 from torchverdict.judge.pairs import Pair, Ruling
-from torchverdict.judge.precision import precision_of
+from torchverdict.judge.precision import Precision, precision_of
 from torchverdict.judge.replay import NoReference, Replay, Variation
+from torchverdict.judge.spread import gap_norm
 from torchverdict.judge.witnesses import Witnesses
 from torchverdict.results import Verdict
 from torchverdict.tape.model import Ref, Step, Storage, Tape
@@ -67,11 +68,16 @@ def rule_locally(tape: Tape, pairs: list[Pair], intermediates: list[torch.Tensor
         assert pair.ref is not None
         ruling = rulings.get(local) or Ruling(pair, Verdict.ROUNDING, "")
         if pair.ref.storage not in unsupported and ruling.verdict is not Verdict.INCONCLUSIVE:
-            settled[pair] = _restated(pair, ruling, pair.ref.storage in free)
+            settled[pair] = _restated(
+                pair,
+                ruling,
+                max(guide.precisions[pair.ref.storage], precision_of(pair.ref.dtype)),
+                pair.ref.storage in free,
+            )
     return settled
 
 
-def _restated(pair: Pair, local: Ruling, after_free_choice: bool) -> Ruling:
+def _restated(pair: Pair, local: Ruling, precision: Precision, after_free_choice: bool) -> Ruling:
     if local.verdict is Verdict.BUG:
         reason = f"{local.reason}, judged from the compiled code's own intermediate values"
         return Ruling(pair, Verdict.BUG, reason, excess=local.excess)
@@ -79,8 +85,14 @@ def _restated(pair: Pair, local: Ruling, after_free_choice: bool) -> Ruling:
         return Ruling(pair, Verdict.UNSPECIFIED, local.reason)
     if after_free_choice:
         return Ruling(pair, Verdict.UNSPECIFIED, "may differ: it follows from a step with several legal results")
-    reason = "differs by rounding alone: however much later steps amplify it, each is right on its own inputs"
-    return Ruling(pair, Verdict.ROUNDING, reason)
+    reason = f"differs only by {precision.name} rounding, amplified or not: each step is right on its own inputs"
+    return Ruling(pair, Verdict.ROUNDING, reason, smooth=pair.eager.is_floating_point() and _stays_close(pair))
+
+
+def _stays_close(pair: Pair) -> bool:
+    """Near enough for a tolerance to be worth suggesting."""
+    eager, compiled = pair.eager.flatten(), pair.compiled.flatten()
+    return gap_norm(compiled, eager) <= 0.1 * float(torch.linalg.vector_norm(eager, dtype=torch.float64))
 
 
 class _Guide(Variation):
@@ -88,7 +100,7 @@ class _Guide(Variation):
 
     def __init__(self, tape: Tape, witnesses: Witnesses, rejected: set[Place]) -> None:
         self._witnesses, self._rejected = witnesses, rejected
-        self._precisions = lineage.coarsest_precisions(tape)
+        self.precisions = lineage.coarsest_precisions(tape)
         self.cuts: dict[Place, _Cut] = {}
 
     def outputs(self, step: Step, arguments: Arguments) -> list[torch.Tensor]:
@@ -96,7 +108,7 @@ class _Guide(Variation):
         if step.name in UNINITIALISED or (kind_of(step) is Kind.EXACT and not decides(step)):
             return values
         for n, (ref, value) in enumerate(zip(step.outputs, values, strict=True)):
-            precision = max(self._precisions[ref.storage], precision_of(ref.dtype))
+            precision = max(self.precisions[ref.storage], precision_of(ref.dtype))
             if (step, n) not in self._rejected:
                 found = self._witnesses.find(step, arguments, ref, value, precision)
                 if found is not None:

@@ -11,7 +11,7 @@ import torch
 from torchverdict.judge.evaluate import Arguments, evaluate
 from torchverdict.judge.noise import ROUNDING_SPREAD, Noise, chain_units, finite_size, keep_unit_interval
 from torchverdict.judge.norms import with_shared_error
-from torchverdict.judge.op_kinds import Kind, casts_with_rounding, kind_of
+from torchverdict.judge.op_kinds import REDUCTIONS, Kind, casts_with_rounding, kind_of
 from torchverdict.judge.precision import REDUCED, accumulator_unit, is_narrow, real_dtype, unit
 from torchverdict.judge.replay import VALUE_ARGUMENTS, Variation
 from torchverdict.judge.sums import SumError, evaluate_product, is_heavy, sum_errors
@@ -189,13 +189,14 @@ class _Sample(_Settled):
         values = evaluate_product(step, arguments) if is_heavy(step) else evaluate(step, arguments)
         if step not in self.model.sums:
             self.model.sums[step] = sum_errors(step, arguments, values)
-        spreads = dict(zip(step.outputs, (error.spread for error in self.model.sums[step]), strict=True))
-
-        def disturb(value: torch.Tensor, ref: Ref) -> torch.Tensor:
-            spread = spreads[ref]
-            return value if spread is None else self.noise.add_in_place(value, spread)
-
-        return self._finish(step, values, disturb)
+        finished = []
+        for value, ref, error in zip(values, step.outputs, self.model.sums[step], strict=True):
+            if error.spread is not None:
+                value = self.noise.add_in_place(value, error.spread)
+            if error.spread is None or (step.name in REDUCTIONS and is_narrow(ref.dtype)):
+                value = self.noise.round(value, ref.dtype)
+            finished.append(value)
+        return finished
 
     def _softmax(self, step: Step, arguments: Arguments) -> Outputs:
         def disturb(value: torch.Tensor, ref: Ref) -> torch.Tensor:

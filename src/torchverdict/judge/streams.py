@@ -45,8 +45,8 @@ def implausible(tape: Tape, pairs: list[Pair]) -> list[Difference]:
     replay = Replay(tape)
     with plain_arithmetic():
         for seed in range(_DRAWS if pairs else 0):
-            for n, value in replay.run(_FreshDraws(seed), [pair.ref for pair in pairs if pair.ref]):
-                drawn[n].append(_statistics(value))
+            for n, result in replay.run(_FreshDraws(seed), [pair.ref for pair in pairs if pair.ref]):
+                drawn[n].append(_statistics(result))
     found = []
     for pair, draws in zip(pairs, drawn, strict=True):
         actual = _statistics(pair.compiled)

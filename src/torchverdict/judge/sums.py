@@ -11,7 +11,7 @@ import torch
 from torchverdict.judge.evaluate import Arguments, call, evaluate
 from torchverdict.judge.noise import ROUNDING_SPREAD
 from torchverdict.judge.op_kinds import REDUCTIONS
-from torchverdict.judge.precision import REDUCED, accumulator_unit, unit
+from torchverdict.judge.precision import REDUCED, accumulator_unit, is_narrow, unit
 from torchverdict.tape.model import Step
 from torchverdict.tape.recorder import CONVOLUTIONS, MATMULS
 
@@ -21,7 +21,8 @@ _MATMUL_CHAIN, _CONVOLUTION_CHAIN = 512, 8192
 
 @dataclass
 class SumError:
-    spread: torch.Tensor | None  # None where the sum is exact
+    # None where the sum is exact. For all but plain reductions, it includes rounding the result to its dtype.
+    spread: torch.Tensor | None
     # The typical size of what was added up, which is more than the result's where terms cancel.
     terms: float
 
@@ -31,7 +32,7 @@ def is_heavy(step: Step) -> bool:
     if not all(ref.dtype in (torch.float32, torch.float16, torch.bfloat16) for ref in (*step.inputs, *step.outputs)):
         return False
     if step.name in CONVOLUTIONS:
-        return step.arguments["input"].numel > 1 << 14
+        return bool(step.arguments["input"].numel > 1 << 14)
     matrices = [ref for ref in step.inputs if len(ref.shape) >= 2]
     return step.name in MATMULS and len(matrices) == 2 and all(min(ref.shape[-2:]) >= 128 for ref in matrices)
 
@@ -64,6 +65,8 @@ def sum_errors(step: Step, arguments: Arguments, results: list[torch.Tensor]) ->
             on_squares, on_result = on_squares + (0.8 * coarse) ** 2, on_result + (0.5 * coarse) ** 2
         elif step.sums_in_low_precision:
             on_squares = on_squares + unit(ref.dtype) ** 2
+        if is_narrow(ref.dtype):
+            on_result = on_result + (ROUNDING_SPREAD * unit(ref.dtype)) ** 2
         terms = math.sqrt(square.mean().item()) if square.numel() else 0.0
         exact = whole_numbers and not step.reduced_precision and _fits(square, count, roundoff)
         size = result.abs() if result.is_complex() else result
@@ -150,7 +153,7 @@ def _share_repeated(terms: torch.Tensor) -> float:
     if len(sample) < 2:
         return 0.0
     repeats = sample.unique(return_counts=True)[1].double()
-    return float((repeats * (repeats - 1)).sum() / (len(sample) * (len(sample) - 1))) ** 0.5
+    return math.sqrt((repeats * (repeats - 1)).sum() / (len(sample) * (len(sample) - 1)))
 
 
 def _fits(square: torch.Tensor, count: Any, roundoff: float) -> bool:

@@ -90,10 +90,8 @@ class _Page:
         return f"{file.rpartition('site-packages' + os.sep)[2]}:{source.line}"
 
     def _wrapped(self, first: str, rest: str, text: str) -> list[str]:
-        options = {"break_long_words": False, "break_on_hyphens": False}
-        return textwrap.wrap(
-            _printable(text), self._width, initial_indent=first, subsequent_indent=rest, **options
-        ) or [first]  # type: ignore[arg-type]
+        wrapper = textwrap.TextWrapper(self._width, first, rest, break_long_words=False, break_on_hyphens=False)
+        return wrapper.wrap(_printable(text))
 
 
 def _printable(text: str) -> str:

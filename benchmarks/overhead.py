@@ -1,0 +1,56 @@
+"""Wall time of `torchverdict run` over that of the plain script, each with an empty compile cache."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import models
+from real_models import judge
+
+TARGET = 1.5
+
+
+def cold(run):
+    with tempfile.TemporaryDirectory() as cache:
+        # `run` turns huge pages on for itself, so the plain script gets them too.
+        env = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache, "THP_MEM_ALLOC_ENABLE": "1"}
+        start = time.perf_counter()
+        result = run(env)
+        return time.perf_counter() - start, result
+
+
+def compare(label, words):
+    plain, _ = cold(lambda env: subprocess.run([sys.executable, *words], env=env, capture_output=True))
+    watched, report = cold(lambda env: judge(words, env))
+    checked = f"{sum(region['gradients_checked'] for region in report['regions'])} backward"
+    print(f"{label:28}{plain:8.1f}{watched:8.1f}{watched / plain:8.2f}  {report['verdict']}, {checked}", flush=True)
+    return watched / plain
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("scripts", nargs="*", type=Path, help="scripts to time as well")
+    parser.add_argument("--models", nargs="*", default=models.NAMES, help=", ".join(models.NAMES))
+    parser.add_argument("--dtypes", nargs="*", default=models.DTYPES)
+    options = parser.parse_args()
+    # Builds Inductor's precompiled header, which lives outside the cache and would be charged to the first run.
+    cold(
+        lambda env: subprocess.run(
+            [sys.executable, "-c", "import torch; torch.compile(torch.sin)(torch.ones(99))"], env=env
+        )
+    )
+    print(f"{'':28}{'plain s':>8}{'run s':>8}{'ratio':>8}")
+    ratios = [compare(script.stem, [str(script)]) for script in options.scripts]
+    for name in options.models:
+        models.load(name, "float32")  # downloads it
+        ratios += [compare(f"{name} {dtype}", [models.__file__, name, dtype]) for dtype in options.dtypes]
+    print(f"{sum(ratio <= TARGET for ratio in ratios)} of {len(ratios)} within {TARGET} times; worst {max(ratios):.2f}")
+    return max(ratios) > TARGET
+
+
+if __name__ == "__main__":
+    sys.exit(main())
