@@ -4,6 +4,7 @@ Sizes are fractions of the output's RMS. A size counts only if it and every larg
 """
 
 import argparse
+import functools
 import itertools
 import logging
 import math
@@ -12,7 +13,9 @@ import statistics
 import models
 import torch
 
+from torchverdict.internals import inductor, taps
 from torchverdict.internals.dynamo import same
+from torchverdict.internals.redirect import Redirects
 from torchverdict.judge import court
 from torchverdict.judge.pairs import Pair
 from torchverdict.tape.recorder import Recorder
@@ -68,23 +71,50 @@ def smallest(sizes, caught):
     )
 
 
+def run_compiled(model, inputs, main):
+    """The output, and what a local check would see if the fault were in the kernel that writes the output."""
+    redirects, buffers = Redirects(), []
+    inductor.keep_graphs(redirects)
+    compiled = torch.compile(model)
+    output = main(compiled(**inputs))
+    redirects.undo()
+
+    @functools.cache
+    def intermediates():
+        with torch.no_grad(), inductor.running(inductor.Variant(tapped=True)), taps.collecting(buffers):
+            again = main(compiled(**inputs))
+        assert torch.equal(again, output)
+        return [buffer for buffer in buffers if buffer.data_ptr() != again.data_ptr()]
+
+    return output, intermediates
+
+
+def judge(tape, pairs, intermediates):
+    """As `run` does it: end to end, then locally."""
+    rulings = court.judge(tape, pairs)
+    if any(map(court.can_be_settled, rulings)):
+        rulings = court.settle(tape, rulings, intermediates())
+    return {ruling.pair: ruling for ruling in rulings}
+
+
 def measure(name, dtype):
     """Yields each fault with our smallest size, then that of `same` at each tolerance."""
     model, inputs, main = models.load(name, dtype)
     torch._dynamo.reset()
     recorder = Recorder()
     with torch.no_grad():
-        compiled, eager = main(torch.compile(model)(**inputs)), main(model(**inputs))
+        compiled, intermediates = run_compiled(model, inputs, main)
+        eager = main(model(**inputs))
         with recorder.recording():
             recorded = main(model(**inputs))
     ref = recorder.ref(recorded)
-    untouched = court.judge(recorder.tape, [Pair("output", eager, compiled, ref)])
-    assert all(ruling.verdict.harmless for ruling in untouched), untouched[0].reason
+    for ruling in judge(recorder.tape, [Pair("output", eager, compiled, ref)], intermediates).values():
+        assert ruling.verdict.harmless, ruling.reason
     # The judge's replays are shared by all the pairs that it is given at once.
     for group in [[fault] for fault in FAULTS] if eager.numel() > 100_000 else [FAULTS]:
         trials = {fault: [planted(compiled, fault, size) for size in SIZES] for fault in group}
         pairs = {fault: [Pair("output", eager, output, ref) for output, _ in trials[fault]] for fault in group}
-        rulings = {ruling.pair: ruling for ruling in court.judge(recorder.tape, list(itertools.chain(*pairs.values())))}
+        rulings = judge(recorder.tape, list(itertools.chain(*pairs.values())), intermediates)
         reference = next(iter(rulings.values())).reference
         for fault in group:
             sizes = [size for _, size in trials[fault]]

@@ -190,3 +190,30 @@ def test_no_reference_is_inconclusive():
     x = torch.eye(3)
     ruling = rule(lambda x: x.to_sparse().mul(2).to_dense(), x, compiled=x * 2 + 1e-7)
     assert (ruling.verdict, "no float64 reference" in ruling.reason) == ("inconclusive", True)
+
+
+def test_a_scalar_factor_may_keep_its_float64_digits():
+    x = (torch.arange(19.0) - 9.5) / 8
+    assert rule(lambda x: x * 0.6, x, compiled=(x.double() * 0.6).float()).verdict == "rounding"
+
+
+def test_a_gradient_that_should_be_zero_may_be_all_error():
+    def gradient(x):
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad(F.layer_norm(x, (30,)).sum() * 0.3, x)[0]
+
+    x = torch.randn(4, 30)
+    assert rule(gradient, x, compiled=-gradient(x)).verdict == "rounding"
+    assert rule(gradient, x, compiled=gradient(x) + 1e-4).verdict == "bug"
+
+
+def test_foreach_operators():
+    def program(x):
+        tensors = [x.clone(), x * 2]
+        torch._foreach_div_(tensors, [3.0, 7.0])
+        torch._foreach_addcmul_(tensors, tensors, tensors, 0.1)
+        return tensors[1]
+
+    x = torch.randn(50)
+    assert rule(program, x, compiled=in_float64(program, x)).verdict == "rounding"
+    assert rule(program, x, compiled=program(x) * 1.0001).verdict == "bug"

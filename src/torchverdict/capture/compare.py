@@ -61,11 +61,11 @@ def compare(eager: Observation, recorded: Observation, compiled: Observation, re
             if expected.requires_grad and not actual.requires_grad:
                 reason = "is cut off from autograd, where in eager mode it requires grad"
                 comparison.mismatches.append(Difference(name, Verdict.BUG, reason))
-        elif not isinstance(expected, torch.Tensor) and not _equal(expected, again):
+        elif not isinstance(expected, torch.Tensor) and recorded.run.error is None and not _equal(expected, again):
             comparison.not_compared.append(f"`{name}`, which differs between two eager runs")
         elif _comparable_numbers(expected, actual):
-            recorder.derived(again.values)
-            comparison.add_tensors(name, expected.values, actual.values, again.values, recorder)
+            recorder.derived(expected.values)
+            comparison.add_tensors(name, expected.values, actual.values, expected.values, recorder)
         elif not _equal(expected, actual):
             reason = f"is {_show(actual)} where in eager mode it is {_show(expected)}"
             comparison.divergences.append(Difference(name, Verdict.BUG, reason))

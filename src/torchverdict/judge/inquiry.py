@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import torch
 
@@ -67,7 +68,9 @@ class Inquiry:
         self._eager = torch.where(mask, self.spread.centre, self._eager.double())
         self._compiled = torch.where(mask, self.spread.centre, self._compiled.double())
 
-    def reassess(self, elements: int, size_before_cancellation: float) -> None:
+    def reassess(
+        self, elements: int, size_before_cancellation: float, terms_of_elements: Callable[[], torch.Tensor | None]
+    ) -> None:
         """Opens every element that the samples so far do not show to be ordinary rounding."""
         spread, samples = self.spread, len(self.spread.norms)
         final = threshold(MOST_SAMPLES, elements)
@@ -81,15 +84,18 @@ class Inquiry:
             own = torch.minimum(torch.maximum(own, typical), own * (threshold(samples, elements) / final))
         self.allowance = own * spreads
         self._size = torch.full_like(own, self._typical_size)
-        if (
-            len(self.open)
-            and len(self.ref.shape) > 1
-            and min(self.ref.shape[-1], self.ref.numel // self.ref.shape[-1]) >= 16
-        ):
-            # In a trained network a few channels are far larger than the rest, and so are their errors.
-            self._size = self._size.maximum(from_row_and_column(spread.centre.abs(), self.open, self.ref.shape))
+        if len(self.open):
+            self._enlarge_sizes(terms_of_elements())
         self.widen(0.0)
         self.keep(~self._overflows_like_eager())
+
+    def _enlarge_sizes(self, terms: torch.Tensor | None) -> None:
+        """In a trained network a few channels are far larger than the rest, and so are their errors."""
+        shape = self.ref.shape
+        if terms is not None:
+            self._size = self._size.maximum(terms[self.open].double().nan_to_num_(0.0, 0.0))
+        if len(shape) > 1 and min(shape[-1], self.ref.numel // shape[-1]) >= 16:
+            self._size = self._size.maximum(from_row_and_column(self.spread.centre.abs(), self.open, shape))
 
     def _too_long(self, understated: float) -> bool:
         centre = self.spread.centre

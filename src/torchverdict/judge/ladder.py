@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 
@@ -90,7 +91,8 @@ class _Ladder:
             drawn = target
             sizes = lineage.sizes_before_cancellation(self.tape, self.model)
             for inquiry in inquiries:
-                inquiry.reassess(self.elements, sizes[inquiry.ref.storage])
+                terms = functools.partial(lineage.terms_of_elements, self.tape, self.model, inquiry.ref)
+                inquiry.reassess(self.elements, sizes[inquiry.ref.storage], terms)
             beyond_help = 1000 if self.large and drawn >= 6 else math.inf
             inquiries = [each for each in inquiries if 1 < each.worst <= beyond_help]
             if not inquiries:

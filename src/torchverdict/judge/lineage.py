@@ -43,9 +43,31 @@ def sizes_before_cancellation(tape: Tape, model: RoundingModel) -> dict[int, flo
                 sizes[ref.storage] = error.terms
         elif step.op is not None:
             inherited = max((sizes[ref.storage] for ref in step.inputs), default=0.0) * _gain(step)
+            inherited = max(inherited, model.terms.get(step, 0.0))
             for ref in step.outputs:
                 sizes[ref.storage] = inherited if ref.inexact else 0.0
     return sizes
+
+
+def terms_of_elements(tape: Tape, model: RoundingModel, ref: Ref) -> torch.Tensor | None:
+    """The size of each element's own terms, if `ref` is a view of a product that nothing has changed since."""
+    step = next(
+        (step for step in reversed(tape.steps) if any(each.storage == ref.storage for each in step.outputs)), None
+    )
+    if step is None or step not in model.sums or ref.dtype.is_complex:
+        return None
+    for whole, error in zip(step.outputs, model.sums[step], strict=True):
+        if (
+            whole in step.results
+            and whole.storage == ref.storage
+            and whole.dtype == ref.dtype
+            and error.terms_by_element is not None
+        ):
+            laid_out = error.terms_by_element.new_empty_strided(whole.shape, whole.strides).copy_(
+                error.terms_by_element
+            )
+            return laid_out.as_strided(ref.shape, ref.strides, ref.offset).flatten()
+    return None
 
 
 def _gain(step: Step) -> float:
@@ -81,7 +103,7 @@ def _is_ieee(step: Step, feeds_addition: bool) -> bool:
         return False
     if step.name == "mul":
         # An exact product is the same inside a fused multiply-add.
-        return not feeds_addition or is_power_of_two(step.arguments["other"])
+        return not feeds_addition or is_power_of_two(step.arguments.get("other"))
     return step.name in ("add", "sub", "rsub")
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from torchverdict.judge.cancellation import size_of_terms
 from torchverdict.judge.evaluate import Arguments, evaluate
 from torchverdict.judge.noise import ROUNDING_SPREAD, Noise, chain_units, finite_size, keep_unit_interval
 from torchverdict.judge.norms import with_shared_error
@@ -35,6 +36,8 @@ class RoundingModel:
         # Steps that have only one legal result, which they are then given.
         self.settled = settled
         self.sums: dict[Step, list[SumError]] = {}
+        # For the other steps, the size of the terms that may cancel in them.
+        self.terms: dict[Step, float] = {}
 
     def centre(self) -> Variation:
         return _Settled(self)
@@ -77,12 +80,15 @@ class _Sample(_Settled):
     def outputs(self, step: Step, arguments: Arguments) -> Outputs:
         if step in self.model.settled:
             return super().outputs(step, arguments)
+        kind = kind_of(step)
         scalars = {
-            name: self._scalar(step, value)
+            name: self._scalar(step, value, is_exact=kind is Kind.EXACT or value == step.arguments[name])
             for name, value in arguments.items()
             if type(value) is float and name in VALUE_ARGUMENTS and name != "exponent"
         }
-        return self._rules[kind_of(step)](step, arguments | scalars)
+        if kind in (Kind.NORM, Kind.OTHER) and step not in self.model.terms:
+            self.model.terms[step] = size_of_terms(step, arguments)
+        return self._rules[kind](step, arguments | scalars)
 
     def python_read(self, step: Step, value: torch.Tensor) -> None:
         assert step.eager_results is not None
@@ -105,12 +111,13 @@ class _Sample(_Settled):
         scaled = self.noise.scale(values, self._python_error(storage.dtype))
         return torch.where(values == values.round(), values, self.noise.add(scaled, self._absolute_read_error))
 
-    def _scalar(self, step: Step, value: float) -> float:
+    def _scalar(self, step: Step, value: float, is_exact: bool) -> float:
         dtype = next((ref.dtype for ref in (*step.outputs, *step.inputs) if ref.inexact), torch.float32)
         if step.after_python_read and math.isfinite(value) and not value.is_integer():
             value *= 1 + self._python_error(dtype) * self.noise.scalar()
         if not is_narrow(dtype):
-            return value
+            # Folded into a constant, it may be used as the float64 that Python had.
+            return value if is_exact else value * (1 + ROUNDING_SPREAD * unit(dtype) * self.noise.scalar())
         # Kernels differ on whether a scalar is first rounded to the tensor's dtype.
         rounded = self.noise.round(torch.tensor(value, dtype=torch.float64), real_dtype(dtype)).item()
         return rounded if math.isfinite(rounded) else value
@@ -154,7 +161,7 @@ class _Sample(_Settled):
             )
         values = evaluate(step, arguments)
         complex_product = step.outputs[0].dtype.is_complex and step.name not in ("add", "sub", "rsub")
-        if complex_product or (step.name == "div" and _may_use_reciprocal(arguments["other"])):
+        if complex_product or (step.name == "div" and _may_use_reciprocal(arguments.get("other"))):
             return self._library_result(step, values)
         return self._rounded(step, values)
 
@@ -268,7 +275,8 @@ class _Sample(_Settled):
         def disturb(value: torch.Tensor, ref: Ref) -> torch.Tensor:
             roundoff = accumulator_unit(ref.dtype)
             chain = 1 + chain_units(largest // ref.numel)
-            return self._rowwise(value, 2 * roundoff, roundoff * chain)
+            # Some operators pass flags to their backward as ones and zeros.
+            return torch.where(value == 1, value, self._rowwise(value, 2 * roundoff, roundoff * chain))
 
         return self._finish(step, evaluate(step, self._disturb_inputs(step, arguments, self._last_bit)), disturb)
 

@@ -25,6 +25,8 @@ class SumError:
     spread: torch.Tensor | None
     # The typical size of what was added up, which is more than the result's where terms cancel.
     terms: float
+    # The same for each element, roughly, where the sum is a product.
+    terms_by_element: torch.Tensor | None = None
 
 
 def is_heavy(step: Step) -> bool:
@@ -68,12 +70,13 @@ def sum_errors(step: Step, arguments: Arguments, results: list[torch.Tensor]) ->
         if is_narrow(ref.dtype):
             on_result = on_result + (ROUNDING_SPREAD * unit(ref.dtype)) ** 2
         terms = math.sqrt(square.mean().item()) if square.numel() else 0.0
+        by_element = square.to(torch.bfloat16).sqrt_() if is_product else None
         exact = whole_numbers and not step.reduced_precision and _fits(square, count, roundoff)
         size = result.abs() if result.is_complex() else result
         variance = square.mul_(on_squares)
         variance = variance.addcmul_(size, size, value=on_result) if is_product else variance.add_(size**2 * on_result)
         spread = variance.sqrt_().nan_to_num_(0.0, 0.0)
-        errors.append(SumError(None if exact else spread.float() if roundoff > 1e-12 else spread, terms))
+        errors.append(SumError(None if exact else spread.float() if roundoff > 1e-12 else spread, terms, by_element))
     return errors
 
 

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 import torch
 
 from torchverdict.internals import tensors
+from torchverdict.judge.cancellation import mean_size, size_of_terms
 from torchverdict.judge.evaluate import Arguments
-from torchverdict.judge.op_kinds import REDUCTIONS
 from torchverdict.judge.pieces import in_memory_order
 from torchverdict.judge.precision import Precision
 from torchverdict.judge.spread import distance
@@ -40,12 +40,9 @@ class Witnesses:
         """The compiled code's version of `value`, in the shape of `ref` and in the dtype of `value`."""
         if ref.numel not in self._by_size or value.is_complex():
             return None
-        terms = arguments["self"].numel() / ref.numel if step.name in REDUCTIONS else 1
         # A mean is stored as its sum, and divided where it is used.
-        divisors = (1, terms) if step.name == "mean" else (1,)
-        size = _mean_size(value)
-        if step.name in REDUCTIONS:
-            size = max(size, _mean_size(arguments["self"]) * (1 if step.name == "mean" else math.sqrt(terms)))
+        divisors = (1, arguments["self"].numel() / ref.numel) if step.name == "mean" else (1,)
+        size = max(mean_size(value), size_of_terms(step, arguments))
         limit = size * precision.ordinary_error / 8 if ref.inexact else _DISCRETE_MISMATCH
         candidates = [
             (witness, (arranged / divisor if divisor != 1 else arranged).to(ref.dtype).to(value.dtype))
@@ -104,10 +101,6 @@ def _probe(values: torch.Tensor) -> torch.Tensor:
         .double()
         .cpu()
     )
-
-
-def _mean_size(values: torch.Tensor) -> float:
-    return values.abs().double().nan_to_num_(0.0, 0.0).mean().item() if values.is_floating_point() else 0.0
 
 
 def _mean_gap(first: torch.Tensor, second: torch.Tensor) -> float:

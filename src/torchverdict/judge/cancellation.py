@@ -1,0 +1,37 @@
+"""The size of what an operator adds up. Where those terms cancel, the result is all error and no yardstick."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from torchverdict.judge.evaluate import Arguments
+from torchverdict.judge.op_kinds import REDUCTIONS
+from torchverdict.tape.model import Step
+
+# Gradients that vanish when the incoming one is constant, and the arguments whose product sets their scale.
+_FACTORS = {
+    "_softmax_backward_data": ("grad_output", "output"),
+    "_log_softmax_backward_data": ("grad_output",),
+    "native_layer_norm_backward": ("grad_out", "rstd"),
+    "native_group_norm_backward": ("grad_out", "rstd"),
+    "native_batch_norm_backward": ("grad_out", "save_invstd"),
+}
+
+
+def size_of_terms(step: Step, arguments: Arguments) -> float:
+    """Zero where nothing cancels, and for products, whose terms `sums` works out."""
+    if step.name in REDUCTIONS and step.outputs[0].numel:
+        count = arguments["self"].numel() / step.outputs[0].numel
+        return mean_size(arguments["self"]) * (1 if step.name == "mean" else math.sqrt(count))
+    if step.name in _FACTORS:
+        factors = (arguments[name] for name in _FACTORS[step.name])
+        return math.prod(mean_size(factor) for factor in factors if factor is not None and factor.numel())
+    return 0.0
+
+
+def mean_size(values: torch.Tensor) -> float:
+    if not values.is_floating_point() or not values.numel():
+        return 0.0
+    return values.abs().nan_to_num_(0.0, 0.0).mean(dtype=torch.float64).item()
