@@ -14,6 +14,7 @@ from types import FrameType
 from torchverdict.results import Source
 
 _OWN_FOLDER = os.path.dirname(__file__) + os.sep
+GENERATED_FILE = "<torchverdict>"
 
 
 @functools.cache
@@ -22,11 +23,11 @@ def _library_folders() -> tuple[str, ...]:
     folders = [paths["stdlib"], paths["purelib"], paths["platlib"], site.getusersitepackages(), *site.getsitepackages()]
     if torch := sys.modules.get("torch"):
         folders.extend(torch.__path__)
-    return (_OWN_FOLDER, "<frozen", "<eval_with_key", *(folder + os.sep for folder in folders))
+    return (_OWN_FOLDER, GENERATED_FILE, "<frozen", "<eval_with_key", *(folder + os.sep for folder in folders))
 
 
 def is_own_file(path: str) -> bool:
-    return path.startswith(_OWN_FOLDER)
+    return path.startswith((_OWN_FOLDER, GENERATED_FILE))
 
 
 def is_user_file(path: str) -> bool:

@@ -161,3 +161,20 @@ def test_twins_are_freed_with_the_users_graph():
         del x
         gc.collect()
         assert alive() is None
+
+
+def test_a_compiled_call_made_by_a_backward_pass():
+    x = torch.randn(3, requires_grad=True)
+    hook = torch.compile(lambda gradient: gradient * 2, backend=first_output(lambda value: value + 1))
+    x.register_hook(lambda gradient: hook(gradient))
+    assert watched(lambda: x.sum().backward()).verdict == "bug"
+
+
+@pytest.mark.parametrize(("backend", "verdict"), [("aot_eager", "identical"), (wrong_gradient, "inconclusive")])
+def test_weights_clipped_through_data_before_the_backward_pass(backend, verdict):
+    model, x = nn.Linear(3, 2), torch.randn(2, 3, requires_grad=True)
+    with torchverdict.watch() as session:
+        loss = torch.compile(model, backend=backend)(x).sum()
+        model.weight.data.clamp_(-0.1, 0.1)
+        loss.backward()
+    assert session.verdict == verdict

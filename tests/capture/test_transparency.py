@@ -100,3 +100,20 @@ def test_check_leaves_the_model_the_arguments_and_the_random_state_alone():
     assert torchverdict.check(model, x, backend="aot_eager").regions[0].gradients_checked == 1
     assert all(map(torch.equal, before, (x, torch.get_rng_state(), *model.buffers())))
     assert [parameter.grad for parameter in model.parameters()] == [None, None]
+
+
+def test_a_progress_bar_advances_once():
+    from tqdm import tqdm
+
+    bar = tqdm(total=9, file=io.StringIO())
+    with torchverdict.watch() as session:
+        torch.compile(lambda x: (bar.update(), x + 1)[1], backend="eager")(torch.ones(2))
+    assert (bar.n, session.verdict) == (1, "identical")
+
+
+def test_an_array_that_shares_memory_with_a_tensor_accuses_nobody():
+    array = np.zeros(3, dtype="float32")
+    tensor = torch.from_numpy(array)
+    with torchverdict.watch() as session:
+        torch.compile(lambda: (tensor.add_(1), array.sum())[1], backend="eager")()
+    assert (session.verdict, array.tolist()) == ("inconclusive", [1, 1, 1])

@@ -4,6 +4,8 @@ import json
 import os
 import resource
 import signal
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -111,3 +113,12 @@ def test_help_and_report_do_not_import_torch(tmp_path):
         imports = python("-X", "importtime", "-m", "torchverdict", *words, cwd=tmp_path).stderr
         assert "torchverdict.cli" in imports
         assert " torch\n" not in imports
+
+
+def test_a_reader_that_goes_away(tmp_path):
+    RunDirectory(tmp_path).write_report(Report())
+    reading, writing = os.pipe()
+    os.close(reading)
+    words = [sys.executable, "-m", "torchverdict", "report", tmp_path]
+    assert subprocess.run(words, stdout=writing, stderr=subprocess.PIPE).stderr == b""
+    os.close(writing)

@@ -103,3 +103,7 @@ def test_reruns_leave_the_users_graph_caches_alone(args):
     watched(lambda: torch.compile(noisy_layer)(args[0], args[1].detach()))
     assert counters["stats"]["unique_graphs"] == 1
     assert counters["inductor"]["fxgraph_cache_miss"] + counters["inductor"]["fxgraph_cache_hit"] == 1
+
+
+def test_a_shape_that_depends_on_random_numbers():
+    assert check(lambda x: x[torch.rand(len(x)) < 0.5] * 2, torch.randn(400, 2)).verdict == "unspecified"

@@ -119,3 +119,8 @@ def test_a_relu_on_the_other_side_of_zero_changes_a_gradient_harmlessly():
     eager = gradient(terms)
     assert rule(gradient, terms, compiled=changed(eager, 0, 1 - eager[0])).verdict == "rounding"
     assert rule(gradient, terms, compiled=changed(eager, 1, 0)).verdict == "bug"
+
+
+def test_greater_for_greater_or_equal_is_not_taken_for_a_close_call():
+    x = torch.arange(9.0)
+    assert not rule(lambda x: x >= x.mean(), x, compiled=x > x.mean()).verdict.harmless

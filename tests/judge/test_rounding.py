@@ -217,3 +217,11 @@ def test_foreach_operators():
     x = torch.randn(50)
     assert rule(program, x, compiled=in_float64(program, x)).verdict == "rounding"
     assert rule(program, x, compiled=program(x) * 1.0001).verdict == "bug"
+
+
+def test_a_mask_at_the_edge_of_float16():
+    def program(x):
+        return (x * 3 + torch.tensor([0, 0, -65504]).to(x)).softmax(-1)
+
+    x = torch.randn(20, 3).half()
+    assert rule(program, x, compiled=in_float64(program, x)).verdict == "rounding"

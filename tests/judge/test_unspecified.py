@@ -94,3 +94,12 @@ def test_a_basis_vector_may_point_either_way(vectors):
     flipped = vectors(matrix) * torch.tensor([1, -1, 1, -1])
     assert rule(vectors, matrix, compiled=flipped).verdict == "unspecified"
     assert not rule(vectors, matrix, compiled=changed(flipped, (0, 0), 0.9)).verdict.harmless
+
+
+@pytest.mark.parametrize("fault", [torch.abs, lambda vectors: vectors * torch.tensor([[1], [-1], [1], [1]])])
+def test_a_basis_vector_flips_whole_or_not_at_all(fault):
+    def vectors(matrix):
+        return torch.linalg.eigh(matrix + matrix.T)[1]
+
+    matrix = torch.randn(4, 4)
+    assert not rule(vectors, matrix, compiled=fault(vectors(matrix))).verdict.harmless

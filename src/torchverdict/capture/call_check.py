@@ -51,6 +51,7 @@ class CallCheck:
         self._ran_inductor = self._own_random = False
         # Why a wrong-looking result would prove nothing about the compiler.
         self._doubt: str | None = None
+        self._rewritten: dict[int, str] = {}
         self._saved: list[torch.Tensor] = []
 
     def run_compiled(self) -> None:
@@ -78,6 +79,8 @@ class CallCheck:
     def _notice_unrepeatable(self) -> None:
         if not _same_state(self.snapshot.numpy_random, self.snapshot, self._eager):
             self._doubt = "it draws from numpy.random, which compiled code may replace with another stream"
+        if self.snapshot.arrays_alias_tensors():
+            self._doubt = "it uses a NumPy array and a tensor that share memory, which the eager twin keeps apart"
         for key, leaf in self._eager.world.leaves.items():
             if not self.snapshot.tensors[key].is_leaf and leaf.grad is not None:
                 self._doubt = "its own backward pass runs on into code outside it, where the eager twin cannot follow"
@@ -98,8 +101,8 @@ class CallCheck:
     ) -> Outcome:
         """What randomness does not reach is judged as it is. The rest is judged on a rerun with eager's draws."""
         tape = self._recorded.tape
-        python_saw_draws = len(random) == len(tape.storages)
-        fixed, drawn = random_streams.split(direct, random, python_saw_draws)
+        steered = streams.draws_steer(tape, random)
+        fixed, drawn = random_streams.split(direct, random, steered)
         outcome, changed = self._rule(fixed, self._tapped_forward), drawn.first_change()
         if aligned.error is not None:
             self._doubt = f"it could not be rerun with eager mode's random numbers ({describe_error(aligned.error)})"
@@ -108,10 +111,8 @@ class CallCheck:
         self._aligned = aligned
         if not lined_up:
             self._doubt = "it could not be made to draw eager mode's random numbers"
-        rerun = self._rule(
-            random_streams.split(self._compare(aligned), random, python_saw_draws)[1], self._tapped_forward
-        )
-        if rerun.verdict.harmless and check_distribution and not python_saw_draws:
+        rerun = self._rule(random_streams.split(self._compare(aligned), random, steered)[1], self._tapped_forward)
+        if rerun.verdict.harmless and check_distribution and not steered:
             with self._recorded.isolated():
                 rerun.differences += streams.implausible(tape, drawn.pairs)
         return random_streams.combine(outcome, rerun, changed)
@@ -193,6 +194,7 @@ class CallCheck:
         """Raises CannotRepeat if the pass cannot be replayed on the twins."""
         if heard.problem:
             raise CannotRepeat(heard.problem)
+        self._follow_later_writes()
         try:
             expected = self._eager.gradients(heard)
         except Exception as eager_error:
@@ -202,6 +204,16 @@ class CallCheck:
         if error is not None:
             return self._doubting(failures.judge_errors("the backward pass", None, error))
         return self._rule(self._compare_gradients(expected, heard), lambda: self._tapped_backward(heard))
+
+    def _follow_later_writes(self) -> None:
+        """A write through `.data` since the call reaches what eager mode saved for backward, unseen by autograd."""
+        for reached in self.snapshot.tensors.values():
+            if reached.name not in self._eager.tensors and reached.was_written():
+                self._rewritten[self._recorded.recorder.ref(self._recorded.stand_in(reached.live)).storage] = (
+                    reached.name
+                )
+                for twin in filter(None, (self._eager, self._recorded, self._aligned)):
+                    twin.overwrite(reached.live)
 
     def _compare_gradients(self, expected: dict[int, torch.Tensor], heard: Heard) -> Comparison:
         sides = (
@@ -224,8 +236,11 @@ class CallCheck:
             recorded = self._recorded.gradients(heard)
         except Exception as error:
             tape.gap = tape.gap or f"recording its backward pass failed ({describe_error(error)})"
-        if any(step.random_state is not None for step in tape.steps[forward_steps:]):
-            self._doubt = "its backward pass draws random numbers"
+        for step in tape.steps[forward_steps:]:
+            if step.random_state is not None:
+                self._doubt = "its backward pass draws random numbers"
+            for name in filter(None, (self._rewritten.get(ref.storage) for ref in step.inputs)):
+                self._doubt = f"`{name}` was modified between the call and its backward pass"
         return recorded
 
     def _tapped_backward(self, heard: Heard) -> tuple[Named, list[torch.Tensor]] | None:

@@ -9,19 +9,20 @@ from torchverdict.results import Difference, Verdict
 ADVICE = "To get eager mode's random numbers, set torch._inductor.config.fallback_random = True."
 
 
-def split(comparison: Comparison, random: set[int], python_saw_draws: bool) -> tuple[Comparison, Comparison]:
+def split(comparison: Comparison, random: set[int], draws_steer: bool) -> tuple[Comparison, Comparison]:
     """The part of a comparison that randomness cannot reach, and the part that it can."""
     fixed, drawn = Comparison(mismatches=comparison.mismatches), Comparison()
     for pair in comparison.pairs:
         (drawn if pair.ref and pair.ref.storage in random else fixed).pairs.append(pair)
-    (drawn if python_saw_draws else fixed).divergences = comparison.divergences
+    (drawn if draws_steer else fixed).divergences = comparison.divergences
     return fixed, drawn
 
 
 def combine(fixed: Outcome, rerun: Outcome, changed: str | None) -> Outcome:
     """`rerun` judged the random part on eager's draws. `changed` names something that the real draws changed."""
     for ruling in rerun.rulings:
-        ruling.reason += ", when both sides are given the same random numbers"
+        if ruling.verdict is not Verdict.INCONCLUSIVE:
+            ruling.reason += ", when both sides are given the same random numbers"
     outcome = Outcome(
         fixed.rulings + rerun.rulings, fixed.differences + rerun.differences, fixed.advice or rerun.advice
     )

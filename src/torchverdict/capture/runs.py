@@ -102,6 +102,12 @@ class Twin(Run):
                 self.error = error
         self.contents = self.world.contents
 
+    def overwrite(self, live: torch.Tensor) -> None:
+        """Gives the stand-in of `live` its present values, without autograd noticing."""
+        values = live.detach().clone()
+        with self._observed():
+            self.stand_in(live).data.copy_(values)
+
     def gradients(self, heard: Heard) -> dict[int, torch.Tensor]:
         """Repeats the user's backward pass. The keys are the ids of the real inputs."""
         names = [name for name in heard.cotangents if name in self.tensors and self.tensors[name].requires_grad]

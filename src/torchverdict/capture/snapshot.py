@@ -63,6 +63,12 @@ class Reached:
     grad: torch.Tensor | None
     attributes: dict[str, Any]
 
+    def was_written(self) -> bool:
+        """Has other values now, in the same shape."""
+        if self.copy is None or self.live.shape != self.before.shape or 0 in self.before.stride():
+            return False
+        return not tensors.still_equals(self.live, self.copy.data)
+
 
 class Snapshot:
     def __init__(self, subject: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -72,7 +78,7 @@ class Snapshot:
         self.plain_arguments = {name: repr(value)[:200] for name, value in arguments if holders.is_atom(value)}
         self.contents: dict[Holder, Entries] = {}
         self.tensors: dict[int, Reached] = {}
-        self.arrays: list[tuple[str, np.ndarray[Any, Any]]] = []
+        self._arrays: list[np.ndarray[Any, Any]] = []
         # Every object that was there before the call, by id. Holding it keeps the id its own.
         self.objects: dict[int, tuple[str, Any]] = {}
         self.uses_numpy = False
@@ -85,6 +91,10 @@ class Snapshot:
         self._hold_random_state()
         while self._queue:
             self._visit(*self._queue.popleft())
+
+    def arrays_alias_tensors(self) -> bool:
+        on_cpu = [each.live for each in self.tensors.values() if each.copy and each.live.device.type == "cpu"]
+        return any(tensors.holds_address(tensor, array.ctypes.data) for array in self._arrays for tensor in on_cpu)
 
     def _visit(self, value: Any, name: str) -> None:
         if holders.is_atom(value) or id(value) in self.objects:
@@ -104,7 +114,7 @@ class Snapshot:
         elif hidden := _hidden_state(value, name):
             self.contents[hidden] = hidden.read()
             if isinstance(value, np.ndarray):
-                self.arrays.append((name, value))
+                self._arrays.append(value)
                 self.uses_numpy = True
         elif not _is_plumbing(kind):
             self._visit_object(value, name)

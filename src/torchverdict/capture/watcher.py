@@ -70,11 +70,16 @@ class Watcher:
         now = role.get()
         if now is Role.RECORDED_TWIN or (now is Role.EAGER_TWIN and not compiled.is_operator):
             return compiled.eager(*args, **kwargs)
-        # A call during a backward pass is checkpointing's rerun of one that was checked already.
-        if now is not Role.PROGRAM or compiled.is_operator or autograd.in_backward() or os.getpid() != self._process:
+        if now is not Role.PROGRAM or compiled.is_operator or autograd.is_recomputing() or os.getpid() != self._process:
             return real(*args, **kwargs)
-        with self._lock, self._reporting_tool_errors():
-            return self._watch_call(compiled, real, args, kwargs)
+        # On a GPU, a twin's backward pass runs on a thread of the engine's, while the lock's owner waits for it.
+        if not self._lock.acquire(blocking=not autograd.in_backward()):
+            return real(*args, **kwargs)
+        try:
+            with self._reporting_tool_errors():
+                return self._watch_call(compiled, real, args, kwargs)
+        finally:
+            self._lock.release()
 
     def _watch_call(self, compiled: dynamo.Compiled, real: Call, args: Args, kwargs: Kwargs) -> Any:
         site = CallSite(naming.region_of(compiled), calling_line(), settings.non_default_settings())

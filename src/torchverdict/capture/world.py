@@ -105,6 +105,10 @@ class World:
             if value.closed or not value.writable():
                 return value if value.closed else _Tripwire(f"it reads from the open file `{name}`")
             return _Sink(value)
+        if any(base.__module__ == "tqdm.std" and base.__name__ == "tqdm" for base in kind.__mro__):
+            silent = object.__new__(kind)
+            vars(silent).update(vars(value), disable=True, iterable=_Tripwire(f"it iterates over `{name}`"))
+            return silent
         if kind is type(iter(range(1))):
             return copy.copy(value)
         if kind in SEQUENCE_ITERATORS:

@@ -25,6 +25,11 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def is_recomputing() -> bool:
+    """Activation checkpointing is repeating a forward pass, which it may cut short with an exception."""
+    return in_backward() and _saved_tensor_hooks_active()
+
+
 def next_node_number() -> int:
     return int(torch._C._autograd._get_sequence_nr())
 

@@ -16,6 +16,8 @@ from typing import Any
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch._dynamo.eval_frame import skip_code
 
+from torchverdict.user_code import GENERATED_FILE
+
 Call = Callable[..., Any]
 # Receives the original function and the arguments. Dynamo never traces a handler.
 Handler = Callable[[Call, tuple[Any, ...], dict[str, Any]], Any]
@@ -78,7 +80,7 @@ def _trampoline(free_variables: int) -> types.CodeType:
         f"    return redirected\n"
     )
     namespace: dict[str, Any] = {}
-    exec(compile(source, __file__, "exec"), namespace)
+    exec(compile(source, GENERATED_FILE, "exec"), namespace)
     code: types.CodeType = namespace["enclose"](*[None] * free_variables).__code__
     skip_code(code)
     return code

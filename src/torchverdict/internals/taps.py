@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -16,21 +15,22 @@ from torchverdict.internals.redirect import Call, Redirects
 SETTINGS = {"inplace_buffers": False, "allow_buffer_reuse": False, "triton.cudagraphs": False}
 
 _TAP = f"__import__('sys').modules[{__name__!r}].tap"
-_buffers: ContextVar[list[torch.Tensor] | None] = ContextVar("buffers", default=None)
+# Not per thread: on a GPU, backward graphs run on a thread of the autograd engine's.
+_collectors: list[list[torch.Tensor]] = []
 
 
 def tap(*values: Any) -> None:
-    if (buffers := _buffers.get()) is not None:
-        buffers.extend(value.detach() for value in values if isinstance(value, torch.Tensor))
+    if _collectors:
+        _collectors[-1].extend(value.detach() for value in values if isinstance(value, torch.Tensor))
 
 
 @contextlib.contextmanager
 def collecting(buffers: list[torch.Tensor]) -> Iterator[None]:
-    token = _buffers.set(buffers)
+    _collectors.append(buffers)
     try:
         yield
     finally:
-        _buffers.reset(token)
+        _collectors.pop()
 
 
 def with_taps(compile_graph: Call) -> Call:

@@ -53,6 +53,11 @@ def still_equals(tensor: torch.Tensor, data: torch.Tensor) -> bool:
     return torch._C._data_address(now) == torch._C._data_address(data) or same_bytes(now, data)  # type: ignore[attr-defined]
 
 
+def holds_address(tensor: torch.Tensor, address: int) -> bool:
+    storage = tensor.untyped_storage()
+    return 0 <= address - storage.data_ptr() < storage.nbytes()
+
+
 def on_storage(data: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     """A plain tensor laid out on `data` as `like` is on its own storage, sharing no autograd state."""
     tensor = torch.empty(0, dtype=like.dtype, device=like.device)

@@ -23,7 +23,7 @@ class Branches:
 
 def close_calls(tape: Tape) -> Branches:
     replay = Replay(tape)
-    shaped = [step.outputs[0] for step in tape.steps if step.op and step.eager_results and step.random_state is None]
+    shaped = [step.outputs[0] for step in tape.steps if step.op and step.steers]
     reads = {step: n for n, step in enumerate(step for step in tape.steps if step.op is None)}
     if not reads and not shaped:
         return Branches(False, [])

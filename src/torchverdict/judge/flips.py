@@ -17,6 +17,7 @@ from torchverdict.tape.model import Ref, Step, Storage
 
 # Decisions see this multiple of a sample's error, so that a flip that is possible at all happens often.
 _BOOST = 3.0
+_COMPARISONS = ("eq", "ne", "ge", "gt", "le", "lt")
 
 
 class Flips:
@@ -76,6 +77,9 @@ class _Decided(Variation):
         if step not in self._operands:
             return evaluate(step, arguments)
         decided = evaluate(step, arguments | self._operands[step])
+        if step.name in _COMPARISONS:
+            # Flipping an exact tie is also just what mixing up > and >= would do, so that is not taken on trust.
+            return [torch.where(arguments["self"] == arguments["other"], evaluate(step, arguments)[0], decided[0])]
         if step.name in KINKS:
             exact = evaluate(step, arguments)[0]
             same_side = (decided[0] == self._operands[step]["self"]) == (exact == arguments["self"])

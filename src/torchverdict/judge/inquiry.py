@@ -12,6 +12,8 @@ from torchverdict.judge.pieces import PIECE, pieces
 from torchverdict.judge.precision import Precision, real_dtype, underflow_floor, unit
 from torchverdict.judge.spread import MOST_SAMPLES, Spread, distance, from_row_and_column, gap_norm, threshold
 
+# The rounding model is an estimate. Between one allowance and this many, the verdict is inconclusive.
+CLEAR_EXCESS = 2.0
 # When the error as a whole is too long, this many spreads mark the elements that make it so.
 _STRICT_THRESHOLD = 1.5
 # An allowance this many times the ordinary error vouches for nothing, and what passes unexamined shrinks as much.
@@ -86,7 +88,7 @@ class Inquiry:
         self._size = torch.full_like(own, self._typical_size)
         if len(self.open):
             self._enlarge_sizes(terms_of_elements())
-        self.widen(0.0)
+        self._widen(0.0)
         self.keep(~self._overflows_like_eager())
 
     def _enlarge_sizes(self, terms: torch.Tensor | None) -> None:
@@ -113,7 +115,14 @@ class Inquiry:
             found.append(passes.logical_not_().nonzero().flatten() + n * PIECE)
         return torch.cat(found)
 
-    def widen(self, extra: torch.Tensor | float) -> None:
+    def close_or_doubt(self, explained: torch.Tensor, extra: torch.Tensor, doubt: str) -> None:
+        """The others get `extra` allowance, because what explained those may also have moved them."""
+        self.keep(~explained)
+        if extra[~explained].any():
+            self.doubt = self.doubt or doubt
+            self._widen(extra[~explained])
+
+    def _widen(self, extra: torch.Tensor | float) -> None:
         """An element is closed if it is within its allowance, and is also near eager's or the exact value."""
         self.allowance = self.allowance + extra
         self.excess = self.excess_over(self.centre, self.allowance)

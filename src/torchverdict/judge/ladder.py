@@ -9,10 +9,10 @@ from collections.abc import Iterator
 import torch
 
 from torchverdict.judge import lineage
-from torchverdict.judge.choices import Choice, Garbage, freedom_of, ranks_distinct_positions
+from torchverdict.judge.choice_search import try_choices
+from torchverdict.judge.choices import Garbage
 from torchverdict.judge.flips import Flips
-from torchverdict.judge.inquiry import Inquiry
-from torchverdict.judge.op_kinds import Kind, kind_of
+from torchverdict.judge.inquiry import CLEAR_EXCESS, Inquiry
 from torchverdict.judge.pairs import Pair, Ruling, same_bits
 from torchverdict.judge.precision import precision_of
 from torchverdict.judge.replay import NoReference, Replay, Variation
@@ -20,9 +20,6 @@ from torchverdict.judge.rounding import RoundingModel
 from torchverdict.judge.spread import MOST_SAMPLES, Spread, distance, gap_norm, threshold
 from torchverdict.results import Verdict
 from torchverdict.tape.model import Ref, Step, Tape
-
-# The rounding model is an estimate. Between one allowance and this many, the verdict is inconclusive.
-CLEAR_EXCESS = 2.0
 
 _UNINITIALISED = "it holds memory that was allocated and never written"
 _CLOSE_CALL = "a comparison, rounding or ranking was too close to call"
@@ -63,7 +60,7 @@ class _Ladder:
         ]
         self._set_aside_uninitialised(inquiries)
         self._sample_rounding(inquiries)
-        for rung in (self._try_choices, self._try_flips, self._try_strict_arithmetic):
+        for rung in (functools.partial(try_choices, self.replay), self._try_flips, self._try_strict_arithmetic):
             if still_open := [inquiry for inquiry in inquiries if len(inquiry.open)]:
                 rung(still_open)
         return {inquiry.pair: self._ruling(inquiry) for inquiry in inquiries}
@@ -98,41 +95,6 @@ class _Ladder:
             if not inquiries:
                 return
 
-    def _try_choices(self, inquiries: list[Inquiry]) -> None:
-        """An element is excused by being what one of the legal choices gives, not by lying somewhere among them."""
-        if not any(map(freedom_of, self.tape.steps_behind(_refs(inquiries)))):
-            return
-        matched = {each: torch.zeros_like(each.open, dtype=torch.bool) for each in inquiries}
-        reach = {each: torch.zeros_like(each.excess) for each in inquiries}
-        options: dict[Step, int] = {}
-        most, patience = (16, 2) if self.large else (256, 16)
-        for turn in range(most):
-            choice = Choice(turn)
-            for inquiry, flat in self._each(choice, inquiries):
-                values = flat[inquiry.open]
-                moved = distance(values, inquiry.centre)
-                slack = inquiry.allowance.clamp(min=inquiry.allowance.median()) + 2 * inquiry.last_bits(values)
-                near = distance(inquiry.compiled, values) <= slack.minimum(inquiry.ordinary_gap(values))
-                matched[inquiry] |= near & (moved > 0)
-                reach[inquiry] = torch.maximum(reach[inquiry], moved)
-            options |= choice.options
-            nothing_moves = turn >= patience and not any(map(torch.any, reach.values()))
-            if nothing_moves or turn + 1 >= max(options.values(), default=1) or all(map(torch.all, matched.values())):
-                break
-        for inquiry in inquiries:
-            steps = self.tape.steps_behind([inquiry.ref])
-            free = [step for step in steps if step in options]
-            if not free or _repeats_a_position(inquiry, free):
-                continue
-            freedoms = sorted({str(freedom_of(step)) for step in free})
-            inquiry.unspecified += freedoms if matched[inquiry].any() else []
-            later = [step for step in steps[steps.index(free[0]) :] if step.op]
-            only_moved = all(kind_of(step) in (Kind.EXACT, Kind.CAST) for step in later)
-            every_option_tried = len(free) == 1 and only_moved and options[free[0]] <= most
-            # Choices combine, so a value that no tried one gives may still be legal.
-            extra = reach[inquiry] * (0 if every_option_tried else 2 * CLEAR_EXCESS)
-            _close_or_doubt(inquiry, matched[inquiry], extra.nan_to_num(0.0, math.inf), freedoms[0])
-
     def _try_flips(self, inquiries: list[Inquiry]) -> None:
         flips = Flips(self.replay, self.model, _refs(inquiries))
         if not flips.steps:
@@ -157,7 +119,7 @@ class _Ladder:
             own = own.clamp(min=pooled[inquiry]) if inquiry.ref.storage in mixed else own
             if count := int(matched[inquiry].sum()):
                 inquiry.explanations.append(f"{count} of its elements jumped because {_CLOSE_CALL}")
-            _close_or_doubt(inquiry, matched[inquiry], threshold(MOST_SAMPLES, self.elements) * own, _CLOSE_CALL)
+            inquiry.close_or_doubt(matched[inquiry], threshold(MOST_SAMPLES, self.elements) * own, _CLOSE_CALL)
 
     def _try_strict_arithmetic(self, inquiries: list[Inquiry]) -> None:
         """A wide allowance is no excuse where it comes from steps that both sides must round alike."""
@@ -220,22 +182,6 @@ def _acquit(inquiry: Inquiry) -> tuple[Verdict, str]:
 
 def _refs(inquiries: list[Inquiry]) -> list[Ref]:
     return [inquiry.ref for inquiry in inquiries]
-
-
-def _close_or_doubt(inquiry: Inquiry, matched: torch.Tensor, extra: torch.Tensor, doubt: str) -> None:
-    inquiry.keep(~matched)
-    if extra[~matched].any():
-        inquiry.doubt = inquiry.doubt or doubt
-        inquiry.widen(extra[~matched])
-
-
-def _repeats_a_position(inquiry: Inquiry, steps: list[Step]) -> bool:
-    """Each index of a ranking may be legal alone, while the ranking names one position twice."""
-    for step in filter(ranks_distinct_positions, steps):
-        if inquiry.ref == step.outputs[1]:
-            dim = step.arguments.get("dim", -1)
-            return bool((inquiry.pair.compiled.sort(dim).values.diff(dim=dim) == 0).any())
-    return False
 
 
 def _reproduces(inquiry: Inquiry, values: torch.Tensor) -> torch.Tensor:

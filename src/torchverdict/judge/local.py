@@ -51,29 +51,21 @@ def rule_locally(tape: Tape, pairs: list[Pair], intermediates: list[torch.Tensor
             dataclasses.replace(pair, eager=values.pop(n).to(pair.eager.dtype)): pair for n, pair in enumerate(pairs)
         }
         rulings = {ruling.pair: ruling for ruling in rule_end_to_end(cut_tape, [*places, *finals])}
-        illegal = {place for pair, place in places.items() if pair in rulings and not rulings[pair].verdict.harmless}
+        verdicts = {place: rulings[pair].verdict for pair, place in places.items() if pair in rulings}
+        illegal = {place for place, verdict in verdicts.items() if not verdict.harmless}
         if not illegal:
             break
         rejected |= illegal
-    unsupported = cut_tape.storages_after({splices[place] for place in illegal}.__contains__)
-    free = cut_tape.storages_after(
-        {
-            splices[place]
-            for pair, place in places.items()
-            if pair in rulings and rulings[pair].verdict is Verdict.UNSPECIFIED
-        }.__contains__
+    free = {place for place, verdict in verdicts.items() if verdict is Verdict.UNSPECIFIED}
+    after_illegal, after_free = (
+        cut_tape.storages_after({splices[place] for place in group}.__contains__) for group in (illegal, free)
     )
     settled = {}
     for local, pair in finals.items():
         assert pair.ref is not None
         ruling = rulings.get(local) or Ruling(pair, Verdict.ROUNDING, "")
-        if pair.ref.storage not in unsupported and ruling.verdict is not Verdict.INCONCLUSIVE:
-            settled[pair] = _restated(
-                pair,
-                ruling,
-                max(guide.precisions[pair.ref.storage], precision_of(pair.ref.dtype)),
-                pair.ref.storage in free,
-            )
+        if pair.ref.storage not in after_illegal and ruling.verdict is not Verdict.INCONCLUSIVE:
+            settled[pair] = _restated(pair, ruling, guide.precision_of(pair.ref), pair.ref.storage in after_free)
     return settled
 
 
@@ -100,19 +92,23 @@ class _Guide(Variation):
 
     def __init__(self, tape: Tape, witnesses: Witnesses, rejected: set[Place]) -> None:
         self._witnesses, self._rejected = witnesses, rejected
-        self.precisions = lineage.coarsest_precisions(tape)
+        self._coarsest = lineage.coarsest_precisions(tape)
         self.cuts: dict[Place, _Cut] = {}
+
+    def precision_of(self, ref: Ref) -> Precision:
+        return max(self._coarsest[ref.storage], precision_of(ref.dtype))
 
     def outputs(self, step: Step, arguments: Arguments) -> list[torch.Tensor]:
         values = evaluate_as_eager(step, arguments)
         if step.name in UNINITIALISED or (kind_of(step) is Kind.EXACT and not decides(step)):
             return values
         for n, (ref, value) in enumerate(zip(step.outputs, values, strict=True)):
-            precision = max(self.precisions[ref.storage], precision_of(ref.dtype))
             if (step, n) not in self._rejected:
-                found = self._witnesses.find(step, arguments, ref, value, precision)
+                found = self._witnesses.find(step, arguments, ref, value, self.precision_of(ref))
                 if found is not None:
-                    self.cuts[step, n] = _Cut(value.to(ref.dtype), found.to(ref.dtype).contiguous())
+                    self.cuts[step, n] = _Cut(
+                        value.to(ref.dtype), found.new_empty(ref.shape, dtype=ref.dtype).copy_(found)
+                    )
                     values[n] = found
         return values
 
@@ -131,7 +127,7 @@ def _cut(tape: Tape, cuts: dict[Place, _Cut]) -> tuple[Tape, dict[Pair, Place], 
         cut_tape.steps.append(step)
         for n, ref in enumerate(step.outputs):
             if cut := cuts.get((step, n)):
-                compiled = cut.compiled.clone(memory_format=torch.contiguous_format)
+                compiled = cut.compiled
                 aside, given = new_ref(compiled, None), new_ref(compiled, tensors.storage_bytes(compiled))
                 splices[step, n] = Step(torch.ops.aten.clone.default, {"self": given}, results=(ref,))
                 cut_tape.steps += [

@@ -87,13 +87,12 @@ class Noise:
         if dtype is torch.float64 or values.is_complex():
             return self.scale(values, units * unit(dtype) / 2)
         stretch = 0.5 + 0.5 * (self._random.random() if grid is None else grid)
-        # Overflow happens where it really would, whatever the stretch.
-        if values.numel() and not values.abs().max() <= torch.finfo(dtype).max:
-            plain = values.to(dtype).double()
-            finite = plain.isfinite()
-            return torch.where(finite, self.round_always(torch.where(finite, values, 0), dtype, units, grid), plain)
         rounded = (values * stretch).to(dtype).double().div_(stretch)
-        return rounded if units == 1 else torch.lerp(values, rounded, units)
+        rounded = rounded if units == 1 else torch.lerp(values, rounded, units)
+        if not values.numel() or values.abs().max() <= torch.finfo(dtype).max:
+            return rounded
+        # Overflow happens where it really would, whatever the stretch.
+        return torch.where(values.abs() <= torch.finfo(dtype).max, rounded, values.to(dtype).double())
 
 
 def chain_units(count: int) -> float:

@@ -26,6 +26,11 @@ def random_storages(tape: Tape) -> set[int]:
     return tape.storages_after(lambda step: step.random_state is not None)
 
 
+def draws_steer(tape: Tape, random: set[int]) -> bool:
+    """Whether random numbers reach Python, or the shape of a result."""
+    return any(step.steers and any(ref.storage in random for ref in step.inputs) for step in tape.steps)
+
+
 class _FreshDraws(Variation):
     def __init__(self, seed: int) -> None:
         self._seed = seed << 20

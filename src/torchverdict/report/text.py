@@ -168,6 +168,8 @@ def _advice(report: Report) -> list[str]:
         return ["Get the program to run to its end, or to its own comparison, and run it again."]
     if report.findings:
         return [] if report.findings[0].advice else ["Check smaller parts of the model with torchverdict.check."]
+    if report.regions and not any(region.calls_checked for region in report.regions):
+        return ["Dynamo left everything to eager mode. TORCH_LOGS=graph_breaks,recompiles shows why."]
     if not any(region.calls_checked for region in report.regions):
         return ["Make sure that the program calls what torch.compile returns, in its own process and not in a child."]
     return ["See whether the assertion compares runs from different inputs, weights or random states."]

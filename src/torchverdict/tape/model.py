@@ -69,6 +69,11 @@ class Step:
     def name(self) -> str:
         return dispatch.base_name(self.op) if self.op else "python_read"
 
+    @property
+    def steers(self) -> bool:
+        """Its inputs' values decide something other than values: a Python branch, or a shape."""
+        return self.op is None or (bool(self.eager_results) and torch.Tag.dynamic_output_shape in self.op.tags)
+
     @cached_property
     def inputs(self) -> list[Ref]:
         return list(refs_in(self.arguments.values()))
