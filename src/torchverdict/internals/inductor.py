@@ -125,7 +125,9 @@ def keep_graphs(redirects: Redirects) -> None:
         def run(*inputs: Any) -> Any:
             return graph.run(*inputs)
 
-        vars(run).update(getattr(graph.real, "__dict__", {}))
+        # Dynamo's own marks would tell it to look through this wrapper.
+        attributes = getattr(graph.real, "__dict__", {})
+        vars(run).update({name: value for name, value in attributes.items() if not name.startswith("_torchdynamo")})
         return run
 
     redirects.add(compile_fx.compile_fx, on_compile)
