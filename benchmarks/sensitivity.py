@@ -20,7 +20,6 @@ from torchverdict.judge import court
 from torchverdict.judge.pairs import Pair
 from torchverdict.tape.recorder import Recorder
 
-SIZES = [10 ** (-step / 4) for step in range(-8, 29)]
 # The default of `same`, and what PyTorch's accuracy minifier passes.
 TOLERANCES = (1e-4, 1e-3)
 
@@ -97,7 +96,7 @@ def judge(tape, pairs, intermediates):
     return {ruling.pair: ruling for ruling in rulings}
 
 
-def measure(name, dtype):
+def measure(name, dtype, faults, grid):
     """Yields each fault with our smallest size, then that of `same` at each tolerance."""
     model, inputs, main = models.load(name, dtype)
     torch._dynamo.reset()
@@ -111,8 +110,8 @@ def measure(name, dtype):
     for ruling in judge(recorder.tape, [Pair("output", eager, compiled, ref)], intermediates).values():
         assert ruling.verdict.harmless, ruling.reason
     # The judge's replays are shared by all the pairs that it is given at once.
-    for group in [[fault] for fault in FAULTS] if eager.numel() > 100_000 else [FAULTS]:
-        trials = {fault: [planted(compiled, fault, size) for size in SIZES] for fault in group}
+    for group in [[fault] for fault in faults] if eager.numel() > 100_000 else [faults]:
+        trials = {fault: [planted(compiled, fault, size) for size in grid] for fault in group}
         pairs = {fault: [Pair("output", eager, output, ref) for output, _ in trials[fault]] for fault in group}
         rulings = judge(recorder.tape, list(itertools.chain(*pairs.values())), intermediates)
         reference = next(iter(rulings.values())).reference
@@ -130,12 +129,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="*", default=models.NAMES, help=", ".join(models.NAMES))
     parser.add_argument("--dtypes", nargs="*", default=models.DTYPES)
+    parser.add_argument("--faults", nargs="*", default=[fault.__name__ for fault in FAULTS])
+    parser.add_argument("--steps", type=int, default=4, help="sizes tried in each factor of ten")
+    parser.add_argument("--range", type=int, nargs=2, default=(2, -7), help="the powers of ten to go from and to")
     options = parser.parse_args()
+    faults = [fault for fault in FAULTS if fault.__name__ in options.faults]
+    first, last = (power * options.steps for power in options.range)
+    grid = [10 ** (step / options.steps) for step in range(first, last - 1, -1)]
     logging.disable(logging.ERROR)
     print(f"{'':32}{'ours':>10}", *(f"{f'same {tol:g}':>12}" for tol in TOLERANCES))
     advantages = {}
     for dtype, name in itertools.product(options.dtypes, options.models):
-        for fault, ours, theirs in measure(name, dtype):
+        for fault, ours, theirs in measure(name, dtype, faults, grid):
             print(
                 f"{name:12}{dtype:10}{fault.__name__:10}{ours:10.1e}", *(f"{size:12.1e}" for size in theirs), flush=True
             )

@@ -108,3 +108,12 @@ def test_a_run_that_never_ended_is_not_harmless():
 def test_the_programs_text_cannot_act_on_the_terminal():
     text = render(Report(ending=Ending(Stop.EXCEPTION, "\x1b[2Jgone\r")))
     assert ("\x1b" in text, "\\x1b[2Jgone" in text) == (False, True)
+
+
+def test_calls_with_one_verdict_make_one_finding_that_suits_them_all():
+    compiled = torch.compile(lambda x, w: x @ w, backend=wide_matmul)
+    with torchverdict.watch() as session:
+        for scale in (1, 1000, 1):
+            compiled(torch.randn(10, 64) * scale, torch.randn(64, 5))
+    (finding,) = session.report.findings
+    assert (finding.calls, finding.call, finding.top1_rows, finding.tolerance.atol > 1e-4) == (3, 2, 30, True)

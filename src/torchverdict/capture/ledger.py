@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import platform
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from torchverdict.capture.outcome import Outcome, wider
 from torchverdict.capture.quiet import quiet
 from torchverdict.capture.snapshot import Snapshot
 from torchverdict.internals import settings
-from torchverdict.results import Finding, Region, Report, Source, Verdict
+from torchverdict.results import Finding, Region, Report, Source, Tolerance, Verdict
 from torchverdict.rundir.directory import RunDirectory
 from torchverdict.rundir.inputs import InputStore
 
@@ -77,34 +78,29 @@ class Ledger:
 
     def _group(self, site: CallSite, phase: str, outcome: Outcome, cotangents: dict[str, torch.Tensor]) -> None:
         key = _key(site.region), phase, outcome.verdict
-        earlier = self._groups.get(key)
-        tolerance = outcome.tolerance()
-        # A bug is shown by its first call, which has the least history behind it.
-        much_worse = (
-            earlier is not None
-            and earlier.tolerance is not None
-            and (tolerance is None or tolerance.atol > 4 * earlier.tolerance.atol)
-        )
-        finding = earlier
-        if finding is None or much_worse:
-            with quiet():
-                finding = self._groups[key] = self._placed(outcome.finding(site.region.name), site, phase)
-            finding.tolerance = tolerance
-            if earlier is not None:
-                self.report.findings.remove(earlier)
-                finding.order, finding.top1_rows, finding.top1_changed = (
-                    earlier.order,
-                    earlier.top1_rows,
-                    earlier.top1_changed,
-                )
-            self.report.add(finding)
+        finding, tolerance = self._groups.get(key), outcome.tolerance()
+        if finding is None or _needs_much_more(tolerance, finding.tolerance):
+            finding = self._groups[key] = self._show(site, phase, outcome, instead_of=finding)
+            # The verdict is on disk before the inputs are, which may be large.
             self.save()
             finding.inputs = self._save_inputs(site, cotangents)
-        if earlier is not None:
-            finding.calls, finding.tolerance = earlier.calls + 1, wider(earlier.tolerance, tolerance)
+        finding.tolerance = wider(finding.tolerance, tolerance) if finding.calls else tolerance
         rows, changed = outcome.top1_changes()
+        finding.calls += 1
         finding.top1_rows += rows
         finding.top1_changed += changed
+
+    def _show(self, site: CallSite, phase: str, outcome: Outcome, instead_of: Finding | None) -> Finding:
+        """Makes this call the one that stands for its group. It is not counted yet."""
+        with quiet():
+            finding = self._placed(outcome.finding(site.region.name), site, phase)
+        finding.calls = 0
+        if instead_of is not None:
+            self.report.findings.remove(instead_of)
+            totals = ("order", "calls", "tolerance", "top1_rows", "top1_changed")
+            finding = dataclasses.replace(finding, **{name: getattr(instead_of, name) for name in totals})
+        self.report.add(finding)
+        return finding
 
     def _placed(self, finding: Finding, site: CallSite, phase: str) -> Finding:
         finding.region, finding.source, finding.called_from = site.region.name, site.region.source, site.called_from
@@ -125,6 +121,11 @@ class Ledger:
     def save(self) -> None:
         if self._directory:
             self._directory.write_report(self.report)
+
+
+def _needs_much_more(tolerance: Tolerance | None, so_far: Tolerance | None) -> bool:
+    """Never for a bug, which is best shown by its first call: that has the least history behind it."""
+    return so_far is not None and (tolerance is None or tolerance.atol > 4 * so_far.atol)
 
 
 def _key(region: Region) -> str:

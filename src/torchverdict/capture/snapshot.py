@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-import enum
-import functools
-import io
-import queue
 import random
 import sys
 import types
 import weakref
 from collections import deque
-from collections.abc import Iterator
-from copy import copy as shallow_copy
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from torchverdict.capture import holders
+from torchverdict.capture import holders, reach
 from torchverdict.capture.holders import Entries, Holder
 from torchverdict.capture.modes import Modes
 from torchverdict.capture.naming import argument_names
@@ -27,15 +21,8 @@ from torchverdict.internals import autograd, tensors
 from torchverdict.tape.recorder import CannotRepeat
 from torchverdict.user_code import is_user_file
 
-# Objects of these packages are plumbing, and often shared with other threads.
-_NOT_ENTERED = (
-    "_pytest", "_thread", "asyncio", "concurrent", "IPython", "ipykernel", "logging", "multiprocessing", "pathlib",
-    "re", "sympy", "threading", "torch._", "torch.fx.graph", "torch.fx.node", "torch.utils.data.dataloader",
-    "torchverdict", "tqdm", "typing", "unittest.result", "unittest.runner", "weakref",
-)  # fmt: skip
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 _MOST_OBJECTS = 500_000
-SEQUENCE_ITERATORS = (type(iter([0])), type(iter((0,))), type(reversed([0])))
 
 
 class Copy:
@@ -111,12 +98,12 @@ class Snapshot:
             self._visit_module(value, name)
         elif issubclass(kind, type):
             self._visit_class(value)
-        elif hidden := _hidden_state(value, name):
+        elif hidden := reach.hidden_state(value, name):
             self.contents[hidden] = hidden.read()
             if isinstance(value, np.ndarray):
                 self._arrays.append(value)
                 self.uses_numpy = True
-        elif not _is_plumbing(kind):
+        elif not reach.is_plumbing(kind):
             self._visit_object(value, name)
 
     def _visit_object(self, value: Any, name: str) -> None:
@@ -129,7 +116,7 @@ class Snapshot:
             for part in filter(lambda part: isinstance(part, dict), map(vars(value).get, _MODULE_PARTS)):
                 self.objects[id(part)] = name, part
                 self._hold(holders.Attributes(part, name))
-        self._queue.extend((part, name) for part in _fixed_parts(value))
+        self._queue.extend((part, name) for part in reach.fixed_parts(value))
         self._queue.append((type(value), name))
         for holder in holders.containers_of(value, name):
             self._hold(holder)
@@ -154,12 +141,14 @@ class Snapshot:
         if is_user_file(code.co_filename):
             defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
             self._queue.extend((value, f"a default of {function.__name__}") for value in defaults)
-        if is_user_file(code.co_filename) or (function.__globals__ is self._entry_globals and not _is_torch(function)):
+        if is_user_file(code.co_filename) or (
+            function.__globals__ is self._entry_globals and not reach.is_torch(function)
+        ):
             holder = self._globals_holder(function.__globals__, "")
-            holder.names.update(dict.fromkeys(_names_in(code)))
+            holder.names.update(dict.fromkeys(reach.names_in(code)))
             self._hold(holder)
             # A function may import a module of the program's own, and change that.
-            self._queue.extend((sys.modules[name], name) for name in _names_in(code) if name in sys.modules)
+            self._queue.extend((sys.modules[name], name) for name in reach.names_in(code) if name in sys.modules)
 
     def _globals_holder(self, namespace: dict[str, Any], name: str) -> holders.Globals:
         return self._globals.setdefault(id(namespace), holders.Globals(namespace, name))
@@ -174,7 +163,7 @@ class Snapshot:
 
     def _visit_class(self, kind: type) -> None:
         self._queue.extend((base, base.__name__) for base in kind.__bases__)
-        if _is_user_class(kind):
+        if reach.is_user_class(kind):
             self._hold(holders.ClassAttributes(kind, kind.__name__))
             methods = (value for name, value in vars(kind).items() if name.startswith("__") and callable(value))
             self._queue.extend((method, kind.__name__) for method in methods)
@@ -207,92 +196,8 @@ class Snapshot:
         return self._copies[key]
 
     def _hold_random_state(self) -> None:
-        self.torch_random = holders.Hidden(torch, "torch", _torch_random_state, _set_torch_random_state)
+        self.torch_random = holders.Hidden(torch, "torch", reach.torch_random_state, reach.set_torch_random_state)
         self.numpy_random = holders.Hidden(np, "numpy", np.random.get_state, np.random.set_state)
         python_random = holders.Hidden(random, "random", random.getstate, random.setstate)
         for holder in (self.torch_random, self.numpy_random, python_random):
             self.contents[holder] = holder.read()
-
-
-def _torch_random_state() -> list[torch.Tensor]:
-    return [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [])]
-
-
-def _set_torch_random_state(states: list[torch.Tensor]) -> None:
-    torch.set_rng_state(states[0])
-    for device, state in enumerate(states[1:]):
-        torch.cuda.set_rng_state(state, device)
-
-
-def _hidden_state(value: Any, name: str) -> Holder | None:
-    kind = type(value)
-    if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
-        return holders.Hidden(value, name, value.getstate, value.setstate)
-    if issubclass(kind, torch.Generator | np.random.RandomState):
-        return holders.Hidden(value, name, value.get_state, value.set_state)
-    if issubclass(kind, np.random.Generator):
-        bits = value.bit_generator
-        return holders.Hidden(value, name, lambda: bits.state, functools.partial(setattr, bits, "state"))
-    if kind is np.ndarray and value.flags.writeable:
-        return holders.Hidden(value, name, value.copy, functools.partial(np.copyto, value))
-    if kind in (io.StringIO, io.BytesIO) and not value.closed:
-        return holders.memory_file(value, name)
-    return None
-
-
-def _fixed_parts(value: Any) -> list[Any]:
-    """What `value` refers to, where that cannot be rebound."""
-    if isinstance(value, types.MethodType):
-        return [value.__self__, value.__func__]
-    if isinstance(value, types.BuiltinMethodType):
-        return [value.__self__]
-    if isinstance(value, functools.partial):
-        return [value.func, value.args, value.keywords]
-    if isinstance(value, staticmethod | classmethod):
-        return [value.__func__]
-    if isinstance(value, property):
-        return [value.fget, value.fset]
-    if isinstance(value, types.MappingProxyType):
-        return list(value.values())
-    if type(value) in SEQUENCE_ITERATORS:
-        return list(shallow_copy(value))
-    if type(value) is weakref.ReferenceType:
-        return [value()]
-    return []
-
-
-def _is_plumbing(kind: type) -> bool:
-    if issubclass(kind, torch.nn.Module) or kind is weakref.ReferenceType:
-        return False
-    if issubclass(kind, io.IOBase | queue.Queue | enum.Enum | types.FrameType | types.TracebackType):
-        return True
-    module = getattr(kind, "__module__", None)
-    return isinstance(module, str) and any(
-        module == name or module.startswith(name if name.endswith("_") else name + ".") for name in _NOT_ENTERED
-    )
-
-
-def _is_torch(function: types.FunctionType) -> bool:
-    return (function.__module__ or "").partition(".")[0] == "torch"
-
-
-def _is_user_class(kind: type) -> bool:
-    if issubclass(kind, enum.Enum):
-        return False
-    functions = [
-        getattr(value, "__func__", value)
-        for value in vars(kind).values()
-        if isinstance(value, types.FunctionType | staticmethod | classmethod)
-    ]
-    files = [function.__code__.co_filename for function in functions if isinstance(function, types.FunctionType)]
-    module_file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    if kind.__module__ == "__main__" or (module_file and is_user_file(module_file)):
-        return True
-    return not module_file and any(map(is_user_file, files))
-
-
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)

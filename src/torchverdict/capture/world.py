@@ -22,7 +22,8 @@ from typing import Any, NoReturn
 import torch
 
 from torchverdict.capture.holders import Entries, Hidden, Holder, is_atom
-from torchverdict.capture.snapshot import SEQUENCE_ITERATORS, Reached, Snapshot
+from torchverdict.capture.reach import SEQUENCE_ITERATORS
+from torchverdict.capture.snapshot import Reached, Snapshot
 from torchverdict.internals import autograd, tensors
 from torchverdict.tape.recorder import CannotRepeat
 

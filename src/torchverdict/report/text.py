@@ -52,7 +52,7 @@ def render(report: Report, directory: str | None = None, *, colour: bool = False
         page.gap()
         page.row("More", f"{_count(more, 'finding')}, none worse than these. The JSON report has them all.")
     page.gap()
-    page.rows("Checked", [_coverage(page, region) for region in report.regions if region.calls_checked])
+    page.rows("Checked", [_coverage(region) for region in report.regions if region.calls_checked])
     page.rows("Not checked", _not_checked(page, report))
     page.rows("Try", _advice(report))
     if report.ending.exit_status is not None:
@@ -137,7 +137,7 @@ def _evidence(difference: Difference, in_full: bool) -> list[str]:
     ]
 
 
-def _coverage(page: _Page, region: Region) -> str:
+def _coverage(region: Region) -> str:
     gradients = f", and the gradients of {region.gradients_checked}" if region.gradients_checked else ""
     return f"{region.name}: {region.calls_checked} of {_count(region.calls, 'call')}{gradients}."
 
