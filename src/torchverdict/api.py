@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from torchverdict.analysis import command
 from torchverdict.internals import probes
 from torchverdict.results import Report
 from torchverdict.rundir.directory import RunDirectory
@@ -41,6 +42,15 @@ def check(
         # Eager mode raises too, so the mistake is in the call.
         raise trial.error
     return session.report
+
+
+def analyze(directory: str | os.PathLike[str], python: str | os.PathLike[str] | None = None) -> Report:
+    """Find the place, the cause and a workaround for the findings of a `torchverdict run`, and update its folder.
+
+    The program is run again, several times, in other processes. With `python`, another interpreter or virtual
+    environment, it is also run there, to see whether each finding is gone with that torch.
+    """
+    return command.analyze(RunDirectory(directory), None if python is None else os.fspath(python), None)
 
 
 def assert_compiles_correctly(

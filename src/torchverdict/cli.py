@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib.metadata
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+from torchverdict.analysis.command import analyze
 from torchverdict.errors import TorchVerdictError
 from torchverdict.report.text import print_report
 from torchverdict.results import Report, Stop, Verdict
 from torchverdict.rundir.directory import DEFAULT_PARENT, RunDirectory, report_json
+from torchverdict.runner.child import progress
 from torchverdict.runner.launch import launch
 
 USAGE_ERROR, INTERRUPTED = 2, 130
@@ -47,18 +50,30 @@ def _parser() -> argparse.ArgumentParser:
     run = commands.add_parser(
         "run",
         help="run a program and judge every compiled call",
-        usage="%(prog)s [--out DIR] (SCRIPT | -m MODULE) [ARGS...]",
+        usage="%(prog)s [--out DIR] [--analyze] (SCRIPT | -m MODULE) [ARGS...]",
         description="Runs a program as python would, and checks each compiled call against eager mode and float64.",
         allow_abbrev=False,
     )
     run.add_argument("--out", metavar="DIR", help=f"a new or empty folder (default: a new one in {DEFAULT_PARENT})")
+    run.add_argument("--analyze", action="store_true", help="then do what `analyze` does")
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
     run.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the script, then its own arguments")
     run.set_defaults(command=_run)
 
+    explain = commands.add_parser(
+        "analyze",
+        help="find the line, the cause and a tested workaround",
+        description="Runs the program again, several times, to find where and why its compiled calls differ.",
+    )
+    explain.add_argument("directory", metavar="DIR", help="a folder that `torchverdict run` wrote")
+    explain.add_argument("--python", metavar="OTHER", help="also see whether it is gone with this interpreter's torch")
+    explain.set_defaults(command=_analyze)
+
     report = commands.add_parser("report", help="show a finished run again; runs none of the program")
     report.add_argument("directory", metavar="DIR", help="a folder that `torchverdict run` wrote")
-    report.add_argument("--json", action="store_true", help="print the report as JSON")
+    form = report.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print the report as JSON")
+    form.add_argument("--details", action="store_true", help="add the generated code and every intermediate")
     report.set_defaults(command=_report)
     return parser
 
@@ -71,10 +86,38 @@ def _run(options: argparse.Namespace) -> int:
     directory, report = launch(command, options.out)
     if report.ending.kind is Stop.TOOL_ERROR:
         if report.findings:
-            print_report(report, directory.given)
+            print_report(report, directory)
         raise TorchVerdictError(report.ending.detail)
-    print_report(report, directory.given)
-    return INTERRUPTED if report.ending.kind is Stop.INTERRUPT else _exit_status(report)
+    if report.ending.kind is Stop.INTERRUPT:
+        print_report(report, directory)
+        return INTERRUPTED
+    with _printing_report(directory):
+        if options.analyze:
+            report = analyze(directory, None, progress)
+    return _exit_status(report)
+
+
+def _analyze(options: argparse.Namespace) -> int:
+    directory = RunDirectory(options.directory)
+    report = directory.read_report()
+    if not report.findings:
+        progress("nothing differed, so there is nothing to analyze")
+    try:
+        report = analyze(directory, options.python, progress)
+    except KeyboardInterrupt:
+        print_report(directory.read_report(), directory)
+        raise
+    print_report(report, directory)
+    return _exit_status(report)
+
+
+@contextlib.contextmanager
+def _printing_report(directory: RunDirectory) -> Iterator[None]:
+    """The verdict is shown even if what follows it fails or is interrupted."""
+    try:
+        yield
+    finally:
+        print_report(directory.read_report(), directory)
 
 
 def _report(options: argparse.Namespace) -> int:
@@ -83,7 +126,7 @@ def _report(options: argparse.Namespace) -> int:
     if options.json:
         sys.stdout.write(report_json(report))
     else:
-        print_report(report, directory.given)
+        print_report(report, directory, options.details)
     return _exit_status(report)
 
 

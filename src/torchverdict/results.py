@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any
 
 
 class Verdict(str, Enum):
@@ -82,17 +81,129 @@ class Difference:
 
 
 @dataclass
+class Intermediate:
+    """One buffer that a kernel wrote. Errors are root mean squares, or None where no node has the buffer's value."""
+
+    graph: str
+    buffer: str
+    kernel: str
+    ops: list[str]
+    source: Source | None
+    dtype: str
+    shape: list[int]
+    # Of the float64 value.
+    size: float | None = None
+    # Against float64, with everything that went before.
+    eager_error: float | None = None
+    compiled_error: float | None = None
+    # Between compiled and eager, likewise.
+    difference: float | None = None
+    # Against float64 on the kernel's own inputs, and the judge's ruling on that.
+    local_error: float | None = None
+    local_verdict: Verdict | None = None
+    local_excess: float = 0.0
+    # How many times larger the relative difference is than in any of its inputs.
+    growth: float = 0.0
+
+
+@dataclass
+class Trace:
+    """The intermediates of one call."""
+
+    intermediates: list[Intermediate] = field(default_factory=list)
+    # Whether the tapped run gave the very bits of the real one.
+    matches_real_run: bool = False
+    # For "compiled", "eager" and "float64": the first intermediate, by position, that changed in a second run.
+    first_unrepeatable: dict[str, int] = field(default_factory=dict)
+
+
+class Effect(str, Enum):
+    NONE = "none"
+    CURES = "cures"
+    EXACT = "exact"
+    CHANGES = "changes"
+    UNKNOWN = "unknown"
+
+
+@dataclass
+class Experiment:
+    change: str
+    effect: Effect
+    detail: str = ""
+    # For a harmless difference: how much of it is left, and the error against float64 in units of eager mode's.
+    remaining: float | None = None
+    error: float | None = None
+
+
+@dataclass
+class Culprit:
+    """One fault. A call can have several."""
+
+    stage: str | None
+    cause: str
+    ops: list[str] = field(default_factory=list)
+    source: Source | None = None
+    source_text: str = ""
+    generated_code: str = ""
+    experiments: list[Experiment] = field(default_factory=list)
+
+
+@dataclass
+class Analysis:
+    culprits: list[Culprit] = field(default_factory=list)
+    trace: Trace | None = None
+    # Of a harmless difference: positions in the trace, and Python lines after which both sides agree bit for bit.
+    began: int | None = None
+    amplified: int | None = None
+    exact_settings: list[str] | None = None
+    # Of the real call against float64, in units of eager mode's error.
+    error: float | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Timing:
+    """Seconds for one call, compile time aside."""
+
+    eager: float
+    compiled: float
+
+
+@dataclass
+class Workaround:
+    code: str
+    verified: bool
+    description: str = ""
+    # What the whole program gave with it.
+    result: str = ""
+    before: Timing | None = None
+    after: Timing | None = None
+
+
+@dataclass
+class OtherTorch:
+    """The same call under another Python's torch. `gone` is None if the call was not reached or judged there."""
+
+    python: str
+    torch: str
+    gone: bool | None
+    summary: str
+
+
+@dataclass
 class Finding:
     """The calls of one compiled region that got one verdict in one phase, shown by one of the worst."""
 
     verdict: Verdict
     summary: str
     region: str = ""
+    region_number: int = 0
     phase: str = "forward"
     call: int = 1
     calls: int = 1
     order: int = 0
     source: Source | None = None
+    compiled_at: Source | None = None
     called_from: Source | None = None
     differences: list[Difference] = field(default_factory=list)
     differences_omitted: int = 0
@@ -108,7 +219,9 @@ class Finding:
     stage: str | None = None
     ops: list[str] = field(default_factory=list)
     cause: str | None = None
-    workaround: dict[str, Any] | None = None
+    workaround: Workaround | None = None
+    analysis: Analysis | None = None
+    other_torches: list[OtherTorch] = field(default_factory=list)
 
 
 @dataclass
@@ -157,6 +270,8 @@ class Report:
     command: list[str] = field(default_factory=list)
     cwd: str = ""
     environment: dict[str, str] = field(default_factory=dict)
+    # Names of the environment variables that the program set before it first compiled.
+    variables_set: list[str] = field(default_factory=list)
     # What to report should the process die now: a crash leaves no chance to write anything.
     if_crashed: Finding | None = None
 

@@ -21,10 +21,14 @@ class Session:
     """What `watch()` returns. `report` is complete once the `with` block has ended."""
 
     def __init__(
-        self, report: Report, directory: RunDirectory | None = None, progress: Callable[[str], None] = lambda _: None
+        self,
+        report: Report,
+        directory: RunDirectory | None = None,
+        progress: Callable[[str], None] = lambda _: None,
+        make_ledger: Callable[..., Ledger] | None = None,
     ) -> None:
         self.report = report
-        self._directory, self._progress = directory, progress
+        self._directory, self._progress, self._make_ledger = directory, progress, make_ledger
         self._ledger: Ledger | None = None
 
     @property
@@ -40,7 +44,7 @@ class Session:
         from torchverdict.capture.watcher import watcher
 
         self.report.cwd = self.report.cwd or os.getcwd()
-        self._ledger = Ledger(self.report, self._directory, self._progress)
+        self._ledger = (self._make_ledger or Ledger)(self.report, self._directory, self._progress)
         self._ledger.save()
         watcher.open(self._ledger)
         return self

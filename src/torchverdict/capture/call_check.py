@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 import torch
+from torch.autograd.graph import Node
 
 from torchverdict.capture import failures, random_streams
 from torchverdict.capture.backward_tap import BackwardTap, Heard
@@ -16,13 +17,15 @@ from torchverdict.capture.compare import Comparison, compare
 from torchverdict.capture.holders import Holder
 from torchverdict.capture.observe import observe
 from torchverdict.capture.outcome import Outcome
-from torchverdict.capture.runs import CompiledTwin, RecordedTwin, Run, Twin
+from torchverdict.capture.runs import Buffers, CompiledTwin, RecordedTwin, Run, Twin
 from torchverdict.capture.snapshot import Snapshot
 from torchverdict.internals import autograd, inductor, tensors
+from torchverdict.internals.recipes import Recipe, Variant
 from torchverdict.internals.redirect import Call
 from torchverdict.judge import branches, court, streams
 from torchverdict.judge.pairs import Ruling, same_bits
 from torchverdict.results import Difference, Verdict
+from torchverdict.tape.model import Tape
 from torchverdict.tape.recorder import CannotRepeat
 from torchverdict.user_code import describe_error
 
@@ -36,7 +39,7 @@ class CallCheck:
     def __init__(self, snapshot: Snapshot, eager: Call, compiled: Call) -> None:
         """Runs the eager side. The recorded twin goes first: it can stop before doing what must not be done twice."""
         self.snapshot = snapshot
-        self._eager_function, self._compiled_function = eager, compiled
+        self.eager_function, self.compiled_function = eager, compiled
         self.real = Run(snapshot)
         self.not_compared: list[str] = []
         self.gradients_checked = False
@@ -53,11 +56,22 @@ class CallCheck:
         self._doubt: str | None = None
         self._rewritten: dict[int, str] = {}
         self._saved: list[torch.Tensor] = []
+        self._recipe: Recipe | None = None
+
+    @property
+    def tape(self) -> Tape:
+        return self._recorded.tape
+
+    @property
+    def needed_eager_random(self) -> bool:
+        """The real call drew other random numbers, so the verdict is about a rerun with eager mode's."""
+        return self._aligned is not None
 
     def run_compiled(self) -> None:
-        with inductor.graphs_run() as graphs:
-            self.real.call(self._compiled_function)
-        self._ran_inductor = bool(graphs)
+        graphs: list[inductor.Graph] = []
+        with inductor.listening(lambda graph, _: graphs.append(graph)):
+            self.real.call(self.compiled_function)
+        self._ran_inductor = any(graph.backend == "inductor" for graph in graphs)
         self._own_random = not all(graph.draws_like_eager for graph in graphs)
 
     def judge_forward(self, check_distribution: bool) -> Outcome:
@@ -68,7 +82,7 @@ class CallCheck:
         random = streams.random_storages(self._recorded.tape)
         drew_as_much = _same_state(self.snapshot.torch_random, self._eager, self.real)
         if random and not (drew_as_much and comparison.first_change() is None):
-            aligned = self._rerun(inductor.Variant(eager_random=True))
+            aligned = self._rerun(eager_random=True)
             lined_up = _same_state(self.snapshot.torch_random, self._eager, aligned)
             lined_up = lined_up and aligned.draws.matches(self._recorded.tape)
             if self._own_random or not (lined_up and drew_as_much):
@@ -91,9 +105,10 @@ class CallCheck:
         self.not_compared = comparison.not_compared
         return comparison
 
-    def _rerun(self, variant: inductor.Variant) -> CompiledTwin:
-        twin = CompiledTwin(self.snapshot, self._recorded.strangers, variant)
-        twin.call(self._compiled_function)
+    def _rerun(self, eager_random: bool, buffers: Buffers | None = None) -> CompiledTwin:
+        variant = Variant(eager_random, buffers is not None, self._recipe)
+        twin = CompiledTwin(self.snapshot, self._recorded.strangers, variant, buffers)
+        twin.call(self.compiled_function)
         return twin
 
     def _judge_across_streams(
@@ -125,7 +140,7 @@ class CallCheck:
         for alternative in alternatives[:_MOST_BRANCHES]:
             self._eager, self._recorded = (RecordedTwin(self.snapshot, alternative) for _ in range(2))
             for twin in (self._eager, self._recorded):
-                twin.call(self._eager_function)
+                twin.call(self.eager_function)
             if self._eager.error is None and self._rule(self._compare(self.real), lambda: None).verdict.harmless:
                 reason = "took another Python branch on a value that was too close to call, and is right for that one"
                 return Outcome.plain("the call", Verdict.ROUNDING, reason)
@@ -157,18 +172,18 @@ class CallCheck:
             )
         return outcome
 
-    def _tapped_twin(self) -> CompiledTwin | None:
+    def _tapped_twin(self, buffers: Buffers) -> CompiledTwin | None:
         if not self._ran_inductor:
             return None
-        twin = self._rerun(inductor.Variant(eager_random=self._aligned is not None, tapped=True))
+        twin = self._rerun(self._aligned is not None or not self._own_random, buffers)
         if twin.error is not None:
             return None
         observe([self._eager, twin])
         return twin
 
     def _tapped_forward(self) -> tuple[Named, list[torch.Tensor]] | None:
-        twin = self._tapped_twin()
-        return (twin.tensors, twin.intermediates) if twin else None
+        twin = self._tapped_twin(buffers := Buffers())
+        return (twin.tensors, buffers.values) if twin else None
 
     def _doubting(self, outcome: Outcome) -> Outcome:
         if self._doubt:
@@ -183,12 +198,14 @@ class CallCheck:
         if len({id(each.copy) for each in inputs}) < len(inputs):
             tap.problem = "it modifies inputs that share memory and need gradients"
         nodes = tap.attach(results)
-        judged = autograd.nodes_behind(self._aligned.tensors.values()) if self._aligned else nodes
+        self._keep_saved(autograd.nodes_behind(self._aligned.tensors.values()) if self._aligned else nodes)
+        return bool(nodes)
+
+    def _keep_saved(self, nodes: list[Node]) -> None:
         known = {tensors.storage_key(each.live) for each in self.snapshot.tensors.values() if each.copy}
-        saved = [tensor for node in judged for tensor in autograd.saved_by(node) if tensors.is_dense(tensor)]
+        saved = [tensor for node in nodes for tensor in autograd.saved_by(node) if tensors.is_dense(tensor)]
         # Copied, because the compiled backward pass may reuse their memory.
         self._saved = [tensor.detach().clone() for tensor in saved if tensors.storage_key(tensor) not in known]
-        return bool(nodes)
 
     def judge_backward(self, heard: Heard, error: Exception | None) -> Outcome:
         """Raises CannotRepeat if the pass cannot be replayed on the twins."""
@@ -244,11 +261,11 @@ class CallCheck:
         return recorded
 
     def _tapped_backward(self, heard: Heard) -> tuple[Named, list[torch.Tensor]] | None:
-        if (twin := self._tapped_twin()) is None:
+        if (twin := self._tapped_twin(buffers := Buffers())) is None:
             return None
         with contextlib.suppress(RuntimeError):
             gradients = twin.gradients(dataclasses.replace(heard, keeps_graph=False))
-            return {self._gradient_name(key): value for key, value in gradients.items()}, twin.intermediates
+            return {self._gradient_name(key): value for key, value in gradients.items()}, buffers.values
         return None
 
     def _gradient_name(self, key: int) -> str:

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 
 import torch
 
+from torchverdict.capture.backward_tap import Heard
+from torchverdict.capture.call_check import CallCheck
 from torchverdict.capture.outcome import Outcome, wider
 from torchverdict.capture.quiet import quiet
 from torchverdict.capture.snapshot import Snapshot
@@ -23,6 +25,7 @@ class CallSite:
     """One call of a compiled region."""
 
     region: Region
+    compiled_at: Source | None
     called_from: Source | None
     settings: dict[str, str]
     snapshot: Snapshot | None = None
@@ -31,11 +34,13 @@ class CallSite:
 
 
 class Ledger:
-    def __init__(self, report: Report, directory: RunDirectory | None, progress: Callable[[str], None]) -> None:
+    def __init__(
+        self, report: Report, directory: RunDirectory | None, progress: Callable[[str], None], keeps_inputs: bool = True
+    ) -> None:
         self.report = report
         self.failure: str | None = None
         self._directory, self._progress = directory, progress
-        self._store = InputStore(directory) if directory else None
+        self._store = InputStore(directory) if directory and keeps_inputs else None
         self._regions: dict[str, Region] = {}
         self._groups: dict[tuple[str, str, Verdict], Finding] = {}
         self._outcomes = 0
@@ -51,12 +56,19 @@ class Ledger:
             self.report.regions.append(self._regions[key])
         return self._regions[key]
 
+    def region_number(self, site: CallSite) -> int:
+        return list(self._regions).index(_key(site.region))
+
     def begin(self, site: CallSite) -> None:
         region = self.region(site)
         region.calls += 1
         site.numbers[self] = region.calls
         if region.calls == 1:
             self._progress(f"checking {region.name}")
+
+    def wants(self, site: CallSite) -> bool:
+        """Whether a call that has just begun is to be checked."""
+        return True
 
     def note(self, text: str) -> None:
         if text not in self.report.not_checked and len(self.report.not_checked) < 100:
@@ -68,10 +80,12 @@ class Ledger:
             finding.inputs = self._save_inputs(site, {})
         self.save()
 
-    def record(self, site: CallSite, phase: str, outcome: Outcome, cotangents: dict[str, torch.Tensor]) -> None:
+    def record(
+        self, site: CallSite, phase: str, outcome: Outcome, check: CallCheck | None = None, heard: Heard | None = None
+    ) -> None:
         self._outcomes += 1
         if outcome.verdict is not Verdict.IDENTICAL:
-            self._group(site, phase, outcome, cotangents)
+            self._group(site, phase, outcome, heard.cotangents if heard else {})
         number = site.numbers[self]
         if number & (number - 1) == 0:
             self._progress(f"{site.region.name}, call {number}, {phase}: {outcome.verdict}")
@@ -105,7 +119,8 @@ class Ledger:
     def _placed(self, finding: Finding, site: CallSite, phase: str) -> Finding:
         finding.region, finding.source, finding.called_from = site.region.name, site.region.source, site.called_from
         finding.phase, finding.call, finding.order = phase, site.numbers[self], self._outcomes
-        finding.settings = site.settings
+        finding.settings, finding.compiled_at = site.settings, site.compiled_at
+        finding.region_number = self.region_number(site)
         return finding
 
     def _save_inputs(self, site: CallSite, cotangents: dict[str, torch.Tensor]) -> str | None:

@@ -15,10 +15,12 @@ from torchverdict.capture.holders import Entries, Holder
 from torchverdict.capture.quiet import quiet
 from torchverdict.capture.snapshot import Snapshot
 from torchverdict.capture.world import World
-from torchverdict.internals import autograd, inductor, taps, tensors
+from torchverdict.internals import autograd, dispatch, inductor, taps, tensors
+from torchverdict.internals.recipes import Variant
 from torchverdict.internals.redirect import Call
 from torchverdict.tape.draws import DrawLog
 from torchverdict.tape.recorder import Recorder
+from torchverdict.tape.spool import Spool
 
 # Live bytes and first bytes of each.
 Strangers = list[tuple[torch.Tensor, torch.Tensor]]
@@ -159,23 +161,40 @@ class RecordedTwin(Twin):
 
 
 class CompiledTwin(Twin):
-    """The user's compiled function, with its graphs built another way."""
+    """The user's compiled function, with its graphs built another way. With no variant, Dynamo may trace anew."""
 
     role = Role.COMPILED_TWIN
 
-    def __init__(self, snapshot: Snapshot, strangers: Strangers, variant: inductor.Variant) -> None:
+    def __init__(
+        self, snapshot: Snapshot, strangers: Strangers, variant: Variant | None, sink: taps.Sink | None = None
+    ) -> None:
         super().__init__(snapshot, strangers)
-        self._variant = variant
+        self._variant, self._sink = variant, sink
         self.draws = DrawLog()
-        self.intermediates: list[torch.Tensor] = []
 
     def call(self, function: Call) -> None:
-        token = around_graphs.set(self.draws if self._variant.eager_random else None)
+        token = around_graphs.set(self.draws if self._variant and self._variant.eager_random else None)
         try:
-            with inductor.running(self._variant):
+            with inductor.running(self._variant) if self._variant else contextlib.nullcontext():
                 super().call(function)
         finally:
             around_graphs.reset(token)
 
     def _observed(self) -> contextlib.AbstractContextManager[Any]:
-        return taps.collecting(self.intermediates)
+        return taps.collecting(self._sink) if self._sink else contextlib.nullcontext()
+
+
+class Buffers:
+    """Keeps what tapped kernels write."""
+
+    def __init__(self) -> None:
+        self.values: list[torch.Tensor] = []
+        self._spool = Spool()
+
+    def start(self, lowered: taps.Lowered, inputs: list[Any]) -> None:
+        pass
+
+    def take(self, kernel: taps.Kernel, buffer: str, value: torch.Tensor) -> None:
+        if tensors.is_dense(value):
+            with dispatch.without_modes():
+                self.values.append(self._spool.keep(value))

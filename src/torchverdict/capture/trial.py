@@ -28,7 +28,7 @@ class Trial:
         self._compiled = dynamo.compile_apart(model, options)
         self.error: Exception | None = None
 
-    def run(self) -> None:
+    def run(self, backward: bool = True) -> None:
         try:
             world = World(Snapshot(self._model, self._args, self._kwargs))
         except CannotRepeat as refusal:
@@ -37,7 +37,9 @@ class Trial:
         kwargs = {name: world.stand_in(value) for name, value in self._kwargs.items()}
         try:
             with world.entered(), dynamo.without_recompile_limit():
-                _backward_from(self._compiled(*args, **kwargs), world)
+                result = self._compiled(*args, **kwargs)
+                if backward:
+                    _backward_from(result, world)
         except CannotRepeat as refusal:
             raise TorchVerdictError(f"This call cannot be checked: {refusal}.") from None
         except TorchVerdictError:

@@ -58,6 +58,17 @@ class Watcher:
             self._redirects.undo()
             self._waiting.clear()
 
+    @contextlib.contextmanager
+    def reporting_only_to(self, ledger: Ledger) -> Iterator[None]:
+        """For calls that are not the program's."""
+        others, self._ledgers = self._ledgers, [ledger]
+        process, self._process = self._process, os.getpid()
+        try:
+            with acting_as(Role.PROGRAM):
+                yield
+        finally:
+            self._ledgers, self._process = others, process
+
     def _handler_for(self, compiled: dynamo.Compiled) -> Handler:
         return functools.partial(self._on_call, compiled)
 
@@ -82,9 +93,12 @@ class Watcher:
             self._lock.release()
 
     def _watch_call(self, compiled: dynamo.Compiled, real: Call, args: Args, kwargs: Kwargs) -> Any:
-        site = CallSite(naming.region_of(compiled), calling_line(), settings.non_default_settings())
+        site = CallSite(naming.region_of(compiled), compiled.made_at, calling_line(), settings.non_default_settings())
         for ledger in self._ledgers:
             ledger.begin(site)
+        if not any(ledger.wants(site) for ledger in self._ledgers):
+            with acting_as(Role.REAL_CALL):
+                return real(*args, **kwargs)
         name = site.region.name
         self._expect_crash(site, "forward", Verdict.INCONCLUSIVE, f"The process died while {name} ran in eager mode.")
         check = None
@@ -130,7 +144,7 @@ class Watcher:
             for what in check.not_compared:
                 ledger.note(f"In {region.name}: {what}.")
             if counts:
-                ledger.record(site, "forward", outcome, {})
+                ledger.record(site, "forward", outcome, check)
         if has_gradients:
             self._waiting[tap] = site, check
             if len(self._waiting) > _MOST_WAITING:
@@ -177,7 +191,7 @@ class Watcher:
             outcome = check.judge_backward(heard, error)
             for ledger in self._ledgers_of(site):
                 ledger.region(site).gradients_checked += not check.gradients_checked
-                ledger.record(site, "backward", outcome, heard.cotangents)
+                ledger.record(site, "backward", outcome, check, heard)
             check.gradients_checked = True
         self._settle(site)
 
@@ -208,7 +222,7 @@ class Watcher:
             reason = f"could not be checked: torchverdict failed with {describe_error(error)}"
         what = "a call" if phase == "forward" else "a backward pass"
         for ledger in self._ledgers_of(site):
-            ledger.record(site, phase, Outcome.plain(what, Verdict.INCONCLUSIVE, reason), {})
+            ledger.record(site, phase, Outcome.plain(what, Verdict.INCONCLUSIVE, reason))
 
     @contextlib.contextmanager
     def _reporting_tool_errors(self) -> Iterator[None]:

@@ -135,7 +135,7 @@ class World:
         tensor = tensors.as_leaf_of_type(plain, type(reached.live), reached.requires_grad)
         if reached.requires_grad:
             self.leaves[id(reached.live)] = tensor
-            tensor = tensor if reached.is_leaf else _WithHistory.apply(tensor)
+            tensor = tensor if reached.is_leaf else with_history(tensor)
             autograd.copy_hooks(reached.live, tensor)
         self._remember(reached.live, tensor)
         vars(tensor).update({name: self.stand_in(value) for name, value in reached.attributes.items()})
@@ -144,9 +144,13 @@ class World:
         return tensor
 
 
-class _WithHistory(torch.autograd.Function):
+def with_history(leaf: torch.Tensor) -> torch.Tensor:
     """The same memory as a leaf, but free to be modified in place, as any computed tensor is."""
+    computed: torch.Tensor = _WithHistory.apply(leaf)
+    return computed
 
+
+class _WithHistory(torch.autograd.Function):
     @staticmethod
     def forward(_: Any, leaf: torch.Tensor) -> torch.Tensor:
         return leaf.data

@@ -30,6 +30,10 @@ def is_builtin(op: Operator) -> bool:
     return op.namespace in ("aten", "prims")
 
 
+def is_builtin_name(name: str) -> bool:
+    return name.startswith(("aten.", "prims."))
+
+
 def is_collective(op: Operator) -> bool:
     return "c10d" in op.namespace or op.namespace == "fsdp"
 
@@ -96,3 +100,20 @@ def unpack_composite(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 def dense_implementation(op: HigherOrderOperator) -> Any:
     return op.py_kernels.get(torch._C.DispatchKey.CompositeExplicitAutograd)
+
+
+class OperatorLog(TorchDispatchMode):
+    """Lists the operators that run, and whether any of them writes to an argument."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.operators: list[Operator] = []
+        self.wrote = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(func, Operator):
+            self.operators.append(func)
+            self.wrote |= bool(_declared_writes(func))
+        return func(*args, **kwargs or {})

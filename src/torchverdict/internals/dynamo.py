@@ -14,6 +14,8 @@ from torch._dynamo import eval_frame, exc
 from torch._inductor.exc import InvalidCxxCompiler
 
 from torchverdict.internals.redirect import Call, Handler, Redirects
+from torchverdict.results import Source
+from torchverdict.user_code import calling_line
 
 _GRAPH_MARK = "do not trace Dynamo-compiled graph"
 _OPERATOR_MODULES = ("torch._higher_order_ops.", "torch.nn.attention.")
@@ -25,6 +27,8 @@ class Compiled:
 
     eager: Call
     options: dict[str, str]
+    # The line that called `torch.compile`, if that happened while watching.
+    made_at: Source | None
 
     @property
     def subject(self) -> Any:
@@ -46,25 +50,26 @@ class Compiled:
 def intercept(redirects: Redirects, for_function: Callable[[Compiled], Handler], for_graph: Handler) -> None:
     """Reroute every compiled function and every graph that Dynamo calls, those that already exist included."""
 
-    def adopt(function: Any, context: Any) -> None:
+    def adopt(function: Any, context: Any, is_new: bool) -> None:
         if not isinstance(function, types.FunctionType):
             return
         if isinstance(context, eval_frame.OptimizeContext):
-            compiled = Compiled(function._torchdynamo_orig_callable, _options(context))  # type: ignore[attr-defined]
+            eager = function._torchdynamo_orig_callable  # type: ignore[attr-defined]
+            compiled = Compiled(eager, _options(context), calling_line() if is_new else None)
             redirects.add(function, for_function(compiled))
         elif getattr(function, "_torchdynamo_disable_msg", None) == _GRAPH_MARK:
             redirects.add(function, for_graph)
 
     def on_wrap(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         function = original(*args, **kwargs)
-        adopt(function, args[0])
+        adopt(function, args[0], is_new=True)
         return function
 
     for candidate in gc.get_objects():
         if type(candidate) is types.FunctionType and candidate.__globals__ is vars(eval_frame):
             cells = dict(zip(candidate.__code__.co_freevars, candidate.__closure__ or (), strict=True))
             if "self" in cells and "_torchdynamo_orig_callable" in vars(candidate):
-                adopt(candidate, cells["self"].cell_contents)
+                adopt(candidate, cells["self"].cell_contents, is_new=False)
     redirects.add(eval_frame.OptimizeContext.__call__, on_wrap)
     redirects.add(eval_frame.DisableContext.__call__, on_wrap)
 
@@ -95,6 +100,12 @@ def compile_apart(model: Call, options: dict[str, Any]) -> Call:
         model._orig_mod if isinstance(model, eval_frame.OptimizedModule) else model, **options
     )
     return compiled
+
+
+def mark_varying(tensor: torch.Tensor, dims: list[int]) -> None:
+    """Asks for dynamic shapes in these dimensions, and lets Dynamo specialise them where it must."""
+    for dim in dims:
+        torch._dynamo.maybe_mark_dynamic(tensor, dim)
 
 
 def without_recompile_limit() -> Any:

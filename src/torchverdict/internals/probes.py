@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import pkgutil
-
-from packaging.version import Version
+import re
 
 from torchverdict.errors import TorchVerdictError
 
@@ -22,29 +21,37 @@ PRIVATE_NAMES = (
     "torch._C:_autograd._top_saved_tensors_default_hooks",
     "torch._C:_dynamo.eval_frame.set_eval_frame",
     "torch._C:_functorch.peek_interpreter_stack",
+    "torch:_TorchCompileWrapper",
     "torch:_lazy_clone",
     "torch._dynamo.eval_frame:DisableContext",
     "torch._dynamo.eval_frame:OptimizeContext",
     "torch._dynamo.eval_frame:skip_code",
     "torch._dynamo.exc:Unsupported",
     "torch._dynamo.utils:same",
+    "torch._functorch._aot_autograd.autograd_cache:AOTAutogradCache._get_tmp_dir",
     "torch._functorch.config:enable_autograd_cache",
     "torch._guards:TracingContext",
-    "torch._inductor.codegen.wrapper:PythonWrapperCodegen.generate_return",
-    "torch._inductor.codegen.wrapper:PythonWrapperCodegen.make_buffer_free",
-    "torch._inductor.codegen.wrapper:PythonWrapperCodegen.make_free_by_names",
+    "torch._inductor.codecache:FxGraphCache._get_tmp_dir",
     "torch._inductor.compile_fx:compile_fx",
     "torch._inductor.config:fallback_random",
     "torch._inductor.config:fx_graph_cache",
     "torch._inductor.exc:InvalidCxxCompiler",
+    "torch._inductor.graph:GraphLowering.run",
+    "torch._inductor.lowering:make_fallback",
+    "torch._inductor.pattern_matcher:GraphPatternEntry.apply",
+    "torch._inductor.pattern_matcher:LoweringPatternEntry.apply",
+    "torch._inductor.pattern_matcher:ReplacementPatternEntry.apply",
+    "torch._inductor.scheduler:Scheduler._codegen",
+    "torch._inductor.scheduler:Scheduler.enter_context",
     "torch.autograd.graph:_engine_run_backward",
+    "torch.fx.passes.graph_transform_observer:GraphTransformObserver.apply_graph_pass",
     "torch.utils._python_dispatch:TorchDispatchMode",
     "torch.utils._pytree:tree_leaves",
 )
 
 
 def verify_version(version: str) -> None:
-    if Version(version).release[:2] < OLDEST_TORCH:
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_TORCH:
         oldest = ".".join(map(str, OLDEST_TORCH))
         raise TorchVerdictError(f"torch {version} is too old: torchverdict needs torch {oldest} or newer.")
 

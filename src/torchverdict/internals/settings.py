@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from torchverdict.internals.recipes import AOT
+
 _CONFIG_MODULES = ("torch._dynamo.config", "torch._functorch.config", "torch._inductor.config")
 
 # Expression and its default.
@@ -56,6 +58,23 @@ def changed_in(config: Any) -> dict[str, Any]:
     return changed
 
 
+def changed_in_aot() -> dict[str, Any]:
+    return {AOT + name: value for name, value in changed_in(importlib.import_module(AOT.rstrip("."))).items()}
+
+
+def default_of(name: str) -> Any:
+    """`name` is in full, as in torch._inductor.config.cpp.simdlen."""
+    module, _, key = name.partition(".config.")
+    return importlib.import_module(f"{module}.config")._config[key].default
+
+
+def for_eager_kernels() -> dict[str, Any]:
+    """Inductor settings under which every operator runs eager mode's kernel, if this torch has them."""
+    wanted = {"fallback_by_default": True, "selective_decompose": True, "pattern_matcher": False}
+    known = importlib.import_module("torch._inductor.config")._config
+    return wanted if wanted.keys() <= known.keys() else {}
+
+
 def _read(expression: str, default: Any) -> Any:
     value: Any = torch
     try:
@@ -75,6 +94,13 @@ def reduced_float32(operation: str, device: torch.device) -> str | None:
         backends.append("cuda")
     allowed = [torch._C._get_fp32_precision_getter(backend, operation) for backend in backends]
     return next((name for name in ("bf16", "tf32") if name in allowed), None)
+
+
+def reduced_float32_flags(device: str) -> list[str]:
+    """The flags that allow it, each of which "ieee" turns off."""
+    names = ("cuda.matmul", "cudnn.conv") if device == "cuda" else ("cuda.matmul", "mkldnn.matmul", "mkldnn.conv")
+    flags = (f"torch.backends.{name}.fp32_precision" for name in names)
+    return [flag for flag in flags if _read(flag, "none") not in ("none", "ieee")]
 
 
 def sums_in_low_precision(dtype: torch.dtype, device: torch.device) -> bool:

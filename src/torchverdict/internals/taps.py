@@ -1,60 +1,173 @@
-"""Makes Inductor's generated code hand over each buffer when it is done with it. Fusion stays as it was."""
+"""Makes Inductor's generated code hand over its buffers after every kernel, on any device.
+
+The taps are lines in the Python wrapper, written after scheduling, so fusion and memory reuse stay as they were.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import copy
+import re
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Protocol, cast
 
 import torch
-from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+from torch._inductor import ir
+from torch._inductor.scheduler import NopKernelSchedulerNode, Scheduler
+from torch._inductor.virtualized import V
 
 from torchverdict.internals.redirect import Call, Redirects
 
-# Every buffer gets memory of its own, so that it still holds its value when it is freed.
-SETTINGS = {"inplace_buffers": False, "allow_buffer_reuse": False, "triton.cudagraphs": False}
+SETTINGS = {"triton.cudagraphs": False, "cpp_wrapper": False}
 
 _TAP = f"__import__('sys').modules[{__name__!r}].tap"
+_BOOKKEEPING = re.compile(r"\s*(#|del |assert_|$)")
+
+
+@dataclass(eq=False)
+class Kernel:
+    """One fused loop nest, or one call of a library."""
+
+    is_library_call: bool
+    # The nodes that it computes, in the graph's order.
+    origins: list[torch.fx.Node]
+    # Each buffer that it writes, with the name of the node whose value that is, if it is any node's.
+    buffers: dict[str, str | None]
+    name: str = ""
+    code: str = ""
+
+
+@dataclass(eq=False)
+class Lowered:
+    """One forward or backward graph, as Inductor turned it into kernels."""
+
+    # The graph of Dynamo's that it came from.
+    owner: object
+    is_backward: bool
+    module: torch.fx.GraphModule
+    kernels: list[Kernel] = field(default_factory=list)
+
+
+class Sink(Protocol):
+    def start(self, lowered: Lowered, inputs: list[Any]) -> None: ...
+
+    def take(self, kernel: Kernel, buffer: str, value: torch.Tensor) -> None:
+        """`value` is live memory, which the next kernel may overwrite."""
+
+
 # Not per thread: on a GPU, backward graphs run on a thread of the autograd engine's.
-_collectors: list[list[torch.Tensor]] = []
+_sinks: list[Sink] = []
+_running: list[Lowered] = []
 
 
-def tap(*values: Any) -> None:
-    if _collectors:
-        _collectors[-1].extend(value.detach() for value in values if isinstance(value, torch.Tensor))
+def tap(number: int, variables: dict[str, Any]) -> None:
+    if _sinks and _running:
+        kernel = _running[-1].kernels[number]
+        for name in kernel.buffers:
+            if isinstance(value := variables.get(name), torch.Tensor):
+                _sinks[-1].take(kernel, name, value.detach())
 
 
 @contextlib.contextmanager
-def collecting(buffers: list[torch.Tensor]) -> Iterator[None]:
-    _collectors.append(buffers)
+def collecting(sink: Sink) -> Iterator[None]:
+    _sinks.append(sink)
     try:
         yield
     finally:
-        _collectors.pop()
+        _sinks.pop()
 
 
-def with_taps(compile_graph: Call) -> Call:
+def with_taps(compile_graph: Call, owner: object) -> Call:
     """Wraps the function that compiles one forward or backward graph."""
 
-    def compile_with_taps(*args: Any, **kwargs: Any) -> Any:
-        redirects = Redirects()
-        redirects.add(PythonWrapperCodegen.make_buffer_free, _tap_before_del)
-        redirects.add(PythonWrapperCodegen.make_free_by_names, _tap_before_del)
-        redirects.add(PythonWrapperCodegen.generate_return, _tap_before_return)
-        try:
-            return compile_graph(*args, **kwargs)
-        finally:
-            redirects.undo()
+    def compile_with_taps(module: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        before_passes = copy.deepcopy(module.graph)
+        lowered = Lowered(owner, bool(kwargs.get("is_backward")), module)
+        with _writing_taps(lowered):
+            compiled = compile_graph(module, *args, **kwargs)
+        _add_code(lowered, getattr(compiled, "source_code", ""))
+        if not runs_eagerly(lowered.module):
+            lowered.module = torch.fx.GraphModule(module, before_passes)
+
+        def run(inputs: list[Any]) -> Any:
+            if _sinks:
+                _sinks[-1].start(lowered, inputs)
+            _running.append(lowered)
+            try:
+                return compiled(inputs)
+            finally:
+                _running.pop()
+
+        run._boxed_call = True  # type: ignore[attr-defined]
+        return run
 
     return compile_with_taps
 
 
-def _tap_before_del(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-    line: str = original(*args, **kwargs)
-    names = [name for name in line.removeprefix("del ").split(", ") if name.startswith("buf")]
-    return f"{_TAP}({', '.join(names)}); {line}" if names else line
+def runs_eagerly(module: torch.fx.GraphModule) -> bool:
+    """Some patterns leave a node that only the lowering can make sense of."""
+    return not any(hasattr(node.target, "_inductor_lowering_function") for node in module.graph.nodes)
 
 
-def _tap_before_return(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    args[0].wrapper_call.writeline(f"{_TAP}(*[value for name, value in locals().items() if name.startswith('buf')])")
-    return original(*args, **kwargs)
+@contextlib.contextmanager
+def _writing_taps(lowered: Lowered) -> Iterator[None]:
+    pending: list[Any] = []
+
+    def finish_pending(scheduler: Any) -> None:
+        # C++ loop nests are gathered into one function until they are flushed, and overwrite each other's buffers.
+        scheduler.flush()
+        if (node := pending.pop() if pending else None) is not None:
+            lowered.kernels.append(_describe(scheduler, node))
+            V.graph.wrapper_code.writeline(f"{_TAP}({len(lowered.kernels) - 1}, locals())")
+
+    def before_node(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        scheduler, node = args
+        finish_pending(scheduler)
+        pending.append(None if isinstance(node, NopKernelSchedulerNode) else node)
+        return original(*args, **kwargs)
+
+    def around_nodes(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # A nested graph is generated in the middle of its parent's node.
+        outer, pending[:] = list(pending), []
+        if not outer:
+            lowered.module = cast(torch.fx.GraphModule, V.graph.module)
+        result = original(*args, **kwargs)
+        finish_pending(args[0])
+        pending[:] = outer
+        return result
+
+    redirects = Redirects()
+    redirects.add(Scheduler.enter_context, before_node)
+    redirects.add(Scheduler._codegen, around_nodes)
+    try:
+        yield
+    finally:
+        redirects.undo()
+
+
+def _describe(scheduler: Any, node: Any) -> Kernel:
+    origins = {origin for part in node.get_nodes() if part.node is not None for origin in part.node.get_origins()}
+    names = []
+    for output in node.get_outputs():
+        names += [output.get_name(), *(scheduler.mutation_real_name.get(name, name) for name in output.get_mutations())]
+    buffers = {}
+    for name in names:
+        buffer = V.graph.try_get_buffer(name)
+        if isinstance(buffer, ir.Buffer) and name not in V.graph.graph_inputs:
+            origin = buffer.get_origin_node()
+            buffers[name] = origin.name if origin is not None and not V.graph.name else None
+    return Kernel(node.is_extern(), sorted(origins), buffers)
+
+
+def _add_code(lowered: Lowered, source: str) -> None:
+    """The taps cut the wrapper into one stretch for each kernel."""
+    pieces = re.split(rf"^\s*{re.escape(_TAP)}\((\d+), locals\(\)\)$", source, flags=re.M)
+    for stretch, number in zip(pieces[::2], pieces[1::2], strict=False):
+        body = re.split(r"^\s*def (?:call|partition_\d+)\(.*$", stretch, flags=re.M)[-1]
+        lines = [line.strip() for line in body.splitlines() if not _BOOKKEEPING.match(line)]
+        called = re.findall(r"((?:extern_kernels|torch\.ops|aten)\.[\w.]+|\w*fused\w*?)(?:\.run)?\(", "\n".join(lines))
+        kernel = lowered.kernels[int(number)]
+        kernel.name = called[-1] if called else ""
+        defined = re.search(rf"^{re.escape(kernel.name)} = async_compile\..*?'''(.*?)'''", source, flags=re.M | re.S)
+        kernel.code = "\n".join([*([defined[1].strip(), ""] if defined else []), *lines[-6:]])

@@ -60,7 +60,7 @@ def holds_address(tensor: torch.Tensor, address: int) -> bool:
 
 def on_storage(data: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     """A plain tensor laid out on `data` as `like` is on its own storage, sharing no autograd state."""
-    tensor = torch.empty(0, dtype=like.dtype, device=like.device)
+    tensor = torch.empty(0, dtype=like.dtype, device=data.device)
     tensor.set_(data.untyped_storage(), like.storage_offset(), like.shape, like.stride())
     torch._C._set_conj(tensor, like.is_conj())
     torch._C._set_neg(tensor, like.is_neg())

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 import torch
 
-from torchverdict.internals import tensors
 from torchverdict.judge import lineage
+from torchverdict.judge.cuts import CutTape, Place, in_batches
 from torchverdict.judge.evaluate import Arguments, evaluate_as_eager
 from torchverdict.judge.ladder import rule_end_to_end
 from torchverdict.judge.op_kinds import UNINITIALISED, Kind, decides, kind_of
@@ -22,9 +22,8 @@ from torchverdict.judge.replay import NoReference, Replay, Variation
 from torchverdict.judge.spread import gap_norm
 from torchverdict.judge.witnesses import Witnesses
 from torchverdict.results import Verdict
-from torchverdict.tape.model import Ref, Step, Storage, Tape
-
-Place = tuple[Step, int]
+from torchverdict.tape.model import Ref, Step, Tape
+from torchverdict.tape.spool import Spool
 
 
 @dataclass
@@ -41,32 +40,44 @@ def rule_locally(tape: Tape, pairs: list[Pair], intermediates: list[torch.Tensor
     for _ in range(2 if tape.is_large else 3):
         guide = _Guide(tape, Witnesses(intermediates), rejected)
         try:
-            values = dict(Replay(tape).run(guide, [pair.ref for pair in pairs if pair.ref]))
+            values = Replay(tape).run(guide, [pair.ref for pair in pairs if pair.ref])
+            finals = {
+                dataclasses.replace(pairs[n], eager=value.to(pairs[n].eager.dtype)): pairs[n] for n, value in values
+            }
         except NoReference:
             return {}
         if not guide.cuts:
             return {}
-        cut_tape, places, splices = _cut(tape, guide.cuts)
-        finals = {
-            dataclasses.replace(pair, eager=values.pop(n).to(pair.eager.dtype)): pair for n, pair in enumerate(pairs)
-        }
-        rulings = {ruling.pair: ruling for ruling in rule_end_to_end(cut_tape, [*places, *finals])}
-        verdicts = {place: rulings[pair].verdict for pair, place in places.items() if pair in rulings}
+        cut = CutTape(tape, {place: each.compiled for place, each in guide.cuts.items()}, lambda _: True)
+        verdicts = _judge_cuts(cut, guide.cuts)
         illegal = {place for place, verdict in verdicts.items() if not verdict.harmless}
         if not illegal:
             break
         rejected |= illegal
     free = {place for place, verdict in verdicts.items() if verdict is Verdict.UNSPECIFIED}
     after_illegal, after_free = (
-        cut_tape.storages_after({splices[place] for place in group}.__contains__) for group in (illegal, free)
+        cut.tape.storages_after({cut.splices[place] for place in group}.__contains__) for group in (illegal, free)
     )
+    rulings = {ruling.pair: ruling for ruling in rule_end_to_end(cut.tape, list(finals))}
     settled = {}
     for local, pair in finals.items():
         assert pair.ref is not None
         ruling = rulings.get(local) or Ruling(pair, Verdict.ROUNDING, "")
         if pair.ref.storage not in after_illegal and ruling.verdict is not Verdict.INCONCLUSIVE:
             settled[pair] = _restated(pair, ruling, guide.precision_of(pair.ref), pair.ref.storage in after_free)
-    return settled
+    return {pair: settled[pair] for pair in pairs if pair in settled}
+
+
+def _judge_cuts(cut: CutTape, cuts: dict[Place, _Cut]) -> dict[Place, Verdict]:
+    verdicts = {}
+    for batch in in_batches(cuts, lambda place: place[1].numel):
+        places = {}
+        for place in batch:
+            device = cut.tape.storages[place[1].storage].device
+            sides = cuts[place].eager.to(device), cuts[place].compiled.to(device)
+            places[Pair(place[0].name, *sides, cut.asides[place])] = place
+        verdicts.update({places[ruling.pair]: ruling.verdict for ruling in rule_end_to_end(cut.tape, list(places))})
+    return verdicts
 
 
 def _restated(pair: Pair, local: Ruling, precision: Precision, after_free_choice: bool) -> Ruling:
@@ -93,6 +104,7 @@ class _Guide(Variation):
     def __init__(self, tape: Tape, witnesses: Witnesses, rejected: set[Place]) -> None:
         self._witnesses, self._rejected = witnesses, rejected
         self._coarsest = lineage.coarsest_precisions(tape)
+        self._spool = Spool()
         self.cuts: dict[Place, _Cut] = {}
 
     def precision_of(self, ref: Ref) -> Precision:
@@ -103,36 +115,10 @@ class _Guide(Variation):
         if step.name in UNINITIALISED or (kind_of(step) is Kind.EXACT and not decides(step)):
             return values
         for n, (ref, value) in enumerate(zip(step.outputs, values, strict=True)):
-            if (step, n) not in self._rejected:
+            if (step, ref) not in self._rejected:
                 found = self._witnesses.find(step, arguments, ref, value, self.precision_of(ref))
                 if found is not None:
-                    self.cuts[step, n] = _Cut(
-                        value.to(ref.dtype), found.new_empty(ref.shape, dtype=ref.dtype).copy_(found)
-                    )
+                    compiled = found.new_empty(ref.shape, dtype=ref.dtype).copy_(found)
+                    self.cuts[step, ref] = _Cut(self._spool.keep(value.to(ref.dtype)), self._spool.keep(compiled))
                     values[n] = found
         return values
-
-
-def _cut(tape: Tape, cuts: dict[Place, _Cut]) -> tuple[Tape, dict[Pair, Place], dict[Place, Step]]:
-    """After each matched step, sets its result aside to be judged, and puts the compiled code's in its place."""
-    cut_tape = Tape(list(tape.storages))
-    places, splices = {}, {}
-
-    def new_ref(like: torch.Tensor, initial: torch.Tensor | None) -> Ref:
-        size = like.numel() * like.element_size()
-        cut_tape.storages.append(Storage(size, like.dtype, like.device, initial, approximate=initial is not None))
-        return Ref(len(cut_tape.storages) - 1, like.dtype, tuple(like.shape), like.stride(), 0)
-
-    for step in tape.steps:
-        cut_tape.steps.append(step)
-        for n, ref in enumerate(step.outputs):
-            if cut := cuts.get((step, n)):
-                compiled = cut.compiled
-                aside, given = new_ref(compiled, None), new_ref(compiled, tensors.storage_bytes(compiled))
-                splices[step, n] = Step(torch.ops.aten.clone.default, {"self": given}, results=(ref,))
-                cut_tape.steps += [
-                    Step(torch.ops.aten.clone.default, {"self": ref}, results=(aside,)),
-                    splices[step, n],
-                ]
-                places[Pair(step.name, cut.eager, compiled, aside)] = step, n
-    return cut_tape, places, splices

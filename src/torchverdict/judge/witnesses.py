@@ -18,6 +18,7 @@ from torchverdict.judge.evaluate import Arguments
 from torchverdict.judge.pieces import in_memory_order
 from torchverdict.judge.precision import Precision
 from torchverdict.judge.spread import distance
+from torchverdict.tape import spool
 from torchverdict.tape.model import Ref, Step
 
 _PROBES = 96
@@ -69,7 +70,7 @@ class Witnesses:
         """The few witnesses that are closest at some places, laid out in the order of indices or of memory."""
         group = self._by_size[value.numel()]
         if value.numel() not in self._probes:
-            self._probes[value.numel()] = torch.stack([_probe(witness) for witness in group])
+            self._probes[value.numel()] = torch.stack([_probe_spooled(witness) for witness in group])
         mine, theirs = _probe(value), self._probes[value.numel()]
         gaps = distance(theirs, mine.expand_as(theirs)) if value.is_floating_point() else (theirs != mine).double()
         closest = gaps.mean(-1).flatten().sort()
@@ -80,12 +81,17 @@ class Witnesses:
             if position % 2 and witness.is_contiguous() and value.is_contiguous():
                 continue
             if position % 2 == 0:
-                yield witness, witness.reshape(value.shape)
+                yield witness, witness.reshape(value.shape).to(value.device)
             else:
                 arranged = torch.empty_like(value, dtype=witness.dtype)
                 target = in_memory_order(arranged, like=value)
                 target.copy_(in_memory_order(witness).reshape(target.shape))
                 yield witness, arranged
+
+
+def _probe_spooled(witness: torch.Tensor) -> torch.Tensor:
+    spool.release_pages()
+    return _probe(witness)
 
 
 def _probe(values: torch.Tensor) -> torch.Tensor:

@@ -6,13 +6,12 @@ import os
 import shlex
 import shutil
 import sys
-import textwrap
 
-from torchverdict.report import figures
-from torchverdict.results import Difference, Ending, Finding, Region, Report, Source, Stop, Verdict
+from torchverdict.report import explanation, figures
+from torchverdict.report.page import Page, count
+from torchverdict.results import Difference, Ending, Finding, Region, Report, Stop, Verdict
+from torchverdict.rundir.directory import PATCH, RunDirectory
 
-_COLOURS = {Verdict.BUG: "1;31", Verdict.INCONCLUSIVE: "1;33"}
-_HARMLESS_COLOUR = "1;32"
 _MOST_FINDINGS = 6
 _WIDTH = 100
 
@@ -34,23 +33,33 @@ _ENDINGS = {
 }
 
 
-def print_report(report: Report, directory: str) -> None:
+def print_report(report: Report, directory: RunDirectory, details: bool = False) -> None:
     terminal = sys.stdout.isatty()
     colour = terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     width = min(_WIDTH, shutil.get_terminal_size().columns) if terminal else _WIDTH
-    text = render(report, directory, colour=colour, width=width)
+    text = render(report, directory, colour=colour, width=width, details=details)
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
-def render(report: Report, directory: str | None = None, *, colour: bool = False, width: int = _WIDTH) -> str:
-    page = _Page(report.cwd, colour, max(width, 40))
+def render(
+    report: Report,
+    directory: RunDirectory | None = None,
+    *,
+    colour: bool = False,
+    width: int = _WIDTH,
+    details: bool = False,
+) -> str:
+    page = Page(report.cwd, colour, max(width, 40))
     page.heading(report.verdict, f"{_MEANINGS[report.verdict]} {report.summary}")
     for finding in report.findings[:_MOST_FINDINGS]:
-        _add_finding(page, finding)
+        _add_finding(page, finding, report.regions)
+        explanation.add_explanation(page, finding, _patch_command(report, directory))
+        if details:
+            explanation.add_details(page, finding)
     if (more := len(report.findings) - _MOST_FINDINGS) > 0:
         page.gap()
-        page.row("More", f"{_count(more, 'finding')}, none worse than these. The JSON report has them all.")
+        page.row("More", f"{count(more, 'finding')}, none worse than these. The JSON report has them all.")
     page.gap()
     page.rows("Checked", [_coverage(region) for region in report.regions if region.calls_checked])
     page.rows("Not checked", _not_checked(page, report))
@@ -58,62 +67,37 @@ def render(report: Report, directory: str | None = None, *, colour: bool = False
     if report.ending.exit_status is not None:
         page.row("Program", f"Exit status {report.ending.exit_status}.")
     if directory is not None:
-        page.row("Saved", f"torchverdict report {shlex.quote(directory)}", wrap=False)
+        folder, analyzed = shlex.quote(directory.given), any(finding.analysis for finding in report.findings)
+        page.row("Saved", f"torchverdict report {folder}{' --details' if analyzed else ''}", wrap=False)
+        if report.findings and report.command and not analyzed:
+            page.row("Why", f"torchverdict analyze {folder}", wrap=False)
     return "\n".join(page.lines).rstrip()
 
 
-class _Page:
-    def __init__(self, cwd: str, colour: bool, width: int) -> None:
-        self._cwd, self._colour, self._width = cwd, colour, width
-        self.lines: list[str] = []
-
-    def heading(self, verdict: Verdict, text: str) -> None:
-        label = verdict.value.upper()
-        first, *rest = self._wrapped(f"{label}  ", "  ", text)
-        if self._colour:
-            first = f"\x1b[{_COLOURS.get(verdict, _HARMLESS_COLOUR)}m{label}\x1b[0m{first[len(label) :]}"
-        self.lines += [first, *rest]
-
-    def row(self, label: str, text: str, wrap: bool = True) -> None:
-        indent = f"  {label:<12}"
-        self.lines += self._wrapped(indent, " " * len(indent), text) if wrap else [indent + _printable(text)]
-
-    def rows(self, label: str, texts: list[str], wrap: bool = True) -> None:
-        for n, text in enumerate(texts):
-            self.row("" if n else label, text, wrap)
-
-    def gap(self) -> None:
-        self.lines.append("")
-
-    def place(self, source: Source) -> str:
-        file = source.file.removeprefix(self._cwd + os.sep) if self._cwd else source.file
-        return f"{file.rpartition('site-packages' + os.sep)[2]}:{source.line}"
-
-    def _wrapped(self, first: str, rest: str, text: str) -> list[str]:
-        wrapper = textwrap.TextWrapper(self._width, first, rest, break_long_words=False, break_on_hyphens=False)
-        return wrapper.wrap(_printable(text))
+def _patch_command(report: Report, directory: RunDirectory | None) -> str | None:
+    if directory is None or not (directory.path / PATCH).is_file():
+        return None
+    if os.path.realpath(report.cwd) == os.path.realpath(os.curdir):
+        return f"git apply {shlex.quote(os.path.join(directory.given, PATCH))}"
+    return f"cd {shlex.quote(report.cwd)} && git apply {shlex.quote(str(directory.path / PATCH))}"
 
 
-def _printable(text: str) -> str:
-    """Names and messages come from the user's program, and must not act on the terminal."""
-    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
-
-
-def _add_finding(page: _Page, finding: Finding) -> None:
+def _add_finding(page: Page, finding: Finding, regions: list[Region]) -> None:
     page.gap()
-    defined = f" ({page.place(finding.source)})" if finding.source else ""
+    source = regions[finding.region_number].source if 0 <= finding.region_number < len(regions) else None
+    defined = f" ({page.place(source)})" if source else ""
     called = f" from {page.place(finding.called_from)}" if finding.called_from else ""
-    others = f" and {_count(finding.calls - 1, 'other call')}" if finding.calls > 1 else ""
+    others = f" and {count(finding.calls - 1, 'other call')}" if finding.calls > 1 else ""
     page.heading(finding.verdict, f"{finding.region}{defined}, {finding.phase}, call {finding.call}{called}{others}")
     if not finding.differences:
         page.row("Found", finding.summary)
     for n, difference in enumerate(finding.differences):
         page.rows("Found" if n == 0 else "Also", _evidence(difference, in_full=n == 0))
     if finding.differences_omitted:
-        page.row("Also", f"{_count(finding.differences_omitted, 'more difference')}, none worse.")
+        page.row("Also", f"{count(finding.differences_omitted, 'more difference')}, none worse.")
     if finding.top1_rows:
         changed = f"changes in {finding.top1_changed} of" if finding.top1_changed else "is the same in all"
-        page.row("Top-1", f"The largest entry along the last dimension {changed} {_count(finding.top1_rows, 'row')}.")
+        page.row("Top-1", f"The largest entry along the last dimension {changed} {count(finding.top1_rows, 'row')}.")
     if finding.tolerance:
         rtol, atol = finding.tolerance.rtol, finding.tolerance.atol
         page.row("Your test", f"torch.testing.assert_close(compiled, eager, rtol={rtol:g}, atol={atol:g})", wrap=False)
@@ -121,7 +105,7 @@ def _add_finding(page: _Page, finding: Finding) -> None:
         page.row("Your test", "No rtol and atol suit this: the results may differ by any amount.")
     if finding.torch_same is not None:
         page.row("PyTorch", f"torch._dynamo.utils.same, given the float64 reference, says {finding.torch_same}.")
-    if finding.advice:
+    if finding.advice and not finding.cause:
         page.row("Next", finding.advice)
 
 
@@ -139,23 +123,23 @@ def _evidence(difference: Difference, in_full: bool) -> list[str]:
 
 def _coverage(region: Region) -> str:
     gradients = f", and the gradients of {region.gradients_checked}" if region.gradients_checked else ""
-    return f"{region.name}: {region.calls_checked} of {_count(region.calls, 'call')}{gradients}."
+    return f"{region.name}: {region.calls_checked} of {count(region.calls, 'call')}{gradients}."
 
 
-def _not_checked(page: _Page, report: Report) -> list[str]:
+def _not_checked(page: Page, report: Report) -> list[str]:
     notes = [_early_stop(page, report.ending)] if report.ending.kind is not Stop.FINISHED else []
     for region in report.regions:
         if region.calls_not_compiled:
             notes.append(
-                f"{_count(region.calls_not_compiled, 'call')} of {region.name} ran no compiled graph (recompile limit, "
+                f"{count(region.calls_not_compiled, 'call')} of {region.name} ran no compiled graph (recompile limit, "
                 "suppressed errors, compilation switched off, or no tensor work)."
             )
         if missed := region.calls_with_gradients - region.gradients_checked:
-            notes.append(f"The gradients of {_count(missed, 'call')} of {region.name}: no backward pass was judged.")
+            notes.append(f"The gradients of {count(missed, 'call')} of {region.name}: no backward pass was judged.")
     return notes + report.not_checked
 
 
-def _early_stop(page: _Page, ending: Ending) -> str:
+def _early_stop(page: Page, ending: Ending) -> str:
     where = f" at {page.place(ending.source)}" if ending.source else ""
     detail = f" ({ending.detail.rstrip('.')})" if ending.detail else ""
     return f"{_ENDINGS[ending.kind]}{where}{detail}. Later code was not checked."
@@ -173,7 +157,3 @@ def _advice(report: Report) -> list[str]:
     if not any(region.calls_checked for region in report.regions):
         return ["Make sure that the program calls what torch.compile returns, in its own process and not in a child."]
     return ["See whether the assertion compares runs from different inputs, weights or random states."]
-
-
-def _count(amount: int, noun: str) -> str:
-    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"

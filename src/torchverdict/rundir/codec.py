@@ -18,40 +18,40 @@ _hints = functools.cache(typing.get_type_hints)
 
 
 def encode(report: Report) -> dict[str, Any]:
-    return {"format": FORMAT, "verdict": report.verdict.value, "summary": report.summary, **_plain(report)}
+    return {"format": FORMAT, "verdict": report.verdict.value, "summary": report.summary, **plain(report)}
 
 
 def decode(data: dict[str, Any]) -> Report:
     """Raises ValueError, naming the field, if `data` is not a whole report."""
-    report: Report = _typed(Report, data, "report")
+    report: Report = typed(Report, data, "report")
     return report
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
-        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
     if isinstance(value, enum.Enum):
         return value.value
     if isinstance(value, list):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _typed(kind: Any, value: Any, where: str) -> Any:
+def typed(kind: Any, value: Any, where: str) -> Any:
     origin, parameters = typing.get_origin(kind), typing.get_args(kind)
     if kind is Any:
         return value
     if origin in (types.UnionType, typing.Union):
-        return None if value is None else _typed(parameters[0], value, where)
+        return None if value is None else typed(parameters[0], value, where)
     if origin is list and isinstance(value, list):
-        return [_typed(parameters[0], item, f"{where}[{n}]") for n, item in enumerate(value)]
+        return [typed(parameters[0], item, f"{where}[{n}]") for n, item in enumerate(value)]
     if origin is dict and isinstance(value, dict):
-        return {key: _typed(parameters[1], item, f"{where}.{key}") for key, item in value.items()}
+        return {key: typed(parameters[1], item, f"{where}.{key}") for key, item in value.items()}
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
         hints = _hints(kind)
         if missing := hints.keys() - value.keys():
             raise ValueError(f"{where}.{min(missing)} is missing")
-        return kind(**{name: _typed(hint, value[name], f"{where}.{name}") for name, hint in hints.items()})
+        return kind(**{name: typed(hint, value[name], f"{where}.{name}") for name, hint in hints.items()})
     if kind is float and (type(value) in (int, float) or value in _NOT_FINITE):
         return float(value)
     if isinstance(kind, enum.EnumMeta) and value in [member.value for member in kind]:  # type: ignore[var-annotated]

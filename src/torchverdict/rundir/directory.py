@@ -16,7 +16,7 @@ from torchverdict.results import Report
 from torchverdict.rundir import codec
 
 DEFAULT_PARENT = "torchverdict-runs"
-REPORT, INPUTS, TENSORS = "report.json", "inputs", "tensors"
+REPORT, INPUTS, TENSORS, PATCH = "report.json", "inputs", "tensors", "workaround.patch"
 
 
 class RunDirectory:
@@ -62,6 +62,10 @@ class RunDirectory:
                 partial.replace(target)
             finally:
                 partial.unlink(missing_ok=True)
+
+    def remove(self, name: str) -> None:
+        with _explaining(f"remove {os.path.join(self.given, name)}"):
+            (self.path / name).unlink(missing_ok=True)
 
     def write_report(self, report: Report) -> None:
         self.write(REPORT, report_json(report).encode())

@@ -26,7 +26,7 @@ _SECONDS_TO_STOP = 3.0
 def launch(command: list[str], out: str | None) -> tuple[RunDirectory, Report]:
     """`command` is what would follow `python`."""
     if command[0] != "-m":
-        _reject_unrunnable(command[0])
+        reject_unrunnable(command[0])
     directory = RunDirectory.create(out)
     directory.write_report(Report(command=command, cwd=os.getcwd()))
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
@@ -35,11 +35,9 @@ def launch(command: list[str], out: str | None) -> tuple[RunDirectory, Report]:
         status = child.wait()
 
     report = directory.read_report()
-    if report.ending.kind is Stop.RUNNING:
-        if status == CANNOT_WRITE_REPORT:
-            raise SystemExit(2)
-        _finish_for_dead_child(report, status, interrupted=bool(received))
-    report.ending.exit_status = status
+    if report.ending.kind is Stop.RUNNING and status == CANNOT_WRITE_REPORT:
+        raise SystemExit(2)
+    finish_report(report, status, interrupted=bool(received))
     directory.write_report(report)
     directory.remove_unused_inputs(report)
     if report.ending.kind is Stop.TOOL_ERROR and not report.findings:
@@ -47,7 +45,7 @@ def launch(command: list[str], out: str | None) -> tuple[RunDirectory, Report]:
     return directory, report
 
 
-def _reject_unrunnable(script: str) -> None:
+def reject_unrunnable(script: str) -> None:
     if os.path.isdir(script):
         if not os.path.exists(os.path.join(script, "__main__.py")):
             raise TorchVerdictError(f"{script} is a folder with no __main__.py. Name a Python script.")
@@ -94,6 +92,13 @@ def _shares_our_terminal() -> bool:
         return os.tcgetpgrp(0) == os.getpgrp()
     except (OSError, AttributeError):
         return False
+
+
+def finish_report(report: Report, status: int, interrupted: bool = False) -> None:
+    """Adds the exit status, and says how the program ended if it died before it could."""
+    if report.ending.kind is Stop.RUNNING:
+        _finish_for_dead_child(report, status, interrupted)
+    report.ending.exit_status = status
 
 
 def _finish_for_dead_child(report: Report, status: int, interrupted: bool) -> None:

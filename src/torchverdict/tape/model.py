@@ -109,9 +109,13 @@ class Tape:
         kept = []
         for step in reversed(self.steps):
             if step.op is None or any(ref.storage in needed for ref in step.outputs):
+                needed.difference_update(ref.storage for ref in refs_in(step.results) if self._fills_storage(ref))
                 needed.update(ref.storage for ref in step.inputs)
                 kept.append(step)
         return kept[::-1]
+
+    def _fills_storage(self, ref: Ref) -> bool:
+        return 0 not in ref.strides and ref.numel * ref.dtype.itemsize == self.storages[ref.storage].size_in_bytes
 
     def storages_after(self, is_origin: Callable[[Step], bool]) -> set[int]:
         """The storages that a step picked by `is_origin` can affect."""

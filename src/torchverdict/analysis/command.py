@@ -1,0 +1,160 @@
+"""The order of events in `analyze`. The report is saved after each step, so an interrupt loses little."""
+
+from __future__ import annotations
+
+import dataclasses
+import linecache
+from collections.abc import Callable
+
+from torchverdict.analysis import patches
+from torchverdict.analysis.other_torch import OtherPython
+from torchverdict.analysis.workarounds import Attempt, Search
+from torchverdict.leads import Brief, Lead
+from torchverdict.results import Analysis, Culprit, Finding, Report, Source, Verdict, Workaround
+from torchverdict.rundir import codec
+from torchverdict.rundir.directory import PATCH, RunDirectory
+from torchverdict.runner.rerun import Reruns
+
+_STAKEOUT = "torchverdict.lab.stakeout:Stakeout"
+_MOST_BUGS, _MOST_OTHERS = 4, 2
+
+
+def analyze(directory: RunDirectory, python: str | None, progress: Callable[[str], None] | None) -> Report:
+    report = directory.read_report()
+    other = OtherPython(python) if python else None
+    findings, say = chosen_findings(report), progress or (lambda _: None)
+    # With --python, an earlier analysis is kept.
+    if findings and not (other and all(finding.analysis for finding in findings)):
+        with Reruns(report, loud=progress is not None) as reruns:
+            _Analyst(directory, report, reruns, say).analyze(findings)
+    if other and findings:
+        say(f"running the program with torch {other.torch}")
+        other.replay(report, findings)
+        directory.write_report(report)
+    return report
+
+
+def chosen_findings(report: Report) -> list[Finding]:
+    """The bugs, or with none the worst of the rest. Gradients of wrong results say nothing new."""
+    bugs = [finding for finding in report.findings if finding.verdict is Verdict.BUG]
+    forward = {(each.region_number, each.call) for each in bugs if each.phase == "forward"}
+    own = [each for each in bugs if each.phase == "forward" or (each.region_number, each.call) not in forward]
+    return own[:_MOST_BUGS] or report.findings[:_MOST_OTHERS]
+
+
+class _Analyst:
+    def __init__(self, directory: RunDirectory, report: Report, reruns: Reruns, say: Callable[[str], None]) -> None:
+        self._directory, self._report, self._reruns, self._say = directory, report, reruns, say
+
+    def analyze(self, findings: list[Finding]) -> None:
+        for finding in self._report.findings:
+            finding.source, finding.workaround = self._definition(finding), None
+        leads = self._leads(findings)
+        self._directory.remove(PATCH)
+        for finding, lead in zip(findings, leads, strict=True):
+            _adopt(finding, lead)
+        self._directory.write_report(self._report)
+        search = Search(self._report, self._reruns, self._say)
+        for finding, lead in zip(findings, leads, strict=True):
+            if finding.verdict is Verdict.BUG and lead.needs_patch and not search.is_cured_already(finding):
+                self._work_around(finding, lead, search)
+        if search.last:
+            self._conclude(search, search.last)
+        self._directory.write_report(self._report)
+
+    def _definition(self, finding: Finding) -> Source | None:
+        regions = self._report.regions
+        return regions[finding.region_number].source if finding.region_number < len(regions) else finding.source
+
+    def _leads(self, findings: list[Finding]) -> list[Lead]:
+        self._say("running the program again, up to the calls that differ")
+        rerun = self._reruns.run(_STAKEOUT, Brief([_bare(each) for each in findings]))
+        leads = {number: codec.typed(Lead, result, "lead") for number, result in rerun.results.items()}
+        missed = [n for n, each in enumerate(findings) if n not in leads and each.verdict is Verdict.BUG]
+        if missed:
+            self._say("it did not happen again with empty graph caches; trying a copy of yours")
+            cached = self._reruns.run(_STAKEOUT, Brief([_bare(findings[n]) for n in missed]), users_caches=True)
+            leads |= {missed[n]: _from_stale_cache(codec.typed(Lead, x, "lead")) for n, x in cached.results.items()}
+        ending = rerun.report.ending
+        stop = f" It stopped with {ending.detail}." if ending.detail else ""
+        note = (
+            "This did not happen again when the program was rerun, so it was not analyzed. The program, its data or "
+            f"its environment may have changed, or it sets no seed.{stop}"
+        )
+        return [leads.get(number) or Lead(Analysis(notes=[note]), needs_patch=False) for number in range(len(findings))]
+
+    def _work_around(self, finding: Finding, lead: Lead, search: Search) -> None:
+        # Patches need to know where the compiled function is defined.
+        placed = dataclasses.replace(finding, source=self._definition(finding))
+        attempt = search.by_remedies(placed, lead)
+        if attempt is None and finding.ops:
+            self._say("looking for further faults in the same call")
+            again = self._reruns.run(_STAKEOUT, Brief([_bare(placed)], thorough=True)).results
+            if again and (further := codec.typed(Lead, again[0], "lead")).analysis.culprits:
+                _adopt(finding, lead := further)
+                attempt = search.by_remedies(placed, lead)
+        attempt = attempt or search.by_bisection(placed, lead)
+        if attempt is None and finding.stage == "dynamo":
+            attempt = search.by_not_compiling(placed)
+        if attempt is None:
+            lead.analysis.notes.append("No workaround was found: none of those tried cured the whole program.")
+            return
+        search.accept(attempt)
+        _place_by_patch(finding, lead, attempt)
+        code, description = ("\n\n".join(each.code for each in attempt.patches), _described(attempt))
+        finding.workaround = Workaround(code, False, description, before=lead.timing, after=attempt.timing)
+
+    def _conclude(self, search: Search, last: Attempt) -> None:
+        """All the patches together were in the last rerun."""
+        diff = patches.unified_diff(search.accepted, self._report.cwd)
+        if diff is not None:
+            self._directory.write(PATCH, diff)
+        shared = next(each.workaround for each in self._report.findings if each.workaround)
+        for finding in self._report.findings:
+            if finding.verdict is Verdict.BUG and search.is_cured_already(finding):
+                finding.workaround = finding.workaround or dataclasses.replace(shared, before=None, after=None)
+                finding.workaround.verified, finding.workaround.result = last.is_clean, _outcome(last)
+                if diff is None and finding.analysis:
+                    finding.analysis.notes.append("No patch was written: a file lies outside the folder of the run.")
+
+
+def _bare(finding: Finding) -> Finding:
+    return dataclasses.replace(finding, analysis=None, workaround=None)
+
+
+def _adopt(finding: Finding, lead: Lead) -> None:
+    finding.analysis = lead.analysis
+    first = lead.analysis.culprits[0] if lead.analysis.culprits else Culprit(None, "")
+    finding.stage, finding.ops, finding.cause = first.stage, first.ops, first.cause or None
+    finding.source = first.source or finding.source
+
+
+def _from_stale_cache(lead: Lead) -> Lead:
+    cause = (
+        "A graph in the compile cache on disk, left by an earlier program or an earlier version of this one, is "
+        "reused where it does not fit. With empty graph caches the program is right: delete the cache folder."
+    )
+    lead.analysis.culprits = [Culprit("aot_autograd", cause)]
+    return Lead(lead.analysis, needs_patch=False)
+
+
+def _place_by_patch(finding: Finding, lead: Lead, attempt: Attempt) -> None:
+    """Where no node was to blame, the expression that has to be left to eager mode is the place."""
+    culprit, source = next(iter(lead.analysis.culprits), None), attempt.patches[0].source
+    if culprit and culprit.source is None and source is not None:
+        finding.source = culprit.source = source
+        culprit.source_text = linecache.getline(source.file, source.line).strip()
+
+
+def _described(attempt: Attempt) -> str:
+    return " ".join(dict.fromkeys(f"{patch.description}." for patch in attempt.patches))
+
+
+def _outcome(attempt: Attempt) -> str:
+    report = attempt.report
+    if not attempt.compiles_something:
+        return "With it the program runs to its end, and nothing is compiled any more."
+    if not attempt.is_clean:
+        return f"It cures this finding, but the whole program is then `{report.verdict}`. {report.summary}"
+    own = "" if attempt.reached_the_end else " Its own assertion still fails, so later code was not checked."
+    return f"With it the whole program was run and judged again: `{report.verdict}`.{own}"

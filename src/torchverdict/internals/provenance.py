@@ -1,0 +1,90 @@
+"""What the nodes of Dynamo's and Inductor's graphs remember of the user's program."""
+
+from __future__ import annotations
+
+import pkgutil
+import re
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from torchverdict.results import Source
+from torchverdict.user_code import is_user_file
+
+_FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in ', re.M)
+_VIEWS_IN_ALL_BUT_NAME = ("aten._unsafe_view", "aten.lift_fresh")
+_MODULE_ROOT = re.compile(r"^[LG]\['(\w+)'\]")
+_MODULE_STEP = re.compile(r"\._modules\['([^']*)'\]|\[(\d+)\]")
+
+
+def frames_of(node: Node) -> list[Source]:
+    """From the outermost to the innermost. Dynamo leaves out torch.nn's own."""
+    return [Source(file, int(line)) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
+
+
+def source_of(node: Node, otherwise: Source | None = None) -> Source | None:
+    """The innermost line of the user's own, or failing that of a library's, with the module that was running."""
+    frames = frames_of(node)
+    own = [frame for frame in frames if is_user_file(frame.file)]
+    outside_torch = [frame for frame in frames if not frame.file.startswith(torch.__path__[0])]
+    frame = next(reversed(own or outside_torch), otherwise)
+    return Source(frame.file, frame.line, module_of(node)) if frame else None
+
+
+def module_of(node: Node) -> str | None:
+    """The name that `get_submodule` takes, if the compiled region is a module."""
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
+    if not stack:
+        return None
+    path = _MODULE_STEP.sub(lambda step: f".{step[1] or step[2]}", list(stack.values())[-1][0])
+    path = _MODULE_ROOT.sub(lambda root: "" if root[1] in ("self", "fn") else root[1], path)
+    return path.replace("._orig_mod", "").replace(".__self__", "").lstrip(".") or None
+
+
+def dynamo_node_of(node: Node) -> str | None:
+    """The name of the node in Dynamo's graph that this forward or backward node came from."""
+    stack = node.meta.get("source_fn_stack") or node.meta.get("fwd_source_fn_stack")
+    return str(stack[0][0]) if stack else None
+
+
+def original_op(node: Node) -> str | None:
+    """The operator that eager mode runs where this node stands, such as aten.gelu."""
+    return op_name(node.meta.get("original_aten")) or op_name(node.target)
+
+
+def op_name(op: Any) -> str | None:
+    packet = getattr(op, "overloadpacket", op)
+    return str(packet) if isinstance(packet, torch._ops.OpOverloadPacket) else None
+
+
+def is_view(node: Node) -> bool:
+    return bool(getattr(node.target, "is_view", False))
+
+
+def is_view_op(name: str) -> bool:
+    packet = pkgutil.resolve_name(f"torch:ops.{name}")
+    return name in _VIEWS_IN_ALL_BUT_NAME or any(getattr(packet, each).is_view for each in packet.overloads())
+
+
+def example_of(node: Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def copy_example(source: Node, target: Node) -> None:
+    if isinstance(example := example_of(source), torch.Tensor):
+        target.meta["example_value"] = example
+
+
+def shape_of(node: Node) -> tuple[Any, ...]:
+    """As Dynamo traced it, with symbols for the sizes that may vary."""
+    return tuple(getattr(example_of(node), "shape", ()))
+
+
+def varying_dims(node: Node) -> list[int]:
+    return [dim for dim, size in enumerate(shape_of(node)) if not str(size).isdigit()]
+
+
+def as_eager_function(target: Any) -> Any:
+    """Inductor's primitives are thin wrappers around ordinary operators, whose rounding the judge knows."""
+    return getattr(target, "impl_aten", target)

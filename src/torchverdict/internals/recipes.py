@@ -1,0 +1,56 @@
+"""Ways to build a graph other than the user's own. Plain data, so that they can pass between processes."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+INDUCTOR = "torch._inductor.config."
+AOT = "torch._functorch.config."
+DYNAMO = "torch._dynamo.config."
+
+
+class Level(IntEnum):
+    """How far the compiler goes. Eager mode's kernels run whatever it has at that point."""
+
+    DYNAMO = 0
+    AOT = 1
+    DECOMPOSED = 2
+    PASSES = 3
+    KERNELS = 4
+
+
+@dataclass(frozen=True)
+class Recipe:
+    level: Level = Level.KERNELS
+    # Full names, such as torch._inductor.config.pattern_matcher, and their values.
+    settings: tuple[tuple[str, Any], ...] = ()
+    # Graph passes and patterns to leave out.
+    skipped: frozenset[str] = frozenset()
+    # Operators, such as aten.erf, to be run by eager mode's kernel inside the graph.
+    fallbacks: frozenset[str] = frozenset()
+
+    def __hash__(self) -> int:
+        return hash((self.level, repr(self.settings), self.skipped, self.fallbacks))
+
+    def __or__(self, other: Recipe) -> Recipe:
+        return Recipe(
+            min(self.level, other.level),
+            self.settings + other.settings,
+            self.skipped | other.skipped,
+            self.fallbacks | other.fallbacks,
+        )
+
+    def at(self, level: Level) -> Recipe:
+        return dataclasses.replace(self, level=level)
+
+
+@dataclass(frozen=True)
+class Variant:
+    """How to run a compiled function again. Without a recipe, each graph is built as it was the first time."""
+
+    eager_random: bool = False
+    tapped: bool = False
+    recipe: Recipe | None = None

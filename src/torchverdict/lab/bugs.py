@@ -1,0 +1,180 @@
+"""Works out the stage, the place and the cause of a bug, and what might get round it."""
+
+from __future__ import annotations
+
+import dataclasses
+import linecache
+
+from torch.fx import Node
+
+from torchverdict.internals import provenance
+from torchverdict.internals.recipes import AOT, DYNAMO, Level, Recipe
+from torchverdict.lab import custom_ops, knobs, tracing
+from torchverdict.lab.call import Call
+from torchverdict.lab.culprits import Piece, Search, levels_before_kernels
+from torchverdict.lab.isolation import Lost
+from torchverdict.lab.piece_cause import STAGES, explain_piece, rung
+from torchverdict.lab.program import Program
+from torchverdict.lab.tracing import Traced
+from torchverdict.lab.trials import Bench, Result
+from torchverdict.leads import Lead, Remedy, RemedyKind
+from torchverdict.results import Analysis, Culprit, Effect, Experiment
+
+Found = tuple[Culprit, list[Remedy]]
+
+
+def explain_bug(call: Call, thorough: bool) -> Lead:
+    analysis = Analysis()
+    found = _in_dynamo(call) or _in_custom_op(call)
+    if not found:
+        traced = _trace(call, analysis)
+        found = _in_pieces(call, traced, thorough) or _in_whole_call(call)
+    analysis.culprits = [_with_text(culprit) for culprit, _ in found]
+    return Lead(analysis, [remedies for _, remedies in found], call.user_functions())
+
+
+def find_pieces(call: Call, bench: Bench, suspects: list[tracing.Suspect], thorough: bool) -> list[Piece]:
+    search, pieces = Search(bench, call.progress), list[Piece]()
+    seeds = {
+        graph: [each.nodes for each in suspects if each.graph == number] for number, graph in enumerate(call.graphs)
+    }
+    for program in sorted(call.programs, key=lambda program: not seeds[program.origin]):
+        if not any(piece.program.origin is program.origin for piece in pieces):
+            pieces += search.pieces(program, seeds[program.origin], thorough)
+        if pieces and not thorough:
+            break
+    return pieces
+
+
+def _trace(call: Call, analysis: Analysis) -> Traced | None:
+    call.progress("comparing every intermediate")
+    traced = tracing.trace_call(call)
+    if isinstance(traced, Lost):
+        analysis.notes.append(f"The intermediates were not compared: {traced.reason}.")
+        return None
+    analysis.trace = traced.trace
+    return traced
+
+
+def _with_text(culprit: Culprit) -> Culprit:
+    if culprit.source:
+        culprit.source_text = linecache.getline(culprit.source.file, culprit.source.line).strip()
+    return culprit
+
+
+def _in_dynamo(call: Call) -> list[Found]:
+    (own_graphs,) = call.attempts([Recipe(Level.DYNAMO)])
+    if not own_graphs.fails:
+        return []
+    fresh = call.attempt_without_history()
+    experiments = [rung(Level.DYNAMO, own_graphs), Experiment("tracing anew for this call", fresh.effect, fresh.detail)]
+    remedies = []
+    if fresh.result is Result.PASS:
+        cause = (
+            "Dynamo reuses code that it traced for an earlier call, although something that the code depends on has "
+            "changed since: a guard is missing. Traced anew for this call, it is right."
+        )
+        if any(name.endswith("_hooks") and hooks for name, hooks in _module_attributes(call)):
+            remedies.append(Remedy(RemedyKind.SETTINGS, {f"{DYNAMO}skip_nnmodule_hook_guards": "False"}))
+    else:
+        cause = (
+            "Dynamo's translation of the Python code does something else than Python does. The result is wrong even "
+            "when eager mode runs Dynamo's graphs, so no backend is involved."
+        )
+    return [(Culprit("dynamo", cause, experiments=experiments), remedies)]
+
+
+def _module_attributes(call: Call) -> list[tuple[str, object]]:
+    objects = (value for _, value in call.check.snapshot.objects.values())
+    return [item for value in objects if hasattr(type(value), "named_modules") for item in vars(value).items()]
+
+
+def _in_custom_op(call: Call) -> list[Found]:
+    for program in call.programs:
+        if fault := custom_ops.misdeclared(program):
+            node, op, wrong = fault
+            if _is_cured_without(call, program, node):
+                return [_blame_custom_op(call, node, op, wrong)]
+    return []
+
+
+def _is_cured_without(call: Call, program: Program, node: Node) -> bool:
+    """A wrong declaration need not be what is wrong here."""
+    trials = [(program, Recipe()), (program.leaving_to_eager([node]), Recipe())]
+    before, after = Bench(call.symptom).attempts(trials)
+    return before.result is not Result.PASS and (after.result is Result.PASS or after.detail != before.detail)
+
+
+def _blame_custom_op(call: Call, node: Node, op: str, wrong: str) -> Found:
+    name = op.replace(".", "::")
+    seen = next((fault for each, fault in call.check.tape.misdeclared.items() if each.split(".")[0] == name), wrong)
+    cause = (
+        f"This is yours to fix, not PyTorch's: the custom operator {name} {seen}, and the compiler relies on the "
+        "declaration. torch.library.opcheck fails for it."
+    )
+    source = provenance.source_of(node, call.finding.called_from)
+    remedies = [Remedy(RemedyKind.EXPRESSION, source=source, words=[op.rpartition(".")[2]])]
+    if written := custom_ops.written_arguments(call.check.tape, op):
+        remedies.insert(0, Remedy(RemedyKind.DECLARATION, name=name, words=written))
+    experiment = Experiment(f"{name} left to eager mode", Effect.CURES)
+    return Culprit("aot_autograd", cause, [op], source, experiments=[experiment]), remedies
+
+
+def _in_pieces(call: Call, traced: Traced | None, thorough: bool) -> list[Found]:
+    suspects = traced.suspects if traced else []
+    if traced:
+        rows = traced.trace.intermediates
+        suspects = sorted(suspects, key=lambda suspect: -rows[suspect.row].local_excess)
+    bench, found = Bench(call.symptom), []
+    for piece in find_pieces(call, bench, suspects, thorough):
+        call.progress("trying settings on the culprit")
+        culprit, remedies = explain_piece(call, bench, piece)
+        real = [each.code for each in suspects if piece.blamed.name in each.nodes and piece.level is Level.KERNELS]
+        found.append((dataclasses.replace(culprit, generated_code=real[0]) if real else culprit, remedies))
+    return found
+
+
+def _in_whole_call(call: Call) -> list[Found]:
+    """No graph fails when it is compiled alone, so the call's history or its surroundings matter."""
+    call.progress("rebuilding the whole call, stage by stage")
+    backend = call.graphs[0].backend if call.graphs else "unknown"
+    levels = [*levels_before_kernels(backend), Level.KERNELS]
+    tried = dict(zip(levels, call.attempts(map(Recipe, levels)), strict=True))
+    experiments = [rung(level, each) for level, each in tried.items()]
+    if tried[Level.KERNELS].result is Result.PASS:
+        culprit, remedies = _in_history(call)
+        return [(dataclasses.replace(culprit, experiments=experiments), remedies)]
+    level = next((level for level, each in tried.items() if each.fails), None)
+    if level is None:
+        cause = f"The cause was not found: rebuilding the call settled nothing ({tried[Level.KERNELS].detail})."
+        return [(Culprit(None, cause, experiments=experiments), [])]
+    ops = [op for program in call.programs for op in program.ops]
+    candidates = knobs.that_bear_on(call.graphs[0], ops, call.device, call.has_narrow_floats)
+    sifted = knobs.sift(
+        [[knob for knob in candidates if knob.level <= level and not knob.broad]],
+        lambda recipes: (Experiment("", each.effect) for each in call.attempts(r.at(level) for r in recipes)),
+    )
+    curing = [knob for knob, experiment in sifted.items() if experiment.effect is Effect.CURES]
+    cause = f"It goes wrong in {STAGES[level][1] if backend == 'inductor' else f'the backend {backend}'}"
+    cause += f", when {curing[0].doing}." if curing else ", but no part of a graph shows it when compiled alone."
+    stage = STAGES[level][0] if backend == "inductor" or level < Level.KERNELS else None
+    remedies = [Remedy(RemedyKind.SETTINGS, knob.assignments) for knob in curing]
+    return [(Culprit(stage, cause, experiments=[*experiments, *sifted.values()]), remedies)]
+
+
+def _in_history(call: Call) -> Found:
+    again = "Built anew for this call, the same graph is right."
+    if any(graph.came_from_cache for graph in call.graphs):
+        cause = f"AOTAutograd's cache returned code that was compiled for other values: its key misses one. {again}"
+        return Culprit("aot_autograd", cause), [Remedy(RemedyKind.SETTINGS, {f"{AOT}enable_autograd_cache": "False"})]
+    if not any(graph.runs > 1 for graph in call.graphs):
+        cause = f"{again} So the fault comes and goes, as a race or a read of unwritten memory does."
+        return Culprit(None, cause), []
+    if any(program.inputs_overlap for program in call.programs):
+        cause = (
+            "AOTAutograd compiled the graph for an earlier call, whose inputs shared no memory or shared it in "
+            f"another way, and no guard notices that these overlap. {again}"
+        )
+        return Culprit("aot_autograd", cause), []
+    cause = f"The backend assumed something about the inputs of an earlier call that no guard checks. {again}"
+    return Culprit("inductor" if call.graphs[0].backend == "inductor" else None, cause), []

@@ -1,0 +1,127 @@
+"""Finds the few nodes of a graph that have a bug on their own, the stage where they get it, and the one to blame."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch.fx import Node
+
+from torchverdict.internals.recipes import Level, Recipe
+from torchverdict.lab import narrowing
+from torchverdict.lab.narrowing import Names
+from torchverdict.lab.program import Kind, Program, facts_of, line_key
+from torchverdict.lab.tracing import KernelOutline, outline_kernels
+from torchverdict.lab.trials import Bench, Result, Tried
+
+# Up to here, a trial of the whole graph costs about as much as one of a part.
+SMALL_GRAPH = 24
+_MOST_CULPRITS = 3
+_MOST_SUSPECTS = 3
+_MOST_BLAMED = 10
+_LIBRARY_OPS = ("mm", "convolution", "attention")
+
+
+@dataclass
+class Piece:
+    """A program from which no node can be taken, and that fails from `level` on."""
+
+    program: Program
+    level: Level
+    failure: Tried
+    kernels: list[KernelOutline]
+    blamed: Node
+    # The nodes whose move out of the graph cures it.
+    curing: list[Node]
+
+
+class Search:
+    def __init__(self, bench: Bench, progress: Callable[[str], None]) -> None:
+        self._bench, self._progress = bench, progress
+
+    def pieces(self, program: Program, suspects: list[set[str]], thorough: bool) -> list[Piece]:
+        """Unless `thorough`, stops at the first of a large graph, which may be harmless where it stands."""
+        found: list[Piece] = []
+        while len(found) < _MOST_CULPRITS:
+            rest = program.leaving_to_eager([piece.blamed for piece in found])
+            if found and not self._bench.attempt(rest, Recipe()).fails:
+                break
+            if (piece := self._one_piece(rest, suspects)) is None:
+                break
+            if line_key(piece.blamed) in rest.left_to_eager:
+                break
+            found.append(piece)
+            if not piece.curing or not (thorough or len(program.units) <= SMALL_GRAPH):
+                break
+        return self._that_matter(program, found) if len(found) > 1 else found
+
+    def _that_matter(self, program: Program, found: list[Piece]) -> list[Piece]:
+        """A step can be wrong by itself, and yet move no result beyond its allowance."""
+        others = ([other.blamed for other in found if other is not piece] for piece in found)
+        tried = self._bench.attempts((program.leaving_to_eager(nodes), Recipe()) for nodes in others)
+        return [piece for piece, each in zip(found, tried, strict=True) if each.result is not Result.PASS] or found
+
+    def _one_piece(self, program: Program, suspects: list[set[str]]) -> Piece | None:
+        if (part := self._failing_part(program, suspects)) is None:
+            return None
+        level = self._first_failing_level(part)
+        self._progress(f"narrowing down {len(part.units)} operators")
+        smallest = part.keeping(narrowing.minimise(part.names, self._first_failing(part, level)))
+        failure = self._bench.attempt(smallest, Recipe(level))
+        if not failure.fails:
+            smallest, failure = part, self._bench.attempt(part, Recipe(level))
+        kernels = outline_kernels(smallest, self._bench.symptom.phase == "backward")
+        curing = self._curing(smallest, level)
+        blamed = max(curing or smallest.units, key=lambda node: (_does_own_work(node, kernels), node))
+        return Piece(smallest, level, failure, kernels, blamed, curing)
+
+    def _failing_part(self, program: Program, suspects: list[set[str]]) -> Program | None:
+        if len(program.units) > SMALL_GRAPH:
+            for seeds in suspects[:_MOST_SUSPECTS]:
+                if names := self._first_failing(program, Level.KERNELS)(narrowing.around(program.units, seeds)):
+                    return program.keeping(names)
+            # Before kernels, a trial needs no C++ compiler.
+            level = Level.PASSES if program.origin.backend == "inductor" else Level.KERNELS
+            self._progress(f"halving a graph of {len(program.units)} operators")
+            names = narrowing.halve(program.names, self._first_failing(program, level))
+            if names != program.names:
+                return program.keeping(names)
+        return program if program.units and self._bench.attempt(program, Recipe()).fails else None
+
+    def _first_failing(self, program: Program, level: Level) -> narrowing.FirstFailing:
+        def first_failing(candidates: list[Names]) -> Names | None:
+            tried = self._bench.attempts((program.keeping(names), Recipe(level)) for names in candidates)
+            return next((names for names, each in zip(candidates, tried, strict=True) if each.fails), None)
+
+        return first_failing
+
+    def _first_failing_level(self, program: Program) -> Level:
+        levels = levels_before_kernels(program.origin.backend)
+        tried = self._bench.attempts((program, Recipe(level)) for level in levels)
+        return next((level for level, each in zip(levels, tried, strict=True) if each.fails), Level.KERNELS)
+
+    def _curing(self, program: Program, level: Level) -> list[Node]:
+        if len(program.units) == 1:
+            return program.units
+        nodes = [node for node in program.units if facts_of(node).kind is not Kind.NUMBER][-_MOST_BLAMED:]
+        tried = self._bench.attempts((program.leaving_to_eager([node]), Recipe(level)) for node in nodes)
+        return [node for node, each in zip(nodes, tried, strict=True) if each.result is Result.PASS]
+
+
+def levels_before_kernels(backend: str) -> list[Level]:
+    """Those that a backend is known to go through."""
+    if backend == "inductor":
+        return [Level.AOT, Level.DECOMPOSED, Level.PASSES]
+    if backend.startswith("aot_eager"):
+        return [Level.AOT, Level.DECOMPOSED] if "decomp" in backend else [Level.AOT]
+    return []
+
+
+def _does_own_work(node: Node, kernels: list[KernelOutline]) -> bool:
+    """A matmul that stays a library call runs eager mode's kernel. It shows a fault rather than makes it."""
+    in_library = any(kernel.is_library_call and _any_library_op(kernel.ops) for kernel in kernels)
+    return not (in_library and _any_library_op(list(facts_of(node).ops)))
+
+
+def _any_library_op(ops: list[str]) -> bool:
+    return any(part in op for op in ops for part in _LIBRARY_OPS)

@@ -1,0 +1,153 @@
+"""Experiments on the smallest failing piece of a graph, and the cause and the remedies that follow from them."""
+
+from __future__ import annotations
+
+from torch.fx import Node
+
+from torchverdict.internals import provenance
+from torchverdict.internals.recipes import Level
+from torchverdict.lab import knobs
+from torchverdict.lab.call import Call
+from torchverdict.lab.culprits import SMALL_GRAPH, Piece, levels_before_kernels
+from torchverdict.lab.knobs import Knob
+from torchverdict.lab.program import facts_of
+from torchverdict.lab.trials import Bench, Tried
+from torchverdict.leads import Remedy, RemedyKind
+from torchverdict.results import Culprit, Effect, Experiment
+
+# The name in report.json, and in a sentence.
+STAGES = {
+    Level.DYNAMO: ("dynamo", "Dynamo"),
+    Level.AOT: ("aot_autograd", "AOTAutograd"),
+    Level.DECOMPOSED: ("decomposition", "the decompositions"),
+    Level.PASSES: ("inductor", "Inductor's graph passes"),
+    Level.KERNELS: ("inductor", "the generated kernels"),
+}
+_MOST_FALLBACKS = 4
+
+
+def rung(level: Level, tried: Tried) -> Experiment:
+    change = "building the graphs anew" if level is Level.KERNELS else f"stopping after {STAGES[level][1]}"
+    return Experiment(change, tried.effect, "" if tried.fails else tried.detail)
+
+
+def explain_piece(call: Call, bench: Bench, piece: Piece) -> tuple[Culprit, list[Remedy]]:
+    program, level = piece.program, piece.level
+    backend = program.origin.backend
+    settings = knobs.that_bear_on(program.origin, program.ops, call.device, call.has_narrow_floats)
+    settings = [knob for knob in settings if knob.level <= level]
+    if level is Level.KERNELS:
+        settings = [knob for knob in settings if knob.level is Level.KERNELS or knob.rounds]
+    left_out = [knobs.leaving_out(name) for name in piece.failure.fired] if level is Level.PASSES else []
+    fallbacks = [knobs.falling_back(op) for op in _fallback_candidates(piece, call.finding.phase)]
+    solo = [[knob] for knob in (*left_out, *fallbacks, *(knob for knob in settings if knob.broad))]
+    sifted = knobs.sift(
+        [*solo, [knob for knob in settings if not knob.broad]],
+        lambda recipes: (
+            Experiment("", each.effect, "" if each.fails else each.detail)
+            for each in bench.attempts((program, recipe.at(level)) for recipe in recipes)
+        ),
+    )
+    settings, left_out, fallbacks = (
+        [knob for knob in group if sifted[knob].effect is Effect.CURES] for group in (settings, left_out, fallbacks)
+    )
+    ops = _guilty_ops(piece, fallbacks)
+    earlier = [each for each in (Level.DYNAMO, *levels_before_kernels(backend)) if each < level]
+    experiments = [Experiment(f"stopping after {STAGES[earlier[-1]][1]}", Effect.CURES), *sifted.values()]
+    experiments += [Experiment(f"{_name_of(node)} left to eager mode", Effect.CURES) for node in piece.curing]
+    # The partitioner acts between the decompositions and the passes, and is AOTAutograd's.
+    if level is Level.DECOMPOSED and settings and not fallbacks:
+        level = Level.AOT
+    is_foreign = backend != "inductor" and level is Level.KERNELS
+    what = (
+        f"The backend {backend} gets {_listed(ops)} wrong" if is_foreign else _what(piece, level, ops, left_out, call)
+    )
+    when = next((f", when {knob.doing}" for knob in settings if level is not Level.PASSES), "")
+    culprit = Culprit(
+        None if is_foreign else STAGES[level][0],
+        f"{what}{when}: compiled alone, {piece.failure.detail}.",
+        ops,
+        provenance.source_of(piece.blamed, call.finding.called_from),
+        generated_code="\n\n".join(kernel.code for kernel in piece.kernels if _is_about(kernel.is_backward, call)),
+        experiments=experiments,
+    )
+    is_small = sum(len(each.units) for each in call.programs) <= SMALL_GRAPH
+    return culprit, _remedies(piece, level, settings, fallbacks, is_small)
+
+
+def _is_about(is_backward: bool, call: Call) -> bool:
+    return is_backward == (call.finding.phase == "backward")
+
+
+def _fallback_candidates(piece: Piece, phase: str) -> list[str]:
+    if piece.program.origin.backend != "inductor" or piece.level not in (Level.DECOMPOSED, Level.KERNELS):
+        return []
+    own = [op for op in facts_of(piece.blamed).ops if not provenance.is_view_op(op)]
+    kernels = [each for each in piece.kernels if each.is_backward == (phase == "backward") and not each.is_library_call]
+    generated = [op for kernel in kernels for op in kernel.ops]
+    related = [op for op in generated if any(op.startswith(each) for each in own)]
+    ordered = [*related, *generated] if phase == "backward" else [*reversed(own), *related]
+    return [op for op in dict.fromkeys(ordered) if op.startswith("aten.")][:_MOST_FALLBACKS]
+
+
+def _guilty_ops(piece: Piece, curing_fallbacks: list[Knob]) -> list[str]:
+    if curing_fallbacks:
+        return [curing_fallbacks[0].ops[0]]
+    nodes = piece.curing if piece.level is Level.PASSES and piece.curing else [piece.blamed]
+    ops = list(dict.fromkeys(op for node in reversed(nodes) for op in facts_of(node).ops))
+    return [op for op in ops if not provenance.is_view_op(op)] or ops or [_name_of(piece.blamed)]
+
+
+def _what(piece: Piece, level: Level, ops: list[str], left_out: list[Knob], call: Call) -> str:
+    names = _listed(ops)
+    if level is Level.KERNELS:
+        language = "C++" if call.device == "cpu" else "Triton"
+        return f"The {language} code that Inductor generates for {names} is wrong"
+    if level is Level.PASSES:
+        if not left_out:
+            return f"Inductor's graph passes rewrite {names} wrongly"
+        # Each of a chain of rewrites is needed. Only after the last is the graph wrong.
+        *before, last = (next(iter(knob.recipe.skipped)) for knob in left_out)
+        after = f" (after its {_listed(before)})" if before else ""
+        return f"Inductor's {last}{after} rewrites {names} wrongly"
+    if level is Level.DECOMPOSED:
+        return f"The decomposition of {names} into simpler operators is wrong"
+    if call.finding.phase == "backward":
+        return f"AOTAutograd derives the backward pass of {names}, or splits it from the forward pass, wrongly"
+    if piece.program.inputs_overlap:
+        return f"AOTAutograd mishandles inputs that share memory at {names}"
+    if any(facts_of(node).writes for node in piece.program.units):
+        return f"AOTAutograd, which replaces writes and views by copies, loses track of them at {names}"
+    return f"AOTAutograd traces {names} wrongly"
+
+
+def _remedies(piece: Piece, level: Level, settings: list[Knob], fallbacks: list[Knob], is_small: bool) -> list[Remedy]:
+    """The narrowest first."""
+    nodes = sorted(piece.curing, key=lambda node: node is not piece.blamed)[:2]
+    placed = [(node, source) for node in nodes if (source := provenance.source_of(node))]
+    expressions = [Remedy(RemedyKind.EXPRESSION, source=source, words=_words_for(node)) for node, source in placed]
+    kernels = [Remedy(RemedyKind.FALLBACK, name=knob.ops[0]) for knob in fallbacks[:1]]
+    narrow, broad = (
+        [Remedy(RemedyKind.SETTINGS, knob.assignments) for knob in settings if knob.broad is wanted][:2]
+        for wanted in (False, True)
+    )
+    # A break in the graph needs only public API, but costs a large model its fusion across the break.
+    single_op = [*expressions, *kernels] if is_small else [*kernels, *expressions]
+    larger = [Remedy(RemedyKind.FUNCTION, source=source) for _, source in placed[:1]]
+    if module := provenance.module_of(piece.blamed):
+        larger.insert(0, Remedy(RemedyKind.MODULE, name=module))
+    first = [*narrow, *single_op] if level in (Level.AOT, Level.PASSES) else [*single_op, *narrow]
+    return [*first, *larger, *broad]
+
+
+def _name_of(node: Node) -> str:
+    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", node.name)
+
+
+def _words_for(node: Node) -> list[str]:
+    """What the expression that made this node may be called in the source."""
+    return [_name_of(node), *(provenance.module_of(node) or "").split(".")[-1:]]
+
+
+def _listed(names: list[str]) -> str:
+    return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))

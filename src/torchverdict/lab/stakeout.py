@@ -1,0 +1,98 @@
+"""Ledgers that wait, inside a rerun of the user's program, for the calls that findings are about."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Callable
+from typing import Any
+
+from torchverdict.capture.backward_tap import Heard
+from torchverdict.capture.call_check import CallCheck
+from torchverdict.capture.ledger import CallSite, Ledger
+from torchverdict.capture.outcome import Outcome
+from torchverdict.internals import inductor
+from torchverdict.internals.recipes import Level, Recipe
+from torchverdict.internals.redirect import Redirects
+from torchverdict.lab import bugs, harmless, isolation, timing
+from torchverdict.lab.call import Call
+from torchverdict.lab.trials import Symptom
+from torchverdict.leads import Brief, Lead
+from torchverdict.results import Analysis, Finding, Report, Verdict
+from torchverdict.rundir import codec
+from torchverdict.rundir.directory import RunDirectory
+
+_ONE_DAY = 86400.0
+
+
+class _Waiting(Ledger):
+    def __init__(
+        self, brief: dict[str, Any], report: Report, directory: RunDirectory, progress: Callable[[str], None]
+    ) -> None:
+        super().__init__(report, directory, lambda _: None, keeps_inputs=False)
+        self.brief: Brief = codec.typed(Brief, brief, "brief")
+        self.say, self._results = progress, directory
+        self._waiting = dict(enumerate(self.brief.findings))
+
+    def awaited(self, site: CallSite) -> dict[int, Finding]:
+        call = site.region.name, site.numbers[self]
+        return {number: each for number, each in self._waiting.items() if (each.region, each.call) == call}
+
+    def hand_in(self, number: int, result: Any) -> None:
+        del self._waiting[number]
+        self._results.write(Brief.result_file(number), json.dumps(codec.plain(result)).encode())
+
+
+class Stakeout(_Waiting):
+    """Checks only the awaited calls, looks into each, and ends the program after the last."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._hooks = contextlib.ExitStack()
+        inductor.keep_foreign_graphs(Redirects())
+        symptoms = [Symptom.of(finding) for finding in self.brief.findings]
+        # Such a call would end the program before it could be looked into, so eager mode runs its graphs for now.
+        self._deferred = any(symptom.crashes or symptom.error for symptom in symptoms)
+        if self._deferred:
+            self._hooks.enter_context(inductor.building(Recipe(Level.DYNAMO)))
+
+    def awaited(self, site: CallSite) -> dict[int, Finding]:
+        found = super().awaited(site)
+        return {number: each for number, each in found.items() if each.region_number == self.region_number(site)}
+
+    def wants(self, site: CallSite) -> bool:
+        return bool(self.awaited(site))
+
+    def record(
+        self, site: CallSite, phase: str, outcome: Outcome, check: CallCheck | None = None, heard: Heard | None = None
+    ) -> None:
+        for number, finding in self.awaited(site).items():
+            if finding.phase == phase and check and (self._deferred or outcome.verdict is finding.verdict):
+                self.hand_in(number, self.look_into(Call(finding, check, heard, outcome, self.say)))
+        if not self._waiting:
+            os._exit(0)
+
+    def look_into(self, call: Call) -> Any:
+        # In a fork, so that the program goes on to its next call as if nothing had happened.
+        lead = isolation.run(lambda: self._explain(call), _ONE_DAY)
+        return lead if isinstance(lead, Lead) else Lead(Analysis(notes=[f"The analysis failed: {lead.reason}."]))
+
+    def _explain(self, call: Call) -> Lead:
+        if call.finding.verdict is not Verdict.BUG:
+            return harmless.explain_harmless(call)
+        lead = bugs.explain_bug(call, self.brief.thorough)
+        lead.timing = None if self._deferred else timing.time_call(call.check, call.heard is not None)
+        return lead
+
+
+class Stopwatch(_Waiting):
+    """Judges every call, as `run` does, and times the awaited ones."""
+
+    def record(
+        self, site: CallSite, phase: str, outcome: Outcome, check: CallCheck | None = None, heard: Heard | None = None
+    ) -> None:
+        super().record(site, phase, outcome, check, heard)
+        for number, finding in self.awaited(site).items():
+            if finding.phase == phase and check and outcome.verdict.harmless:
+                self.hand_in(number, timing.time_call(check, heard is not None))

@@ -1,0 +1,59 @@
+"""What passes between a command and the experiments that it has made inside the user's program. Imports no torch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import Enum
+
+from torchverdict.results import Analysis, Finding, Source, Timing
+
+
+@dataclass
+class Brief:
+    """The findings whose calls are awaited."""
+
+    findings: list[Finding]
+    # Look for every fault in a large graph, and not only the first.
+    thorough: bool = False
+
+    @staticmethod
+    def result_file(number: int) -> str:
+        return f"result-{number}.json"
+
+
+class RemedyKind(str, Enum):
+    # Assign `settings`.
+    SETTINGS = "settings"
+    # Run eager mode's kernel for the operator `name`, inside the graph.
+    FALLBACK = "fallback"
+    # Leave to eager mode the expression at `source` that is called one of `words`.
+    EXPRESSION = "expression"
+    # Do not compile the submodule `name`.
+    MODULE = "module"
+    # Do not compile the function around `source`.
+    FUNCTION = "function"
+    # Declare that the custom operator `name` writes to the arguments `words`.
+    DECLARATION = "declaration"
+
+
+@dataclass
+class Remedy:
+    """A change that cured a small trial, or well might. It is a workaround once the whole program has shown that."""
+
+    kind: RemedyKind
+    settings: dict[str, str] = field(default_factory=dict)
+    name: str = ""
+    source: Source | None = None
+    words: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Lead:
+    analysis: Analysis
+    # For each culprit, the narrowest first.
+    remedies: list[list[Remedy]] = field(default_factory=list)
+    # Where the user's functions that the call runs are defined, the most deeply nested first.
+    functions: list[Source] = field(default_factory=list)
+    timing: Timing | None = None
+    # False if the bug does not show in reruns, where any patch would seem to cure it.
+    needs_patch: bool = True
