@@ -1,7 +1,7 @@
 """Tells whether a torch.compile mismatch is harmless or a bug. Importing this package does not import torch."""
 
-from torchverdict.api import analyze, assert_compiles_correctly, check, watch
+from torchverdict.api import analyze, assert_compiles_correctly, check, minify, watch
 from torchverdict.errors import TorchVerdictError
 from torchverdict.results import Report, Verdict
 
-__all__ = ["Report", "TorchVerdictError", "Verdict", "analyze", "assert_compiles_correctly", "check", "watch"]
+__all__ = ["Report", "TorchVerdictError", "Verdict", "analyze", "assert_compiles_correctly", "check", "minify", "watch"]

@@ -6,8 +6,9 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torchverdict.analysis import command
+from torchverdict.analysis import command as analysis
 from torchverdict.internals import probes
+from torchverdict.minification import command as minification
 from torchverdict.results import Report
 from torchverdict.rundir.directory import RunDirectory
 from torchverdict.session import Session
@@ -50,7 +51,23 @@ def analyze(directory: str | os.PathLike[str], python: str | os.PathLike[str] | 
     The program is run again, several times, in other processes. With `python`, another interpreter or virtual
     environment, it is also run there, to see whether each finding is gone with that torch.
     """
-    return command.analyze(RunDirectory(directory), None if python is None else os.fspath(python), None)
+    return analysis.analyze(RunDirectory(directory), None if python is None else os.fspath(python), None)
+
+
+def minify(
+    directory: str | os.PathLike[str],
+    *,
+    strict_accuracy: bool = False,
+    isolate: bool = True,
+    offload_to_disk: bool = False,
+    budget: float | None = None,
+) -> Report:
+    """Reduce the first bug of a `torchverdict run` to repro/repro.py in its folder. Calling it again resumes.
+
+    The program is run again in other processes. The arguments are those of the command; `budget` is in seconds.
+    """
+    options = minification.Options(strict_accuracy, isolate, offload_to_disk, budget)
+    return minification.minify(RunDirectory(directory), options, None)
 
 
 def assert_compiles_correctly(

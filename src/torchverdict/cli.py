@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import importlib.metadata
 import os
+import signal
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from torchverdict.analysis.command import analyze
 from torchverdict.errors import TorchVerdictError
+from torchverdict.minification.command import Options, finding_to_minify, minify
 from torchverdict.report.text import print_report
 from torchverdict.results import Report, Stop, Verdict
 from torchverdict.rundir.directory import DEFAULT_PARENT, RunDirectory, report_json
@@ -50,12 +51,14 @@ def _parser() -> argparse.ArgumentParser:
     run = commands.add_parser(
         "run",
         help="run a program and judge every compiled call",
-        usage="%(prog)s [--out DIR] [--analyze] (SCRIPT | -m MODULE) [ARGS...]",
+        usage="%(prog)s [--out DIR] [--analyze] [--minify] [--strict-accuracy] (SCRIPT | -m MODULE) [ARGS...]",
         description="Runs a program as python would, and checks each compiled call against eager mode and float64.",
         allow_abbrev=False,
     )
     run.add_argument("--out", metavar="DIR", help=f"a new or empty folder (default: a new one in {DEFAULT_PARENT})")
     run.add_argument("--analyze", action="store_true", help="then do what `analyze` does")
+    run.add_argument("--minify", action="store_true", help="then do what `minify` does, if there is a bug")
+    run.add_argument("--strict-accuracy", action="store_true", help="with --minify: reduce any difference")
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
     run.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the script, then its own arguments")
     run.set_defaults(command=_run)
@@ -68,6 +71,18 @@ def _parser() -> argparse.ArgumentParser:
     explain.add_argument("directory", metavar="DIR", help="a folder that `torchverdict run` wrote")
     explain.add_argument("--python", metavar="OTHER", help="also see whether it is gone with this interpreter's torch")
     explain.set_defaults(command=_analyze)
+
+    reduce = commands.add_parser(
+        "minify",
+        help="reduce a bug to a few lines of plain PyTorch",
+        description="Writes DIR/repro/repro.py. It runs the program again. Once stopped, the same command resumes.",
+    )
+    reduce.add_argument("directory", metavar="DIR", help="a folder that `torchverdict run` wrote")
+    reduce.add_argument("--strict-accuracy", action="store_true", help="reduce any difference, harmless ones too")
+    reduce.add_argument("--no-isolate", action="store_true", help="run a graph's trials in one process")
+    reduce.add_argument("--offload-to-disk", action="store_true", help="keep intermediates on disk even if they fit")
+    reduce.add_argument("--budget", metavar="SECONDS", type=float, help="stop after this long, with the best so far")
+    reduce.set_defaults(command=_minify)
 
     report = commands.add_parser("report", help="show a finished run again; runs none of the program")
     report.add_argument("directory", metavar="DIR", help="a folder that `torchverdict run` wrote")
@@ -83,6 +98,8 @@ def _run(options: argparse.Namespace) -> int:
     command = command[1:] if command[:1] == ["--"] else command
     if command in ([], ["-m"]):
         raise TorchVerdictError("Name the program to run: torchverdict run SCRIPT, or torchverdict run -m MODULE.")
+    if options.strict_accuracy and not options.minify:
+        raise TorchVerdictError("--strict-accuracy changes only what --minify reduces. Add --minify.")
     directory, report = launch(command, options.out)
     if report.ending.kind is Stop.TOOL_ERROR:
         if report.findings:
@@ -91,33 +108,42 @@ def _run(options: argparse.Namespace) -> int:
     if report.ending.kind is Stop.INTERRUPT:
         print_report(report, directory)
         return INTERRUPTED
-    with _printing_report(directory):
+    try:
         if options.analyze:
-            report = analyze(directory, None, progress)
+            analyze(directory, None, progress)
+        if options.minify and finding_to_minify(report, options.strict_accuracy):
+            minify(directory, Options(options.strict_accuracy), progress)
+        elif options.minify:
+            progress("there is no bug to minify; --strict-accuracy reduces a harmless difference")
+    finally:
+        # The verdict is shown even if what follows it fails or is interrupted.
+        print_report(directory.read_report(), directory)
     return _exit_status(report)
 
 
 def _analyze(options: argparse.Namespace) -> int:
     directory = RunDirectory(options.directory)
-    report = directory.read_report()
-    if not report.findings:
-        progress("nothing differed, so there is nothing to analyze")
+    if not directory.read_report().findings:
+        progress("there are no findings, so there is nothing to analyze")
+    return _then_report(directory, lambda: analyze(directory, options.python, progress))
+
+
+def _minify(options: argparse.Namespace) -> int:
+    directory = RunDirectory(options.directory)
+    chosen = Options(options.strict_accuracy, not options.no_isolate, options.offload_to_disk, options.budget)
+    return _then_report(directory, lambda: minify(directory, chosen, progress))
+
+
+def _then_report(directory: RunDirectory, work: Callable[[], Report]) -> int:
+    # Being told to stop is an interrupt like any other: the worker is ended and what was found is kept.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        report = analyze(directory, options.python, progress)
+        report = work()
     except KeyboardInterrupt:
         print_report(directory.read_report(), directory)
         raise
     print_report(report, directory)
     return _exit_status(report)
-
-
-@contextlib.contextmanager
-def _printing_report(directory: RunDirectory) -> Iterator[None]:
-    """The verdict is shown even if what follows it fails or is interrupted."""
-    try:
-        yield
-    finally:
-        print_report(directory.read_report(), directory)
 
 
 def _report(options: argparse.Namespace) -> int:

@@ -5,7 +5,22 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from enum import Enum
 
+from torchverdict.internals.recipes import Level
 from torchverdict.results import Analysis, Finding, Source, Timing
+
+
+@dataclass
+class Reduction:
+    directory: str
+    # Names the question, so that answers from an earlier command are reused only for the same one.
+    topic: str
+    # Seconds since the epoch.
+    started: float
+    strict: bool
+    isolate: bool
+    offload: bool
+    # Do not save time by stopping each trial at the stage that has the bug.
+    only_real_builds: bool = False
 
 
 @dataclass
@@ -15,6 +30,9 @@ class Brief:
     findings: list[Finding]
     # Look for every fault in a large graph, and not only the first.
     thorough: bool = False
+    # Build every graph only this far.
+    level: Level | None = None
+    reduction: Reduction | None = None
 
     @staticmethod
     def result_file(number: int) -> str:

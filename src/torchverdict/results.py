@@ -68,6 +68,7 @@ class Measurements:
     compiled_error: Distance
     largest_absolute: Element
     largest_relative: Element
+    eager_has_nan: bool = False
 
 
 @dataclass
@@ -146,6 +147,9 @@ class Culprit:
     source_text: str = ""
     generated_code: str = ""
     experiments: list[Experiment] = field(default_factory=list)
+    # Where `minify` starts: which of the call's runs of a graph, and the names of the nodes that fail alone.
+    graph_run: int | None = None
+    nodes: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -191,6 +195,32 @@ class OtherTorch:
 
 
 @dataclass
+class Repro:
+    """What is known about repro/repro.py."""
+
+    # Nothing more can be taken from it.
+    finished: bool = False
+    # In a fresh process it failed as it should, and passed with compilation off.
+    replayed: bool = False
+    lines: int = 0
+    # None if it was reduced as source.
+    ops: int | None = None
+    largest_input: int | None = None
+    # Files beside it.
+    data: list[str] = field(default_factory=list)
+    # How it fails: "values", "form", "sharing", "detached", "error" or "crash".
+    sign: str = "values"
+    # The share of calls that had the bug before the reduction.
+    rate: float = 1.0
+    depends_on: list[str] = field(default_factory=list)
+    # The text of a program one step away that passes.
+    nearest_passing: str | None = None
+    trials: int = 0
+    seconds: float = 0.0
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass
 class Finding:
     """The calls of one compiled region that got one verdict in one phase, shown by one of the worst."""
 
@@ -221,6 +251,7 @@ class Finding:
     cause: str | None = None
     workaround: Workaround | None = None
     analysis: Analysis | None = None
+    repro: Repro | None = None
     other_torches: list[OtherTorch] = field(default_factory=list)
 
 

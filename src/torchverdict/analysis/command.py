@@ -25,7 +25,7 @@ def analyze(directory: RunDirectory, python: str | None, progress: Callable[[str
     findings, say = chosen_findings(report), progress or (lambda _: None)
     # With --python, an earlier analysis is kept.
     if findings and not (other and all(finding.analysis for finding in findings)):
-        with Reruns(report, loud=progress is not None) as reruns:
+        with directory.locked(), Reruns(report, loud=progress is not None) as reruns:
             _Analyst(directory, report, reruns, say).analyze(findings)
     if other and findings:
         say(f"running the program with torch {other.torch}")

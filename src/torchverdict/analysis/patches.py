@@ -37,13 +37,14 @@ def leave_to_eager(model, name):
 
 """
 _FALLBACK = """\
-# Inductor runs eager mode's kernel for {op}. Its cache keys do not show that, hence the tag.
-import torch._inductor.lowering
+from torch._decomp import remove_decompositions
+from torch._inductor import decomposition, lowering
 
-torch._decomp.remove_decompositions(torch._inductor.decomposition.decompositions, [torch.ops.{op}])
-torch._inductor.decomposition.fast_random_decomps.cache_clear()
-torch._inductor.lowering.make_fallback(torch.ops.{op}, warn=False, override_decomp=True)
-torch.compiler.config.cache_key_tag += "eager {op}"
+left_to_eager = torch.ops.{op}
+remove_decompositions(decomposition.decompositions, [left_to_eager])
+decomposition.fast_random_decomps.cache_clear()
+lowering.make_fallback(left_to_eager, warn=False, override_decomp=True)
+torch.compiler.config.cache_key_tag += str(left_to_eager)  # or the old graph comes back
 """
 _OPERATORS = {
     "add": ast.Add, "sub": ast.Sub, "mul": ast.Mult, "truediv": ast.Div, "floordiv": ast.FloorDiv, "mod": ast.Mod,
@@ -123,7 +124,9 @@ class Patcher:
 
     def _settings(self, settings: dict[str, str], finding: Finding) -> Iterator[Patch]:
         code = "\n".join(f"{name} = {value}" for name, value in settings.items())
-        description = f"Set {', '.join(name.partition('.config.')[2] or name for name in settings)}"
+        description = "Set " + ", ".join(
+            f"{name.rpartition('.config.')[2]}={value}" for name, value in settings.items()
+        )
         own = [edit for name, value in settings.items() for edit in self._reassign(name, value, finding)]
         site = self._compile_site(finding)
         is_plain = site and not (isinstance(site[1], ast.Call) and _has_keyword(site[1], "mode", "options", None))
@@ -151,7 +154,8 @@ class Patcher:
     def _prelude(self, description: str, code: str, finding: Finding) -> Iterator[Patch]:
         if place := self._at(finding.compiled_at) or self._at(finding.called_from):
             file, (top, *_) = place
-            yield Patch(description, code.strip(), (file.insert_before(top, code),))
+            imports = "" if _torch_import_before(file, top) else "import torch\n"
+            yield Patch(description, code.strip(), (file.insert_before(top, imports + code),))
 
     def _expressions(self, remedy: Remedy) -> list[Expression]:
         if (place := self._at(remedy.source)) is None or (value := value_of(place[1][-1])) is None:
@@ -238,13 +242,21 @@ def _user_file(path: str) -> SourceFile | None:
 def _helper(file: SourceFile, user: ast.expr | ast.stmt, code: str) -> list[Edit]:
     """Puts `code` above the first definition in the file, or above `user` if that is earlier, with torch imported."""
     top = file.statements_at(user.lineno)[0]
-    imports = [each for each in file.tree.body if isinstance(each, ast.Import) and each.lineno < top.lineno]
-    binding = [each for each in imports if any(x.name.split(".")[0] == "torch" and not x.asname for x in each.names)]
+    binding = _torch_import_before(file, top)
     definitions = (each for each in file.tree.body if isinstance(each, Function | ast.ClassDef))
-    after = binding[0].lineno if binding else 0
+    after = binding.lineno if binding else 0
     place = next((each for each in definitions if after < each.lineno < top.lineno), top)
     text = ("" if binding else "import torch\n\n\n") + code
     return [file.insert_before(place, text.removesuffix("\n") + "\n")] if text else []
+
+
+def _torch_import_before(file: SourceFile, statement: ast.stmt) -> ast.Import | None:
+    imports = (each for each in file.tree.body if isinstance(each, ast.Import) and each.lineno < statement.lineno)
+    return next((each for each in imports if any(_binds_torch(alias) for alias in each.names)), None)
+
+
+def _binds_torch(alias: ast.alias) -> bool:
+    return alias.name.split(".")[0] == "torch" and not alias.asname
 
 
 def _edited_text(file: SourceFile, node: ast.expr | ast.stmt, edits: Iterable[Edit]) -> str:

@@ -97,7 +97,7 @@ def first_line(statement: ast.stmt) -> int:
     return min(node.lineno for node in (statement, *getattr(statement, "decorator_list", ())))
 
 
-def own_statements(function: Function) -> Iterator[ast.stmt]:
+def own_statements(function: Function | ast.Module) -> Iterator[ast.stmt]:
     """In order, without those of the functions and classes that it defines."""
 
     def walk(node: ast.AST) -> Iterator[ast.stmt]:

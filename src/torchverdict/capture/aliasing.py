@@ -33,9 +33,7 @@ def overlapping_names(observation: Observation) -> set[tuple[str, str]]:
 
 
 def _extent(tensor: torch.Tensor) -> tuple[int, int]:
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    start = int(tensor.storage_offset())
-    return start * tensor.element_size(), (start + last + 1) * tensor.element_size()
+    return int(tensor.storage_offset()) * tensor.element_size(), tensors.end_of(tensor) * tensor.element_size()
 
 
 def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:

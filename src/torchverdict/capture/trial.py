@@ -28,7 +28,8 @@ class Trial:
         self._compiled = dynamo.compile_apart(model, options)
         self.error: Exception | None = None
 
-    def run(self, backward: bool = True) -> None:
+    def run(self, backward: bool = True, from_sum: bool = False) -> None:
+        """With `from_sum`, the cotangents are ones."""
         try:
             world = World(Snapshot(self._model, self._args, self._kwargs))
         except CannotRepeat as refusal:
@@ -39,7 +40,7 @@ class Trial:
             with world.entered(), dynamo.without_recompile_limit():
                 result = self._compiled(*args, **kwargs)
                 if backward:
-                    _backward_from(result, world)
+                    _backward_from(result, world, from_sum)
         except CannotRepeat as refusal:
             raise TorchVerdictError(f"This call cannot be checked: {refusal}.") from None
         except TorchVerdictError:
@@ -48,7 +49,7 @@ class Trial:
             self.error = error
 
 
-def _backward_from(result: Any, world: World) -> None:
+def _backward_from(result: Any, world: World, from_sum: bool) -> None:
     outputs = [tensor for tensor in tensors_in_result(result, world.snapshot) if tensor.grad_fn is not None]
     if not outputs or not world.leaves:
         return
@@ -60,4 +61,5 @@ def _backward_from(result: Any, world: World) -> None:
         ).to(each)
         for each in outputs
     ]
+    cotangents = list(map(torch.ones_like, outputs)) if from_sum else cotangents
     torch.autograd.grad(outputs, list(world.leaves.values()), cotangents, allow_unused=True)

@@ -34,6 +34,7 @@ class World:
         self._stand_ins: dict[int, Any] = {}
         self._originals: dict[int, Any] = {}
         self._storages: dict[int, torch.Tensor] = {}
+        self._bases: dict[int, torch.Tensor] = {}
         # For each real tensor that needs a gradient, by id, the leaf where its stand-in's gradient arrives.
         self.leaves: dict[int, torch.Tensor] = {}
         with torch.inference_mode(False), torch.enable_grad(), autograd.without_saved_tensor_hooks():
@@ -131,7 +132,7 @@ class World:
         else:
             if id(reached.copy) not in self._storages:
                 self._storages[id(reached.copy)] = tensors.copy_on_write(reached.copy.data)
-            plain = tensors.on_storage(self._storages[id(reached.copy)], reached.before)
+            plain = self._on_storage(self._storages[id(reached.copy)], reached)
         tensor = tensors.as_leaf_of_type(plain, type(reached.live), reached.requires_grad)
         if reached.requires_grad:
             self.leaves[id(reached.live)] = tensor
@@ -142,6 +143,16 @@ class World:
         if reached.grad is not None:
             tensor.grad = self.stand_in(reached.grad)
         return tensor
+
+    def _on_storage(self, data: torch.Tensor, reached: Reached) -> torch.Tensor:
+        """A view stays a view of its base: AOTAutograd builds other graphs for inputs that merely share a storage."""
+        base, like = tensors.plain_base(reached.live), reached.before
+        if base is None:
+            return tensors.on_storage(data, like)
+        if id(base) not in self._bases:
+            is_reached = id(base) in self.snapshot.tensors
+            self._bases[id(base)] = self.stand_in(base) if is_reached else tensors.on_storage(data, base)
+        return self._bases[id(base)].as_strided(like.shape, like.stride(), like.storage_offset())
 
 
 def with_history(leaf: torch.Tensor) -> torch.Tensor:

@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
 import os
 import shutil
 
+import torch
+from torch._functorch import config as aot_config
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
+from torch._inductor import config
 from torch._inductor.codecache import FxGraphCache
 
 
 def warm_up() -> None:
-    """What every first compile does, whatever the program. Probing the processor starts several processes."""
-    for module in ("compile_fx", "codegen.cpp", "fx_passes.joint_graph", "fx_passes.post_grad", "scheduler"):
-        importlib.import_module(f"torch._inductor.{module}")
-    with contextlib.suppress(Exception):  # no compiler: the first real compile says so
-        importlib.import_module("torch._inductor.cpu_vec_isa").valid_vec_isa_list()
-        importlib.import_module("torch._inductor.codecache").torch_key()
+    """Does, on the CPU, what the first compile of any program does: imports, patterns, probing the processor."""
+    with (
+        contextlib.suppress(Exception),  # no compiler, say: the program's own compile will report that
+        config.patch(fx_graph_cache=False),
+        aot_config.patch(enable_autograd_cache=False),
+    ):
+        torch.compile(lambda x: x.sin() @ x)(torch.ones(2, 2, requires_grad=True))
+    torch._dynamo.reset()
 
 
 def keep_graphs_in(folder: str, start_from_users: bool = False) -> None:

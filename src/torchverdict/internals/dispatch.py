@@ -103,17 +103,18 @@ def dense_implementation(op: HigherOrderOperator) -> Any:
 
 
 class OperatorLog(TorchDispatchMode):
-    """Lists the operators that run, and whether any of them writes to an argument."""
+    """Lists the operators that run, and whether any writes to an argument or draws random numbers."""
 
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
         super().__init__()
         self.operators: list[Operator] = []
-        self.wrote = False
+        self.wrote = self.drew = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if isinstance(func, Operator):
             self.operators.append(func)
             self.wrote |= bool(_declared_writes(func))
+            self.drew |= torch.Tag.nondeterministic_seeded in func.tags and "attention" not in func.name()
         return func(*args, **kwargs or {})

@@ -25,11 +25,11 @@ def on_first_compile(callback: Callable[[], None]) -> None:
 
         context.__init__ = initialise_after_callback
 
-    _after_import("torch", lambda torch: probes.verify_version(torch.__version__))
-    _after_import("torch._dynamo.eval_frame", arm)
+    after_import("torch", lambda torch: probes.verify_version(torch.__version__))
+    after_import("torch._dynamo.eval_frame", arm)
 
 
-def _after_import(name: str, action: Callable[[ModuleType], None]) -> None:
+def after_import(name: str, action: Callable[[ModuleType], None]) -> None:
     if name in sys.modules:
         action(sys.modules[name])
     else:

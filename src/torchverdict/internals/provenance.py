@@ -76,6 +76,23 @@ def copy_example(source: Node, target: Node) -> None:
         target.meta["example_value"] = example
 
 
+def forget_examples(graph: torch.fx.Graph) -> None:
+    for node in graph.find_nodes(op="placeholder"):
+        node.meta.pop("example_value", None)
+
+
+def name_of(node: Node) -> str:
+    """Of the function or method that it calls."""
+    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", node.name)
+
+
+def is_traced_through_python(name: str) -> bool:
+    """AOTAutograd runs a decomposition in this operator's place, whatever the backend asks for."""
+    packet = pkgutil.resolve_name(f"torch:ops.{name}")
+    keys = (key for overload in packet.overloads() for key in getattr(packet, overload).py_kernels)
+    return any("Autograd" in str(key) for key in keys)
+
+
 def shape_of(node: Node) -> tuple[Any, ...]:
     """As Dynamo traced it, with symbols for the sizes that may vary."""
     return tuple(getattr(example_of(node), "shape", ()))

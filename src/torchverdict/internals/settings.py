@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import importlib
 from typing import Any
 
@@ -37,6 +39,14 @@ _FLAGS: dict[str, Any] = {
     "torch.is_grad_enabled()": True,
     "torch.is_inference_mode_enabled()": False,
 }
+_SETTERS = {
+    "torch.are_deterministic_algorithms_enabled()": "torch.use_deterministic_algorithms",
+    "torch.get_default_dtype()": "torch.set_default_dtype",
+    "torch.backends.mha.get_fastpath_enabled()": "torch.backends.mha.set_fastpath_enabled",
+} | {
+    f"torch.backends.cuda.{kind}_sdp_enabled()": f"torch.backends.cuda.enable_{kind}_sdp"
+    for kind in ("cudnn", "flash", "math", "mem_efficient")
+}
 
 
 def non_default_settings() -> dict[str, str]:
@@ -64,8 +74,37 @@ def changed_in_aot() -> dict[str, Any]:
 
 def default_of(name: str) -> Any:
     """`name` is in full, as in torch._inductor.config.cpp.simdlen."""
-    module, _, key = name.partition(".config.")
-    return importlib.import_module(f"{module}.config")._config[key].default
+    module, found, key = name.partition(".config.")
+    return importlib.import_module(f"{module}.config")._config[key].default if found else _FLAGS[name]
+
+
+def named_changes() -> dict[str, Any]:
+    """The settings that are not at their default and that an assignment sets, by their full names."""
+    flags = {name: _read(name, default) for name, default in _FLAGS.items() if not name.endswith("()")}
+    configs = ((module, changed_in(importlib.import_module(module))) for module in _CONFIG_MODULES)
+    found = flags | {f"{module}.{name}": value for module, changed in configs for name, value in changed.items()}
+    return {name: value for name, value in found.items() if value != default_of(name)}
+
+
+def setup_statements() -> list[str]:
+    """For those that only a call sets."""
+    values = {getter: _read(getter, _FLAGS[getter]) for getter in _SETTERS}
+    lines = [f"{_SETTERS[getter]}({value!r})" for getter, value in values.items() if value != _FLAGS[getter]]
+    # A race between threads can hide a fault that one thread shows every time.
+    return lines + ["torch.set_num_threads(1)"] * (torch.get_num_threads() == 1)
+
+
+def as_literal(value: Any) -> str | None:
+    """None if Python has no literal for it."""
+    with contextlib.suppress(ValueError, SyntaxError):
+        if ast.literal_eval(repr(value)) == value:
+            return repr(value)
+    return None
+
+
+def is_stock_backend(name: str) -> bool:
+    registry = importlib.import_module("torch._dynamo.backends.registry")
+    return name in registry.list_backends(()) and registry.lookup_backend(name).__module__.startswith("torch.")
 
 
 def for_eager_kernels() -> dict[str, Any]:
@@ -114,7 +153,8 @@ def sums_in_low_precision(dtype: torch.dtype, device: torch.device) -> bool:
 
 
 def environment() -> dict[str, str]:
-    return {
+    gpus = {"cuda": str(torch.version.cuda or torch.version.hip)} if torch.cuda.is_available() else {}
+    return gpus | {
         "torch": torch.__version__,
         "cpu_capability": torch.backends.cpu.get_cpu_capability(),
         "threads": str(torch.get_num_threads()),

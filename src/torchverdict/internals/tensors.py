@@ -53,6 +53,12 @@ def still_equals(tensor: torch.Tensor, data: torch.Tensor) -> bool:
     return torch._C._data_address(now) == torch._C._data_address(data) or same_bytes(now, data)  # type: ignore[attr-defined]
 
 
+def end_of(tensor: torch.Tensor) -> int:
+    """The position in its storage just after its last element."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return int(tensor.storage_offset()) + last + 1
+
+
 def holds_address(tensor: torch.Tensor, address: int) -> bool:
     storage = tensor.untyped_storage()
     return 0 <= address - storage.data_ptr() < storage.nbytes()
@@ -76,6 +82,15 @@ def as_leaf_of_type(tensor: torch.Tensor, kind: Any, requires_grad: bool) -> tor
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
+
+
+def plain_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor that it is a view of, if `as_strided` on that gives it again and autograd has no part in it."""
+    base = tensor._base
+    if base is None or base.requires_grad or tensor.requires_grad or tensor.is_conj() or tensor.is_neg():
+        return None
+    alike = is_dense(base) and base.dtype is tensor.dtype and not (base.is_conj() or base.is_neg())
+    return base if alike and storage_key(base) == storage_key(tensor) else None
 
 
 def readable_bytes(tensor: torch.Tensor) -> memoryview:

@@ -13,8 +13,13 @@ from torchverdict.judge.precision import dtype_name, real_dtype
 from torchverdict.judge.spread import distance
 from torchverdict.results import Distance, Element, Measurements, Tolerance
 
-# torch.testing.assert_close's own, so that only atol is new to the user.
-_RTOL = {torch.float16: 1e-3, torch.bfloat16: 1.6e-2, torch.float32: 1.3e-6, torch.float64: 1e-7}
+# torch.testing.assert_close's own rtol and atol.
+DEFAULT_TOLERANCES = {
+    torch.float16: (1e-3, 1e-5),
+    torch.bfloat16: (1.6e-2, 1e-5),
+    torch.float32: (1.3e-6, 1e-5),
+    torch.float64: (1e-7, 1e-7),
+}
 
 
 class _Sizes:
@@ -66,6 +71,7 @@ def measure(ruling: Ruling) -> Measurements | None:
         compiled_error=compiled_error.distance(),
         largest_absolute=element(absolute.position),
         largest_relative=element(relative.position),
+        eager_has_nan=bool(flat[0].isnan().any()),
     )
 
 
@@ -80,7 +86,8 @@ def top1_changes(ruling: Ruling) -> tuple[int, int]:
 
 def tolerance(ruling: Ruling) -> Tolerance | None:
     """What `assert_close` needs to pass, with a factor of two to spare for other inputs."""
-    rtol = _RTOL.get(real_dtype(ruling.pair.eager.dtype))
+    # The default, so that only atol is new to the user.
+    rtol, _ = DEFAULT_TOLERANCES.get(real_dtype(ruling.pair.eager.dtype), (None, None))
     if not ruling.smooth or rtol is None:
         return None
     needed = 0.0

@@ -17,7 +17,7 @@ ROUNDING_SPREAD = 0.42
 
 
 @functools.cache
-def _pool(device: torch.device) -> torch.Tensor:
+def pool_on(device: torch.device) -> torch.Tensor:
     """Slicing a fixed pool is many times faster than drawing."""
     values = torch.randn(2 * _POOL_SIZE, dtype=torch.float64, generator=torch.Generator().manual_seed(0), device="cpu")
     return values.clamp_(-3.5, 3.5).to(device)
@@ -34,7 +34,7 @@ class Noise:
         """Standard normal noise. Read-only."""
         if values.is_complex():
             return torch.complex(self.like(values.real), self.like(values.real))
-        pool, count = _pool(values.device), values.numel()
+        pool, count = pool_on(values.device), values.numel()
         if count <= _POOL_SIZE:
             flat = self._slice(pool, count)
         else:

@@ -11,14 +11,15 @@ from torchverdict.internals import provenance
 from torchverdict.internals.recipes import AOT, DYNAMO, Level, Recipe
 from torchverdict.lab import custom_ops, knobs, tracing
 from torchverdict.lab.call import Call
-from torchverdict.lab.culprits import Piece, Search, levels_before_kernels
+from torchverdict.lab.culprits import Search, levels_before_kernels
 from torchverdict.lab.isolation import Lost
 from torchverdict.lab.piece_cause import STAGES, explain_piece, rung
 from torchverdict.lab.program import Program
 from torchverdict.lab.tracing import Traced
-from torchverdict.lab.trials import Bench, Result
+from torchverdict.lab.trials import Bench
 from torchverdict.leads import Lead, Remedy, RemedyKind
 from torchverdict.results import Analysis, Culprit, Effect, Experiment
+from torchverdict.trials import Result
 
 Found = tuple[Culprit, list[Remedy]]
 
@@ -31,19 +32,6 @@ def explain_bug(call: Call, thorough: bool) -> Lead:
         found = _in_pieces(call, traced, thorough) or _in_whole_call(call)
     analysis.culprits = [_with_text(culprit) for culprit, _ in found]
     return Lead(analysis, [remedies for _, remedies in found], call.user_functions())
-
-
-def find_pieces(call: Call, bench: Bench, suspects: list[tracing.Suspect], thorough: bool) -> list[Piece]:
-    search, pieces = Search(bench, call.progress), list[Piece]()
-    seeds = {
-        graph: [each.nodes for each in suspects if each.graph == number] for number, graph in enumerate(call.graphs)
-    }
-    for program in sorted(call.programs, key=lambda program: not seeds[program.origin]):
-        if not any(piece.program.origin is program.origin for piece in pieces):
-            pieces += search.pieces(program, seeds[program.origin], thorough)
-        if pieces and not thorough:
-            break
-    return pieces
 
 
 def _trace(call: Call, analysis: Analysis) -> Traced | None:
@@ -121,16 +109,21 @@ def _blame_custom_op(call: Call, node: Node, op: str, wrong: str) -> Found:
 
 
 def _in_pieces(call: Call, traced: Traced | None, thorough: bool) -> list[Found]:
-    suspects = traced.suspects if traced else []
-    if traced:
-        rows = traced.trace.intermediates
-        suspects = sorted(suspects, key=lambda suspect: -rows[suspect.row].local_excess)
-    bench, found = Bench(call.symptom), []
-    for piece in find_pieces(call, bench, suspects, thorough):
-        call.progress("trying settings on the culprit")
-        culprit, remedies = explain_piece(call, bench, piece)
-        real = [each.code for each in suspects if piece.blamed.name in each.nodes and piece.level is Level.KERNELS]
-        found.append((dataclasses.replace(culprit, generated_code=real[0]) if real else culprit, remedies))
+    bench, found = Bench(call.symptom), list[Found]()
+    search, cleared = Search(bench, call.progress), set()
+    seeds = {graph: traced.seeds_in(number) if traced else [] for number, graph in enumerate(call.graphs)}
+    for program in sorted(call.programs, key=lambda program: not seeds[program.origin]):
+        if program.origin in cleared or (found and not thorough):
+            continue
+        for piece in search.pieces(program, seeds[program.origin], thorough):
+            call.progress("trying settings on the culprit")
+            culprit, remedies = explain_piece(call, bench, piece)
+            culprit.graph_run, culprit.nodes = call.programs.index(program), piece.program.names
+            if traced and piece.level is Level.KERNELS:
+                real = (each.code for each in traced.suspects if piece.blamed.name in each.nodes)
+                culprit.generated_code = next(real, culprit.generated_code)
+            found.append((culprit, remedies))
+            cleared.add(program.origin)
     return found
 
 
@@ -144,19 +137,25 @@ def _in_whole_call(call: Call) -> list[Found]:
     if tried[Level.KERNELS].result is Result.PASS:
         culprit, remedies = _in_history(call)
         return [(dataclasses.replace(culprit, experiments=experiments), remedies)]
-    level = next((level for level, each in tried.items() if each.fails), None)
+    failing = (Result.SAME_BUG, Result.OTHER_FAILURE)
+    level = next((level for level, each in tried.items() if each.result in failing), None)
     if level is None:
         cause = f"The cause was not found: rebuilding the call settled nothing ({tried[Level.KERNELS].detail})."
         return [(Culprit(None, cause, experiments=experiments), [])]
     ops = [op for program in call.programs for op in program.ops]
     candidates = knobs.that_bear_on(call.graphs[0], ops, call.device, call.has_narrow_floats)
     sifted = knobs.sift(
-        [[knob for knob in candidates if knob.level <= level and not knob.broad]],
+        [[knob for knob in candidates if knob.level <= level and not knob.broad]] * tried[level].fails,
         lambda recipes: (Experiment("", each.effect) for each in call.attempts(r.at(level) for r in recipes)),
     )
     curing = [knob for knob, experiment in sifted.items() if experiment.effect is Effect.CURES]
     cause = f"It goes wrong in {STAGES[level][1] if backend == 'inductor' else f'the backend {backend}'}"
-    cause += f", when {curing[0].doing}." if curing else ", but no part of a graph shows it when compiled alone."
+    if curing:
+        cause += f", when {curing[0].doing}."
+    elif level is Level.AOT and any(program.inputs_overlap for program in call.programs):
+        cause += ", which has to rebuild writes to, and views of, inputs that share memory."
+    else:
+        cause += ", but no part of a graph shows it when compiled alone."
     stage = STAGES[level][0] if backend == "inductor" or level < Level.KERNELS else None
     remedies = [Remedy(RemedyKind.SETTINGS, knob.assignments) for knob in curing]
     return [(Culprit(stage, cause, experiments=[*experiments, *sifted.values()]), remedies)]

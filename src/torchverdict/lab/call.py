@@ -23,8 +23,9 @@ from torchverdict.internals.recipes import Level, Recipe, Variant
 from torchverdict.judge.precision import is_narrow
 from torchverdict.lab import isolation
 from torchverdict.lab.program import Program
-from torchverdict.lab.trials import Symptom, Tried
+from torchverdict.lab.trials import Tried
 from torchverdict.results import Finding, Source
+from torchverdict.trials import Sign, Symptom
 from torchverdict.user_code import is_user_file
 
 # A graph that runs once for each layer is the same program each time, on other values.
@@ -41,7 +42,8 @@ class Call:
 
     @property
     def symptom(self) -> Symptom:
-        return Symptom.of(self.finding)
+        # Memory that one run only makes wrong, another may damage fatally.
+        return Symptom.of(self.finding).widened({Sign.VALUES, Sign.FORM, Sign.CRASH})
 
     @property
     def device(self) -> str:
@@ -58,7 +60,7 @@ class Call:
     def attempts(self, recipes: Iterable[Recipe]) -> Iterator[Tried]:
         """Whether the whole call still has the bug when its graphs are built from each recipe."""
         works = (functools.partial(self._judge, functools.partial(self.retry, recipe)) for recipe in recipes)
-        return map(self.symptom.match_lost, isolation.each(works))
+        return (Tried.of_lost(self.symptom, tried) for tried in isolation.each(works))
 
     def attempt_without_history(self) -> Tried:
         """Dynamo traces the function anew for this call, and eager mode runs its graphs."""
@@ -67,13 +69,12 @@ class Call:
             fresh = torch.compile(self.check.eager_function, backend=lambda graph, _: graph.forward)
             return Retry(self.check, self.heard, None, compiled=fresh)
 
-        return self.symptom.match_lost(isolation.run(functools.partial(self._judge, retry)))
+        return Tried.of_lost(self.symptom, isolation.run(functools.partial(self._judge, retry)))
 
     def _judge(self, retry: Callable[[], Retry]) -> Tried:
         with passes.noting() as fired:
             outcome = retry().judge()
-        worst = outcome.finding("").differences[0] if not outcome.verdict.harmless else None
-        return self.symptom.match(outcome.verdict, worst, fired)
+        return Tried.of(self.symptom, None if outcome.verdict.harmless else outcome.finding(""), fired)
 
     @cached_property
     def _graph_runs(self) -> list[Program]:

@@ -12,7 +12,8 @@ from torchverdict.lab import narrowing
 from torchverdict.lab.narrowing import Names
 from torchverdict.lab.program import Kind, Program, facts_of, line_key
 from torchverdict.lab.tracing import KernelOutline, outline_kernels
-from torchverdict.lab.trials import Bench, Result, Tried
+from torchverdict.lab.trials import Bench, Tried
+from torchverdict.trials import Result
 
 # Up to here, a trial of the whole graph costs about as much as one of a part.
 SMALL_GRAPH = 24
@@ -62,9 +63,11 @@ class Search:
         return [piece for piece, each in zip(found, tried, strict=True) if each.result is not Result.PASS] or found
 
     def _one_piece(self, program: Program, suspects: list[set[str]]) -> Piece | None:
-        if (part := self._failing_part(program, suspects)) is None:
+        is_large = len(program.units) > SMALL_GRAPH
+        suspected = (self.part_around(program, seeds) for seeds in suspects[: _MOST_SUSPECTS * is_large])
+        if (part := next(filter(None, suspected), None) or self.failing_part(program, lambda _: [])) is None:
             return None
-        level = self._first_failing_level(part)
+        level = self.first_failing_level(part)
         self._progress(f"narrowing down {len(part.units)} operators")
         smallest = part.keeping(narrowing.minimise(part.names, self._first_failing(part, level)))
         failure = self._bench.attempt(smallest, Recipe(level))
@@ -75,11 +78,17 @@ class Search:
         blamed = max(curing or smallest.units, key=lambda node: (_does_own_work(node, kernels), node))
         return Piece(smallest, level, failure, kernels, blamed, curing)
 
-    def _failing_part(self, program: Program, suspects: list[set[str]]) -> Program | None:
+    def part_around(self, program: Program, seeds: set[str]) -> Program | None:
+        return self._first_failing_part(program, narrowing.around(program.units, seeds))
+
+    def failing_part(self, program: Program, suspects: Callable[[Program], list[set[str]]]) -> Program | None:
+        """The cheapest guesses first. `suspects` gives the nodes of kernels that are wrong on their own inputs."""
         if len(program.units) > SMALL_GRAPH:
-            for seeds in suspects[:_MOST_SUSPECTS]:
-                if names := self._first_failing(program, Level.KERNELS)(narrowing.around(program.units, seeds)):
-                    return program.keeping(names)
+            if part := self._first_failing_part(program, narrowing.unusual_parts(program.units)):
+                return part
+            for seeds in suspects(program)[:_MOST_SUSPECTS]:
+                if part := self.part_around(program, seeds):
+                    return part
             # Before kernels, a trial needs no C++ compiler.
             level = Level.PASSES if program.origin.backend == "inductor" else Level.KERNELS
             self._progress(f"halving a graph of {len(program.units)} operators")
@@ -88,6 +97,11 @@ class Search:
                 return program.keeping(names)
         return program if program.units and self._bench.attempt(program, Recipe()).fails else None
 
+    def _first_failing_part(self, program: Program, candidates: list[Names]) -> Program | None:
+        # One at a time: each is larger than the last, and would take the processor from it.
+        parts = map(program.keeping, candidates)
+        return next((part for part in parts if self._bench.attempt(part, Recipe()).fails), None)
+
     def _first_failing(self, program: Program, level: Level) -> narrowing.FirstFailing:
         def first_failing(candidates: list[Names]) -> Names | None:
             tried = self._bench.attempts((program.keeping(names), Recipe(level)) for names in candidates)
@@ -95,7 +109,7 @@ class Search:
 
         return first_failing
 
-    def _first_failing_level(self, program: Program) -> Level:
+    def first_failing_level(self, program: Program) -> Level:
         levels = levels_before_kernels(program.origin.backend)
         tried = self._bench.attempts((program, Recipe(level)) for level in levels)
         return next((level for level, each in zip(levels, tried, strict=True) if each.fails), Level.KERNELS)

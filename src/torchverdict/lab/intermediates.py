@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import math
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,6 +29,8 @@ from torchverdict.results import Intermediate, Source, Verdict
 from torchverdict.tape.model import Step, Tape
 from torchverdict.tape.recorder import Recorder
 from torchverdict.tape.spool import Spool, release_pages
+
+_MOST_ORIGINALS = 32
 
 
 @dataclass
@@ -111,6 +114,7 @@ def compare_run(run: GraphRun, label: str, second: dict[str, int], outermost: So
         tape, places = _record(run, by_node)
         _add_accumulated(tape, places)
         _add_local(tape, places)
+        _add_copies(run, rows)
     return rows
 
 
@@ -210,6 +214,27 @@ def _add_local(tape: Tape, rows: dict[Place, Row]) -> None:
         for ruling in rule_end_to_end(cut.tape, list(pairs)):
             pairs[ruling.pair].local_verdict, pairs[ruling.pair].local_excess = ruling.verdict, ruling.excess
     _add_growth(cut, rows)
+
+
+def _add_copies(run: GraphRun, rows: list[Row]) -> None:
+    """A change of layout is no node of the graph, but has the values of an input or of another buffer."""
+    originals: dict[torch.Size, list[tuple[torch.Tensor, Intermediate | None]]] = defaultdict(list)
+    for (value, _), _ in (each for each in run.inputs if each[1] is not None):
+        originals[value.shape].append((value, None))
+    for row in rows:
+        if row.shown.local_verdict is not None:
+            originals[row.value.shape].append((row.value, row.shown))
+            continue
+        alike = (each for each in originals[row.value.shape][-_MOST_ORIGINALS:] if each[0].dtype is row.value.dtype)
+        for value, known in alike:
+            if row.value.numel() and same_bits(value.cpu(), row.value.cpu()):
+                shown = row.shown
+                shown.size = _rms(value, torch.zeros_like(value), finite_only=True)
+                errors = (known.eager_error, known.compiled_error, known.difference) if known else (0.0, 0.0, 0.0)
+                shown.eager_error, shown.compiled_error, shown.difference = errors
+                shown.local_error, shown.local_verdict = 0.0, Verdict.IDENTICAL
+                break
+        release_pages()
 
 
 def _add_growth(cut: CutTape, rows: dict[Place, Row]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import gc
 import os
 import pickle
 import signal
@@ -48,16 +49,18 @@ def run(work: Callable[[], Value], seconds: float = SECONDS) -> Value | Lost:
     return next(each([work], seconds))
 
 
-def each(works: Iterable[Callable[[], Value]], seconds: float = SECONDS, fork: bool = True) -> Iterator[Value | Lost]:
+def each(
+    works: Iterable[Callable[[], Value] | Known[Value]], seconds: float = SECONDS, fork: bool = True
+) -> Iterator[Value | Lost]:
     """Results in order. Later work starts early, and is stopped if the caller stops reading."""
     if not (fork and can_fork()):
-        yield from map(_guarded, works)
+        yield from (_guarded(work) if callable(work) else work.value for work in works)
         return
-    running: list[_Fork[Value]] = []
+    running: list[_Fork[Value] | Known[Value]] = []
     try:
         for work in works:
-            running.append(_Fork(work, seconds))
-            if len(running) == width():
+            running.append(_Fork(work, seconds) if callable(work) else work)
+            while running and (len(running) == width() or isinstance(running[0], Known)):
                 yield running[0].result()
                 running.pop(0)
         while running:
@@ -78,6 +81,19 @@ def _guarded(work: Callable[[], Value]) -> Value | Lost:
         return Lost(describe_error(error))
 
 
+@dataclass
+class Known(Generic[Value]):
+    """Stands in line for work that need not be done again."""
+
+    value: Value
+
+    def result(self) -> Value:
+        return self.value
+
+    def stop(self) -> None:
+        pass
+
+
 class _Fork(Generic[Value]):
     def __init__(self, work: Callable[[], Value], seconds: float) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -87,6 +103,7 @@ class _Fork(Generic[Value]):
         self._process = os.fork()
         if self._process == 0:
             try:
+                gc.freeze()
                 self._work(work)
             finally:
                 os._exit(0)

@@ -94,7 +94,7 @@ _KNOBS = (
     setting(
         "cpp.simdlen",
         1,
-        "the C++ code is vectorised, with maths functions and orders of summation of its own",
+        "loops are vectorised",
         device="cpu",
         rounds=True,
         broad=True,

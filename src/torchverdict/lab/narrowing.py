@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from torch.fx import Node
+from torch.fx.node import map_arg
+
+from torchverdict.internals import provenance
 
 Names = list[str]
 # Given candidates, the first that still fails.
@@ -25,6 +29,17 @@ def around(units: Sequence[Node], seeds: set[str]) -> list[Names]:
             found.append(names)
         reached |= {near for node in reached for near in _neighbours(node, units)}
     return found
+
+
+def unusual_parts(units: Sequence[Node]) -> list[Names]:
+    """A model repeats its layers. A fault is either where it does not, or in the first layer of its kind too."""
+    alike: dict[str, list[Node]] = defaultdict(list)
+    for node in units:
+        constants = map_arg((node.args, node.kwargs), provenance.shape_of)
+        alike[repr((node.target, constants))].append(node)
+    once = around(units, {nodes[0].name for nodes in alike.values() if len(nodes) == 1})
+    first = around(units, {nodes[0].name for nodes in alike.values()})
+    return [names for names in (*once[:2], *first[1:2]) if len(names) <= len(units) // 2]
 
 
 def _neighbours(node: Node, units: Sequence[Node]) -> Iterator[Node]:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import re
+
+import torch
 from torch.fx import Node
 
 from torchverdict.internals import provenance
@@ -36,9 +39,13 @@ def explain_piece(call: Call, bench: Bench, piece: Piece) -> tuple[Culprit, list
     backend = program.origin.backend
     settings = knobs.that_bear_on(program.origin, program.ops, call.device, call.has_narrow_floats)
     settings = [knob for knob in settings if knob.level <= level]
-    if level is Level.KERNELS:
+    earlier = max(each for each in (Level.DYNAMO, *levels_before_kernels(backend)) if each < level)
+    before = bench.attempt(program, Recipe(earlier))
+    # A wrongly rewritten graph may not run in eager mode at all. Then only leaving passes out can tell.
+    may_be_a_pass = Level.PASSES in (level, earlier) and (level is Level.PASSES or before.effect is not Effect.CURES)
+    if level is Level.KERNELS and not may_be_a_pass:
         settings = [knob for knob in settings if knob.level is Level.KERNELS or knob.rounds]
-    left_out = [knobs.leaving_out(name) for name in piece.failure.fired] if level is Level.PASSES else []
+    left_out = [knobs.leaving_out(name) for name in piece.failure.fired] if may_be_a_pass else []
     fallbacks = [knobs.falling_back(op) for op in _fallback_candidates(piece, call.finding.phase)]
     solo = [[knob] for knob in (*left_out, *fallbacks, *(knob for knob in settings if knob.broad))]
     sifted = knobs.sift(
@@ -52,12 +59,15 @@ def explain_piece(call: Call, bench: Bench, piece: Piece) -> tuple[Culprit, list
         [knob for knob in group if sifted[knob].effect is Effect.CURES] for group in (settings, left_out, fallbacks)
     )
     ops = _guilty_ops(piece, fallbacks)
-    earlier = [each for each in (Level.DYNAMO, *levels_before_kernels(backend)) if each < level]
-    experiments = [Experiment(f"stopping after {STAGES[earlier[-1]][1]}", Effect.CURES), *sifted.values()]
-    experiments += [Experiment(f"{_name_of(node)} left to eager mode", Effect.CURES) for node in piece.curing]
+    experiments = [rung(earlier, before), *sifted.values()]
+    experiments += [Experiment(f"{provenance.name_of(node)} left to eager mode", Effect.CURES) for node in piece.curing]
     # The partitioner acts between the decompositions and the passes, and is AOTAutograd's.
     if level is Level.DECOMPOSED and settings and not fallbacks:
         level = Level.AOT
+    elif level is Level.AOT and _is_one_decomposition(piece):
+        level = Level.DECOMPOSED
+    elif left_out:
+        level = Level.PASSES
     is_foreign = backend != "inductor" and level is Level.KERNELS
     what = (
         f"The backend {backend} gets {_listed(ops)} wrong" if is_foreign else _what(piece, level, ops, left_out, call)
@@ -65,7 +75,7 @@ def explain_piece(call: Call, bench: Bench, piece: Piece) -> tuple[Culprit, list
     when = next((f", when {knob.doing}" for knob in settings if level is not Level.PASSES), "")
     culprit = Culprit(
         None if is_foreign else STAGES[level][0],
-        f"{what}{when}: compiled alone, {piece.failure.detail}.",
+        f"{what}{when}. Compiled alone, {_in_general(piece.failure.detail)}.",
         ops,
         provenance.source_of(piece.blamed, call.finding.called_from),
         generated_code="\n\n".join(kernel.code for kernel in piece.kernels if _is_about(kernel.is_backward, call)),
@@ -73,6 +83,20 @@ def explain_piece(call: Call, bench: Bench, piece: Piece) -> tuple[Culprit, list
     )
     is_small = sum(len(each.units) for each in call.programs) <= SMALL_GRAPH
     return culprit, _remedies(piece, level, settings, fallbacks, is_small)
+
+
+def _is_one_decomposition(piece: Piece) -> bool:
+    facts = facts_of(piece.blamed)
+    return (
+        len(piece.program.units) == 1 and not facts.writes and any(map(provenance.is_traced_through_python, facts.ops))
+    )
+
+
+def _in_general(detail: str) -> str:
+    """The names of a piece's inputs and outputs mean nothing to the user."""
+    for pattern, words in ((r"`?output\[\d+\]`?", "its result"), (r"`?args\[\d+\]`?", "an input")):
+        detail = re.sub(pattern, words, detail)
+    return detail
 
 
 def _is_about(is_backward: bool, call: Call) -> bool:
@@ -94,8 +118,14 @@ def _guilty_ops(piece: Piece, curing_fallbacks: list[Knob]) -> list[str]:
     if curing_fallbacks:
         return [curing_fallbacks[0].ops[0]]
     nodes = piece.curing if piece.level is Level.PASSES and piece.curing else [piece.blamed]
-    ops = list(dict.fromkeys(op for node in reversed(nodes) for op in facts_of(node).ops))
-    return [op for op in ops if not provenance.is_view_op(op)] or ops or [_name_of(piece.blamed)]
+    return list(dict.fromkeys(map(_op_of, reversed(nodes))))
+
+
+def _op_of(node: Node) -> str:
+    """A function that runs several operators, or none, goes by its own name."""
+    ops = [op for op in facts_of(node).ops if not provenance.is_view_op(op)] or list(facts_of(node).ops)
+    name = provenance.name_of(node)
+    return ops[0] if len(ops) == 1 else f"aten.{name}" if hasattr(torch.ops.aten, name) else name
 
 
 def _what(piece: Piece, level: Level, ops: list[str], left_out: list[Knob], call: Call) -> str:
@@ -140,13 +170,9 @@ def _remedies(piece: Piece, level: Level, settings: list[Knob], fallbacks: list[
     return [*first, *larger, *broad]
 
 
-def _name_of(node: Node) -> str:
-    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", node.name)
-
-
 def _words_for(node: Node) -> list[str]:
     """What the expression that made this node may be called in the source."""
-    return [_name_of(node), *(provenance.module_of(node) or "").split(".")[-1:]]
+    return [provenance.name_of(node), *(provenance.module_of(node) or "").split(".")[-1:]]
 
 
 def _listed(names: list[str]) -> str:

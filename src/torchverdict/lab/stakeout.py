@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 from collections.abc import Callable
 from typing import Any
+
+import torch
 
 from torchverdict.capture.backward_tap import Heard
 from torchverdict.capture.call_check import CallCheck
@@ -15,13 +16,14 @@ from torchverdict.capture.outcome import Outcome
 from torchverdict.internals import inductor
 from torchverdict.internals.recipes import Level, Recipe
 from torchverdict.internals.redirect import Redirects
+from torchverdict.judge import noise
 from torchverdict.lab import bugs, harmless, isolation, timing
 from torchverdict.lab.call import Call
-from torchverdict.lab.trials import Symptom
 from torchverdict.leads import Brief, Lead
 from torchverdict.results import Analysis, Finding, Report, Verdict
 from torchverdict.rundir import codec
 from torchverdict.rundir.directory import RunDirectory
+from torchverdict.trials import Symptom
 
 _ONE_DAY = 86400.0
 
@@ -34,6 +36,13 @@ class _Waiting(Ledger):
         self.brief: Brief = codec.typed(Brief, brief, "brief")
         self.say, self._results = progress, directory
         self._waiting = dict(enumerate(self.brief.findings))
+        if self.brief.level is not None:
+            self.build_only_to(self.brief.level)
+
+    def build_only_to(self, level: Level) -> None:
+        """For the rest of the program."""
+        self._building = inductor.building(Recipe(level))
+        self._building.__enter__()
 
     def awaited(self, site: CallSite) -> dict[int, Finding]:
         call = site.region.name, site.numbers[self]
@@ -47,15 +56,17 @@ class _Waiting(Ledger):
 class Stakeout(_Waiting):
     """Checks only the awaited calls, looks into each, and ends the program after the last."""
 
+    always_defers = False
+
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._hooks = contextlib.ExitStack()
+        noise.pool_on(torch.device("cpu"))  # once, and not in every fork
         inductor.keep_foreign_graphs(Redirects())
         symptoms = [Symptom.of(finding) for finding in self.brief.findings]
         # Such a call would end the program before it could be looked into, so eager mode runs its graphs for now.
-        self._deferred = any(symptom.crashes or symptom.error for symptom in symptoms)
+        self._deferred = self.always_defers or any(symptom.ends_the_call for symptom in symptoms)
         if self._deferred:
-            self._hooks.enter_context(inductor.building(Recipe(Level.DYNAMO)))
+            self.build_only_to(Level.DYNAMO)
 
     def awaited(self, site: CallSite) -> dict[int, Finding]:
         found = super().awaited(site)

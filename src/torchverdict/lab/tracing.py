@@ -38,6 +38,11 @@ class Traced:
     suspects: list[Suspect] = field(default_factory=list)
     fired: list[str] = field(default_factory=list)
 
+    def seeds_in(self, graph: int) -> list[set[str]]:
+        """The worst first."""
+        worst = sorted(self.suspects, key=lambda each: -self.trace.intermediates[each.row].local_excess)
+        return [each.nodes for each in worst if each.graph == graph]
+
 
 def trace_call(call: Call) -> Traced | Lost:
     if not any(graph.backend == "inductor" for graph in call.graphs):

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-import re
-from collections.abc import Iterable, Iterator
+import hashlib
+import time
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from enum import Enum, auto
 
 from torchverdict.capture.ledger import Ledger
 from torchverdict.capture.quiet import quiet
@@ -15,32 +15,46 @@ from torchverdict.capture.watcher import watcher
 from torchverdict.internals import builds, inductor, passes
 from torchverdict.internals.recipes import Recipe
 from torchverdict.lab import isolation
-from torchverdict.lab.isolation import Lost
+from torchverdict.lab.isolation import Known, Lost
 from torchverdict.lab.program import Program
+from torchverdict.minification.journal import Answer, Journal
 from torchverdict.results import Difference, Effect, Finding, Report, Verdict
+from torchverdict.trials import Result, Sign, Symptom
 
-_RAISES = re.compile(r"raises (\w+)")
-
-
-class Result(Enum):
-    SAME_BUG = auto()
-    OTHER_FAILURE = auto()
-    PASS = auto()
-    INVALID = auto()
-    TIMEOUT = auto()
+# A trial has hung once it takes this many times as long as the slowest that ended, and at least this long.
+_PATIENCE, _FEWEST_SECONDS = 10, 60.0
 
 
 @dataclass(frozen=True)
 class Tried:
     result: Result
-    # What went wrong, as the rest of a sentence.
-    detail: str = ""
+    difference: Difference | None = None
     # The graph passes and patterns that changed something.
     fired: list[str] = field(default_factory=list)
+    # Why there is no difference to show.
+    reason: str = ""
+    # The share of the calls that had the bug.
+    rate: float = 1.0
+
+    @classmethod
+    def of(cls, symptom: Symptom, finding: Finding | None, fired: list[str]) -> Tried:
+        return cls(*symptom.match(finding), fired)
+
+    @classmethod
+    def of_lost(cls, symptom: Symptom, tried: Tried | Lost) -> Tried:
+        if not isinstance(tried, Lost):
+            return tried
+        if tried.crashed:
+            return cls(Result.SAME_BUG if Sign.CRASH in symptom.signs else Result.OTHER_FAILURE, reason=tried.reason)
+        return cls(Result.TIMEOUT if tried.timed_out else Result.INVALID, reason=tried.reason)
 
     @property
     def fails(self) -> bool:
         return self.result is Result.SAME_BUG
+
+    @property
+    def detail(self) -> str:
+        return f"{self.difference.name} {self.difference.reason}" if self.difference else self.reason
 
     @property
     def effect(self) -> Effect:
@@ -48,73 +62,83 @@ class Tried:
 
 
 @dataclass(frozen=True)
-class Symptom:
-    """What makes a failure the one that is being looked into."""
+class Job:
+    program: Program
+    recipe: Recipe
+    # It fails if any of this many calls does.
+    calls: int = 1
+    counts_all: bool = False
+    from_sum: bool = False
 
-    phase: str
-    # The exception's type, if the compiled code raises.
-    error: str | None
-    crashes: bool
-
-    @classmethod
-    def of(cls, finding: Finding) -> Symptom:
-        first = finding.differences[0] if finding.differences else None
-        return cls(finding.phase, _error_in(first) if first else None, first is None)
-
-    def match(self, verdict: Verdict, first: Difference | None, fired: list[str]) -> Tried:
-        detail = f"{first.name} {first.reason}" if first else ""
-        if verdict.harmless:
-            return Tried(Result.PASS, "", fired)
-        if verdict is not Verdict.BUG or first is None or _error_in(first) == builds.CannotRun.__name__:
-            return Tried(Result.INVALID, detail, fired)
-        same = _error_in(first) == self.error
-        return Tried(Result.SAME_BUG if same else Result.OTHER_FAILURE, detail, fired)
-
-    def match_lost(self, tried: Tried | Lost) -> Tried:
-        if not isinstance(tried, Lost):
-            return tried
-        if tried.crashed:
-            # Memory that one run only makes wrong, another may damage fatally.
-            return Tried(Result.OTHER_FAILURE if self.error else Result.SAME_BUG, tried.reason)
-        return Tried(Result.TIMEOUT if tried.timed_out else Result.INVALID, tried.reason)
+    def fingerprint(self) -> str:
+        recipe = self.recipe
+        how = recipe.level, sorted(map(repr, recipe.settings)), sorted(recipe.skipped), sorted(recipe.fallbacks)
+        return repr((self.program.fingerprint, how, self.calls, self.from_sum))
 
 
 class Bench:
-    def __init__(self, symptom: Symptom) -> None:
-        self.symptom = symptom
-        self.trials = 0
+    def __init__(self, symptom: Symptom, journal: Journal | None = None, fork: bool = True) -> None:
+        self.symptom, self.calls = symptom, 1
+        self._journal, self._fork = journal, fork
+        self._slowest: float | None = None
 
     def attempt(self, program: Program, recipe: Recipe) -> Tried:
         return next(self.attempts([(program, recipe)]))
 
     def attempts(self, trials: Iterable[tuple[Program, Recipe]]) -> Iterator[Tried]:
-        for tried in isolation.each(functools.partial(self._judge, *trial) for trial in trials):
-            self.trials += 1
-            yield self.symptom.match_lost(tried)
+        return self.run(Job(program, recipe, self.calls) for program, recipe in trials)
 
-    def _judge(self, program: Program, recipe: Recipe) -> Tried:
-        with passes.noting() as fired:
-            report = judge_program(program, recipe, backward=self.symptom.phase == "backward")
-        if report is None:
-            return Tried(Result.INVALID, "it raises in eager mode too")
-        worst = next((each for each in report.findings if each.phase == self.symptom.phase), None)
-        if worst is not None:
-            return self.symptom.match(worst.verdict, worst.differences[0], fired)
-        if report.verdict is Verdict.BUG:
-            return Tried(Result.OTHER_FAILURE, report.summary, fired)
-        return Tried(Result.PASS, "", fired)
+    def run(self, jobs: Iterable[Job]) -> Iterator[Tried]:
+        keys: list[str] = []
 
+        def works() -> Iterator[Known[Tried] | Callable[[], Tried]]:
+            for job in jobs:
+                keys.append(self._key(job))
+                if self._journal and (known := self._journal.get(keys[-1])):
+                    yield Known(Tried(known.result, known.difference, rate=known.rate))
+                else:
+                    yield functools.partial(self._judge, job)
 
-def judge_program(program: Program, recipe: Recipe, backward: bool) -> Report | None:
-    """None if the program is not valid."""
-    report = Report()
-    with quiet(), program.modes.restored(), inductor.building(recipe), builds.other_settings(recipe):
-        trial = Trial(program.function(), program.arguments(), None, program.origin.compile_options)
+        seconds = max(_FEWEST_SECONDS, _PATIENCE * self._slowest) if self._slowest else isolation.SECONDS
+        start = time.monotonic()
+        for result in isolation.each(works(), seconds, self._fork):
+            tried, key = Tried.of_lost(self.symptom, result), keys.pop(0)
+            if tried.result is not Result.TIMEOUT:
+                self._slowest = max(self._slowest or 0.0, time.monotonic() - start)
+            if self._journal and self._journal.get(key) is None:
+                self._journal.add(key, Answer(tried.result, tried.difference, tried.rate))
+            yield tried
+            start = time.monotonic()
+
+    def _key(self, job: Job) -> str:
+        question = (job.fingerprint(), sorted(self.symptom.signs)) if self._journal else None
+        return hashlib.sha256(repr(question).encode()).hexdigest()[:32]
+
+    def _judge(self, job: Job) -> Tried:
+        program, results = job.program, []
+        with (
+            passes.noting() as fired,
+            quiet(),
+            program.modes.restored(),
+            inductor.building(job.recipe),
+            builds.other_settings(job.recipe),
+        ):
+            trial = Trial(program.function(), program.arguments(), None, program.origin.compile_options)
+            for _ in range(job.calls):
+                results.append(self._call_once(trial, job, fired))
+                if results[-1].result is not Result.PASS and not (job.counts_all and results[-1].fails):
+                    break
+        failing = [each for each in results if each.fails]
+        if not failing:
+            return results[-1]
+        return Tried(Result.SAME_BUG, failing[0].difference, fired, rate=len(failing) / len(results))
+
+    def _call_once(self, trial: Trial, job: Job, fired: list[str]) -> Tried:
+        report, phase = Report(), self.symptom.phase
         with watcher.reporting_only_to(Ledger(report, None, lambda _: None)):
-            trial.run(backward)
-    return None if trial.error is not None and not report.findings else report
-
-
-def _error_in(difference: Difference) -> str | None:
-    found = _RAISES.match(difference.reason)
-    return found[1] if found else None
+            trial.run(backward=phase == "backward", from_sum=job.from_sum)
+        if trial.error is not None and not report.findings:
+            return Tried(Result.INVALID, reason="it raises in eager mode too")
+        if any(each.phase != phase and each.verdict is Verdict.BUG for each in report.findings):
+            return Tried(Result.OTHER_FAILURE, report.findings[0].differences[0], fired)
+        return Tried.of(self.symptom, next((each for each in report.findings if each.phase == phase), None), fired)

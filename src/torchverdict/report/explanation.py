@@ -1,10 +1,12 @@
-"""The lines that `analyze` adds to a finding: place, cause, experiments, intermediates and workaround."""
+"""The lines that `analyze` and `minify` add to a finding: place, cause, experiments, workaround and repro."""
 
 from __future__ import annotations
 
 import math
+import os
+import shlex
 
-from torchverdict.report.figures import number
+from torchverdict.report.figures import describe_size, number
 from torchverdict.report.page import Page, count
 from torchverdict.results import (
     Analysis,
@@ -13,12 +15,14 @@ from torchverdict.results import (
     Experiment,
     Finding,
     Intermediate,
+    Repro,
     Source,
     Timing,
     Trace,
     Verdict,
     Workaround,
 )
+from torchverdict.rundir.directory import REPRO
 
 _FATES = {True: "Gone", False: "Still there", None: "Cannot tell"}
 _MOST_OPS = 4
@@ -37,8 +41,25 @@ def add_explanation(page: Page, finding: Finding, patch_command: str | None) -> 
     page.rows("Other torch", list(others))
 
 
+def add_repro(page: Page, repro: Repro, folder: str) -> None:
+    if repro.replayed:
+        state = "In a fresh process it fails, and passes with compilation off."
+    else:
+        state = (
+            "It was not confirmed in a fresh process." if repro.finished else "Unfinished: run minify again to go on."
+        )
+    data = f" Its inputs are in {', '.join(repro.data)}, and are your real values." if repro.data else ""
+    page.row("Repro", f"python {shlex.quote(os.path.join(folder, REPRO))}", wrap=False)
+    page.row("", f"{describe_size(repro)}, after {count(repro.trials, 'trial')}. {state}{data}")
+    page.rows("", [f"The bug comes and goes: {repro.rate:.0%} of calls had it."] * (repro.rate < 1) + repro.notes)
+    page.rows("Depends on", ["; ".join(repro.depends_on) + "."] * bool(repro.depends_on))
+
+
 def add_details(page: Page, finding: Finding) -> None:
     """Too long for the report itself."""
+    if finding.repro and finding.repro.nearest_passing:
+        page.gap()
+        page.rows("But passes", finding.repro.nearest_passing.splitlines(), wrap=False)
     if finding.analysis is None:
         return
     for culprit in finding.analysis.culprits:
@@ -116,6 +137,8 @@ def _about_trace(page: Page, trace: Trace) -> list[str]:
     wrong = [row for row in compared if row.local_verdict is Verdict.BUG]
     unclear = sum(row.local_verdict is Verdict.INCONCLUSIVE for row in compared)
     sentences = [f"Compared {len(compared):,} of {count(len(rows), 'intermediate')} with eager and float64."]
+    if compared and len(compared) < len(rows):
+        sentences.append("The rest are partial results, checked as part of the kernels that use them.")
     if wrong:
         worst = max(wrong, key=lambda row: row.local_excess)
         sentences.append(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from torchverdict.results import Difference, Element, Measurements, Verdict
+from torchverdict.results import Difference, Element, Measurements, Repro, Verdict
 
 _EPSILON = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "float64": 2.0**-52}
 
@@ -55,6 +55,13 @@ def reassurances(difference: Difference) -> list[str]:
             f"it is 1 part in {size / gap:,.0f}."
         )
     return sentences
+
+
+def describe_size(repro: Repro) -> str:
+    ops = f"{repro.ops} op{'s' * (repro.ops != 1)}"
+    return f"{repro.lines} lines" + (
+        "" if repro.ops is None else f", {ops} on up to {repro.largest_input or 0:,} elements"
+    )
 
 
 def _gap(element: Element) -> float:

@@ -55,6 +55,8 @@ def render(
     for finding in report.findings[:_MOST_FINDINGS]:
         _add_finding(page, finding, report.regions)
         explanation.add_explanation(page, finding, _patch_command(report, directory))
+        if finding.repro:
+            explanation.add_repro(page, finding.repro, directory.given if directory else "")
         if details:
             explanation.add_details(page, finding)
     if (more := len(report.findings) - _MOST_FINDINGS) > 0:
@@ -68,9 +70,12 @@ def render(
         page.row("Program", f"Exit status {report.ending.exit_status}.")
     if directory is not None:
         folder, analyzed = shlex.quote(directory.given), any(finding.analysis for finding in report.findings)
-        page.row("Saved", f"torchverdict report {folder}{' --details' if analyzed else ''}", wrap=False)
+        reduced = any(finding.repro for finding in report.findings)
+        page.row("Saved", f"torchverdict report {folder}{' --details' if analyzed or reduced else ''}", wrap=False)
         if report.findings and report.command and not analyzed:
             page.row("Why", f"torchverdict analyze {folder}", wrap=False)
+        if report.verdict is Verdict.BUG and report.command and not reduced:
+            page.row("Reduce", f"torchverdict minify {folder}", wrap=False)
     return "\n".join(page.lines).rstrip()
 
 

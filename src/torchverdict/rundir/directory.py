@@ -17,6 +17,8 @@ from torchverdict.rundir import codec
 
 DEFAULT_PARENT = "torchverdict-runs"
 REPORT, INPUTS, TENSORS, PATCH = "report.json", "inputs", "tensors", "workaround.patch"
+REPRO_FOLDER, REPRO = "repro", "repro/repro.py"
+JOURNAL, REPRO_STATE = "minify/trials.jsonl", "minify/state.json"
 
 
 class RunDirectory:
@@ -62,6 +64,30 @@ class RunDirectory:
                 partial.replace(target)
             finally:
                 partial.unlink(missing_ok=True)
+
+    def append(self, name: str, content: bytes) -> None:
+        with _explaining(f"write {os.path.join(self.given, name)}"):
+            (self.path / name).parent.mkdir(exist_ok=True)
+            with (self.path / name).open("ab") as file:
+                file.write(content)
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Two commands at once would each overwrite what the other found."""
+        import fcntl  # not on Windows, where `run` and `report` still work
+
+        with _explaining(f"open {self.given}"):
+            handle = os.open(self.path, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise TorchVerdictError(f"Another torchverdict command is working on {self.given}.") from None
+            except OSError:
+                pass  # some network file systems have no locks
+            yield
+        finally:
+            os.close(handle)
 
     def remove(self, name: str) -> None:
         with _explaining(f"remove {os.path.join(self.given, name)}"):

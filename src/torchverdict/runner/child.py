@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable
 
 from torchverdict.errors import TorchVerdictError
-from torchverdict.internals import first_use
+from torchverdict.internals import first_use, stock_repros
 from torchverdict.results import Ending, Report, Stop
 from torchverdict.rundir.directory import RunDirectory
 from torchverdict.runner import program
@@ -41,6 +41,7 @@ def watch_program(directory: RunDirectory, command: list[str], edited: dict[str,
     run = _Run(directory, make)
     # Registered first, so it runs last: threads and exit handlers may still make compiled calls.
     atexit.register(run.finish, os.getpid())
+    stock_repros.take_over()
     first_use.on_first_compile(run.start_watching)
     try:
         program.execute(command, edited)

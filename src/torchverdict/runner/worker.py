@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import atexit
 import functools
+import gc
 import importlib
 import json
+import math
 import os
 import pkgutil
 import select
 import shutil
 import signal
 import sys
+import time
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -36,6 +39,8 @@ class Job:
     brief: Any
     # Start from a copy of the user's graph caches, and not from empty ones.
     users_caches: bool
+    compiling: bool
+    seconds: float | None
 
 
 def serve() -> None:
@@ -54,7 +59,7 @@ def serve() -> None:
             answers.close()
             _do(job, progress if voice == "loud" else None)
             return
-        print(_wait(process, jobs, scratch), file=answers, flush=True)
+        print(_wait(process, job.seconds, jobs, scratch), file=answers, flush=True)
     _end(scratch)
 
 
@@ -66,21 +71,29 @@ def _send_output_to(path: str) -> None:
 
 
 def _warm_up() -> None:
+    gc.disable()
     try:
         probes.verify()
     except TorchVerdictError:
+        gc.enable()
         return  # The first job meets the same error, and reports it.
-    importlib.import_module("torchverdict.capture.watcher")
+    importlib.import_module("torchverdict.shrinking.session")
     importlib.import_module("torchverdict.internals.caches").warm_up()
+    # A collection in a fork would touch, and so copy, every page that holds an object.
+    gc.freeze()
+    gc.enable()
 
 
-def _wait(process: int, jobs: IO[str], scratch: str) -> int:
+def _wait(process: int, seconds: float | None, jobs: IO[str], scratch: str) -> int:
+    deadline = time.monotonic() + (seconds or math.inf)
     while True:
+        if time.monotonic() > deadline:
+            os.kill(process, signal.SIGKILL)
         finished, status = os.waitpid(process, os.WNOHANG)
         if finished:
             return os.waitstatus_to_exitcode(status)
         # No job is sent while one runs, so this is the end of the pipe: the command was killed.
-        if select.select([jobs], [], [], 0.02)[0]:
+        if select.select([jobs], [], [], 0.01)[0]:
             os.kill(process, signal.SIGKILL)
             _end(scratch)
 
@@ -103,6 +116,8 @@ def _do(job: Job, progress: IO[str] | None) -> None:
         return Session(report, directory, say, ledger and functools.partial(ledger, job.brief))
 
     _send_output_to(os.path.join(job.directory, LOG))
+    if not job.compiling:
+        os.environ["TORCHDYNAMO_DISABLE"] = "1"
     # Runs last. Taking torch apart takes a second, and nobody is waiting for that.
     atexit.register(_exit_quickly, os.getpid())
     child.watch_program(RunDirectory(job.directory), job.command, job.edited, make_session)

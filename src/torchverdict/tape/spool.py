@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import mmap
 import os
+import re
 import tempfile
 import weakref
+from pathlib import Path
 
 import torch
 
@@ -22,7 +26,8 @@ _maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 class Spool:
     """What it returns are ordinary CPU tensors whose pages are read when they are used. Do not write to them."""
 
-    def __init__(self) -> None:
+    def __init__(self, kept_in_memory: int = _KEPT_IN_MEMORY) -> None:
+        self._kept_in_memory = kept_in_memory
         self._total = self._used = 0
         self._map: mmap.mmap | None = None
 
@@ -38,7 +43,7 @@ class Spool:
     def _store(self, data: torch.Tensor, is_private: bool) -> torch.Tensor:
         size = len(data)
         self._total += size
-        if self._total <= _KEPT_IN_MEMORY or size < mmap.PAGESIZE:
+        if self._total <= self._kept_in_memory or size < mmap.PAGESIZE:
             return data if is_private else data.clone()
         try:
             if self._map is None or self._used + size > len(self._map):
@@ -62,6 +67,16 @@ class Spool:
         os.ftruncate(self._file.fileno(), size)
         self._map, self._used = mmap.mmap(self._file.fileno(), size), 0
         _maps.add(self._map)
+
+
+def available_memory() -> float:
+    """In bytes, within a container's limit if there is one."""
+    limits = [math.inf]
+    with contextlib.suppress(OSError, TypeError):
+        limits.append(1024 * int(re.search(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())[1]))  # type: ignore[index]
+    with contextlib.suppress(OSError, ValueError):
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limits)
 
 
 def release_pages() -> None:

@@ -1,0 +1,49 @@
+"""The best repro so far, on disk. At every moment repro.py and the data that it names are both whole."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import time
+from collections.abc import Callable
+
+from torchverdict.report.figures import describe_size
+from torchverdict.results import Repro
+from torchverdict.rundir import codec
+from torchverdict.rundir.directory import REPRO, REPRO_FOLDER, REPRO_STATE, RunDirectory
+
+
+class Checkpoints:
+    def __init__(self, directory: RunDirectory, topic: str, started: float, say: Callable[[str], None]) -> None:
+        self._directory, self._topic, self._started, self._say = directory, topic, started, say
+
+    def read(self) -> Repro | None:
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            topic, state = json.loads((self._directory.path / REPRO_STATE).read_bytes())
+            if topic == self._topic and (self._directory.path / REPRO).is_file():
+                repro: Repro = codec.typed(Repro, state, "repro")
+                return repro
+        return None
+
+    def save(self, text: str, data: dict[str, bytes], repro: Repro) -> None:
+        """A resumed reduction passes through larger repros again, and those replace nothing until it has finished."""
+        repro.lines, repro.seconds = len(text.splitlines()), time.time() - self._started
+        repro.data = sorted(data)
+        before = self.read()
+        if before and not repro.finished and _size(before) < _size(repro):
+            return
+        for name, content in data.items():
+            self._directory.write(f"{REPRO_FOLDER}/{name}", content)
+        self._directory.write(REPRO, text.encode())
+        self.update(repro)
+        for file in (self._directory.path / REPRO_FOLDER).glob("data-*.pt"):
+            if file.name not in data:
+                self._directory.remove(f"{REPRO_FOLDER}/{file.name}")
+        self._say(f"{describe_size(repro)}; {repro.trials} trials, {repro.seconds:.0f} s")
+
+    def update(self, repro: Repro) -> None:
+        self._directory.write(REPRO_STATE, json.dumps([self._topic, codec.plain(repro)]).encode())
+
+
+def _size(repro: Repro) -> tuple[float, ...]:
+    return repro.ops is None, repro.ops or 0, repro.largest_input or 0, repro.lines

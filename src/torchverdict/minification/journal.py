@@ -1,0 +1,50 @@
+"""The answer to every trial so far, on disk. Reduction is deterministic, so replaying these answers resumes it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from dataclasses import dataclass
+
+from torchverdict.results import Difference
+from torchverdict.rundir import codec
+from torchverdict.rundir.directory import JOURNAL, RunDirectory
+from torchverdict.trials import Result
+
+
+@dataclass
+class Answer:
+    result: Result
+    difference: Difference | None = None
+    # The share of the calls that had the bug.
+    rate: float = 1.0
+
+
+class Journal:
+    def __init__(self, directory: RunDirectory | None = None, topic: str = "") -> None:
+        """Answers hold for one `topic`: the same question, with the same torch."""
+        self._directory, self._topic = directory, topic
+        self._answers: dict[str, Answer] = {}
+        # Those that this reduction has needed, in this process or an earlier one.
+        self._used: set[str] = set()
+        if directory and (directory.path / JOURNAL).is_file():
+            for line in (directory.path / JOURNAL).read_bytes().splitlines():
+                with contextlib.suppress(ValueError, TypeError):  # cut short by a kill
+                    line_topic, key, answer = json.loads(line)
+                    if line_topic == topic:
+                        self._answers[key] = codec.typed(Answer, answer, "answer")
+
+    @property
+    def trials(self) -> int:
+        return len(self._used)
+
+    def get(self, key: str) -> Answer | None:
+        if key in self._answers:
+            self._used.add(key)
+        return self._answers.get(key)
+
+    def add(self, key: str, answer: Answer) -> None:
+        self._answers[key] = answer
+        self._used.add(key)
+        if self._directory and answer.result is not Result.TIMEOUT:
+            self._directory.append(JOURNAL, b"\n" + json.dumps([self._topic, key, codec.plain(answer)]).encode())
