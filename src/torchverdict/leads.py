@@ -73,5 +73,7 @@ class Lead:
     # Where the user's functions that the call runs are defined, the most deeply nested first.
     functions: list[Source] = field(default_factory=list)
     timing: Timing | None = None
+    # Which says little unless the program started with empty caches.
+    blames_a_cache: bool = False
     # False if the bug does not show in reruns, where any patch would seem to cure it.
     needs_patch: bool = True

@@ -68,13 +68,14 @@ class _Analyst:
 
     def _leads(self, findings: list[Finding]) -> list[Lead]:
         self._say("running the program again, up to the calls that differ")
-        rerun = self._reruns.run(_STAKEOUT, Brief([_bare(each) for each in findings]))
+        # The graphs that `run` left in the cache spare a compile, and are the very ones that it judged.
+        rerun = self._reruns.run(_STAKEOUT, Brief([_bare(each) for each in findings]), users_caches=True)
         leads = {number: codec.typed(Lead, result, "lead") for number, result in rerun.results.items()}
-        missed = [n for n, each in enumerate(findings) if n not in leads and each.verdict is Verdict.BUG]
-        if missed:
-            self._say("it did not happen again with empty graph caches; trying a copy of yours")
-            cached = self._reruns.run(_STAKEOUT, Brief([_bare(findings[n]) for n in missed]), users_caches=True)
-            leads |= {missed[n]: _from_stale_cache(codec.typed(Lead, x, "lead")) for n, x in cached.results.items()}
+        if cached := [number for number, lead in leads.items() if lead.blames_a_cache]:
+            self._say("running it again with empty graph caches")
+            fresh = self._reruns.run(_STAKEOUT, Brief([_bare(findings[number]) for number in cached])).results
+            for n, number in enumerate(cached):
+                leads[number] = codec.typed(Lead, fresh[n], "lead") if n in fresh else _from_stale_cache(leads[number])
         ending = rerun.report.ending
         stop = f" It stopped with {ending.detail}." if ending.detail else ""
         note = (
@@ -89,7 +90,7 @@ class _Analyst:
         attempt = search.by_remedies(placed, lead)
         if attempt is None and finding.ops:
             self._say("looking for further faults in the same call")
-            again = self._reruns.run(_STAKEOUT, Brief([_bare(placed)], thorough=True)).results
+            again = self._reruns.run(_STAKEOUT, Brief([_bare(placed)], thorough=True), users_caches=True).results
             if again and (further := codec.typed(Lead, again[0], "lead")).analysis.culprits:
                 _adopt(finding, lead := further)
                 attempt = search.by_remedies(placed, lead)

@@ -1,4 +1,4 @@
-"""Builds one of Dynamo's graphs from a recipe. Nothing built here reads or writes a graph cache."""
+"""Builds one of Dynamo's graphs from a recipe. Unless the recipe says so, no graph cache is read or written."""
 
 from __future__ import annotations
 
@@ -36,9 +36,10 @@ def build(
     """`compile_graph` and `options` are compile_fx and its keywords. With `tapped_for`, the kernels are tapped."""
     if recipe.level is Level.DYNAMO:
         return module.forward
-    patches = (options.get("config_patches") or {}) | inductor_settings(recipe) | {"fx_graph_cache": False}
+    patches = (options.get("config_patches") or {}) | {"fx_graph_cache": False} | inductor_settings(recipe)
     inner = options.get("inner_compile", compile_fx.compile_fx_inner)
     if recipe.level is Level.PASSES:
+        patches["fx_graph_cache"] = False
         inner = _stopping_before_kernels(inner)
     elif tapped_for is not None:
         patches |= taps.SETTINGS

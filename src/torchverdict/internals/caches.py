@@ -11,6 +11,7 @@ import torch
 from torch._functorch import config as aot_config
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 from torch._inductor import config
+from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codecache import FxGraphCache
 
 
@@ -23,6 +24,12 @@ def warm_up() -> None:
     ):
         torch.compile(lambda x: x.sin() @ x)(torch.ones(2, 2, requires_grad=True))
     torch._dynamo.reset()
+    forget_compile_threads()
+
+
+def forget_compile_threads() -> None:
+    """A fork inherits Inductor's pool without its threads, and would wait for them for ever."""
+    AsyncCompile.pool.cache_clear()
 
 
 def keep_graphs_in(folder: str, start_from_users: bool = False) -> None:
@@ -31,5 +38,7 @@ def keep_graphs_in(folder: str, start_from_users: bool = False) -> None:
         users = cache._get_tmp_dir()
         private = os.path.join(folder, os.path.basename(users))
         if start_from_users and os.path.isdir(users):
-            shutil.copytree(users, private)
+            # Entries are replaced by renaming, so nothing is ever written through these links.
+            with contextlib.suppress(shutil.Error):  # another program may be clearing it
+                shutil.copytree(users, private, copy_function=os.symlink)
         cache._get_tmp_dir = staticmethod(functools.partial(str, private))  # type: ignore[method-assign]

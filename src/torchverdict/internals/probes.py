@@ -31,6 +31,7 @@ PRIVATE_NAMES = (
     "torch._functorch._aot_autograd.autograd_cache:AOTAutogradCache._get_tmp_dir",
     "torch._functorch.config:enable_autograd_cache",
     "torch._guards:TracingContext",
+    "torch._inductor.async_compile:AsyncCompile.pool",
     "torch._inductor.codecache:FxGraphCache._get_tmp_dir",
     "torch._inductor.compile_fx:compile_fx",
     "torch._inductor.config:fallback_random",

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import linecache
+from collections.abc import Callable
 
 from torch.fx import Node
 
@@ -23,25 +25,35 @@ from torchverdict.trials import Result
 
 Found = tuple[Culprit, list[Remedy]]
 
+_CACHE = "AOTAutograd's cache"
+
 
 def explain_bug(call: Call, thorough: bool) -> Lead:
     analysis = Analysis()
     found = _in_dynamo(call) or _in_custom_op(call)
     if not found:
-        traced = _trace(call, analysis)
+        call.progress("comparing every intermediate")
+        traced = tracing.start_tracing(call)
         found = _in_pieces(call, traced, thorough) or _in_whole_call(call)
+        if isinstance(result := traced(), Lost):
+            analysis.notes.append(f"The intermediates were not compared: {result.reason}.")
+        else:
+            analysis.trace = result.trace
+            _prefer_real_kernels(call, [culprit for culprit, _ in found], result)
     analysis.culprits = [_with_text(culprit) for culprit, _ in found]
-    return Lead(analysis, [remedies for _, remedies in found], call.user_functions())
+    lead = Lead(analysis, [remedies for _, remedies in found], call.user_functions())
+    lead.blames_a_cache = any(culprit.cause.startswith(_CACHE) for culprit in analysis.culprits)
+    return lead
 
 
-def _trace(call: Call, analysis: Analysis) -> Traced | None:
-    call.progress("comparing every intermediate")
-    traced = tracing.trace_call(call)
-    if isinstance(traced, Lost):
-        analysis.notes.append(f"The intermediates were not compared: {traced.reason}.")
-        return None
-    analysis.trace = traced.trace
-    return traced
+def _prefer_real_kernels(call: Call, culprits: list[Culprit], traced: Traced) -> None:
+    """To those that were generated for the culprit alone."""
+    for culprit in culprits:
+        origin = None if culprit.graph_run is None else call.programs[culprit.graph_run].origin
+        own = (each for each in traced.suspects if call.graphs[each.graph] is origin)
+        culprit.generated_code = next(
+            (each.code for each in own if each.nodes & {*culprit.nodes}), culprit.generated_code
+        )
 
 
 def _with_text(culprit: Culprit) -> Culprit:
@@ -108,22 +120,18 @@ def _blame_custom_op(call: Call, node: Node, op: str, wrong: str) -> Found:
     return Culprit("aot_autograd", cause, [op], source, experiments=[experiment]), remedies
 
 
-def _in_pieces(call: Call, traced: Traced | None, thorough: bool) -> list[Found]:
+def _in_pieces(call: Call, traced: Callable[[], Traced | Lost], thorough: bool) -> list[Found]:
     bench, found = Bench(call.symptom), list[Found]()
-    search, cleared = Search(bench, call.progress), set()
-    seeds = {graph: traced.seeds_in(number) if traced else [] for number, graph in enumerate(call.graphs)}
-    for program in sorted(call.programs, key=lambda program: not seeds[program.origin]):
-        if program.origin in cleared or (found and not thorough):
+    search, blamed = Search(bench, call.progress), set()
+    for number, program in enumerate(call.programs):
+        if program.origin in blamed or (found and not thorough):
             continue
-        for piece in search.pieces(program, seeds[program.origin], thorough):
+        for piece in search.pieces(program, functools.partial(tracing.suspects_from, call, traced), thorough):
             call.progress("trying settings on the culprit")
             culprit, remedies = explain_piece(call, bench, piece)
-            culprit.graph_run, culprit.nodes = call.programs.index(program), piece.program.names
-            if traced and piece.level is Level.KERNELS:
-                real = (each.code for each in traced.suspects if piece.blamed.name in each.nodes)
-                culprit.generated_code = next(real, culprit.generated_code)
+            culprit.graph_run, culprit.nodes = number, piece.program.names
             found.append((culprit, remedies))
-            cleared.add(program.origin)
+            blamed.add(program.origin)
     return found
 
 
@@ -164,7 +172,7 @@ def _in_whole_call(call: Call) -> list[Found]:
 def _in_history(call: Call) -> Found:
     again = "Built anew for this call, the same graph is right."
     if any(graph.came_from_cache for graph in call.graphs):
-        cause = f"AOTAutograd's cache returned code that was compiled for other values: its key misses one. {again}"
+        cause = f"{_CACHE} returned code that was compiled for other values: its key misses one. {again}"
         return Culprit("aot_autograd", cause), [Remedy(RemedyKind.SETTINGS, {f"{AOT}enable_autograd_cache": "False"})]
     if not any(graph.runs > 1 for graph in call.graphs):
         cause = f"{again} So the fault comes and goes, as a race or a read of unwritten memory does."

@@ -20,6 +20,7 @@ SMALL_GRAPH = 24
 _MOST_CULPRITS = 3
 _MOST_SUSPECTS = 3
 _MOST_BLAMED = 10
+Suspects = Callable[[Program], list[set[str]]]
 _LIBRARY_OPS = ("mm", "convolution", "attention")
 
 
@@ -34,18 +35,20 @@ class Piece:
     blamed: Node
     # The nodes whose move out of the graph cures it.
     curing: list[Node]
+    # What its trials had added to their recipes.
+    shortcut: Recipe
 
 
 class Search:
     def __init__(self, bench: Bench, progress: Callable[[str], None]) -> None:
         self._bench, self._progress = bench, progress
 
-    def pieces(self, program: Program, suspects: list[set[str]], thorough: bool) -> list[Piece]:
+    def pieces(self, program: Program, suspects: Suspects, thorough: bool) -> list[Piece]:
         """Unless `thorough`, stops at the first of a large graph, which may be harmless where it stands."""
         found: list[Piece] = []
         while len(found) < _MOST_CULPRITS:
             rest = program.leaving_to_eager([piece.blamed for piece in found])
-            if found and not self._bench.attempt(rest, Recipe()).fails:
+            if found and len(rest.units) > SMALL_GRAPH and not self._bench.shows(rest):
                 break
             if (piece := self._one_piece(rest, suspects)) is None:
                 break
@@ -58,14 +61,15 @@ class Search:
 
     def _that_matter(self, program: Program, found: list[Piece]) -> list[Piece]:
         """A step can be wrong by itself, and yet move no result beyond its allowance."""
+        self._bench.shortcut = Recipe()
         others = ([other.blamed for other in found if other is not piece] for piece in found)
         tried = self._bench.attempts((program.leaving_to_eager(nodes), Recipe()) for nodes in others)
         return [piece for piece, each in zip(found, tried, strict=True) if each.result is not Result.PASS] or found
 
-    def _one_piece(self, program: Program, suspects: list[set[str]]) -> Piece | None:
-        is_large = len(program.units) > SMALL_GRAPH
-        suspected = (self.part_around(program, seeds) for seeds in suspects[: _MOST_SUSPECTS * is_large])
-        if (part := next(filter(None, suspected), None) or self.failing_part(program, lambda _: [])) is None:
+    def _one_piece(self, program: Program, suspects: Suspects) -> Piece | None:
+        # The next fault may be one of vectorised code.
+        self._bench.shortcut = Recipe()
+        if (part := self.failing_part(program, suspects)) is None:
             return None
         level = self.first_failing_level(part)
         self._progress(f"narrowing down {len(part.units)} operators")
@@ -73,15 +77,15 @@ class Search:
         failure = self._bench.attempt(smallest, Recipe(level))
         if not failure.fails:
             smallest, failure = part, self._bench.attempt(part, Recipe(level))
-        kernels = outline_kernels(smallest, self._bench.symptom.phase == "backward")
+        kernels = outline_kernels(smallest, self._bench.shortcut, self._bench.symptom.phase == "backward")
         curing = self._curing(smallest, level)
         blamed = max(curing or smallest.units, key=lambda node: (_does_own_work(node, kernels), node))
-        return Piece(smallest, level, failure, kernels, blamed, curing)
+        return Piece(smallest, level, failure, kernels, blamed, curing, self._bench.shortcut)
 
     def part_around(self, program: Program, seeds: set[str]) -> Program | None:
         return self._first_failing_part(program, narrowing.around(program.units, seeds))
 
-    def failing_part(self, program: Program, suspects: Callable[[Program], list[set[str]]]) -> Program | None:
+    def failing_part(self, program: Program, suspects: Suspects) -> Program | None:
         """The cheapest guesses first. `suspects` gives the nodes of kernels that are wrong on their own inputs."""
         if len(program.units) > SMALL_GRAPH:
             if part := self._first_failing_part(program, narrowing.unusual_parts(program.units)):
@@ -95,12 +99,12 @@ class Search:
             names = narrowing.halve(program.names, self._first_failing(program, level))
             if names != program.names:
                 return program.keeping(names)
-        return program if program.units and self._bench.attempt(program, Recipe()).fails else None
+        return program if program.units and self._bench.shows(program) else None
 
     def _first_failing_part(self, program: Program, candidates: list[Names]) -> Program | None:
         # One at a time: each is larger than the last, and would take the processor from it.
         parts = map(program.keeping, candidates)
-        return next((part for part in parts if self._bench.attempt(part, Recipe()).fails), None)
+        return next((part for part in parts if self._bench.shows(part)), None)
 
     def _first_failing(self, program: Program, level: Level) -> narrowing.FirstFailing:
         def first_failing(candidates: list[Names]) -> Names | None:

@@ -40,7 +40,7 @@ class _Measured:
 def explain_harmless(call: Call) -> Lead:
     analysis = Analysis()
     call.progress("comparing every intermediate")
-    traced = tracing.trace_call(call)
+    traced = tracing.start_tracing(call)()
     if isinstance(traced, Lost):
         analysis.notes.append(f"The intermediates were not compared: {traced.reason}.")
     else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import gc
 import os
 import pickle
@@ -19,11 +20,12 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from torchverdict.errors import TorchVerdictError
+from torchverdict.internals import caches
 from torchverdict.user_code import describe_error
 
 Value = TypeVar("Value")
 
-SECONDS = 900.0
+SECONDS, _LONGEST = 900.0, 86400.0
 
 
 @dataclass(frozen=True)
@@ -45,8 +47,13 @@ def width() -> int:
     return min(4, len(os.sched_getaffinity(0))) if can_fork() else 1
 
 
-def run(work: Callable[[], Value], seconds: float = SECONDS) -> Value | Lost:
-    return next(each([work], seconds))
+def run(work: Callable[[], Value]) -> Value | Lost:
+    return next(each([work]))
+
+
+def start(work: Callable[[], Value]) -> Callable[[], Value | Lost]:
+    """Returns a function that waits for the result, and may be called again."""
+    return functools.cache(_Fork(work, _LONGEST).result if can_fork() else functools.partial(_guarded, work))
 
 
 def each(
@@ -104,6 +111,7 @@ class _Fork(Generic[Value]):
         if self._process == 0:
             try:
                 gc.freeze()
+                caches.forget_compile_threads()
                 self._work(work)
             finally:
                 os._exit(0)
@@ -118,10 +126,12 @@ class _Fork(Generic[Value]):
         self._file.flush()
 
     def result(self) -> Value | Lost:
-        while self._status is None and time.monotonic() < self._deadline:
+        while self._status is None:
             process, raw = os.waitpid(self._process, os.WNOHANG)
             if process:
                 self._status = os.waitstatus_to_exitcode(raw)
+            elif time.monotonic() > self._deadline:
+                break
             else:
                 time.sleep(0.003)
         status = self._status

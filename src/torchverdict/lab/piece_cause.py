@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from torchverdict.internals import provenance
-from torchverdict.internals.recipes import Level
+from torchverdict.internals.recipes import Level, Recipe
 from torchverdict.lab import knobs
 from torchverdict.lab.call import Call
 from torchverdict.lab.culprits import SMALL_GRAPH, Piece, levels_before_kernels
@@ -36,7 +36,7 @@ def rung(level: Level, tried: Tried) -> Experiment:
 
 def explain_piece(call: Call, bench: Bench, piece: Piece) -> tuple[Culprit, list[Remedy]]:
     program, level = piece.program, piece.level
-    backend = program.origin.backend
+    backend, bench.shortcut = program.origin.backend, piece.shortcut
     settings = knobs.that_bear_on(program.origin, program.ops, call.device, call.has_narrow_floats)
     settings = [knob for knob in settings if knob.level <= level]
     earlier = max(each for each in (Level.DYNAMO, *levels_before_kernels(backend)) if each < level)

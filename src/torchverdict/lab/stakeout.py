@@ -25,8 +25,6 @@ from torchverdict.rundir import codec
 from torchverdict.rundir.directory import RunDirectory
 from torchverdict.trials import Symptom
 
-_ONE_DAY = 86400.0
-
 
 class _Waiting(Ledger):
     def __init__(
@@ -86,7 +84,7 @@ class Stakeout(_Waiting):
 
     def look_into(self, call: Call) -> Any:
         # In a fork, so that the program goes on to its next call as if nothing had happened.
-        lead = isolation.run(lambda: self._explain(call), _ONE_DAY)
+        lead = isolation.start(lambda: self._explain(call))()
         return lead if isinstance(lead, Lead) else Lead(Analysis(notes=[f"The analysis failed: {lead.reason}."]))
 
     def _explain(self, call: Call) -> Lead:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,16 +39,20 @@ class Traced:
     suspects: list[Suspect] = field(default_factory=list)
     fired: list[str] = field(default_factory=list)
 
-    def seeds_in(self, graph: int) -> list[set[str]]:
-        """The worst first."""
-        worst = sorted(self.suspects, key=lambda each: -self.trace.intermediates[each.row].local_excess)
-        return [each.nodes for each in worst if each.graph == graph]
 
-
-def trace_call(call: Call) -> Traced | Lost:
+def start_tracing(call: Call) -> Callable[[], Traced | Lost]:
+    """It goes on in the background, and the function that is returned waits for it."""
     if not any(graph.backend == "inductor" for graph in call.graphs):
-        return Lost("no graph went through Inductor")
-    return isolation.run(lambda: _trace(call))
+        return lambda: Lost("no graph went through Inductor")
+    return isolation.start(lambda: _trace(call))
+
+
+def suspects_from(call: Call, traced: Callable[[], Traced | Lost], program: Program) -> list[set[str]]:
+    """The nodes of this program's kernels that are wrong on their own inputs, the worst first."""
+    if isinstance(result := traced(), Lost):
+        return []
+    worst = sorted(result.suspects, key=lambda each: -result.trace.intermediates[each.row].local_excess)
+    return [each.nodes for each in worst if call.graphs[each.graph] is program.origin]
 
 
 def _trace(call: Call) -> Traced:
@@ -89,9 +94,11 @@ class KernelOutline:
     code: str
 
 
-def outline_kernels(program: Program, backward: bool) -> list[KernelOutline]:
+def outline_kernels(program: Program, recipe: Recipe, backward: bool) -> list[KernelOutline]:
     """Empty if they cannot be generated."""
-    outlines = isolation.run(lambda: _outline(program, backward)) if program.origin.backend == "inductor" else []
+    outlines = (
+        isolation.run(lambda: _outline(program, recipe, backward)) if program.origin.backend == "inductor" else []
+    )
     return [] if isinstance(outlines, Lost) else outlines
 
 
@@ -106,13 +113,13 @@ class _Graphs:
         pass
 
 
-def _outline(program: Program, backward: bool) -> list[KernelOutline]:
+def _outline(program: Program, recipe: Recipe, backward: bool) -> list[KernelOutline]:
     graphs = _Graphs()
     compiled = dynamo.compile_apart(program.function(), program.origin.compile_options)
     with quiet(), acting_as(Role.COMPILED_TWIN), program.modes.restored():
         with inductor.building(Recipe(Level.DYNAMO)):
             compiled(*program.arguments())
-        with inductor.running(Variant(tapped=True, recipe=Recipe())), taps.collecting(graphs):
+        with inductor.running(Variant(tapped=True, recipe=recipe)), taps.collecting(graphs):
             results = compiled(*program.arguments())
             outputs = [each for each in results if getattr(each, "grad_fn", None) is not None]
             if backward and outputs:

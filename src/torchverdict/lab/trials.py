@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import hashlib
 import time
@@ -13,7 +14,7 @@ from torchverdict.capture.quiet import quiet
 from torchverdict.capture.trial import Trial
 from torchverdict.capture.watcher import watcher
 from torchverdict.internals import builds, inductor, passes
-from torchverdict.internals.recipes import Recipe
+from torchverdict.internals.recipes import INDUCTOR, Recipe
 from torchverdict.lab import isolation
 from torchverdict.lab.isolation import Known, Lost
 from torchverdict.lab.program import Program
@@ -21,6 +22,7 @@ from torchverdict.minification.journal import Answer, Journal
 from torchverdict.results import Difference, Effect, Finding, Report, Verdict
 from torchverdict.trials import Result, Sign, Symptom
 
+SCALAR = Recipe(settings=((f"{INDUCTOR}cpp.simdlen", 1),))
 # A trial has hung once it takes this many times as long as the slowest that ended, and at least this long.
 _PATIENCE, _FEWEST_SECONDS = 10, 60.0
 
@@ -78,9 +80,25 @@ class Job:
 
 class Bench:
     def __init__(self, symptom: Symptom, journal: Journal | None = None, fork: bool = True) -> None:
-        self.symptom, self.calls = symptom, 1
+        self.symptom, self.calls, self.may_go_scalar = symptom, 1, True
         self._journal, self._fork = journal, fork
         self._slowest: float | None = None
+        # Part of every recipe.
+        self.shortcut = Recipe()
+
+    def shows(self, program: Program) -> bool:
+        """Whether it has the bug. If scalar code has it too, trials use that: it can be ten times quicker to make."""
+        if program.origin.backend != "inductor" or not program.is_on_cpu or self.symptom.strict or self.is_scalar:
+            return self.attempt(program, Recipe()).fails
+        tried = self.attempts([(program, SCALAR), (program, Recipe())])
+        if next(tried).fails and self.may_go_scalar:
+            self.shortcut |= SCALAR
+            return True
+        return next(tried).fails
+
+    @property
+    def is_scalar(self) -> bool:
+        return SCALAR.settings[0] in self.shortcut.settings
 
     def attempt(self, program: Program, recipe: Recipe) -> Tried:
         return next(self.attempts([(program, recipe)]))
@@ -93,6 +111,7 @@ class Bench:
 
         def works() -> Iterator[Known[Tried] | Callable[[], Tried]]:
             for job in jobs:
+                job = dataclasses.replace(job, recipe=job.recipe | self.shortcut)
                 keys.append(self._key(job))
                 if self._journal and (known := self._journal.get(keys[-1])):
                     yield Known(Tried(known.result, known.difference, rate=known.rate))

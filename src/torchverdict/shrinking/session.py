@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import platform
 from collections.abc import Iterable, Iterator
@@ -15,7 +16,6 @@ from torchverdict.internals.recipes import INDUCTOR, Level, Recipe
 from torchverdict.lab import tracing
 from torchverdict.lab.call import Call
 from torchverdict.lab.culprits import Search
-from torchverdict.lab.isolation import Lost
 from torchverdict.lab.program import Program
 from torchverdict.lab.stakeout import Stakeout
 from torchverdict.lab.trials import Bench, Job
@@ -59,6 +59,9 @@ class _Session:
         self._checkpoints = Checkpoints(directory, task.topic, task.started, call.progress)
         symptom = Symptom.of(call.finding, task.strict).widened({Sign.VALUES, Sign.FORM})
         self._bench = Bench(symptom, self._journal, fork=task.isolate)
+        self._bench.may_go_scalar = not task.only_real_builds
+        # The cache is this process's own. It spares the trials that change only values a whole compile.
+        self._bench.shortcut = Recipe(settings=((f"{INDUCTOR}fx_graph_cache", True),))
         self._level, self._rate = Level.KERNELS, 1.0
         self._staging = Staging(tuple(settings.setup_statements()), task.strict)
         self._original: dict[str, Any] = {}
@@ -92,17 +95,13 @@ class _Session:
             known = [each for number, each in enumerate(programs) if number == culprit.graph_run]
             if known and (part := search.part_around(known[0], set(culprit.nodes))):
                 return part
+        traced = functools.cache(lambda: tracing.start_tracing(call)())
         for program in programs:
-            if part := search.failing_part(program, self._suspects_in):
+            if part := search.failing_part(program, functools.partial(tracing.suspects_from, call, traced)):
                 return part
         call.progress("it does not show in one call; trying whether it comes and goes")
         self._bench.calls = _CALLS_FOR_RARE
         return next((each for each in programs if self._bench.attempt(each, Recipe()).fails), None)
-
-    def _suspects_in(self, program: Program) -> list[set[str]]:
-        self._call.progress("comparing every intermediate")
-        traced = tracing.trace_call(self._call)
-        return [] if isinstance(traced, Lost) else traced.seeds_in(self._call.graphs.index(program.origin))
 
     def _confirm(self, sketch: Sketch) -> bool:
         """Saves the first checkpoint, and fixes what counts as the same bug from here on."""
