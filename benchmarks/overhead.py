@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import models
+from commands import build_precompiled_headers
 from real_models import judge
 
 TARGET = 1.5
@@ -37,12 +38,7 @@ def main():
     parser.add_argument("--models", nargs="*", default=models.NAMES, help=", ".join(models.NAMES))
     parser.add_argument("--dtypes", nargs="*", default=models.DTYPES)
     options = parser.parse_args()
-    # Builds Inductor's precompiled header, which lives outside the cache and would be charged to the first run.
-    cold(
-        lambda env: subprocess.run(
-            [sys.executable, "-c", "import torch; torch.compile(torch.sin)(torch.ones(99))"], env=env
-        )
-    )
+    build_precompiled_headers()
     print(f"{'':28}{'plain s':>8}{'run s':>8}{'ratio':>8}")
     ratios = [compare(script.stem, [str(script)]) for script in options.scripts]
     for name in options.models:

@@ -13,8 +13,10 @@ import statistics
 import models
 import torch
 
+from torchverdict.capture.runs import Buffers
 from torchverdict.internals import inductor, taps
 from torchverdict.internals.dynamo import same
+from torchverdict.internals.recipes import Variant
 from torchverdict.internals.redirect import Redirects
 from torchverdict.judge import court
 from torchverdict.judge.pairs import Pair
@@ -72,7 +74,7 @@ def smallest(sizes, caught):
 
 def run_compiled(model, inputs, main):
     """The output, and what a local check would see if the fault were in the kernel that writes the output."""
-    redirects, buffers = Redirects(), []
+    redirects, buffers = Redirects(), Buffers()
     inductor.keep_graphs(redirects)
     compiled = torch.compile(model)
     output = main(compiled(**inputs))
@@ -80,10 +82,10 @@ def run_compiled(model, inputs, main):
 
     @functools.cache
     def intermediates():
-        with torch.no_grad(), inductor.running(inductor.Variant(tapped=True)), taps.collecting(buffers):
+        with torch.no_grad(), inductor.running(Variant(tapped=True)), taps.collecting(buffers):
             again = main(compiled(**inputs))
         assert torch.equal(again, output)
-        return [buffer for buffer in buffers if buffer.data_ptr() != again.data_ptr()]
+        return [buffer for buffer in buffers.values if not torch.equal(buffer.flatten(), again.flatten())]
 
     return output, intermediates
 

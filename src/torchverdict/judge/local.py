@@ -17,12 +17,14 @@ from torchverdict.judge.evaluate import Arguments, evaluate_as_eager
 from torchverdict.judge.ladder import rule_end_to_end
 from torchverdict.judge.op_kinds import UNINITIALISED, Kind, decides, kind_of
 from torchverdict.judge.pairs import Pair, Ruling
-from torchverdict.judge.precision import Precision, precision_of
+from torchverdict.judge.precision import Precision, is_narrow, precision_of
 from torchverdict.judge.replay import NoReference, Replay, Variation
 from torchverdict.judge.spread import gap_norm
+from torchverdict.judge.sums import evaluate_product
 from torchverdict.judge.witnesses import Witnesses
 from torchverdict.results import Verdict
 from torchverdict.tape.model import Ref, Step, Tape
+from torchverdict.tape.recorder import CONVOLUTIONS, MATMULS
 from torchverdict.tape.spool import Spool
 
 
@@ -111,7 +113,12 @@ class _Guide(Variation):
         return max(self._coarsest[ref.storage], precision_of(ref.dtype))
 
     def outputs(self, step: Step, arguments: Arguments) -> list[torch.Tensor]:
-        values = evaluate_as_eager(step, arguments)
+        if step.name in MATMULS | CONVOLUTIONS and is_narrow(step.outputs[0].dtype):
+            # As legal as eager mode's 16-bit kernel, which on many processors is tens of times slower.
+            products = zip(evaluate_product(step, arguments), step.outputs, strict=True)
+            values = [value.to(ref.dtype).double() for value, ref in products]
+        else:
+            values = evaluate_as_eager(step, arguments)
         if step.name in UNINITIALISED or (kind_of(step) is Kind.EXACT and not decides(step)):
             return values
         for n, (ref, value) in enumerate(zip(step.outputs, values, strict=True)):

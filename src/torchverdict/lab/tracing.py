@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -57,7 +58,8 @@ def suspects_from(call: Call, traced: Callable[[], Traced | Lost], program: Prog
 
 def _trace(call: Call) -> Traced:
     first, second = intermediates.Recording(), intermediates.Checksums()
-    with passes.noting() as fired:
+    # Noting costs time, and a bug's passes are found on a small part of the graph.
+    with contextlib.nullcontext([]) if call.finding.verdict is Verdict.BUG else passes.noting() as fired:
         comparison = call.retry(Recipe(), first).compare()
     real = {ruling.pair.name: ruling.pair.compiled for ruling in call.outcome.rulings}
     matches = all(same_bits(pair.compiled, real.get(pair.name, pair.eager)) for pair in comparison.pairs)

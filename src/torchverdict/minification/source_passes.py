@@ -154,7 +154,9 @@ def _proposing(source: str, place: Place, value: Any, change: str) -> Proposals:
         compile(text, "", "exec", dont_inherit=True)
     except (SyntaxError, ValueError):
         return
-    if len(text) < len(source) and _unbound(text) <= _unbound(source):
+    # Without its seed, a program that draws could have the bug by luck.
+    loses_seed = "seed(" in source and "seed(" not in text and "rand" in text
+    if len(text) < len(source) and not loses_seed and _unbound(text) <= _unbound(source):
         yield Proposal(text, change)
 
 

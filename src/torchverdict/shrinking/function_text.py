@@ -109,6 +109,8 @@ def _function_name(target: Any) -> str:
     if name := _public_names().get(id(target)):
         return name
     module, qualified = getattr(target, "__module__", None) or "", getattr(target, "__name__", "")
+    if module == "torch._C._nn" and hasattr(torch.nn.functional, qualified):
+        return f"F.{qualified}"
     if module == "builtins":
         return qualified
     try:

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
@@ -131,7 +130,7 @@ def _resized(sketch: Sketch, values: dict[Size, int], from_the_end: bool = False
     """None unless the result runs in eager mode."""
     program, inputs = sketch.program, []
     for node, value in zip(program.placeholders, program.inputs, strict=True):
-        cut = value.detach() if isinstance(value, torch.Tensor) else value
+        cut = value.detach() if getattr(value, "requires_grad", False) else value
         mine = [(size, new) for size, new in values.items() if size.is_dimension and size.owner == node.name]
         if any(not 0 < new <= size.value for size, new in mine):
             return None

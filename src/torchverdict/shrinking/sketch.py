@@ -73,7 +73,7 @@ def bases_of(inputs: list[Any]) -> list[Base]:
         if len(positions) == 1 and is_compact(first):
             bases.append(Base(first, positions, False))
         else:
-            bases.append(Base(first.as_strided((count,), (1,), 0), positions, True))
+            bases.append(Base(first.as_strided((count,), (1,), 0).detach(), positions, True))
     return bases
 
 
@@ -95,7 +95,7 @@ def with_values(inputs: list[Any], base: Base, values: torch.Tensor) -> list[Any
     for position in base.positions:
         old = inputs[position]
         new = stored.as_strided(old.shape, old.stride(), old.storage_offset()) if base.is_storage else stored
-        changed[position] = new.detach().requires_grad_(old.requires_grad and _can_need_grad(new))
+        changed[position] = new.detach().requires_grad_() if old.requires_grad and _can_need_grad(new) else new
     return changed
 
 

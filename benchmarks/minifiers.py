@@ -1,0 +1,69 @@
+"""Our minifier beside PyTorch's post-AOT accuracy minifier. Each side captures with a cold cache, and the rest is timed.
+
+Ours runs isolated and without an earlier `analyze`, so its time includes localising the bug, and its final replay.
+"""
+
+import argparse
+import re
+import sys
+from pathlib import Path
+
+from commands import build_precompiled_headers, workplace
+
+STOCK_MODES = {"default": ([], 10), "no-isolate": (["--no-isolate"], 2)}
+
+
+def ours(script):
+    with workplace(script) as place:
+        place.torchverdict("run", "--out", "out", "program.py")
+        seconds = place.torchverdict("minify", "out").seconds
+        repro = place.finding()["repro"]
+    _row(
+        script, "torchverdict", seconds, repro["trials"], repro["lines"], repro["ops"], f"replayed: {repro['replayed']}"
+    )
+    return seconds
+
+
+def stock(script, mode):
+    """None if it never triggers."""
+    with workplace(script) as place:
+        place.python("program.py", TORCHDYNAMO_REPRO_AFTER="aot", TORCHDYNAMO_REPRO_LEVEL="4")
+        launcher = next(place.folder.glob("torch_compile_debug/*/minifier/minifier_launcher.py"), None)
+        if launcher is None:
+            print(f"{script.stem:32}{'PyTorch':20}never triggers", flush=True)
+            return None
+        done = place.python(launcher, "minify", *STOCK_MODES[mode][0])
+        repro = place.folder / "repro.py"
+        text = repro.read_text() if repro.exists() else ""
+    queries = re.search(r"Made (\d+) queries", done.output)
+    ops = len(re.findall(r"= torch\.ops\.", text))
+    _row(script, f"PyTorch {mode}", done.seconds, queries and queries[1], len(text.splitlines()), ops, "")
+    return done.seconds if text else None
+
+
+def _row(script, tool, seconds, trials, lines, ops, note):
+    print(f"{script.stem:32}{tool:20}{seconds:8.1f}{trials!s:>8}{lines:7}{ops!s:>6}  {note}", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("scripts", nargs="+", type=Path, help="scripts that have a bug")
+    parser.add_argument("--modes", nargs="+", default=list(STOCK_MODES), choices=list(STOCK_MODES))
+    options = parser.parse_args()
+    build_precompiled_headers()
+    print(f"{'':52}{'seconds':>8}{'trials':>8}{'lines':>7}{'ops':>6}")
+    for script in options.scripts:
+        theirs = {}
+        for mode in options.modes:
+            if (seconds := stock(script, mode)) is None:
+                break
+            theirs[mode] = seconds
+        mine = theirs and ours(script)
+        for mode, seconds in theirs.items():
+            print(
+                f"{'':32}{seconds / mine:.1f} times as fast as {mode} (target on a large model: {STOCK_MODES[mode][1]})"
+            )
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,117 @@
+"""Reducing Python source, against faults that are predicates on what a program does. Imports no torch of its own."""
+
+import textwrap
+
+import pytest
+from support import write
+
+from torchverdict.minification import single_file, source_passes
+from torchverdict.minification.journal import Answer, Journal
+from torchverdict.minification.reducer import Reducer
+from torchverdict.results import Difference, Finding, Report, Verdict
+from torchverdict.rundir.directory import JOURNAL, RunDirectory
+from torchverdict.trials import Result, Symptom
+
+PROGRAM = textwrap.dedent("""\
+    import math, os
+
+    def unused():
+        return os.sep
+
+    def faulty(value, scale=1):
+        return math.hypot(value, 1000)
+
+    with open(os.devnull):
+        for size in (1, 2):
+            result = faulty(size + 100, scale=3)
+""")
+
+
+def calls_hypot(source):
+    namespace = {}
+    try:
+        exec(source, namespace)
+    except Exception:
+        return Answer(Result.INVALID)
+    has_bug = "hypot(value, " in source and "faulty(" in source and isinstance(namespace.get("result"), float)
+    return Answer(Result.SAME_BUG if has_bug else Result.PASS)
+
+
+def reducer_with(journal, asked, limit=None):
+    def test(sources):
+        for source in sources:
+            if len(asked) == limit:
+                raise KeyboardInterrupt
+            asked.append(source)
+            yield calls_hypot(source)
+
+    return Reducer(PROGRAM, source_passes.fingerprint, test, journal)
+
+
+def test_every_pass_fires_and_the_minimum_is_reached():
+    asked = []
+    reducer = reducer_with(Journal(), asked)
+    best = reducer.run(source_passes.PASSES)
+    assert (
+        best
+        == "import math\n\n\ndef faulty(value, scale=1):\n    return math.hypot(value, 2)\n\n\nsize = 2\nresult = faulty(size)\n"
+    )
+    assert set(reducer.successes) == set(source_passes.PASSES)
+    assert len(asked) == len(set(asked))
+
+
+def test_a_stopped_reduction_resumes_without_repeating_a_trial(tmp_path):
+    whole, first, second = [], [], []
+    expected = reducer_with(Journal(), whole).run(source_passes.PASSES)
+    directory = RunDirectory(tmp_path)
+    with pytest.raises(KeyboardInterrupt):
+        reducer_with(Journal(directory, "topic"), first, limit=9).run(source_passes.PASSES)
+    directory.append(JOURNAL, b'\n["topic", "cut sho')
+    assert reducer_with(Journal(directory, "topic"), second).run(source_passes.PASSES) == expected
+    assert first + second == whole
+    assert Journal(directory, "another topic").get(source_passes.fingerprint(whole[0])) is None
+
+
+def test_the_users_modules_are_gathered_into_one_file(tmp_path):
+    write(tmp_path, "parts/scale.py", "import math\nFACTOR = math.floor(2.5)\nif __name__ == '__main__':\n    1 / 0")
+    write(tmp_path, "parts/__init__.py", "from .scale import FACTOR")
+    write(tmp_path, "model.py", "from parts import FACTOR as K\ndef double(x):\n    return K * x")
+    write(
+        tmp_path,
+        "main.py",
+        "import sys, model\nif __name__ == '__main__':\n    result = model.double(int(sys.argv[1]))",
+    )
+    text = single_file.as_text(Report(command=["main.py", "21"], cwd=str(tmp_path)))
+    namespace = {}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("sys.argv", ["repro.py"])
+        exec(text, namespace)
+    assert namespace["result"] == 42
+    assert "model" not in text
+
+
+def finding(reason, verdict=Verdict.BUG):
+    return Finding(verdict, "", differences=[Difference("output", verdict, reason)])
+
+
+WRONG = "has 3 of 9 elements outside what float32 rounding can explain"
+RAISES = "raises RuntimeError: size 12 of buf3 is not valid here, where eager mode does not"
+
+
+@pytest.mark.parametrize(
+    ("original", "seen", "strict", "expected"),
+    [
+        (WRONG, finding(WRONG.replace("3 of 9", "1 of 1")), False, Result.SAME_BUG),
+        (WRONG, finding("differs", Verdict.ROUNDING), False, Result.PASS),
+        (WRONG, finding("differs", Verdict.ROUNDING), True, Result.SAME_BUG),
+        (WRONG, None, True, Result.PASS),
+        (WRONG, finding("differs a lot", Verdict.INCONCLUSIVE), False, Result.INVALID),
+        (WRONG, finding(RAISES), False, Result.OTHER_FAILURE),
+        (WRONG, finding("has dtype bool where eager mode gives uint8"), False, Result.OTHER_FAILURE),
+        (WRONG, Finding(Verdict.BUG, "crashes the process"), False, Result.OTHER_FAILURE),
+        (RAISES, finding(RAISES.replace("12 of buf3", "2 of buf0")), False, Result.SAME_BUG),
+        (RAISES, finding("raises RuntimeError: out of luck, where eager mode does not"), False, Result.OTHER_FAILURE),
+    ],
+)
+def test_what_counts_as_the_same_bug(original, seen, strict, expected):
+    assert Symptom.of(finding(original), strict).match(seen)[0] is expected
