@@ -157,7 +157,8 @@ def _describe(scheduler: Any, node: Any) -> Kernel:
         if isinstance(buffer, ir.Buffer) and name not in V.graph.graph_inputs:
             origin = buffer.get_origin_node()
             buffers[name] = origin.name if origin is not None and not V.graph.name else None
-    return Kernel(node.is_extern(), sorted(origins), buffers)
+    # A library call also counts among its origins whatever it had to have computed first.
+    return Kernel(node.is_extern(), sorted(origins)[-1 if node.is_extern() else 0 :], buffers)
 
 
 def _add_code(lowered: Lowered, source: str) -> None:

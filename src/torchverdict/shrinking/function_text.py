@@ -152,6 +152,8 @@ def _value(value: Any, names: dict[Node, str]) -> str:
         return literal(value)
     if isinstance(value, torch.device | str):
         return repr(str(value)).replace("'", '"') if str(value).isidentifier() else repr(str(value))
+    if isinstance(value, slice):
+        return f"slice{_value((value.start, value.stop, value.step), names)}"
     if value is Ellipsis:
         return "..."
     if isinstance(value, int | float | complex | torch.dtype | torch.memory_format | torch.layout | None):

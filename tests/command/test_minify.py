@@ -1,0 +1,118 @@
+"""`minify` from end to end: real repros, stopping and resuming, and the files that PyTorch's minifier writes."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+from support import command, flat, python, run_script, write
+from torch._dynamo.repro.after_aot import save_graph_repro
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import torchverdict
+
+WRONG_RELU = """\
+import torch
+
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Linear(40, 50), torch.nn.ReLU(), torch.nn.Linear(50, 3))
+options = {"cpp.inject_relu_bug_TESTING_ONLY": "accuracy", "max_fusion_size": 9}
+print(torch.compile(model, options=options)(torch.randn(30, 40)))
+"""
+
+
+def processes_in(folder):
+    def works_there(process):
+        try:
+            return (process / "cwd").resolve(strict=True) == folder
+        except OSError:
+            return False
+
+    return [process for process in Path("/proc").glob("[0-9]*") if works_there(process)]
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def test_a_killed_reduction_leaves_a_repro_and_no_process_and_resumes(tmp_path):
+    run_script(tmp_path, WRONG_RELU)
+    repro = tmp_path / "out/repro/repro.py"
+    stopped = command("minify", "out", "--budget", "0.1", cwd=tmp_path)
+    assert (stopped.returncode, "Unfinished" in stopped.stdout, "Sequential" in repro.read_text()) == (1, True, True)
+
+    words = [sys.executable, "-m", "torchverdict", "minify", "out", "--offload-to-disk"]
+    with subprocess.Popen(words, cwd=tmp_path, stderr=subprocess.DEVNULL) as process:
+        wait_for(lambda: "def f(" in repro.read_text())
+        process.send_signal(signal.SIGKILL)
+    wait_for(lambda: not processes_in(tmp_path))
+    answered = (tmp_path / "out/minify/trials.jsonl").read_text()
+
+    (finding,) = torchverdict.minify(tmp_path / "out").findings
+    assert (finding.repro.ops, finding.repro.largest_input, finding.repro.replayed) == (1, 1, True)
+    trials = (tmp_path / "out/minify/trials.jsonl").read_text()
+    keys = [json.loads(line)[1] for line in trials.split("\n") if line]
+    assert (trials.startswith(answered), len(keys)) == (True, len(set(keys)))
+    assert os.listdir(repro.parent) == ["repro.py"]
+    assert (
+        repro.read_text().split("import torch\n", 1)[1].split()
+        == (
+            "import torch.nn.functional as F def f(x): return F.relu(x) x = torch.ones(1, 1) torch.testing.assert_close("
+            "torch.compile(f, options={\"cpp.inject_relu_bug_TESTING_ONLY\": 'accuracy'})(x), f(x))"
+        ).split()
+    )
+    assert "inject_relu_bug" not in finding.repro.nearest_passing
+
+
+def test_a_bug_of_call_history_in_a_program_that_asserts_nothing(tmp_path):
+    program = """\
+    import torch
+
+    def backend(graph, _):
+        results = []
+        return lambda *inputs: (results.append(graph(*inputs)), results[0])[1]
+
+    fast = torch.compile(lambda x: x + 1, backend=backend)
+    unrelated = torch.zeros(3).sum()
+    for value in (1.0, 2.0):
+        result = fast(torch.tensor(value))
+    """
+    write(tmp_path, "program.py", program)
+    done = command("run", "--out", "out", "--minify", "program.py", cwd=tmp_path)
+    assert "In a fresh process it fails, and passes with compilation off." in flat(done.stdout)
+    text = (tmp_path / "out/repro/repro.py").read_text()
+    assert "unrelated" not in text
+    assert text.splitlines()[-1] == "torch.testing.assert_close(actual, expected)"
+
+
+def test_a_harmless_difference_is_reduced_only_when_asked(tmp_path):
+    program = """\
+    import torch
+
+    x = torch.tensor([1.1, 2.3]).bfloat16()
+    torch.compile(lambda x: (x * 1.3 + 0.7).neg())(x)
+    """
+    _, report = run_script(tmp_path, program)
+    refused = command("minify", "out", cwd=tmp_path)
+    assert (report["verdict"], refused.returncode, "--strict-accuracy" in refused.stderr) == ("rounding", 2, True)
+    (finding,) = torchverdict.minify(tmp_path / "out", strict_accuracy=True, isolate=False).findings
+    assert (finding.repro.replayed, finding.repro.ops, finding.repro.largest_input) == (True, 2, 1)
+    assert "rtol=0, atol=0" in (tmp_path / "out/repro/repro.py").read_text()
+
+
+def test_a_launcher_that_pytorch_wrote_is_judged_and_not_started(tmp_path):
+    x = torch.randn(8)
+    wrong = torch._inductor.config.patch({"cpp.inject_relu_bug_TESTING_ONLY": "accuracy"})
+    with wrong, (tmp_path / "minifier_launcher.py").open("w") as file:
+        graph = make_fx(lambda x: (x.relu(),))(x)
+        save_graph_repro(file, graph, [x], "inductor_accuracy", save_dir=None, command="minify")
+    done = python("-m", "torchverdict", "run", "minifier_launcher.py", cwd=tmp_path)
+    assert (done.returncode, "In compiled Repro, output[0]" in flat(done.stdout)) == (1, True)
+    assert not (tmp_path / "repro.py").exists()
