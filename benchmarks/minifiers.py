@@ -1,4 +1,4 @@
-"""Our minifier beside PyTorch's post-AOT accuracy minifier. Each side captures with a cold cache, and the rest is timed.
+"""Our minifier beside PyTorch's post-AOT accuracy minifier. Each captures with a cold cache; the rest is timed.
 
 Ours runs isolated and without an earlier `analyze`, so its time includes localising the bug, and its final replay.
 """

@@ -61,13 +61,13 @@ def test_a_killed_reduction_leaves_a_repro_and_no_process_and_resumes(tmp_path):
     keys = [json.loads(line)[1] for line in trials.split("\n") if line]
     assert (trials.startswith(answered), len(keys)) == (True, len(set(keys)))
     assert os.listdir(repro.parent) == ["repro.py"]
-    assert (
-        repro.read_text().split("import torch\n", 1)[1].split()
-        == (
-            "import torch.nn.functional as F def f(x): return F.relu(x) x = torch.ones(1, 1) torch.testing.assert_close("
-            "torch.compile(f, options={\"cpp.inject_relu_bug_TESTING_ONLY\": 'accuracy'})(x), f(x))"
-        ).split()
-    )
+    options = '{"cpp.inject_relu_bug_TESTING_ONLY": "accuracy"}'
+    assert [line for line in repro.read_text().splitlines() if line and not line.startswith(("#", "import"))] == [
+        "def f(x):",
+        "    return F.relu(x)",
+        "x = torch.ones(1, 1)",
+        f"torch.testing.assert_close(torch.compile(f, options={options})(x), f(x))",
+    ]
     assert "inject_relu_bug" not in finding.repro.nearest_passing
 
 

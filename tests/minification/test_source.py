@@ -52,10 +52,13 @@ def test_every_pass_fires_and_the_minimum_is_reached():
     asked = []
     reducer = reducer_with(Journal(), asked)
     best = reducer.run(source_passes.PASSES)
-    assert (
-        best
-        == "import math\n\n\ndef faulty(value, scale=1):\n    return math.hypot(value, 2)\n\n\nsize = 2\nresult = faulty(size)\n"
-    )
+    assert list(filter(None, best.splitlines())) == [
+        "import math",
+        "def faulty(value, scale=1):",
+        "    return math.hypot(value, 2)",
+        "size = 2",
+        "result = faulty(size)",
+    ]
     assert set(reducer.successes) == set(source_passes.PASSES)
     assert len(asked) == len(set(asked))
 

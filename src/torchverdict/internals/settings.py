@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import importlib
+import json
 from typing import Any
 
 import torch
@@ -98,7 +99,7 @@ def as_literal(value: Any) -> str | None:
     """None if Python has no literal for it."""
     with contextlib.suppress(ValueError, SyntaxError):
         if ast.literal_eval(repr(value)) == value:
-            return repr(value)
+            return json.dumps(value) if isinstance(value, str) and value.isascii() else repr(value)
     return None
 
 

@@ -66,7 +66,7 @@ def each(
     running: list[_Fork[Value] | Known[Value]] = []
     try:
         for work in works:
-            running.append(_Fork(work, seconds, gives_way=True) if callable(work) else work)
+            running.append(_Fork(work, seconds) if callable(work) else work)
             while running and (len(running) == width() or isinstance(running[0], Known)):
                 yield running[0].result()
                 running.pop(0)
@@ -102,8 +102,7 @@ class Known(Generic[Value]):
 
 
 class _Fork(Generic[Value]):
-    def __init__(self, work: Callable[[], Value], seconds: float, gives_way: bool = False) -> None:
-        """One that `gives_way` leaves the processor to long work in the background."""
+    def __init__(self, work: Callable[[], Value], seconds: float) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._deadline = time.monotonic() + seconds
         self._status: int | None = None
@@ -111,7 +110,6 @@ class _Fork(Generic[Value]):
         self._process = os.fork()
         if self._process == 0:
             try:
-                os.nice(10 * gives_way)
                 gc.freeze()
                 caches.forget_compile_threads()
                 self._work(work)

@@ -73,6 +73,7 @@ def explain_piece(call: Call, bench: Bench, piece: Piece) -> tuple[Culprit, list
         f"The backend {backend} gets {_listed(ops)} wrong" if is_foreign else _what(piece, level, ops, left_out, call)
     )
     when = next((f", when {knob.doing}" for knob in settings if level is not Level.PASSES), "")
+    when = when.replace("when AOTAutograd", "when it") if level is Level.AOT else when
     culprit = Culprit(
         None if is_foreign else STAGES[level][0],
         f"{what}{when}. Compiled alone, {_in_general(piece.failure.detail)}.",

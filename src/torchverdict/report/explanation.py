@@ -132,7 +132,8 @@ def _about_growth(page: Page, analysis: Analysis, rows: list[Intermediate]) -> l
 
 
 def _about_trace(page: Page, trace: Trace) -> list[str]:
-    rows = trace.intermediates
+    if not (rows := trace.intermediates):
+        return []
     compared = [row for row in rows if row.local_verdict is not None]
     wrong = [row for row in compared if row.local_verdict is Verdict.BUG]
     unclear = sum(row.local_verdict is Verdict.INCONCLUSIVE for row in compared)
@@ -156,7 +157,7 @@ def _about_trace(page: Page, trace: Trace) -> list[str]:
         for side, position in trace.first_unrepeatable.items()
         if (row := _row_at(rows, position))
     ]
-    return [" ".join(sentences), *(changed or ["A second run repeats them all."] * bool(rows))]
+    return [" ".join(sentences), *(changed or ["A second run repeats them all."])]
 
 
 def _row_at(rows: list[Intermediate], position: int | None) -> Intermediate | None:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import os
 import platform
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
+from torchverdict.errors import TorchVerdictError
 from torchverdict.internals import settings
 from torchverdict.internals.recipes import INDUCTOR, Level, Recipe
 from torchverdict.lab import tracing
@@ -30,6 +32,7 @@ from torchverdict.shrinking.passes import PASSES
 from torchverdict.shrinking.script_text import Staging, script_text
 from torchverdict.shrinking.sketch import Sketch
 from torchverdict.trials import Result, Sign, Symptom, sign_of
+from torchverdict.user_code import describe_error
 
 # Calls of one compiled program, to see whether a bug comes and goes.
 _CALLS_FOR_RATE, _CALLS_FOR_RARE = 4, 24
@@ -49,6 +52,12 @@ class Shrinker(Stakeout):
             return _Session(call, self.brief.reduction).run()
         except Unprintable as problem:
             return str(problem)
+        except TorchVerdictError:
+            raise
+        except Exception as error:
+            if os.environ.get("TORCHVERDICT_DEBUG"):
+                raise
+            return f"torchverdict failed with {describe_error(error)}"
 
 
 class _Session:
