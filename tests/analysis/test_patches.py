@@ -78,7 +78,17 @@ def test_an_option_for_a_bare_decorator(tmp_path):
 
 def test_beside_a_mode_the_setting_is_assigned(tmp_path):
     (patch,) = patches_for(tmp_path, OFF, PROGRAM.replace("(model)", '(model, mode="max-autotune")'))
-    assert b"torch._inductor.config.pattern_matcher = False\n\nfast = " in applied(tmp_path, patch)
+    result = applied(tmp_path, patch)
+    assert result.startswith(b"import torch\nimport torch._inductor.config\n")
+    assert b"torch._inductor.config.pattern_matcher = False\nfast = " in result
+
+
+def test_fullgraph_is_dropped_only_for_a_patch_that_breaks_the_graph(tmp_path):
+    content = PROGRAM.replace("(model)", "(model, fullgraph=True)")
+    finding = Finding(Verdict.BUG, "", compiled_at=Source(str(tmp_path / "program.py"), 12))
+    breaking = patches_for(tmp_path, Remedy(RemedyKind.FUNCTION, source=5), content)
+    assert patches.Patcher().allowing_breaks(breaking, finding)[-1].code == "torch.compile(model, fullgraph=False)"
+    assert len(patches.Patcher().allowing_breaks(patches_for(tmp_path, OFF, content), finding)) == 1
 
 
 def test_a_function_is_left_out_but_not_the_compiled_one(tmp_path):

@@ -138,3 +138,34 @@ def test_what_cannot_be_run_again_is_refused_and_left_as_it_was(tmp_path, name):
         assert (done.returncode, message in done.stderr, "Traceback" in done.stderr) == (2, True, False)
     assert "Cannot find the Python" in command("analyze", "out", "--python", "none/such", cwd=tmp_path).stderr
     assert (tmp_path / "out/report.json").read_bytes() == before
+
+
+def test_a_stale_graph_on_disk_is_named_and_the_patch_escapes_it(tmp_path):
+    program = """\
+    import torch
+
+    @torch.library.custom_op("user::double", mutates_args=())
+    def double(x: torch.Tensor) -> None:
+        x.mul_(2)
+
+    double.register_fake(lambda x: None)
+
+    def model(x):
+        double(x)
+        return x
+
+    torch.testing.assert_close(torch.compile(model)(torch.ones(3)), model(torch.ones(3)))
+    """
+    env = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+    original = write(tmp_path, "program.py", program).read_text()
+    assert "yours to fix" in flat(
+        command("run", "--out", "out", "--analyze", "program.py", cwd=tmp_path, env=env).stdout
+    )
+    subprocess.run(["git", "apply", "out/workaround.patch"], cwd=tmp_path, check=True)
+    assert python("program.py", cwd=tmp_path, env=env).returncode == 0
+
+    write(tmp_path, "program.py", original.replace("mutates_args=()", 'mutates_args=("x",)'))
+    done = command("run", "--analyze", "program.py", cwd=tmp_path, env=env)
+    if done.returncode == 0:
+        pytest.skip("this torch has the declaration in its cache key")
+    assert f"delete the folders fxgraph and aotautograd in {tmp_path / 'cache'}" in flat(done.stdout)

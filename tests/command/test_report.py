@@ -43,6 +43,12 @@ def test_the_suggested_tolerance_passes_and_is_not_lavish(args):
     assert not torch.allclose(compiled, eager, rtol=tolerance.rtol, atol=tolerance.atol / 20)
 
 
+def test_a_lost_nan_is_not_called_equally_close():
+    x = torch.tensor([1.0, math.nan])
+    text = flat(check(lambda x: x * 0, x, backend=first_output(torch.nan_to_num)))
+    assert ("equally close" in text, "leaves out the elements where the reference is NaN" in text) == (False, True)
+
+
 def test_the_figures_of_a_bug():
     x = torch.tensor([[1.0, 2.0], [4.0, 3.0]])
     finding = check(lambda x: x * 2, x, backend=first_output(lambda y: changed(y, (1, 1), 10.0))).findings[0]

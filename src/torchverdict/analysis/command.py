@@ -13,7 +13,7 @@ from torchverdict.leads import Brief, Lead
 from torchverdict.results import Analysis, Culprit, Finding, Report, Source, Verdict, Workaround
 from torchverdict.rundir import codec
 from torchverdict.rundir.directory import PATCH, RunDirectory
-from torchverdict.runner.rerun import Reruns
+from torchverdict.runner.rerun import Reruns, compile_cache
 
 _STAKEOUT = "torchverdict.lab.stakeout:Stakeout"
 _MOST_BUGS, _MOST_OTHERS = 4, 2
@@ -48,7 +48,7 @@ class _Analyst:
 
     def analyze(self, findings: list[Finding]) -> None:
         for finding in self._report.findings:
-            finding.source, finding.workaround = self._definition(finding), None
+            finding.source, finding.workaround, finding.analysis = self._definition(finding), None, None
         leads = self._leads(findings)
         self._directory.remove(PATCH)
         for finding, lead in zip(findings, leads, strict=True):
@@ -98,7 +98,7 @@ class _Analyst:
         if attempt is None and finding.stage == "dynamo":
             attempt = search.by_not_compiling(placed)
         if attempt is None:
-            lead.analysis.notes.append("No workaround was found: none of those tried cured the whole program.")
+            lead.analysis.notes += ["No workaround was found.", *search.take_failures()]
             return
         search.accept(attempt)
         _place_by_patch(finding, lead, attempt)
@@ -113,7 +113,10 @@ class _Analyst:
         shared = next(each.workaround for each in self._report.findings if each.workaround)
         for finding in self._report.findings:
             if finding.verdict is Verdict.BUG and search.is_cured_already(finding):
-                finding.workaround = finding.workaround or dataclasses.replace(shared, before=None, after=None)
+                if finding.workaround is None:
+                    finding.workaround = dataclasses.replace(shared, before=None, after=None)
+                    finding.analysis = finding.analysis or Analysis()
+                    finding.analysis.notes.append("The fix for an earlier finding cures this one too.")
                 finding.workaround.verified, finding.workaround.result = last.is_clean, _outcome(last)
                 if diff is None and finding.analysis:
                     finding.analysis.notes.append("No patch was written: a file lies outside the folder of the run.")
@@ -133,7 +136,8 @@ def _adopt(finding: Finding, lead: Lead) -> None:
 def _from_stale_cache(lead: Lead) -> Lead:
     cause = (
         "A graph in the compile cache on disk, left by an earlier program or an earlier version of this one, is "
-        "reused where it does not fit. With empty graph caches the program is right: delete the cache folder."
+        "reused where it does not fit. With empty graph caches the program is right: delete the folders fxgraph and "
+        f"aotautograd in {compile_cache()}."
     )
     lead.analysis.culprits = [Culprit("aot_autograd", cause)]
     return Lead(lead.analysis, needs_patch=False)
@@ -158,4 +162,4 @@ def _outcome(attempt: Attempt) -> str:
     if not attempt.is_clean:
         return f"It cures this finding, but the whole program is then `{report.verdict}`. {report.summary}"
     own = "" if attempt.reached_the_end else " Its own assertion still fails, so later code was not checked."
-    return f"With it the whole program was run and judged again: `{report.verdict}`.{own}"
+    return f"The whole program was run with it, and the bug is gone: the verdict is now `{report.verdict}`.{own}"

@@ -46,6 +46,7 @@ decomposition.fast_random_decomps.cache_clear()
 lowering.make_fallback(left_to_eager, warn=False, override_decomp=True)
 torch.compiler.config.cache_key_tag += str(left_to_eager)  # or the old graph comes back
 """
+_CACHE_TAG = 'torch.compiler.config.cache_key_tag += "{}"  # or graphs cached before this change come back\n\n'
 _OPERATORS = {
     "add": ast.Add, "sub": ast.Sub, "mul": ast.Mult, "truediv": ast.Div, "floordiv": ast.FloorDiv, "mod": ast.Mod,
     "pow": ast.Pow, "matmul": ast.MatMult, "and_": ast.BitAnd, "or_": ast.BitOr, "xor": ast.BitXor, "neg": ast.USub,
@@ -62,6 +63,7 @@ class Patch:
     edits: tuple[Edit, ...]
     # Where it leaves something to eager mode.
     source: Source | None = None
+    breaks_the_graph: bool = False
 
 
 Expression = tuple[SourceFile, ast.expr]
@@ -100,6 +102,16 @@ class Patcher:
                     found += [(file, value) for value in values if _can_be_deferred(value) and _computes(value)]
         return found
 
+    def allowing_breaks(self, candidate: list[Patch], finding: Finding) -> list[Patch]:
+        """With fullgraph=True, leaving anything to eager mode is an error."""
+        site = self._compile_site(finding)
+        if site and any(patch.breaks_the_graph for patch in candidate):
+            for keyword in getattr(site[1], "keywords", ()):
+                if keyword.arg == "fullgraph" and getattr(keyword.value, "value", True):
+                    edit = site[0].replace(keyword.value, "False")
+                    return [*candidate, Patch("Allow a graph break", _edited_text(*site, [edit]), (edit,))]
+        return candidate
+
     def without_compiling(self, finding: Finding) -> list[Patch]:
         site = self._compile_site(finding)
         if site is None or (isinstance(site[1], ast.Call) and _has_keyword(site[1], "disable")):
@@ -137,8 +149,8 @@ class Patcher:
             yield _with_keyword(*site, f"options={{{options}}}", description)
             return
         modules = dict.fromkeys(name.partition(".config.")[0] for name in settings if ".config." in name)
-        imports = "".join(f"import {module}.config\n" for module in modules)
-        yield from self._prelude(description, f"{imports}\n{code}\n", finding)
+        imports = [f"import {module}.config" for module in modules]
+        yield from self._prelude(f"{description} for the whole process", code, finding, imports)
 
     def _reassign(self, name: str, value: str, finding: Finding) -> Iterator[Edit]:
         """Where the program itself gives the setting another value."""
@@ -151,11 +163,14 @@ class Patcher:
                     entries = zip(node.keys, node.values, strict=True)
                     yield from (file.replace(old, value) for each, old in entries if getattr(each, "value", 0) == key)
 
-    def _prelude(self, description: str, code: str, finding: Finding) -> Iterator[Patch]:
+    def _prelude(self, description: str, code: str, finding: Finding, imports: Iterable[str] = ()) -> Iterator[Patch]:
         if place := self._at(finding.compiled_at) or self._at(finding.called_from):
             file, (top, *_) = place
-            imports = "" if _torch_import_before(file, top) else "import torch\n"
-            yield Patch(description, code.strip(), (file.insert_before(top, imports + code),))
+            binding = _torch_import_before(file, top)
+            # Each an edit of its own, so that two patches that need one import add it once.
+            lines = [*([] if binding else ["import torch"]), *imports]
+            edits = [file.insert_after(binding, line) if binding else file.insert_before(top, line) for line in lines]
+            yield Patch(description, "\n".join([*imports, code.strip()]), (*edits, file.insert_before(top, code)))
 
     def _expressions(self, remedy: Remedy) -> list[Expression]:
         if (place := self._at(remedy.source)) is None or (value := value_of(place[1][-1])) is None:
@@ -173,7 +188,7 @@ class Patcher:
         if model is not None and ast.unparse(model) != "torch":
             edits = (*_helper(file, call, _LEAVE_TO_EAGER), *file.wrap(model, "leave_to_eager(", f', "{name}")'))
             line = _edited_text(file, call, edits[-2:])
-            yield Patch(f"Do not compile the submodule {name}", f"{_LEAVE_TO_EAGER}{line}", edits)
+            yield Patch(f"Do not compile the submodule {name}", f"{_LEAVE_TO_EAGER}{line}", edits, None, True)
 
     def _function(self, source: Source | None, finding: Finding) -> Iterator[Patch]:
         if (place := self._at(source)) is None:
@@ -184,7 +199,7 @@ class Patcher:
             function = functions[-1]
             edits = (*_helper(file, function, ""), file.insert_before(function, "@torch.compiler.disable"))
             code = f"@torch.compiler.disable\ndef {function.name}(...):"
-            yield Patch(f"Do not compile the function {function.name}", code, edits, source)
+            yield Patch(f"Do not compile the function {function.name}", code, edits, source, True)
 
     def _declaration(self, remedy: Remedy, sources: list[Source]) -> Iterator[Patch]:
         for file in dict.fromkeys(place[0] for place in map(self._at, sources) if place):
@@ -192,8 +207,10 @@ class Patcher:
                 if call.args and getattr(call.args[0], "value", None) == remedy.name:
                     for keyword in (each for each in call.keywords if each.arg == "mutates_args"):
                         edit = file.replace(keyword.value, repr(tuple(remedy.words)).replace("'", '"'))
-                        description = f"Declare what {remedy.name} writes to, and clear the compile cache"
-                        yield Patch(description, _edited_text(file, call, [edit]), (edit,))
+                        tag = _CACHE_TAG.format(remedy.name)
+                        edits = (*_helper(file, call, tag), edit)
+                        code = f"{tag}{_edited_text(file, call, [edit])}"
+                        yield Patch(f"Declare what {remedy.name} writes to", code, edits)
 
 
 def leave_to_eager(expressions: list[Expression]) -> Patch:
@@ -207,7 +224,7 @@ def leave_to_eager(expressions: list[Expression]) -> Patch:
     shown = statement if value_of(statement) is getattr(statement, "value", None) else node
     line = _edited_text(file, shown, [edit for edit in edits if "run_eagerly(function)" not in edit.text])
     return Patch(
-        "Leave one expression to eager mode", _RUN_EAGERLY + line, tuple(edits), Source(file.path, node.lineno)
+        "Leave one expression to eager mode", _RUN_EAGERLY + line, tuple(edits), Source(file.path, node.lineno), True
     )
 
 

@@ -68,6 +68,11 @@ class SourceFile:
         start = self._starts[line - 1]
         return Edit(self, start, start, "".join(each + self._newline for each in lines))
 
+    def insert_after(self, statement: ast.stmt, line: str) -> Edit:
+        """For a statement at the top level that is not the last."""
+        start = self._starts[statement.end_lineno or statement.lineno]
+        return Edit(self, start, start, line + self._newline)
+
     def statements_at(self, line: int) -> list[ast.stmt]:
         """Those that span the line, from the top level inwards."""
         found = [node for node in ast.walk(self.tree) if isinstance(node, ast.stmt)]

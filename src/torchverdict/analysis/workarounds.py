@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -13,7 +14,7 @@ from torchverdict.rundir import codec
 from torchverdict.runner.rerun import Reruns
 
 _STOPWATCH = "torchverdict.lab.stakeout:Stopwatch"
-_MOST_TRIES = 6
+_MOST_TRIES = 8
 # After a cure that leaves the program's own assertion failing, as harmless rounding can.
 _MOST_SECOND_THOUGHTS = 2
 _MOST_INNER_CALLS = 3
@@ -46,6 +47,7 @@ class Search:
         self._original, self._reruns, self._progress = original, reruns, progress
         self._patcher = Patcher()
         self._attempts: dict[str, Attempt] = {}
+        self._unreported: list[Attempt] = []
         self.accepted: list[Patch] = []
         self.last: Attempt | None = None
 
@@ -89,23 +91,30 @@ class Search:
         attempts = (self._attempt([patch], finding) for patch in self._patcher.without_compiling(finding))
         return next((each for each in attempts if self._cures(each, finding, may_compile_nothing=True)), None)
 
+    def take_failures(self) -> list[str]:
+        """What each patch tried since the last call gave instead of a cure."""
+        attempts, self._unreported = self._unreported, []
+        return list(dict.fromkeys(f"{each.patches[0].description}: {each.report.summary}" for each in attempts))
+
     def accept(self, attempt: Attempt) -> None:
         self.accepted += attempt.patches
-        self.last = attempt
+        self.last, self._unreported = attempt, []
 
     def _candidates(self, finding: Finding, lead: Lead) -> Iterator[list[Patch]]:
-        """A patch for each culprit: everyone's first choice, then everyone's second, and so on."""
+        """A patch for each culprit: the combinations of the narrowest first."""
         choices = [
             list(
                 dict.fromkeys(p for each in remedies for p in self._patcher.patches_for(each, finding, lead.functions))
             )
             for remedies in lead.remedies
         ]
-        choices = [each for each in choices if each]
-        for rank in range(max(map(len, choices), default=0)):
-            yield list(dict.fromkeys(each[min(rank, len(each) - 1)] for each in choices))
+        ranked = [list(enumerate(each)) for each in choices if each]
+        combinations = itertools.product(*ranked) if ranked else ()
+        for combination in sorted(combinations, key=lambda each: sum(rank for rank, _ in each)):
+            yield list(dict.fromkeys(patch for _, patch in combination))
 
     def _attempt(self, candidate: list[Patch], finding: Finding) -> Attempt:
+        candidate = self._patcher.allowing_breaks(candidate, finding)
         edited = patches.edited_texts([*self.accepted, *candidate])
         if (key := repr(edited)) not in self._attempts:
             self._progress(
@@ -114,6 +123,7 @@ class Search:
             rerun = self._reruns.run(_STOPWATCH, Brief([finding]), edited)
             timing = codec.typed(Timing | None, rerun.results.get(0), "timing")
             self._attempts[key] = Attempt(candidate, rerun.report, timing)
+            self._unreported.append(self._attempts[key])
         return self._attempts[key]
 
     def _cures(self, attempt: Attempt, finding: Finding, may_compile_nothing: bool) -> bool:

@@ -247,6 +247,7 @@ class CallCheck:
     def _record_backward(self, heard: Heard) -> dict[int, torch.Tensor]:
         tape, recorded = self._recorded.tape, {}
         forward_steps = len(tape.steps)
+        self._recorded.recorder.values_are_unread = True
         for cotangent in heard.cotangents.values():
             self._recorded.recorder.given(cotangent)
         try:

@@ -140,7 +140,7 @@ def _stopping_before_kernels(inner: Call) -> Call:
             module = reached.args[0]
         finally:
             redirects.undo()
-        if not taps.runs_eagerly(module):
+        if any(hasattr(node.target, "_inductor_lowering_function") for node in module.graph.nodes):
             raise CannotRun("a pattern left a node that has no eager implementation")
 
         def run(inputs: list[Any]) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from types import CodeType
 from typing import Any
 
 import torch
@@ -32,6 +33,12 @@ def is_builtin(op: Operator) -> bool:
 
 def is_builtin_name(name: str) -> bool:
     return name.startswith(("aten.", "prims."))
+
+
+def fake_implementation(op: Any) -> CodeType | None:
+    """Of an operator that `torch.library.custom_op` made."""
+    definition = getattr(torch._library.custom_ops, "OPDEFS", {}).get(str(op).replace(".", "::", 1).partition(".")[0])
+    return getattr(getattr(definition, "_abstract_fn", None), "__code__", None)
 
 
 def is_collective(op: Operator) -> bool:

@@ -46,6 +46,8 @@ class Lowered:
     owner: object
     is_backward: bool
     module: torch.fx.GraphModule
+    # The same before the last passes, for when they leave something that eager mode cannot run.
+    earlier: torch.fx.GraphModule
     kernels: list[Kernel] = field(default_factory=list)
 
 
@@ -82,13 +84,11 @@ def with_taps(compile_graph: Call, owner: object) -> Call:
     """Wraps the function that compiles one forward or backward graph."""
 
     def compile_with_taps(module: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-        before_passes = copy.deepcopy(module.graph)
-        lowered = Lowered(owner, bool(kwargs.get("is_backward")), module)
+        earlier = torch.fx.GraphModule(module, copy.deepcopy(module.graph))
+        lowered = Lowered(owner, bool(kwargs.get("is_backward")), module, earlier)
         with _writing_taps(lowered):
             compiled = compile_graph(module, *args, **kwargs)
         _add_code(lowered, getattr(compiled, "source_code", ""))
-        if not runs_eagerly(lowered.module):
-            lowered.module = torch.fx.GraphModule(module, before_passes)
 
         def run(inputs: list[Any]) -> Any:
             if _sinks:
@@ -103,11 +103,6 @@ def with_taps(compile_graph: Call, owner: object) -> Call:
         return run
 
     return compile_with_taps
-
-
-def runs_eagerly(module: torch.fx.GraphModule) -> bool:
-    """Some patterns leave a node that only the lowering can make sense of."""
-    return not any(hasattr(node.target, "_inductor_lowering_function") for node in module.graph.nodes)
 
 
 @contextlib.contextmanager

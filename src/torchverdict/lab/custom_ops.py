@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torchverdict.internals import dispatch, provenance
 from torchverdict.lab import isolation
 from torchverdict.lab.program import Program
 from torchverdict.tape.model import Tape
+from torchverdict.user_code import describe_error
 
 _CHECKS = {
     "test_schema": "does not write and alias as its schema declares",
@@ -41,6 +43,12 @@ def _custom_op_of(node: Node) -> str | None:
     return name if name and not dispatch.is_builtin_name(name) else None
 
 
+def _described(check: str, error: Any, op: Any) -> str:
+    fake = dispatch.fake_implementation(op) if check == "test_faketensor" else None
+    where = f" at {os.path.basename(fake.co_filename)}:{fake.co_firstlineno}" if fake else ""
+    return f"{_CHECKS[check]}{where} ({describe_error(error.__cause__ or error)})"
+
+
 def _first_fault(program: Program) -> tuple[str, str] | None:
     faults: list[tuple[str, str]] = []
 
@@ -50,7 +58,9 @@ def _first_fault(program: Program) -> tuple[str, str] | None:
                 args, kwargs = self.fetch_args_kwargs_from_env(node)
                 op: Any = node.target
                 results = torch.library.opcheck(op, args, kwargs, test_utils=list(_CHECKS), raise_exception=False)
-                faults.extend((node.name, _CHECKS[name]) for name, result in results.items() if result != "SUCCESS")
+                faults.extend(
+                    (node.name, _described(name, result, op)) for name, result in results.items() if result != "SUCCESS"
+                )
             return super().run_node(node)
 
     with quiet(), program.modes.restored():

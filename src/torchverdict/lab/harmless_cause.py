@@ -74,12 +74,19 @@ def _rounding(began: Intermediate | None, level: Level, results: dict[Knob, Expe
     acting = (knob for knob, each in switches.items() if each.effect is Effect.CHANGES)
     if knob := next((knob for knob in acting if any(part in names for part in knob.ops)), None):
         why = knob.doing
-    elif any(word in names for word in _SUMS):
-        why = "the compiled code adds the same terms in another order"
     else:
-        why = "the generated kernel evaluates the same formula with other roundings"
+        why = _why_a_kernel_rounds(began, results)
     earlier = f" Besides, {_EARLY_CAUSES[level]}." if level in _EARLY_CAUSES else ""
-    return f"It begins at {names}, where {why}. No single setting accounts for it.{earlier}"
+    return f"It begins in the kernel for {names}, where {why}. No single setting accounts for it.{earlier}"
+
+
+def _why_a_kernel_rounds(began: Intermediate, results: dict[Knob, Experiment]) -> str:
+    if len(began.ops) > 1 and knobs.CASTS in results and began.dtype in ("float16", "bfloat16"):
+        return "fused 16-bit operators round at other points than eager mode's separate ones"
+    sums = [any(word in op for word in _SUMS) for op in began.ops]
+    ways = ["adds the same terms in another order"] * any(sums)
+    ways += ["evaluates the same formula with other roundings"] * (not all(sums))
+    return f"the compiled code {', or '.join(ways) or 'rounds differently'}"
 
 
 def _left(experiment: Experiment) -> float:

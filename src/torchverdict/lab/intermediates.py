@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.fx import Interpreter, Node
+from torch.fx import GraphModule, Interpreter, Node
 
 from torchverdict.capture import reach
 from torchverdict.internals import dispatch, provenance, taps, tensors
@@ -109,9 +109,12 @@ def compare_run(run: GraphRun, label: str, second: dict[str, int], outermost: So
         release_pages()
         rows.append(row)
         if node is not None:
-            by_node[node] = row
+            by_node[node.name] = row
     with plain_arithmetic(), contextlib.suppress(NoReference):
-        tape, places = _record(run, by_node)
+        try:
+            tape, places = _record(run, run.lowered.module, by_node)
+        except NoReference:
+            tape, places = _record(run, run.lowered.earlier, by_node)
         _add_accumulated(tape, places)
         _add_local(tape, places)
         _add_copies(run, rows)
@@ -129,8 +132,8 @@ def _blank_row(
 
 
 class _Recording(Interpreter):
-    def __init__(self, run: GraphRun, rows: dict[Node, Row]) -> None:
-        super().__init__(run.lowered.module)
+    def __init__(self, module: GraphModule, rows: dict[str, Row]) -> None:
+        super().__init__(module)
         self.recorder = Recorder()
         self.places: dict[Place, Row] = {}
         self._rows = rows
@@ -145,7 +148,7 @@ class _Recording(Interpreter):
         with self.recorder.recording():
             value = super().run_node(node)
         self._writers.update({ref.storage: step for step in steps[before:] for ref in step.outputs})
-        row = self._rows.get(node)
+        row = self._rows.get(node.name)
         if row and isinstance(value, torch.Tensor) and tensors.is_dense(value) and value.shape == row.value.shape:
             ref = self.recorder.ref(value)
             if ref.storage in self._writers and ref.numel:
@@ -154,8 +157,8 @@ class _Recording(Interpreter):
         return value
 
 
-def _record(run: GraphRun, rows: dict[Node, Row]) -> tuple[Tape, dict[Place, Row]]:
-    interpreter = _Recording(run, rows)
+def _record(run: GraphRun, module: GraphModule, rows: dict[str, Row]) -> tuple[Tape, dict[Place, Row]]:
+    interpreter = _Recording(module, rows)
     inputs, copies = [], {}
     for value, initial in run.inputs:
         if initial is not None:

@@ -76,7 +76,7 @@ def explain_piece(call: Call, bench: Bench, piece: Piece) -> tuple[Culprit, list
     when = when.replace("when AOTAutograd", "when it") if level is Level.AOT else when
     culprit = Culprit(
         None if is_foreign else STAGES[level][0],
-        f"{what}{when}. Compiled alone, {_in_general(piece.failure.detail)}.",
+        f"{what}{when}. Compiled alone, {_in_general(piece.failure.detail)}.{_needed_keywords(bench, piece)}",
         ops,
         provenance.source_of(piece.blamed, call.finding.called_from),
         generated_code="\n\n".join(kernel.code for kernel in piece.kernels if _is_about(kernel.is_backward, call)),
@@ -91,6 +91,14 @@ def _is_one_decomposition(piece: Piece) -> bool:
     return (
         len(piece.program.units) == 1 and not facts.writes and any(map(provenance.is_traced_through_python, facts.ops))
     )
+
+
+def _needed_keywords(bench: Bench, piece: Piece) -> str:
+    node = piece.blamed
+    given = {key: value for key, value in node.kwargs.items() if key != "dim" and not isinstance(value, Node)}
+    tried = bench.attempts((piece.program.without_keyword(node.name, key), Recipe(piece.level)) for key in given)
+    needed = [f"{key}={given[key]!r}" for key, each in zip(given, tried, strict=True) if each.effect is Effect.CURES]
+    return f" Without {' or '.join(needed)} it is right." if needed else ""
 
 
 def _in_general(detail: str) -> str:

@@ -119,6 +119,8 @@ class _Minifier:
         repro = self.checkpoints.read()
         assert repro is not None
         problem = replay.problem_with(repro, self._directory, self._reruns)
+        if self._finding.analysis and len(self._finding.analysis.culprits) > 1:
+            repro.notes = list(dict.fromkeys([*repro.notes, "It shows only the first of this call's faults."]))
         repro.replayed, repro.seconds = problem is None, time.time() - self._task.started
         self.checkpoints.update(repro)
         return problem

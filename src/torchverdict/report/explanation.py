@@ -30,6 +30,8 @@ _MOST_OPS = 4
 
 def add_explanation(page: Page, finding: Finding, patch_command: str | None) -> None:
     if analysis := finding.analysis:
+        if len(analysis.culprits) > 1:
+            page.row("Faults", f"This call has {len(analysis.culprits)} separate faults.")
         for culprit in analysis.culprits:
             _add_culprit(page, finding, analysis, culprit)
         if analysis.trace:
@@ -143,15 +145,15 @@ def _about_trace(page: Page, trace: Trace) -> list[str]:
     if wrong:
         worst = max(wrong, key=lambda row: row.local_excess)
         sentences.append(
-            f"Outside the allowance on their own inputs: {len(wrong)}, the worst at {_row_located(page, worst)}."
+            f"Outside the allowance on their own inputs: {len(wrong)}, the worst ending at {_row_located(page, worst)}."
         )
     elif compared:
         doubt = f", but {unclear} could not be judged" if unclear else ""
-        sentences.append(f"No kernel is shown to depart from the graph that it was given{doubt}.")
+        sentences.append(f"No kernel is shown to be wrong about the rewritten graph that it was given{doubt}.")
     if trace.matches_real_run:
-        sentences.append("The tapped run equals the real one.")
+        sentences.append("Watching them did not change the result.")
     else:
-        sentences.append("The tapped run gave other bits than the real one, so these may not be the real values.")
+        sentences.append("The watched run gave other bits than the real one, so these may not be the real values.")
     changed = [
         f"Two {side} runs first differ at {_row_located(page, row)}."
         for side, position in trace.first_unrepeatable.items()
@@ -174,7 +176,7 @@ def _located(page: Page, source: Source | None, ops: list[str]) -> str:
 
 
 def _few(ops: list[str]) -> list[str]:
-    return ops if len(ops) <= _MOST_OPS else ["...", *ops[-_MOST_OPS:]]
+    return ops if len(ops) <= _MOST_OPS else [*ops[-_MOST_OPS:], f"+{len(ops) - _MOST_OPS} more"]
 
 
 def _add_workaround(page: Page, workaround: Workaround, patch_command: str | None) -> None:
@@ -203,6 +205,7 @@ def _duration(seconds: float) -> str:
 
 _HEADINGS = ["graph", "buffer", "shape", "size", "eager", "compiled", "local", "local ruling", "place", "operators"]
 _LEGEND = (
+    "Eager and float64 run the graph as Inductor has rewritten it, so only faults of kernels show here. "
     "Root mean squares. size: the float64 value. eager, compiled: error against float64, accumulated from the graph's "
     "inputs. local: the kernel's error on its own inputs. A dash: no node of the graph has this buffer's value."
 )

@@ -15,7 +15,9 @@ def number(value: float, digits: int = 2) -> str:
 
 def distances(measured: Measurements) -> str:
     eager, compiled = measured.eager_error, measured.compiled_error
-    if math.isclose(eager.rms, compiled.rms, rel_tol=0.1):
+    if not math.isfinite(measured.largest_absolute.reference):
+        closer = "This leaves out the elements where the reference is NaN or infinite."
+    elif math.isclose(eager.rms, compiled.rms, rel_tol=0.1):
         closer = "They are equally close."
     else:
         closer = f"{'Eager' if eager.rms < compiled.rms else 'Compiled'} is closer."

@@ -31,7 +31,7 @@ _WORKER = "__import__('torchverdict.runner.worker').runner.worker.serve()"
 _STANDBY = "__import__('torch._inductor.compile_fx');__import__('runpy').run_path(input(), run_name='__main__')"
 # Trials run side by side, and OpenMP threads that spin while they wait would starve each other.
 _SHORT_SPIN = {"GOMP_SPINCOUNT": "20000"}
-_NO_REMOTE_CACHES = {"TORCHINDUCTOR_FX_GRAPH_REMOTE_CACHE": "0", "TORCHINDUCTOR_AUTOGRAD_REMOTE_CACHE": "0"}
+_REMOTE_CACHES = ("TORCHINDUCTOR_FX_GRAPH_REMOTE_CACHE", "TORCHINDUCTOR_AUTOGRAD_REMOTE_CACHE")
 
 
 class OutOfTime(Exception):
@@ -63,7 +63,7 @@ class Reruns:
         self._original, self._deadline = original, deadline
         self._numbers = itertools.count()
         self._scratch = Path(tempfile.mkdtemp(prefix="torchverdict-"))
-        variables = _SHORT_SPIN | dict(os.environ) | _NO_REMOTE_CACHES
+        variables = _SHORT_SPIN | _variables()
         if path:
             variables["PYTHONPATH"] = os.pathsep.join(filter(None, (path, os.environ.get("PYTHONPATH"))))
         # torch reads some variables when it is imported, so a program that sets any must import it itself.
@@ -128,7 +128,7 @@ class Reruns:
         """Starts the process for the next `run_freshly`, which can import torch while other work goes on."""
         folder = self._scratch / str(next(self._numbers))
         folder.mkdir()
-        variables = os.environ | _NO_REMOTE_CACHES | {"TORCHINDUCTOR_CACHE_DIR": _kernels_only(folder / "cache")}
+        variables = _variables() | {"TORCHINDUCTOR_CACHE_DIR": _kernels_only(folder / "cache")}
         with (folder / LOG).open("wb") as log:
             process = subprocess.Popen(
                 [sys.executable, "-c", _STANDBY if self._is_warm else _STANDBY.partition(";")[2]],
@@ -171,12 +171,21 @@ class Reruns:
         raise TorchVerdictError(f"The process that reruns the program has stopped{last}.")
 
 
+def _variables() -> dict[str, str]:
+    """Remote caches are off by default. Saying so anyway would change the keys of the local ones."""
+    return dict(os.environ) | {name: "0" for name in _REMOTE_CACHES if name in os.environ}
+
+
+def compile_cache() -> Path:
+    default = Path(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}")
+    return Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR", default)).absolute()
+
+
 def _kernels_only(folder: Path) -> str:
     """A compile cache that shares the user's kernels and has no graphs."""
     folder.mkdir()
     with contextlib.suppress(OSError, KeyError):
-        default = Path(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}")
-        for entry in Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR", default)).absolute().iterdir():
+        for entry in compile_cache().iterdir():
             if entry.name not in ("fxgraph", "aotautograd"):
                 (folder / entry.name).symlink_to(entry)
     return str(folder)

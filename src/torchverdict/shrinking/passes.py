@@ -62,19 +62,17 @@ def fewer_outputs(sketch: Sketch) -> Proposals:
 
 
 def fewer_arguments(sketch: Sketch) -> Proposals:
-    def drop(_: Graph, nodes: dict[str, Node], name: str, keyword: str | None, count: int) -> None:
-        node = nodes[name]
-        node.kwargs = {key: value for key, value in node.kwargs.items() if key != keyword}
-        node.args = node.args[: len(node.args) - count]
+    def drop_last(_: Graph, nodes: dict[str, Node], name: str) -> None:
+        nodes[name].args = nodes[name].args[:-1]
 
     for node in sketch.program.units:
         for keyword, value in node.kwargs.items():
-            edit = functools.partial(drop, name=node.name, keyword=keyword, count=0)
+            rest = sketch.changing(program=sketch.program.without_keyword(node.name, keyword)).editing(lambda *_: None)
             needs = f"{keyword}={value!r}" if not isinstance(value, Node) else f"the argument {keyword}"
-            yield Proposal(sketch.editing(edit), f"{node.name} without {keyword}", needs, 0.1)
+            yield Proposal(rest, f"{node.name} without {keyword}", needs, 0.1)
         # Only what is likely to be a default that Dynamo spelled out.
         if len(node.args) > 2 and (node.args[-1] is None or isinstance(node.args[-1], bool)):
-            edit = functools.partial(drop, name=node.name, keyword=None, count=1)
+            edit = functools.partial(drop_last, name=node.name)
             needs = f"argument {len(node.args)} of {provenance.name_of(node)} being {node.args[-1]}"
             yield Proposal(sketch.editing(edit), f"{node.name} without argument {len(node.args)}", needs, 0.1)
 

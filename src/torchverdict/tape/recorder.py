@@ -34,6 +34,8 @@ class Recorder(dispatch.TorchDispatchMode):
         self.tape = Tape()
         self._numbers: dict[tensors.StorageKey, int] = {}
         self._python_has_read = False
+        # Only the steps are wanted from here on, so any legal values will do.
+        self.values_are_unread = False
         # Storages that were there before the run but that nobody declared: live bytes and first bytes.
         self.strangers: list[tuple[torch.Tensor, torch.Tensor]] = []
 
@@ -147,7 +149,8 @@ class Recorder(dispatch.TorchDispatchMode):
         state_before = generator.get_state() if generator else None
         before = {} if dispatch.is_builtin(op) else _copy_unwritten(arguments, step.written)
 
-        returned = op(*args, **kwargs)
+        is_slow = self.values_are_unread and device.type == "cpu" and step.name in MATMULS | CONVOLUTIONS
+        returned = _in_float32(op, args, kwargs) if is_slow and not step.written else op(*args, **kwargs)
 
         leaves = dispatch.tree_leaves(returned)
         results = _tensors_in(leaves)
@@ -227,6 +230,18 @@ class Recorder(dispatch.TorchDispatchMode):
                 return implementation(*args, **kwargs)
         self.tape.gap = self.tape.gap or f"the operator {op.name()} cannot be replayed"
         return op(*args, **kwargs)
+
+
+def _in_float32(op: dispatch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Many processors take tens of times longer over a 16-bit product."""
+    dtypes = {tensor.dtype for tensor in _tensors_in(args)}
+    if dtypes not in ({torch.float16}, {torch.bfloat16}) or op is not op.overloadpacket.default:
+        return op(*args, **kwargs)
+    (dtype,) = dtypes
+    returned = op(*(each.float() if isinstance(each, torch.Tensor) else each for each in args), **kwargs)
+    if isinstance(returned, torch.Tensor):
+        return returned.to(dtype)
+    return tuple(None if each is None else each.to(dtype) for each in returned)
 
 
 def _tensors_in(value: Any) -> list[torch.Tensor]:
