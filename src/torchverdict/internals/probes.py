@@ -44,6 +44,7 @@ PRIVATE_NAMES = (
     "torch._inductor.pattern_matcher:ReplacementPatternEntry.apply",
     "torch._inductor.scheduler:Scheduler._codegen",
     "torch._inductor.scheduler:Scheduler.enter_context",
+    "torch._inductor.scheduler:Scheduler.free_buffers",
     "torch.autograd.graph:_engine_run_backward",
     "torch.fx.passes.graph_transform_observer:GraphTransformObserver.apply_graph_pass",
     "torch.utils._python_dispatch:TorchDispatchMode",

@@ -1,6 +1,6 @@
 """Makes Inductor's generated code hand over its buffers after every kernel, on any device.
 
-The taps are lines in the Python wrapper, written after scheduling, so fusion and memory reuse stay as they were.
+The taps are lines in the Python wrapper, written after scheduling, so fusion stays as it was.
 """
 
 from __future__ import annotations
@@ -19,7 +19,8 @@ from torch._inductor.virtualized import V
 
 from torchverdict.internals.redirect import Call, Redirects
 
-SETTINGS = {"triton.cudagraphs": False, "cpp_wrapper": False}
+# One fused kernel may otherwise write a result over another before either can be tapped.
+SETTINGS = {"inplace_buffers": False, "triton.cudagraphs": False, "cpp_wrapper": False}
 
 _TAP = f"__import__('sys').modules[{__name__!r}].tap"
 _BOOKKEEPING = re.compile(r"\s*(#|del |assert_|$)")
@@ -115,6 +116,10 @@ def _writing_taps(lowered: Lowered) -> Iterator[None]:
         if (node := pending.pop() if pending else None) is not None:
             lowered.kernels.append(_describe(scheduler, node))
             V.graph.wrapper_code.writeline(f"{_TAP}({len(lowered.kernels) - 1}, locals())")
+        scheduler.free_buffers()
+
+    def not_before_the_tap(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return None if pending else original(*args, **kwargs)
 
     def before_node(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         scheduler, node = args
@@ -134,6 +139,7 @@ def _writing_taps(lowered: Lowered) -> Iterator[None]:
 
     redirects = Redirects()
     redirects.add(Scheduler.enter_context, before_node)
+    redirects.add(Scheduler.free_buffers, not_before_the_tap)
     redirects.add(Scheduler._codegen, around_nodes)
     try:
         yield
