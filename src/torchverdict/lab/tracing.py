@@ -58,8 +58,9 @@ def suspects_from(call: Call, traced: Callable[[], Traced | Lost], program: Prog
 
 def _trace(call: Call) -> Traced:
     first, second = intermediates.Recording(), intermediates.Checksums()
-    # Noting costs time, and a bug's passes are found on a small part of the graph.
-    with contextlib.nullcontext([]) if call.finding.verdict is Verdict.BUG else passes.noting() as fired:
+    with contextlib.ExitStack() as stack:
+        # Noting costs time, and a bug's passes are found on a small part of the graph.
+        fired = [] if call.finding.verdict is Verdict.BUG else stack.enter_context(passes.noting())
         comparison = call.retry(Recipe(), first).compare()
     real = {ruling.pair.name: ruling.pair.compiled for ruling in call.outcome.rulings}
     matches = all(same_bits(pair.compiled, real.get(pair.name, pair.eager)) for pair in comparison.pairs)
