@@ -58,3 +58,9 @@ def test_tf32_is_named_where_convolutions_use_it():
     compiled = torch.compile(lambda x, weight: F.conv2d(x, weight), backend=backend)
     _, lead = investigate(lambda: compiled(torch.randn(2, 3, 8, 8), torch.randn(4, 3, 3, 3)))
     assert "TF32 turned off removes all" in lead.analysis.culprits[0].cause
+
+
+def test_max_autotune_is_compared_with_the_default_mode_and_with_eager():
+    _, lead = investigate(lambda: torch.compile(lambda x: x.sum(0), mode="max-autotune")(torch.rand(300, 2)))
+    expected = f"max-autotune gives the same bits as the default mode, with {lead.analysis.error:.2f} times eager's"
+    assert expected in lead.analysis.culprits[0].cause

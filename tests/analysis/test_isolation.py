@@ -1,4 +1,5 @@
 import ctypes
+import faulthandler
 import time
 
 import torch
@@ -8,7 +9,7 @@ from torchverdict.tape.spool import Spool, release_pages
 
 
 def test_a_crash_a_hang_and_an_exception_each_cost_one_result():
-    works = [lambda: ctypes.string_at(0), lambda: time.sleep(3600), lambda: 1 / 0, lambda: 7]
+    works = [lambda: (faulthandler.disable(), ctypes.string_at(0)), lambda: time.sleep(3600), lambda: 1 / 0, lambda: 7]
     crashed, hung, raised, fine = isolation.each(works, seconds=5)
     assert (crashed.crashed, hung.timed_out, fine) == (True, True, 7)
     assert raised.reason.startswith("ZeroDivisionError")

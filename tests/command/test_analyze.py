@@ -151,8 +151,9 @@ def test_a_stale_graph_on_disk_is_named_and_the_patch_escapes_it(tmp_path):
     double.register_fake(lambda x: None)
 
     def model(x):
-        double(x)
-        return x
+        hidden = x + 1
+        double(hidden)
+        return hidden * 3
 
     torch.testing.assert_close(torch.compile(model)(torch.ones(3)), model(torch.ones(3)))
     """

@@ -96,8 +96,8 @@ def test_a_harmless_difference_is_reduced_only_when_asked(tmp_path):
     program = """\
     import torch
 
-    x = torch.tensor([1.1, 2.3]).bfloat16()
-    torch.compile(lambda x: (x * 1.3 + 0.7).neg())(x)
+    x = torch.linspace(1, 2, 8).bfloat16()
+    torch.compile(lambda x: (x * x + x).neg())(x)
     """
     _, report = run_script(tmp_path, program)
     refused = command("minify", "out", cwd=tmp_path)

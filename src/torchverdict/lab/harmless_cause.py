@@ -37,7 +37,7 @@ def describe(call: Call, analysis: Analysis, results: dict[Knob, Experiment]) ->
         wrong = next((row for row in rows if row.local_verdict is Verdict.BUG), None)
         began, cause = wrong or began, _undecided(wrong, rows)
     else:
-        cause = _rounding(began, level, results)
+        cause = _rounding(began, level, results) + _about_autotuning(analysis.error, results)
     source = began.source if began else None
     text = linecache.getline(source.file, source.line).strip() if source else ""
     is_inductor = any(graph.backend == "inductor" for graph in call.graphs)
@@ -78,6 +78,15 @@ def _rounding(began: Intermediate | None, level: Level, results: dict[Knob, Expe
         why = _why_a_kernel_rounds(began, results)
     earlier = f" Besides, {_EARLY_CAUSES[level]}." if level in _EARLY_CAUSES else ""
     return f"It begins in the kernel for {names}, where {why}. No single setting accounts for it.{earlier}"
+
+
+def _about_autotuning(error: float | None, results: dict[Knob, Experiment]) -> str:
+    default = next((each for knob, each in results.items() if knob.label == knobs.DEFAULT_MODE), None)
+    if default is None or default.error is None or error is None:
+        return ""
+    if default.effect is Effect.NONE:
+        return f" max-autotune gives the same bits as the default mode, with {error:.2f} times eager's error."
+    return f" With max-autotune the error is {error:.2f} times eager's, and in the default mode {default.error:.2f}."
 
 
 def _why_a_kernel_rounds(began: Intermediate, results: dict[Knob, Experiment]) -> str:

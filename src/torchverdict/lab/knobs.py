@@ -11,6 +11,7 @@ from torchverdict.internals import builds, inductor, settings
 from torchverdict.internals.recipes import AOT, INDUCTOR, Level, Recipe
 from torchverdict.results import Effect, Experiment
 
+DEFAULT_MODE = "the default mode instead of max-autotune"
 _MISSING = object()
 _AUTOTUNING = ("max_autotune", "max_autotune_gemm", "max_autotune_pointwise", "coordinate_descent_tuning")
 
@@ -128,7 +129,7 @@ def _undoing_users(graph: inductor.Graph) -> Iterator[Knob]:
     tuning = [INDUCTOR + name for name in _AUTOTUNING if changed.pop(INDUCTOR + name, None)]
     if tuning:
         recipe = Recipe(settings=tuple((name, False) for name in tuning))
-        yield Knob("the default mode", recipe, "max-autotune picks other kernels", rounds=True)
+        yield Knob(DEFAULT_MODE, recipe, "max-autotune picks other kernels", rounds=True)
     for name, value in changed.items():
         default = settings.default_of(name)
         # Those that make the two sides more alike are not suspects.
