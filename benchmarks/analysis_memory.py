@@ -39,8 +39,8 @@ def measure(depth, rows):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--depth", type=int, default=8)
-    parser.add_argument("--rows", type=int, default=16384)
+    parser.add_argument("--depth", type=int, default=5)
+    parser.add_argument("--rows", type=int, default=8192)
     options = parser.parse_args()
     print(f"{'depth':>6}{'intermediates':>15}{'their MB':>13}{'peak MB':>10}")
     shallow, deep = (measure(depth, options.rows) for depth in (options.depth, 10 * options.depth))

@@ -96,7 +96,7 @@ def test_a_harmless_difference_is_reduced_only_when_asked(tmp_path):
     program = """\
     import torch
 
-    x = torch.linspace(1, 2, 8).bfloat16()
+    x = torch.linspace(0.1, 3, 32).bfloat16()
     torch.compile(lambda x: (x * x + x).neg())(x)
     """
     _, report = run_script(tmp_path, program)
