@@ -4,6 +4,10 @@ import pytest
 import torch
 from support import changed, in_float64, rule
 
+from torchverdict.judge import court
+from torchverdict.judge.pairs import Pair
+from torchverdict.tape.recorder import Recorder
+
 
 def slope(angles):
     return torch.tan(angles.mean(1))
@@ -124,3 +128,16 @@ def test_a_relu_on_the_other_side_of_zero_changes_a_gradient_harmlessly():
 def test_greater_for_greater_or_equal_is_not_taken_for_a_close_call():
     x = torch.arange(9.0)
     assert not rule(lambda x: x >= x.mean(), x, compiled=x > x.mean()).verdict.harmless
+
+
+@pytest.mark.parametrize(("scale", "expected"), [(1.0, "rounding"), (1.01, "bug")])
+def test_a_saved_relu_mask_does_not_stand_for_the_values(scale, expected):
+    def program(x, y):
+        return torch.relu(x * 1.1 - y) * 3
+
+    x, y, recorder = torch.randn(4000), torch.randn(4000), Recorder()
+    with recorder.recording():
+        eager = program(x, y)
+    compiled = in_float64(program, x, y) * scale
+    (ruling,) = court.judge(recorder.tape, [Pair("output", eager, compiled, recorder.ref(eager))], [compiled <= 0])
+    assert ruling.verdict == expected

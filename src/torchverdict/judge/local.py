@@ -27,6 +27,9 @@ from torchverdict.tape.model import Ref, Step, Tape
 from torchverdict.tape.recorder import CONVOLUTIONS, MATMULS
 from torchverdict.tape.spool import Spool
 
+# Near enough for a tolerance to be worth suggesting.
+_CLOSE = 0.1
+
 
 @dataclass
 class _Cut:
@@ -40,7 +43,8 @@ def rule_locally(tape: Tape, pairs: list[Pair], intermediates: list[torch.Tensor
     pairs = [pair for pair in pairs if pair.ref]
     rejected: set[Place] = set()
     for _ in range(2 if tape.is_large else 3):
-        guide = _Guide(tape, Witnesses(intermediates), rejected)
+        witnesses = Witnesses(intermediates)
+        guide = _Guide(tape, witnesses, rejected)
         try:
             values = Replay(tape).run(guide, [pair.ref for pair in pairs if pair.ref])
             finals = {
@@ -61,10 +65,15 @@ def rule_locally(tape: Tape, pairs: list[Pair], intermediates: list[torch.Tensor
         cut.tape.storages_after({cut.splices[place] for place in group}.__contains__) for group in (illegal, free)
     )
     rulings = {ruling.pair: ruling for ruling in rule_end_to_end(cut.tape, list(finals))}
+    after_guess = tape.storages_after(witnesses.guessed.__contains__)
     settled = {}
     for local, pair in finals.items():
         assert pair.ref is not None
         ruling = rulings.get(local) or Ruling(pair, Verdict.ROUNDING, "")
+        # A guess hides the rounding that went before it, and so cannot convict of an error of that size.
+        is_small = ruling.verdict is Verdict.BUG and _within(pair, guide.precision_of(pair.ref).ordinary_error)
+        if is_small and pair.ref.storage in after_guess:
+            continue
         if pair.ref.storage not in after_illegal and ruling.verdict is not Verdict.INCONCLUSIVE:
             settled[pair] = _restated(pair, ruling, guide.precision_of(pair.ref), pair.ref.storage in after_free)
     return {pair: settled[pair] for pair in pairs if pair in settled}
@@ -91,13 +100,12 @@ def _restated(pair: Pair, local: Ruling, precision: Precision, after_free_choice
     if after_free_choice:
         return Ruling(pair, Verdict.UNSPECIFIED, "may differ: it follows from a step with several legal results")
     reason = f"differs only by {precision.name} rounding, amplified or not: each step is right on its own inputs"
-    return Ruling(pair, Verdict.ROUNDING, reason, smooth=pair.eager.is_floating_point() and _stays_close(pair))
+    return Ruling(pair, Verdict.ROUNDING, reason, smooth=pair.eager.is_floating_point() and _within(pair, _CLOSE))
 
 
-def _stays_close(pair: Pair) -> bool:
-    """Near enough for a tolerance to be worth suggesting."""
+def _within(pair: Pair, share: float) -> bool:
     eager, compiled = pair.eager.flatten(), pair.compiled.flatten()
-    return gap_norm(compiled, eager) <= 0.1 * float(torch.linalg.vector_norm(eager, dtype=torch.float64))
+    return gap_norm(compiled, eager) <= share * float(torch.linalg.vector_norm(eager, dtype=torch.float64))
 
 
 class _Guide(Variation):

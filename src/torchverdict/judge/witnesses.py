@@ -34,6 +34,8 @@ class Witnesses:
                 self._by_size[tensor.numel()].append(tensor.detach())
         self._probes: dict[int, torch.Tensor] = {}
         self._closest: dict[int, float] = {}
+        # Steps for which only a mask was found, so that the values are eager mode's and not the compiled code's.
+        self.guessed: set[Step] = set()
 
     def find(
         self, step: Step, arguments: Arguments, ref: Ref, value: torch.Tensor, precision: Precision
@@ -57,7 +59,10 @@ class Witnesses:
             if min(gaps) <= min(limit, self._closest.get(id(witness), math.inf)):
                 self._closest[id(witness)] = min(gaps)
                 return candidate
-        return self._from_mask(ref, value) if step.name == "relu" else None
+        guess = self._from_mask(ref, value) if step.name == "relu" else None
+        if guess is not None:
+            self.guessed.add(step)
+        return guess
 
     def _from_mask(self, ref: Ref, value: torch.Tensor) -> torch.Tensor | None:
         """For a ReLU's gradient the compiler may keep only which side each element was on."""
