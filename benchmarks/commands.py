@@ -48,8 +48,11 @@ class Workplace:
             sys.exit(done.output)
         return done
 
+    def report(self):
+        return json.loads((self.folder / "out" / "report.json").read_text())
+
     def finding(self):
-        return next(iter(json.loads((self.folder / "out" / "report.json").read_text())["findings"]), None)
+        return next(iter(self.report()["findings"]), None)
 
 
 @contextlib.contextmanager

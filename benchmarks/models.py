@@ -28,7 +28,7 @@ def load(name, dtype):
         model, inputs, main = _resnet18(), {"images": _images()}, lambda output: output
     elif name == "vit":
         model = transformers.AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224")
-        inputs, main = {"pixel_values": _images()}, lambda output: output.logits
+        inputs, main = {"pixel_values": _images()[:1]}, lambda output: output.logits
     elif name == "minilm":
         repository = "sentence-transformers/all-MiniLM-L6-v2"
         model, inputs = transformers.AutoModel.from_pretrained(repository), _tokens(repository)

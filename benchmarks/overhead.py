@@ -1,32 +1,22 @@
 """Wall time of `torchverdict run` over that of the plain script, each with an empty compile cache."""
 
 import argparse
-import os
-import subprocess
 import sys
-import tempfile
-import time
 from pathlib import Path
 
 import models
-from commands import build_precompiled_headers
-from real_models import judge
+from commands import build_precompiled_headers, workplace
 
 TARGET = 1.5
 
 
-def cold(run):
-    with tempfile.TemporaryDirectory() as cache:
+def compare(label, script, *arguments):
+    with workplace(script) as place:
         # `run` turns huge pages on for itself, so the plain script gets them too.
-        env = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache, "THP_MEM_ALLOC_ENABLE": "1"}
-        start = time.perf_counter()
-        result = run(env)
-        return time.perf_counter() - start, result
-
-
-def compare(label, words):
-    plain, _ = cold(lambda env: subprocess.run([sys.executable, *words], env=env, capture_output=True))
-    watched, report = cold(lambda env: judge(words, env))
+        plain = place.python("program.py", *arguments, THP_MEM_ALLOC_ENABLE="1").seconds
+    with workplace(script) as place:
+        watched = place.torchverdict("run", "--out", "out", "program.py", *arguments).seconds
+        report = place.report()
     checked = f"{sum(region['gradients_checked'] for region in report['regions'])} backward"
     print(f"{label:28}{plain:8.1f}{watched:8.1f}{watched / plain:8.2f}  {report['verdict']}, {checked}", flush=True)
     return watched / plain
@@ -40,10 +30,10 @@ def main():
     options = parser.parse_args()
     build_precompiled_headers()
     print(f"{'':28}{'plain s':>8}{'run s':>8}{'ratio':>8}")
-    ratios = [compare(script.stem, [str(script)]) for script in options.scripts]
+    ratios = [compare(script.stem, script) for script in options.scripts]
     for name in options.models:
         models.load(name, "float32")  # downloads it
-        ratios += [compare(f"{name} {dtype}", [models.__file__, name, dtype]) for dtype in options.dtypes]
+        ratios += [compare(f"{name} {dtype}", models.__file__, name, dtype) for dtype in options.dtypes]
     print(f"{sum(ratio <= TARGET for ratio in ratios)} of {len(ratios)} within {TARGET} times; worst {max(ratios):.2f}")
     return max(ratios) > TARGET
 

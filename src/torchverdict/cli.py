@@ -12,9 +12,10 @@ from collections.abc import Callable, Sequence
 from torchverdict.analysis.command import analyze
 from torchverdict.errors import TorchVerdictError
 from torchverdict.minification.command import Options, finding_to_minify, minify
+from torchverdict.report.command import FORMS, show
 from torchverdict.report.text import print_report
 from torchverdict.results import Report, Stop, Verdict
-from torchverdict.rundir.directory import DEFAULT_PARENT, RunDirectory, report_json
+from torchverdict.rundir.directory import DEFAULT_PARENT, RunDirectory
 from torchverdict.runner.child import progress
 from torchverdict.runner.launch import launch
 
@@ -87,8 +88,9 @@ def _parser() -> argparse.ArgumentParser:
     report = commands.add_parser("report", help="show a finished run again; runs none of the program")
     report.add_argument("directory", metavar="DIR", help="a folder that `torchverdict run` wrote")
     form = report.add_mutually_exclusive_group()
-    form.add_argument("--json", action="store_true", help="print the report as JSON")
-    form.add_argument("--details", action="store_true", help="add the generated code and every intermediate")
+    for name, meaning in FORMS.items():
+        form.add_argument(f"--{name}", dest="form", action="store_const", const=name, help=meaning)
+    report.add_argument("-o", "--output", metavar="FILE", help="write it to this file; - is standard output")
     report.set_defaults(command=_report)
     return parser
 
@@ -149,10 +151,7 @@ def _then_report(directory: RunDirectory, work: Callable[[], Report]) -> int:
 def _report(options: argparse.Namespace) -> int:
     directory = RunDirectory(options.directory)
     report = directory.read_report()
-    if options.json:
-        sys.stdout.write(report_json(report))
-    else:
-        print_report(report, directory, options.details)
+    show(report, directory, options.form, options.output)
     return _exit_status(report)
 
 

@@ -8,6 +8,11 @@ from enum import Enum
 from torchverdict.internals.recipes import Level
 from torchverdict.results import Analysis, Finding, Source, Timing
 
+# The ledgers that a rerun can be given. They import torch, so commands know them only by name.
+STAKEOUT = "torchverdict.lab.stakeout:Stakeout"
+STOPWATCH = "torchverdict.lab.stakeout:Stopwatch"
+SHRINKER = "torchverdict.shrinking.session:Shrinker"
+
 
 @dataclass
 class Reduction:

@@ -35,6 +35,14 @@ class Source:
 
 
 @dataclass
+class Excerpt:
+    """Lines of the user's source, kept so that showing a report never opens their files."""
+
+    first_line: int
+    lines: list[str]
+
+
+@dataclass
 class Element:
     """One element of a tensor, three ways."""
 
@@ -232,7 +240,11 @@ class Finding:
     call: int = 1
     calls: int = 1
     order: int = 0
+    # In a job of several ranks, those that had it. The rest of the finding is the first one's.
+    ranks: list[int] = field(default_factory=list)
     source: Source | None = None
+    # The lines around `source`.
+    excerpt: Excerpt | None = None
     compiled_at: Source | None = None
     called_from: Source | None = None
     differences: list[Difference] = field(default_factory=list)
@@ -265,6 +277,8 @@ class Region:
     calls: int = 0
     calls_checked: int = 0
     calls_not_compiled: int = 0
+    # By the checking schedule.
+    calls_left_out: int = 0
     calls_with_gradients: int = 0
     gradients_checked: int = 0
 
@@ -291,6 +305,19 @@ class Ending:
 
 
 @dataclass
+class Drift:
+    """The loss of each backward pass, in whole runs of the program."""
+
+    eager: list[float]
+    compiled: list[float]
+    # Eager runs that are one rounding apart from the first.
+    nudged: list[list[float]]
+    # Whether compiled strays from eager no more than those do. None if that cannot be told.
+    is_ordinary: bool | None
+    summary: str
+
+
+@dataclass
 class Report:
     """The result of watching a program. `str(report)` is the text that the command prints."""
 
@@ -303,6 +330,9 @@ class Report:
     environment: dict[str, str] = field(default_factory=dict)
     # Names of the environment variables that the program set before it first compiled.
     variables_set: list[str] = field(default_factory=list)
+    # How many processes the job had. The counts in `regions` are their totals.
+    ranks: int = 1
+    drift: Drift | None = None
     # What to report should the process die now: a crash leaves no chance to write anything.
     if_crashed: Finding | None = None
 

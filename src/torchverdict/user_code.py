@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import linecache
 import os
 import site
 import sys
@@ -11,10 +12,11 @@ import traceback
 from collections.abc import Iterable
 from types import FrameType
 
-from torchverdict.results import Source
+from torchverdict.results import Excerpt, Source
 
 _OWN_FOLDER = os.path.dirname(__file__) + os.sep
 GENERATED_FILE = "<torchverdict>"
+_LINES_AROUND = 6
 
 
 @functools.cache
@@ -48,6 +50,14 @@ def calling_line() -> Source | None:
 
 def raising_line(error: BaseException) -> Source | None:
     return innermost_user_line(reversed(list(traceback.walk_tb(error.__traceback__))))
+
+
+def excerpt_at(source: Source | None) -> Excerpt | None:
+    lines = linecache.getlines(source.file) if source else []
+    if source is None or not 0 < source.line <= len(lines):
+        return None
+    first = max(1, source.line - _LINES_AROUND)
+    return Excerpt(first, [line.rstrip()[:300] for line in lines[first - 1 : source.line + _LINES_AROUND]])
 
 
 def describe_error(error: BaseException) -> str:

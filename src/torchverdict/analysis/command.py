@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-import linecache
 from collections.abc import Callable
 
 from torchverdict.analysis import patches
 from torchverdict.analysis.other_torch import OtherPython
 from torchverdict.analysis.workarounds import Attempt, Search
-from torchverdict.leads import Brief, Lead
-from torchverdict.results import Analysis, Culprit, Finding, Report, Source, Verdict, Workaround
+from torchverdict.leads import STAKEOUT, Brief, Lead
+from torchverdict.results import Analysis, Culprit, Finding, Report, Source, Stop, Verdict, Workaround
 from torchverdict.rundir import codec
 from torchverdict.rundir.directory import PATCH, RunDirectory
-from torchverdict.runner.rerun import Reruns, compile_cache
+from torchverdict.runner.rerun import Rerun, Reruns, compile_cache
+from torchverdict.user_code import excerpt_at
 
-_STAKEOUT = "torchverdict.lab.stakeout:Stakeout"
 _MOST_BUGS, _MOST_OTHERS = 4, 2
 
 
@@ -59,7 +58,8 @@ class _Analyst:
             if finding.verdict is Verdict.BUG and lead.needs_patch and not search.is_cured_already(finding):
                 self._work_around(finding, lead, search)
         if search.last:
-            self._conclude(search, search.last)
+            unseen = [finding for finding, lead in zip(findings, leads, strict=True) if not lead.needs_patch]
+            self._conclude(search, search.last, unseen)
         self._directory.write_report(self._report)
 
     def _definition(self, finding: Finding) -> Source | None:
@@ -69,13 +69,16 @@ class _Analyst:
     def _leads(self, findings: list[Finding]) -> list[Lead]:
         self._say("running the program again, up to the calls that differ")
         # The graphs that `run` left in the cache spare a compile, and are the very ones that it judged.
-        rerun = self._reruns.run(_STAKEOUT, Brief([_bare(each) for each in findings]), users_caches=True)
+        rerun = self._reruns.run(STAKEOUT, Brief([_bare(each) for each in findings]), users_caches=True)
         leads = {number: codec.typed(Lead, result, "lead") for number, result in rerun.results.items()}
         if cached := [number for number, lead in leads.items() if lead.blames_a_cache]:
             self._say("running it again with empty graph caches")
-            fresh = self._reruns.run(_STAKEOUT, Brief([_bare(findings[number]) for number in cached])).results
+            fresh = self._reruns.run(STAKEOUT, Brief([_bare(findings[number]) for number in cached]))
             for n, number in enumerate(cached):
-                leads[number] = codec.typed(Lead, fresh[n], "lead") if n in fresh else _from_stale_cache(leads[number])
+                if n in fresh.results:
+                    leads[number] = codec.typed(Lead, fresh.results[n], "lead")
+                elif _was_right(findings[number], fresh):
+                    leads[number] = _from_stale_cache(leads[number])
         ending = rerun.report.ending
         stop = f" It stopped with {ending.detail}." if ending.detail else ""
         note = (
@@ -90,7 +93,7 @@ class _Analyst:
         attempt = search.by_remedies(placed, lead)
         if attempt is None and finding.ops:
             self._say("looking for further faults in the same call")
-            again = self._reruns.run(_STAKEOUT, Brief([_bare(placed)], thorough=True), users_caches=True).results
+            again = self._reruns.run(STAKEOUT, Brief([_bare(placed)], thorough=True), users_caches=True).results
             if again and (further := codec.typed(Lead, again[0], "lead")).analysis.culprits:
                 _adopt(finding, lead := further)
                 attempt = search.by_remedies(placed, lead)
@@ -105,14 +108,16 @@ class _Analyst:
         code, description = ("\n\n".join(each.code for each in attempt.patches), _described(attempt))
         finding.workaround = Workaround(code, False, description, before=lead.timing, after=attempt.timing)
 
-    def _conclude(self, search: Search, last: Attempt) -> None:
-        """All the patches together were in the last rerun."""
+    def _conclude(self, search: Search, last: Attempt, unseen: list[Finding]) -> None:
+        """All the patches together were in the last rerun. The `unseen` do not show in reruns, patched or not."""
+        calls = [(each.region_number, each.call) for each in unseen]
         diff = patches.unified_diff(search.accepted, self._report.cwd)
         if diff is not None:
             self._directory.write(PATCH, diff)
         shared = next(each.workaround for each in self._report.findings if each.workaround)
         for finding in self._report.findings:
-            if finding.verdict is Verdict.BUG and search.is_cured_already(finding):
+            recurs = finding.workaround or (finding.region_number, finding.call) not in calls
+            if finding.verdict is Verdict.BUG and recurs and search.is_cured_already(finding):
                 if finding.workaround is None:
                     finding.workaround = dataclasses.replace(shared, before=None, after=None)
                     finding.analysis = finding.analysis or Analysis()
@@ -131,6 +136,17 @@ def _adopt(finding: Finding, lead: Lead) -> None:
     first = lead.analysis.culprits[0] if lead.analysis.culprits else Culprit(None, "")
     finding.stage, finding.ops, finding.cause = first.stage, first.ops, first.cause or None
     finding.source = first.source or finding.source
+    finding.excerpt = excerpt_at(finding.source)
+    for culprit in lead.analysis.culprits:
+        if culprit.source and (excerpt := excerpt_at(culprit.source)):
+            culprit.source_text = excerpt.lines[culprit.source.line - excerpt.first_line].strip()
+
+
+def _was_right(finding: Finding, rerun: Rerun) -> bool:
+    """The stakeout handed in nothing, which it also does if the program dies first."""
+    regions = rerun.report.regions[finding.region_number :][:1]
+    judged = any(each.calls_checked if finding.phase == "forward" else each.gradients_checked for each in regions)
+    return judged and rerun.report.ending.kind in (Stop.FINISHED, Stop.ASSERTION)
 
 
 def _from_stale_cache(lead: Lead) -> Lead:
@@ -147,8 +163,8 @@ def _place_by_patch(finding: Finding, lead: Lead, attempt: Attempt) -> None:
     """Where no node was to blame, the expression that has to be left to eager mode is the place."""
     culprit, source = next(iter(lead.analysis.culprits), None), attempt.patches[0].source
     if culprit and culprit.source is None and source is not None:
-        finding.source = culprit.source = source
-        culprit.source_text = linecache.getline(source.file, source.line).strip()
+        culprit.source = source
+        _adopt(finding, lead)
 
 
 def _described(attempt: Attempt) -> str:

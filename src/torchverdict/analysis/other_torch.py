@@ -13,7 +13,7 @@ from pathlib import Path
 
 from torchverdict.errors import TorchVerdictError
 from torchverdict.internals import probes
-from torchverdict.leads import Brief
+from torchverdict.leads import STOPWATCH, Brief
 from torchverdict.results import Finding, OtherTorch, Report, Verdict
 from torchverdict.runner.rerun import Reruns
 
@@ -54,7 +54,7 @@ class OtherPython:
                 for each in (folder, *folder.parent.glob(f"{package}.libs")):
                     Path(lent, each.name).symlink_to(each)
             with Reruns(report, loud=False, python=self._python, path=lent) as reruns:
-                there = reruns.run("torchverdict.lab.stakeout:Stopwatch", Brief([])).report
+                there = reruns.run(STOPWATCH, Brief(findings)).report
         for finding in findings:
             earlier = [each for each in finding.other_torches if each.python != self._given]
             finding.other_torches = [*earlier, OtherTorch(self._given, self.torch, *fate_of(finding, there))]
@@ -71,7 +71,10 @@ def fate_of(finding: Finding, there: Report) -> tuple[bool | None, str]:
     if doubt := next((each for each in alike if each.verdict is Verdict.INCONCLUSIVE), None):
         return None, doubt.summary
     region = there.regions[finding.region_number] if finding.region_number < len(there.regions) else None
-    judged = region and (region.calls_checked if finding.phase == "forward" else region.gradients_checked)
+    judged = region and region.calls_checked
+    if region and finding.phase == "backward":
+        # The counts do not say whose gradients were judged, so it has to be everyone's.
+        judged = 0 < region.calls_with_gradients == region.gradients_checked
     if region is None or not judged or region.calls < finding.call or region.calls_not_compiled:
         ending = f" ({there.ending.detail})" if there.ending.detail else ""
         return None, f"The program did not get as far as that compiled call{ending}."

@@ -8,12 +8,11 @@ from dataclasses import dataclass
 
 from torchverdict.analysis import patches
 from torchverdict.analysis.patches import Patch, Patcher
-from torchverdict.leads import Brief, Lead
+from torchverdict.leads import STOPWATCH, Brief, Lead
 from torchverdict.results import Finding, Report, Stop, Timing, Verdict
 from torchverdict.rundir import codec
 from torchverdict.runner.rerun import Reruns
 
-_STOPWATCH = "torchverdict.lab.stakeout:Stopwatch"
 _MOST_TRIES = 8
 # After a cure that leaves the program's own assertion failing, as harmless rounding can.
 _MOST_SECOND_THOUGHTS = 2
@@ -120,7 +119,7 @@ class Search:
             self._progress(
                 f"running the program with a workaround: {'; '.join(each.description for each in candidate)}"
             )
-            rerun = self._reruns.run(_STOPWATCH, Brief([finding]), edited)
+            rerun = self._reruns.run(STOPWATCH, Brief([finding]), edited)
             timing = codec.typed(Timing | None, rerun.results.get(0), "timing")
             self._attempts[key] = Attempt(candidate, rerun.report, timing)
             self._unreported.append(self._attempts[key])

@@ -18,6 +18,7 @@ from torchverdict.internals import settings
 from torchverdict.results import Finding, Region, Report, Source, Tolerance, Verdict
 from torchverdict.rundir.directory import RunDirectory
 from torchverdict.rundir.inputs import InputStore
+from torchverdict.user_code import excerpt_at
 
 
 @dataclass
@@ -120,7 +121,7 @@ class Ledger:
         finding.region, finding.source, finding.called_from = site.region.name, site.region.source, site.called_from
         finding.phase, finding.call, finding.order = phase, site.numbers[self], self._outcomes
         finding.settings, finding.compiled_at = site.settings, site.compiled_at
-        finding.region_number = self.region_number(site)
+        finding.region_number, finding.excerpt = self.region_number(site), excerpt_at(finding.source)
         return finding
 
     def _save_inputs(self, site: CallSite, cotangents: dict[str, torch.Tensor]) -> str | None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import linecache
 from collections.abc import Callable
 
 from torch.fx import Node
@@ -18,7 +17,7 @@ from torchverdict.lab.isolation import Lost
 from torchverdict.lab.piece_cause import STAGES, explain_piece, rung
 from torchverdict.lab.program import Program
 from torchverdict.lab.tracing import Traced
-from torchverdict.lab.trials import Bench
+from torchverdict.lab.trials import Bench, Tried
 from torchverdict.leads import Lead, Remedy, RemedyKind
 from torchverdict.results import Analysis, Culprit, Effect, Experiment
 from torchverdict.trials import Result
@@ -40,7 +39,7 @@ def explain_bug(call: Call, thorough: bool) -> Lead:
         else:
             analysis.trace = result.trace
             _prefer_real_kernels(call, [culprit for culprit, _ in found], result)
-    analysis.culprits = [_with_text(culprit) for culprit, _ in found]
+    analysis.culprits = [culprit for culprit, _ in found]
     lead = Lead(analysis, [remedies for _, remedies in found], call.user_functions())
     lead.blames_a_cache = any(culprit.cause.startswith(_CACHE) for culprit in analysis.culprits)
     return lead
@@ -54,12 +53,6 @@ def _prefer_real_kernels(call: Call, culprits: list[Culprit], traced: Traced) ->
         culprit.generated_code = next(
             (each.code for each in own if each.nodes & {*culprit.nodes}), culprit.generated_code
         )
-
-
-def _with_text(culprit: Culprit) -> Culprit:
-    if culprit.source:
-        culprit.source_text = linecache.getline(culprit.source.file, culprit.source.line).strip()
-    return culprit
 
 
 def _in_dynamo(call: Call) -> list[Found]:
@@ -93,19 +86,20 @@ def _in_custom_op(call: Call) -> list[Found]:
     for program in call.programs:
         if fault := custom_ops.misdeclared(program):
             node, op, wrong = fault
-            if _is_cured_without(call, program, node):
-                return [_blame_custom_op(call, node, op, wrong)]
+            if without := _trial_without(call, program, node):
+                return [_blame_custom_op(call, node, op, wrong, without)]
     return []
 
 
-def _is_cured_without(call: Call, program: Program, node: Node) -> bool:
-    """A wrong declaration need not be what is wrong here."""
+def _trial_without(call: Call, program: Program, node: Node) -> Tried | None:
+    """None if that changes nothing: a wrong declaration need not be what is wrong here."""
     trials = [(program, Recipe()), (program.leaving_to_eager([node]), Recipe())]
     before, after = Bench(call.symptom).attempts(trials)
-    return before.result is not Result.PASS and (after.result is Result.PASS or after.detail != before.detail)
+    matters = before.result is not Result.PASS and (after.result is Result.PASS or after.detail != before.detail)
+    return after if matters else None
 
 
-def _blame_custom_op(call: Call, node: Node, op: str, wrong: str) -> Found:
+def _blame_custom_op(call: Call, node: Node, op: str, wrong: str, without: Tried) -> Found:
     name = op.replace(".", "::")
     seen = next((fault for each, fault in call.check.tape.misdeclared.items() if each.split(".")[0] == name), wrong)
     cause = (
@@ -116,7 +110,8 @@ def _blame_custom_op(call: Call, node: Node, op: str, wrong: str) -> Found:
     remedies = [Remedy(RemedyKind.EXPRESSION, source=source, words=[op.rpartition(".")[2]])]
     if written := custom_ops.written_arguments(call.check.tape, op):
         remedies.insert(0, Remedy(RemedyKind.DECLARATION, name=name, words=written))
-    experiment = Experiment(f"{name} left to eager mode", Effect.CURES)
+    effect = Effect.CURES if without.result is Result.PASS else Effect.UNKNOWN
+    experiment = Experiment(f"{name} left to eager mode", effect, without.detail)
     return Culprit("aot_autograd", cause, [op], source, experiments=[experiment]), remedies
 
 

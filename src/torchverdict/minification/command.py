@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from torchverdict.errors import TorchVerdictError
-from torchverdict.leads import Brief, Reduction
+from torchverdict.leads import SHRINKER, Brief, Reduction
 from torchverdict.minification import replay, single_file
 from torchverdict.minification.checkpoints import Checkpoints
 from torchverdict.minification.journal import Journal
@@ -18,8 +18,6 @@ from torchverdict.minification.source_reduction import SourceReduction
 from torchverdict.results import Finding, Report, Repro, Verdict
 from torchverdict.rundir.directory import RunDirectory
 from torchverdict.runner.rerun import OutOfTime, Reruns
-
-_SHRINKER = "torchverdict.shrinking.session:Shrinker"
 
 
 @dataclass(frozen=True)
@@ -99,7 +97,7 @@ class _Minifier:
         if self._finding.stage == "dynamo" and not task.strict:
             return "no graph holds the bug: it is in Dynamo"
         self._say("running the program again, up to the call")
-        rerun = self._reruns.run(_SHRINKER, Brief([self._finding], reduction=task))
+        rerun = self._reruns.run(SHRINKER, Brief([self._finding], reduction=task))
         if 0 not in rerun.results:
             ending = rerun.report.ending
             hint = " Leave out --no-isolate." if not task.isolate and (ending.exit_status or 0) < 0 else ""

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable, Iterator
 
 from torchverdict.internals.recipes import Level
-from torchverdict.leads import Brief, Reduction
+from torchverdict.leads import STOPWATCH, Brief, Reduction
 from torchverdict.minification import harness, single_file, source_passes
 from torchverdict.minification.checkpoints import Checkpoints
 from torchverdict.minification.journal import Answer, Journal
@@ -17,7 +17,6 @@ from torchverdict.results import Finding, Report, Repro, Stop
 from torchverdict.runner.rerun import Reruns
 from torchverdict.trials import Result, Sign, Symptom, sign_of
 
-_JUDGE = "torchverdict.lab.stakeout:Stopwatch"
 _MOST_HARNESSES = 40
 _FEWEST_SECONDS, _PATIENCE = 60.0, 10
 _ENDINGS = {Sign.ERROR: Stop.EXCEPTION, Sign.CRASH: Stop.CRASH}
@@ -78,7 +77,7 @@ class SourceReduction:
         if plain.report.ending.kind is not Stop.FINISHED:
             return Answer(Result.TIMEOUT if plain.timed_out else Result.INVALID)
         brief = Brief([], level=None if self._level is Level.KERNELS else self._level)
-        rerun = self._reruns.run(_JUDGE, brief, edited, command=command, seconds=self._seconds)
+        rerun = self._reruns.run(STOPWATCH, brief, edited, command=command, seconds=self._seconds)
         if rerun.timed_out:
             return Answer(Result.TIMEOUT)
         self._seconds = max(self._seconds or _FEWEST_SECONDS, _PATIENCE * rerun.seconds)

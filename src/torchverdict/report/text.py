@@ -63,7 +63,11 @@ def render(
         page.gap()
         page.row("More", f"{count(more, 'finding')}, none worse than these. The JSON report has them all.")
     page.gap()
+    if report.drift:
+        page.row("Drift", report.drift.summary)
     page.rows("Checked", [_coverage(region) for region in report.regions if region.calls_checked])
+    if report.ranks > 1:
+        page.row("", f"These are the totals of {report.ranks} ranks.")
     page.rows("Not checked", _not_checked(page, report))
     page.rows("Try", _advice(report))
     if report.ending.exit_status is not None:
@@ -94,6 +98,8 @@ def _add_finding(page: Page, finding: Finding, regions: list[Region]) -> None:
     called = f" from {page.place(finding.called_from)}" if finding.called_from else ""
     others = f" and {count(finding.calls - 1, 'other call')}" if finding.calls > 1 else ""
     page.heading(finding.verdict, f"{finding.region}{defined}, {finding.phase}, call {finding.call}{called}{others}")
+    if finding.ranks:
+        page.row("Rank" if len(finding.ranks) == 1 else "Ranks", ", ".join(map(str, finding.ranks)))
     if not finding.differences:
         page.row("Found", finding.summary)
     for n, difference in enumerate(finding.differences):
@@ -138,6 +144,11 @@ def _not_checked(page: Page, report: Report) -> list[str]:
             notes.append(
                 f"{count(region.calls_not_compiled, 'call')} of {region.name} ran no compiled graph (recompile limit, "
                 "suppressed errors, compilation switched off, or no tensor work)."
+            )
+        if region.calls_left_out:
+            notes.append(
+                f"{count(region.calls_left_out, 'call')} of {region.name}, left out by the schedule. "
+                "--check-every 1 checks them all."
             )
         if missed := region.calls_with_gradients - region.gradients_checked:
             notes.append(f"The gradients of {count(missed, 'call')} of {region.name}: no backward pass was judged.")
