@@ -5,6 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from enum import Enum
 
+# How a cause or a piece of advice begins when the fault is the program's own.
+OWN_FAULT = "This is yours to fix, not PyTorch's"
+
 
 class Verdict(str, Enum):
     """Declared from best to worst."""
@@ -67,6 +70,35 @@ class Tolerance:
 
 
 @dataclass
+class DifferenceMap:
+    """Where in a tensor the two sides differ. The last dimension runs across, and the others down."""
+
+    # A character for each block of elements, by its largest difference: "." for none, "!" for NaN or infinity, and
+    # the digit d for one in the decade that ends at 10 ** (top - d). 9 also stands for all that are smaller.
+    rows: list[str]
+    top: int
+
+
+@dataclass
+class ErrorCounts:
+    """How many elements of one side are how far from the float64 reference."""
+
+    exact: int
+    bins: list[int]
+    not_finite: int
+
+
+@dataclass
+class Histogram:
+    """Bin n begins at 2 ** (lowest + n * step). The first also holds every smaller error."""
+
+    lowest: int
+    step: int
+    eager: ErrorCounts
+    compiled: ErrorCounts
+
+
+@dataclass
 class Measurements:
     dtype: str
     shape: list[int]
@@ -77,6 +109,8 @@ class Measurements:
     largest_absolute: Element
     largest_relative: Element
     eager_has_nan: bool = False
+    map: DifferenceMap | None = None
+    histogram: Histogram | None = None
 
 
 @dataclass
@@ -102,7 +136,7 @@ class Intermediate:
     shape: list[int]
     # Of the float64 value.
     size: float | None = None
-    # Against float64, with everything that went before.
+    # Against float64, with everything that went before, the last of Inductor's passes included.
     eager_error: float | None = None
     compiled_error: float | None = None
     # Between compiled and eager, likewise.
@@ -111,6 +145,10 @@ class Intermediate:
     local_error: float | None = None
     local_verdict: Verdict | None = None
     local_excess: float = 0.0
+    # An estimate of how large rounding can make the local error.
+    allowance: float | None = None
+    # It has no ruling of its own, but all that its kernel computes went into one.
+    is_partial_result: bool = False
     # How many times larger the relative difference is than in any of its inputs.
     growth: float = 0.0
 
@@ -367,3 +405,9 @@ class Report:
         from torchverdict.report.text import render
 
         return render(self)
+
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        """What a notebook shows."""
+        from torchverdict.report.html import render_fragment
+
+        return {"text/plain": str(self), "text/html": render_fragment(self)}

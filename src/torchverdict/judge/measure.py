@@ -7,6 +7,7 @@ import math
 import torch
 
 from torchverdict.internals import dynamo
+from torchverdict.judge.distributions import Binades, Blocks, histogram
 from torchverdict.judge.pairs import Ruling, as_real
 from torchverdict.judge.pieces import PIECE, pieces
 from torchverdict.judge.precision import dtype_name, real_dtype
@@ -45,18 +46,22 @@ def measure(ruling: Ruling) -> Measurements | None:
     shape = as_real(pair.eager).shape
     flat = [as_real(each).flatten() for each in (pair.eager, pair.compiled, ruling.reference)]
     absolute, relative, size, eager_error, compiled_error = (_Sizes() for _ in range(5))
+    blocks, eager_binades, compiled_binades = Blocks(pair.eager), Binades(), Binades()
     differing = 0
     for n, piece in enumerate(pieces(*flat)):
         eager, compiled, reference = (each.double() for each in piece)
         gap = distance(compiled, eager)
         differing += int(gap.count_nonzero())
         absolute.add(gap, n * PIECE)
+        blocks.add(gap, n * PIECE)
         relative.add(gap.div(eager).abs_().nan_to_num_(0.0, math.inf), n * PIECE)
         if not reference.sum().isfinite():
             eager, compiled, reference = (each[reference.isfinite()] for each in (eager, compiled, reference))
         size.add(reference.abs())
-        eager_error.add(distance(eager, reference))
-        compiled_error.add(distance(compiled, reference))
+        for values, sizes, binades in (eager, eager_error, eager_binades), (compiled, compiled_error, compiled_binades):
+            errors = distance(values, reference)
+            sizes.add(errors)
+            binades.add(errors)
 
     def element(position: int) -> Element:
         index = [int(n) for n in torch.unravel_index(torch.tensor(position), shape)]
@@ -72,6 +77,8 @@ def measure(ruling: Ruling) -> Measurements | None:
         largest_absolute=element(absolute.position),
         largest_relative=element(relative.position),
         eager_has_nan=bool(flat[0].isnan().any()),
+        map=blocks.map(),
+        histogram=histogram(eager_binades, compiled_binades),
     )
 
 

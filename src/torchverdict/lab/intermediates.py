@@ -1,6 +1,7 @@
 """Compiled, eager and float64 side by side on every buffer that the kernels write.
 
-Eager and float64 run the very graph that Inductor lowered, so that each buffer has a counterpart by name.
+A kernel is judged by the very graph that Inductor lowered, in which each buffer has a counterpart by name. Errors are
+accumulated along the graph as it was before the post-grad passes, so that a wrong rewrite shows as a jump.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ import contextlib
 import math
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,16 +22,19 @@ from torchverdict.internals import dispatch, provenance, taps, tensors
 from torchverdict.judge.cuts import CutTape, Place, in_batches
 from torchverdict.judge.evaluate import Arguments, evaluate_as_eager
 from torchverdict.judge.ladder import rule_end_to_end
-from torchverdict.judge.pairs import Pair, as_real, same_bits
+from torchverdict.judge.pairs import Pair, Ruling, as_real, same_bits
 from torchverdict.judge.precision import dtype_name, is_narrow
 from torchverdict.judge.replay import NoReference, Replay, Variation, plain_arithmetic
-from torchverdict.judge.spread import distance
+from torchverdict.judge.rounding import RoundingModel
+from torchverdict.judge.spread import MOST_SAMPLES, distance, threshold
 from torchverdict.results import Intermediate, Source, Verdict
 from torchverdict.tape.model import Step, Tape
 from torchverdict.tape.recorder import Recorder
 from torchverdict.tape.spool import Spool, release_pages
 
 _MOST_ORIGINALS = 32
+# One sample of rounding gives a steady root mean square, unless the buffer has fewer elements than this.
+_FEW_ELEMENTS, _SAMPLES_FOR_FEW = 32, 6
 
 
 @dataclass
@@ -110,15 +114,44 @@ def compare_run(run: GraphRun, label: str, second: dict[str, int], outermost: So
         rows.append(row)
         if node is not None:
             by_node[node.name] = row
-    with plain_arithmetic(), contextlib.suppress(NoReference):
-        try:
-            tape, places = _record(run, run.lowered.module, by_node)
-        except NoReference:
-            tape, places = _record(run, run.lowered.earlier, by_node)
-        _add_accumulated(tape, places)
-        _add_local(tape, places)
-        _add_copies(run, rows)
+    earlier_names = _names_before_passes(run.lowered)
+    as_lowered = run.lowered.module, by_node
+    before_passes = run.lowered.earlier, {old: by_node[new] for new, old in earlier_names.items() if new in by_node}
+    with plain_arithmetic():
+        _on_first_that_runs(run, _add_accumulated, before_passes, as_lowered)
+        if _on_first_that_runs(run, _add_local, as_lowered, before_passes):
+            covered = _covered_by_rulings(run.lowered.module, by_node)
+            _add_copies(run, rows)
+            for row in rows:
+                if row.shown.local_verdict is None and row.kernel.origins:
+                    row.shown.is_partial_result = covered.issuperset(row.kernel.origins)
     return rows
+
+
+def _names_before_passes(lowered: taps.Lowered) -> dict[str, str]:
+    """Most nodes keep their names. One that replaces another is known by a user that both have had."""
+    earlier = {node.name: node for node in lowered.earlier.graph.nodes}
+    names = {node.name: node.name for node in lowered.module.graph.nodes if node.name in earlier}
+    replaced = earlier.keys() - names.keys()
+    for node in lowered.module.graph.nodes:
+        inputs, before = node.all_input_nodes, earlier[node.name].all_input_nodes if node.name in earlier else []
+        if len(inputs) == len(before):
+            for new, old in zip(inputs, before, strict=True):
+                if new.name not in names and old.name in replaced:
+                    names[new.name] = old.name
+                    replaced.remove(old.name)
+    return names
+
+
+def _on_first_that_runs(
+    run: GraphRun, add: Callable[[Tape, dict[Place, Row]], None], *graphs: tuple[GraphModule, dict[str, Row]]
+) -> bool:
+    """Before and after the passes alike, a graph can hold something that eager mode or float64 cannot run."""
+    for module, rows in graphs:
+        with contextlib.suppress(NoReference):
+            add(*_record(run, module, rows))
+            return True
+    return False
 
 
 def _blank_row(
@@ -153,7 +186,6 @@ class _Recording(Interpreter):
             ref = self.recorder.ref(value)
             if ref.storage in self._writers and ref.numel:
                 self.places[self._writers[ref.storage], ref] = row
-                row.value = row.value.to(ref.dtype)
         return value
 
 
@@ -197,8 +229,8 @@ def _add_accumulated(tape: Tape, rows: dict[Place, Row]) -> None:
     cut = CutTape(tape, dict.fromkeys(rows), lambda _: False)
     variations = (_AsEager(), _AsEager(), Variation(), Variation())
     for place, (eager, eager_again, wide, wide_again) in _in_lockstep(cut, list(rows), *variations):
-        row, compiled = rows[place], rows[place].value.to(wide.device)
-        row.shown.size = _rms(wide, torch.zeros_like(wide), finite_only=True)
+        row, compiled = rows[place], rows[place].value.to(wide.device, place[1].dtype)
+        row.shown.size = _size(wide)
         row.shown.eager_error, row.shown.compiled_error = _rms(eager, wide), _rms(compiled, wide)
         row.shown.difference = _rms(compiled, eager)
         repeats = {"eager": same_bits(eager, eager_again), "float64": same_bits(wide, wide_again)}
@@ -206,17 +238,42 @@ def _add_accumulated(tape: Tape, rows: dict[Place, Row]) -> None:
 
 
 def _add_local(tape: Tape, rows: dict[Place, Row]) -> None:
+    for (_, ref), row in rows.items():
+        row.value = row.value.to(ref.dtype)
     # Within one kernel, a 16-bit value may be used before it is rounded for storing.
     cut = CutTape(tape, {place: row.value for place, row in rows.items()}, lambda ref: is_narrow(ref.dtype))
     for batch in in_batches(rows, lambda place: place[1].numel):
-        pairs = {}
-        for place, (eager, wide) in _in_lockstep(cut, batch, _AsEager(), Variation()):
-            shown, compiled = rows[place].shown, rows[place].value.to(wide.device)
-            shown.local_error, shown.local_verdict = _rms(compiled, wide), Verdict.IDENTICAL
-            pairs[Pair(shown.buffer, eager.to(compiled.dtype), compiled, cut.asides[place])] = shown
-        for ruling in rule_end_to_end(cut.tape, list(pairs)):
-            pairs[ruling.pair].local_verdict, pairs[ruling.pair].local_excess = ruling.verdict, ruling.excess
+        pairs = dict(_measure_locally(cut, batch, rows))
+        rulings = {ruling.pair: ruling for ruling in rule_end_to_end(cut.tape, list(pairs))}
+        for pair, shown in pairs.items():
+            ruling = rulings.get(pair) or Ruling(pair, Verdict.IDENTICAL, "")
+            shown.local_verdict, shown.local_excess = ruling.verdict, ruling.excess
     _add_growth(cut, rows)
+
+
+def _measure_locally(cut: CutTape, batch: list[Place], rows: dict[Place, Row]) -> Iterator[tuple[Pair, Intermediate]]:
+    model, spreads = RoundingModel(), threshold(MOST_SAMPLES, sum(ref.numel for _, ref in batch))
+    for are_few, samples in (False, 1), (True, _SAMPLES_FOR_FEW):
+        places = [place for place in batch if (place[1].numel < _FEW_ELEMENTS) is are_few]
+        variations = (_AsEager(), Variation(), *map(model.sample, range(samples)))
+        for place, (eager, wide, *rounded) in _in_lockstep(cut, places, *variations):
+            shown, compiled = rows[place].shown, rows[place].value.to(wide.device)
+            if shown.size is None:
+                shown.size = _size(wide)
+            spread = math.hypot(*(_rms(each, wide, finite_only=True) for each in rounded)) / math.sqrt(samples)
+            shown.local_error = _rms(compiled, wide)
+            shown.allowance = spreads * spread + _rms(eager, wide, finite_only=True)
+            yield Pair(shown.buffer, eager.to(compiled.dtype), compiled, cut.asides[place]), shown
+
+
+def _covered_by_rulings(module: GraphModule, by_node: dict[str, Row]) -> set[Node]:
+    """A ruling covers every node behind its own, as far back as the other buffers that were compared."""
+    covered: set[Node] = set()
+    for node in reversed(module.graph.nodes):
+        verdict = by_node[node.name].shown.local_verdict if node.name in by_node else None
+        if verdict is not Verdict.INCONCLUSIVE and (verdict or not covered.isdisjoint(node.users)):
+            covered.add(node)
+    return covered
 
 
 def _add_copies(run: GraphRun, rows: list[Row]) -> None:
@@ -232,7 +289,7 @@ def _add_copies(run: GraphRun, rows: list[Row]) -> None:
         for value, known in alike:
             if row.value.numel() and same_bits(value.cpu(), row.value.cpu()):
                 shown = row.shown
-                shown.size = _rms(value, torch.zeros_like(value), finite_only=True)
+                shown.size = _size(value)
                 errors = (known.eager_error, known.compiled_error, known.difference) if known else (0.0, 0.0, 0.0)
                 shown.eager_error, shown.compiled_error, shown.difference = errors
                 shown.local_error, shown.local_verdict = 0.0, Verdict.IDENTICAL
@@ -250,6 +307,8 @@ def _add_growth(cut: CutTape, rows: dict[Place, Row]) -> None:
             inherited = max((arriving.get(ref.storage, 0.0) for ref in step.sources), default=0.0)
             arriving.update({ref.storage: inherited for ref in step.outputs})
             continue
+        if shown.difference is None:
+            continue
         storage, own = step.outputs[0].storage, relative_difference(shown)
         shown.growth = own / arriving[storage] if arriving.get(storage) and math.isfinite(arriving[storage]) else 0.0
         arriving[storage] = own
@@ -257,6 +316,10 @@ def _add_growth(cut: CutTape, rows: dict[Place, Row]) -> None:
 
 def relative_difference(shown: Intermediate) -> float:
     return (shown.difference or 0.0) / shown.size if shown.size else 0.0
+
+
+def _size(values: torch.Tensor) -> float:
+    return _rms(values, torch.zeros_like(values), finite_only=True)
 
 
 def _rms(values: torch.Tensor, centre: torch.Tensor, finite_only: bool = False) -> float:

@@ -15,12 +15,12 @@ from torchverdict.results import (
     Experiment,
     Finding,
     Intermediate,
+    Report,
     Repro,
     Source,
     Timing,
     Trace,
     Verdict,
-    Workaround,
 )
 from torchverdict.rundir.directory import REPRO
 
@@ -30,20 +30,46 @@ _MOST_OPS = 4
 
 def add_explanation(page: Page, finding: Finding, patch_command: str | None) -> None:
     if analysis := finding.analysis:
-        if len(analysis.culprits) > 1:
-            page.row("Faults", f"This call has {len(analysis.culprits)} separate faults.")
-        for culprit in analysis.culprits:
-            _add_culprit(page, finding, analysis, culprit)
-        if analysis.trace:
-            page.rows("Kernels", _about_trace(page, analysis.trace))
-        page.rows("Note", analysis.notes)
-    if finding.workaround:
-        _add_workaround(page, finding.workaround, patch_command)
+        add_causes(page, finding, with_experiments=True)
+        add_trace(page, analysis)
+    add_workaround(page, finding, patch_command)
+    add_other_torches(page, finding)
+
+
+def add_causes(page: Page, finding: Finding, with_experiments: bool) -> None:
+    analysis = finding.analysis or Analysis()
+    if len(analysis.culprits) > 1:
+        page.row("Faults", f"This call has {len(analysis.culprits)} separate faults.")
+    for culprit in analysis.culprits:
+        _add_cause(page, finding, analysis, culprit)
+        if with_experiments:
+            add_experiments(page, finding, culprit)
+
+
+def add_trace(page: Page, analysis: Analysis) -> None:
+    if analysis.trace:
+        page.rows("Kernels", _about_trace(page, analysis.trace))
+    page.rows("Note", analysis.notes)
+
+
+def add_other_torches(page: Page, finding: Finding) -> None:
     others = (f"{_FATES[each.gone]} with torch {each.torch}. {each.summary}" for each in finding.other_torches)
     page.rows("Other torch", list(others))
 
 
+def add_next_commands(page: Page, report: Report, folder: str) -> None:
+    if report.findings and report.command and not any(finding.analysis for finding in report.findings):
+        page.row("Why", f"torchverdict analyze {shlex.quote(folder)}", is_code=True)
+    if report.verdict is Verdict.BUG and report.command and not any(finding.repro for finding in report.findings):
+        page.row("Reduce", f"torchverdict minify {shlex.quote(folder)}", is_code=True)
+
+
 def add_repro(page: Page, repro: Repro, folder: str) -> None:
+    page.row("Repro", f"python {shlex.quote(os.path.join(folder, REPRO))}", is_code=True)
+    add_repro_facts(page, repro)
+
+
+def add_repro_facts(page: Page, repro: Repro) -> None:
     if repro.replayed:
         state = "In a fresh process it fails, and passes with compilation off."
     else:
@@ -51,7 +77,6 @@ def add_repro(page: Page, repro: Repro, folder: str) -> None:
             "It was not confirmed in a fresh process." if repro.finished else "Unfinished: run minify again to go on."
         )
     data = f" Its inputs are in {', '.join(repro.data)}, and are your real values." if repro.data else ""
-    page.row("Repro", f"python {shlex.quote(os.path.join(folder, REPRO))}", wrap=False)
     page.row("", f"{describe_size(repro)}, after {count(repro.trials, 'trial')}. {state}{data}")
     page.rows("", [f"The bug comes and goes: {repro.rate:.0%} of calls had it."] * (repro.rate < 1) + repro.notes)
     page.rows("Depends on", ["; ".join(repro.depends_on) + "."] * bool(repro.depends_on))
@@ -61,27 +86,35 @@ def add_details(page: Page, finding: Finding) -> None:
     """Too long for the report itself."""
     if finding.repro and finding.repro.nearest_passing:
         page.gap()
-        page.rows("But passes", finding.repro.nearest_passing.splitlines(), wrap=False)
+        page.code("But passes", finding.repro.nearest_passing)
     if finding.analysis is None:
         return
     for culprit in finding.analysis.culprits:
         if culprit.generated_code:
             page.gap()
-            page.rows("Generated", culprit.generated_code.expandtabs().splitlines(), wrap=False)
+            page.code("Generated", culprit.generated_code)
     if finding.analysis.trace:
         page.gap()
-        page.table([_HEADINGS, *(_cells(page, row) for row in finding.analysis.trace.intermediates)])
-        page.row("", _LEGEND)
+        add_table(page, finding.analysis.trace)
 
 
-def _add_culprit(page: Page, finding: Finding, analysis: Analysis, culprit: Culprit) -> None:
+def add_table(page: Page, trace: Trace) -> None:
+    page.table([_HEADINGS, *(_cells(page, row) for row in trace.intermediates)])
+    page.row("", _LEGEND)
+
+
+def _add_cause(page: Page, finding: Finding, analysis: Analysis, culprit: Culprit) -> None:
     is_bug = finding.verdict is Verdict.BUG
     if culprit.source:
         page.row("Place" if is_bug else "Began", _located(page, culprit.source, culprit.ops))
-        page.rows("", [culprit.source_text] if culprit.source_text else [], wrap=False)
+        page.rows("", [culprit.source_text] if culprit.source_text else [], is_code=True)
     page.row("Cause", culprit.cause + (f" (Stage: {culprit.stage}.)" if culprit.stage else ""))
     if not is_bug and analysis.trace:
         page.rows("Growth", _about_growth(page, analysis, analysis.trace.intermediates))
+
+
+def add_experiments(page: Page, finding: Finding, culprit: Culprit) -> None:
+    analysis, is_bug = finding.analysis or Analysis(), finding.verdict is Verdict.BUG
     by_effect = {effect: [each for each in culprit.experiments if each.effect is effect] for effect in Effect}
     if is_bug:
         page.rows("Cured by", _changes(by_effect[Effect.CURES]))
@@ -92,7 +125,7 @@ def _add_culprit(page: Page, finding: Finding, analysis: Analysis, culprit: Culp
     page.rows("Ruled out", _changes(by_effect[Effect.NONE]))
     page.rows("Not settled", _changes(by_effect[Effect.UNKNOWN]))
     if analysis.exact_settings:
-        page.rows("Bit for bit", analysis.exact_settings, wrap=False)
+        page.rows("Bit for bit", analysis.exact_settings, is_code=True)
     elif not is_bug and culprit.experiments:
         page.row("Bit for bit", "None of the settings tried, alone or together, makes the two sides equal.")
 
@@ -140,8 +173,11 @@ def _about_trace(page: Page, trace: Trace) -> list[str]:
     wrong = [row for row in compared if row.local_verdict is Verdict.BUG]
     unclear = sum(row.local_verdict is Verdict.INCONCLUSIVE for row in compared)
     sentences = [f"Compared {len(compared):,} of {count(len(rows), 'intermediate')} with eager and float64."]
-    if compared and len(compared) < len(rows):
-        sentences.append("The rest are partial results, checked as part of the kernels that use them.")
+    partial = sum(row.is_partial_result for row in rows if row.local_verdict is None)
+    if partial:
+        sentences.append(f"Partial results, checked as part of the kernels that use them: {partial:,}.")
+    if unchecked := len(rows) - len(compared) - partial:
+        sentences.append(f"Not checked: {unchecked:,}.")
     if wrong:
         worst = max(wrong, key=lambda row: row.local_excess)
         sentences.append(
@@ -171,21 +207,22 @@ def _row_located(page: Page, row: Intermediate) -> str:
 
 
 def _located(page: Page, source: Source | None, ops: list[str]) -> str:
-    module = f" in module {source.module}" if source and source.module else ""
-    return ", ".join([*([page.place(source) + module] if source else []), *_few(ops)])
+    return ", ".join([*([page.place_in_module(source)] if source else []), *_few(ops)])
 
 
 def _few(ops: list[str]) -> list[str]:
     return ops if len(ops) <= _MOST_OPS else [*ops[-_MOST_OPS:], f"+{len(ops) - _MOST_OPS} more"]
 
 
-def _add_workaround(page: Page, workaround: Workaround, patch_command: str | None) -> None:
+def add_workaround(page: Page, finding: Finding, patch_command: str | None) -> None:
+    if (workaround := finding.workaround) is None:
+        return
     page.row("Fix", workaround.description)
-    page.rows("", [f"    {line}".rstrip() for line in workaround.code.expandtabs().splitlines()], wrap=False)
+    page.code("", workaround.code, indent=4)
     page.row("Verified" if workaround.verified else "Unverified", workaround.result)
     page.rows("Cost", _cost(workaround.before, workaround.after))
     if patch_command:
-        page.row("Patch", patch_command, wrap=False)
+        page.row("Patch", patch_command, is_code=True)
 
 
 def _cost(before: Timing | None, after: Timing | None) -> list[str]:
@@ -203,16 +240,18 @@ def _duration(seconds: float) -> str:
     return f"{seconds:.3g} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"
 
 
-_HEADINGS = ["graph", "buffer", "shape", "size", "eager", "compiled", "local", "local ruling", "place", "operators"]
+_FIGURES = ["size", "eager", "compiled", "local", "allowance"]
+_HEADINGS = ["graph", "buffer", "shape", *_FIGURES, "local ruling", "place", "operators"]
 _LEGEND = (
-    "Eager and float64 run the graph as Inductor has rewritten it, so only faults of kernels show here. "
     "Root mean squares. size: the float64 value. eager, compiled: error against float64, accumulated from the graph's "
-    "inputs. local: the kernel's error on its own inputs. A dash: no node of the graph has this buffer's value."
+    "inputs. A fault of a kernel or of a post-grad pass shows there; one of an earlier stage is on all three sides. "
+    "local: the kernel's error on its own inputs. allowance: about how large rounding can make that. A dash: no node "
+    "of the graph has this buffer's value, or it could not be computed."
 )
 
 
 def _cells(page: Page, row: Intermediate) -> list[str]:
-    figures = (row.size, row.eager_error, row.compiled_error, row.local_error)
+    figures = (row.size, row.eager_error, row.compiled_error, row.local_error, row.allowance)
     place = _located(page, row.source, []).replace(" in module ", " ")
     ops = ",".join(op.removeprefix("aten.") for op in _few(row.ops))
     shown = ["-" if each is None else number(each) for each in figures]

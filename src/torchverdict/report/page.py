@@ -1,56 +1,81 @@
-"""Lines of labelled, wrapped text, in which nothing from the user's program can act on a terminal."""
+"""What a report says, as labelled rows that a terminal, a browser and an issue each lay out in their own way."""
 
 from __future__ import annotations
 
 import os
-import textwrap
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from torchverdict.results import Source, Verdict
 
-_COLOURS = {Verdict.BUG: "1;31", Verdict.INCONCLUSIVE: "1;33"}
-_HARMLESS_COLOUR = "1;32"
+
+@dataclass
+class Heading:
+    verdict: Verdict
+    text: str
+
+
+@dataclass
+class Row:
+    label: str
+    text: str
+    # Code is never wrapped, and may have several lines.
+    is_code: bool = False
+    indent: int = 0
+
+
+@dataclass
+class Table:
+    """The first row holds the headings."""
+
+    rows: list[list[str]]
 
 
 class Page:
-    def __init__(self, cwd: str, colour: bool, width: int) -> None:
-        self._cwd, self._colour, self._width = cwd, colour, width
-        self.lines: list[str] = []
+    """All its text is printable, so that nothing from the user's program can act on a terminal or hide itself."""
+
+    def __init__(self, cwd: str, scrub: Callable[[str], str] = str) -> None:
+        self._cwd, self._scrub = cwd, scrub
+        # None is a gap.
+        self.entries: list[Heading | Row | Table | None] = []
 
     def heading(self, verdict: Verdict, text: str) -> None:
-        label = verdict.value.upper()
-        first, *rest = self._wrapped(f"{label}  ", "  ", text)
-        if self._colour:
-            first = f"\x1b[{_COLOURS.get(verdict, _HARMLESS_COLOUR)}m{label}\x1b[0m{first[len(label) :]}"
-        self.lines += [first, *rest]
+        self.entries.append(Heading(verdict, printable(self._scrub(text))))
 
-    def row(self, label: str, text: str, wrap: bool = True) -> None:
-        indent = f"  {label:<12}"
-        self.lines += self._wrapped(indent, " " * len(indent), text) if wrap else [(indent + _printable(text)).rstrip()]
+    def row(self, label: str, text: str, is_code: bool = False) -> None:
+        self.entries.append(Row(label, printable(self._scrub(text)), is_code))
 
-    def rows(self, label: str, texts: list[str], wrap: bool = True) -> None:
+    def rows(self, label: str, texts: list[str], is_code: bool = False) -> None:
         for n, text in enumerate(texts):
-            self.row("" if n else label, text, wrap)
+            self.row("" if n else label, text, is_code)
+
+    def code(self, label: str, text: str, indent: int = 0) -> None:
+        if text:
+            self.entries.append(Row(label, printable_code(self._scrub(text)), True, indent))
 
     def table(self, rows: list[list[str]]) -> None:
-        rows = [list(map(_printable, row)) for row in rows]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        self.lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        self.entries.append(Table([[printable(self._scrub(cell)) for cell in row] for row in rows]))
 
     def gap(self) -> None:
-        self.lines.append("")
+        self.entries.append(None)
 
     def place(self, source: Source) -> str:
         file = source.file.removeprefix(self._cwd + os.sep) if self._cwd else source.file
         return f"{file.rpartition('site-packages' + os.sep)[2]}:{source.line}"
 
-    def _wrapped(self, first: str, rest: str, text: str) -> list[str]:
-        wrapper = textwrap.TextWrapper(self._width, first, rest, break_long_words=False, break_on_hyphens=False)
-        return wrapper.wrap(_printable(text))
+    def place_in_module(self, source: Source) -> str:
+        return self.place(source) + (f" in module {source.module}" if source.module else "")
 
 
-def _printable(text: str) -> str:
-    """Names and messages come from the user's program, and must not act on the terminal."""
+def printable(text: str) -> str:
+    if text.isprintable():
+        return text
     return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
+
+
+def printable_code(text: str) -> str:
+    """Keeps the line breaks."""
+    return "\n".join(printable(line.expandtabs().rstrip()) for line in text.rstrip().split("\n"))
 
 
 def count(amount: int, noun: str) -> str:
