@@ -85,13 +85,7 @@ def make_finding(intermediates):
     )
 
 
-@pytest.fixture
-def intermediates():
-    return 30
-
-
-@pytest.fixture
-def report(intermediates):
+def make_report(intermediates):
     losses = [2 / (n + 1) ** 0.5 for n in range(40)]
     compiled, *nudged = ([loss + step * n for n, loss in enumerate(losses)] for step in (4e-3, 1e-7, -3e-7))
     return Report(
@@ -105,6 +99,16 @@ def report(intermediates):
         ranks=4,
         drift=Drift(losses, compiled, nudged, False, "Compiled strays further than rounding does."),
     )
+
+
+@pytest.fixture(name="make_report")
+def report_maker():
+    return make_report
+
+
+@pytest.fixture
+def report():
+    return make_report(intermediates=30)
 
 
 @pytest.fixture

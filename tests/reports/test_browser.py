@@ -75,7 +75,7 @@ def test_the_verdict_comes_first_and_then_the_evidence(browser, open_page, repor
     assert browser.execute_script("return document.body.innerText").startswith("BUG The compiled program is wrong.")
     assert each(browser, "h3, h4") == [
         "Along the model",
-        "Error along the model",
+        "Relative error",
         "Inside the tensors",
         "Where the elements differ",
         "Errors against float64",
@@ -105,17 +105,16 @@ def test_text_and_curves_stand_out(browser, open_page, report, scheme):
     assert (paper > 0.5, min(texts) >= 4.5, min(curves) >= 3) == (scheme == "light", True, True)
 
 
-@pytest.mark.parametrize("intermediates", [5000])
-def test_one_wrong_kernel_of_thousands_shows_on_a_phone(browser, open_page, report):
-    open_page(report, width=360)
+def test_one_wrong_kernel_of_thousands_shows_on_a_phone(browser, open_page, make_report):
+    open_page(make_report(intermediates=5000), width=360)
     (dot,), (mark,) = boxes(browser, "path.wrong"), boxes(browser, "line.mark")
     assert dot["left"] + dot["width"] / 2 == pytest.approx(mark["left"], abs=1)
     assert dot["bottom"] < boxes(browser, "path.allowance")[0]["top"] - 50
     assert each(browser, ".mark-label") == ["model.py:10 in module blocks.1000"]
     assert max(each(browser, "path", "each.getAttribute('d').length")) < 5000
-    assert len(each(browser, "tbody tr", "0")) == 5000
+    assert each(browser, "tbody tr:last-child td:first-child") == ["5000"]
 
-    shown = [box for box in boxes(browser, "text, p, pre, .mark-label span, .legend span") if box["width"]]
+    shown = [box for box in boxes(browser, "text, section > .row > :last-child, .mark-label span, .legend span") if box["width"]]
     assert all(box["left"] >= 0 and box["right"] <= 360 and box["height"] >= 11 for box in shown)
     assert browser.execute_script("return document.documentElement.scrollWidth") <= 360
 

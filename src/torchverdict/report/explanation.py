@@ -66,10 +66,10 @@ def add_next_commands(page: Page, report: Report, folder: str) -> None:
 
 def add_repro(page: Page, repro: Repro, folder: str) -> None:
     page.row("Repro", f"python {shlex.quote(os.path.join(folder, REPRO))}", is_code=True)
-    add_repro_facts(page, repro)
+    add_repro_facts(page, repro, "")
 
 
-def add_repro_facts(page: Page, repro: Repro) -> None:
+def add_repro_facts(page: Page, repro: Repro, label: str) -> None:
     if repro.replayed:
         state = "In a fresh process it fails, and passes with compilation off."
     else:
@@ -77,7 +77,7 @@ def add_repro_facts(page: Page, repro: Repro) -> None:
             "It was not confirmed in a fresh process." if repro.finished else "Unfinished: run minify again to go on."
         )
     data = f" Its inputs are in {', '.join(repro.data)}, and are your real values." if repro.data else ""
-    page.row("", f"{describe_size(repro)}, after {count(repro.trials, 'trial')}. {state}{data}")
+    page.row(label, f"{describe_size(repro)}, after {count(repro.trials, 'trial')}. {state}{data}")
     page.rows("", [f"The bug comes and goes: {repro.rate:.0%} of calls had it."] * (repro.rate < 1) + repro.notes)
     page.rows("Depends on", ["; ".join(repro.depends_on) + "."] * bool(repro.depends_on))
 

@@ -139,7 +139,7 @@ class _Draft:
         yield "#### Repro"
         yield markdown.block(text, "python") if text else "*To be added.*"
         if finding.repro:
-            explanation.add_repro_facts(page := self._page(), finding.repro)
+            explanation.add_repro_facts(page := self._page(), finding.repro, "Size")
             yield from self._rows(page)
             if text and (passing := finding.repro.nearest_passing):
                 yield markdown.folded("A variant that passes", markdown.block(self._scrubber.python(passing), "python"))

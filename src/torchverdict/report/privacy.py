@@ -9,7 +9,7 @@ import socket
 from torchverdict.results import Repro
 
 _NAME = r"""[^\s/\\'"`,:;()<>\[\]]+"""
-_PATH = re.compile(rf"(?<![\w.)\]>/*])(?:~[\w-]*|/(?!(?:dev|proc|sys|usr)/){_NAME})(?:/{_NAME})+/?")
+_PATH = re.compile(rf"(?:(?<![\w.)\]>/*])|(?<=file://))(?:~[\w-]*|/(?!(?:dev|proc|sys|usr)/){_NAME})(?:/{_NAME})+/?")
 _WINDOWS_PATH = re.compile(rf"\b[A-Za-z]:(?:\\+{_NAME})+")
 _HOME = re.compile(r"(?:/(?:home|Users)/|[A-Za-z]:\\+Users\\+)[^/\\]+/?$")
 _INDUCTOR_CACHE = re.compile(r"torchinductor_[\w.@-]+")

@@ -39,22 +39,26 @@ def plot_trace(page: Page, finding: Finding, analysis: Analysis) -> Chart | None
         if figures
     ]
     caption = (
-        "RMS error against float64, as a share of the size of the values. The allowance is an estimate for a whole "
-        "buffer, and the ruling goes element by element."
+        "RMS error against float64, as a share of the size of the values; those that are zero but for rounding are "
+        "left out. The allowance is estimated for a whole buffer, and rulings go element by element."
     )
     if stride > 1:
         caption += f" Each point is the largest of {stride} neighbours."
     marks = [Tick(x(position + 1), label) for position, label in _marks(page, finding, analysis, rows)]
     if marks and finding.verdict is Verdict.BUG and not wrong:
         caption += " A fault that is in the graph before any kernel is generated leaves the local errors small."
-    return Chart("Error along the model", caption, series, "intermediate, in order", x.ticks(), y.ticks(), marks)
+    return Chart("Relative error", caption, series, "intermediate, in order", x.ticks(), y.ticks(), marks)
 
 
 def _figures(rows: list[Intermediate], error_of: Callable[[Intermediate], float | None]) -> list[Figure]:
-    errors = ((position, error_of(row), row.size) for position, row in enumerate(rows))
-    # Where the values are all zero, the error is shown as it is.
-    shares = ((position, error / (size or 1)) for position, error, size in errors if error is not None)
-    return [(position, math.inf if math.isnan(share) else share) for position, share in shares]
+    figures = []
+    for position, row in enumerate(rows):
+        size, rounding = row.size or 0.0, row.allowance or 0.0
+        # The mean of normalised values, for one, is nothing but rounding, and would tower over a real fault.
+        if (error := error_of(row)) is not None and (size >= rounding or row.local_verdict is Verdict.BUG):
+            share = error / (max(size, rounding) or 1)
+            figures.append((position, math.inf if math.isnan(share) else share))
+    return figures
 
 
 def _largest(figures: list[Figure], stride: int) -> list[Figure]:

@@ -1,0 +1,56 @@
+"""`check` and `watch` in a real Jupyter kernel, on functions that were defined in its cells."""
+
+import os
+
+import pytest
+from support import ROOT
+
+manager = pytest.importorskip("jupyter_client.manager")
+
+DEFINITIONS = """
+import torch, torchverdict
+from support import first_output
+
+history = []
+
+def step(x):
+    print("stepping")
+    history.append(x.sum())
+    return x * 2  # <b>doubled</b>
+"""
+
+
+@pytest.fixture(scope="module")
+def run_cell(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("kernel")
+    path = os.pathsep.join(filter(None, (str(ROOT / "tests"), os.environ.get("PYTHONPATH"))))
+    variables = os.environ | {"PYTHONPATH": path, "IPYTHONDIR": str(folder)}
+    kernel, client = manager.start_new_kernel(120, env=variables)
+
+    def run_cell(code):
+        outputs = []
+        reply = client.execute_interactive(code, output_hook=lambda each: outputs.append(each["content"]), timeout=300)
+        assert reply["content"]["status"] == "ok", reply["content"]
+        printed = "".join(each["text"] for each in outputs if each.get("name") == "stdout")
+        return printed, next((each["data"] for each in outputs if "data" in each), None)
+
+    try:
+        run_cell(DEFINITIONS)
+        yield run_cell
+    finally:
+        client.stop_channels()
+        kernel.shutdown_kernel(now=True)
+
+
+def test_a_report_shows_itself(run_cell):
+    _, shown = run_cell("torchverdict.check(step, torch.ones(3), backend=first_output(torch.neg))")
+    assert shown["text/plain"].startswith("BUG")
+    assert "return x * 2  # &lt;b&gt;doubled&lt;/b&gt;" in shown["text/html"]
+    assert ("<svg" in shown["text/html"], "<body" in shown["text/html"]) == (True, False)
+
+
+def test_watching_leaves_a_cells_output_and_state_as_they_would_be(run_cell):
+    printed, _ = run_cell(
+        "with torchverdict.watch() as session:\n    torch.compile(step, backend='eager')(torch.ones(3))"
+    )
+    assert (printed, run_cell("print(len(history), session.verdict)")[0]) == ("stepping\n", "1 identical\n")
