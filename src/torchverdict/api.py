@@ -11,15 +11,21 @@ from torchverdict.internals import probes
 from torchverdict.minification import command as minification
 from torchverdict.results import Report
 from torchverdict.rundir.directory import RunDirectory
+from torchverdict.schedule import FIRST_CALLS, Schedule
 from torchverdict.session import Session
 
 
-def watch(out: str | os.PathLike[str] | None = None) -> Session:
-    """Check every compiled call made inside a `with` block, and the backward passes through them.
+def watch(
+    out: str | os.PathLike[str] | None = None, *, check_first: int = FIRST_CALLS, check_every: int | None = None
+) -> Session:
+    """Check the compiled calls made inside a `with` block, and the backward passes through them.
 
     With `out`, a new or empty folder, the findings and their inputs are also written there as a run directory.
+    The first calls of each region and every new shape are checked, and then a sample: with `check_every`, every n-th
+    call, and otherwise as many as take a small share of the time.
     """
-    return Session(Report(), None if out is None else RunDirectory.create(out))
+    schedule = Schedule(check_first, check_every)
+    return Session(Report(), None if out is None else RunDirectory.create(out), schedule=schedule)
 
 
 def check(
@@ -37,7 +43,7 @@ def check(
     from torchverdict.capture.trial import Trial
 
     trial = Trial(model, args, kwargs, compile_options)
-    with watch() as session:
+    with watch(check_every=1) as session:
         trial.run()
     if trial.error is not None and not session.report.findings:
         # Eager mode raises too, so the mistake is in the call.
@@ -45,13 +51,16 @@ def check(
     return session.report
 
 
-def analyze(directory: str | os.PathLike[str], python: str | os.PathLike[str] | None = None) -> Report:
+def analyze(
+    directory: str | os.PathLike[str], python: str | os.PathLike[str] | None = None, *, drift: bool = False
+) -> Report:
     """Find the place, the cause and a workaround for the findings of a `torchverdict run`, and update its folder.
 
     The program is run again, several times, in other processes. With `python`, another interpreter or virtual
-    environment, it is also run there, to see whether each finding is gone with that torch.
+    environment, it is also run there, to see whether each finding is gone with that torch. With `drift`, it
+    instead compares the compiled loss curve with those of eager runs that are one rounding apart.
     """
-    return analysis.analyze(RunDirectory(directory), None if python is None else os.fspath(python), None)
+    return analysis.analyze(RunDirectory(directory), None if python is None else os.fspath(python), None, drift)
 
 
 def minify(

@@ -18,6 +18,10 @@ from torchverdict.results import Report, Stop, Verdict
 from torchverdict.rundir.directory import DEFAULT_PARENT, RunDirectory
 from torchverdict.runner.child import progress
 from torchverdict.runner.launch import launch
+from torchverdict.runner.ranks import Rank, launch_rank
+from torchverdict.schedule import FIRST_CALLS, Schedule
+
+Command = Callable[[argparse.Namespace], int]
 
 USAGE_ERROR, INTERRUPTED = 2, 130
 _EXIT_STATUS = {Verdict.BUG: 1, Verdict.INCONCLUSIVE: 3}
@@ -51,47 +55,56 @@ def _parser() -> argparse.ArgumentParser:
 
     run = commands.add_parser(
         "run",
-        help="run a program and judge every compiled call",
-        usage="%(prog)s [--out DIR] [--analyze] [--minify] [--strict-accuracy] (SCRIPT | -m MODULE) [ARGS...]",
-        description="Runs a program as python would, and checks each compiled call against eager mode and float64.",
+        help="run a program and judge its compiled calls",
+        usage="%(prog)s [--out DIR] [--analyze] [--minify] [OPTIONS] (SCRIPT | -m MODULE) [ARGS...]",
+        description="Runs a program as python would, and checks compiled calls against eager mode and float64.",
         allow_abbrev=False,
     )
     run.add_argument("--out", metavar="DIR", help=f"a new or empty folder (default: a new one in {DEFAULT_PARENT})")
     run.add_argument("--analyze", action="store_true", help="then do what `analyze` does")
     run.add_argument("--minify", action="store_true", help="then do what `minify` does, if there is a bug")
     run.add_argument("--strict-accuracy", action="store_true", help="with --minify: reduce any difference")
+    run.add_argument(
+        "--check-first", metavar="N", type=int, default=FIRST_CALLS, help="check the first N calls of each region"
+    )
+    run.add_argument(
+        "--check-every", metavar="N", type=int, help="then every Nth; 1 checks all (default: 2%% of the time's worth)"
+    )
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
     run.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the script, then its own arguments")
     run.set_defaults(command=_run)
 
-    explain = commands.add_parser(
-        "analyze",
-        help="find the line, the cause and a tested workaround",
-        description="Runs the program again, several times, to find where and why its compiled calls differ.",
-    )
-    explain.add_argument("directory", metavar="DIR", help="a folder that `torchverdict run` wrote")
-    explain.add_argument("--python", metavar="OTHER", help="also see whether it is gone with this interpreter's torch")
-    explain.set_defaults(command=_analyze)
+    def on_a_run(name: str, command: Command, brief: str, description: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=brief, description=description)
+        added.add_argument("directory", metavar="DIR", type=RunDirectory, help="a folder that `torchverdict run` wrote")
+        added.set_defaults(command=command)
+        return added
 
-    reduce = commands.add_parser(
-        "minify",
-        help="reduce a bug to a few lines of plain PyTorch",
-        description="Writes DIR/repro/repro.py. It runs the program again. Once stopped, the same command resumes.",
+    explain = on_a_run(
+        "analyze",
+        _analyze,
+        "find the line, the cause and a tested workaround",
+        "Runs the program again, several times, to find where and why its compiled calls differ.",
     )
-    reduce.add_argument("directory", metavar="DIR", help="a folder that `torchverdict run` wrote")
+    explain.add_argument("--python", metavar="OTHER", help="also see whether it is gone with this interpreter's torch")
+    explain.add_argument("--drift", action="store_true", help="instead, see whether rounding explains the loss curve")
+
+    reduce = on_a_run(
+        "minify",
+        _minify,
+        "reduce a bug to a few lines of plain PyTorch",
+        "Writes DIR/repro/repro.py. It runs the program again. Once stopped, the same command resumes.",
+    )
     reduce.add_argument("--strict-accuracy", action="store_true", help="reduce any difference, harmless ones too")
     reduce.add_argument("--no-isolate", action="store_true", help="run a graph's trials in one process")
     reduce.add_argument("--offload-to-disk", action="store_true", help="keep intermediates on disk even if they fit")
     reduce.add_argument("--budget", metavar="SECONDS", type=float, help="stop after this long, with the best so far")
-    reduce.set_defaults(command=_minify)
 
-    report = commands.add_parser("report", help="show a finished run again; runs none of the program")
-    report.add_argument("directory", metavar="DIR", help="a folder that `torchverdict run` wrote")
+    report = on_a_run("report", _report, "show a finished run again", "Shows a saved run. It runs none of the program.")
     form = report.add_mutually_exclusive_group()
     for name, meaning in FORMS.items():
         form.add_argument(f"--{name}", dest="form", action="store_const", const=name, help=meaning)
     report.add_argument("-o", "--output", metavar="FILE", help="write it to this file; - is standard output")
-    report.set_defaults(command=_report)
     return parser
 
 
@@ -102,7 +115,10 @@ def _run(options: argparse.Namespace) -> int:
         raise TorchVerdictError("Name the program to run: torchverdict run SCRIPT, or torchverdict run -m MODULE.")
     if options.strict_accuracy and not options.minify:
         raise TorchVerdictError("--strict-accuracy changes only what --minify reduces. Add --minify.")
-    directory, report = launch(command, options.out)
+    job, rank = (command, options.out, Schedule(options.check_first, options.check_every)), Rank.current()
+    if (finished := launch_rank(rank, *job) if rank else launch(*job)) is None:
+        return 0
+    directory, report = finished
     if report.ending.kind is Stop.TOOL_ERROR:
         if report.findings:
             print_report(report, directory)
@@ -124,14 +140,14 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _analyze(options: argparse.Namespace) -> int:
-    directory = RunDirectory(options.directory)
-    if not directory.read_report().findings:
+    directory: RunDirectory = options.directory
+    if not directory.read_report().findings and not options.drift:
         progress("there are no findings, so there is nothing to analyze")
-    return _then_report(directory, lambda: analyze(directory, options.python, progress))
+    return _then_report(directory, lambda: analyze(directory, options.python, progress, options.drift))
 
 
 def _minify(options: argparse.Namespace) -> int:
-    directory = RunDirectory(options.directory)
+    directory: RunDirectory = options.directory
     chosen = Options(options.strict_accuracy, not options.no_isolate, options.offload_to_disk, options.budget)
     return _then_report(directory, lambda: minify(directory, chosen, progress))
 
@@ -149,7 +165,7 @@ def _then_report(directory: RunDirectory, work: Callable[[], Report]) -> int:
 
 
 def _report(options: argparse.Namespace) -> int:
-    directory = RunDirectory(options.directory)
+    directory: RunDirectory = options.directory
     report = directory.read_report()
     show(report, directory, options.form, options.output)
     return _exit_status(report)

@@ -11,6 +11,7 @@ from torchverdict.results import Analysis, Finding, Source, Timing
 # The ledgers that a rerun can be given. They import torch, so commands know them only by name.
 STAKEOUT = "torchverdict.lab.stakeout:Stakeout"
 STOPWATCH = "torchverdict.lab.stakeout:Stopwatch"
+LOSS_CURVE = "torchverdict.lab.loss_curve:LossCurve"
 SHRINKER = "torchverdict.shrinking.session:Shrinker"
 
 
@@ -38,10 +39,21 @@ class Brief:
     # Build every graph only this far.
     level: Level | None = None
     reduction: Reduction | None = None
+    # For a loss curve: compile nothing, and the seed with which to move the weights by one rounding.
+    eager: bool = False
+    nudge: int | None = None
 
     @staticmethod
     def result_file(number: int) -> str:
         return f"result-{number}.json"
+
+
+@dataclass
+class Curve:
+    losses: list[float] = field(default_factory=list)
+    # The relative spacing of the loss's dtype.
+    resolution: float = 0.0
+    weights_nudged: int = 0
 
 
 class RemedyKind(str, Enum):

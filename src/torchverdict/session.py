@@ -1,7 +1,8 @@
-"""A stretch of a program during which every compiled call is checked."""
+"""A stretch of a program during which compiled calls are checked."""
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable
 from types import TracebackType
@@ -11,6 +12,7 @@ from torchverdict.errors import TorchVerdictError
 from torchverdict.internals import probes
 from torchverdict.results import Ending, Report, Stop, Verdict
 from torchverdict.rundir.directory import RunDirectory
+from torchverdict.schedule import Schedule
 from torchverdict.user_code import describe_error, raising_line
 
 if TYPE_CHECKING:
@@ -26,8 +28,9 @@ class Session:
         directory: RunDirectory | None = None,
         progress: Callable[[str], None] = lambda _: None,
         make_ledger: Callable[..., Ledger] | None = None,
+        schedule: Schedule | None = None,
     ) -> None:
-        self.report = report
+        self.report, self._schedule = report, schedule
         self._directory, self._progress, self._make_ledger = directory, progress, make_ledger
         self._ledger: Ledger | None = None
 
@@ -44,7 +47,8 @@ class Session:
         from torchverdict.capture.watcher import watcher
 
         self.report.cwd = self.report.cwd or os.getcwd()
-        self._ledger = (self._make_ledger or Ledger)(self.report, self._directory, self._progress)
+        make_ledger = self._make_ledger or functools.partial(Ledger, schedule=self._schedule)
+        self._ledger = make_ledger(self.report, self._directory, self._progress)
         self._ledger.save()
         watcher.open(self._ledger)
         return self

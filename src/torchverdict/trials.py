@@ -58,7 +58,7 @@ class Symptom:
     def of(cls, finding: Finding, strict: bool = False) -> Symptom:
         wrong = [each for each in finding.differences if each.verdict is finding.verdict]
         signs = frozenset(map(sign_of, wrong)) or frozenset({Sign.CRASH})
-        return cls(finding.phase, signs, _error_of(wrong[0]) if Sign.ERROR in signs else None, strict)
+        return cls(finding.phase, signs, error_of(wrong[0]) if Sign.ERROR in signs else None, strict)
 
     @property
     def ends_the_call(self) -> bool:
@@ -77,14 +77,14 @@ class Symptom:
             return Result.SAME_BUG if is_same else Result.OTHER_FAILURE, None
         first = finding.differences[0]
         wrong = [each for each in finding.differences if each.verdict is Verdict.BUG or self.strict]
-        if not wrong or (_error_of(first) or "").startswith(_NEVER_RUN):
+        if not wrong or (error_of(first) or "").startswith(_NEVER_RUN):
             return Result.INVALID, first
-        alike = [each for each in wrong if sign_of(each) in self.signs and _error_of(each) == self.error]
+        alike = [each for each in wrong if sign_of(each) in self.signs and error_of(each) == self.error]
         alike.sort(key=lambda each: list(Sign).index(sign_of(each)))
         return (Result.SAME_BUG, alike[0]) if alike else (Result.OTHER_FAILURE, first)
 
 
-def _error_of(difference: Difference) -> str | None:
+def error_of(difference: Difference) -> str | None:
     if not _RAISES.match(difference.reason):
         return None
     message = difference.reason.removeprefix("raises ").partition(", where eager")[0]

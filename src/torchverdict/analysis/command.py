@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Callable
 
 from torchverdict.analysis import patches
+from torchverdict.analysis.drift import measure_drift
 from torchverdict.analysis.other_torch import OtherPython
 from torchverdict.analysis.workarounds import Attempt, Search
 from torchverdict.leads import STAKEOUT, Brief, Lead
@@ -18,14 +19,20 @@ from torchverdict.user_code import excerpt_at
 _MOST_BUGS, _MOST_OTHERS = 4, 2
 
 
-def analyze(directory: RunDirectory, python: str | None, progress: Callable[[str], None] | None) -> Report:
+def analyze(
+    directory: RunDirectory, python: str | None, progress: Callable[[str], None] | None, drift: bool = False
+) -> Report:
     report = directory.read_report()
     other = OtherPython(python) if python else None
     findings, say = chosen_findings(report), progress or (lambda _: None)
     # With --python, an earlier analysis is kept.
-    if findings and not (other and all(finding.analysis for finding in findings)):
+    if drift or (findings and not (other and all(finding.analysis for finding in findings))):
         with directory.locked(), Reruns(report, loud=progress is not None) as reruns:
-            _Analyst(directory, report, reruns, say).analyze(findings)
+            if drift:
+                report.drift = measure_drift(report, reruns, say)
+                directory.write_report(report)
+            else:
+                _Analyst(directory, report, reruns, say).analyze(findings)
     if other and findings:
         say(f"running the program with torch {other.torch}")
         other.replay(report, findings)
@@ -52,6 +59,8 @@ class _Analyst:
         self._directory.remove(PATCH)
         for finding, lead in zip(findings, leads, strict=True):
             _adopt(finding, lead)
+            if self._report.ranks > 1:
+                lead.analysis.notes.append("For the analysis and the workaround, the job was run with a single rank.")
         self._directory.write_report(self._report)
         search = Search(self._report, self._reruns, self._say)
         for finding, lead in zip(findings, leads, strict=True):

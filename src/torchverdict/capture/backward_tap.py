@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch.autograd.graph import Node
 
+from torchverdict.capture.peers import Exchange
 from torchverdict.capture.snapshot import Snapshot
-from torchverdict.internals import autograd, tensors
+from torchverdict.internals import autograd, parallel, tensors
 
 Gradients = tuple[torch.Tensor | None, ...]
 # One input of a backward node, which is one output of the forward operator.
@@ -37,6 +38,7 @@ class Heard:
     keeps_graph: bool = False
     leaves: dict[int, torch.Tensor] = field(default_factory=dict)
     problem: str | None = None
+    exchanges: list[Exchange] = field(default_factory=list)
     internal: dict[tuple[int, int], torch.Tensor] = field(default_factory=dict)
 
 
@@ -50,6 +52,7 @@ class BackwardTap:
             for key, each in snapshot.tensors.items()
             if each.live.grad_fn is not None
         }
+        self.aliases: dict[int, torch.Tensor] = {}
         self._boundary: dict[int, Node] = {}
         self._leaves: dict[int, torch.Tensor] = {}
         self.problem: str | None = None
@@ -63,7 +66,7 @@ class BackwardTap:
             if self._is_inside(tensor.grad_fn):
                 assert tensor.grad_fn is not None
                 entries[tensor.grad_fn].setdefault(tensor.output_nr, name)
-                if autograd.hooks_of(tensor):
+                if not all(map(parallel.is_fsdp_hook, autograd.hooks_of(tensor))):
                     self.problem = f"it puts a hook on `{name}`, which it also returns"
         for base in filter(lambda base: base is not None, map(tensors.view_base, results.values())):
             # Writing to a view reroutes its gradient to its base.
@@ -101,6 +104,7 @@ class BackwardTap:
     def _input_at(self, node: Node, index: int) -> int:
         leaf = autograd.leaf_of(node)
         if leaf is not None:
+            leaf = self.aliases.get(id(leaf), leaf)
             self._leaves[id(leaf)] = leaf
         elif (node, index) not in self._earlier:
             self.problem = "gradients leave it through a tensor that is not one of its inputs"

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.autograd.graph import Node
 
-from torchverdict.capture import failures, random_streams
+from torchverdict.capture import failures, peers, random_streams
 from torchverdict.capture.backward_tap import BackwardTap, Heard
 from torchverdict.capture.compare import Comparison, compare
 from torchverdict.capture.holders import Holder
@@ -37,18 +37,11 @@ _MOST_BRANCHES = 32
 
 class CallCheck:
     def __init__(self, snapshot: Snapshot, eager: Call, compiled: Call) -> None:
-        """Runs the eager side. The recorded twin goes first: it can stop before doing what must not be done twice."""
         self.snapshot = snapshot
         self.eager_function, self.compiled_function = eager, compiled
         self.real = Run(snapshot)
         self.not_compared: list[str] = []
         self.gradients_checked = False
-        self._recorded = RecordedTwin(snapshot)
-        self._recorded.call(eager)
-        self._eager: Twin = Twin(snapshot, self._recorded.strangers)
-        self._eager.call(eager)
-        if self._recorded.error is not None and self._eager.error is None:
-            self._recorded.tape.gap = f"recording its operators failed ({describe_error(self._recorded.error)})"
         # The compiled side with eager's random numbers, where the real call drew others.
         self._aligned: CompiledTwin | None = None
         self._ran_inductor = self._own_random = False
@@ -66,6 +59,22 @@ class CallCheck:
     def needed_eager_random(self) -> bool:
         """The real call drew other random numbers, so the verdict is about a rerun with eager mode's."""
         return self._aligned is not None
+
+    def run_eager(self, after_real_call: bool = False) -> None:
+        """The recorded twin goes first: it can stop before doing what must not be done twice."""
+        self._recorded = RecordedTwin(self.snapshot)
+        for exchange in self.snapshot.exchanges:
+            self._recorded.recorder.given(exchange.received)
+        self._recorded.call(self.eager_function)
+        self._eager: Twin = Twin(self.snapshot, self._recorded.strangers)
+        self._eager.call(self.eager_function)
+        if self._recorded.error is not None and self._eager.error is None:
+            self._recorded.tape.gap = f"recording its operators failed ({describe_error(self._recorded.error)})"
+        if after_real_call and self._recorded.strangers:
+            self._doubt = "it uses tensors that could not be copied before the compiled call ran"
+        # FSDP's own collectives are no part of a twin.
+        if self._eager.peers.unanswered and not (self._eager.error or self.snapshot.aliases):
+            raise CannotRepeat("the compiled code calls a collective that eager mode does not")
 
     def run_compiled(self) -> None:
         graphs: list[inductor.Graph] = []
@@ -197,13 +206,15 @@ class CallCheck:
         inputs = [each for each in self.snapshot.tensors.values() if each.requires_grad and each.name in results]
         if len({id(each.copy) for each in inputs}) < len(inputs):
             tap.problem = "it modifies inputs that share memory and need gradients"
+        tap.aliases = self.snapshot.aliases
         nodes = tap.attach(results)
         self._keep_saved(autograd.nodes_behind(self._aligned.tensors.values()) if self._aligned else nodes)
         return bool(nodes)
 
     def _keep_saved(self, nodes: list[Node]) -> None:
         known = {tensors.storage_key(each.live) for each in self.snapshot.tensors.values() if each.copy}
-        saved = [tensor for node in nodes for tensor in autograd.saved_by(node) if tensors.is_dense(tensor)]
+        dense = (tensor for node in nodes for tensor in autograd.saved_by(node) if tensors.is_dense(tensor))
+        saved = [tensor for tensor in dense if not tensors.is_freed(tensor)]
         # Copied, because the compiled backward pass may reuse their memory.
         self._saved = [tensor.detach().clone() for tensor in saved if tensors.storage_key(tensor) not in known]
 
@@ -242,20 +253,25 @@ class CallCheck:
         for key, present in (sides[0] | sides[1]).items():
             eager, compiled, taped = (side[key] if key in side else torch.zeros_like(present) for side in sides)
             comparison.add_tensors(self._gradient_name(key), eager, compiled, taped, self._recorded.recorder)
+        sent = self._aligned.sent if self._aligned else peers.sent_in(heard.exchanges)
+        for name, eager in self._eager.sent.items():
+            comparison.add_tensors(name, eager, sent[name], self._recorded.sent.get(name), self._recorded.recorder)
         return comparison
 
     def _record_backward(self, heard: Heard) -> dict[int, torch.Tensor]:
         tape, recorded = self._recorded.tape, {}
         forward_steps = len(tape.steps)
         self._recorded.recorder.values_are_unread = True
-        for cotangent in heard.cotangents.values():
-            self._recorded.recorder.given(cotangent)
+        for tensor in (*heard.cotangents.values(), *(exchange.received for exchange in heard.exchanges)):
+            self._recorded.recorder.given(tensor)
         try:
             recorded = self._recorded.gradients(heard)
         except Exception as error:
             tape.gap = tape.gap or f"recording its backward pass failed ({describe_error(error)})"
+        drawn = [step.random_state for step in tape.steps[:forward_steps] if step.random_state is not None]
         for step in tape.steps[forward_steps:]:
-            if step.random_state is not None:
+            # Activation checkpointing draws the forward pass's numbers again.
+            if step.random_state is not None and not any(torch.equal(step.random_state, each) for each in drawn):
                 self._doubt = "its backward pass draws random numbers"
             for name in filter(None, (self._rewritten.get(ref.storage) for ref in step.inputs)):
                 self._doubt = f"`{name}` was modified between the call and its backward pass"

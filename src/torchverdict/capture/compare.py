@@ -10,7 +10,7 @@ import torch
 
 from torchverdict.capture.aliasing import overlapping_names
 from torchverdict.capture.observe import Numbers, Observation, Shape
-from torchverdict.internals import tensors
+from torchverdict.internals import collectives, tensors
 from torchverdict.judge.pairs import Pair, same_bits
 from torchverdict.judge.precision import dtype_name
 from torchverdict.results import Difference, Verdict
@@ -35,6 +35,7 @@ class Comparison:
     def add_tensors(
         self, name: str, eager: torch.Tensor, compiled: torch.Tensor, recorded: Any, recorder: Recorder
     ) -> None:
+        eager, compiled, recorded = map(collectives.delivered, (eager, compiled, recorded))
         if eager.is_nested or compiled.is_nested or eager.is_meta:
             self.not_compared.append(f"`{name}`, a nested or meta tensor")
             return

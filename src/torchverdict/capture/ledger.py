@@ -6,6 +6,7 @@ import dataclasses
 import platform
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -14,11 +15,14 @@ from torchverdict.capture.call_check import CallCheck
 from torchverdict.capture.outcome import Outcome, wider
 from torchverdict.capture.quiet import quiet
 from torchverdict.capture.snapshot import Snapshot
-from torchverdict.internals import settings
+from torchverdict.internals import probes, settings
 from torchverdict.results import Finding, Region, Report, Source, Tolerance, Verdict
 from torchverdict.rundir.directory import RunDirectory
 from torchverdict.rundir.inputs import InputStore
+from torchverdict.schedule import Planner, Schedule, Visit
 from torchverdict.user_code import excerpt_at
+
+_MOST_CAUSES = 4
 
 
 @dataclass
@@ -27,8 +31,12 @@ class CallSite:
 
     region: Region
     compiled_at: Source | None
-    called_from: Source | None
-    settings: dict[str, str]
+    # The function or module, and its arguments.
+    call: tuple[Any, tuple[Any, ...], dict[str, Any]]
+    visit: Visit
+    # These three take time to find, so only a checked call has them.
+    called_from: Source | None = None
+    settings: dict[str, str] = field(default_factory=dict)
     snapshot: Snapshot | None = None
     # Which call of its region this is, by the count of each ledger that saw it.
     numbers: dict[Ledger, int] = field(default_factory=dict)
@@ -36,19 +44,27 @@ class CallSite:
 
 class Ledger:
     def __init__(
-        self, report: Report, directory: RunDirectory | None, progress: Callable[[str], None], keeps_inputs: bool = True
+        self,
+        report: Report,
+        directory: RunDirectory | None,
+        progress: Callable[[str], None],
+        keeps_inputs: bool = True,
+        schedule: Schedule | None = None,
     ) -> None:
         self.report = report
         self.failure: str | None = None
         self._directory, self._progress = directory, progress
         self._store = InputStore(directory) if directory and keeps_inputs else None
         self._regions: dict[str, Region] = {}
-        self._groups: dict[tuple[str, str, Verdict], Finding] = {}
+        self._groups: dict[tuple[str, str, Verdict], dict[frozenset[str], Finding]] = {}
+        self._planner = Planner(schedule or Schedule())
         self._outcomes = 0
         report.environment = {
             "python": platform.python_version(),
             "machine": platform.machine(),
         } | settings.environment()
+        for sentence in filter(None, map(probes.missing, (probes.TAPS, probes.PASSES, probes.LOWERING))):
+            self.note(sentence)
 
     def region(self, site: CallSite) -> Region:
         key = _key(site.region)
@@ -69,16 +85,25 @@ class Ledger:
 
     def wants(self, site: CallSite) -> bool:
         """Whether a call that has just begun is to be checked."""
-        return True
+        return self._planner.wants(_key(site.region), site.numbers[self], site.visit)
+
+    def left_out(self, site: CallSite, recompiled: bool) -> None:
+        self.region(site).calls_left_out += 1
+        if recompiled:
+            self._planner.recompiled(_key(site.region), site.visit)
+
+    def saw_backward(self, roots: list[torch.Tensor]) -> None:
+        """The program is starting a backward pass from these."""
 
     def note(self, text: str) -> None:
         if text not in self.report.not_checked and len(self.report.not_checked) < 100:
             self.report.not_checked.append(text)
 
     def expect_crash(self, site: CallSite, phase: str, verdict: Verdict, summary: str) -> None:
-        finding = self.report.if_crashed = self._placed(Finding(verdict, summary), site, phase)
+        finding = self._placed(Finding(verdict, summary), site, phase)
         if verdict is Verdict.BUG and finding.call == 1:
             finding.inputs = self._save_inputs(site, {})
+        self.report.if_crashed = finding
         self.save()
 
     def record(
@@ -92,10 +117,11 @@ class Ledger:
             self._progress(f"{site.region.name}, call {number}, {phase}: {outcome.verdict}")
 
     def _group(self, site: CallSite, phase: str, outcome: Outcome, cotangents: dict[str, torch.Tensor]) -> None:
-        key = _key(site.region), phase, outcome.verdict
-        finding, tolerance = self._groups.get(key), outcome.tolerance()
+        causes = self._groups.setdefault((_key(site.region), phase, outcome.verdict), {})
+        key = outcome.cause if outcome.cause in causes or len(causes) < _MOST_CAUSES else next(reversed(causes))
+        finding, tolerance = causes.get(key), outcome.tolerance()
         if finding is None or _needs_much_more(tolerance, finding.tolerance):
-            finding = self._groups[key] = self._show(site, phase, outcome, instead_of=finding)
+            finding = causes[key] = self._show(site, phase, outcome, instead_of=finding)
             # The verdict is on disk before the inputs are, which may be large.
             self.save()
             finding.inputs = self._save_inputs(site, cotangents)
@@ -128,7 +154,10 @@ class Ledger:
         if self._store is None or site.snapshot is None:
             return None
         reached = {each.name: (each.before, each.requires_grad) for each in site.snapshot.tensors.values()}
-        return self._store.save(reached, cotangents, site.snapshot.plain_arguments)
+        saved = self._store.save(self.report, reached, cotangents, site.snapshot.plain_arguments)
+        if saved is None:
+            self._progress(f"the inputs of {site.region.name} are too large to save")
+        return saved
 
     def settle(self) -> None:
         self.report.if_crashed = None

@@ -134,6 +134,7 @@ def observe(runs: Sequence[Run]) -> list[Observation]:
     changed = [each for each in snapshot.tensors.values() if any(_has_changed(run, each, written) for run in runs)]
     observations = [Observation(run, changes, changed) for run in runs]
     for observation in observations:
+        observation.values |= {name: sent for name, sent in observation.run.sent.items() if name in runs[0].sent}
         observation.run.tensors = observation.tensors
     return observations
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, field
 
 from torchverdict.judge import measure
 from torchverdict.judge.pairs import Ruling
 from torchverdict.results import Difference, Finding, Tolerance, Verdict
+from torchverdict.trials import Sign, error_of, sign_of
 
 _MOST_SHOWN = 4
 
@@ -30,6 +32,15 @@ class Outcome:
     @property
     def excess(self) -> float:
         return max((ruling.excess for ruling in self.rulings), default=0.0)
+
+    @property
+    def cause(self) -> frozenset[str]:
+        """Equal for calls that seem to have gone wrong in the same way."""
+        if self.verdict.harmless:
+            return frozenset()
+        worst = [each for each in self.differences if each.verdict is self.verdict]
+        causes = {re.sub(r"[\d,.]+", "", each.reason) for each in worst if self.verdict is Verdict.INCONCLUSIVE}
+        return frozenset(causes or {error_of(each) or sign_of(each).value for each in worst} or {Sign.VALUES.value})
 
     def tolerance(self) -> Tolerance | None:
         if self.verdict is not Verdict.ROUNDING or self.differences:

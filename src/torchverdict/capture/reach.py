@@ -24,8 +24,8 @@ from torchverdict.user_code import is_user_file
 # Objects of these packages are plumbing, and often shared with other threads.
 _NOT_ENTERED = (
     "_pytest", "_thread", "asyncio", "concurrent", "IPython", "ipykernel", "logging", "multiprocessing", "pathlib",
-    "re", "sympy", "threading", "torch._", "torch.fx.graph", "torch.fx.node", "torch.utils.data.dataloader",
-    "torchverdict", "tqdm", "typing", "unittest.result", "unittest.runner", "weakref",
+    "re", "sympy", "threading", "torch._", "torch.distributed", "torch.fx.graph", "torch.fx.node",
+    "torch.utils.data.dataloader", "torchverdict", "tqdm", "typing", "unittest.result", "unittest.runner", "weakref",
 )  # fmt: skip
 SEQUENCE_ITERATORS = (type(iter([0])), type(iter((0,))), type(reversed([0])))
 

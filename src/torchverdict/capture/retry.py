@@ -26,6 +26,7 @@ class Retry(CallCheck):
     ) -> None:
         """With `heard` it is about that backward pass. `compiled` is another function, which takes no variant."""
         super().__init__(first.snapshot, first.eager_function, compiled or first.compiled_function)
+        self.run_eager()
         self._heard = heard and dataclasses.replace(heard, keeps_graph=False)
         self._recipe = variant.recipe if variant else None
         self.real = self._twin = CompiledTwin(self.snapshot, self._recorded.strangers, variant, sink)

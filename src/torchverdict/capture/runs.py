@@ -12,10 +12,11 @@ import torch
 
 from torchverdict.capture.backward_tap import Heard
 from torchverdict.capture.holders import Entries, Holder
+from torchverdict.capture.peers import Peers, sent_in
 from torchverdict.capture.quiet import quiet
 from torchverdict.capture.snapshot import Snapshot
 from torchverdict.capture.world import World
-from torchverdict.internals import autograd, dispatch, inductor, taps, tensors
+from torchverdict.internals import autograd, collectives, dispatch, inductor, taps, tensors
 from torchverdict.internals.recipes import Variant
 from torchverdict.internals.redirect import Call
 from torchverdict.tape.draws import DrawLog
@@ -67,7 +68,15 @@ class Run:
                 self.result = function(*self.snapshot.args, **self.snapshot.kwargs)
         except Exception as error:
             self.error = error
+        self.read_contents()
+
+    def read_contents(self) -> None:
         self.contents = {holder: holder.read() for holder in self.snapshot.contents}
+
+    @property
+    def sent(self) -> dict[str, torch.Tensor]:
+        """To other ranks."""
+        return sent_in(self.snapshot.exchanges)
 
     def stand_in(self, value: Any) -> Any:
         return value
@@ -86,6 +95,11 @@ class Twin(Run):
         self.world = World(snapshot)
         # Tensors that the call reaches by a route that the snapshot cannot follow. Twins work on the real ones.
         self.strangers = strangers
+        self.peers = Peers(snapshot.exchanges)
+
+    @property
+    def sent(self) -> dict[str, torch.Tensor]:
+        return self.peers.sent
 
     def stand_in(self, value: Any) -> Any:
         return self.world.stand_in(value)
@@ -112,6 +126,7 @@ class Twin(Run):
 
     def gradients(self, heard: Heard) -> dict[int, torch.Tensor]:
         """Repeats the user's backward pass. The keys are the ids of the real inputs."""
+        self.peers = Peers(heard.exchanges)
         names = [name for name in heard.cotangents if name in self.tensors and self.tensors[name].requires_grad]
         leaves = {key: leaf for key, leaf in (heard.leaves | self.world.leaves).items() if key not in heard.not_wanted}
         if not names or not leaves:
@@ -129,7 +144,13 @@ class Twin(Run):
     def isolated(self) -> Iterator[None]:
         current = [live.clone() for live, _ in self.strangers]
         try:
-            with acting_as(self.role), self.world.entered(), quiet(), autograd.without_saved_tensor_hooks():
+            with (
+                acting_as(self.role),
+                self.world.entered(),
+                quiet(),
+                autograd.without_saved_tensor_hooks(),
+                collectives.intercepting(self.peers.answer),
+            ):
                 yield
         finally:
             current += [first for _, first in self.strangers[len(current) :]]
@@ -173,6 +194,10 @@ class CompiledTwin(Twin):
         self.draws = DrawLog()
 
     def call(self, function: Call) -> None:
+        if self.snapshot.aliases:
+            # Dynamo has built calls of FSDP's hooks into the compiled code.
+            self.error = RuntimeError("compiled code that FSDP shards cannot run twice")
+            return
         token = around_graphs.set(self.draws if self._variant and self._variant.eager_random else None)
         try:
             with inductor.running(self._variant) if self._variant else contextlib.nullcontext():

@@ -6,7 +6,7 @@ import random
 import sys
 import types
 import weakref
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,12 +17,16 @@ from torchverdict.capture import holders, reach
 from torchverdict.capture.holders import Entries, Holder
 from torchverdict.capture.modes import Modes
 from torchverdict.capture.naming import argument_names
-from torchverdict.internals import autograd, tensors
-from torchverdict.tape.recorder import CannotRepeat
+from torchverdict.capture.peers import Exchange
+from torchverdict.internals import autograd, parallel, tensors
+from torchverdict.tape.recorder import CannotRepeat, require_room
 from torchverdict.user_code import is_user_file
 
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 _MOST_OBJECTS = 500_000
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+# The values, the program's own gradient, our copy of that, and a twin's.
+_COPIES_WITH_GRADIENTS = 4
 
 
 class Copy:
@@ -54,11 +58,11 @@ class Reached:
         """Has other values now, in the same shape."""
         if self.copy is None or self.live.shape != self.before.shape or 0 in self.before.stride():
             return False
-        return not tensors.still_equals(self.live, self.copy.data)
+        return not tensors.is_freed(self.live) and not tensors.still_equals(self.live, self.copy.data)
 
 
 class Snapshot:
-    def __init__(self, subject: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, subject: Any, args: tuple[Any, ...], kwargs: dict[str, Any], copying: bool = True) -> None:
         self.args, self.kwargs = args, kwargs
         self.modes = Modes.current()
         arguments = [*zip(argument_names(subject, len(args)), args, strict=True), *kwargs.items()]
@@ -69,6 +73,10 @@ class Snapshot:
         # Every object that was there before the call, by id. Holding it keeps the id its own.
         self.objects: dict[int, tuple[str, Any]] = {}
         self.uses_numpy = False
+        # What the real call got from other ranks, and by id the tensors here that stand for those that FSDP gathered.
+        self.exchanges: list[Exchange] = []
+        self.aliases: dict[int, torch.Tensor] = {}
+        self._found: list[tuple[torch.Tensor, str]] = []
         self._copies: dict[tensors.StorageKey, Copy] = {}
         self._globals: dict[int, holders.Globals] = {}
         self._entry_globals = getattr(getattr(subject, "forward", subject), "__globals__", None)
@@ -78,6 +86,20 @@ class Snapshot:
         self._hold_random_state()
         while self._queue:
             self._visit(*self._queue.popleft())
+        if copying:
+            self._copy_tensors(self._found)
+
+    @classmethod
+    def reachable_tensors(cls, subject: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+        try:
+            return [tensor for tensor, _ in cls(subject, args, kwargs, copying=False)._found]
+        except CannotRepeat:
+            return []
+
+    def adopt_gathered(self, aliases: dict[int, torch.Tensor]) -> None:
+        """Parameters whose values were not on this rank until the real call ran."""
+        self.aliases = aliases
+        self._copy_tensors([(each, self.tensors[id(each)].name) for each in aliases.values()])
 
     def arrays_alias_tensors(self) -> bool:
         on_cpu = [each.live for each in self.tensors.values() if each.copy and each.live.device.type == "cpu"]
@@ -107,12 +129,12 @@ class Snapshot:
             self._visit_object(value, name)
 
     def _visit_object(self, value: Any, name: str) -> None:
-        if isinstance(value, torch.nn.parallel.DistributedDataParallel):
-            raise CannotRepeat("it runs DistributedDataParallel, which would reduce gradients twice")
         if isinstance(value, types.FunctionType):
             name = value.__name__
             self._visit_function(value)
         if isinstance(value, torch.nn.Module):
+            if wrapper := parallel.wrapper_of(value):
+                raise CannotRepeat(f"it runs {wrapper}, which must not run twice. Compile the model itself instead")
             for part in filter(lambda part: isinstance(part, dict), map(vars(value).get, _MODULE_PARTS)):
                 self.objects[id(part)] = name, part
                 self._hold(holders.Attributes(part, name))
@@ -169,22 +191,28 @@ class Snapshot:
             self._queue.extend((method, kind.__name__) for method in methods)
 
     def _visit_tensor(self, tensor: torch.Tensor, name: str) -> None:
-        copy = None
-        if tensors.is_dense(tensor):
-            copy = self._copy_storage(tensor)
-            before = tensors.on_storage(copy.data, tensor)
-        elif type(tensor) in (torch.Tensor, torch.nn.Parameter):
-            before = tensor.detach().clone()
-        else:
+        if not (tensors.is_dense(tensor) or type(tensor) in _PLAIN_TYPES):
             raise CannotRepeat(f"`{name}` is a {type(tensor).__name__}, which cannot be copied")
-        grad = tensor.grad if tensor.is_leaf else None
+        self._found.append((tensor, name))
         attributes = {key: value for key, value in vars(tensor).items() if not key.startswith("_dynamo")}
-        self.tensors[id(tensor)] = Reached(
-            name, tensor, before, copy, tensor.requires_grad, tensor.is_leaf, grad, dict(vars(tensor))
-        )
-        self._queue.append((grad, f"{name}.grad"))
+        self._queue.append((tensor.grad if tensor.is_leaf else None, f"{name}.grad"))
         self._queue.extend((value, f"{name}.{key}") for key, value in attributes.items())
         self._queue.extend((hook, f"a hook on {name}") for hook in autograd.hooks_of(tensor))
+
+    def _copy_tensors(self, found: list[tuple[torch.Tensor, str]]) -> None:
+        needed: Counter[torch.device] = Counter()
+        for tensor in {tensors.storage_key(each): each for each, _ in found if tensors.is_dense(each)}.values():
+            copies = _COPIES_WITH_GRADIENTS if tensor.requires_grad and self.modes.grad else 1
+            needed[tensor.device] += copies * tensor.untyped_storage().nbytes()
+        for device, size in needed.items():
+            require_room(size, device)
+        for tensor, name in found:
+            copy = self._copy_storage(tensor) if tensors.is_dense(tensor) else None
+            before = tensors.on_storage(copy.data, tensor) if copy else tensor.detach().clone()
+            grad = tensor.grad if tensor.is_leaf else None
+            self.tensors[id(tensor)] = Reached(
+                name, tensor, before, copy, tensor.requires_grad, tensor.is_leaf, grad, dict(vars(tensor))
+            )
 
     def _copy_storage(self, tensor: torch.Tensor) -> Copy:
         key = tensors.storage_key(tensor)

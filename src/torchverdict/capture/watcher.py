@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import os
 import threading
+import time
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from torchverdict.capture import failures, naming
+from torchverdict.capture import failures, naming, peers
 from torchverdict.capture.backward_tap import BackwardTap, Heard
 from torchverdict.capture.call_check import CallCheck
 from torchverdict.capture.ledger import CallSite, Ledger
 from torchverdict.capture.outcome import Outcome
 from torchverdict.capture.runs import Role, acting_as, around_graphs, role
-from torchverdict.capture.snapshot import Snapshot
+from torchverdict.capture.staging import Staging
+from torchverdict.capture.visits import visit_of
 from torchverdict.errors import TorchVerdictError
-from torchverdict.internals import autograd, dynamo, inductor, settings
+from torchverdict.internals import autograd, collectives, dynamo, inductor, parallel, settings
 from torchverdict.internals.redirect import Call, Handler, Redirects
 from torchverdict.results import Verdict
 from torchverdict.tape.recorder import CannotRepeat
@@ -83,6 +86,9 @@ class Watcher:
             return compiled.eager(*args, **kwargs)
         if now is not Role.PROGRAM or compiled.is_operator or autograd.is_recomputing() or os.getpid() != self._process:
             return real(*args, **kwargs)
+        if (inner := parallel.replicated_module(compiled.subject)) is not None:
+            with parallel.around_replicated_module(self._handler_for(dataclasses.replace(compiled, eager=inner))):
+                return real(*args, **kwargs)
         # On a GPU, a twin's backward pass runs on a thread of the engine's, while the lock's owner waits for it.
         if not self._lock.acquire(blocking=not autograd.in_backward()):
             return real(*args, **kwargs)
@@ -93,36 +99,45 @@ class Watcher:
             self._lock.release()
 
     def _watch_call(self, compiled: dynamo.Compiled, real: Call, args: Args, kwargs: Kwargs) -> Any:
-        site = CallSite(naming.region_of(compiled), compiled.made_at, calling_line(), settings.non_default_settings())
+        call = compiled.subject, args, kwargs
+        site = CallSite(naming.region_of(compiled), compiled.made_at, call, visit_of(*call))
         for ledger in self._ledgers:
             ledger.begin(site)
-        if not any(ledger.wants(site) for ledger in self._ledgers):
+        if any([ledger.wants(site) for ledger in self._ledgers]):  # noqa: C419  each keeps its own schedule
+            site.called_from, site.settings = calling_line(), settings.non_default_settings()
+            return self._check_call(site, compiled, real, args, kwargs)
+        graphs = dynamo.graphs_compiled()
+        try:
             with acting_as(Role.REAL_CALL):
                 return real(*args, **kwargs)
-        name = site.region.name
+        finally:
+            for ledger in self._ledgers_of(site):
+                ledger.left_out(site, recompiled=dynamo.graphs_compiled() != graphs)
+
+    def _check_call(self, site: CallSite, compiled: dynamo.Compiled, real: Call, args: Args, kwargs: Kwargs) -> Any:
+        name, staging = site.region.name, None
         self._expect_crash(site, "forward", Verdict.INCONCLUSIVE, f"The process died while {name} ran in eager mode.")
-        check = None
-        with self._or_inconclusive(site, "forward"):
-            check = _run_eager(compiled, real, site, args, kwargs)
-        if check is None:
+        with self._checking(site, "forward"):
+            staging = Staging(compiled, real, args, kwargs)
+        if staging is None:
             self._settle(site)
             with acting_as(Role.REAL_CALL):
                 return real(*args, **kwargs)
 
-        self._expect_crash(
-            site, "forward", Verdict.BUG, f"Compiled {name} crashes the process, where eager mode does not."
-        )
+        check, site.snapshot = staging.check, staging.check.snapshot
+        blame = Verdict.BUG if staging.eager_went_first else Verdict.INCONCLUSIVE
+        but = ", where eager mode does not" * staging.eager_went_first
+        self._expect_crash(site, "forward", blame, f"Compiled {name} crashes the process{but}.")
         tap, graphs_before = BackwardTap(check.snapshot, self._on_backward_start), self._graphs_run
-        check.run_compiled()
+        staging.run_compiled()
         result, error = check.real.result, check.real.error
         if error is not None:
             failures.reject_broken_setup(error)
         # A kernel that writes out of bounds is often found out only by the next allocations.
-        damage = (
-            f"Compiled {name} seems to corrupt memory: the process crashed just after it, and not after eager mode."
-        )
-        self._expect_crash(site, "forward", Verdict.BUG, damage)
-        with self._or_inconclusive(site, "forward"):
+        damage = f"Compiled {name} seems to corrupt memory: the process crashed just after it{but}."
+        self._expect_crash(site, "forward", blame, damage)
+        with self._checking(site, "forward"):
+            staging.catch_up()
             self._judge_forward(site, check, tap, ran_compiled=self._graphs_run > graphs_before)
         self._settle(site)
         if error is not None:
@@ -153,10 +168,13 @@ class Watcher:
     def _on_backward(self, engine: Call, args: Args, kwargs: Kwargs) -> Any:
         if role.get() not in (Role.PROGRAM, Role.REAL_CALL) or os.getpid() != self._process:
             return engine(*args, **kwargs)
+        for ledger in self._ledgers:
+            ledger.saw_backward(autograd.roots_of(args))
         first = len(self._in_backward)
         result = error = None
         try:
-            result = engine(*args, **kwargs)
+            with collectives.intercepting(self._on_backward_message) if self._waiting else contextlib.nullcontext():
+                result = engine(*args, **kwargs)
         except Exception as raised:
             error = raised
         finally:
@@ -169,6 +187,11 @@ class Watcher:
         if error is not None:
             raise error
         return result
+
+    def _on_backward_message(self, message: collectives.Message) -> Any:
+        """Those that reduce gradients for DDP come after the call's own nodes, and pass untouched."""
+        inside = [tap.heard for tap in self._in_backward if tap.heard and tap.heard.running]
+        return peers.record(inside[-1].exchanges, message) if inside else message.send()
 
     def _on_backward_start(self, tap: BackwardTap) -> None:
         self._in_backward.append(tap)
@@ -187,7 +210,7 @@ class Watcher:
                 # The pass failed elsewhere, and left this call's gradients incomplete.
                 self._settle(site)
                 return
-        with self._or_inconclusive(site, "backward"):
+        with self._checking(site, "backward"):
             outcome = check.judge_backward(heard, error)
             for ledger in self._ledgers_of(site):
                 ledger.region(site).gradients_checked += not check.gradients_checked
@@ -207,8 +230,9 @@ class Watcher:
             ledger.settle()
 
     @contextlib.contextmanager
-    def _or_inconclusive(self, site: CallSite, phase: str) -> Iterator[None]:
+    def _checking(self, site: CallSite, phase: str) -> Iterator[None]:
         """A check that cannot be made must neither stop the program nor pass for one that was."""
+        start = time.monotonic()
         try:
             yield
             return
@@ -220,6 +244,8 @@ class Watcher:
             if os.environ.get("TORCHVERDICT_DEBUG"):
                 raise
             reason = f"could not be checked: torchverdict failed with {describe_error(error)}"
+        finally:
+            site.visit.charge(time.monotonic() - start)
         what = "a call" if phase == "forward" else "a backward pass"
         for ledger in self._ledgers_of(site):
             ledger.record(site, phase, Outcome.plain(what, Verdict.INCONCLUSIVE, reason))
@@ -233,13 +259,6 @@ class Watcher:
             for ledger in self._ledgers:
                 ledger.failure = ledger.failure or str(error)
             raise
-
-
-def _run_eager(compiled: dynamo.Compiled, real: Call, site: CallSite, args: Args, kwargs: Kwargs) -> CallCheck:
-    if context := dynamo.untraceable_context():
-        raise CannotRepeat(f"it is made inside {context}")
-    site.snapshot = Snapshot(compiled.subject, args, kwargs)
-    return CallCheck(site.snapshot, compiled.eager, real)
 
 
 watcher = Watcher()

@@ -17,6 +17,10 @@ def intercept_backward(redirects: Redirects, handler: Handler) -> None:
     redirects.add(torch.autograd.graph._engine_run_backward, handler)
 
 
+def roots_of(engine_args: tuple[Any, ...]) -> list[torch.Tensor]:
+    return [root for root in engine_args[0] if isinstance(root, torch.Tensor)]
+
+
 def keeps_graph(engine_args: tuple[Any, ...], engine_kwargs: dict[str, Any]) -> bool:
     return bool(engine_args[2] if len(engine_args) > 2 else engine_kwargs.get("keep_graph"))
 

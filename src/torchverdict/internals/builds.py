@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from torch._dynamo.backends.registry import lookup_backend
 from torch._functorch import config as aot_config
-from torch._inductor import compile_fx, decomposition, lowering
-from torch._inductor.graph import GraphLowering
+from torch._inductor import compile_fx, decomposition, graph, lowering
 
-from torchverdict.internals import passes, taps
+from torchverdict.internals import passes, probes, taps
 from torchverdict.internals.recipes import INDUCTOR, Level, Recipe
 from torchverdict.internals.redirect import Call, Redirects
 
@@ -22,7 +21,7 @@ _BACKENDS = {Level.AOT: "aot_eager", Level.DECOMPOSED: "aot_eager_decomp_partiti
 
 
 class CannotRun(Exception):
-    """At this level the graph holds something that only generated code can do."""
+    """At this level the graph holds something that only generated code can do, or torch cannot stop there."""
 
 
 def build(
@@ -38,6 +37,8 @@ def build(
         return module.forward
     patches = (options.get("config_patches") or {}) | {"fx_graph_cache": False} | inductor_settings(recipe)
     inner = options.get("inner_compile", compile_fx.compile_fx_inner)
+    if probes.missing(probes.LOWERING) and (recipe.level is Level.PASSES or recipe.fallbacks):
+        raise CannotRun(probes.missing(probes.LOWERING))
     if recipe.level is Level.PASSES:
         patches["fx_graph_cache"] = False
         inner = _stopping_before_kernels(inner)
@@ -133,7 +134,7 @@ def _stopping_before_kernels(inner: Call) -> Call:
 
     def compile_passes(*args: Any, **kwargs: Any) -> Any:
         redirects = Redirects()
-        redirects.add(GraphLowering.run, stop)
+        redirects.add(graph.GraphLowering.run, stop)
         try:
             return inner(*args, **kwargs)
         except _Reached as reached:

@@ -42,7 +42,7 @@ def fake_implementation(op: Any) -> CodeType | None:
 
 
 def is_collective(op: Operator) -> bool:
-    return "c10d" in op.namespace or op.namespace == "fsdp"
+    return "c10d" in op.namespace
 
 
 @functools.cache

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch._dynamo import eval_frame, exc
+from torch._dynamo.utils import counters
 from torch._inductor.exc import InvalidCxxCompiler
 
 from torchverdict.internals.redirect import Call, Handler, Redirects
@@ -106,6 +107,10 @@ def mark_varying(tensor: torch.Tensor, dims: list[int]) -> None:
     """Asks for dynamic shapes in these dimensions, and lets Dynamo specialise them where it must."""
     for dim in dims:
         torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
+def graphs_compiled() -> int:
+    return int(counters["stats"]["unique_graphs"])
 
 
 def without_recompile_limit() -> Any:

@@ -54,7 +54,8 @@ class Graph:
         else:
             self.real = self._build(module, inputs, Variant(), self._options)
         self.came_from_cache = _cache_hits() > hits
-        self._variants = {Variant(): self.real}
+        # A second run of a CUDA graph would overwrite the results of the program's own call.
+        self._variants = {} if self.settings.get("triton.cudagraphs") else {Variant(): self.real}
 
     @property
     def draws_like_eager(self) -> bool:
@@ -83,7 +84,7 @@ class Graph:
             return self._variants[variant](*args)
 
     def _rebuild(self, inputs: list[Any], variant: Variant) -> Call:
-        options = self._options
+        options = self._options | {"config_patches": self.settings | {"triton.cudagraphs": False}}
         if self._symbolic_inputs is None:
             fake_mode = FakeTensorMode(shape_env=ShapeEnv())
             options = options | {"ignore_shape_env": True}

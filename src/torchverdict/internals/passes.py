@@ -9,15 +9,12 @@ from typing import Any
 
 import torch
 from torch._inductor import pattern_matcher
-from torch.fx.passes.graph_transform_observer import GraphTransformObserver
+from torch.fx.passes import graph_transform_observer
 
+from torchverdict.internals import probes
 from torchverdict.internals.redirect import Call, Redirects
 
-_ENTRIES = (
-    pattern_matcher.GraphPatternEntry,
-    pattern_matcher.LoweringPatternEntry,
-    pattern_matcher.ReplacementPatternEntry,
-)
+_ENTRIES = ("GraphPatternEntry", "LoweringPatternEntry", "ReplacementPatternEntry")
 # These turn higher-order operators into something that can run at all.
 _INDISPENSABLE = ("decompose_", "fix_auto_functionalized")
 
@@ -75,11 +72,12 @@ def skipping(skipped: frozenset[str]) -> Iterator[None]:
                 note(name)
 
     redirects = Redirects()
-    if skipped or fired is not None:
-        redirects.add(GraphTransformObserver.apply_gm_pass, on_pass)
-        redirects.add(GraphTransformObserver.apply_graph_pass, on_pass)
+    if skipped or (fired is not None and not probes.missing(probes.PASSES)):
+        probes.require(probes.PASSES)
+        redirects.add(graph_transform_observer.GraphTransformObserver.apply_gm_pass, on_pass)
+        redirects.add(graph_transform_observer.GraphTransformObserver.apply_graph_pass, on_pass)
         for entry in _ENTRIES:
-            redirects.add(entry.apply, on_pattern)
+            redirects.add(getattr(pattern_matcher, entry).apply, on_pattern)
     try:
         yield
     finally:

@@ -1,10 +1,11 @@
-"""Fails loudly when torch is too old, or has moved something private that this package relies on."""
+"""Notices when torch is too old, or has moved something private: either nothing can be judged, or less."""
 
 from __future__ import annotations
 
 import functools
 import pkgutil
 import re
+from dataclasses import dataclass
 
 from torchverdict.errors import TorchVerdictError
 
@@ -37,19 +38,71 @@ PRIVATE_NAMES = (
     "torch._inductor.config:fallback_random",
     "torch._inductor.config:fx_graph_cache",
     "torch._inductor.exc:InvalidCxxCompiler",
-    "torch._inductor.graph:GraphLowering.run",
-    "torch._inductor.lowering:make_fallback",
-    "torch._inductor.pattern_matcher:GraphPatternEntry.apply",
-    "torch._inductor.pattern_matcher:LoweringPatternEntry.apply",
-    "torch._inductor.pattern_matcher:ReplacementPatternEntry.apply",
-    "torch._inductor.scheduler:Scheduler._codegen",
-    "torch._inductor.scheduler:Scheduler.enter_context",
-    "torch._inductor.scheduler:Scheduler.free_buffers",
     "torch.autograd.graph:_engine_run_backward",
-    "torch.fx.passes.graph_transform_observer:GraphTransformObserver.apply_graph_pass",
     "torch.utils._python_dispatch:TorchDispatchMode",
     "torch.utils._pytree:tree_leaves",
 )
+
+
+class MissingHook(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Feature:
+    """Without one of its names, torchverdict still works, and says what it cannot do."""
+
+    loss: str
+    names: tuple[str, ...]
+
+
+TAPS = Feature(
+    "kernels cannot be checked one by one, so a strongly amplified difference stays inconclusive",
+    tuple(f"torch._inductor.scheduler:Scheduler.{name}" for name in ("_codegen", "enter_context", "free_buffers")),
+)
+PASSES = Feature(
+    "analyze cannot name a graph pass or a pattern",
+    (
+        *(f"torch._inductor.pattern_matcher:{kind}PatternEntry.apply" for kind in ("Graph", "Lowering", "Replacement")),
+        "torch.fx.passes.graph_transform_observer:GraphTransformObserver.apply_graph_pass",
+    ),
+)
+LOWERING = Feature(
+    "analyze cannot tell a pass from a kernel, or try eager mode's kernel for one operator",
+    ("torch._inductor.graph:GraphLowering.run", "torch._inductor.lowering:make_fallback"),
+)
+DDP = Feature(
+    "a compiled DistributedDataParallel cannot be checked",
+    ("torch.nn.parallel:DistributedDataParallel._run_ddp_forward",),
+)
+FSDP = Feature(
+    "a compiled module that FSDP shards cannot be checked",
+    (
+        "torch.distributed.fsdp._fully_shard._fsdp_param:unsafe_setattr_param",
+        "torch.distributed.fsdp:FSDPModule._get_fsdp_state",
+    ),
+)
+
+
+@functools.cache
+def missing(feature: Feature) -> str | None:
+    """A sentence, if this torch lacks part of it."""
+    name = _first_missing(feature.names)
+    return name and f"This torch has no {name}, so {feature.loss}. Upgrade torchverdict."
+
+
+def require(feature: Feature) -> None:
+    if sentence := missing(feature):
+        raise MissingHook(sentence)
+
+
+def _first_missing(names: tuple[str, ...]) -> str | None:
+    for name in names:
+        try:
+            pkgutil.resolve_name(name)
+        except (ImportError, AttributeError):
+            return name.replace(":", ".")
+    return None
 
 
 def verify_version(version: str) -> None:
@@ -65,11 +118,8 @@ def verify() -> None:
     except ImportError as error:
         raise TorchVerdictError(f"torch cannot be imported ({error}). Install it in this environment.") from error
     verify_version(torch.__version__)
-    for name in PRIVATE_NAMES:
-        try:
-            pkgutil.resolve_name(name)
-        except (ImportError, AttributeError) as error:
-            raise TorchVerdictError(
-                f"torch {torch.__version__} has no {name.replace(':', '.')}, which torchverdict needs. "
-                "Upgrade torchverdict, or use an earlier torch."
-            ) from error
+    if name := _first_missing(PRIVATE_NAMES):
+        raise TorchVerdictError(
+            f"torch {torch.__version__} has no {name}, which torchverdict needs. "
+            "Upgrade torchverdict, or use an earlier torch."
+        )

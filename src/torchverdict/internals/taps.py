@@ -14,9 +14,10 @@ from typing import Any, Protocol, cast
 
 import torch
 from torch._inductor import ir
-from torch._inductor.scheduler import NopKernelSchedulerNode, Scheduler
+from torch._inductor import scheduler as scheduling
 from torch._inductor.virtualized import V
 
+from torchverdict.internals import probes
 from torchverdict.internals.redirect import Call, Redirects
 
 # One fused kernel may otherwise write a result over another before either can be tapped.
@@ -83,6 +84,7 @@ def collecting(sink: Sink) -> Iterator[None]:
 
 def with_taps(compile_graph: Call, owner: object) -> Call:
     """Wraps the function that compiles one forward or backward graph."""
+    probes.require(probes.TAPS)
 
     def compile_with_taps(module: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         earlier = torch.fx.GraphModule(module, copy.deepcopy(module.graph))
@@ -124,7 +126,7 @@ def _writing_taps(lowered: Lowered) -> Iterator[None]:
     def before_node(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         scheduler, node = args
         finish_pending(scheduler)
-        pending.append(None if isinstance(node, NopKernelSchedulerNode) else node)
+        pending.append(None if isinstance(node, scheduling.NopKernelSchedulerNode) else node)
         return original(*args, **kwargs)
 
     def around_nodes(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -138,9 +140,9 @@ def _writing_taps(lowered: Lowered) -> Iterator[None]:
         return result
 
     redirects = Redirects()
-    redirects.add(Scheduler.enter_context, before_node)
-    redirects.add(Scheduler.free_buffers, not_before_the_tap)
-    redirects.add(Scheduler._codegen, around_nodes)
+    redirects.add(scheduling.Scheduler.enter_context, before_node)
+    redirects.add(scheduling.Scheduler.free_buffers, not_before_the_tap)
+    redirects.add(scheduling.Scheduler._codegen, around_nodes)
     try:
         yield
     finally:

@@ -25,6 +25,11 @@ def is_dense(tensor: torch.Tensor) -> bool:
     )
 
 
+def is_freed(tensor: torch.Tensor) -> bool:
+    """Its storage was shrunk under it, as FSDP does between uses. Reading it would crash."""
+    return bool(tensor.numel()) and end_of(tensor) * tensor.element_size() > tensor.untyped_storage().nbytes()
+
+
 def is_zero_placeholder(tensor: torch.Tensor) -> bool:
     """Autograd's stand-in for a tensor of zeros, which has no memory behind it."""
     return tensor._is_zerotensor()

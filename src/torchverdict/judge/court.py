@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+from collections.abc import Iterable, Iterator
 
 import torch
 
+from torchverdict.judge import placement
+from torchverdict.judge.cuts import in_batches
 from torchverdict.judge.ladder import rule_end_to_end
 from torchverdict.judge.local import rule_locally
 from torchverdict.judge.pairs import Pair, Ruling, same_bits
 from torchverdict.judge.replay import NoReference, Replay, Variation, plain_arithmetic
 from torchverdict.results import Verdict
 from torchverdict.tape.model import Tape
+
+# Each batch repeats the replay of the activations, so they are as large as memory reasonably allows.
+_ELEMENTS_AT_ONCE = 1 << 27
 
 
 def judge(tape: Tape, pairs: list[Pair], saved: list[torch.Tensor] | None = None) -> list[Ruling]:
@@ -20,23 +27,43 @@ def judge(tape: Tape, pairs: list[Pair], saved: list[torch.Tensor] | None = None
     `saved` is what the compiled forward pass kept for its backward pass. Gradients are judged from those where
     possible: end to end, some ReLU is nearly always on the other side of zero, and errors grow with depth.
     """
+    differing = [pair for pair in pairs if not same_bits(pair.eager, pair.compiled)]
+    rulings: dict[Pair, Ruling] = {}
     with plain_arithmetic():
-        local: dict[Pair, Ruling] = {}
-        if saved:
-            differing = [pair for pair in pairs if not same_bits(pair.eager, pair.compiled)]
-            local = rule_locally(tape, differing, saved) if differing else {}
-            _add_references(tape, list(local.values()))
-        return [*local.values(), *rule_end_to_end(tape, [pair for pair in pairs if pair not in local])]
+        for place, batch in _placed_batches(tape, differing if saved else []):
+            local = rule_locally(place, list(batch), saved or [])
+            _add_references(place, list(local.values()))
+            rulings |= _returned(local.values(), batch)
+        for place, batch in _placed_batches(tape, [pair for pair in pairs if pair not in rulings]):
+            rulings |= _returned(rule_end_to_end(place, list(batch)), batch)
+    return list(rulings.values())
 
 
 def settle(tape: Tape, rulings: list[Ruling], intermediates: list[torch.Tensor]) -> list[Ruling]:
     """Takes up the inconclusive rulings again, given every tensor that the compiled code produced."""
+    local: dict[Pair, Ruling] = {}
     with plain_arithmetic():
-        local = rule_locally(tape, [ruling.pair for ruling in rulings if can_be_settled(ruling)], intermediates)
+        for place, batch in _placed_batches(tape, [ruling.pair for ruling in rulings if can_be_settled(ruling)]):
+            local |= _returned(rule_locally(place, list(batch), intermediates).values(), batch)
     for ruling in rulings:
         if ruling.pair in local:
             local[ruling.pair].reference = ruling.reference
     return [local.get(ruling.pair, ruling) for ruling in rulings]
+
+
+def _placed_batches(tape: Tape, pairs: list[Pair]) -> Iterator[tuple[Tape, dict[Pair, Pair]]]:
+    """With each batch comes the tape to replay, and each pair on that tape's device maps to the given one."""
+    for batch in in_batches(pairs, lambda pair: pair.eager.numel(), _ELEMENTS_AT_ONCE):
+        place = placement.placed(tape, batch)
+        yield place, {pair if place.storages is tape.storages else _on_cpu(pair): pair for pair in batch}
+
+
+def _on_cpu(pair: Pair) -> Pair:
+    return dataclasses.replace(pair, eager=pair.eager.cpu(), compiled=pair.compiled.cpu())
+
+
+def _returned(rulings: Iterable[Ruling], originals: dict[Pair, Pair]) -> dict[Pair, Ruling]:
+    return {originals[ruling.pair]: ruling for ruling in rulings}
 
 
 def can_be_settled(ruling: Ruling) -> bool:

@@ -52,12 +52,14 @@ class CutTape:
         return Ref(len(self.tape.storages) - 1, like.dtype, tuple(like.shape), like.stride(), 0)
 
 
-def in_batches(items: Iterable[Item], elements: Callable[[Item], int]) -> Iterator[list[Item]]:
+def in_batches(
+    items: Iterable[Item], elements: Callable[[Item], int], most: int = _ELEMENTS_AT_ONCE
+) -> Iterator[list[Item]]:
     """Judging takes several float64 copies of a tensor, so only so many are judged at once."""
     batch: list[Item] = []
     size = 0
     for item in items:
-        if batch and size + elements(item) > _ELEMENTS_AT_ONCE:
+        if batch and size + elements(item) > most:
             yield batch
             spool.release_pages()
             batch, size = [], 0

@@ -15,6 +15,8 @@ from torchverdict.judge.memory import Memory, Shadow
 from torchverdict.judge.precision import wide_dtype
 from torchverdict.tape.model import Ref, Step, Storage, Tape, map_nested
 
+_MOST_CACHED_BYTES = 640 << 20
+
 
 class NoReference(Exception):
     """The tape cannot be replayed, for the reason given."""
@@ -50,6 +52,9 @@ class Replay:
         # The single integers or truth values that it would have read instead.
         self.other_reads: set[tuple[Step, int]] = set()
         self._initial: dict[int, Shadow] = {}
+        self._cached_bytes = 0
+        # Weights that are widened anew for each step, so that a large model is never in memory as float64.
+        self._too_large: set[int] = set()
         self._templates: dict[Step, Arguments] = {}
 
     def run(self, variation: Variation, wanted: Sequence[Ref]) -> Iterator[tuple[int, torch.Tensor]]:
@@ -59,6 +64,7 @@ class Replay:
         steps = self.tape.steps_behind(wanted)
         memory = Memory(self.tape.storages, functools.partial(self._load, variation))
         last_use = {ref.storage: step for step in steps for ref in (*step.inputs, *step.outputs)}
+        written = {ref.storage for step in steps for ref in step.outputs}
         finished_by = defaultdict(list)
         for number, step in last_use.items():
             finished_by[step].append(number)
@@ -72,6 +78,9 @@ class Replay:
                 for position in waiting.pop(number, ()):
                     yield position, memory.read(wanted[position])
                 memory.release(number)
+            for ref in step.inputs:
+                if ref.storage in self._too_large and ref.storage not in written:
+                    memory.release(ref.storage)
         for positions in waiting.values():
             for position in positions:
                 yield position, memory.read(wanted[position])
@@ -81,8 +90,11 @@ class Replay:
         if storage.initial is None:
             return Shadow.at_start(storage)
         first = self._initial.get(number) or Shadow.at_start(storage)
-        if not storage.approximate:
-            self._initial[number] = first
+        if number not in self._initial and not storage.approximate:
+            if self._cached_bytes + first.flat.nbytes <= _MOST_CACHED_BYTES:
+                self._initial[number], self._cached_bytes = first, self._cached_bytes + first.flat.nbytes
+            elif not storage.derived:
+                self._too_large.add(number)
         flat = variation.constant(storage, first.flat) if first.flat.is_floating_point() else first.flat
         return Shadow(flat, first.dtype, shared=True)
 

@@ -17,9 +17,11 @@ from torchverdict.judge.precision import REDUCED, accumulator_unit, is_narrow, r
 from torchverdict.judge.replay import VALUE_ARGUMENTS, Variation
 from torchverdict.judge.sums import SumError, evaluate_product, is_heavy, sum_errors
 from torchverdict.tape.model import Ref, Step, Storage
+from torchverdict.tape.spool import Spool, release_pages
 
 Outputs = list[torch.Tensor]
 
+_SUMS_KEPT_IN_MEMORY = 64 << 20
 # Maths libraries promise one to four units in the last place.
 _FUNCTION_UNITS = 3.0
 # The compiler may redo in float32 what eager mode's Python did in float64, cancellation included.
@@ -36,8 +38,17 @@ class RoundingModel:
         # Steps that have only one legal result, which they are then given.
         self.settled = settled
         self.sums: dict[Step, list[SumError]] = {}
+        self._spool = Spool(_SUMS_KEPT_IN_MEMORY)
         # For the other steps, the size of the terms that may cancel in them.
         self.terms: dict[Step, float] = {}
+
+    def note_sums(self, step: Step, errors: list[SumError]) -> None:
+        """They are as large as the step's results, and are needed again for every sample."""
+        for error in errors:
+            for name in ("spread", "terms_by_element"):
+                if (value := getattr(error, name)) is not None and value.is_cpu:
+                    setattr(error, name, self._spool.keep(value, is_mine=True))
+        self.sums[step] = errors
 
     def centre(self) -> Variation:
         return _Settled(self)
@@ -195,7 +206,7 @@ class _Sample(_Settled):
             arguments = arguments | {bias: self._last_bit(bias, arguments[bias], step.arguments[bias])}
         values = evaluate_product(step, arguments) if is_heavy(step) else evaluate(step, arguments)
         if step not in self.model.sums:
-            self.model.sums[step] = sum_errors(step, arguments, values)
+            self.model.note_sums(step, sum_errors(step, arguments, values))
         finished = []
         for value, ref, error in zip(values, step.outputs, self.model.sums[step], strict=True):
             if error.spread is not None:
@@ -203,6 +214,7 @@ class _Sample(_Settled):
             if error.spread is None or (step.name in REDUCTIONS and is_narrow(ref.dtype)):
                 value = self.noise.round(value, ref.dtype)
             finished.append(value)
+        release_pages()
         return finished
 
     def _softmax(self, step: Step, arguments: Arguments) -> Outputs:

@@ -26,13 +26,13 @@ from torchverdict.rundir.directory import RunDirectory
 from torchverdict.trials import Symptom
 
 
-class _Waiting(Ledger):
+class Briefed(Ledger):
     def __init__(
         self, brief: dict[str, Any], report: Report, directory: RunDirectory, progress: Callable[[str], None]
     ) -> None:
         super().__init__(report, directory, lambda _: None, keeps_inputs=False)
         self.brief: Brief = codec.typed(Brief, brief, "brief")
-        self.say, self._results = progress, directory
+        self.say, self.results = progress, directory
         self._waiting = dict(enumerate(self.brief.findings))
         if self.brief.level is not None:
             self.build_only_to(self.brief.level)
@@ -48,10 +48,10 @@ class _Waiting(Ledger):
 
     def hand_in(self, number: int, result: Any) -> None:
         del self._waiting[number]
-        self._results.write(Brief.result_file(number), json.dumps(codec.plain(result)).encode())
+        self.results.write(Brief.result_file(number), json.dumps(codec.plain(result)).encode())
 
 
-class Stakeout(_Waiting):
+class Stakeout(Briefed):
     """Checks only the awaited calls, looks into each, and ends the program after the last."""
 
     always_defers = False
@@ -95,8 +95,11 @@ class Stakeout(_Waiting):
         return lead
 
 
-class Stopwatch(_Waiting):
-    """Judges every call, as `run` does, and times the awaited ones."""
+class Stopwatch(Briefed):
+    """Judges calls as `run` does, and times the awaited ones. If none is awaited, it judges them all."""
+
+    def wants(self, site: CallSite) -> bool:
+        return super().wants(site) or bool(self.awaited(site)) or not self.brief.findings
 
     def record(
         self, site: CallSite, phase: str, outcome: Outcome, check: CallCheck | None = None, heard: Heard | None = None

@@ -20,6 +20,7 @@ from torchverdict.lab.isolation import Known, Lost
 from torchverdict.lab.program import Program
 from torchverdict.minification.journal import Answer, Journal
 from torchverdict.results import Difference, Effect, Finding, Report, Verdict
+from torchverdict.schedule import Schedule
 from torchverdict.trials import Result, Sign, Symptom
 
 SCALAR = Recipe(settings=((f"{INDUCTOR}cpp.simdlen", 1),))
@@ -154,7 +155,7 @@ class Bench:
 
     def _call_once(self, trial: Trial, job: Job, fired: list[str]) -> Tried:
         report, phase = Report(), self.symptom.phase
-        with watcher.reporting_only_to(Ledger(report, None, lambda _: None)):
+        with watcher.reporting_only_to(Ledger(report, None, lambda _: None, schedule=Schedule(every=1))):
             trial.run(backward=phase == "backward", from_sum=job.from_sum)
         if trial.error is not None and not report.findings:
             return Tried(Result.INVALID, reason="it raises in eager mode too")

@@ -17,6 +17,7 @@ from torchverdict.rundir import codec
 
 DEFAULT_PARENT = "torchverdict-runs"
 REPORT, INPUTS, TENSORS, PATCH = "report.json", "inputs", "tensors", "workaround.patch"
+RANKS = "ranks"
 REPRO_FOLDER, REPRO = "repro", "repro/repro.py"
 JOURNAL, REPRO_STATE = "minify/trials.jsonl", "minify/state.json"
 
@@ -128,7 +129,7 @@ class RunDirectory:
 
     def remove_unused_inputs(self, report: Report) -> None:
         """Inputs are saved ahead of a call in case it crashes. Most turn out not to be needed."""
-        used = {finding.inputs for finding in report.findings if finding.inputs}
+        used = {finding.inputs for finding in (*report.findings, report.if_crashed) if finding and finding.inputs}
         with _explaining(f"tidy {self.given}"):
             for manifest in list(used):
                 content: dict[str, Any] = json.loads((self.path / manifest).read_bytes())

@@ -9,7 +9,10 @@ from typing import Any
 import torch
 
 from torchverdict.internals import tensors
+from torchverdict.results import Report
 from torchverdict.rundir.directory import INPUTS, TENSORS, RunDirectory
+
+MOST_BYTES = 2 << 30
 
 
 class InputStore:
@@ -19,10 +22,20 @@ class InputStore:
         self._files: dict[tensors.StorageKey, str] = {}
 
     def save(
-        self, inputs: dict[str, tuple[torch.Tensor, bool]], cotangents: dict[str, torch.Tensor], others: dict[str, str]
-    ) -> str:
-        """`inputs` maps a name to a tensor and whether it requires grad. Returns the manifest's relative path."""
-        self._files = {key: file for key, file in self._files.items() if not key.expired()}
+        self,
+        report: Report,
+        inputs: dict[str, tuple[torch.Tensor, bool]],
+        cotangents: dict[str, torch.Tensor],
+        others: dict[str, str],
+    ) -> str | None:
+        """`inputs` maps a name to a tensor and whether it requires grad. Returns the manifest's path, if it fits."""
+        self._directory.remove_unused_inputs(report)
+        stored = {f"{TENSORS}/{file.name}": file.stat().st_size for file in (self._directory.path / TENSORS).glob("*")}
+        self._files = {key: file for key, file in self._files.items() if file in stored and not key.expired()}
+        dense = filter(tensors.is_dense, (*(tensor for tensor, _ in inputs.values()), *cotangents.values()))
+        sizes = {tensors.storage_key(tensor): tensor.untyped_storage().nbytes() for tensor in dense}
+        if sum(stored.values()) + sum(size for key, size in sizes.items() if key not in self._files) > MOST_BYTES:
+            return None
         storages: dict[tensors.StorageKey, int] = {}
         manifest = {
             "tensors": {name: self._entry(*entry, storages) for name, entry in inputs.items() if _has_values(entry[0])},

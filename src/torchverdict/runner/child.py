@@ -6,6 +6,8 @@ torch is left for the program to import, because programs set environment variab
 from __future__ import annotations
 
 import atexit
+import functools
+import json
 import os
 import sys
 from collections.abc import Callable
@@ -15,6 +17,7 @@ from torchverdict.internals import first_use, stock_repros
 from torchverdict.results import Ending, Report, Stop
 from torchverdict.rundir.directory import RunDirectory
 from torchverdict.runner import program
+from torchverdict.schedule import Schedule
 from torchverdict.session import Session, ending_after
 
 MakeSession = Callable[[Report, RunDirectory], Session]
@@ -26,9 +29,10 @@ _SET_BY_TORCH = {"TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"}
 
 
 def main() -> None:
-    _, path, *command = sys.argv
+    _, path, chosen, *command = sys.argv
+    schedule = Schedule(**json.loads(chosen))
     use_huge_pages()
-    watch_program(RunDirectory(path), command, {}, lambda report, directory: Session(report, directory, progress))
+    watch_program(RunDirectory(path), command, {}, functools.partial(Session, progress=progress, schedule=schedule))
 
 
 def use_huge_pages() -> None:
@@ -97,4 +101,5 @@ class _Run:
 def progress(text: str) -> None:
     # Not sys.stderr, which the program may have replaced in order to capture its own output.
     if sys.__stderr__ and not sys.__stderr__.closed:
-        print(f"torchverdict: {text}", file=sys.__stderr__, flush=True)
+        rank = f"rank {os.environ['RANK']}: " if "RANK" in os.environ else ""
+        print(f"torchverdict: {rank}{text}", file=sys.__stderr__, flush=True)

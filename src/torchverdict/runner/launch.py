@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import signal
 import subprocess
@@ -10,12 +11,14 @@ import sys
 import threading
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from torchverdict.errors import TorchVerdictError
 from torchverdict.results import Ending, Report, Stop, Verdict
+from torchverdict.rundir import codec
 from torchverdict.rundir.directory import RunDirectory
 from torchverdict.runner.child import CANNOT_WRITE_REPORT
+from torchverdict.schedule import Schedule
 
 _CHILD = "__import__('torchverdict.runner.child').runner.child.main()"
 # The program brought these on itself. Any other signal was sent to it, and proves nothing.
@@ -23,15 +26,23 @@ _FAULTS = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGTRAP")
 _SECONDS_TO_STOP = 3.0
 
 
-def launch(command: list[str], out: str | None) -> tuple[RunDirectory, Report]:
-    """`command` is what would follow `python`."""
+def launch(
+    command: list[str], out: str | None, schedule: Schedule, should_stop: Callable[[], bool] | None = None
+) -> tuple[RunDirectory, Report]:
+    """`command` is what would follow `python`. `should_stop` is asked every second whether to end it."""
     if command[0] != "-m":
         reject_unrunnable(command[0])
     directory = RunDirectory.create(out)
     directory.write_report(Report(command=command, cwd=os.getcwd()))
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    child = subprocess.Popen([sys.executable, *flags, "-c", _CHILD, directory.path, *command], close_fds=False)
+    words = [str(directory.path), json.dumps(codec.plain(schedule)), *command]
+    child = subprocess.Popen([sys.executable, *flags, "-c", _CHILD, *words], close_fds=False)
     with _passing_signals_to(child) as received:
+        while should_stop and child.poll() is None:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.wait(1)
+            if should_stop():
+                child.kill()
         status = child.wait()
 
     report = directory.read_report()

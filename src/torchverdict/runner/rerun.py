@@ -31,6 +31,10 @@ _WORKER = "__import__('torchverdict.runner.worker').runner.worker.serve()"
 _STANDBY = "__import__('torch._inductor.compile_fx');__import__('runpy').run_path(input(), run_name='__main__')"
 # Trials run side by side, and OpenMP threads that spin while they wait would starve each other.
 _SHORT_SPIN = {"GOMP_SPINCOUNT": "20000"}
+_AS_THE_ONLY_RANK = {
+    "RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1",
+    "MASTER_PORT": "0", "TORCHELASTIC_USE_AGENT_STORE": "False",
+}  # fmt: skip
 _REMOTE_CACHES = ("TORCHINDUCTOR_FX_GRAPH_REMOTE_CACHE", "TORCHINDUCTOR_AUTOGRAD_REMOTE_CACHE")
 
 
@@ -64,6 +68,8 @@ class Reruns:
         self._numbers = itertools.count()
         self._scratch = Path(tempfile.mkdtemp(prefix="torchverdict-"))
         variables = _SHORT_SPIN | _variables()
+        if original.ranks > 1:
+            variables |= _AS_THE_ONLY_RANK
         if path:
             variables["PYTHONPATH"] = os.pathsep.join(filter(None, (path, os.environ.get("PYTHONPATH"))))
         # torch reads some variables when it is imported, so a program that sets any must import it itself.
@@ -119,7 +125,7 @@ class Reruns:
             print(_tail(directory.path / LOG), file=sys.stderr, end="")
         if report.ending.kind is Stop.TOOL_ERROR:
             raise TorchVerdictError(report.ending.detail)
-        files = {number: directory.path / Brief.result_file(number) for number in range(len(brief.findings))}
+        files = {number: directory.path / Brief.result_file(number) for number in range(len(brief.findings) or 1)}
         results = {number: json.loads(file.read_bytes()) for number, file in files.items() if file.exists()}
         shutil.rmtree(directory.path, ignore_errors=True)
         return Rerun(report, results, elapsed, timed_out=seconds is not None and elapsed > seconds)

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from torchverdict.internals import dispatch, settings, tensors
-from torchverdict.tape import generators
+from torchverdict.internals import collectives, dispatch, settings, tensors
+from torchverdict.tape import generators, room
 from torchverdict.tape.model import Ref, Step, Storage, Tape, map_nested
 
 MATMULS = frozenset({"mm", "bmm", "addmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "vdot", "_addmm_activation"})
@@ -24,6 +24,11 @@ class CannotRepeat(BaseException):
     """The call does something that must happen only once. Not an Exception, so that user code cannot swallow it."""
 
 
+def require_room(needed: float, device: torch.device) -> None:
+    if shortage := room.shortage(needed, device):
+        raise CannotRepeat(f"that would need {shortage}. Try a smaller batch, or compile the model block by block")
+
+
 class Recorder(dispatch.TorchDispatchMode):
     supports_higher_order_operators = True
 
@@ -34,6 +39,8 @@ class Recorder(dispatch.TorchDispatchMode):
         self.tape = Tape()
         self._numbers: dict[tensors.StorageKey, int] = {}
         self._python_has_read = False
+        self._made: list[tuple[tensors.StorageKey, int]] = []
+        self._bytes_since_look = 0
         # Only the steps are wanted from here on, so any legal values will do.
         self.values_are_unread = False
         # Storages that were there before the run but that nobody declared: live bytes and first bytes.
@@ -112,8 +119,11 @@ class Recorder(dispatch.TorchDispatchMode):
         kwargs = kwargs or {}
         if isinstance(func, dispatch.HigherOrderOperator):
             return self._higher_order(func, args, kwargs)
+        if any(map(collectives.is_promise, dispatch.tree_leaves(args) if types else ())):
+            return NotImplemented  # it unwraps itself, and calls again
         if dispatch.is_collective(func):
-            raise CannotRepeat(f"it communicates with other ranks ({func})")
+            with self:
+                return collectives.run_in_pieces(func, args, kwargs)
         if dispatch.is_composite(func):
             with self:
                 return dispatch.unpack_composite(func, args, kwargs)
@@ -195,7 +205,17 @@ class Recorder(dispatch.TorchDispatchMode):
         if not isinstance(leaf, torch.Tensor) or tensors.is_zero_placeholder(leaf) or self._knows(leaf):
             return None
         self._add_storage(leaf, None)
+        self._make_room_for(leaf)
         return self.ref(leaf)
+
+    def _make_room_for(self, result: torch.Tensor) -> None:
+        """What this run holds on to, the other twin and the real call will need as well."""
+        size = result.untyped_storage().nbytes()
+        self._made.append((tensors.storage_key(result), size))
+        self._bytes_since_look += size
+        if self._bytes_since_look >= room.NEGLIGIBLE:
+            self._made, self._bytes_since_look = [each for each in self._made if not each[0].expired()], 0
+            require_room(2 * sum(size for _, size in self._made), result.device)
 
     def _check_declaration(
         self, step: Step, arguments: dict[str, Any], before: dict[str, list[torch.Tensor]], results: list[torch.Tensor]

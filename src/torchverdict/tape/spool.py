@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
-import math
 import mmap
 import os
-import re
 import tempfile
 import weakref
-from pathlib import Path
 
 import torch
 
@@ -31,9 +27,9 @@ class Spool:
         self._total = self._used = 0
         self._map: mmap.mmap | None = None
 
-    def keep(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A compact copy, with its dimensions in the same order in memory."""
-        copy = tensor.detach().clone()
+    def keep(self, tensor: torch.Tensor, is_mine: bool = False) -> torch.Tensor:
+        """A compact copy, with its dimensions in the same order in memory. What `is_mine` needs no copy."""
+        copy = tensor if is_mine else tensor.detach().clone()
         return tensors.on_storage(self._store(tensors.storage_bytes(copy), is_private=True), copy)
 
     def keep_storage(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -67,16 +63,6 @@ class Spool:
         os.ftruncate(self._file.fileno(), size)
         self._map, self._used = mmap.mmap(self._file.fileno(), size), 0
         _maps.add(self._map)
-
-
-def available_memory() -> float:
-    """In bytes, within a container's limit if there is one."""
-    limits = [math.inf]
-    with contextlib.suppress(OSError, TypeError):
-        limits.append(1024 * int(re.search(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())[1]))  # type: ignore[index]
-    with contextlib.suppress(OSError, ValueError):
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return min(limits)
 
 
 def release_pages() -> None:

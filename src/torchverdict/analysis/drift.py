@@ -1,0 +1,69 @@
+"""Does the compiled loss curve stray further from eager mode's than rounding alone would carry it?"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from torchverdict.leads import LOSS_CURVE, Brief, Curve
+from torchverdict.results import Drift, Report, Verdict
+from torchverdict.rundir import codec
+from torchverdict.runner.rerun import Reruns
+
+_NUDGED_RUNS = 3
+# Compiled code differs by a rounding in every operator of every step, and a nudged run only once.
+_MARGIN = 10
+
+
+def measure_drift(report: Report, reruns: Reruns, say: Callable[[str], None]) -> Drift:
+    def curve(how: str, eager: bool = True, nudge: int | None = None) -> Curve:
+        say(f"running the whole program {how}")
+        result = reruns.run(LOSS_CURVE, Brief([], eager=eager, nudge=nudge)).results.get(0)
+        return codec.typed(Curve | None, result, "curve") or Curve()
+
+    eager = curve("in eager mode")
+    if not eager.losses:
+        return Drift([], [], [], None, "There is no loss curve: the program ran no backward pass from a single number.")
+    again, compiled = curve("in eager mode again"), curve("compiled", eager=False)
+    nudged = [curve(f"one rounding away, {n} of {_NUDGED_RUNS}", nudge=n) for n in range(1, _NUDGED_RUNS + 1)]
+    is_ordinary, sentence = compare_curves(eager, again, compiled, nudged)
+    curves = [each.losses for each in nudged]
+    return Drift(eager.losses, compiled.losses, curves, is_ordinary, f"{_about_steps(report)} {sentence}")
+
+
+def compare_curves(eager: Curve, again: Curve, compiled: Curve, nudged: list[Curve]) -> tuple[bool | None, str]:
+    steps = len(eager.losses)
+    if any(len(each.losses) != steps for each in (again, compiled, *nudged)):
+        return None, "The curves cannot be compared: the runs made different numbers of backward passes."
+    if again.losses[0] != eager.losses[0]:
+        return None, "The curves cannot be compared: two eager runs differ from the first step on. Set every seed."
+    if not all(each.weights_nudged for each in nudged):
+        return None, "The curves cannot be compared: no weights were found that could be moved by a rounding."
+    last_bit = eager.resolution * _gap(Curve([0.0] * steps), Curve(list(map(_finite, eager.losses))))
+    drift, yardstick = _gap(compiled, eager), max(last_bit, *(_gap(each, eager) for each in (again, *nudged)))
+    figures = (
+        f"Over {steps:,} backward passes, with eager mode's random numbers, the compiled loss is {drift:.2g} from "
+        f"eager mode's (RMS). Eager runs that start one rounding apart differ by up to {yardstick:.2g}"
+    )
+    if math.isinf(yardstick):
+        return None, f"{figures}: training is unstable in eager mode too, so that says nothing."
+    if drift <= _MARGIN * yardstick:
+        return True, f"{figures}, so rounding accounts for the drift."
+    return False, f"{figures}, which does not account for the drift."
+
+
+def _about_steps(report: Report) -> str:
+    checked, calls = (sum(getattr(each, name) for each in report.regions) for name in ("calls_checked", "calls"))
+    if report.verdict.harmless:
+        rest = " Run with --check-every 1 to check the others." * any(each.calls_left_out for each in report.regions)
+        return f"Each of the {checked:,} calls that were checked, of {calls:,}, is right on its own inputs.{rest}"
+    return "Not every step is right." if report.verdict is Verdict.BUG else "Not every step could be judged."
+
+
+def _finite(value: float) -> float:
+    return value if math.isfinite(value) else 0.0
+
+
+def _gap(first: Curve, second: Curve) -> float:
+    gaps = [0.0 if repr(a) == repr(b) else abs(a - b) for a, b in zip(first.losses, second.losses, strict=True)]
+    return math.hypot(*gaps) / math.sqrt(len(gaps)) if all(map(math.isfinite, gaps)) else math.inf

@@ -1,0 +1,50 @@
+"""Makes one report of those of a job's ranks."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from torchverdict.results import Ending, Finding, Region, Report, Stop
+from torchverdict.trials import Symptom
+
+_COUNTS = [field.name for field in dataclasses.fields(Region) if field.name.startswith(("calls", "gradients"))]
+# The job's ending is that of the rank that vouches for least.
+_ENDINGS = (Stop.TOOL_ERROR, Stop.INTERRUPT, Stop.RUNNING, Stop.EXCEPTION, Stop.EXIT, Stop.CRASH, Stop.ASSERTION)
+
+
+def merged(reports: list[Report | None]) -> Report:
+    """By rank, with None for one that handed in nothing."""
+    parts = [each or Report(ending=Ending(Stop.INTERRUPT, "it handed in no report")) for each in reports]
+    whole = dataclasses.replace(parts[0], findings=[], regions=[], not_checked=[], ranks=len(parts))
+    groups: dict[object, Finding] = {}
+    for rank, part in enumerate(parts):
+        numbers = [_add_region(whole.regions, region) for region in part.regions]
+        for finding in part.findings:
+            number = numbers[finding.region_number]
+            # Its inputs stay in the rank's own folder.
+            first = dataclasses.replace(finding, region_number=number, ranks=[], calls=0, inputs=None)
+            group = groups.setdefault((number, finding.verdict, Symptom.of(finding)), first)
+            group.ranks, group.calls = sorted({*group.ranks, rank}), group.calls + finding.calls
+        whole.not_checked += [note for note in part.not_checked if note not in whole.not_checked]
+    for group in groups.values():
+        ranks = f"rank{'s' * (len(group.ranks) > 1)} {', '.join(map(str, group.ranks))}"
+        group.summary = f"On {ranks}: {group.summary[:1].lower()}{group.summary[1:]}"
+        whole.add(group)
+    stops = [
+        dataclasses.replace(part.ending, detail=f"rank {rank}: {part.ending.detail}")
+        for rank, part in enumerate(parts)
+        if part.ending.kind is not Stop.FINISHED
+    ]
+    whole.ending, *others = sorted(stops, key=lambda ending: _ENDINGS.index(ending.kind)) or [whole.ending]
+    whole.not_checked += [f"Another rank stopped early too ({ending.detail.rstrip('.')})." for ending in others]
+    return whole
+
+
+def _add_region(regions: list[Region], region: Region) -> int:
+    for number, known in enumerate(regions):
+        if (known.name, known.source, known.options) == (region.name, region.source, region.options):
+            totals = {name: getattr(known, name) + getattr(region, name) for name in _COUNTS}
+            regions[number] = dataclasses.replace(known, **totals)
+            return number
+    regions.append(region)
+    return len(regions) - 1

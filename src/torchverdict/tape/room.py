@@ -1,0 +1,45 @@
+"""How much memory is left, so that a check can be refused before the system kills the program."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import re
+from pathlib import Path
+
+import torch
+
+CPU = torch.device("cpu")
+# Smaller requests are not worth the time that asking takes.
+NEGLIGIBLE = 32 << 20
+_RESERVE = 256 << 20
+# Files of a container's limit and its use, in the two versions of cgroups.
+_CGROUPS = (("memory.max", "memory.current"), ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"))
+
+
+def available(device: torch.device = CPU) -> float:
+    """In bytes. Infinite where it cannot be told."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    amounts = [math.inf]
+    with contextlib.suppress(OSError, ValueError):
+        amounts.append(1024 * _figure(Path("/proc/meminfo"), "MemAvailable:"))
+    for names in _CGROUPS:
+        limit, used = (Path("/sys/fs/cgroup", name) for name in names)
+        with contextlib.suppress(OSError, ValueError):
+            files = sum(_figure(used.with_name("memory.stat"), f"{state}_file") for state in ("active", "inactive"))
+            amounts.append(int(limit.read_text()) - int(used.read_text()) + files)
+    return min(amounts)
+
+
+def shortage(needed: float, device: torch.device) -> str | None:
+    """None if that many bytes more will fit."""
+    if needed < NEGLIGIBLE or needed + _RESERVE <= (free := available(device)):
+        return None
+    return f"about {(needed + _RESERVE) / 1e9:.2g} GB more of {device.type} memory, and {free / 1e9:.2g} GB is free"
+
+
+def _figure(file: Path, name: str) -> int:
+    found = re.search(rf"^{name} *(\d+)", file.read_text(), re.M)
+    return int(found[1] if found else "")

@@ -1,0 +1,117 @@
+"""Which calls of a long run are checked, and what a long run leaves behind."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from support import ScaleGradient, backend_with, first_output, flat
+
+import torchverdict
+from torchverdict.rundir import inputs
+from torchverdict.schedule import Planner, Schedule, Visit
+
+
+def checked_calls(schedule, visits, call_seconds=1.0, check_seconds=50.0):
+    now, checked = 0.0, []
+    planner = Planner(schedule, lambda: now)
+    for call, visit in enumerate(visits, 1):
+        now += call_seconds
+        if planner.wants("region", call, visit):
+            checked.append(call)
+            visit.charge(check_seconds)
+            now += check_seconds
+    return checked
+
+
+def alike(count):
+    return [Visit("one kind") for _ in range(count)]
+
+
+def test_the_sample_takes_a_fiftieth_of_the_time():
+    assert checked_calls(Schedule(), alike(6000)) == [1, 2, 2250, 4700]
+
+
+def test_cheap_calls_are_all_checked_at_first_and_then_thin_out():
+    checked = checked_calls(Schedule(), alike(20_000), call_seconds=0.001, check_seconds=0.02)
+    assert checked[:150] == list(range(1, 151))
+    assert 10 < len(checked[150:]) < 40
+
+
+def test_the_flags_choose():
+    assert checked_calls(Schedule(first=3, every=10), alike(25)) == [1, 2, 3, 10, 20]
+
+
+def test_every_new_kind_of_call_is_checked():
+    assert checked_calls(Schedule(), map(Visit, "aaaabbbacb")) == [1, 2, 5, 9]
+
+
+def test_a_number_that_changes_after_a_calm_is_checked_and_a_counter_is_not():
+    assert checked_calls(Schedule(), (Visit("", call // 20) for call in range(30))) == [1, 2, 21]
+    assert checked_calls(Schedule(), (Visit("", call) for call in range(30))) == [1, 2]
+
+
+@pytest.mark.parametrize("options", [{"check_every": 0}, {"check_first": -1}, {"check_every": 1.5}])
+def test_a_schedule_that_makes_no_sense_is_refused(options):
+    with pytest.raises(torchverdict.TorchVerdictError, match="whole number of calls"):
+        torchverdict.watch(**options)
+
+
+def test_a_wrong_gradient_in_a_shape_that_first_comes_at_step_30_is_caught():
+    def backend(graph, example):
+        wrong = any(each.shape[0] == 5 for each in example)
+        return first_output(lambda output: ScaleGradient.apply(output, 1.01) if wrong else output)(graph, example)
+
+    model = torch.nn.Linear(8, 3)
+    fast, optimizer = torch.compile(model, backend=backend, dynamic=False), torch.optim.SGD(model.parameters(), 0.01)
+    with torchverdict.watch(check_every=1000) as session:
+        for step in range(1, 51):
+            fast(torch.randn(4 if step < 30 else 5, 8)).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    (finding,), (region,) = session.report.findings, session.report.regions
+    assert (finding.verdict, finding.phase, finding.call) == ("bug", "backward", 30)
+    assert (region.calls, region.calls_checked, region.calls_left_out) == (50, 3, 47)
+    assert "3 of 50 calls" in flat(session.report) and "47 calls of Linear, left out" in flat(session.report)
+
+
+def test_a_recompile_that_no_argument_foretells_is_checked_at_the_next_call():
+    state = {"doubled": False}
+    backends = iter([backend_with(lambda outputs, _: outputs), first_output(torch.neg)])
+    fast = torch.compile(lambda x: x * 2 if state["doubled"] else x + 1, backend=lambda *args: next(backends)(*args))
+    with torchverdict.watch(check_every=1000) as session:
+        for call in range(1, 12):
+            state["doubled"] = call >= 7
+            fast(torch.ones(3))
+    assert [(each.verdict, each.call, each.calls) for each in session.report.findings] == [("bug", 8, 1)]
+
+
+def test_findings_are_grouped_by_cause():
+    faults = iter([torch.neg, torch.Tensor.double, torch.neg, torch.Tensor.double, torch.neg])
+    fast = torch.compile(lambda x: x + 1, backend=first_output(lambda output: next(faults)(output)))
+    with torchverdict.watch(check_every=1) as session:
+        for _ in range(5):
+            fast(torch.rand(3))
+    found = [(each.call, each.calls, "dtype" in each.summary) for each in session.report.findings]
+    assert found == [(1, 3, False), (2, 2, True)]
+
+
+def test_calls_leave_nothing_behind():
+    model = torch.nn.Linear(4, 4)
+    fast, alive = torch.compile(model, backend="aot_eager"), weakref.WeakSet()
+    with torchverdict.watch(check_every=3):
+        for _ in range(30):
+            alive.add(x := torch.randn(2, 4))
+            fast(x).sum().backward()
+        gc.collect()
+        assert len(alive) <= 1
+
+
+def test_saved_inputs_stay_within_their_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(inputs, "MOST_BYTES", 10_000)
+    wrong = first_output(torch.neg)
+    with torchverdict.watch(tmp_path) as session:
+        torch.compile(lambda x: x + 1, backend=wrong)(torch.rand(1000))
+        torch.compile(lambda x: x + 2, backend=wrong)(torch.rand(2000))
+    assert [(each.verdict, bool(each.inputs)) for each in session.report.findings] == [("bug", True), ("bug", False)]
+    assert sum(file.stat().st_size for file in (tmp_path / "tensors").iterdir()) == 4000
