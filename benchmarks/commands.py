@@ -26,7 +26,13 @@ class Workplace:
 
     def __init__(self, folder, script):
         self.folder = folder
-        shutil.copyfile(script, folder / "program.py")
+        self.start_over(script)
+
+    def start_over(self, script):
+        """Keeps compiled kernels. A cached graph could carry a bug from one program to the next."""
+        for name in ("out", "cache/fxgraph", "cache/aotautograd"):
+            shutil.rmtree(self.folder / name, ignore_errors=True)
+        shutil.copyfile(script, self.folder / "program.py")
 
     def python(self, *words, **variables):
         env = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(self.folder / "cache")} | variables
@@ -56,8 +62,10 @@ class Workplace:
 
 
 @contextlib.contextmanager
-def workplace(script):
+def workplace(script, also=()):
     with tempfile.TemporaryDirectory() as folder:
+        for file in also:
+            shutil.copy(file, folder)
         yield Workplace(Path(folder), script)
 
 

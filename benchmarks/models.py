@@ -1,4 +1,4 @@
-"""Five pretrained models with inputs. As a script, one compiled forward and backward pass: models.py NAME DTYPE."""
+"""Pretrained models with inputs. As a script, one compiled training step: models.py NAME DTYPE [inference]."""
 
 import sys
 
@@ -33,8 +33,8 @@ def load(name, dtype):
         repository = "sentence-transformers/all-MiniLM-L6-v2"
         model, inputs = transformers.AutoModel.from_pretrained(repository), _tokens(repository)
         main = lambda output: output.last_hidden_state  # noqa: E731
-    elif name == "distilgpt2":
-        repository = "distilbert/distilgpt2"
+    elif name in ("distilgpt2", "gpt2"):
+        repository = "openai-community/gpt2" if name == "gpt2" else "distilbert/distilgpt2"
         model, inputs = transformers.AutoModelForCausalLM.from_pretrained(repository), _tokens(repository)
         inputs, main = inputs | {"use_cache": False}, lambda output: output.logits
     else:
@@ -98,8 +98,10 @@ def _resnet18():
 
 
 if __name__ == "__main__":
-    model, inputs, main = load(*sys.argv[1:])
+    model, inputs, main = load(*sys.argv[1:3])
+    torch.set_grad_enabled(sys.argv[3:] != ["inference"])
     scores = main(torch.compile(model)(**inputs)).flatten(0, -2).float()
     loss = F.cross_entropy(scores, torch.randint(scores.shape[1], scores.shape[:1]))
-    loss.backward()
+    if loss.requires_grad:
+        loss.backward()
     print(f"loss {loss.item():.4f}")

@@ -146,3 +146,10 @@ def test_no_diff_reaches_outside_the_folder_of_the_run(tmp_path):
 def test_a_bug_is_gone_in_another_torch_only_if_its_call_was_judged_there(findings, region, gone):
     there = Report(findings, [region] if region else [], ending=Ending(Stop.FINISHED))
     assert fate_of(Finding(Verdict.BUG, "", call=3), there)[0] is gone
+
+
+@pytest.mark.parametrize(("judged", "gone"), [(1, None), (3, True)])
+def test_a_wrong_gradient_is_not_gone_because_another_call_had_its_gradients_judged(judged, gone):
+    region = Region("model", calls=3, calls_checked=3, calls_with_gradients=3, gradients_checked=judged)
+    there = Report([], [region], ending=Ending(Stop.FINISHED))
+    assert fate_of(Finding(Verdict.BUG, "", phase="backward", call=3), there)[0] is gone

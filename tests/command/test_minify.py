@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
 import torch
 from support import command, flat, python, run_script, write
 from torch._dynamo.repro.after_aot import save_graph_repro
@@ -105,6 +106,52 @@ def test_a_harmless_difference_is_reduced_only_when_asked(tmp_path):
     (finding,) = torchverdict.minify(tmp_path / "out", strict_accuracy=True, isolate=False).findings
     assert (finding.repro.replayed, finding.repro.ops, finding.repro.largest_input) == (True, 2, 1)
     assert "rtol=0, atol=0" in (tmp_path / "out/repro/repro.py").read_text()
+
+
+@pytest.mark.parametrize(
+    ("fault", "sign", "failure"),
+    [("compile_error", "error", "CppCompileError"), ("runtime_error", "crash", "unhandled error")],
+)
+def test_an_error_or_a_crash_stays_the_same_one(tmp_path, fault, sign, failure):
+    run_script(tmp_path, WRONG_RELU.replace("accuracy", fault))
+    repro = torchverdict.minify(tmp_path / "out").findings[0].repro
+    assert (repro.sign, repro.ops, repro.largest_input, repro.replayed) == (sign, 1, 1, True), repro
+    assert failure in python("repro.py", cwd=tmp_path / "out/repro").stderr
+
+
+def test_a_bug_that_comes_and_goes_is_repeated_and_has_a_rate(tmp_path):
+    program = """\
+    import torch
+
+    torch.manual_seed(0)
+    x = torch.randn(16)
+    fast = torch.compile(lambda x: torch.tanh(x.cos() * 2).sum(), backend="aot_eager")
+    for _ in range(4):
+        fast(x)
+    """
+    # Stands in for a race in torch itself, so every process has to have it.
+    race = """\
+    import itertools
+    from torchverdict.internals.first_use import after_import
+
+    def plant(debugging):
+        def boxed_nop(graph, _, honest=debugging.boxed_nop):
+            run, calls = honest(graph, _), itertools.count()
+            racing = lambda inputs: [each + ("tanh" in graph.code and next(calls) % 2) for each in run(inputs)]
+            racing._boxed_call = True
+            return racing
+
+        debugging.boxed_nop = boxed_nop
+
+    after_import("torch._dynamo.backends.debugging", plant)
+    """
+    folders = [write(tmp_path, "site/sitecustomize.py", race).parent, *sys.path]
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
+    write(tmp_path, "program.py", program)
+    done = command("run", "--out", "out", "--minify", "program.py", cwd=tmp_path, env=env)
+    assert "1 op on up to 1 element" in flat(done.stdout) and "50% of calls had it" in flat(done.stdout), done.stderr
+    assert "In a fresh process it fails" in flat(done.stdout)
+    assert "# it comes and goes" in (tmp_path / "out/repro/repro.py").read_text()
 
 
 def test_a_launcher_that_pytorch_wrote_is_judged_and_not_started(tmp_path):

@@ -24,7 +24,7 @@ from torchverdict.trials import Result
 
 Found = tuple[Culprit, list[Remedy]]
 
-_CACHE = "AOTAutograd's cache"
+_WITHOUT_CACHE = Remedy(RemedyKind.SETTINGS, {f"{AOT}enable_autograd_cache": "False"})
 
 
 def explain_bug(call: Call, thorough: bool) -> Lead:
@@ -41,7 +41,7 @@ def explain_bug(call: Call, thorough: bool) -> Lead:
             _prefer_real_kernels(call, [culprit for culprit, _ in found], result)
     analysis.culprits = [culprit for culprit, _ in found]
     lead = Lead(analysis, [remedies for _, remedies in found], call.user_functions())
-    lead.blames_a_cache = any(culprit.cause.startswith(_CACHE) for culprit in analysis.culprits)
+    lead.blames_a_cache = [_WITHOUT_CACHE] in lead.remedies
     return lead
 
 
@@ -167,8 +167,8 @@ def _in_whole_call(call: Call) -> list[Found]:
 def _in_history(call: Call) -> Found:
     again = "Built anew for this call, the same graph is right."
     if any(graph.came_from_cache for graph in call.graphs):
-        cause = f"{_CACHE} returned code that was compiled for other values: its key misses one. {again}"
-        return Culprit("aot_autograd", cause), [Remedy(RemedyKind.SETTINGS, {f"{AOT}enable_autograd_cache": "False"})]
+        cause = f"AOTAutograd's cache returned code that was compiled for other values: its key misses one. {again}"
+        return Culprit("aot_autograd", cause), [_WITHOUT_CACHE]
     if not any(graph.runs > 1 for graph in call.graphs):
         cause = f"{again} So the fault comes and goes, as a race or a read of unwritten memory does."
         return Culprit(None, cause), []

@@ -60,7 +60,9 @@ def explain_piece(call: Call, bench: Bench, piece: Piece) -> tuple[Culprit, list
     )
     ops = _guilty_ops(piece, fallbacks)
     experiments = [rung(earlier, before), *sifted.values()]
-    experiments += [Experiment(f"{provenance.name_of(node)} left to eager mode", Effect.CURES) for node in piece.curing]
+    # With a single node nothing would be left to compile, so that was not tried.
+    tried = piece.curing if len(program.units) > 1 else []
+    experiments += [Experiment(f"{provenance.name_of(node)} left to eager mode", Effect.CURES) for node in tried]
     # The partitioner acts between the decompositions and the passes, and is AOTAutograd's.
     if level is Level.DECOMPOSED and settings and not fallbacks:
         level = Level.AOT

@@ -67,7 +67,7 @@ def fewer_arguments(sketch: Sketch) -> Proposals:
 
     for node in sketch.program.units:
         for keyword, value in node.kwargs.items():
-            rest = sketch.changing(program=sketch.program.without_keyword(node.name, keyword)).editing(lambda *_: None)
+            rest = sketch.changing(program=sketch.program.without_keyword(node.name, keyword))
             needs = f"{keyword}={value!r}" if not isinstance(value, Node) else f"the argument {keyword}"
             yield Proposal(rest, f"{node.name} without {keyword}", needs, 0.1)
         # Only what is likely to be a default that Dynamo spelled out.

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule, Node
 
 from torchverdict.internals import tensors
-from torchverdict.lab.program import Program
+from torchverdict.lab.program import Edit, Program
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,18 +27,8 @@ class Sketch:
     def changing_program(self, **fields: Any) -> Sketch:
         return self.changing(program=dataclasses.replace(self.program, **fields))
 
-    def editing(self, edit: Callable[[Graph, dict[str, Node]], None], inputs: list[Any] | None = None) -> Sketch:
-        """`edit` gets a copy of the graph, and its nodes by name. Inputs that nothing uses any more are dropped."""
-        graph, copies = Graph(), dict[Node, Node]()
-        graph.output(graph.graph_copy(self.program.module.graph, copies))
-        edit(graph, {node.name: copy for node, copy in copies.items()})
-        kept = []
-        for node, value in zip(self.program.placeholders, inputs or self.program.inputs, strict=True):
-            if copies[node].users:
-                kept.append(value)
-            else:
-                graph.erase_node(copies[node])
-        return self.changing_program(module=GraphModule(self.program.module, graph), inputs=kept)
+    def editing(self, edit: Edit, inputs: list[Any] | None = None) -> Sketch:
+        return self.changing(program=self.program.edited(edit, inputs))
 
     def with_input(self, position: int, value: torch.Tensor) -> Sketch:
         inputs = list(self.program.inputs)

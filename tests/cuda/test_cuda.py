@@ -1,0 +1,102 @@
+"""What only a GPU can show. Without one, each is skipped, and the summary says so."""
+
+import pytest
+import torch
+from support import ROOT, first_output, flat, run_script, watched
+
+import torchverdict
+from torchverdict.judge import placement
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+WRONG_RELU = {"triton.inject_relu_bug_TESTING_ONLY": "accuracy"}
+FOUNDING = ["strided_stem_conv", "parallel_linear_heads", "conv_gelu_mm_bias_chain", "conv_classifier_autotuned"]
+
+
+def network():
+    layers = torch.nn.Linear(64, 128), torch.nn.ReLU(), torch.nn.LayerNorm(128), torch.nn.Linear(128, 8)
+    return torch.nn.Sequential(*layers).cuda(), torch.randn(32, 64, device="cuda")
+
+
+@pytest.mark.parametrize("name", FOUNDING)
+def test_the_founding_cases_are_rounding(name, tmp_path):
+    source = (ROOT / "corpus" / f"{name}.py").read_text()
+    _, report = run_script(tmp_path, f"import torch\ntorch.set_default_device('cuda')\n{source}")
+    assert report["verdict"] in ("rounding", "identical"), report["summary"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_right_and_wrong_triton_kernels(dtype):
+    model, x = (each.to(dtype) for each in network())
+    report = torchverdict.check(model, x)
+    assert (report.verdict.harmless, report.regions[0].gradients_checked) == (True, 1), report
+    assert torchverdict.check(model, x, options=WRONG_RELU).verdict == "bug"
+
+
+def test_a_result_on_another_device_is_a_bug():
+    report = torchverdict.check(torch.sin, torch.ones(3, device="cuda"), backend=first_output(torch.Tensor.cpu))
+    assert (report.verdict, "has device cpu" in report.summary) == ("bug", True)
+
+
+def test_dropout_is_unspecified_and_leaves_the_generator_as_a_plain_run_does():
+    fast, x = torch.compile(lambda x: torch.nn.functional.dropout(x * 2)), torch.ones(64, 64, device="cuda")
+    results = []
+
+    def program():
+        torch.manual_seed(0)
+        results.append((fast(x), torch.cuda.get_rng_state()))
+
+    assert watched(program).verdict == "unspecified"
+    program()
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("precision", "verdict"), [("tf32", "rounding"), ("ieee", "bug")])
+def test_tf32_is_excused_only_where_it_is_allowed(precision, verdict):
+    def in_ten_bits(graph, _):
+        return lambda *inputs: graph(*(each.half().float() for each in inputs))
+
+    torch.backends.cuda.matmul.fp32_precision = precision
+    matrices = torch.randn(2, 128, 128, device="cuda").unbind()
+    assert torchverdict.check(lambda a, b: a @ b, matrices, backend=in_ten_bits).verdict == verdict
+
+
+def test_triton_taps_settle_an_amplified_difference():
+    report = torchverdict.check(lambda x: (x.sum(-1) * 1e7).sin(), torch.randn(64, 3000, device="cuda"))
+    assert (report.verdict, "each step is right on its own inputs" in flat(report)) == ("rounding", True)
+
+
+def test_reruns_do_not_overwrite_the_results_of_a_cuda_graph():
+    fast = torch.compile(lambda x: (x.sum(-1) * 1e7).sin() + torch.rand_like(x[:, 0]), mode="reduce-overhead")
+    batches, results = torch.randn(5, 64, 3000, device="cuda"), []
+
+    def program():
+        torch.manual_seed(0)
+        results.append([fast(x).clone() for x in batches])
+
+    with torchverdict.watch(check_every=1) as session:
+        program()
+    program()
+    assert session.verdict == "unspecified"
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_a_reference_on_the_cpu(monkeypatch):
+    monkeypatch.setattr(placement, "has_float64", lambda _: False)
+    model, x = network()
+    assert torchverdict.check(model, x).verdict.harmless
+    assert torchverdict.check(model, x, options=WRONG_RELU).verdict == "bug"
+
+
+def test_the_worker_analyzes_and_minifies_after_cuda_has_started(tmp_path):
+    program = f"""\
+    import torch
+
+    torch.manual_seed(0)
+    x = torch.randn(40, 50, device="cuda")
+    torch.compile(lambda x: (x @ x.T).relu().sum(0), options={WRONG_RELU})(x)
+    """
+    run_script(tmp_path, program)
+    assert torchverdict.analyze(tmp_path / "out").findings[0].ops == ["aten.relu"]
+    repro = torchverdict.minify(tmp_path / "out").findings[0].repro
+    assert (repro.ops, repro.replayed) == (1, True)
