@@ -8,7 +8,7 @@ import re
 import pytest
 from support import ROOT, flat, python, write
 
-from torchverdict import TorchVerdictError
+from torchverdict import TorchVerdictError, schedule
 from torchverdict.capture.watcher import watcher
 from torchverdict.internals import probes
 
@@ -131,6 +131,16 @@ def test_only_a_bug_fails_a_test_and_the_hooks_are_installed_once(run, monkeypat
     assert "::test_inconclusive (passed): In compiled" in results.summary
     assert "4 tests: 2 bug, 1 inconclusive, 1 rounding. 1 other made no compiled call." in results.summary
     assert len(walks) == 1
+
+
+def test_every_call_is_judged_however_long_that_takes(run, monkeypatch):
+    monkeypatch.setattr(schedule, "_HEAD_START_SECONDS", -1.0)
+    tests = """
+        def test_loop():
+            function = compiled(lambda y: y.clamp(max=100))
+            for n in (0.0, 1.0, 2.0, 3.0, 9.0): function(torch.tensor([n]))
+    """
+    assert "call 5" in run(tests, "--torchverdict").texts["loop"]
 
 
 def test_strict_fails_on_inconclusive_but_not_where_nothing_was_compiled(run):

@@ -114,7 +114,11 @@ def test_one_wrong_kernel_of_thousands_shows_on_a_phone(browser, open_page, make
     assert max(each(browser, "path", "each.getAttribute('d').length")) < 5000
     assert each(browser, "tbody tr:last-child td:first-child") == ["5000"]
 
-    shown = [box for box in boxes(browser, "text, section > .row > :last-child, .mark-label span, .legend span") if box["width"]]
+    shown = [
+        box
+        for box in boxes(browser, "text, section > .row > :last-child, .mark-label span, .legend span")
+        if box["width"]
+    ]
     assert all(box["left"] >= 0 and box["right"] <= 360 and box["height"] >= 11 for box in shown)
     assert browser.execute_script("return document.documentElement.scrollWidth") <= 360
 

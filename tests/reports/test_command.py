@@ -125,6 +125,18 @@ def test_any_values_can_be_shown(everything, report, directory, with_each, kind,
         assert not any("nan" in path or "inf" in path for path in paths)
 
 
+def test_lists_of_any_length_can_be_shown(everything, report, directory):
+    measured = report.findings[0].differences[0].measurements
+    measured.shape, measured.map.rows[1], measured.histogram.compiled.bins = [2**62] * 300, "?" * 70, [1]
+    report.drift.compiled, report.drift.nudged = [1.0], [[], [math.nan] * 99]
+    directory.write_report(report)
+    assert "Errors against float64" in everything()
+    for part in (measured, measured.map, report.drift, report.findings[0].excerpt, report.findings[0].analysis):
+        vars(part).update({name: [] for name, value in vars(part).items() if isinstance(value, list)})
+    directory.write_report(report)
+    assert "Where the elements differ" not in everything()
+
+
 def test_the_json_has_the_pictures(show):
     measured = json.loads(show("--json")[1])["findings"][0]["differences"][0]["measurements"]
     assert (measured["map"]["rows"][0], measured["histogram"]["compiled"]["not_finite"]) == ("..0.....", 1)

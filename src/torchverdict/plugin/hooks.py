@@ -115,10 +115,16 @@ class Outcomes:
                 call.excinfo = pytest.CallInfo.from_call(lambda: pytest.fail(text, pytrace=False), call.when).excinfo
             result = (yield).get_result()
             attach(result, found.verdict.value, found.summary)
-            if not (call.excinfo and any(text in each for each in call.excinfo.value.args if isinstance(each, str))):
+            if not (call.excinfo and _quotes(call.excinfo.value, found)):
                 _add_section(result, text)
         else:
             attach((yield).get_result(), None, "")
+
+
+def _quotes(error: BaseException, found: Report) -> bool:
+    """It is this plugin's own failure, or that of `assert_compiles_correctly`."""
+    messages = (" ".join(each.split()) for each in error.args if isinstance(each, str))
+    return any(" ".join(printable(found.summary).split()) in message for message in messages)
 
 
 def _fail_regardless(result: pytest.TestReport, found: Report) -> None:

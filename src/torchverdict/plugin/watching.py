@@ -27,7 +27,8 @@ class Watching:
 
     def begin(self) -> None:
         self._idle = self._idle or Session(Report(), make_ledger=_idle_ledger).__enter__()
-        self._session = self._session or watch().__enter__()
+        # The default schedule goes by the clock, which would make a test's outcome depend on the machine.
+        self._session = self._session or watch(check_every=1).__enter__()
 
     def end(self, error: BaseException | None) -> Report | None:
         session, self._session = self._session, None

@@ -34,7 +34,7 @@ def repro_text(directory: RunDirectory | None) -> str | None:
 
 
 def _is_plain_file(directory: RunDirectory, name: str) -> bool:
-    steps = (*reversed(Path(name).parents[:-1]), name)
+    steps = (*reversed(Path(name).parents[:-1]), Path(name))
     return not any(os.path.islink(directory.path / step) for step in steps) and os.path.isfile(directory.path / name)
 
 

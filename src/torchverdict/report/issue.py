@@ -63,7 +63,9 @@ class _Draft:
     def refusal(self) -> Iterator[str]:
         report, page = self._report, self._page()
         page.heading(report.verdict, evidence.headline(report))
-        if report.verdict.harmless:
+        if report.verdict is Verdict.IDENTICAL:
+            yield "There is nothing to file."
+        elif report.verdict.harmless:
             yield "There is nothing to file. PyTorch does not promise that compiled and eager agree bit for bit."
         elif report.verdict is Verdict.BUG:
             yield "There is nothing to file with PyTorch: the fault is in a custom operator's declaration."
@@ -141,7 +143,7 @@ class _Draft:
         if finding.repro:
             explanation.add_repro_facts(page := self._page(), finding.repro, "Size")
             yield from self._rows(page)
-            if text and (passing := finding.repro.nearest_passing):
+            if text and 0 < len(passing := finding.repro.nearest_passing or "") <= _MOST_CHARACTERS:
                 yield markdown.folded("A variant that passes", markdown.block(self._scrubber.python(passing), "python"))
 
     def _ablation(self, finding: Finding) -> Iterator[str]:

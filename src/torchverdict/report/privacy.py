@@ -14,7 +14,7 @@ _WINDOWS_PATH = re.compile(rf"\b[A-Za-z]:(?:\\+{_NAME})+")
 _HOME = re.compile(r"(?:/(?:home|Users)/|[A-Za-z]:\\+Users\\+)[^/\\]+/?$")
 _INDUCTOR_CACHE = re.compile(r"torchinductor_[\w.@-]+")
 _URL_HOST = re.compile(r"""(?<=://)(?!localhost\b|127\.0\.0\.1\b|[\w.-]*(?:pytorch|github)\.\w+/)[^\s/'"`]+""")
-_COMMENT_OR_STRING = re.compile(r"""#.*|(['"]{3}|['"])(?:\\.|[^\\])*?\1""")
+_COMMENT_OR_STRING = re.compile(r"""#[^\n]*|('{3}|"{3}|'|")(?:\\.|[^\\])*?\1""", re.DOTALL)
 _WRITTEN_VALUES = re.compile(r"\btorch\.(?:tensor|full)\(")
 
 

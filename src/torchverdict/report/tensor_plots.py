@@ -24,7 +24,7 @@ class Map:
 
 
 def plot_map(measured: Measurements) -> Map | None:
-    if measured.map is None or not any(measured.map.rows):
+    if measured.map is None or not any(measured.map.rows) or not 0 < math.prod(measured.shape) < 1 << 63:
         return None
     rows, top = measured.map.rows, measured.map.top
     kinds = {"!": ("NaN or infinite", "not-finite"), ".": ("equal", "equal")}
