@@ -123,6 +123,11 @@ def test_one_wrong_kernel_of_thousands_shows_on_a_phone(browser, open_page, make
     assert browser.execute_script("return document.documentElement.scrollWidth") <= 360
 
 
+def test_a_lone_intermediate_shows(browser, open_page, make_report):
+    open_page(make_report(intermediates=1))
+    assert boxes(browser, "path.allowance")[0]["width"] > 100
+
+
 def test_the_programs_text_stays_text(browser, open_page, report, directory, with_each):
     markup = "</pre></style></title>\"'><img src=x class=planted><script>document.title=1</script>"
     directory.write(REPRO, markup.encode())

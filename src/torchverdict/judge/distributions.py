@@ -20,18 +20,19 @@ class Blocks:
     """The largest of the gaps in each block of a tensor. They arrive flat and in pieces."""
 
     def __init__(self, like: torch.Tensor) -> None:
-        self._parts = 2 if like.is_complex() else 1
-        self._width = next((size for size in reversed(like.shape) if size > 1), 1)
-        self._height = like.numel() // self._width
-        self._rows, self._columns = min(self._height, _MOST_ROWS), min(self._width, _MOST_COLUMNS)
+        width = next((size for size in reversed(like.shape) if size > 1), 1)
+        # A complex element has two gaps.
+        self._height, self._stride = like.numel() // width, width * (2 if like.is_complex() else 1)
+        self._rows, self._columns = min(self._height, _MOST_ROWS), min(width, _MOST_COLUMNS)
         self._largest = torch.zeros(self._rows * self._columns, dtype=torch.float64, device=like.device)
 
     def add(self, gaps: torch.Tensor, start: int) -> None:
-        element = torch.arange(start, start + len(gaps), device=gaps.device) // self._parts
-        row = element // self._width
-        column = element - row * self._width
-        block = row * self._rows // self._height * self._columns + column * self._columns // self._width
-        self._largest.scatter_reduce_(0, block, gaps, "amax")
+        # In float64, which divides several times faster than int64 and is exact at these sizes.
+        position = torch.arange(start, start + len(gaps), dtype=torch.float64, device=gaps.device)
+        row = position.div(self._stride).floor_()
+        across = position.sub_(row, alpha=self._stride).mul_(self._columns).div_(self._stride).floor_()
+        down = row.mul_(self._rows).div_(self._height).floor_()
+        self._largest.scatter_reduce_(0, across.add_(down, alpha=self._columns).long(), gaps, "amax")
 
     def map(self) -> DifferenceMap | None:
         table: list[list[float]] = self._largest.view(self._rows, self._columns).tolist()

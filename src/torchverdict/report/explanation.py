@@ -32,6 +32,7 @@ def add_explanation(page: Page, finding: Finding, patch_command: str | None) -> 
     if analysis := finding.analysis:
         add_causes(page, finding, with_experiments=True)
         add_trace(page, analysis)
+        page.rows("Note", analysis.notes)
     add_workaround(page, finding, patch_command)
     add_other_torches(page, finding)
 
@@ -49,7 +50,6 @@ def add_causes(page: Page, finding: Finding, with_experiments: bool) -> None:
 def add_trace(page: Page, analysis: Analysis) -> None:
     if analysis.trace:
         page.rows("Kernels", _about_trace(page, analysis.trace))
-    page.rows("Note", analysis.notes)
 
 
 def add_other_torches(page: Page, finding: Finding) -> None:

@@ -93,6 +93,7 @@ class _Document:
         analysis = finding.analysis or Analysis()
         opening = self._page(evidence.add_finding, finding, self._report)
         explanation.add_causes(opening, finding, with_experiments=False)
+        opening.rows("Note", analysis.notes)
         kernels = (Listing("", _lines(each.generated_code)) for each in analysis.culprits if each.generated_code)
         experiments = (self._page(explanation.add_experiments, finding, each) for each in analysis.culprits)
         patch_command = files.patch_command(self._report, self._directory)

@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable
 from operator import attrgetter
 
-from torchverdict.report.charts import Chart, LinearScale, LogScale, Series, Tick, dots, line
+from torchverdict.report.charts import Chart, LinearScale, LogScale, Point, Series, Tick, dots, line
 from torchverdict.report.page import Page
 from torchverdict.results import Analysis, Finding, Intermediate, Source, Verdict
 
-_MOST_COLUMNS = 250
+_FEW, _MOST_COLUMNS = 16, 250
 # A position in the trace, and an error as a share of the size of the values.
 Figure = tuple[int, float]
 
@@ -27,12 +27,19 @@ def plot_trace(page: Page, finding: Finding, analysis: Analysis) -> Chart | None
         return None
     x = LinearScale([0.5, len(rows) + 0.5], is_whole=True)
     y = LogScale(value for figures in (eager, compiled, allowance, local, wrong) for _, value in figures)
+
+    def curve(points: list[Point]) -> str:
+        """Among few intermediates each gets a level of its own, or a lone one would hardly show."""
+        reach = 30 / len(rows)
+        levels = [(at + side, height) for at, height in points for side in (-reach, reach)]
+        return line(levels if len(rows) <= _FEW else points)
+
     series = [
         Series(name, style, draw([(x(position + 1), y(value)) for position, value in figures]))
         for name, style, draw, figures in (
-            ("allowance for the local error", "allowance", line, allowance),
-            ("accumulated, eager", "eager", line, eager),
-            ("accumulated, compiled", "compiled", line, compiled),
+            ("allowance for the local error", "allowance", curve, allowance),
+            ("accumulated, eager", "eager", curve, eager),
+            ("accumulated, compiled", "compiled", curve, compiled),
             ("local, on the kernel's own inputs", "local dots", dots, local),
             ("local, ruled wrong", "wrong dots", dots, wrong),
         )
