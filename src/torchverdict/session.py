@@ -38,6 +38,12 @@ class Session:
     def verdict(self) -> Verdict:
         return self.report.verdict
 
+    def __str__(self) -> str:
+        return str(self.report)
+
+    def _repr_mimebundle_(self, **options: object) -> dict[str, str]:
+        return self.report._repr_mimebundle_(**options)
+
     def __enter__(self) -> Session:
         if self._ledger is not None:
             raise TorchVerdictError("A session can be entered only once. Call watch() again.")

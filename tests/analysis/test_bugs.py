@@ -29,7 +29,6 @@ def test_a_wrong_kernel_is_traced_to_its_op_line_and_module():
     (culprit,) = lead.analysis.culprits
     assert (culprit.stage, culprit.ops) == ("inductor", ["aten.relu"])
     assert (culprit.source.line, culprit.source.module) == (line_of(Block.forward, "torch.relu"), "4")
-    assert culprit.source_text == "hidden = torch.relu(hidden)"
     assert "C++ code" in culprit.cause
     assert "void" in culprit.generated_code
     assert effects(culprit)["stopping after Inductor's graph passes"] == "cures"

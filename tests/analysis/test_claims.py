@@ -30,9 +30,11 @@ def analyzed(folder, bugs, *stakeouts):
 
 def test_a_bug_that_did_not_recur_inherits_no_workaround(tmp_path):
     remedy = Remedy(RemedyKind.SETTINGS, {"torch._inductor.config.pattern_matcher": "False"})
-    lead = Lead(Analysis([Culprit("inductor", "A pattern.")]), [[remedy]])
+    culprit = Culprit("inductor", "A pattern.", source=Source(str(tmp_path / "program.py"), 3))
+    lead = Lead(Analysis([culprit]), [[remedy]])
     cured, unseen = analyzed(tmp_path, 2, (Stop.FINISHED, [lead]))
     assert (cured.workaround.verified, unseen.workaround) == (True, None)
+    assert cured.analysis.culprits[0].source_text == "fast = torch.compile(torch.sin)"
 
 
 @pytest.mark.parametrize(("stop", "claimed"), [(Stop.FINISHED, True), (Stop.CRASH, False)])

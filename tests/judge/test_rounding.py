@@ -225,3 +225,18 @@ def test_a_mask_at_the_edge_of_float16():
 
     x = torch.randn(20, 3).half()
     assert rule(program, x, compiled=in_float64(program, x)).verdict == "rounding"
+
+
+def test_the_mean_of_centred_values_may_err_at_the_size_of_those_values():
+    def running_mean(x):
+        mean = torch.zeros(len(x))
+        for count, column in enumerate(x.T, 1):
+            mean += (column - mean) / count
+        return mean
+
+    x = torch.randn(96, 128)
+    x = x - x.mean(-1, keepdim=True) + 1e-3 * torch.randn(96, 1)
+    verdicts = [
+        rule(lambda x: torch.var_mean(x, -1)[1], x, compiled=running_mean(x) + off).verdict for off in (0, 1e-5)
+    ]
+    assert verdicts == ["rounding", "bug"]

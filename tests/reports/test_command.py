@@ -149,3 +149,22 @@ def test_only_buffers_that_went_into_a_ruling_are_called_checked(show, report, d
     rows[0].is_partial_result = True
     directory.write_report(report)
     assert "of the kernels that use them: 1. Not checked: 2." in flat(show()[1])
+
+
+@pytest.mark.parametrize(
+    ("trap", "message"),
+    [("link", "is a link"), ("pipe", "not a run directory"), ("number", "is damaged"), ("key", "is damaged")],
+)
+def test_a_report_file_that_cannot_be_used_gives_one_line(show, directory, tmp_path, trap, message):
+    path = directory.path / "report.json"
+    data = json.loads(path.rename(tmp_path / "outside").read_text())
+    if trap == "link":
+        path.symlink_to(tmp_path / "outside")
+    elif trap == "pipe":
+        os.mkfifo(path)
+    elif trap == "number":
+        path.write_text(json.dumps(data | {"drift": data["drift"] | {"eager": [10**400]}}))
+    else:
+        path.write_text(json.dumps(data | {"environment": {"\x1b[2J\n": 1}}))
+    status, text, error = show("--html")
+    assert (status, text, message in error, error.rstrip().isprintable()) == (2, "", True, True)

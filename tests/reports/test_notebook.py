@@ -54,3 +54,10 @@ def test_watching_leaves_a_cells_output_and_state_as_they_would_be(run_cell):
         "with torchverdict.watch() as session:\n    torch.compile(step, backend='eager')(torch.ones(3))"
     )
     assert (printed, run_cell("print(len(history), session.verdict)")[0]) == ("stepping\n", "1 identical\n")
+
+
+def test_a_session_shows_its_report(run_cell):
+    _, shown = run_cell(
+        "with torchverdict.watch() as session:\n    torch.compile(step, backend='eager')(torch.ones(3))\nsession"
+    )
+    assert (shown["text/plain"].split()[0], "IDENTICAL</span>" in shown["text/html"]) == ("IDENTICAL", True)

@@ -24,7 +24,7 @@ from torchverdict.internals.recipes import Recipe, Variant
 from torchverdict.internals.redirect import Call
 from torchverdict.judge import branches, court, streams
 from torchverdict.judge.pairs import Ruling, same_bits
-from torchverdict.results import Difference, Verdict
+from torchverdict.results import OWN_FAULT, Difference, Verdict
 from torchverdict.tape.model import Tape
 from torchverdict.tape.recorder import CannotRepeat
 from torchverdict.user_code import describe_error
@@ -176,7 +176,7 @@ class CallCheck:
         if outcome.verdict is Verdict.BUG and tape.misdeclared:
             name, fault = next(iter(tape.misdeclared.items()))
             outcome.advice = (
-                f"This is yours to fix, not PyTorch's: the custom operator {name} {fault}. "
+                f"{OWN_FAULT}: the custom operator {name} {fault}. "
                 "Correct its declaration, and test it with torch.library.opcheck."
             )
         return outcome

@@ -22,7 +22,7 @@ def visit_of(subject: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Vis
 
 
 def _outline(value: Any, numbers: list[str], depth: int) -> Hashable:
-    kind = type(value)
+    kind: Any = type(value)
     if issubclass(kind, torch.Tensor):
         if kind not in (torch.Tensor, torch.nn.Parameter) or value.is_nested or value.layout is not torch.strided:
             return kind
@@ -31,8 +31,10 @@ def _outline(value: Any, numbers: list[str], depth: int) -> Hashable:
         return id(value), value.training
     if kind in (int, float, str):
         numbers.append(repr(value))
-    if kind is bool or not depth:
-        return value if kind is bool else kind
+    if kind is bool:
+        return bool(value)
+    if not depth:
+        return kind
     holder = value if issubclass(kind, dict | list | tuple) else _attributes(value)
     items = list(holder.values() if isinstance(holder, dict) else holder)
     return kind, len(items), tuple(_outline(item, numbers, depth - 1) for item in items[:_MOST_ITEMS])

@@ -18,6 +18,10 @@ _FACTORS = {
     "native_group_norm_backward": ("grad_out", "rstd"),
     "native_batch_norm_backward": ("grad_out", "save_invstd"),
 }
+# Their last result is a mean.
+AVERAGES = frozenset(
+    {"var_mean", "std_mean", "avg_pool2d", "avg_pool3d", "_adaptive_avg_pool2d", "_adaptive_avg_pool3d"}
+)
 
 
 def size_of_terms(step: Step, arguments: Arguments) -> float:
@@ -25,6 +29,8 @@ def size_of_terms(step: Step, arguments: Arguments) -> float:
     if step.name in REDUCTIONS and step.outputs[0].numel:
         count = arguments["self"].numel() / step.outputs[0].numel
         return mean_size(arguments["self"]) * (1 if step.name == "mean" else math.sqrt(count))
+    if step.name in AVERAGES:
+        return mean_size(arguments["self"])
     if step.name in _FACTORS:
         factors = (arguments[name] for name in _FACTORS[step.name])
         return math.prod(mean_size(factor) for factor in factors if factor is not None and factor.numel())

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torchverdict.judge.cancellation import size_of_terms
+from torchverdict.judge.cancellation import AVERAGES, size_of_terms
 from torchverdict.judge.evaluate import Arguments, evaluate
 from torchverdict.judge.noise import ROUNDING_SPREAD, Noise, chain_units, finite_size, keep_unit_interval
 from torchverdict.judge.norms import with_shared_error
@@ -287,6 +287,10 @@ class _Sample(_Settled):
         def disturb(value: torch.Tensor, ref: Ref) -> torch.Tensor:
             roundoff = accumulator_unit(ref.dtype)
             chain = 1 + chain_units(largest // ref.numel)
+            if step.name in AVERAGES and ref is step.outputs[-1]:
+                # Partial sums round at the size of the terms, however well those cancel in the end.
+                sizes = evaluate(step, arguments | {"self": finite_size(arguments["self"])})[-1]
+                value = self.noise.add(value, sizes * (roundoff / 2))
             # Some operators pass flags to their backward as ones and zeros.
             return torch.where(value == 1, value, self._rowwise(value, 2 * roundoff, roundoff * chain))
 

@@ -19,7 +19,7 @@ from torchverdict.lab.program import Program
 from torchverdict.lab.tracing import Traced
 from torchverdict.lab.trials import Bench, Tried
 from torchverdict.leads import Lead, Remedy, RemedyKind
-from torchverdict.results import Analysis, Culprit, Effect, Experiment
+from torchverdict.results import OWN_FAULT, Analysis, Culprit, Effect, Experiment
 from torchverdict.trials import Result
 
 Found = tuple[Culprit, list[Remedy]]
@@ -103,7 +103,7 @@ def _blame_custom_op(call: Call, node: Node, op: str, wrong: str, without: Tried
     name = op.replace(".", "::")
     seen = next((fault for each, fault in call.check.tape.misdeclared.items() if each.split(".")[0] == name), wrong)
     cause = (
-        f"This is yours to fix, not PyTorch's: the custom operator {name} {seen}, and the compiler relies on the "
+        f"{OWN_FAULT}: the custom operator {name} {seen}, and the compiler relies on the "
         "declaration. torch.library.opcheck fails for it."
     )
     source = provenance.source_of(node, call.finding.called_from)

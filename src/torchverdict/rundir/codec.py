@@ -46,7 +46,7 @@ def typed(kind: Any, value: Any, where: str) -> Any:
     if origin is list and isinstance(value, list):
         return [typed(parameters[0], item, f"{where}[{n}]") for n, item in enumerate(value)]
     if origin is dict and isinstance(value, dict):
-        return {key: typed(parameters[1], item, f"{where}.{key}") for key, item in value.items()}
+        return {key: typed(parameters[1], item, f"{where}[{key!r}]") for key, item in value.items()}
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
         hints = _hints(kind)
         if missing := hints.keys() - value.keys():

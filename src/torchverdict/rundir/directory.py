@@ -99,7 +99,9 @@ class RunDirectory:
 
     def read_report(self) -> Report:
         shown = os.path.join(self.given, REPORT)
-        if not (self.path / REPORT).is_file():
+        if os.path.islink(self.path / REPORT):
+            raise TorchVerdictError(f"{shown} is a link, which could lead out of the folder. Copy the file there.")
+        if not os.path.isfile(self.path / REPORT):
             problem = f"has no {REPORT}, so it is not a run directory" if self.path.is_dir() else "is not a folder"
             raise TorchVerdictError(f"{self.given} {problem}. Name a folder that `torchverdict run` wrote.")
         with _explaining(f"read {shown}"):
@@ -114,7 +116,7 @@ class RunDirectory:
                     f"{shown} has format {version}, and this torchverdict reads up to {codec.FORMAT}. Upgrade it."
                 )
             return codec.decode(data)
-        except (ValueError, RecursionError) as error:
+        except (ValueError, OverflowError, RecursionError) as error:
             raise TorchVerdictError(f"{shown} is damaged: {error}. Run the program again.") from error
 
     def discard(self) -> None:
