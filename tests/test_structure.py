@@ -27,18 +27,16 @@ def package_of(module):
 
 
 def test_imports_go_one_way():
-    """Lazy ones count too, but for the one through which a Report prints itself."""
+    """Lazy ones count too."""
     graph = {package_of(module): set() for module in MODULES}
     for module, tree in MODULES.items():
         graph[package_of(module)] |= {package_of(each) for each in imports_of(tree) if each in MODULES}
-    graph["results"].remove("report")
     order = list(graphlib.TopologicalSorter({name: used - {name} for name, used in graph.items()}).static_order())
     assert order.index("tape") < order.index("judge") < order.index("capture") < order.index("lab")
 
 
 def test_no_module_imports_one_that_imports_it():
     graph = {module: set(imports_of(tree)) & MODULES.keys() for module, tree in MODULES.items()}
-    graph["torchverdict.results"].clear()
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from torchverdict.analysis import command as analysis
 from torchverdict.internals import probes
 from torchverdict.minification import command as minification
-from torchverdict.results import Report
+from torchverdict.report.shown import Report, shown
 from torchverdict.rundir.directory import RunDirectory
 from torchverdict.schedule import FIRST_CALLS, Schedule
 from torchverdict.session import Session
@@ -60,7 +60,8 @@ def analyze(
     environment, it is also run there, to see whether each finding is gone with that torch. With `drift`, it
     instead compares the compiled loss curve with those of eager runs that are one rounding apart.
     """
-    return analysis.analyze(RunDirectory(directory), None if python is None else os.fspath(python), None, drift)
+    other = None if python is None else os.fspath(python)
+    return shown(analysis.analyze(RunDirectory(directory), other, None, drift))
 
 
 def minify(
@@ -76,7 +77,7 @@ def minify(
     The program is run again in other processes. The arguments are those of the command; `budget` is in seconds.
     """
     options = minification.Options(strict_accuracy, isolate, offload_to_disk, budget)
-    return minification.minify(RunDirectory(directory), options, None)
+    return shown(minification.minify(RunDirectory(directory), options, None))
 
 
 def assert_compiles_correctly(

@@ -357,7 +357,7 @@ class Drift:
 
 @dataclass
 class Report:
-    """The result of watching a program. `str(report)` is the text that the command prints."""
+    """The result of watching a program."""
 
     findings: list[Finding] = field(default_factory=list)
     regions: list[Region] = field(default_factory=list)
@@ -400,14 +400,3 @@ class Report:
         if self.ending.kind is Stop.ASSERTION:
             return Verdict.INCONCLUSIVE, "An assertion failed although nothing that was compared differed."
         return Verdict.IDENTICAL, "Compiled and eager agree bit for bit on everything that was compared."
-
-    def __str__(self) -> str:
-        from torchverdict.report.text import render
-
-        return render(self)
-
-    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
-        """What a notebook shows."""
-        from torchverdict.report.html import render_fragment
-
-        return {"text/plain": str(self), "text/html": render_fragment(self)}

@@ -8,9 +8,11 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import TYPE_CHECKING
 
+from torchverdict import results
 from torchverdict.errors import TorchVerdictError
 from torchverdict.internals import probes
-from torchverdict.results import Ending, Report, Stop, Verdict
+from torchverdict.report.shown import shown
+from torchverdict.results import Ending, Stop, Verdict
 from torchverdict.rundir.directory import RunDirectory
 from torchverdict.schedule import Schedule
 from torchverdict.user_code import describe_error, raising_line
@@ -24,13 +26,13 @@ class Session:
 
     def __init__(
         self,
-        report: Report,
+        report: results.Report,
         directory: RunDirectory | None = None,
         progress: Callable[[str], None] = lambda _: None,
         make_ledger: Callable[..., Ledger] | None = None,
         schedule: Schedule | None = None,
     ) -> None:
-        self.report, self._schedule = report, schedule
+        self.report, self._schedule = shown(report), schedule
         self._directory, self._progress, self._make_ledger = directory, progress, make_ledger
         self._ledger: Ledger | None = None
 

@@ -86,6 +86,14 @@ def test_a_recompile_that_no_argument_foretells_is_checked_at_the_next_call():
     assert [(each.verdict, each.call, each.calls) for each in session.report.findings] == [("bug", 8, 1)]
 
 
+def test_a_harmless_verdict_on_a_sample_says_so_first():
+    fast = torch.compile(lambda x: x / 3, backend=first_output(lambda output: output.nextafter(output + 1)))
+    with pytest.raises(AssertionError), torchverdict.watch(check_every=100) as session:
+        assert [fast(torch.ones(1)) for _ in range(9)][-1] == torch.ones(1) / 3
+    assert "This covers 2 of 9 calls." in flat(str(session).partition("\n\n")[0])
+    assert "Your assertion may be about a call that was left out" in flat(session)
+
+
 def test_findings_are_grouped_by_cause():
     faults = iter([torch.neg, torch.Tensor.double, torch.neg, torch.Tensor.double, torch.neg])
     fast = torch.compile(lambda x: x + 1, backend=first_output(lambda output: next(faults)(output)))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torchverdict.api import watch
 from torchverdict.errors import TorchVerdictError
-from torchverdict.results import Report
+from torchverdict.report.shown import Report
 from torchverdict.session import Session
 
 if TYPE_CHECKING:

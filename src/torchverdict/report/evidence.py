@@ -25,7 +25,13 @@ _ENDINGS = {
 
 
 def headline(report: Report) -> str:
-    return f"{MEANINGS[report.verdict]} {report.summary}"
+    checked, calls = (sum(getattr(each, name) for each in report.regions) for name in ("calls_checked", "calls"))
+    sample = f" This covers {checked:,} of {calls:,} calls." if _vouches_for_a_sample(report) else ""
+    return f"{MEANINGS[report.verdict]} {report.summary}{sample}"
+
+
+def _vouches_for_a_sample(report: Report) -> bool:
+    return report.verdict is not Verdict.BUG and any(region.calls_left_out for region in report.regions)
 
 
 def region_of(finding: Finding, report: Report) -> Region:
@@ -121,6 +127,8 @@ def _early_stop(page: Page, ending: Ending) -> str:
 
 
 def _advice(report: Report) -> list[str]:
+    if report.ending.kind is Stop.ASSERTION and _vouches_for_a_sample(report):
+        return ["Your assertion may be about a call that was left out. Run again with --check-every 1."]
     if report.verdict is not Verdict.INCONCLUSIVE:
         return []
     if report.ending.kind not in (Stop.FINISHED, Stop.ASSERTION):

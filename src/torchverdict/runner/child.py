@@ -14,6 +14,7 @@ from collections.abc import Callable
 
 from torchverdict.errors import TorchVerdictError
 from torchverdict.internals import first_use, stock_repros
+from torchverdict.report.shown import shown
 from torchverdict.results import Ending, Report, Stop
 from torchverdict.rundir.directory import RunDirectory
 from torchverdict.runner import program
@@ -61,7 +62,7 @@ def watch_program(directory: RunDirectory, command: list[str], edited: dict[str,
 
 class _Run:
     def __init__(self, directory: RunDirectory, make: MakeSession) -> None:
-        self._directory, self._report, self._make = directory, directory.read_report(), make
+        self._directory, self._report, self._make = directory, shown(directory.read_report()), make
         self._variables = dict(os.environ)
         self._session: Session | None = None
         self._failure: TorchVerdictError | None = None
