@@ -10,7 +10,7 @@ import shutil
 import torch
 from torch._functorch import config as aot_config
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
-from torch._inductor import config
+from torch._inductor import codecache, config
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codecache import FxGraphCache
 
@@ -23,6 +23,9 @@ def warm_up() -> None:
         aot_config.patch(enable_autograd_cache=False),
     ):
         torch.compile(lambda x: x.sin() @ x)(torch.ones(2, 2, requires_grad=True))
+        # Each fork would otherwise hash all of torch's source, and preprocess the headers for scalar kernels.
+        codecache.torch_key()
+        torch.compile(lambda x: x + 1, options={"cpp.simdlen": 1})(torch.ones(2))
     torch._dynamo.reset()
     forget_compile_threads()
 

@@ -62,7 +62,9 @@ def reassurances(difference: Difference) -> list[str]:
 def describe_size(repro: Repro) -> str:
     ops = f"{repro.ops} op{'s' * (repro.ops != 1)}"
     return f"{repro.lines} lines" + (
-        "" if repro.ops is None else f", {ops} on up to {repro.largest_input or 0:,} elements"
+        ""
+        if repro.ops is None
+        else f", {ops} on up to {repro.largest_input or 0:,} element{'s' * (repro.largest_input != 1)}"
     )
 
 
