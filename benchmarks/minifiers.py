@@ -5,6 +5,7 @@ Ours runs isolated and without an earlier `analyze`, so its time includes locali
 
 import argparse
 import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -24,21 +25,30 @@ def ours(script):
     return seconds
 
 
-def stock(script, mode):
-    """None if it never triggers."""
+def stock(script, modes):
+    """Seconds by mode, for those that gave a repro."""
+    times = {}
     with workplace(script) as place:
         place.python("program.py", TORCHDYNAMO_REPRO_AFTER="aot", TORCHDYNAMO_REPRO_LEVEL="4")
         launcher = next(place.folder.glob("torch_compile_debug/*/minifier/minifier_launcher.py"), None)
         if launcher is None:
             print(f"{script.stem:32}{'PyTorch':20}never triggers", flush=True)
-            return None
-        done = place.python(launcher, "minify", *STOCK_MODES[mode][0])
-        repro = place.folder / "repro.py"
-        text = repro.read_text() if repro.exists() else ""
-    queries = re.search(r"Made (\d+) queries", done.output)
-    ops = len(re.findall(r"= torch\.ops\.", text))
-    _row(script, f"PyTorch {mode}", done.seconds, queries and queries[1], len(text.splitlines()), ops, "")
-    return done.seconds if text else None
+            return times
+        cache, captured, repro = (place.folder / name for name in ("cache", "cache-after-capture", "repro.py"))
+        cache.rename(captured)
+        for mode in modes:
+            shutil.rmtree(cache, ignore_errors=True)
+            shutil.copytree(captured, cache)
+            repro.unlink(missing_ok=True)
+            done = place.python(launcher, "minify", *STOCK_MODES[mode][0])
+            if not repro.exists():
+                print(f"{script.stem:32}{f'PyTorch {mode}':20}writes no repro", flush=True)
+                break
+            text, queries = repro.read_text(), re.search(r"Made (\d+) queries", done.output)
+            ops = len(re.findall(r"= torch\.ops\.", text))
+            _row(script, f"PyTorch {mode}", done.seconds, queries and queries[1], len(text.splitlines()), ops, "")
+            times[mode] = done.seconds
+    return times
 
 
 def _row(script, tool, seconds, trials, lines, ops, note):
@@ -53,11 +63,7 @@ def main():
     build_precompiled_headers()
     print(f"{'':52}{'seconds':>8}{'trials':>8}{'lines':>7}{'ops':>6}")
     for script in options.scripts:
-        theirs = {}
-        for mode in options.modes:
-            if (seconds := stock(script, mode)) is None:
-                break
-            theirs[mode] = seconds
+        theirs = stock(script, options.modes)
         mine = theirs and ours(script)
         for mode, seconds in theirs.items():
             print(

@@ -141,3 +141,17 @@ def test_a_saved_relu_mask_does_not_stand_for_the_values(scale, expected):
     compiled = in_float64(program, x, y) * scale
     (ruling,) = court.judge(recorder.tape, [Pair("output", eager, compiled, recorder.ref(eager))], [compiled <= 0])
     assert ruling.verdict == expected
+
+
+@pytest.mark.parametrize(
+    ("sensitive", "off", "verdict"), [(1, 1e-4, "rounding"), (1, 1e-3, "inconclusive"), (9, 1e-4, "inconclusive")]
+)
+def test_a_stray_sensitive_element_among_many_need_only_be_ordinarily_close(sensitive, off, verdict):
+    def cancelling(x, large):
+        return x.exp() + (large.exp() - (large + 0).exp())
+
+    x, large = torch.zeros(200_000).uniform_(0, 0.1), torch.zeros(200_000)
+    large[:sensitive] = 10.1
+    compiled = cancelling(x, large)
+    compiled[:sensitive] += off
+    assert rule(cancelling, x, large, compiled=compiled).verdict == verdict

@@ -18,6 +18,8 @@ CLEAR_EXCESS = 2.0
 _STRICT_THRESHOLD = 1.5
 # An allowance this many times the ordinary error vouches for nothing, and what passes unexamined shrinks as much.
 _WIDE = 16
+# Among a million elements, a few follow a cancellation by chance. That is no sign of an ill-conditioned step.
+_STRAY_SHARE = 1e-5
 
 
 class Inquiry:
@@ -90,6 +92,9 @@ class Inquiry:
             self._enlarge_sizes(terms_of_elements())
         self._widen(0.0)
         self.keep(~self._overflows_like_eager())
+        if len(self.open) <= _STRAY_SHARE * self.ref.numel:
+            ordinary = distance(self.compiled, self.centre) <= self._plain_gap(self.centre)
+            self.keep((self.excess > 1) | ~ordinary)
 
     def _enlarge_sizes(self, terms: torch.Tensor | None) -> None:
         """In a trained network a few channels are far larger than the rest, and so are their errors."""
@@ -140,8 +145,11 @@ class Inquiry:
 
     def ordinary_gap(self, values: torch.Tensor) -> torch.Tensor:
         """The most that unamplified rounding moves `values`, one for each open element."""
-        gap = values.abs().nan_to_num_(0.0, 0.0).maximum(self._size) * self._ordinary_share
+        gap = self._plain_gap(values)
         return torch.where(self.allowance > _WIDE * gap, gap / _WIDE, gap)
+
+    def _plain_gap(self, values: torch.Tensor) -> torch.Tensor:
+        return values.abs().nan_to_num_(0.0, 0.0).maximum(self._size) * self._ordinary_share
 
     def is_ordinary_from(self, values: torch.Tensor) -> torch.Tensor:
         return distance(self.compiled, values) <= self.ordinary_gap(values)
