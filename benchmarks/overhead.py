@@ -18,6 +18,7 @@ def compare(label, script, *arguments):
         watched = place.torchverdict("run", "--out", "out", "program.py", *arguments).seconds
         report = place.report()
     checked = f"{sum(region['gradients_checked'] for region in report['regions'])} backward"
+    checked += f". {report['summary']}" * (report["verdict"] in ("bug", "inconclusive"))
     print(f"{label:28}{plain:8.1f}{watched:8.1f}{watched / plain:8.2f}  {report['verdict']}, {checked}", flush=True)
     return watched / plain
 
