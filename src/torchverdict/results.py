@@ -293,6 +293,8 @@ class Finding:
     top1_rows: int = 0
     top1_changed: int = 0
     torch_same: bool | None = None
+    # The compiled call drew other random numbers than eager mode, so a rerun with eager mode's was judged.
+    drew_other_numbers: bool = False
     advice: str | None = None
     inputs: str | None = None
     settings: dict[str, str] = field(default_factory=dict)

@@ -1,15 +1,21 @@
 """Reducing Python source, against faults that are predicates on what a program does. Imports no torch of its own."""
 
+import dataclasses
 import textwrap
+import types
 
 import pytest
 from support import write
 
+from torchverdict.leads import Reduction
 from torchverdict.minification import single_file, source_passes
+from torchverdict.minification.checkpoints import Checkpoints
 from torchverdict.minification.journal import Answer, Journal
 from torchverdict.minification.reducer import Reducer
-from torchverdict.results import Difference, Finding, Report, Verdict
+from torchverdict.minification.source_reduction import SourceReduction
+from torchverdict.results import Difference, Ending, Finding, Report, Stop, Verdict
 from torchverdict.rundir.directory import JOURNAL, RunDirectory
+from torchverdict.runner.rerun import Rerun
 from torchverdict.trials import Result, Symptom
 
 PROGRAM = textwrap.dedent("""\
@@ -91,6 +97,26 @@ def test_the_users_modules_are_gathered_into_one_file(tmp_path):
         exec(text, namespace)
     assert namespace["result"] == 42
     assert "model" not in text
+
+
+@pytest.mark.parametrize("is_set", [True, False])
+def test_a_repro_never_fails_merely_for_its_random_numbers(tmp_path, is_set):
+    setting = "torch._inductor.config.fallback_random = True\n"
+    write(tmp_path, "main.py", f"import torch\n{setting * is_set}unrelated = 1\nassert torch.faulty\n")
+
+    def rerun(_, __, edited, compiling=True, **___):
+        (source,) = edited.values()
+        bug = dataclasses.replace(finding(WRONG), drew_other_numbers=setting not in source)
+        fails = compiling and "faulty" in source
+        report = Report([bug] * fails, ending=Ending(Stop.ASSERTION if fails else Stop.FINISHED))
+        return Rerun(report, {}, 0, False)
+
+    original = Report(command=["main.py"], cwd=str(tmp_path), ending=Ending(Stop.ASSERTION))
+    bug, directory = dataclasses.replace(finding(WRONG), drew_other_numbers=not is_set), RunDirectory(tmp_path)
+    task, saved = Reduction("", "", 0, False, True, False), Checkpoints(directory, "", 0, lambda _: None)
+    assert SourceReduction(original, bug, task, types.SimpleNamespace(run=rerun), Journal(), saved).run()
+    text = (tmp_path / "repro/repro.py").read_text()
+    assert (setting in text, "unrelated" in text) == (True, False)
 
 
 def finding(reason, verdict=Verdict.BUG):

@@ -111,12 +111,13 @@ class Ledger:
     ) -> None:
         self._outcomes += 1
         if outcome.verdict is not Verdict.IDENTICAL:
-            self._group(site, phase, outcome, heard.cotangents if heard else {})
+            finding = self._group(site, phase, outcome, heard.cotangents if heard else {})
+            finding.drew_other_numbers |= bool(check and check.needed_eager_random)
         number = site.numbers[self]
         if number & (number - 1) == 0:
             self._progress(f"{site.region.name}, call {number}, {phase}: {outcome.verdict}")
 
-    def _group(self, site: CallSite, phase: str, outcome: Outcome, cotangents: dict[str, torch.Tensor]) -> None:
+    def _group(self, site: CallSite, phase: str, outcome: Outcome, cotangents: dict[str, torch.Tensor]) -> Finding:
         causes = self._groups.setdefault((_key(site.region), phase, outcome.verdict), {})
         key = outcome.cause if outcome.cause in causes or len(causes) < _MOST_CAUSES else next(reversed(causes))
         finding, tolerance = causes.get(key), outcome.tolerance()
@@ -130,6 +131,7 @@ class Ledger:
         finding.calls += 1
         finding.top1_rows += rows
         finding.top1_changed += changed
+        return finding
 
     def _show(self, site: CallSite, phase: str, outcome: Outcome, instead_of: Finding | None) -> Finding:
         """Makes this call the one that stands for its group. It is not counted yet."""

@@ -17,6 +17,7 @@ from torchverdict.results import Finding, Report, Repro, Stop
 from torchverdict.runner.rerun import Reruns
 from torchverdict.trials import Result, Sign, Symptom, sign_of
 
+_EAGER_RANDOM = "import torch._inductor.config\ntorch._inductor.config.fallback_random = True"
 _MOST_HARNESSES = 40
 _FEWEST_SECONDS, _PATIENCE = 60.0, 10
 _ENDINGS = {Sign.ERROR: Stop.EXCEPTION, Sign.CRASH: Stop.CRASH}
@@ -54,6 +55,9 @@ class SourceReduction:
 
     def _start(self) -> str | None:
         tree = single_file.gathered(self._report)
+        if self._finding.drew_other_numbers and not self._task.strict:
+            futures = sum(getattr(each, "module", None) == "__future__" for each in tree.body)
+            tree.body[futures:futures] = ast.parse(_EAGER_RANDOM).body
         checked = itertools.islice(harness.with_checks(tree, self._finding), _MOST_HARNESSES)
         fails_by_itself = self._report.ending.kind is Stop.ASSERTION or self._symptom.ends_the_call
         sources, asked = itertools.tee(itertools.chain([source_passes.unparse(tree)] * fails_by_itself, checked))
@@ -86,7 +90,9 @@ class SourceReduction:
             next((x for x in report.findings if x.phase == self._symptom.phase), None)
         )
         ending = _ENDINGS.get(sign_of(difference) if difference else Sign.CRASH, Stop.ASSERTION)
-        if result is Result.SAME_BUG and report.ending.kind is not ending:
+        # Two random streams would fail the assertion with or without the bug.
+        is_random = not self._task.strict and any(each.drew_other_numbers for each in report.findings)
+        if result is Result.SAME_BUG and (report.ending.kind is not ending or is_random):
             return Answer(Result.INVALID)
         return Answer(result, difference)
 
