@@ -240,3 +240,20 @@ def test_the_mean_of_centred_values_may_err_at_the_size_of_those_values():
         rule(lambda x: torch.var_mean(x, -1)[1], x, compiled=running_mean(x) + off).verdict for off in (0, 1e-5)
     ]
     assert verdicts == ["rounding", "bug"]
+
+
+@pytest.mark.parametrize("which", ["weight", "bias", "plain sum"])
+def test_a_large_channel_whose_gradient_cancels_is_measured_by_its_own_terms(which):
+    def gradient(x, incoming):
+        incoming = incoming * 1.1
+        statistics = torch.zeros(len(x), 1, dtype=x.dtype), torch.ones(len(x), 1, dtype=x.dtype)
+        arguments = incoming, x, [2048], *statistics, x[0], x[0], [False, True, True]
+        _, weight, bias = torch.ops.aten.native_layer_norm_backward(*arguments)
+        return {"weight": weight, "bias": bias, "plain sum": incoming.sum(0)}[which]
+
+    x, incoming = torch.ones(32, 2048), torch.randn(32, 2048) / 1000
+    incoming[:, 7] = torch.randn(32) * 20
+    incoming[:, 7] -= incoming[:, 7].mean()
+    right = in_float64(gradient, x, incoming)
+    verdicts = [rule(gradient, x, incoming, compiled=changed(right, 7, right[7] + off)).verdict for off in (2e-6, 0.01)]
+    assert verdicts == ["rounding", "bug"]

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from laboratory import sketch_of
 
+from torchverdict.internals import provenance
 from torchverdict.lab import narrowing
 from torchverdict.minification.journal import Answer, Journal
 from torchverdict.minification.reducer import Reducer
@@ -142,3 +143,8 @@ def test_only_the_same_bug_is_progress(outcome):
         sketch, lambda each: each.program.fingerprint, lambda all: (Answer(outcome) for _ in all), Journal()
     )
     assert reducer.run(PASSES) is sketch
+
+
+def test_a_graph_with_dynamic_shapes_can_tell_its_size():
+    program = sketch_of(lambda x: x.flip(0), torch.ones(7, 5), dynamic=True).program
+    assert (provenance.bytes_of(program.placeholders[0]), program.offloaded(False).spool) == (140, None)

@@ -8,12 +8,12 @@ import pytest
 from support import write
 
 from torchverdict.leads import Reduction
-from torchverdict.minification import single_file, source_passes
+from torchverdict.minification import command, replay, single_file, source_passes
 from torchverdict.minification.checkpoints import Checkpoints
 from torchverdict.minification.journal import Answer, Journal
 from torchverdict.minification.reducer import Reducer
 from torchverdict.minification.source_reduction import SourceReduction
-from torchverdict.results import Difference, Ending, Finding, Report, Stop, Verdict
+from torchverdict.results import Difference, Ending, Finding, Report, Repro, Stop, Verdict
 from torchverdict.rundir.directory import JOURNAL, RunDirectory
 from torchverdict.runner.rerun import Rerun
 from torchverdict.trials import Result, Symptom
@@ -117,6 +117,21 @@ def test_a_repro_never_fails_merely_for_its_random_numbers(tmp_path, is_set):
     assert SourceReduction(original, bug, task, types.SimpleNamespace(run=rerun), Journal(), saved).run()
     text = (tmp_path / "repro/repro.py").read_text()
     assert (setting in text, "unrelated" in text) == (True, False)
+
+
+def test_a_larger_repro_is_taken_if_the_smallest_does_not_hold_up(tmp_path, monkeypatch):
+    def reduce_graph(*_):
+        for size in (40, 30, 20, 10):
+            data = {f"data-{size}.pt": bytes(size)}
+            minifier.checkpoints.save(str(size), data, Repro(finished=size == 10, ops=1, largest_input=size))
+
+    monkeypatch.setattr(command._Minifier, "_reduce_graph", reduce_graph)
+    monkeypatch.setattr(replay, "problem_with", lambda repro, *_: "it passes" if repro.largest_input < 30 else None)
+    reruns, task = types.SimpleNamespace(prepare_fresh_process=lambda: None), Reduction("", "", 0, False, True, False)
+    minifier = command._Minifier(RunDirectory(tmp_path), Report(), finding(WRONG), reruns, task, lambda _: None)
+    minifier.run("whole program")
+    files = {file.name: file.read_bytes() for file in (tmp_path / "repro").iterdir()}
+    assert (files, minifier.checkpoints.read().replayed) == ({"repro.py": b"30", "data-30.pt": bytes(30)}, True)
 
 
 def finding(reason, verdict=Verdict.BUG):

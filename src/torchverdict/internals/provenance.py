@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import pkgutil
 import re
 from typing import Any
@@ -96,6 +97,12 @@ def is_traced_through_python(name: str) -> bool:
 def shape_of(node: Node) -> tuple[Any, ...]:
     """As Dynamo traced it, with symbols for the sizes that may vary."""
     return tuple(getattr(example_of(node), "shape", ()))
+
+
+def bytes_of(node: Node) -> int:
+    """In the call for which it was traced. Sizes that depend on data count as 1."""
+    sizes = (size if isinstance(size, int) else size.node.hint or 1 for size in shape_of(node))
+    return int(math.prod(sizes) * getattr(example_of(node), "itemsize", 0))
 
 
 def varying_dims(node: Node) -> list[int]:

@@ -37,6 +37,22 @@ def size_of_terms(step: Step, arguments: Arguments) -> float:
     return 0.0
 
 
+def terms_by_element(step: Step, arguments: Arguments) -> list[torch.Tensor | None]:
+    """For each output, the size of each element's own terms, where a layer norm sums gradients over its rows.
+
+    A few channels of a trained network are far larger than the rest, even if their sums then cancel.
+    """
+    if step.name != "native_layer_norm_backward":
+        return [None] * len(step.outputs)
+    shape, incoming = arguments["normalized_shape"], arguments["grad_out"]
+    normalised = (arguments["input"] - arguments["mean"]) * arguments["rstd"]
+    sums = [
+        torch.linalg.vector_norm(terms.reshape(-1, math.prod(shape)), dim=0).view(shape)
+        for terms in (incoming * normalised, incoming)
+    ]
+    return [size for size, ref in zip((None, *sums), step.results, strict=True) if ref]
+
+
 def mean_size(values: torch.Tensor) -> float:
     if not values.is_floating_point() or not values.numel():
         return 0.0

@@ -50,22 +50,15 @@ def sizes_before_cancellation(tape: Tape, model: RoundingModel) -> dict[int, flo
 
 
 def terms_of_elements(tape: Tape, model: RoundingModel, ref: Ref) -> torch.Tensor | None:
-    """The size of each element's own terms, if `ref` is a view of a product that nothing has changed since."""
+    """The size of each element's own terms, if `ref` is a view of a sum that nothing has changed since."""
     step = next(
         (step for step in reversed(tape.steps) if any(each.storage == ref.storage for each in step.outputs)), None
     )
-    if step is None or step not in model.sums or ref.dtype.is_complex:
+    if step is None or step not in model.terms_by_element or ref.dtype.is_complex:
         return None
-    for whole, error in zip(step.outputs, model.sums[step], strict=True):
-        if (
-            whole in step.results
-            and whole.storage == ref.storage
-            and whole.dtype == ref.dtype
-            and error.terms_by_element is not None
-        ):
-            laid_out = error.terms_by_element.new_empty_strided(whole.shape, whole.strides).copy_(
-                error.terms_by_element
-            )
+    for whole, terms in zip(step.outputs, model.terms_by_element[step], strict=True):
+        if terms is not None and whole in step.results and (whole.storage, whole.dtype) == (ref.storage, ref.dtype):
+            laid_out = terms.new_empty_strided(whole.shape, whole.strides).copy_(terms)
             return laid_out.as_strided(ref.shape, ref.strides, ref.offset).flatten()
     return None
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torchverdict.judge.cancellation import AVERAGES, size_of_terms
+from torchverdict.judge.cancellation import AVERAGES, size_of_terms, terms_by_element
 from torchverdict.judge.evaluate import Arguments, evaluate
 from torchverdict.judge.noise import ROUNDING_SPREAD, Noise, chain_units, finite_size, keep_unit_interval
 from torchverdict.judge.norms import with_shared_error
@@ -41,6 +41,7 @@ class RoundingModel:
         self._spool = Spool(_SUMS_KEPT_IN_MEMORY)
         # For the other steps, the size of the terms that may cancel in them.
         self.terms: dict[Step, float] = {}
+        self.terms_by_element: dict[Step, list[torch.Tensor | None]] = {}
 
     def note_sums(self, step: Step, errors: list[SumError]) -> None:
         """They are as large as the step's results, and are needed again for every sample."""
@@ -48,7 +49,7 @@ class RoundingModel:
             for name in ("spread", "terms_by_element"):
                 if (value := getattr(error, name)) is not None and value.is_cpu:
                     setattr(error, name, self._spool.keep(value, is_mine=True))
-        self.sums[step] = errors
+        self.sums[step], self.terms_by_element[step] = errors, [error.terms_by_element for error in errors]
 
     def centre(self) -> Variation:
         return _Settled(self)
@@ -99,6 +100,7 @@ class _Sample(_Settled):
         }
         if kind in (Kind.NORM, Kind.OTHER) and step not in self.model.terms:
             self.model.terms[step] = size_of_terms(step, arguments)
+            self.model.terms_by_element[step] = terms_by_element(step, arguments)
         return self._rules[kind](step, arguments | scalars)
 
     def python_read(self, step: Step, value: torch.Tensor) -> None:

@@ -25,7 +25,7 @@ class SumError:
     spread: torch.Tensor | None
     # The typical size of what was added up, which is more than the result's where terms cancel.
     terms: float
-    # The same for each element, roughly, where the sum is a product.
+    # The same for each element, roughly.
     terms_by_element: torch.Tensor | None = None
 
 
@@ -141,7 +141,7 @@ def _reduction_error(step: Step, arguments: Arguments, result: torch.Tensor) -> 
         # Adding the same number over and over makes the same error over and over.
         drift = runs.clamp(min=_share_repeated(terms)) * count / 16 * roundoff * total
         spread = variance.sqrt_() * (ROUNDING_SPREAD * roundoff) + drift + absorbed
-    return SumError((spread / divisor).reshape(result.shape), typical)
+    return SumError((spread / divisor).reshape(result.shape), typical, (square.sqrt() / divisor).reshape(result.shape))
 
 
 def _rows(terms: torch.Tensor, dims: int | list[int] | None) -> torch.Tensor:

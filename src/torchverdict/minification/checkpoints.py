@@ -10,7 +10,9 @@ from collections.abc import Callable
 from torchverdict.report.figures import describe_size
 from torchverdict.results import Repro
 from torchverdict.rundir import codec
-from torchverdict.rundir.directory import REPRO, REPRO_FOLDER, REPRO_STATE, RunDirectory
+from torchverdict.rundir.directory import EARLIER, REPRO, REPRO_FOLDER, REPRO_STATE, RunDirectory
+
+_MOST_BYTES_REMEMBERED = 1 << 18
 
 
 class Checkpoints:
@@ -36,10 +38,26 @@ class Checkpoints:
             self._directory.write(f"{REPRO_FOLDER}/{name}", content)
         self._directory.write(REPRO, text.encode())
         self.update(repro)
+        if sum(map(len, data.values())) <= _MOST_BYTES_REMEMBERED:
+            encoded = {name: content.hex() for name, content in data.items()}
+            self._directory.append(
+                EARLIER, b"\n" + json.dumps([self._topic, text, encoded, codec.plain(repro)]).encode()
+            )
         for file in (self._directory.path / REPRO_FOLDER).glob("data-*.pt"):
             if file.name not in data:
                 self._directory.remove(f"{REPRO_FOLDER}/{file.name}")
         self._say(f"{describe_size(repro)}; {repro.trials} trials, {repro.seconds:.0f} s")
+
+    def earlier(self) -> list[tuple[str, dict[str, bytes], Repro]]:
+        """What `save` was given, the smallest first, and one for each size."""
+        found = {}
+        for line in (self._directory.path / EARLIER).read_bytes().splitlines():
+            with contextlib.suppress(ValueError, TypeError):  # cut short by a kill
+                topic, text, encoded, state = json.loads(line)
+                if topic == self._topic:
+                    repro = codec.typed(Repro, state, "repro")
+                    found[_size(repro)[:3]] = text, {name: bytes.fromhex(each) for name, each in encoded.items()}, repro
+        return [found[size] for size in sorted(found)]
 
     def update(self, repro: Repro) -> None:
         self._directory.write(REPRO_STATE, json.dumps([self._topic, codec.plain(repro)]).encode())

@@ -19,6 +19,8 @@ from torchverdict.results import Finding, Report, Repro, Verdict
 from torchverdict.rundir.directory import RunDirectory
 from torchverdict.runner.rerun import OutOfTime, Reruns
 
+_STEPS_BACK = (0, 1, 2, 3, 5, 8)
+
 
 @dataclass(frozen=True)
 class Options:
@@ -89,6 +91,9 @@ class _Minifier:
                 if (problem := self._replay()) is None:
                     return
                 problems.append(f"In a fresh process {problem}.")
+                self._say(f"in a fresh process {problem}")
+                if only_real_builds and reduce == self._reduce_graph and self._step_back(problem):
+                    return
         if repro := self.checkpoints.read():
             repro.notes += dict.fromkeys(problems)
             self.checkpoints.update(repro)
@@ -111,6 +116,16 @@ class _Minifier:
         journal = Journal(self._directory, task.topic)
         reduction = SourceReduction(self._report, self._finding, task, self._reruns, journal, self.checkpoints)
         return None if reduction.run() else "the program could not be made into one file that asserts the difference"
+
+    def _step_back(self, problem: str) -> bool:
+        """A kernel that writes out of bounds, say, does other harm in another process. A larger repro may still do."""
+        graphs = [each for each in self.checkpoints.earlier() if each[2].ops is not None][1:]
+        for text, data, repro in (graphs[step] for step in _STEPS_BACK if step < len(graphs)):
+            note = f"There is a smaller one, but in a fresh process {problem}."
+            self.checkpoints.save(text, data, dataclasses.replace(repro, finished=True, notes=[note]))
+            if self._replay() is None:
+                return True
+        return False
 
     def _replay(self) -> str | None:
         self._say("replaying the repro in a fresh process")

@@ -19,7 +19,7 @@ DEFAULT_PARENT = "torchverdict-runs"
 REPORT, INPUTS, TENSORS, PATCH = "report.json", "inputs", "tensors", "workaround.patch"
 RANKS = "ranks"
 REPRO_FOLDER, REPRO = "repro", "repro/repro.py"
-JOURNAL, REPRO_STATE = "minify/trials.jsonl", "minify/state.json"
+JOURNAL, EARLIER, REPRO_STATE = "minify/trials.jsonl", "minify/earlier.jsonl", "minify/state.json"
 
 
 class RunDirectory:
