@@ -133,7 +133,7 @@ def test_what_the_bug_depends_on_is_what_passes_when_changed():
 
     reducer = reduce(sketch_of(lambda x: torch.add(x, x, alpha=3), torch.randn(64).half()), has_bug)
     needs = {each.needs for each in reducer.near_misses}
-    assert needs == {"dimension 0 of input 1 being at least 5", "alpha=3", "float16 (it passes in float32)"}
+    assert needs == {"x.shape[0] being at least 5", "alpha=3", "float16 (it passes in float32)"}
 
 
 @pytest.mark.parametrize("outcome", [Result.OTHER_FAILURE, Result.INVALID, Result.TIMEOUT, Result.PASS])

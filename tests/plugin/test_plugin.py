@@ -103,6 +103,7 @@ def test_one_real_bug_and_one_harmless_mismatch_give_one_failure_under_xdist(tmp
     assert "BUG The compiled program is wrong. In compiled residual" in flat(done.stdout)
     assert "BUG  test_model.py::test_residual (failed)" in done.stdout
     assert "2 tests: 1 bug, 1 rounding." in done.stdout
+    assert "torch.__trace" not in done.stdout
 
 
 def test_unused_it_imports_no_torch_and_prints_nothing(tmp_path):

@@ -42,10 +42,10 @@ def test_the_ablation_claims_only_what_was_tried(report, directory):
         )
         return [row.split(" | ")[1].strip("*| ") for row in rows.splitlines()]
 
-    assert table((Level.PASSES, Result.PASS)) == [*["does not show it"] * 3, "right", "wrong"]
+    assert table((Level.PASSES, Result.PASS)) == [*["did not have the bug"] * 3, "right", "wrong"]
     assert table((Level.DYNAMO, Result.SAME_BUG)) == ["wrong", "wrong"]
     each = table((Level.AOT, Result.PASS), (Level.DECOMPOSED, Result.INVALID))
-    assert each == ["does not show it", "right", "not settled", "wrong"]
+    assert each == ["did not have the bug", "right", "not settled", "wrong"]
     assert table() == ["wrong"]
 
 

@@ -104,6 +104,10 @@ def a_whole_step_around_ddp(backend):
     return torch.compile(lambda x: model(x).sum(), backend=backend)(torch.ones(4, 6)).detach()
 
 
+def a_bare_sequential_in_ddp(backend):
+    return trained(torch.compile(DistributedDataParallel(nn.Sequential(nn.Linear(6, 2))), backend=backend))
+
+
 def outcome(scenario, backend, context):
     torch._dynamo.reset()
     torch.manual_seed(0)

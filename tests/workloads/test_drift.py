@@ -51,4 +51,4 @@ def test_a_chaotic_training_run_drifts_no_more_than_eager_mode_does(tmp_path):
     drift = report.drift
     assert (report.verdict, drift.is_ordinary, len(drift.eager)) == ("rounding", True, 150)
     assert len({tuple(each) for each in (drift.eager, drift.compiled, *drift.nudged)}) == 5
-    assert "so rounding accounts for the drift" in flat(report)
+    assert "Drift Rounding accounts for the drift." in flat(report)

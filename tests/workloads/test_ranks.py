@@ -21,6 +21,7 @@ SCENARIOS = {
     "collectives": 0,
     "a_collective_in_backward": 1,
 }
+NOT_JUDGED = {"a_whole_step_around_ddp": "must not run twice", "a_bare_sequential_in_ddp": "torch.nn's own modules"}
 
 
 def torchrun(*words, cwd):
@@ -30,15 +31,15 @@ def torchrun(*words, cwd):
 
 
 def test_each_way_to_distribute_is_judged_and_left_as_it_was(tmp_path):
-    done = torchrun(Path(__file__).with_name("job.py"), *SCENARIOS, "a_whole_step_around_ddp", cwd=tmp_path)
+    done = torchrun(Path(__file__).with_name("job.py"), *SCENARIOS, *NOT_JUDGED, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     first, second = (json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in (0, 1))
     for name, gradients in SCENARIOS.items():
         harmless = (first[name]["right"], first[name]["wrong"], second[name]["right"])
         assert all(Verdict(each).harmless for each in harmless), (name, first[name]["text"], second[name]["text"])
         assert (second[name]["wrong"], second[name]["gradients"]) == ("bug", gradients), (name, second[name]["text"])
-    refused = second["a_whole_step_around_ddp"]
-    assert (refused["right"], "could not be checked" in refused["text"]) == ("inconclusive", True)
+    for name, reason in NOT_JUDGED.items():
+        assert (second[name]["right"], reason in flat(second[name]["text"])) == ("inconclusive", True)
 
 
 def test_one_report_names_the_rank_and_can_be_analyzed(tmp_path):

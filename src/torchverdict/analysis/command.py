@@ -185,6 +185,6 @@ def _outcome(attempt: Attempt) -> str:
     if not attempt.compiles_something:
         return "With it the program runs to its end, and nothing is compiled any more."
     if not attempt.is_clean:
-        return f"It cures this finding, but the whole program is then `{report.verdict}`. {report.summary}"
+        return f"It cures this finding, but the whole program is then {report.verdict}. {report.summary}"
     own = "" if attempt.reached_the_end else " Its own assertion still fails, so later code was not checked."
-    return f"The whole program was run with it, and the bug is gone: the verdict is now `{report.verdict}`.{own}"
+    return f"The whole program was run with it, and the bug is gone: the verdict is now {report.verdict}.{own}"

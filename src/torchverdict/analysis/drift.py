@@ -28,7 +28,7 @@ def measure_drift(report: Report, reruns: Reruns, say: Callable[[str], None]) ->
     nudged = [curve(f"one rounding away, {n} of {_NUDGED_RUNS}", nudge=n) for n in range(1, _NUDGED_RUNS + 1)]
     is_ordinary, sentence = compare_curves(eager, again, compiled, nudged)
     curves = [each.losses for each in nudged]
-    return Drift(eager.losses, compiled.losses, curves, is_ordinary, f"{_about_steps(report)} {sentence}")
+    return Drift(eager.losses, compiled.losses, curves, is_ordinary, f"{sentence} {_about_steps(report)}")
 
 
 def compare_curves(eager: Curve, again: Curve, compiled: Curve, nudged: list[Curve]) -> tuple[bool | None, str]:
@@ -46,10 +46,10 @@ def compare_curves(eager: Curve, again: Curve, compiled: Curve, nudged: list[Cur
         f"eager mode's (RMS). Eager runs that start one rounding apart differ by up to {yardstick:.2g}"
     )
     if math.isinf(yardstick):
-        return None, f"{figures}: training is unstable in eager mode too, so that says nothing."
+        return None, f"Training is unstable in eager mode too, so the drift says nothing. {figures}."
     if drift <= _MARGIN * yardstick:
-        return True, f"{figures}, so rounding accounts for the drift."
-    return False, f"{figures}, which does not account for the drift."
+        return True, f"Rounding accounts for the drift. {figures}."
+    return False, f"The drift is more than rounding accounts for. {figures}."
 
 
 def _about_steps(report: Report) -> str:

@@ -156,6 +156,11 @@ class Watcher:
             region.calls_with_gradients += has_gradients
             if both_raised:
                 ledger.note(f"A call of {region.name} raised both in eager mode and compiled, and left no results.")
+            if not counts and not both_raised and type(site.call[0]).__module__.startswith("torch.nn."):
+                ledger.note(
+                    f"{region.name} is one of torch.nn's own modules. Dynamo does not compile those inside DDP or "
+                    "FSDP, or after their compile(). Give it to torch.compile itself, or call it from one of yours."
+                )
             for what in check.not_compared:
                 ledger.note(f"In {region.name}: {what}.")
             if counts:

@@ -46,7 +46,8 @@ class Checkpoints:
         for file in (self._directory.path / REPRO_FOLDER).glob("data-*.pt"):
             if file.name not in data:
                 self._directory.remove(f"{REPRO_FOLDER}/{file.name}")
-        self._say(f"{describe_size(repro)}; {repro.trials} trials, {repro.seconds:.0f} s")
+        simpler = ", but simpler" * bool(before and _size(before) == _size(repro))
+        self._say(f"{describe_size(repro)}{simpler}; {repro.trials} trials, {repro.seconds:.0f} s")
 
     def earlier(self) -> list[tuple[str, dict[str, bytes], Repro]]:
         """What `save` was given, the smallest first, and one for each size."""

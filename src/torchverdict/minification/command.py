@@ -78,7 +78,9 @@ class _Minifier:
         if earlier and earlier.replayed:
             return
         if earlier is None:
-            self.checkpoints.save(source, {}, Repro(notes=["It is still the whole program."]))
+            self.checkpoints.save(
+                source, {}, Repro(notes=["It is still the whole program, and fails only if that does."])
+            )
         self._reruns.prepare_fresh_process()
         problems = []
         for reduce in (self._reduce_graph, self._reduce_source):

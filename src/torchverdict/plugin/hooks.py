@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,8 @@ from torchverdict.results import Ending, Stop, Verdict
 Wrapper = Generator[None, Any, None]
 
 _MARKER = "torchverdict(enabled=True, *, strict=None)"
+# torch logs dozens of these in each compile, and they would bury the report.
+_EMPTY_TRACE_RECORD = re.compile(r"^\S*DEBUG\S* *\S* +torch\.__trace:\S+ *$\n?", re.M)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -116,6 +119,8 @@ class Outcomes:
                 call.excinfo = pytest.CallInfo.from_call(lambda: pytest.fail(text, pytrace=False), call.when).excinfo
             result = (yield).get_result()
             attach(result, found.verdict.value, found.summary)
+            cleaned = ((title, _EMPTY_TRACE_RECORD.sub("", content)) for title, content in result.sections)
+            result.sections = [(title, content) for title, content in cleaned if content.strip()]
             if not (call.excinfo and _quotes(call.excinfo.value, found)):
                 _add_section(result, text)
         else:

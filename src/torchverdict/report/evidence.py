@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 from torchverdict.report import figures
 from torchverdict.report.page import Page, count
 from torchverdict.results import Difference, Ending, Finding, Region, Report, Stop, Verdict
@@ -41,6 +43,8 @@ def region_of(finding: Finding, report: Report) -> Region:
 
 def add_finding(page: Page, finding: Finding, report: Report) -> None:
     source = region_of(finding, report).source
+    if source and f"{os.sep}torch{os.sep}nn{os.sep}" in source.file:
+        source = finding.compiled_at
     defined = f" ({page.place(source)})" if source else ""
     called = f" from {page.place(finding.called_from)}" if finding.called_from else ""
     others = f" and {count(finding.calls - 1, 'other call')}" if finding.calls > 1 else ""
@@ -78,7 +82,7 @@ def add_omitted(page: Page, report: Report, shown: int) -> None:
 def add_coverage(page: Page, report: Report) -> None:
     page.rows("Checked", [_coverage(region) for region in report.regions if region.calls_checked])
     if report.ranks > 1:
-        page.row("", f"These are the totals of {report.ranks} ranks.")
+        page.row("Ranks", f"The job had {report.ranks}. All counts are their totals.")
     page.rows("Not checked", _not_checked(page, report))
     page.rows("Try", _advice(report))
     if report.ending.exit_status is not None:
@@ -113,7 +117,7 @@ def _not_checked(page: Page, report: Report) -> list[str]:
         if region.calls_left_out:
             notes.append(
                 f"{count(region.calls_left_out, 'call')} of {region.name}, left out by the schedule. "
-                "--check-every 1 checks them all."
+                "--check-every 1, before the script's name, checks them all."
             )
         if missed := region.calls_with_gradients - region.gradients_checked:
             notes.append(f"The gradients of {count(missed, 'call')} of {region.name}: no backward pass was judged.")

@@ -184,8 +184,8 @@ def _about_trace(page: Page, trace: Trace) -> list[str]:
             f"Outside the allowance on their own inputs: {len(wrong)}, the worst ending at {_row_located(page, worst)}."
         )
     elif compared:
-        doubt = f", but {unclear} could not be judged" if unclear else ""
-        sentences.append(f"No kernel is shown to be wrong about the rewritten graph that it was given{doubt}.")
+        doubt = f", though {unclear} could not be judged" if unclear else ""
+        sentences.append(f"No kernel computes anything but what it was asked to{doubt}.")
     if trace.matches_real_run:
         sentences.append("Watching them did not change the result.")
     else:
@@ -195,7 +195,7 @@ def _about_trace(page: Page, trace: Trace) -> list[str]:
         for side, position in trace.first_unrepeatable.items()
         if (row := _row_at(rows, position))
     ]
-    return [" ".join(sentences), *(changed or ["A second run repeats them all."])]
+    return [" ".join(sentences), *(changed or ["A second run gives the same values."])]
 
 
 def _row_at(rows: list[Intermediate], position: int | None) -> Intermediate | None:

@@ -156,10 +156,10 @@ class _Draft:
             explanation.add_experiments(page := self._page(), finding, culprit)
             yield from self._rows(page)
             if 0 < len(culprit.generated_code) <= _MOST_CHARACTERS:
-                yield markdown.folded("Generated code", self._block(culprit.generated_code))
+                yield markdown.folded("Code generated for the original program", self._block(culprit.generated_code))
 
     def _against_float64(self, finding: Finding) -> Iterator[str]:
-        yield "#### Against float64"
+        yield "#### The original program against float64"
         rows = [
             [self._span(each.name), self._span(f"{measured.dtype}{measured.shape}")]
             + [
@@ -205,5 +205,5 @@ def _rungs(culprit: Culprit) -> list[list[str]]:
         if change in effects:
             rows.insert(0, [backend, _OUTCOMES.get(effects[change], "not settled")])
         elif rows:
-            rows.insert(0, [backend, "does not show it"])
+            rows.insert(0, [backend, "did not have the bug"])
     return rows

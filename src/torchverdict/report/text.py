@@ -39,6 +39,9 @@ def render(
     page = Page(report.cwd)
     page.heading(report.verdict, evidence.headline(report))
     page.gap()
+    if report.drift:
+        page.row("Drift", report.drift.summary)
+        page.gap()
     for finding in report.findings[:_MOST_FINDINGS]:
         evidence.add_finding(page, finding, report)
         explanation.add_explanation(page, finding, files.patch_command(report, directory))
@@ -48,8 +51,6 @@ def render(
             explanation.add_details(page, finding)
         page.gap()
     evidence.add_omitted(page, report, _MOST_FINDINGS)
-    if report.drift:
-        page.row("Drift", report.drift.summary)
     evidence.add_coverage(page, report)
     if directory is not None:
         flag = " --details" if any(finding.analysis or finding.repro for finding in report.findings) else ""

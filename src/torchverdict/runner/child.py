@@ -103,4 +103,5 @@ def progress(text: str) -> None:
     # Not sys.stderr, which the program may have replaced in order to capture its own output.
     if sys.__stderr__ and not sys.__stderr__.closed:
         rank = f"rank {os.environ['RANK']}: " if "RANK" in os.environ else ""
-        print(f"torchverdict: {rank}{text}", file=sys.__stderr__, flush=True)
+        # In one write, so that the lines of several ranks do not run together.
+        print(f"torchverdict: {rank}{text}\n", end="", file=sys.__stderr__, flush=True)

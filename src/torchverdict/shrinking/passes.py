@@ -14,6 +14,7 @@ from torchverdict.judge.precision import dtype_name
 from torchverdict.lab.program import Kind, facts_of
 from torchverdict.minification.reducer import Pass, Proposal
 from torchverdict.shrinking import formulas, shapes
+from torchverdict.shrinking.function_text import input_names
 from torchverdict.shrinking.sketch import Sketch, bases_of, is_compact, with_values
 
 Proposals = Iterator[Proposal[Sketch]]
@@ -85,7 +86,7 @@ def plainer_layouts(sketch: Sketch) -> Proposals:
             plain = value.detach().clone(memory_format=torch.contiguous_format).requires_grad_(value.requires_grad)
             shares = len(base.positions) > 1
             if base.is_storage or not value.is_contiguous():
-                needs = "inputs sharing memory" if shares else f"the strides of input {position + 1}"
+                needs = "inputs sharing memory" if shares else f"the strides of {input_names(sketch.program)[position]}"
                 yield Proposal(sketch.with_input(position, plain), f"{name} contiguous", needs, 0.2)
             if base.is_storage and not value.is_contiguous() and is_compact(compact := value.detach().clone()):
                 yield Proposal(
@@ -119,7 +120,7 @@ def plainer_values(sketch: Sketch) -> Proposals:
             changed = sketch.changing_program(inputs=inputs)
             # Rounding can leave values as they were.
             if _ranks(changed)[n] < ranks[n]:
-                needs = f"the values of input {base.positions[0] + 1}" if formula is simpler[-1] else ""
+                needs = f"the values of {input_names(program)[base.positions[0]]}" if formula is simpler[-1] else ""
                 name = program.placeholders[base.positions[0]].name
                 yield Proposal(changed, f"{name}{list(base.values.shape)}: {formula.label}", needs, 0.5)
 

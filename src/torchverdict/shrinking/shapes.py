@@ -11,6 +11,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
 from torchverdict.minification.reducer import Proposal
+from torchverdict.shrinking.function_text import input_names
 from torchverdict.shrinking.sketch import Sketch, is_compact
 
 _CAPS = (1, 2, 4, 8, 16, 32)
@@ -43,7 +44,7 @@ def smaller_shapes(sketch: Sketch) -> Iterator[Proposal[Sketch]]:
         for target in _targets(first.value):
             resized = _resized(sketch, {size: size.value + way * (target - first.value) for size, way in group.items()})
             if resized is not None:
-                what = f"dimension {first.index} of input {_position(sketch, first) + 1}"
+                what = f"{input_names(sketch.program)[_position(sketch, first)]}.shape[{first.index}]"
                 needs = f"{what} being at least {first.value}" if target == first.value - 1 else ""
                 yield Proposal(resized, f"{first.owner}[{first.index}] = {target}", needs, 0.0)
 
