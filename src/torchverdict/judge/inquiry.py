@@ -37,7 +37,7 @@ class Inquiry:
         self.explanations: list[str] = []
         self.unspecified: list[str] = []
         self.doubt: str | None = None
-        self._typical_size = 0.0
+        self._typical_size, self._wide = 0.0, float(_WIDE)
         self._ordinary_share = precision.ordinary_error if self.ref.inexact else 0.0
 
     def flatten(self, value: torch.Tensor) -> torch.Tensor:
@@ -78,6 +78,8 @@ class Inquiry:
         """Opens every element that the samples so far do not show to be ordinary rounding."""
         spread, samples = self.spread, len(self.spread.norms)
         final = threshold(MOST_SAMPLES, elements)
+        # The threshold grows with the other tensors of the call, which do not make this one's steps ill-conditioned.
+        self._wide = _WIDE * final / threshold(MOST_SAMPLES, min(elements, self.ref.numel))
         understated = spread.understated_by(self._eager)
         spreads = understated * (_STRICT_THRESHOLD if self._too_long(understated) else final)
         self._typical_size = max(_typical_size(spread.centre), size_before_cancellation)
@@ -115,7 +117,7 @@ class Inquiry:
         found = []
         for n, (eager, compiled, squares) in enumerate(pieces(self._eager, self._compiled, self.spread.squares)):
             allowed = squares * factor
-            allowed = torch.where(allowed > _WIDE**2 * ordinary, ordinary / _WIDE**2, allowed.clamp(max=ordinary))
+            allowed = torch.where(allowed > self._wide**2 * ordinary, ordinary / _WIDE**2, allowed.clamp(max=ordinary))
             passes = compiled.double().sub(eager.double()).square_() <= allowed
             found.append(passes.logical_not_().nonzero().flatten() + n * PIECE)
         return torch.cat(found)
@@ -146,7 +148,7 @@ class Inquiry:
     def ordinary_gap(self, values: torch.Tensor) -> torch.Tensor:
         """The most that unamplified rounding moves `values`, one for each open element."""
         gap = self._plain_gap(values)
-        return torch.where(self.allowance > _WIDE * gap, gap / _WIDE, gap)
+        return torch.where(self.allowance > self._wide * gap, gap / _WIDE, gap)
 
     def _plain_gap(self, values: torch.Tensor) -> torch.Tensor:
         return values.abs().nan_to_num_(0.0, 0.0).maximum(self._size) * self._ordinary_share
