@@ -123,7 +123,9 @@ class _Session:
             self._bench.calls = min(_MOST_REPEATS, math.ceil(8 / self._rate))
             self._staging = dataclasses.replace(self._staging, repeats=self._bench.calls)
         sign = sign_of(tried.difference) if tried.difference else Sign.CRASH
-        self._bench.symptom = dataclasses.replace(self._bench.symptom, signs=frozenset({sign}))
+        # Wrong values may come of a wrong dtype further up, which shows by itself once the rest is cut.
+        signs = {sign, Sign.FORM} if sign is Sign.VALUES else {sign}
+        self._bench.symptom = dataclasses.replace(self._bench.symptom, signs=frozenset(signs))
         self._improved(sketch, Answer(tried.result, tried.difference))
         if not self._task.only_real_builds and not self._task.strict:
             self._level = Search(self._bench, self._call.progress).first_failing_level(sketch.program)
