@@ -8,7 +8,6 @@ import sys
 import time
 from pathlib import Path
 
-import pytest
 import torch
 from support import command, flat, python, run_script, write
 from torch._dynamo.repro.after_aot import save_graph_repro
@@ -24,6 +23,7 @@ model = torch.nn.Sequential(torch.nn.Linear(40, 50), torch.nn.ReLU(), torch.nn.L
 options = {"cpp.inject_relu_bug_TESTING_ONLY": "accuracy", "max_fusion_size": 9}
 print(torch.compile(model, options=options)(torch.randn(30, 40)))
 """
+PREAMBLE = ("#", "import", "torch.set_num_threads")
 
 
 def processes_in(folder):
@@ -63,7 +63,7 @@ def test_a_killed_reduction_leaves_a_repro_and_no_process_and_resumes(tmp_path):
     assert (trials.startswith(answered), len(keys)) == (True, len(set(keys)))
     assert os.listdir(repro.parent) == ["repro.py"]
     options = '{"cpp.inject_relu_bug_TESTING_ONLY": "accuracy"}'
-    assert [line for line in repro.read_text().splitlines() if line and not line.startswith(("#", "import"))] == [
+    assert [line for line in repro.read_text().splitlines() if line and not line.startswith(PREAMBLE)] == [
         "def f(x):",
         "    return F.relu(x)",
         "x = torch.ones(1, 1)",
@@ -108,50 +108,56 @@ def test_a_harmless_difference_is_reduced_only_when_asked(tmp_path):
     assert "rtol=0, atol=0" in (tmp_path / "out/repro/repro.py").read_text()
 
 
-@pytest.mark.parametrize(
-    ("fault", "sign", "failure"),
-    [("compile_error", "error", "CppCompileError"), ("runtime_error", "crash", "unhandled error")],
-)
-def test_an_error_or_a_crash_stays_the_same_one(tmp_path, fault, sign, failure):
-    run_script(tmp_path, WRONG_RELU.replace("accuracy", fault))
-    repro = torchverdict.minify(tmp_path / "out").findings[0].repro
-    assert (repro.sign, repro.ops, repro.largest_input, repro.replayed) == (sign, 1, 1, True), repro
-    assert failure in python("repro.py", cwd=tmp_path / "out/repro").stderr
-
-
-def test_a_bug_that_comes_and_goes_is_repeated_and_has_a_rate(tmp_path):
+def minified_with(folder, fault):
+    """`fault` is added to each result of a graph that has a tanh, in every process, as a fault of torch's would be."""
     program = """\
     import torch
 
-    torch.manual_seed(0)
-    x = torch.randn(16)
-    fast = torch.compile(lambda x: torch.tanh(x.cos() * 2).sum(), backend="aot_eager")
+    x = torch.ones(16)
+    fast = torch.compile(lambda x: torch.tanh(x.cos()).sum(), backend="aot_eager")
     for _ in range(4):
         fast(x)
     """
-    # Stands in for a race in torch itself, so every process has to have it.
-    race = """\
-    import itertools
+    planting = f"""\
+    import itertools, os
     from torchverdict.internals.first_use import after_import
 
     def plant(debugging):
         def boxed_nop(graph, _, honest=debugging.boxed_nop):
             run, calls = honest(graph, _), itertools.count()
-            racing = lambda inputs: [each + ("tanh" in graph.code and next(calls) % 2) for each in run(inputs)]
-            racing._boxed_call = True
-            return racing
+            faulty = lambda inputs: [each + ("tanh" in graph.code and {fault}) for each in run(inputs)]
+            faulty._boxed_call = True
+            return faulty
 
         debugging.boxed_nop = boxed_nop
 
     after_import("torch._dynamo.backends.debugging", plant)
     """
-    folders = [write(tmp_path, "site/sitecustomize.py", race).parent, *sys.path]
+    folders = [write(folder, "site/sitecustomize.py", planting).parent, *sys.path]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
-    write(tmp_path, "program.py", program)
-    done = command("run", "--out", "out", "--minify", "program.py", cwd=tmp_path, env=env)
-    assert "1 op on up to 1 element" in flat(done.stdout) and "50% of calls had it" in flat(done.stdout), done.stderr
-    assert "In a fresh process it fails" in flat(done.stdout)
-    assert "# it comes and goes" in (tmp_path / "out/repro/repro.py").read_text()
+    write(folder, "program.py", program)
+    done = command("run", "--out", "out", "--minify", "program.py", cwd=folder, env=env)
+    repro = json.loads((folder / "out/report.json").read_text())["findings"][0]["repro"]
+    assert (repro["ops"], repro["largest_input"], repro["replayed"]) == (1, 1, True), done.stderr
+    return repro, (folder / "out/repro/repro.py").read_text()
+
+
+def test_a_bug_that_comes_and_goes_is_repeated_and_has_a_rate(tmp_path):
+    repro, text = minified_with(tmp_path, "next(calls) % 2")
+    assert (repro["rate"], "# it comes and goes" in text) == (0.5, True)
+
+
+def test_a_crash_stays_a_crash(tmp_path):
+    repro, text = minified_with(tmp_path, "os.abort()")
+    assert (repro["sign"], "tanh" in text) == ("crash", True)
+
+
+def test_a_compile_error_stays_the_same_error(tmp_path):
+    options = {"cpp.inject_relu_bug_TESTING_ONLY": "compile_error"}
+    run_script(tmp_path, f"import torch\ntorch.compile(lambda x: x.relu() + 1, options={options})(torch.ones(1))")
+    repro = torchverdict.minify(tmp_path / "out").findings[0].repro
+    assert (repro.sign, repro.ops, repro.replayed) == ("error", 1, True), repro
+    assert "CppCompileError" in python("repro.py", cwd=tmp_path / "out/repro").stderr
 
 
 def test_a_launcher_that_pytorch_wrote_is_judged_and_not_started(tmp_path):

@@ -4,6 +4,8 @@ import json
 import os
 from pathlib import Path
 
+import pytest
+import torch
 from support import flat, python, write
 
 import torchverdict
@@ -77,3 +79,29 @@ def test_a_rank_that_stops_early_or_is_lost_is_no_pass():
     for other in (None, Report(ending=Ending(Stop.EXCEPTION, "KeyError"))):
         report = merged([finished, other])
         assert (report.verdict, report.ending.detail[:7]) == ("inconclusive", "rank 1:")
+
+
+@pytest.mark.parametrize(("alpha", "verdicts"), [(0.5, {"bug"}), (1, {"identical", "rounding"})])
+def test_a_job_with_a_real_miscompile_and_the_same_job_without(tmp_path, alpha, verdicts):
+    def residual(x, weight):
+        return torch.add(x @ weight, x, alpha=0.5)
+
+    x = torch.randn(8, 8)
+    if torch.allclose(torch.compile(residual)(x, x), residual(x, x), atol=1e-3):
+        pytest.skip("this torch does not lose alpha when it fuses mm and add")
+    program = f"""\
+    import torch
+
+    class Block(torch.nn.Linear):
+        def forward(self, x):
+            return torch.add(x @ self.weight, x, alpha={alpha})
+
+    torch.distributed.init_process_group("gloo")
+    model = torch.nn.parallel.DistributedDataParallel(Block(8, 8, bias=False))
+    torch.compile(model)(torch.randn(8, 8)).square().sum().backward()
+    torch.distributed.destroy_process_group()
+    """
+    write(tmp_path, "train.py", program)
+    torchrun("-m", "torchverdict", "run", "--out", "out", "train.py", cwd=tmp_path)
+    report = json.loads((tmp_path / "out/report.json").read_text())
+    assert (report["verdict"] in verdicts, report["regions"][0]["gradients_checked"]) == (True, 2), report["summary"]

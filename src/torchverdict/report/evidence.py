@@ -82,7 +82,7 @@ def add_omitted(page: Page, report: Report, shown: int) -> None:
 def add_coverage(page: Page, report: Report) -> None:
     page.rows("Checked", [_coverage(region) for region in report.regions if region.calls_checked])
     if report.ranks > 1:
-        page.row("Ranks", f"The job had {report.ranks}. All counts are their totals.")
+        page.row("Job", f"It had {report.ranks} ranks, and all counts are their totals.")
     page.rows("Not checked", _not_checked(page, report))
     page.rows("Try", _advice(report))
     if report.ending.exit_status is not None:
