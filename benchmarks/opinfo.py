@@ -10,7 +10,7 @@ from collections import Counter
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torchverdict
 
@@ -33,6 +33,11 @@ def samples_of(op, dtype, count):
 def judge(op, sample):
     function = op.get_op()
     torch._dynamo.reset()
+    try:
+        with torch.no_grad():
+            function(*tree_map_only(torch.Tensor, torch.clone, (sample.input, *sample.args)), **sample.kwargs)
+    except Exception as error:
+        return "raises in eager", repr(error)
     try:
         report = torchverdict.check(
             lambda *args, **kwargs: function(*args, **kwargs), (sample.input, *sample.args), sample.kwargs

@@ -257,3 +257,14 @@ def test_a_large_channel_whose_gradient_cancels_is_measured_by_its_own_terms(whi
     right = in_float64(gradient, x, incoming)
     verdicts = [rule(gradient, x, incoming, compiled=changed(right, 7, right[7] + off)).verdict for off in (2e-6, 0.01)]
     assert verdicts == ["rounding", "bug"]
+
+
+def test_a_transposed_convolution_may_add_its_windows_in_16_bits():
+    x, weight = torch.randn(4, 2, 12, 12).bfloat16(), torch.randn(2, 3, 5, 5).bfloat16()
+    by_window = torch.zeros(4, 3, 16, 16, dtype=torch.bfloat16)
+    for row in reversed(range(5)):
+        for column in range(5):
+            part = torch.einsum("nihw,io->nohw", x.float(), weight[..., row, column].float())
+            by_window[..., row : row + 12, column : column + 12] += part.bfloat16()
+    results = by_window, changed(by_window, (0, 0, 8, 8), by_window[0, 0, 8, 8] + 3)
+    assert [rule(torch.conv_transpose2d, x, weight, compiled=each).verdict for each in results] == ["rounding", "bug"]

@@ -22,7 +22,7 @@ def visit_of(subject: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Vis
 
 
 def _outline(value: Any, numbers: list[str], depth: int) -> Hashable:
-    kind: Any = type(value)
+    kind: type = type(value)
     if issubclass(kind, torch.Tensor):
         if kind not in (torch.Tensor, torch.nn.Parameter) or value.is_nested or value.layout is not torch.strided:
             return kind

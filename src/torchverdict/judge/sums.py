@@ -67,6 +67,10 @@ def sum_errors(step: Step, arguments: Arguments, results: list[torch.Tensor]) ->
             on_squares, on_result = on_squares + (0.8 * coarse) ** 2, on_result + (0.5 * coarse) ** 2
         elif step.sums_in_low_precision:
             on_squares = on_squares + unit(ref.dtype) ** 2
+        if is_narrow(ref.dtype) and arguments.get("transposed") and step.name != "convolution_backward":
+            # Its overlapping windows may each be rounded, and then be added up in the result's own dtype.
+            windows = math.prod(arguments["weight"].shape[2:])
+            on_squares = on_squares + (ROUNDING_SPREAD * unit(ref.dtype)) ** 2 * (1 + windows / 2)
         if is_narrow(ref.dtype):
             on_result = on_result + (ROUNDING_SPREAD * unit(ref.dtype)) ** 2
         terms = math.sqrt(square.mean().item()) if square.numel() else 0.0
