@@ -15,7 +15,7 @@ from torchverdict.judge.memory import Memory, Shadow
 from torchverdict.judge.precision import wide_dtype
 from torchverdict.tape.model import Ref, Step, Storage, Tape, map_nested
 
-_MOST_CACHED_BYTES = 640 << 20
+_MOST_CACHED_BYTES = 256 << 20
 
 
 class NoReference(Exception):
