@@ -178,3 +178,10 @@ def test_weights_clipped_through_data_before_the_backward_pass(backend, verdict)
         model.weight.data.clamp_(-0.1, 0.1)
         loss.backward()
     assert session.verdict == verdict
+
+
+def test_a_weight_may_ask_for_its_gradient_in_another_dtype():
+    weight = torch.randn(4, dtype=torch.float64, requires_grad=True)
+    weight.grad_dtype = torch.float32
+    report = watched(lambda: torch.compile(lambda w: w.sin(), backend="aot_eager")(weight).sum().backward())
+    assert (report.verdict, report.regions[0].gradients_checked) == ("identical", 1)

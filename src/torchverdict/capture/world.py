@@ -136,6 +136,8 @@ class World:
         tensor = tensors.as_leaf_of_type(plain, type(reached.live), reached.requires_grad)
         if reached.requires_grad:
             self.leaves[id(reached.live)] = tensor
+            if reached.is_leaf and reached.live.is_leaf:
+                tensors.copy_gradient_dtype(reached.live, tensor)
             tensor = tensor if reached.is_leaf else with_history(tensor)
             autograd.copy_hooks(reached.live, tensor)
         self._remember(reached.live, tensor)

@@ -97,6 +97,8 @@ class Shards:
         if tensors.is_dense(parameter) and not tensors.is_freed(parameter):
             plain.data, self.aliases[id(parameter)] = parameter.detach().clone(), plain
             self._gathered.append(parameter)
+            if parameter.is_leaf:
+                tensors.copy_gradient_dtype(parameter, plain)
 
     @contextlib.contextmanager
     def as_plain(self) -> Iterator[None]:

@@ -85,6 +85,12 @@ def as_leaf_of_type(tensor: torch.Tensor, kind: Any, requires_grad: bool) -> tor
     return leaf
 
 
+def copy_gradient_dtype(source: torch.Tensor, target: torch.Tensor) -> None:
+    """A leaf can ask for its gradient in another dtype than its own, as FSDP's mixed precision does."""
+    if (dtype := getattr(source, "grad_dtype", source.dtype)) is not getattr(target, "grad_dtype", dtype):
+        target.grad_dtype = dtype
+
+
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 

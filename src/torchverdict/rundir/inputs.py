@@ -51,7 +51,8 @@ class InputStore:
         tensor = (tensor if tensors.is_dense(tensor) else tensor.to_dense()).resolve_conj().resolve_neg()
         key = tensors.storage_key(tensor)
         if key not in self._files:
-            content = tensors.readable_bytes(tensor)
+            # Handing the memory itself to NumPy would end its sharing with the twins' copies, for good.
+            content = tensors.readable_bytes(tensors.storage_bytes(tensor).clone())
             file = f"{TENSORS}/{hashlib.sha256(content).hexdigest()}.bin"
             if not (self._directory.path / file).exists():
                 self._directory.write(file, content)
