@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -21,7 +20,7 @@ def visit_of(subject: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Vis
     return Visit((id(subject), Modes.current(), tuple(kwargs), outlines), tuple(numbers))
 
 
-def _outline(value: Any, numbers: list[str], depth: int) -> Hashable:
+def _outline(value: Any, numbers: list[str], depth: int) -> object:
     kind: type = type(value)
     if issubclass(kind, torch.Tensor):
         if kind not in (torch.Tensor, torch.nn.Parameter) or value.is_nested or value.layout is not torch.strided:
