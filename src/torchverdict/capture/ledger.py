@@ -119,7 +119,9 @@ class Ledger:
 
     def _group(self, site: CallSite, phase: str, outcome: Outcome, cotangents: dict[str, torch.Tensor]) -> Finding:
         causes = self._groups.setdefault((_key(site.region), phase, outcome.verdict), {})
-        key = outcome.cause if outcome.cause in causes or len(causes) < _MOST_CAUSES else next(reversed(causes))
+        key = outcome.cause
+        if key not in causes and len(causes) >= _MOST_CAUSES:
+            key = next(reversed(causes))
         finding, tolerance = causes.get(key), outcome.tolerance()
         if finding is None or _needs_much_more(tolerance, finding.tolerance):
             finding = causes[key] = self._show(site, phase, outcome, instead_of=finding)

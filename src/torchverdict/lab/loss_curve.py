@@ -9,7 +9,7 @@ import torch
 
 from torchverdict.capture.ledger import CallSite
 from torchverdict.capture.snapshot import Snapshot
-from torchverdict.internals import inductor, settings, tensors
+from torchverdict.internals import settings, tensors
 from torchverdict.internals.recipes import INDUCTOR, Recipe
 from torchverdict.judge.precision import REDUCED
 from torchverdict.lab.stakeout import Briefed
@@ -25,16 +25,12 @@ class LossCurve(Briefed):
         if self.brief.eager:
             torch.compiler.set_stance("force_eager")
         # Another dropout mask would move the loss far more than any rounding.
-        self._building = inductor.building(Recipe(settings=((f"{INDUCTOR}fallback_random", True),)))
-        self._building.__enter__()
+        self.build_from(Recipe(settings=((f"{INDUCTOR}fallback_random", True),)))
 
     def wants(self, site: CallSite) -> bool:
         if self.brief.nudge is not None and site.numbers[self] == 1:
             self._nudge(Snapshot.reachable_tensors(*site.call))
         return False
-
-    def left_out(self, site: CallSite, recompiled: bool) -> None:
-        pass
 
     def _nudge(self, reached: list[torch.Tensor]) -> None:
         """By one rounding, at the precision in which each weight is about to be used."""

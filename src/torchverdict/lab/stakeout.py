@@ -35,11 +35,11 @@ class Briefed(Ledger):
         self.say, self.results = progress, directory
         self._waiting = dict(enumerate(self.brief.findings))
         if self.brief.level is not None:
-            self.build_only_to(self.brief.level)
+            self.build_from(Recipe(self.brief.level))
 
-    def build_only_to(self, level: Level) -> None:
+    def build_from(self, recipe: Recipe) -> None:
         """For the rest of the program."""
-        self._building = inductor.building(Recipe(level))
+        self._building = inductor.building(recipe)
         self._building.__enter__()
 
     def awaited(self, site: CallSite) -> dict[int, Finding]:
@@ -64,7 +64,7 @@ class Stakeout(Briefed):
         # Such a call would end the program before it could be looked into, so eager mode runs its graphs for now.
         self._deferred = self.always_defers or any(symptom.ends_the_call for symptom in symptoms)
         if self._deferred:
-            self.build_only_to(Level.DYNAMO)
+            self.build_from(Recipe(Level.DYNAMO))
 
     def awaited(self, site: CallSite) -> dict[int, Finding]:
         found = super().awaited(site)
