@@ -24,8 +24,8 @@ def watch(
     The first calls of each region and every new shape are checked, and then a sample: with `check_every`, every n-th
     call, and otherwise as many as take a small share of the time.
     """
-    schedule = Schedule(check_first, check_every)
-    return Session(Report(), None if out is None else RunDirectory.create(out), schedule=schedule)
+    report = Report(schedule=Schedule(check_first, check_every))
+    return Session(report, None if out is None else RunDirectory.create(out))
 
 
 def check(

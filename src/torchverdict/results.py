@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from enum import Enum
+from typing import Literal
+
+from torchverdict.schedule import Schedule
 
 # How a cause or a piece of advice begins when the fault is the program's own.
 OWN_FAULT = "This is yours to fix, not PyTorch's"
@@ -322,6 +325,11 @@ class Region:
     calls_with_gradients: int = 0
     gradients_checked: int = 0
 
+    @property
+    def key(self) -> str:
+        """Equal for the same code compiled in the same way, whichever object or rank holds it."""
+        return repr((self.name, self.source, self.options))
+
 
 class Stop(str, Enum):
     RUNNING = "running"
@@ -364,6 +372,9 @@ class Report:
     findings: list[Finding] = field(default_factory=list)
     regions: list[Region] = field(default_factory=list)
     not_checked: list[str] = field(default_factory=list)
+    # What stands in the way of a harmless verdict, whatever the checked calls gave.
+    doubts: list[str] = field(default_factory=list)
+    schedule: Schedule = field(default_factory=Schedule)
     ending: Ending = field(default_factory=Ending)
     command: list[str] = field(default_factory=list)
     cwd: str = ""
@@ -384,6 +395,9 @@ class Report:
     def summary(self) -> str:
         return self._conclusion()[1]
 
+    def total(self, count: Literal["calls", "calls_checked", "calls_left_out"]) -> int:
+        return sum(getattr(region, count) for region in self.regions)
+
     def add(self, finding: Finding) -> None:
         self.findings.append(finding)
         self.findings.sort(key=lambda each: (-each.verdict.severity, each.order))
@@ -394,10 +408,11 @@ class Report:
             return worst.verdict, worst.summary
         if self.ending.kind not in (Stop.FINISHED, Stop.ASSERTION):
             return Verdict.INCONCLUSIVE, "No bug was found, but the program did not run to its end."
+        if self.doubts and not (worst and worst.verdict is Verdict.INCONCLUSIVE):
+            return Verdict.INCONCLUSIVE, self.doubts[0]
         if worst:
             return worst.verdict, worst.summary
-        checked = sum(region.calls_checked for region in self.regions)
-        if not checked:
+        if not self.total("calls_checked"):
             return Verdict.INCONCLUSIVE, "No compiled code ran, so there was nothing to compare."
         if self.ending.kind is Stop.ASSERTION:
             return Verdict.INCONCLUSIVE, "An assertion failed although nothing that was compared differed."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Set
 from dataclasses import dataclass, field
 
 from torchverdict.errors import TorchVerdictError
@@ -54,6 +54,9 @@ class Account:
     numbers: Hashable = ()
     steady_calls: int = 0
     changes: int = 0
+    # Graphs that have run only in calls that were left out, each with the last of those calls.
+    missed: dict[int, int] = field(default_factory=dict)
+    due: set[int] = field(default_factory=set)
 
     def numbers_jump(self, numbers: Hashable) -> bool:
         """They change after a calm. A step counter never has one, and each calm has to be longer than the last."""
@@ -68,21 +71,41 @@ class Planner:
     def __init__(self, schedule: Schedule, clock: Callable[[], float] = time.monotonic) -> None:
         self._schedule, self._clock, self._start = schedule, clock, clock()
         self._accounts: dict[str, Account] = {}
+        self._graphs_checked: set[int] = set()
 
     def wants(self, region: str, call: int, visit: Visit) -> bool:
         account = self._accounts.setdefault(region, Account())
         is_new = account.numbers_jump(visit.numbers) or hash(visit.kind) not in account.kinds
         account.kinds.add(hash(visit.kind))
-        if not is_new and call > self._schedule.first:
+        if call in account.due:
+            account.due.remove(call)
+        elif not is_new and call > self._schedule.first:
             if not self._samples(account, call):
                 return False
             visit.paid_by.append(account)
         account.checked.append(visit)
         return True
 
-    def recompiled(self, region: str, visit: Visit) -> None:
-        """That was not known until the call was under way, so the next of its kind is checked."""
-        self._accounts.setdefault(region, Account()).kinds.discard(hash(visit.kind))
+    def checked(self, graphs: Set[int]) -> None:
+        self._graphs_checked |= graphs
+
+    def left_out(self, region: str, call: int, visit: Visit, graphs: Set[int], raised: bool = False) -> bool:
+        """Whether it should have been checked, which shows only afterwards. Calls that may be like it then are."""
+        account, new = self._accounts[region], graphs - self._graphs_checked
+        if not new and not raised:
+            return False
+        account.kinds.discard(hash(visit.kind))
+        for graph in new:
+            if graph in account.missed:
+                # It may come at regular intervals, as a branch for every tenth step does.
+                account.due.add(2 * call - account.missed[graph])
+            account.missed[graph] = call
+        return True
+
+    def last_miss(self, region: str) -> int | None:
+        """The latest call that ran a graph which no checked call has run."""
+        missed = self._accounts.get(region, Account()).missed
+        return max((call for graph, call in missed.items() if graph not in self._graphs_checked), default=None)
 
     def _samples(self, account: Account, call: int) -> bool:
         if self._schedule.every:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Callable
 from types import TracebackType
@@ -14,7 +13,6 @@ from torchverdict.internals import probes
 from torchverdict.report.shown import shown
 from torchverdict.results import Ending, Stop, Verdict
 from torchverdict.rundir.directory import RunDirectory
-from torchverdict.schedule import Schedule
 from torchverdict.user_code import describe_error, raising_line
 
 if TYPE_CHECKING:
@@ -30,9 +28,8 @@ class Session:
         directory: RunDirectory | None = None,
         progress: Callable[[str], None] = lambda _: None,
         make_ledger: Callable[..., Ledger] | None = None,
-        schedule: Schedule | None = None,
     ) -> None:
-        self.report, self._schedule = shown(report), schedule
+        self.report = shown(report)
         self._directory, self._progress, self._make_ledger = directory, progress, make_ledger
         self._ledger: Ledger | None = None
 
@@ -55,8 +52,7 @@ class Session:
         from torchverdict.capture.watcher import watcher
 
         self.report.cwd = self.report.cwd or os.getcwd()
-        make_ledger = self._make_ledger or functools.partial(Ledger, schedule=self._schedule)
-        self._ledger = make_ledger(self.report, self._directory, self._progress)
+        self._ledger = (self._make_ledger or Ledger)(self.report, self._directory, self._progress)
         self._ledger.save()
         watcher.open(self._ledger)
         return self

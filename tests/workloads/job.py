@@ -99,6 +99,23 @@ def a_collective_in_backward(backend):
     return x.grad
 
 
+def a_collective_that_only_the_compiled_backward_makes(_):
+    class Talkative(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x.clone())
+
+        @staticmethod
+        def backward(_, gradient):
+            dist.all_reduce(gradient.clone())
+            return gradient
+
+    def backend(graph, _):
+        return lambda *inputs: [Talkative.apply(each) for each in graph(*inputs)]
+
+    x = torch.ones(5, requires_grad=True)
+    torch.compile(torch.tanh, backend=backend)(x).sum().backward()
+    return x.grad
+
+
 def a_whole_step_around_ddp(backend):
     model = DistributedDataParallel(network())
     return torch.compile(lambda x: model(x).sum(), backend=backend)(torch.ones(4, 6)).detach()

@@ -10,7 +10,7 @@ from support import flat, python, write
 
 import torchverdict
 from torchverdict import Report, Verdict
-from torchverdict.results import Ending, Region, Stop
+from torchverdict.results import Ending, Finding, Region, Stop
 from torchverdict.rundir.merging import merged
 
 # For each scenario of job.py, the backward passes that rank 1 judges.
@@ -23,7 +23,11 @@ SCENARIOS = {
     "collectives": 0,
     "a_collective_in_backward": 1,
 }
-NOT_JUDGED = {"a_whole_step_around_ddp": "must not run twice", "a_bare_sequential_in_ddp": "torch.nn's own modules"}
+NOT_JUDGED = {
+    "a_whole_step_around_ddp": "must not run twice",
+    "a_bare_sequential_in_ddp": "torch.nn's own modules",
+    "a_collective_that_only_the_compiled_backward_makes": "a collective that eager mode does not",
+}
 
 
 def torchrun(*words, cwd):
@@ -79,6 +83,18 @@ def test_a_rank_that_stops_early_or_is_lost_is_no_pass():
     for other in (None, Report(ending=Ending(Stop.EXCEPTION, "KeyError"))):
         report = merged([finished, other])
         assert (report.verdict, report.ending.detail[:7]) == ("inconclusive", "rank 1:")
+
+
+def test_one_rank_does_not_vouch_for_another():
+    def report(findings=(), calls=1, ending=Stop.FINISHED, **others):
+        return Report(list(findings), [Region("f", calls=calls, calls_checked=calls)], ending=Ending(ending), **others)
+
+    harmless = [Finding(Verdict.ROUNDING, "It differs.")]
+    assert merged([report(harmless), report(harmless, ending=Stop.ASSERTION)]).verdict == "rounding"
+    for other in (report(ending=Stop.ASSERTION), report(harmless, doubts=["Call 9 raised."])):
+        whole = merged([report(harmless), other])
+        assert (whole.verdict, whole.summary[:10]) == ("inconclusive", "On rank 1:")
+    assert merged([report(harmless), report(calls=0)]).not_checked == ["On rank 1: no compiled call was checked."]
 
 
 @pytest.mark.parametrize(("alpha", "verdicts"), [(0.5, {"bug"}), (1, {"identical", "rounding"})])

@@ -1,11 +1,14 @@
 """Which calls of a long run are checked, and what a long run leaves behind."""
 
+import contextlib
 import gc
 import weakref
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func, nop
 from support import ScaleGradient, backend_with, first_output, flat
+from torch._dynamo.backends.common import aot_autograd
 
 import torchverdict
 from torchverdict.rundir import inputs
@@ -84,6 +87,48 @@ def test_a_recompile_that_no_argument_foretells_is_checked_at_the_next_call():
             state["doubled"] = call >= 7
             fast(torch.ones(3))
     assert [(each.verdict, each.call, each.calls) for each in session.report.findings] == [("bug", 8, 1)]
+
+
+def run_with_a_rare_branch(rare_calls, fault):
+    state = {"doubled": False}
+    backends = iter([first_output(torch.clone), first_output(fault)])
+    fast = torch.compile(lambda x: x * 2 if state["doubled"] else x + 1, backend=lambda *args: next(backends)(*args))
+    with torchverdict.watch(check_every=1000) as session:
+        for call in range(1, 50):
+            state["doubled"] = call in rare_calls
+            fast(torch.ones(3))
+    return session.report
+
+
+@pytest.mark.parametrize(("fault", "verdict", "calls"), [(torch.neg, "bug", [30]), (torch.clone, "identical", [])])
+def test_a_graph_that_runs_every_tenth_call_is_checked_the_third_time(fault, verdict, calls):
+    report = run_with_a_rare_branch({10, 20, 30, 40}, fault)
+    assert (report.verdict, [each.call for each in report.findings], report.doubts) == (verdict, calls, [])
+
+
+def test_a_graph_that_no_checked_call_ran_is_no_pass():
+    report = run_with_a_rare_branch({10}, torch.neg)
+    assert (report.verdict, report.summary[:7]) == ("inconclusive", "Call 10")
+    assert "Run again with --check-every 1" in flat(report)
+
+
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_an_error_in_a_call_that_was_left_out_is_no_pass(phase):
+    def breaking(graph, _):
+        def run(*inputs):
+            assert call != 5, "a kernel's own check"
+            return graph(*inputs)
+
+        return make_boxed_func(run)
+
+    compilers = {"fw_compiler": nop, "bw_compiler": nop, f"{phase[0]}w_compiler": breaking}
+    fast = torch.compile(torch.sin, backend=aot_autograd(**compilers))
+    with torchverdict.watch(check_every=1000) as session:
+        for call in range(1, 9):  # noqa: B007
+            with contextlib.suppress(AssertionError):
+                fast(torch.ones(3, requires_grad=True)).sum().backward()
+    assert session.verdict == "inconclusive"
+    assert "left out by the schedule and raised AssertionError: a kernel's own check" in session.report.summary
 
 
 def test_a_harmless_verdict_on_a_sample_says_so_first():

@@ -53,9 +53,9 @@ def compare_curves(eager: Curve, again: Curve, compiled: Curve, nudged: list[Cur
 
 
 def _about_steps(report: Report) -> str:
-    checked, calls = (sum(getattr(each, name) for each in report.regions) for name in ("calls_checked", "calls"))
+    checked, calls = report.total("calls_checked"), report.total("calls")
     if report.verdict.harmless:
-        rest = " Run with --check-every 1 to check the others." * any(each.calls_left_out for each in report.regions)
+        rest = " Run with --check-every 1 to check the others." * bool(report.total("calls_left_out"))
         return f"Each of the {checked:,} calls that were checked, of {calls:,}, is right on its own inputs.{rest}"
     return "Not every step is right." if report.verdict is Verdict.BUG else "Not every step could be judged."
 

@@ -27,7 +27,7 @@ class Attempt:
 
     @property
     def compiles_something(self) -> bool:
-        return any(region.calls_checked for region in self.report.regions)
+        return self.report.total("calls_checked") > 0
 
     @property
     def reached_the_end(self) -> bool:
@@ -36,7 +36,8 @@ class Attempt:
     @property
     def is_clean(self) -> bool:
         """Nothing anywhere in the program is a bug or in doubt."""
-        return self.report.verdict.harmless or (self.reached_the_end and not self.report.findings)
+        report = self.report
+        return report.verdict.harmless or (self.reached_the_end and not report.findings and not report.doubts)
 
 
 class Search:

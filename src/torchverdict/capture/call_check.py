@@ -72,8 +72,12 @@ class CallCheck:
             self._recorded.tape.gap = f"recording its operators failed ({describe_error(self._recorded.error)})"
         if after_real_call and self._recorded.strangers:
             self._doubt = "it uses tensors that could not be copied before the compiled call ran"
+        if self._eager.error is None:
+            self._require_same_collectives()
+
+    def _require_same_collectives(self) -> None:
         # FSDP's own collectives are no part of a twin.
-        if self._eager.peers.unanswered and not (self._eager.error or self.snapshot.aliases):
+        if self._eager.peers.unanswered and not self.snapshot.aliases:
             raise CannotRepeat("the compiled code calls a collective that eager mode does not")
 
     def run_compiled(self) -> None:
@@ -231,6 +235,7 @@ class CallCheck:
             return Outcome()
         if error is not None:
             return self._doubting(failures.judge_errors("the backward pass", None, error))
+        self._require_same_collectives()
         return self._rule(self._compare_gradients(expected, heard), lambda: self._tapped_backward(heard))
 
     def _follow_later_writes(self) -> None:

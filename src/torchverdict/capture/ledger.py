@@ -19,8 +19,8 @@ from torchverdict.internals import probes, settings
 from torchverdict.results import Finding, Region, Report, Source, Tolerance, Verdict
 from torchverdict.rundir.directory import RunDirectory
 from torchverdict.rundir.inputs import InputStore
-from torchverdict.schedule import Planner, Schedule, Visit
-from torchverdict.user_code import excerpt_at
+from torchverdict.schedule import Planner, Visit
+from torchverdict.user_code import describe_error, excerpt_at
 
 _MOST_CAUSES = 4
 
@@ -38,18 +38,15 @@ class CallSite:
     called_from: Source | None = None
     settings: dict[str, str] = field(default_factory=dict)
     snapshot: Snapshot | None = None
+    # What a call that was left out raised.
+    unchecked_error: str | None = None
     # Which call of its region this is, by the count of each ledger that saw it.
     numbers: dict[Ledger, int] = field(default_factory=dict)
 
 
 class Ledger:
     def __init__(
-        self,
-        report: Report,
-        directory: RunDirectory | None,
-        progress: Callable[[str], None],
-        keeps_inputs: bool = True,
-        schedule: Schedule | None = None,
+        self, report: Report, directory: RunDirectory | None, progress: Callable[[str], None], keeps_inputs: bool = True
     ) -> None:
         self.report = report
         self.failure: str | None = None
@@ -57,7 +54,8 @@ class Ledger:
         self._store = InputStore(directory) if directory and keeps_inputs else None
         self._regions: dict[str, Region] = {}
         self._groups: dict[tuple[str, str, Verdict], dict[frozenset[str], Finding]] = {}
-        self._planner = Planner(schedule or Schedule())
+        self._planner = Planner(report.schedule)
+        self._errors: dict[str | None, str] = {}
         self._outcomes = 0
         report.environment = {
             "python": platform.python_version(),
@@ -67,14 +65,14 @@ class Ledger:
             self.note(sentence)
 
     def region(self, site: CallSite) -> Region:
-        key = _key(site.region)
+        key = site.region.key
         if key not in self._regions:
             self._regions[key] = Region(site.region.name, site.region.source, site.region.options)
             self.report.regions.append(self._regions[key])
         return self._regions[key]
 
     def region_number(self, site: CallSite) -> int:
-        return list(self._regions).index(_key(site.region))
+        return list(self._regions).index(site.region.key)
 
     def begin(self, site: CallSite) -> None:
         region = self.region(site)
@@ -85,12 +83,39 @@ class Ledger:
 
     def wants(self, site: CallSite) -> bool:
         """Whether a call that has just begun is to be checked."""
-        return self._planner.wants(_key(site.region), site.numbers[self], site.visit)
+        return self._planner.wants(site.region.key, site.numbers[self], site.visit)
 
-    def left_out(self, site: CallSite, recompiled: bool) -> None:
-        self.region(site).calls_left_out += 1
-        if recompiled:
-            self._planner.recompiled(_key(site.region), site.visit)
+    def checked(self, graphs: set[int]) -> None:
+        self._planner.checked(graphs)
+        if self.report.doubts:
+            self._review_doubts()
+
+    def left_out(self, site: CallSite, graphs: set[int]) -> None:
+        region, call, error = self.region(site), site.numbers[self], site.unchecked_error
+        region.calls_left_out += 1
+        if error:
+            self._doubt_error(region.key, f"Call {call} of {region.name}", error)
+        if self._planner.left_out(region.key, call, site.visit, graphs, raised=error is not None):
+            self._review_doubts()
+
+    def unchecked_backward_raised(self, error: Exception) -> None:
+        if self.report.total("calls_left_out"):
+            self._doubt_error(None, "A compiled backward pass", describe_error(error))
+            self._review_doubts()
+
+    def _doubt_error(self, key: str | None, what: str, error: str) -> None:
+        doubt = f"{what} was left out by the schedule and raised {error.rstrip('.')}. Eager mode may not have."
+        self._errors.setdefault(key, doubt)
+
+    def _review_doubts(self) -> None:
+        doubts = [*self._errors.values()] + [
+            f"Call {call} of {region.name} was left out by the schedule, and ran a new graph that no checked call ran."
+            for key, region in self._regions.items()
+            if (call := self._planner.last_miss(key))
+        ]
+        if doubts != self.report.doubts:
+            self.report.doubts = doubts
+            self.save()
 
     def saw_backward(self, roots: list[torch.Tensor]) -> None:
         """The program is starting a backward pass from these."""
@@ -118,7 +143,7 @@ class Ledger:
             self._progress(f"{site.region.name}, call {number}, {phase}: {outcome.verdict}")
 
     def _group(self, site: CallSite, phase: str, outcome: Outcome, cotangents: dict[str, torch.Tensor]) -> Finding:
-        causes = self._groups.setdefault((_key(site.region), phase, outcome.verdict), {})
+        causes = self._groups.setdefault((site.region.key, phase, outcome.verdict), {})
         key = outcome.cause
         if key not in causes and len(causes) >= _MOST_CAUSES:
             key = next(reversed(causes))
@@ -175,7 +200,3 @@ class Ledger:
 def _needs_much_more(tolerance: Tolerance | None, so_far: Tolerance | None) -> bool:
     """Never for a bug, which is best shown by its first call: that has the least history behind it."""
     return so_far is not None and (tolerance is None or tolerance.atol > 4 * so_far.atol)
-
-
-def _key(region: Region) -> str:
-    return repr((region.name, region.source, region.options))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import os
 import threading
 import time
@@ -43,14 +44,16 @@ class Watcher:
         self._process = os.getpid()
         # Twins swap the contents of shared objects, so other threads' compiled calls have to wait.
         self._lock = threading.RLock()
-        self._graphs_run = 0
+        self._graph_numbers = itertools.count()
+        # By the program's latest call.
+        self._graphs_run: set[int] = set()
         self._waiting: weakref.WeakKeyDictionary[BackwardTap, tuple[CallSite, CallCheck]] = weakref.WeakKeyDictionary()
         self._in_backward: list[BackwardTap] = []
 
     def open(self, ledger: Ledger) -> None:
         if not self._ledgers:
             self._process = os.getpid()
-            dynamo.intercept(self._redirects, self._handler_for, self._on_graph)
+            dynamo.intercept(self._redirects, self._handler_for, self._handler_for_graph)
             inductor.keep_graphs(self._redirects)
             autograd.intercept_backward(self._redirects, self._on_backward)
         self._ledgers.append(ledger)
@@ -75,8 +78,12 @@ class Watcher:
     def _handler_for(self, compiled: dynamo.Compiled) -> Handler:
         return functools.partial(self._on_call, compiled)
 
-    def _on_graph(self, graph: Call, args: Args, kwargs: Kwargs) -> Any:
-        self._graphs_run += role.get() is Role.REAL_CALL
+    def _handler_for_graph(self) -> Handler:
+        return functools.partial(self._on_graph, next(self._graph_numbers))
+
+    def _on_graph(self, number: int, graph: Call, args: Args, kwargs: Kwargs) -> Any:
+        if role.get() is Role.REAL_CALL:
+            self._graphs_run.add(number)
         with around_graphs.get() or contextlib.nullcontext():
             return graph(*args, **kwargs)
 
@@ -103,16 +110,24 @@ class Watcher:
         site = CallSite(naming.region_of(compiled), compiled.made_at, call, visit_of(*call))
         for ledger in self._ledgers:
             ledger.begin(site)
+        graphs = self._graphs_run = set()
         if any([ledger.wants(site) for ledger in self._ledgers]):  # noqa: C419  each keeps its own schedule
             site.called_from, site.settings = calling_line(), settings.non_default_settings()
-            return self._check_call(site, compiled, real, args, kwargs)
-        graphs = dynamo.graphs_compiled()
+            try:
+                return self._check_call(site, compiled, real, args, kwargs)
+            finally:
+                for ledger in self._ledgers_of(site):
+                    ledger.checked(graphs)
         try:
             with acting_as(Role.REAL_CALL):
                 return real(*args, **kwargs)
+        except Exception as error:
+            site.unchecked_error = describe_error(dynamo.underlying_error(error))
+            failures.reject_broken_setup(error)
+            raise
         finally:
             for ledger in self._ledgers_of(site):
-                ledger.left_out(site, recompiled=dynamo.graphs_compiled() != graphs)
+                ledger.left_out(site, graphs)
 
     def _check_call(self, site: CallSite, compiled: dynamo.Compiled, real: Call, args: Args, kwargs: Kwargs) -> Any:
         name, staging = site.region.name, None
@@ -128,8 +143,9 @@ class Watcher:
         blame = Verdict.BUG if staging.eager_went_first else Verdict.INCONCLUSIVE
         but = ", where eager mode does not" * staging.eager_went_first
         self._expect_crash(site, "forward", blame, f"Compiled {name} crashes the process{but}.")
-        tap, graphs_before = BackwardTap(check.snapshot, self._on_backward_start), self._graphs_run
+        tap = BackwardTap(check.snapshot, self._on_backward_start)
         staging.run_compiled()
+        ran_compiled = bool(self._graphs_run)
         result, error = check.real.result, check.real.error
         if error is not None:
             failures.reject_broken_setup(error)
@@ -138,7 +154,7 @@ class Watcher:
         self._expect_crash(site, "forward", blame, damage)
         with self._checking(site, "forward"):
             staging.catch_up()
-            self._judge_forward(site, check, tap, ran_compiled=self._graphs_run > graphs_before)
+            self._judge_forward(site, check, tap, ran_compiled)
         self._settle(site)
         if error is not None:
             raise error
@@ -189,6 +205,10 @@ class Watcher:
             for tap, heard in passes:
                 heard.keeps_graph = autograd.keeps_graph(args, kwargs)
                 self._judge_backward(tap, heard, error)
+            was_judged = any(heard.running for _, heard in passes)
+            if error is not None and not was_judged and autograd.came_from_compiled_backward(error):
+                for ledger in self._ledgers:
+                    ledger.unchecked_backward_raised(error)
         if error is not None:
             raise error
         return result

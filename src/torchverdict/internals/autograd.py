@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import traceback
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -32,6 +33,11 @@ def in_backward() -> bool:
 def is_recomputing() -> bool:
     """Activation checkpointing is repeating a forward pass, which it may cut short with an exception."""
     return in_backward() and _saved_tensor_hooks_active()
+
+
+def came_from_compiled_backward(error: BaseException) -> bool:
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(module.startswith("torch._functorch._aot_autograd") for module in modules)
 
 
 def next_node_number() -> int:

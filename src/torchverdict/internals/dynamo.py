@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch._dynamo import eval_frame, exc
-from torch._dynamo.utils import counters
 from torch._inductor.exc import InvalidCxxCompiler
 
 from torchverdict.internals.redirect import Call, Handler, Redirects
@@ -48,7 +47,9 @@ class Compiled:
         return module.startswith(_OPERATOR_MODULES) and name.startswith(("_", "run_flattened"))
 
 
-def intercept(redirects: Redirects, for_function: Callable[[Compiled], Handler], for_graph: Handler) -> None:
+def intercept(
+    redirects: Redirects, for_function: Callable[[Compiled], Handler], for_graph: Callable[[], Handler]
+) -> None:
     """Reroute every compiled function and every graph that Dynamo calls, those that already exist included."""
 
     def adopt(function: Any, context: Any, is_new: bool) -> None:
@@ -59,7 +60,7 @@ def intercept(redirects: Redirects, for_function: Callable[[Compiled], Handler],
             compiled = Compiled(eager, _options(context), calling_line() if is_new else None)
             redirects.add(function, for_function(compiled))
         elif getattr(function, "_torchdynamo_disable_msg", None) == _GRAPH_MARK:
-            redirects.add(function, for_graph)
+            redirects.add(function, for_graph())
 
     def on_wrap(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         function = original(*args, **kwargs)
@@ -107,10 +108,6 @@ def mark_varying(tensor: torch.Tensor, dims: list[int]) -> None:
     """Asks for dynamic shapes in these dimensions, and lets Dynamo specialise them where it must."""
     for dim in dims:
         torch._dynamo.maybe_mark_dynamic(tensor, dim)
-
-
-def graphs_compiled() -> int:
-    return int(counters["stats"]["unique_graphs"])
 
 
 def without_recompile_limit() -> Any:

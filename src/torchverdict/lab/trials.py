@@ -154,8 +154,8 @@ class Bench:
         return Tried(Result.SAME_BUG, failing[0].difference, fired, rate=len(failing) / len(results))
 
     def _call_once(self, trial: Trial, job: Job, fired: list[str]) -> Tried:
-        report, phase = Report(), self.symptom.phase
-        with watcher.reporting_only_to(Ledger(report, None, lambda _: None, schedule=Schedule(every=1))):
+        report, phase = Report(schedule=Schedule(every=1)), self.symptom.phase
+        with watcher.reporting_only_to(Ledger(report, None, lambda _: None)):
             trial.run(backward=phase == "backward", from_sum=job.from_sum)
         if trial.error is not None and not report.findings:
             return Tried(Result.INVALID, reason="it raises in eager mode too")

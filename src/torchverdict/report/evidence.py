@@ -27,13 +27,13 @@ _ENDINGS = {
 
 
 def headline(report: Report) -> str:
-    checked, calls = (sum(getattr(each, name) for each in report.regions) for name in ("calls_checked", "calls"))
+    checked, calls = report.total("calls_checked"), report.total("calls")
     sample = f" This covers {checked:,} of {calls:,} calls." if _vouches_for_a_sample(report) else ""
     return f"{MEANINGS[report.verdict]} {report.summary}{sample}"
 
 
 def _vouches_for_a_sample(report: Report) -> bool:
-    return report.verdict is not Verdict.BUG and any(region.calls_left_out for region in report.regions)
+    return report.verdict is not Verdict.BUG and report.total("calls_left_out") > 0
 
 
 def region_of(finding: Finding, report: Report) -> Region:
@@ -121,7 +121,7 @@ def _not_checked(page: Page, report: Report) -> list[str]:
             )
         if missed := region.calls_with_gradients - region.gradients_checked:
             notes.append(f"The gradients of {count(missed, 'call')} of {region.name}: no backward pass was judged.")
-    return notes + report.not_checked
+    return notes + [doubt for doubt in report.doubts if doubt != report.summary] + report.not_checked
 
 
 def _early_stop(page: Page, ending: Ending) -> str:
@@ -137,10 +137,12 @@ def _advice(report: Report) -> list[str]:
         return []
     if report.ending.kind not in (Stop.FINISHED, Stop.ASSERTION):
         return ["Get the program to run to its end, or to its own comparison, and run it again."]
-    if report.findings:
+    if report.summary in report.doubts and report.total("calls_left_out"):
+        return ["Run again with --check-every 1."]
+    if report.findings and not report.findings[0].verdict.harmless:
         return [] if report.findings[0].advice else ["Check smaller parts of the model with torchverdict.check."]
-    if report.regions and not any(region.calls_checked for region in report.regions):
+    if report.regions and not report.total("calls_checked"):
         return ["Dynamo left everything to eager mode. TORCH_LOGS=graph_breaks,recompiles shows why."]
-    if not any(region.calls_checked for region in report.regions):
+    if not report.total("calls_checked"):
         return ["Make sure that the program calls what torch.compile returns, in its own process and not in a child."]
     return ["See whether the assertion compares runs from different inputs, weights or random states."]

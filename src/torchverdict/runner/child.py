@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import atexit
 import functools
-import json
 import os
 import sys
 from collections.abc import Callable
@@ -18,7 +17,6 @@ from torchverdict.report.shown import shown
 from torchverdict.results import Ending, Report, Stop
 from torchverdict.rundir.directory import RunDirectory
 from torchverdict.runner import program
-from torchverdict.schedule import Schedule
 from torchverdict.session import Session, ending_after
 
 MakeSession = Callable[[Report, RunDirectory], Session]
@@ -30,10 +28,9 @@ _SET_BY_TORCH = {"TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"}
 
 
 def main() -> None:
-    _, path, chosen, *command = sys.argv
-    schedule = Schedule(**json.loads(chosen))
+    _, path, *command = sys.argv
     use_huge_pages()
-    watch_program(RunDirectory(path), command, {}, functools.partial(Session, progress=progress, schedule=schedule))
+    watch_program(RunDirectory(path), command, {}, functools.partial(Session, progress=progress))
 
 
 def use_huge_pages() -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import signal
 import subprocess
@@ -15,7 +14,6 @@ from collections.abc import Callable, Iterator
 
 from torchverdict.errors import TorchVerdictError
 from torchverdict.results import Ending, Report, Stop, Verdict
-from torchverdict.rundir import codec
 from torchverdict.rundir.directory import RunDirectory
 from torchverdict.runner.child import CANNOT_WRITE_REPORT
 from torchverdict.schedule import Schedule
@@ -33,10 +31,9 @@ def launch(
     if command[0] != "-m":
         reject_unrunnable(command[0])
     directory = RunDirectory.create(out)
-    directory.write_report(Report(command=command, cwd=os.getcwd()))
+    directory.write_report(Report(command=command, cwd=os.getcwd(), schedule=schedule))
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    words = [str(directory.path), json.dumps(codec.plain(schedule)), *command]
-    child = subprocess.Popen([sys.executable, *flags, "-c", _CHILD, *words], close_fds=False)
+    child = subprocess.Popen([sys.executable, *flags, "-c", _CHILD, str(directory.path), *command], close_fds=False)
     with _passing_signals_to(child) as received:
         while should_stop and child.poll() is None:
             with contextlib.suppress(subprocess.TimeoutExpired):

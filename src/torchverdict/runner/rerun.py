@@ -114,7 +114,7 @@ class Reruns:
         """`ledger` is the full name of a class. `edited` maps real paths to the text to run in their place."""
         directory = RunDirectory.create(self._scratch / str(next(self._numbers)))
         command, start = command or self._original.command, time.monotonic()
-        directory.write_report(Report(command=command, cwd=self._original.cwd))
+        directory.write_report(Report(command=command, cwd=self._original.cwd, schedule=self._original.schedule))
         job = Job(
             str(directory.path), command, edited or {}, ledger, codec.plain(brief), users_caches, compiling, seconds
         )
