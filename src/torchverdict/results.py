@@ -116,6 +116,17 @@ class Measurements:
     histogram: Histogram | None = None
 
 
+class Sign(str, Enum):
+    """How a failure shows."""
+
+    VALUES = "values"
+    FORM = "form"
+    SHARING = "sharing"
+    DETACHED = "detached"
+    ERROR = "error"
+    CRASH = "crash"
+
+
 @dataclass
 class Difference:
     """One thing that a caller can observe and that is not the same on both sides."""
@@ -124,6 +135,7 @@ class Difference:
     verdict: Verdict
     reason: str
     measurements: Measurements | None = None
+    sign: Sign = Sign.VALUES
 
 
 @dataclass
@@ -257,8 +269,7 @@ class Repro:
     largest_input: int | None = None
     # Files beside it.
     data: list[str] = field(default_factory=list)
-    # How it fails: "values", "form", "sharing", "detached", "error" or "crash".
-    sign: str = "values"
+    sign: Sign = Sign.VALUES
     # The share of calls that had the bug before the reduction.
     rate: float = 1.0
     depends_on: list[str] = field(default_factory=list)

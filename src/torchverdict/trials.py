@@ -6,9 +6,8 @@ import re
 from dataclasses import dataclass
 from enum import Enum
 
-from torchverdict.results import Difference, Finding, Verdict
+from torchverdict.results import Difference, Finding, Sign, Verdict
 
-_RAISES = re.compile(r"raises (\w+)")
 _NEVER_RUN = "CannotRun"
 
 
@@ -20,27 +19,12 @@ class Result(str, Enum):
     TIMEOUT = "timeout"
 
 
-class Sign(str, Enum):
-    """How a failure shows."""
-
-    VALUES = "values"
-    FORM = "form"
-    SHARING = "sharing"
-    DETACHED = "detached"
-    ERROR = "error"
-    CRASH = "crash"
-
-
 WRONG_RESULT = frozenset({Sign.VALUES, Sign.FORM, Sign.SHARING, Sign.DETACHED})
 
 
-def sign_of(difference: Difference) -> Sign:
-    if _RAISES.match(difference.reason):
-        return Sign.ERROR
-    for words, sign in (("memory with", Sign.SHARING), ("from autograd", Sign.DETACHED), ("mode gives", Sign.FORM)):
-        if words in difference.reason and difference.measurements is None:
-            return sign
-    return Sign.VALUES
+def sign_of(difference: Difference | None) -> Sign:
+    """A crash leaves no difference to look at."""
+    return difference.sign if difference else Sign.CRASH
 
 
 @dataclass(frozen=True)
@@ -85,7 +69,7 @@ class Symptom:
 
 
 def error_of(difference: Difference) -> str | None:
-    if not _RAISES.match(difference.reason):
+    if difference.sign is not Sign.ERROR:
         return None
     message = difference.reason.removeprefix("raises ").partition(", where eager")[0]
     # Sizes, buffer names and paths change as a program shrinks.

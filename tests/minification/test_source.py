@@ -13,7 +13,7 @@ from torchverdict.minification.checkpoints import Checkpoints
 from torchverdict.minification.journal import Answer, Journal
 from torchverdict.minification.reducer import Reducer
 from torchverdict.minification.source_reduction import SourceReduction
-from torchverdict.results import Difference, Ending, Finding, Report, Repro, Stop, Verdict
+from torchverdict.results import Difference, Ending, Finding, Report, Repro, Sign, Stop, Verdict
 from torchverdict.rundir.directory import JOURNAL, RunDirectory
 from torchverdict.runner.rerun import Rerun
 from torchverdict.trials import Result, Symptom
@@ -135,7 +135,8 @@ def test_a_larger_repro_is_taken_if_the_smallest_does_not_hold_up(tmp_path, monk
 
 
 def finding(reason, verdict=Verdict.BUG):
-    return Finding(verdict, "", differences=[Difference("output", verdict, reason)])
+    sign = {"raises": Sign.ERROR, "has dt": Sign.FORM}.get(reason[:6], Sign.VALUES)
+    return Finding(verdict, "", differences=[Difference("output", verdict, reason, sign=sign)])
 
 
 WRONG = "has 3 of 9 elements outside what float32 rounding can explain"

@@ -13,7 +13,7 @@ from torchverdict.capture.observe import Numbers, Observation, Shape
 from torchverdict.internals import collectives, tensors
 from torchverdict.judge.pairs import Pair, same_bits
 from torchverdict.judge.precision import dtype_name
-from torchverdict.results import Difference, Verdict
+from torchverdict.results import Difference, Sign, Verdict
 from torchverdict.tape.recorder import Recorder
 
 _ABSENT = Shape("absent")
@@ -44,7 +44,7 @@ class Comparison:
             if expected != actual:
                 reason = f"has {quality} {_show(actual)} where eager mode gives {_show(expected)}"
                 found = self.divergences if quality == "shape" else self.mismatches
-                found.append(Difference(name, Verdict.BUG, reason))
+                found.append(Difference(name, Verdict.BUG, reason, sign=Sign.FORM))
                 return
         on_tape = isinstance(recorded, torch.Tensor) and tensors.is_dense(recorded) and recorded.shape == eager.shape
         self.pairs.append(Pair(name, _plain(eager), _plain(compiled), recorder.ref(recorded) if on_tape else None))
@@ -61,7 +61,7 @@ def compare(eager: Observation, recorded: Observation, compiled: Observation, re
             comparison.add_tensors(name, expected, actual, again, recorder)
             if expected.requires_grad and not actual.requires_grad:
                 reason = "is cut off from autograd, where in eager mode it requires grad"
-                comparison.mismatches.append(Difference(name, Verdict.BUG, reason))
+                comparison.mismatches.append(Difference(name, Verdict.BUG, reason, sign=Sign.DETACHED))
         elif not isinstance(expected, torch.Tensor) and recorded.run.error is None and not _equal(expected, again):
             comparison.not_compared.append(f"`{name}`, which differs between two eager runs")
         elif _comparable_numbers(expected, actual):
@@ -85,7 +85,7 @@ def _aliasing_differences(eager: Observation, compiled: Observation) -> list[Dif
             reason = f"shares memory with `{other}`, where in eager mode it does not"
         else:
             reason = f"does not share memory with `{other}`, where in eager mode it does"
-        differences.append(Difference(name, Verdict.BUG, reason))
+        differences.append(Difference(name, Verdict.BUG, reason, sign=Sign.SHARING))
     return differences
 
 

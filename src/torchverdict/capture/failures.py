@@ -9,7 +9,7 @@ import torch
 from torchverdict.capture.outcome import Outcome
 from torchverdict.errors import TorchVerdictError
 from torchverdict.internals import dynamo
-from torchverdict.results import Verdict
+from torchverdict.results import Difference, Sign, Verdict
 from torchverdict.user_code import describe_error
 
 
@@ -45,8 +45,13 @@ def judge_errors(what: str, eager: Exception | None, compiled: Exception | None)
         if dynamo.is_refusal(compiled):
             advice = "The compiler declined this code. Drop fullgraph=True, or rewrite the line that it names."
             return Outcome.plain(what, Verdict.INCONCLUSIVE, f"was not compiled: {described}", advice)
-        return Outcome.plain(what, Verdict.BUG, f"raises {described.rstrip('.')}, where eager mode does not")
+        return _raises(what, described.rstrip("."), "does not")
     # Tracing meets an invalid program first, and reports it with errors of its own.
     if isinstance(compiled, type(eager) | RuntimeError):
         return Outcome()
-    return Outcome.plain(what, Verdict.BUG, f"raises {described}, where eager mode raises {describe_error(eager)}")
+    return _raises(what, described, f"raises {describe_error(eager)}")
+
+
+def _raises(what: str, error: str, eager_mode: str) -> Outcome:
+    reason = f"raises {error}, where eager mode {eager_mode}"
+    return Outcome(differences=[Difference(what, Verdict.BUG, reason, sign=Sign.ERROR)])

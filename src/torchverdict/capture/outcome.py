@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from torchverdict.judge import measure
 from torchverdict.judge.pairs import Ruling
-from torchverdict.results import Difference, Finding, Tolerance, Verdict
-from torchverdict.trials import Sign, error_of, sign_of
+from torchverdict.results import Difference, Finding, Sign, Tolerance, Verdict
+from torchverdict.trials import error_of, sign_of
 
 _MOST_SHOWN = 4
 

@@ -24,8 +24,8 @@ from torchverdict.judge.precision import is_narrow
 from torchverdict.lab import isolation
 from torchverdict.lab.program import Program
 from torchverdict.lab.trials import Tried
-from torchverdict.results import Finding, Source
-from torchverdict.trials import Sign, Symptom
+from torchverdict.results import Finding, Sign, Source
+from torchverdict.trials import Symptom
 from torchverdict.user_code import is_user_file
 
 # A graph that runs once for each layer is the same program each time, on other values.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from typing import Any
 
 import torch
@@ -13,8 +12,7 @@ from torchverdict.internals import settings, tensors
 from torchverdict.internals.recipes import INDUCTOR, Recipe
 from torchverdict.judge.precision import REDUCED
 from torchverdict.lab.stakeout import Briefed
-from torchverdict.leads import Brief, Curve
-from torchverdict.rundir import codec
+from torchverdict.leads import Curve
 
 
 class LossCurve(Briefed):
@@ -50,7 +48,7 @@ class LossCurve(Briefed):
 
     def settle(self) -> None:
         super().settle()
-        self.results.write(Brief.result_file(0), json.dumps(codec.plain(self._curve)).encode())
+        self.hand_in(0, self._curve)
 
 
 def _spacing(weight: torch.Tensor) -> float:

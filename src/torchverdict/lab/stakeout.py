@@ -47,7 +47,7 @@ class Briefed(Ledger):
         return {number: each for number, each in self._waiting.items() if (each.region, each.call) == call}
 
     def hand_in(self, number: int, result: Any) -> None:
-        del self._waiting[number]
+        self._waiting.pop(number, None)
         self.results.write(Brief.result_file(number), json.dumps(codec.plain(result)).encode())
 
 

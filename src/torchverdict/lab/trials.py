@@ -19,9 +19,9 @@ from torchverdict.lab import isolation
 from torchverdict.lab.isolation import Known, Lost
 from torchverdict.lab.program import Program
 from torchverdict.minification.journal import Answer, Journal
-from torchverdict.results import Difference, Effect, Finding, Report, Verdict
+from torchverdict.results import Difference, Effect, Finding, Report, Sign, Verdict
 from torchverdict.schedule import Schedule
-from torchverdict.trials import Result, Sign, Symptom
+from torchverdict.trials import Result, Symptom
 
 SCALAR = Recipe(settings=((f"{INDUCTOR}cpp.simdlen", 1),))
 # A trial has hung once it takes this many times as long as the slowest that ended, and at least this long.

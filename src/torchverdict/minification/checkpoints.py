@@ -40,9 +40,7 @@ class Checkpoints:
         self.update(repro)
         if sum(map(len, data.values())) <= _MOST_BYTES_REMEMBERED:
             encoded = {name: content.hex() for name, content in data.items()}
-            self._directory.append(
-                EARLIER, b"\n" + json.dumps([self._topic, text, encoded, codec.plain(repro)]).encode()
-            )
+            self._directory.log(EARLIER, self._topic, [text, encoded, codec.plain(repro)])
         for file in (self._directory.path / REPRO_FOLDER).glob("data-*.pt"):
             if file.name not in data:
                 self._directory.remove(f"{REPRO_FOLDER}/{file.name}")
@@ -52,12 +50,11 @@ class Checkpoints:
     def earlier(self) -> list[tuple[str, dict[str, bytes], Repro]]:
         """What `save` was given, the smallest first, and one for each size."""
         found = {}
-        for line in (self._directory.path / EARLIER).read_bytes().splitlines():
-            with contextlib.suppress(ValueError, TypeError):  # cut short by a kill
-                topic, text, encoded, state = json.loads(line)
-                if topic == self._topic:
-                    repro = codec.typed(Repro, state, "repro")
-                    found[_size(repro)[:3]] = text, {name: bytes.fromhex(each) for name, each in encoded.items()}, repro
+        for entry in self._directory.logged(EARLIER, self._topic):
+            with contextlib.suppress(ValueError, TypeError):
+                text, encoded, state = entry
+                repro = codec.typed(Repro, state, "repro")
+                found[_size(repro)[:3]] = text, {name: bytes.fromhex(each) for name, each in encoded.items()}, repro
         return [found[size] for size in sorted(found)]
 
     def update(self, repro: Repro) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 from dataclasses import dataclass
 
 from torchverdict.results import Difference
@@ -27,12 +26,10 @@ class Journal:
         self._answers: dict[str, Answer] = {}
         # Those that this reduction has needed, in this process or an earlier one.
         self._used: set[str] = set()
-        if directory and (directory.path / JOURNAL).is_file():
-            for line in (directory.path / JOURNAL).read_bytes().splitlines():
-                with contextlib.suppress(ValueError, TypeError):  # cut short by a kill
-                    line_topic, key, answer = json.loads(line)
-                    if line_topic == topic:
-                        self._answers[key] = codec.typed(Answer, answer, "answer")
+        for entry in directory.logged(JOURNAL, topic) if directory else ():
+            with contextlib.suppress(ValueError, TypeError):
+                key, answer = entry
+                self._answers[key] = codec.typed(Answer, answer, "answer")
 
     @property
     def trials(self) -> int:
@@ -47,4 +44,4 @@ class Journal:
         self._answers[key] = answer
         self._used.add(key)
         if self._directory and answer.result is not Result.TIMEOUT:
-            self._directory.append(JOURNAL, b"\n" + json.dumps([self._topic, key, codec.plain(answer)]).encode())
+            self._directory.log(JOURNAL, self._topic, [key, codec.plain(answer)])

@@ -5,10 +5,9 @@ from __future__ import annotations
 import re
 
 from torchverdict.leads import Brief
-from torchverdict.results import Repro, Stop
+from torchverdict.results import Repro, Sign, Stop
 from torchverdict.rundir.directory import REPRO, REPRO_FOLDER, RunDirectory
 from torchverdict.runner.rerun import Reruns
-from torchverdict.trials import Sign
 
 
 def problem_with(repro: Repro, directory: RunDirectory, reruns: Reruns) -> str | None:
@@ -20,7 +19,7 @@ def problem_with(repro: Repro, directory: RunDirectory, reruns: Reruns) -> str |
     if status == 0:
         return "it passes"
     asserted = bool(re.search(r"^AssertionError", errors, re.M))
-    expected = {Sign.CRASH.value: status < 0, Sign.ERROR.value: status > 0}.get(repro.sign, asserted)
+    expected = {Sign.CRASH: status < 0, Sign.ERROR: status > 0}.get(repro.sign, asserted)
     return None if expected else f"it fails in another way ({_last_error(errors) or f'exit status {status}'})"
 
 

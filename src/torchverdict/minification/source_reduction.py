@@ -13,9 +13,9 @@ from torchverdict.minification import harness, single_file, source_passes
 from torchverdict.minification.checkpoints import Checkpoints
 from torchverdict.minification.journal import Answer, Journal
 from torchverdict.minification.reducer import Reducer
-from torchverdict.results import Finding, Report, Repro, Stop
+from torchverdict.results import Finding, Report, Repro, Sign, Stop
 from torchverdict.runner.rerun import Reruns
-from torchverdict.trials import Result, Sign, Symptom, sign_of
+from torchverdict.trials import Result, Symptom, sign_of
 
 _EAGER_RANDOM = "import torch._inductor.config\ntorch._inductor.config.fallback_random = True"
 _MOST_HARNESSES = 40
@@ -89,7 +89,7 @@ class SourceReduction:
         result, difference = self._symptom.match(
             next((x for x in report.findings if x.phase == self._symptom.phase), None)
         )
-        ending = _ENDINGS.get(sign_of(difference) if difference else Sign.CRASH, Stop.ASSERTION)
+        ending = _ENDINGS.get(sign_of(difference), Stop.ASSERTION)
         # Two random streams would fail the assertion with or without the bug.
         is_random = not self._task.strict and any(each.drew_other_numbers for each in report.findings)
         if result is Result.SAME_BUG and (report.ending.kind is not ending or is_random):
@@ -97,8 +97,8 @@ class SourceReduction:
         return Answer(result, difference)
 
     def _save(self, source: str, answer: Answer, finished: bool = False) -> None:
-        sign = sign_of(answer.difference) if answer.difference else Sign.CRASH
-        repro = Repro(finished=finished, trials=self._journal.trials, sign=sign.value)
+        sign = sign_of(answer.difference)
+        repro = Repro(finished=finished, trials=self._journal.trials, sign=sign)
         if packages := _foreign_packages(source):
             repro.notes.append(f"Besides torch it needs {', '.join(packages)}.")
         self._checkpoints.save(source, {}, repro)

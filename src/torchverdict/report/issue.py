@@ -9,7 +9,7 @@ from torchverdict.report.figures import number
 from torchverdict.report.page import Page, count
 from torchverdict.report.privacy import Scrubber, what_a_repro_reveals
 from torchverdict.report.terminal import lay_out
-from torchverdict.results import OWN_FAULT, Culprit, Effect, Finding, Report, Verdict
+from torchverdict.results import OWN_FAULT, Culprit, Effect, Finding, Report, Sign, Verdict
 from torchverdict.rundir.directory import REPRO, RunDirectory
 
 # GitHub takes 65,536 characters in all.
@@ -133,7 +133,7 @@ class _Draft:
     def _title(self, finding: Finding) -> str:
         subject = ", ".join(map(self._span, finding.ops[:3] or [finding.region]))
         stage = f" ({self._span(finding.stage)})" if finding.stage else ""
-        fails = finding.repro is not None and finding.repro.sign in ("error", "crash")
+        fails = finding.repro is not None and finding.repro.sign in (Sign.ERROR, Sign.CRASH)
         what = "fails where eager mode does not" if fails else "disagrees with eager mode"
         return f"torch.compile {what} on {'the gradient of ' * (finding.phase == 'backward')}{subject}{stage}"
 

@@ -66,11 +66,21 @@ class RunDirectory:
             finally:
                 partial.unlink(missing_ok=True)
 
-    def append(self, name: str, content: bytes) -> None:
+    def log(self, name: str, topic: str, entry: list[Any]) -> None:
+        # The newline goes first, so that a line which a kill cut short spoils no other.
+        content = b"\n" + json.dumps([topic, *entry]).encode()
         with _explaining(f"write {os.path.join(self.given, name)}"):
             (self.path / name).parent.mkdir(exist_ok=True)
             with (self.path / name).open("ab") as file:
                 file.write(content)
+
+    def logged(self, name: str, topic: str) -> Iterator[list[Any]]:
+        file = self.path / name
+        for line in file.read_bytes().splitlines() if file.is_file() else ():
+            with contextlib.suppress(ValueError, TypeError):
+                line_topic, *entry = json.loads(line)
+                if line_topic == topic:
+                    yield entry
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

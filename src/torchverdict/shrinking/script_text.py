@@ -13,12 +13,12 @@ from torchverdict.internals import settings
 from torchverdict.internals.recipes import INDUCTOR
 from torchverdict.judge.measure import DEFAULT_TOLERANCES
 from torchverdict.lab.program import facts_of
-from torchverdict.results import Difference, Element
+from torchverdict.results import Difference, Element, Sign
 from torchverdict.shrinking import formulas
 from torchverdict.shrinking.function_text import Unprintable, function_text, input_names
 from torchverdict.shrinking.inputs_text import InputsText, inputs_text
 from torchverdict.shrinking.sketch import Sketch
-from torchverdict.trials import Sign, sign_of
+from torchverdict.trials import sign_of
 
 _WIDTH = 116
 _DEVICES = ("cpu", "cuda")
@@ -41,7 +41,7 @@ def script_text(
     inputs = inputs_text(sketch.program)
     options, assignments = _settings(sketch)
     compiled = f"torch.compile({', '.join(['f', *options])})"
-    sign = sign_of(difference) if difference else Sign.CRASH
+    sign = sign_of(difference)
     check = f"torch.testing.assert_close({{}}, {{}}{_tolerance(difference, staging.strict)})"
     seed = [f"torch.manual_seed({formulas.SEED})"] * (inputs.draws or sketch.program.draws or _draws_cotangents(sketch))
     call = _call(sketch, difference, sign)

@@ -25,13 +25,13 @@ from torchverdict.leads import Reduction
 from torchverdict.minification.checkpoints import Checkpoints
 from torchverdict.minification.journal import Answer, Journal
 from torchverdict.minification.reducer import Reducer
-from torchverdict.results import Repro
+from torchverdict.results import Repro, Sign
 from torchverdict.rundir.directory import RunDirectory
 from torchverdict.shrinking.function_text import Unprintable
 from torchverdict.shrinking.passes import PASSES
 from torchverdict.shrinking.script_text import Staging, script_text
 from torchverdict.shrinking.sketch import Sketch
-from torchverdict.trials import Result, Sign, Symptom, sign_of
+from torchverdict.trials import Result, Symptom, sign_of
 from torchverdict.user_code import describe_error
 
 # Calls of one compiled program, to see whether a bug comes and goes.
@@ -122,7 +122,7 @@ class _Session:
         if self._rate < 1:
             self._bench.calls = min(_MOST_REPEATS, math.ceil(8 / self._rate))
             self._staging = dataclasses.replace(self._staging, repeats=self._bench.calls)
-        sign = sign_of(tried.difference) if tried.difference else Sign.CRASH
+        sign = sign_of(tried.difference)
         # Wrong values may come of a wrong dtype further up, which shows by itself once the rest is cut.
         signs = {sign, Sign.FORM} if sign is Sign.VALUES else {sign}
         self._bench.symptom = dataclasses.replace(self._bench.symptom, signs=frozenset(signs))
@@ -150,7 +150,7 @@ class _Session:
         difference = self._answer.difference
         repro.ops, repro.largest_input = len(sketch.program.units), sketch.largest_input
         repro.trials, repro.rate = self._journal.trials, self._rate
-        repro.sign = (sign_of(difference) if difference else Sign.CRASH).value
+        repro.sign = sign_of(difference)
         machine = torch.cuda.get_device_name() if self._call.device == "cuda" else f"{platform.machine()} CPU"
         found = f"Fails with torch {torch.__version__} on {machine} ({torch.backends.cpu.get_cpu_capability()})."
         comments = (found, *([f"It depends on: {'; '.join(repro.depends_on)}."] if repro.depends_on else []))
