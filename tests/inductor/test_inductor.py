@@ -55,6 +55,14 @@ def test_randomness_excuses_no_fault(args, fault):
     assert check(noisy_layer, args, backend=inductor_then(fault)).verdict == "bug"
 
 
+def test_a_rerun_that_falls_back_to_eager_mode_vouches_for_nothing():
+    weight = torch.randn(20)
+    torch._dynamo.mark_static_address(weight, guard=True)
+    fast = torch.compile(lambda x: F.dropout(x * weight), backend=inductor_then(lambda y: y * 1.001))
+    report = watched(lambda: fast(torch.randn(20)))
+    assert (report.verdict, "tied to particular tensors" in report.summary) == ("inconclusive", True)
+
+
 def test_a_fault_in_the_compilers_own_random_numbers_is_not_harmless(args):
     def only_with_own_generator(graph, inputs):
         compiled = compile_fx(graph, inputs)

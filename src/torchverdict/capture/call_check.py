@@ -132,6 +132,8 @@ class CallCheck:
         steered = streams.draws_steer(tape, random)
         fixed, drawn = random_streams.split(direct, random, steered)
         outcome, changed = self._rule(fixed, self._tapped_forward), drawn.first_change()
+        if not steered:
+            aligned.require_every_graph()
         if aligned.error is not None:
             self._doubt = f"it could not be rerun with eager mode's random numbers ({describe_error(aligned.error)})"
             rerun = Outcome.plain(changed or "the result", Verdict.INCONCLUSIVE, f"is random, and {self._doubt}")
@@ -140,6 +142,8 @@ class CallCheck:
         if not lined_up:
             self._doubt = "it could not be made to draw eager mode's random numbers"
         rerun = self._rule(random_streams.split(self._compare(aligned), random, steered)[1], self._tapped_forward)
+        if len(aligned.graphs) < len(self.snapshot.graphs):
+            self.not_compared.append("a branch that only the compiled code's own random numbers took")
         if rerun.verdict.harmless and check_distribution and not steered:
             with self._recorded.isolated():
                 rerun.differences += streams.implausible(tape, drawn.pairs)

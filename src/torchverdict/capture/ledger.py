@@ -38,6 +38,8 @@ class CallSite:
     called_from: Source | None = None
     settings: dict[str, str] = field(default_factory=dict)
     snapshot: Snapshot | None = None
+    # The numbers of the graphs that it ran, in order.
+    graphs: list[int] = field(default_factory=list)
     # What a call that was left out raised.
     unchecked_error: str | None = None
     # Which call of its region this is, by the count of each ledger that saw it.
@@ -85,17 +87,17 @@ class Ledger:
         """Whether a call that has just begun is to be checked."""
         return self._planner.wants(site.region.key, site.numbers[self], site.visit)
 
-    def checked(self, graphs: set[int]) -> None:
-        self._planner.checked(graphs)
+    def checked(self, site: CallSite) -> None:
+        self._planner.checked(set(site.graphs))
         if self.report.doubts:
             self._review_doubts()
 
-    def left_out(self, site: CallSite, graphs: set[int]) -> None:
+    def left_out(self, site: CallSite) -> None:
         region, call, error = self.region(site), site.numbers[self], site.unchecked_error
         region.calls_left_out += 1
         if error:
             self._doubt_error(region.key, f"Call {call} of {region.name}", error)
-        if self._planner.left_out(region.key, call, site.visit, graphs, raised=error is not None):
+        if self._planner.left_out(region.key, call, site.visit, set(site.graphs), raised=error is not None):
             self._review_doubts()
 
     def unchecked_backward_raised(self, error: Exception) -> None:

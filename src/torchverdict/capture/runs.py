@@ -17,6 +17,7 @@ from torchverdict.capture.quiet import quiet
 from torchverdict.capture.snapshot import Snapshot
 from torchverdict.capture.world import World
 from torchverdict.internals import autograd, collectives, dispatch, inductor, taps, tensors
+from torchverdict.internals.builds import CannotRun
 from torchverdict.internals.recipes import Variant
 from torchverdict.internals.redirect import Call
 from torchverdict.tape.draws import DrawLog
@@ -40,6 +41,17 @@ class Role(Enum):
 role: ContextVar[Role] = ContextVar("role", default=Role.PROGRAM)
 # A dispatch mode around a whole compiled function would stop Dynamo, so it goes around each graph.
 around_graphs: ContextVar[DrawLog | None] = ContextVar("around_graphs", default=None)
+graph_log: ContextVar[list[int] | None] = ContextVar("graph_log", default=None)
+
+
+@contextlib.contextmanager
+def logging_graphs(log: list[int]) -> Iterator[None]:
+    """The number of each graph that runs is added to `log`."""
+    token = graph_log.set(log)
+    try:
+        yield
+    finally:
+        graph_log.reset(token)
 
 
 @contextlib.contextmanager
@@ -192,18 +204,27 @@ class CompiledTwin(Twin):
         super().__init__(snapshot, strangers)
         self._variant, self._sink = variant, sink
         self.draws = DrawLog()
+        self.graphs: list[int] = []
 
     def call(self, function: Call) -> None:
         if self.snapshot.aliases:
             # Dynamo has built calls of FSDP's hooks into the compiled code.
-            self.error = RuntimeError("compiled code that FSDP shards cannot run twice")
+            self.error = CannotRun("compiled code that FSDP shards cannot run twice")
             return
         token = around_graphs.set(self.draws if self._variant and self._variant.eager_random else None)
         try:
-            with inductor.running(self._variant) if self._variant else contextlib.nullcontext():
+            building = inductor.running(self._variant) if self._variant else contextlib.nullcontext()
+            with building, logging_graphs(self.graphs):
                 super().call(function)
         finally:
             around_graphs.reset(token)
+        if self._variant and not self.graphs:
+            self.require_every_graph()
+
+    def require_every_graph(self) -> None:
+        """Where a guard rejects a stand-in, eager mode takes over, and would agree with itself."""
+        if self.error is None and len(self.graphs) < len(self.snapshot.graphs):
+            self.error = CannotRun("its graphs are tied to particular tensors, as by mark_static_address")
 
     def _observed(self) -> contextlib.AbstractContextManager[Any]:
         return taps.collecting(self._sink) if self._sink else contextlib.nullcontext()

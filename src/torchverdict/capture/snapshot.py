@@ -76,6 +76,8 @@ class Snapshot:
         # What the real call got from other ranks, and by id the tensors here that stand for those that FSDP gathered.
         self.exchanges: list[Exchange] = []
         self.aliases: dict[int, torch.Tensor] = {}
+        # The numbers of the graphs that the real call ran, in order.
+        self.graphs: list[int] = []
         self._found: list[tuple[torch.Tensor, str]] = []
         self._copies: dict[tensors.StorageKey, Copy] = {}
         self._globals: dict[int, holders.Globals] = {}

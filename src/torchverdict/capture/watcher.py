@@ -18,7 +18,7 @@ from torchverdict.capture.backward_tap import BackwardTap, Heard
 from torchverdict.capture.call_check import CallCheck
 from torchverdict.capture.ledger import CallSite, Ledger
 from torchverdict.capture.outcome import Outcome
-from torchverdict.capture.runs import Role, acting_as, around_graphs, role
+from torchverdict.capture.runs import Role, acting_as, around_graphs, graph_log, logging_graphs, role
 from torchverdict.capture.staging import Staging
 from torchverdict.capture.visits import visit_of
 from torchverdict.errors import TorchVerdictError
@@ -45,8 +45,6 @@ class Watcher:
         # Twins swap the contents of shared objects, so other threads' compiled calls have to wait.
         self._lock = threading.RLock()
         self._graph_numbers = itertools.count()
-        # By the program's latest call.
-        self._graphs_run: set[int] = set()
         self._waiting: weakref.WeakKeyDictionary[BackwardTap, tuple[CallSite, CallCheck]] = weakref.WeakKeyDictionary()
         self._in_backward: list[BackwardTap] = []
 
@@ -82,8 +80,8 @@ class Watcher:
         return functools.partial(self._on_graph, next(self._graph_numbers))
 
     def _on_graph(self, number: int, graph: Call, args: Args, kwargs: Kwargs) -> Any:
-        if role.get() is Role.REAL_CALL:
-            self._graphs_run.add(number)
+        if role.get() in (Role.REAL_CALL, Role.COMPILED_TWIN) and (log := graph_log.get()) is not None:
+            log.append(number)
         with around_graphs.get() or contextlib.nullcontext():
             return graph(*args, **kwargs)
 
@@ -110,16 +108,15 @@ class Watcher:
         site = CallSite(naming.region_of(compiled), compiled.made_at, call, visit_of(*call))
         for ledger in self._ledgers:
             ledger.begin(site)
-        graphs = self._graphs_run = set()
         if any([ledger.wants(site) for ledger in self._ledgers]):  # noqa: C419  each keeps its own schedule
             site.called_from, site.settings = calling_line(), settings.non_default_settings()
             try:
                 return self._check_call(site, compiled, real, args, kwargs)
             finally:
                 for ledger in self._ledgers_of(site):
-                    ledger.checked(graphs)
+                    ledger.checked(site)
         try:
-            with acting_as(Role.REAL_CALL):
+            with acting_as(Role.REAL_CALL), logging_graphs(site.graphs):
                 return real(*args, **kwargs)
         except Exception as error:
             site.unchecked_error = describe_error(dynamo.underlying_error(error))
@@ -127,7 +124,7 @@ class Watcher:
             raise
         finally:
             for ledger in self._ledgers_of(site):
-                ledger.left_out(site, graphs)
+                ledger.left_out(site)
 
     def _check_call(self, site: CallSite, compiled: dynamo.Compiled, real: Call, args: Args, kwargs: Kwargs) -> Any:
         name, staging = site.region.name, None
@@ -136,7 +133,7 @@ class Watcher:
             staging = Staging(compiled, real, args, kwargs)
         if staging is None:
             self._settle(site)
-            with acting_as(Role.REAL_CALL):
+            with acting_as(Role.REAL_CALL), logging_graphs(site.graphs):
                 return real(*args, **kwargs)
 
         check, site.snapshot = staging.check, staging.check.snapshot
@@ -144,8 +141,9 @@ class Watcher:
         but = ", where eager mode does not" * staging.eager_went_first
         self._expect_crash(site, "forward", blame, f"Compiled {name} crashes the process{but}.")
         tap = BackwardTap(check.snapshot, self._on_backward_start)
-        staging.run_compiled()
-        ran_compiled = bool(self._graphs_run)
+        with logging_graphs(site.graphs):
+            staging.run_compiled()
+        check.snapshot.graphs = site.graphs
         result, error = check.real.result, check.real.error
         if error is not None:
             failures.reject_broken_setup(error)
@@ -154,16 +152,16 @@ class Watcher:
         self._expect_crash(site, "forward", blame, damage)
         with self._checking(site, "forward"):
             staging.catch_up()
-            self._judge_forward(site, check, tap, ran_compiled)
+            self._judge_forward(site, check, tap)
         self._settle(site)
         if error is not None:
             raise error
         return result
 
-    def _judge_forward(self, site: CallSite, check: CallCheck, tap: BackwardTap, ran_compiled: bool) -> None:
+    def _judge_forward(self, site: CallSite, check: CallCheck, tap: BackwardTap) -> None:
         outcome = check.judge_forward(check_distribution=min(site.numbers.values()) == 1)
         both_raised = check.real.error is not None and outcome.verdict is Verdict.IDENTICAL
-        counts = ran_compiled or not outcome.verdict.harmless
+        counts = bool(site.graphs) or not outcome.verdict.harmless
         has_gradients = counts and check.real.error is None and check.listen_for_backward(tap)
         for ledger in self._ledgers_of(site):
             region = ledger.region(site)

@@ -58,7 +58,10 @@ class Feature:
 
 TAPS = Feature(
     "kernels cannot be checked one by one, so a strongly amplified difference stays inconclusive",
-    tuple(f"torch._inductor.scheduler:Scheduler.{name}" for name in ("_codegen", "enter_context", "free_buffers")),
+    tuple(
+        f"torch._inductor.scheduler:Scheduler.{name}"
+        for name in ("_codegen", "can_buffer_be_removed_through_fusion", "enter_context", "free_buffers")
+    ),
 )
 PASSES = Feature(
     "analyze cannot name a graph pass or a pattern",

@@ -139,7 +139,14 @@ def _writing_taps(lowered: Lowered) -> Iterator[None]:
         pending[:] = outer
         return result
 
+    def keeping_reductions(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # A Triton kernel goes on from a sum in its registers. C++ code stores each one, where it can be tapped.
+        buffer = V.graph.try_get_buffer(args[1])
+        is_sum = isinstance(buffer, ir.ComputedBuffer) and buffer.get_reduction_type() is not None
+        return not (is_sum and ir.is_triton(buffer)) and original(*args, **kwargs)
+
     redirects = Redirects()
+    redirects.add(scheduling.Scheduler.can_buffer_be_removed_through_fusion, keeping_reductions)
     redirects.add(scheduling.Scheduler.enter_context, before_node)
     redirects.add(scheduling.Scheduler.free_buffers, not_before_the_tap)
     redirects.add(scheduling.Scheduler._codegen, around_nodes)
