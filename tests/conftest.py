@@ -3,9 +3,13 @@ import os
 import pytest
 import torch
 
+from torchverdict.internals import autograd
+
 # An internal failure normally becomes an inconclusive verdict. Here it should fail the test with its traceback.
 os.environ["TORCHVERDICT_DEBUG"] = "1"
 pytest.register_assert_rewrite("support")
+# As the process in which `analyze` works does. Some tests do that work here, and fork.
+autograd.start_without_threads()
 
 
 @pytest.fixture(autouse=True)

@@ -91,7 +91,7 @@ class Planner:
 
     def left_out(self, region: str, call: int, visit: Visit, graphs: Set[int], raised: bool = False) -> bool:
         """Whether it should have been checked, which shows only afterwards. Calls that may be like it then are."""
-        account, new = self._accounts[region], graphs - self._graphs_checked
+        account, new = self._accounts.setdefault(region, Account()), graphs - self._graphs_checked
         if not new and not raised:
             return False
         account.kinds.discard(hash(visit.kind))

@@ -1,9 +1,10 @@
 """Where a harmless difference began, what amplified it, and which settings remove it."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from laboratory import effects, investigate, line_of
-from torch._inductor import config
+from torch._inductor.exc import InductorError
 
 
 def test_skipped_casts_are_shown_to_be_the_cause():
@@ -11,6 +12,12 @@ def test_skipped_casts_are_shown_to_be_the_cause():
         return x * y + x
 
     x, y = torch.randn(2, 64).bfloat16()
+    try:
+        emulated = torch.compile(program, options={"emulate_precision_casts": True})(x, y)
+    except InductorError:
+        pytest.skip("this torch cannot emulate the casts in C++")
+    assert torch.equal(emulated, program(x, y))
+    torch._dynamo.reset()
     finding, lead = investigate(lambda: torch.compile(program)(x, y))
     (culprit,) = lead.analysis.culprits
     assert finding.verdict == "rounding"
@@ -18,9 +25,6 @@ def test_skipped_casts_are_shown_to_be_the_cause():
     assert effects(culprit)["batch_fusion=False"] == effects(culprit)["epilogue_fusion=False"] == "none"
     assert lead.analysis.exact_settings == ["torch._inductor.config.emulate_precision_casts = True"]
     assert lead.analysis.error < 1
-    torch._dynamo.reset()
-    with config.patch(emulate_precision_casts=True):
-        assert torch.equal(torch.compile(program)(x, y), program(x, y))
 
 
 def test_the_origin_and_the_amplifier_are_told_apart():

@@ -29,3 +29,13 @@ def test_spooled_tensors_keep_their_values_and_layout():
     release_pages()
     for original, copy in zip(originals, kept, strict=True):
         assert (torch.equal(original, copy), copy.stride()) == (True, original.stride())
+
+
+def test_a_fork_can_use_autograd_after_its_parent_has_compiled_and_used_it():
+    def gradient():
+        x = torch.zeros((), requires_grad=True)
+        torch.compile(torch.sin, backend="aot_eager")(x).backward()
+        return x.grad.item()
+
+    assert (gradient(), isolation.run(gradient)) == (1, 1)
+    assert isolation.can_fork() != torch.accelerator.is_available()

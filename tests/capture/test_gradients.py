@@ -147,6 +147,25 @@ def test_a_whole_training_step_in_one_compiled_function(optimizer):
     assert report.verdict.harmless, report
 
 
+@pytest.mark.parametrize("wrong", range(4))
+def test_each_weight_of_a_compiled_optimizer_is_compared(wrong):
+    weights = [nn.Parameter(torch.randn(3 + n)) for n in range(4)]
+    optimizer = torch.optim.RMSprop(weights)
+    sum(each.sum() for each in weights).backward()
+    optimizer.step()
+    spoiling = backend_with(lambda outputs, _: (weights[wrong].data.add_(1), outputs)[1])
+    report = watched(torch.compile(optimizer.step, backend=spoiling))
+    assert (report.verdict, f"['params'][{wrong}] has" in report.summary) == ("bug", True)
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+def test_the_first_steps_of_adam_are_rounding(foreach):
+    model = nn.Linear(8, 4)
+    step = torch.compile(torch.optim.Adam(model.parameters(), 0.01, foreach=foreach).step, backend="aot_eager")
+    model(torch.randn(5, 8)).square().sum().backward()
+    assert watched(lambda: (step(), step())).verdict == "rounding"
+
+
 def test_sparse_gradients():
     assert check(nn.Embedding(5, 3, sparse=True), torch.tensor([1, 2]), backend="eager").verdict == "identical"
 

@@ -237,3 +237,15 @@ def test_a_misdeclared_custom_operator_is_named_as_the_users():
     assert "yours to fix, not PyTorch's: the custom operator verdict_tests::clip writes to its argument `x`" in flat(
         report
     )
+
+
+def test_tensors_that_would_share_a_name_are_all_compared():
+    def counter():
+        total = torch.zeros(2)
+        return total, lambda x: total.add_(x)
+
+    totals, counters = zip(*(counter() for _ in range(3)), strict=True)
+    spoiling = backend_with(lambda outputs, _: (totals[1].add_(1), outputs)[1])
+    fast = torch.compile(lambda x: [each(x).shape for each in counters], backend=spoiling)
+    report = watched(lambda: fast(torch.ones(2)))
+    assert (report.verdict, "total (2) has" in report.summary) == ("bug", True)

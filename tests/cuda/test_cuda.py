@@ -67,6 +67,8 @@ def test_triton_taps_settle_an_amplified_difference():
 
 
 def test_reruns_do_not_overwrite_the_results_of_a_cuda_graph():
+    if torch.cuda.get_device_name() == "Simulated GPU":
+        pytest.skip("the simulator has no CUDA graphs")
     fast = torch.compile(lambda x: (x.sum(-1) * 1e7).sin() + torch.rand_like(x[:, 0]), mode="reduce-overhead")
     batches, results = torch.randn(5, 64, 3000, device="cuda"), []
 
@@ -79,6 +81,22 @@ def test_reruns_do_not_overwrite_the_results_of_a_cuda_graph():
     program()
     assert session.verdict == "unspecified"
     torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("resumed", [False, True])
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop, torch.optim.SGD])
+def test_a_compiled_optimizer_that_dynamo_makes_capturable(kind, resumed):
+    model, x = torch.nn.Linear(8, 4).cuda(), torch.randn(5, 8, device="cuda")
+    optimizer = kind(model.parameters(), lr=0.01)
+    fast = torch.compile(optimizer.step)
+
+    def program():
+        for step in [optimizer.step] * resumed + [fast] * 2:
+            model(x).square().sum().backward()
+            step()
+
+    report = watched(program)
+    assert (report.verdict.harmless, report.total("calls_checked")) == (True, 2), str(report)
 
 
 def test_a_reference_on_the_cpu(monkeypatch):

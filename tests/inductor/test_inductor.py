@@ -75,7 +75,13 @@ def test_a_fault_in_the_compilers_own_random_numbers_is_not_harmless(args):
 
 def test_dropout_after_a_convolution_whose_layout_the_compiler_changes():
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Dropout(0.5), nn.Conv2d(8, 4, 3))
-    assert check(model, torch.randn(2, 3, 10, 10)).verdict == "unspecified"
+    x, results = torch.randn(2, 3, 10, 10), []
+    for side in (model, torch.compile(model, options={"fallback_random": True})):
+        torch.manual_seed(0)
+        results.append(side(x))
+    # In some releases the same draws land on other elements, and then nothing can be concluded.
+    can_draw_alike = torch.allclose(*results, atol=1e-5)
+    assert check(model, x).verdict == ("unspecified" if can_draw_alike else "inconclusive")
 
 
 def slope(angles):

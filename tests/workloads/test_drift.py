@@ -52,3 +52,17 @@ def test_a_chaotic_training_run_drifts_no_more_than_eager_mode_does(tmp_path):
     assert (report.verdict, drift.is_ordinary, len(drift.eager)) == ("rounding", True, 150)
     assert len({tuple(each) for each in (drift.eager, drift.compiled, *drift.nudged)}) == 5
     assert "Drift Rounding accounts for the drift." in flat(report)
+
+
+def test_curves_that_an_error_cut_short_are_not_compared(tmp_path):
+    program = """\
+    import os, torch
+
+    x = torch.ones(3, requires_grad=True)
+    torch.compile(torch.sin, backend="eager")(x).sum().backward()
+    os.mkdir("checkpoints")
+    torch.compile(torch.cos, backend="eager")(x).sum().backward()
+    """
+    run_script(tmp_path, program)
+    drift = torchverdict.analyze(tmp_path / "out", drift=True).drift
+    assert (drift.is_ordinary, "stopped with FileExistsError" in drift.summary) == (None, True)

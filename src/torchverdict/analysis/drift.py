@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 
 from torchverdict.leads import LOSS_CURVE, Brief, Curve
-from torchverdict.results import Drift, Report, Verdict
+from torchverdict.results import Drift, Report, Stop, Verdict
 from torchverdict.rundir import codec
 from torchverdict.runner.rerun import Reruns
 
@@ -15,11 +15,24 @@ _NUDGED_RUNS = 3
 _MARGIN = 10
 
 
+class _StoppedEarly(Exception):
+    pass
+
+
 def measure_drift(report: Report, reruns: Reruns, say: Callable[[str], None]) -> Drift:
+    try:
+        return _measure(report, reruns, say)
+    except _StoppedEarly as stop:
+        return Drift([], [], [], None, str(stop))
+
+
+def _measure(report: Report, reruns: Reruns, say: Callable[[str], None]) -> Drift:
     def curve(how: str, eager: bool = True, nudge: int | None = None) -> Curve:
         say(f"running the whole program {how}")
-        result = reruns.run(LOSS_CURVE, Brief([], eager=eager, nudge=nudge)).results.get(0)
-        return codec.typed(Curve | None, result, "curve") or Curve()
+        rerun = reruns.run(LOSS_CURVE, Brief([], eager=eager, nudge=nudge))
+        if (ending := rerun.report.ending).kind not in (Stop.FINISHED, Stop.ASSERTION, report.ending.kind):
+            raise _StoppedEarly(f"The curves cannot be compared: run {how}, the program stopped with {ending.detail}.")
+        return codec.typed(Curve | None, rerun.results.get(0), "curve") or Curve()
 
     eager = curve("in eager mode")
     if not eager.losses:

@@ -10,6 +10,7 @@ import torch
 
 from torchverdict.capture.aliasing import overlapping_names
 from torchverdict.capture.observe import Numbers, Observation, Shape
+from torchverdict.capture.optimizers import overlook_capturing
 from torchverdict.internals import collectives, tensors
 from torchverdict.judge.pairs import Pair, same_bits
 from torchverdict.judge.precision import dtype_name
@@ -51,6 +52,7 @@ class Comparison:
 
 
 def compare(eager: Observation, recorded: Observation, compiled: Observation, recorder: Recorder) -> Comparison:
+    overlook_capturing(eager, compiled)
     comparison = Comparison(not_compared=list(eager.opaque))
     reported: list[str] = []
     for name in eager.values | compiled.values:

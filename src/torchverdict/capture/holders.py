@@ -7,7 +7,7 @@ import io
 import re
 import types
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 Entries = list[tuple[Any, Any]]
@@ -32,6 +32,12 @@ class Holder:
 
     def name_of(self, key: Any) -> str:
         return f"{self.name}.{key}" if self.name else str(key)
+
+    def named(self, entries: Entries) -> Iterator[tuple[str, Any, Any]]:
+        """Each key and value with its name. A key that has no name of its own goes by its position."""
+        for position, (key, value) in enumerate(entries):
+            is_plain = self.plain_keys or isinstance(key, str | int)
+            yield self.name_of(key) if is_plain else f"{self.name}[<{type(key).__name__} {position}>]", key, value
 
     def restore(self, entries: Entries) -> None:
         if not same_entries(self.read(), entries):
@@ -65,7 +71,7 @@ class Items(Holder):
             self._base.__setitem__(self.target, key, value)
 
     def name_of(self, key: Any) -> str:
-        return f"{self.name}[{key!r}]" if isinstance(key, str | int) else f"{self.name}[<{type(key).__name__}>]"
+        return f"{self.name}[{key!r}]"
 
 
 class Attributes(Items):
@@ -122,7 +128,12 @@ class Members(Holder):
         set.update(self.target, dict(entries))
 
     def name_of(self, key: Any) -> str:
-        return f"{key!r} in {self.name}" if isinstance(key, str | int) else f"a member of {self.name}"
+        return f"{key!r} in {self.name}"
+
+    def named(self, entries: Entries) -> Iterator[tuple[str, Any, Any]]:
+        """Positions in a set differ from run to run."""
+        for key, value in entries:
+            yield self.name_of(key) if isinstance(key, str | int) else f"a member of {self.name}", key, value
 
 
 class Cell(Holder):

@@ -17,6 +17,7 @@ from torchverdict.capture.runs import Run
 from torchverdict.capture.snapshot import Reached, Snapshot
 from torchverdict.internals import tensors
 
+REPLACED = "the tensor that was"
 _VALUE_TYPES = (enum.Enum, torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format, slice)
 _OPAQUE_TYPES = (types.FunctionType, types.MethodType, types.ModuleType, type)
 _MISSING = object()
@@ -49,14 +50,14 @@ class Observation:
         self._seen: dict[int, str] = {}
         self._add("output", run.result)
         for holder, keys in changes.items():
-            for key, value in run.contents[holder]:
+            for name, key, value in holder.named(run.contents[holder]):
                 if _identity(run, key) in keys:
-                    self._add(holder.name_of(key), value)
+                    self._add(name, value)
         for reached in changed_tensors:
             self._add_reached(reached)
         for holder, entries in run.contents.items():
             if isinstance(holder.target, np.ndarray):
-                self._add_array(holder.name, entries[0][1])
+                self._add(holder.name, entries[0][1])
 
     @property
     def tensors(self) -> dict[str, torch.Tensor]:
@@ -69,7 +70,7 @@ class Observation:
         for key, value in _attributes(tensor).items():
             self._add(f"{reached.name}.{key}", value)
         if reached.name in self.values and self.values[reached.name] is not tensor:
-            self.values[f"the tensor that was {reached.name}"] = tensor
+            self.values[f"{REPLACED} {reached.name}"] = tensor
         else:
             self.values[reached.name] = tensor
         count = tensor.untyped_storage().nbytes() // tensor.element_size() if tensors.is_dense(tensor) else 0
@@ -112,10 +113,10 @@ class Observation:
             self.opaque.append(f"`{name}`, a {kind}")
         mirrored = dict(containers[0].read()) if isinstance(value, dict) else {}
         for holder in containers:
-            for key, item in holder.read():
+            for item_name, key, item in holder.named(holder.read()):
                 # Hugging Face outputs keep each field both as an item and as an attribute.
                 if holder is containers[0] or mirrored.get(key, _MISSING) is not item:
-                    self._add(holder.name_of(key), item)
+                    self._add(item_name, item)
 
     def _add_array(self, name: str, value: Any) -> None:
         array = np.array(value)

@@ -83,11 +83,14 @@ class Snapshot:
         self._globals: dict[int, holders.Globals] = {}
         self._entry_globals = getattr(getattr(subject, "forward", subject), "__globals__", None)
         self._queue: deque[tuple[Any, str]] = deque((value, name) for name, value in arguments)
+        # They come last, because another route may give them a better name.
+        self._keys: deque[tuple[Any, str]] = deque()
+        self._times_named: Counter[str] = Counter()
         self._queue.append((subject, "self"))
         self._queue.extend((hooks, "global module hooks") for hooks in autograd.global_module_hooks())
         self._hold_random_state()
-        while self._queue:
-            self._visit(*self._queue.popleft())
+        while self._queue or self._keys:
+            self._visit(*(self._queue or self._keys).popleft())
         if copying:
             self._copy_tensors(self._found)
 
@@ -147,11 +150,11 @@ class Snapshot:
 
     def _hold(self, holder: Holder) -> None:
         entries = self.contents[holder] = holder.read()
-        for key, value in entries:
+        for name, key, value in holder.named(entries):
             if not holders.is_atom(value):
-                self._queue.append((value, holder.name_of(key)))
-            if not holder.plain_keys:
-                self._queue.append((key, f"a key of {holder.name}"))
+                self._queue.append((value, name))
+            if not holder.plain_keys and not holders.is_atom(key):
+                self._keys.append((key, f"a key of {holder.name}"))
 
     def _visit_function(self, function: types.FunctionType) -> None:
         code = function.__code__
@@ -195,6 +198,9 @@ class Snapshot:
     def _visit_tensor(self, tensor: torch.Tensor, name: str) -> None:
         if not (tensors.is_dense(tensor) or type(tensor) in _PLAIN_TYPES):
             raise CannotRepeat(f"`{name}` is a {type(tensor).__name__}, which cannot be copied")
+        # Results are paired by name, so two tensors must never share one.
+        self._times_named[name] += 1
+        name += f" ({self._times_named[name]})" * (self._times_named[name] > 1)
         self._found.append((tensor, name))
         attributes = {key: value for key, value in vars(tensor).items() if not key.startswith("_dynamo")}
         self._queue.append((tensor.grad if tensor.is_leaf else None, f"{name}.grad"))

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import traceback
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -38,6 +40,24 @@ def is_recomputing() -> bool:
 def came_from_compiled_backward(error: BaseException) -> bool:
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
     return any(module.startswith("torch._functorch._aot_autograd") for module in modules)
+
+
+def start_without_threads() -> None:
+    """The first backward pass starts a thread for each GPU, after which no fork can use autograd.
+
+    Where a CUDA build finds no GPU, compiling invents one for its fake tensors. So this has to come before that.
+    """
+    if sys.platform == "linux" and not torch.accelerator.is_available():
+        with torch.inference_mode(False), torch.enable_grad():
+            torch.ones((), device="cpu", requires_grad=True).backward()
+
+
+def has_device_threads() -> bool:
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with contextlib.suppress(OSError):  # the thread may just have ended
+            if name.read_bytes().startswith(b"pt_autograd"):
+                return True
+    return False
 
 
 def next_node_number() -> int:

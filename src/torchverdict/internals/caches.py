@@ -14,9 +14,12 @@ from torch._inductor import codecache, config
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codecache import FxGraphCache
 
+from torchverdict.internals import autograd
+
 
 def warm_up() -> None:
     """Does, on the CPU, what the first compile of any program does: imports, patterns, probing the processor."""
+    autograd.start_without_threads()
     with (
         contextlib.suppress(Exception),  # no compiler, say: the program's own compile will report that
         config.patch(fx_graph_cache=False),

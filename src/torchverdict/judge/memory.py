@@ -74,6 +74,7 @@ class Memory:
             and ref.offset == 0
             and ref.numel * ref.dtype.itemsize == storage.size_in_bytes
             and 0 not in ref.strides
+            and value.device == storage.device
         )
         if is_whole:
             # Marked shared because the caller may still hold it.

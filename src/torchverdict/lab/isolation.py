@@ -20,7 +20,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from torchverdict.errors import TorchVerdictError
-from torchverdict.internals import caches
+from torchverdict.internals import autograd, caches
 from torchverdict.user_code import describe_error
 
 Value = TypeVar("Value")
@@ -38,8 +38,8 @@ class Lost:
 
 
 def can_fork() -> bool:
-    # CUDA does not survive a fork, and neither do macOS's system libraries.
-    return sys.platform == "linux" and not torch.cuda.is_initialized()
+    # These do not survive a fork, and neither do macOS's system libraries.
+    return sys.platform == "linux" and not (torch.cuda.is_initialized() or autograd.has_device_threads())
 
 
 def width() -> int:

@@ -110,6 +110,7 @@ def _do(job: Job, progress: IO[str] | None) -> None:
 
     def make_session(report: Report, directory: RunDirectory) -> Session:
         probes.verify()
+        importlib.import_module("torchverdict.internals.autograd").start_without_threads()
         caches = importlib.import_module("torchverdict.internals.caches")
         caches.keep_graphs_in(os.path.join(job.directory, "caches"), job.users_caches)
         ledger = pkgutil.resolve_name(job.ledger) if job.ledger else None
