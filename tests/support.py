@@ -7,6 +7,7 @@ import textwrap
 from pathlib import Path
 
 import torch
+from torch._inductor.compile_fx import compile_fx
 
 import torchverdict
 from torchverdict import Verdict
@@ -104,3 +105,11 @@ def run_script(folder, source, **options):
 
 def flat(text):
     return " ".join(str(text).split())
+
+
+def inductor_then(fault):
+    def backend(graph, inputs):
+        compiled = compile_fx(graph, inputs)
+        return lambda *args: [fault(output) for output in compiled(*args)]
+
+    return backend

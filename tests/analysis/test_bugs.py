@@ -1,5 +1,6 @@
 """Stage, place and cause of faults planted in each stage of the compiler."""
 
+import contextlib
 import itertools
 
 import pytest
@@ -59,18 +60,28 @@ def test_a_wrong_graph_pass_is_named():
     assert all(row.local_verdict.harmless for row in lead.analysis.trace.intermediates)
 
 
-def test_a_wrong_decomposition_of_a_backward_op():
+@pytest.mark.parametrize("context", [contextlib.nullcontext(), torch.device("cpu")], ids=["plain", "default device"])
+def test_a_wrong_decomposition_of_a_backward_op(context):
     def program(x):
         squashed = torch.tanh(x * 2)
         return squashed + 1
 
-    with decomposing(aten.tanh_backward.default, lambda gradient, y: gradient * (1 - y)):
+    with context, decomposing(aten.tanh_backward.default, lambda gradient, y: gradient * (1 - y)):
         x = torch.randn(8, requires_grad=True)
         _, lead = investigate(lambda: torch.compile(program)(x).sum().backward(), "backward")
     (culprit,) = lead.analysis.culprits
     assert (culprit.stage, culprit.ops) == ("decomposition", ["aten.tanh_backward"])
     assert culprit.source.line == line_of(program, "torch.tanh")
     assert [remedy.name for remedy in lead.remedies[0] if remedy.kind is RemedyKind.FALLBACK] == ["aten.tanh_backward"]
+
+
+def test_a_fault_in_a_compiled_optimizer():
+    weight = torch.nn.Parameter(torch.randn(8))
+    weight.grad = torch.randn(8)
+    options = {"post_grad_custom_post_pass": SwappingPass(aten.sqrt.default, aten.abs.default)}
+    _, lead = investigate(torch.compile(torch.optim.RMSprop([weight]).step, options=options))
+    (culprit,) = lead.analysis.culprits
+    assert (culprit.stage, culprit.ops) == ("inductor", ["aten.sqrt"]), culprit
 
 
 def test_a_fault_that_needs_dynamic_shapes():

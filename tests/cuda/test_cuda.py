@@ -2,10 +2,12 @@
 
 import pytest
 import torch
-from support import ROOT, first_output, flat, run_script, watched
+from support import ROOT, ScaleGradient, first_output, flat, inductor_then, run_script, watched
+from torch.utils.checkpoint import checkpoint
 
 import torchverdict
 from torchverdict.judge import placement
+from torchverdict.tape.spool import Spool
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -97,6 +99,33 @@ def test_a_compiled_optimizer_that_dynamo_makes_capturable(kind, resumed):
 
     report = watched(program)
     assert (report.verdict.harmless, report.total("calls_checked")) == (True, 2), str(report)
+
+
+@pytest.mark.parametrize(("scale", "is_bug"), [(1.0, False), (1.5, True)])
+def test_mixed_precision_training_with_checkpoints(scale, is_bug):
+    model, x = network()
+    backend = inductor_then(lambda output: ScaleGradient.apply(output, scale))
+    fast, scaler = torch.compile(model, backend=backend), torch.amp.GradScaler(init_scale=16)
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def program():
+        for _ in range(2):
+            with torch.autocast("cuda", torch.float16):
+                loss = checkpoint(fast, x, use_reentrant=False).square().mean()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+    report = watched(program)
+    assert report.verdict == "bug" if is_bug else report.verdict.harmless, str(report)
+    assert report.regions[0].gradients_checked == 2
+
+
+def test_intermediates_that_were_spooled_come_back_to_the_device(monkeypatch):
+    monkeypatch.setattr(Spool.__init__, "__defaults__", (0,))
+    x = torch.randn(2048, 64, device="cuda", requires_grad=True)
+    report = torchverdict.check(lambda x: (x.sum(-1) * 1e7).sin(), x)
+    assert (report.verdict, report.regions[0].gradients_checked) == ("rounding", 1), str(report)
 
 
 def test_a_reference_on_the_cpu(monkeypatch):

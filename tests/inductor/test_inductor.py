@@ -3,20 +3,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import ScaleGradient, watched
+from support import ScaleGradient, inductor_then, watched
 from torch import nn
 from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx
 
 from torchverdict import check
-
-
-def inductor_then(fault):
-    def backend(graph, inputs):
-        compiled = compile_fx(graph, inputs)
-        return lambda *args: [fault(output) for output in compiled(*args)]
-
-    return backend
 
 
 def noisy_layer(x, w):

@@ -75,7 +75,8 @@ def test_a_stopped_reduction_resumes_without_repeating_a_trial(tmp_path):
     directory = RunDirectory(tmp_path)
     with pytest.raises(KeyboardInterrupt):
         reducer_with(Journal(directory, "topic"), first, limit=9).run(source_passes.PASSES)
-    directory.append(JOURNAL, b'\n["topic", "cut sho')
+    with (tmp_path / JOURNAL).open("ab") as log:
+        log.write(b'\n["topic", "cut sho')
     assert reducer_with(Journal(directory, "topic"), second).run(source_passes.PASSES) == expected
     assert first + second == whole
     assert Journal(directory, "another topic").get(source_passes.fingerprint(whole[0])) is None

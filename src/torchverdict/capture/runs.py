@@ -122,7 +122,7 @@ class Twin(Run):
     def call(self, function: Call) -> None:
         args = [self.stand_in(value) for value in self.snapshot.args]
         kwargs = {name: self.stand_in(value) for name, value in self.snapshot.kwargs.items()}
-        with self.isolated(), self.snapshot.modes.restored():
+        with self.isolated(), self.snapshot.modes.restored(), self.snapshot.function_modes.restored():
             try:
                 with self._observed():
                     self.result = function(*args, **kwargs)

@@ -19,6 +19,7 @@ from torchverdict.capture.modes import Modes
 from torchverdict.capture.naming import argument_names
 from torchverdict.capture.peers import Exchange
 from torchverdict.internals import autograd, parallel, tensors
+from torchverdict.internals.function_modes import FunctionModes
 from torchverdict.tape.recorder import CannotRepeat, require_room
 from torchverdict.user_code import is_user_file
 
@@ -64,7 +65,7 @@ class Reached:
 class Snapshot:
     def __init__(self, subject: Any, args: tuple[Any, ...], kwargs: dict[str, Any], copying: bool = True) -> None:
         self.args, self.kwargs = args, kwargs
-        self.modes = Modes.current()
+        self.modes, self.function_modes = Modes.current(), FunctionModes()
         arguments = [*zip(argument_names(subject, len(args)), args, strict=True), *kwargs.items()]
         self.plain_arguments = {name: repr(value)[:200] for name, value in arguments if holders.is_atom(value)}
         self.contents: dict[Holder, Entries] = {}

@@ -98,7 +98,7 @@ def is_composite(op: Operator) -> bool:
     if not torch._C._dispatch_has_kernel(op.name()):
         return False
     if _is_loop(op):
-        return has("CompositeExplicitAutograd")
+        return bool(has("CompositeExplicitAutograd"))
     return has("CompositeImplicitAutograd") and not any(map(has, ("CPU", "CUDA", "CompositeExplicitAutograd")))
 
 

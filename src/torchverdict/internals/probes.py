@@ -28,7 +28,9 @@ PRIVATE_NAMES = (
     "torch._dynamo.eval_frame:OptimizeContext",
     "torch._dynamo.eval_frame:skip_code",
     "torch._dynamo.exc:Unsupported",
+    "torch._dynamo.utils:get_torch_function_mode_stack",
     "torch._dynamo.utils:same",
+    "torch._dynamo.utils:set_torch_function_mode_stack",
     "torch._functorch._aot_autograd.autograd_cache:AOTAutogradCache._get_tmp_dir",
     "torch._functorch.config:enable_autograd_cache",
     "torch._guards:TracingContext",
@@ -39,6 +41,7 @@ PRIVATE_NAMES = (
     "torch._inductor.config:fx_graph_cache",
     "torch._inductor.exc:InvalidCxxCompiler",
     "torch.autograd.graph:_engine_run_backward",
+    "torch.utils._device:CURRENT_DEVICE",
     "torch.utils._python_dispatch:TorchDispatchMode",
     "torch.utils._pytree:tree_leaves",
 )

@@ -18,7 +18,7 @@ from torchverdict.capture.call_check import CallCheck
 from torchverdict.capture.outcome import Outcome
 from torchverdict.capture.retry import Retry
 from torchverdict.capture.runs import CompiledTwin, Twin
-from torchverdict.internals import inductor, passes, taps
+from torchverdict.internals import dynamo, inductor, passes, taps
 from torchverdict.internals.recipes import Level, Recipe, Variant
 from torchverdict.judge.precision import is_narrow
 from torchverdict.lab import isolation
@@ -87,6 +87,10 @@ class Call:
         with inductor.listening(keep):
             twin = CompiledTwin(self.check.snapshot, [], Variant(recipe=Recipe(Level.DYNAMO)))
             twin.call(self.check.compiled_function)
+            if not twin.graphs:
+                # Its graphs are tied to the real tensors, as an optimizer's are. Dynamo can trace them anew.
+                with inductor.building(Recipe(Level.DYNAMO)), dynamo.without_recompile_limit():
+                    CompiledTwin(self.check.snapshot, [], None).call(self.check.compiled_function)
         return runs
 
     @property

@@ -41,6 +41,7 @@ struct Guard : c10::impl::NoOpDeviceGuardImpl<c10::kCUDA> {
   c10::Stream exchangeStream(c10::Stream stream) const noexcept override { return stream; }
   void record(void**, const c10::Stream&, c10::DeviceIndex, c10::EventFlag) const override {}
   void block(void*, const c10::Stream&) const override {}
+  void synchronizeEvent(void*) const override {}
   void synchronizeDevice(c10::DeviceIndex) const override {}
 };
 C10_REGISTER_GUARD_IMPL(CUDA, Guard);
@@ -153,6 +154,7 @@ struct CUDAHooks : CUDAHooksInterface {
   DeviceIndex current_device() const override { return 0; }
   DeviceIndex getCurrentDevice() const override { return 0; }
   c10::Allocator* getCUDADeviceAllocator() const override { return &allocator; }
+  c10::Allocator* getPinnedMemoryAllocator() const override { return c10::GetCPUAllocator(); }
   const Generator& getDefaultGenerator(DeviceIndex) const override { return default_generator; }
   Generator getNewGenerator(DeviceIndex) const override { return make_generator<GpuGenerator>(); }
 };

@@ -63,6 +63,7 @@ def install(library):
         _cuda_isCurrentStreamCapturing=lambda: False,
         # Inductor then leaves out CUDA graphs, which cannot be simulated.
         _cuda_cudaCachingAllocator_is_enabled=lambda: False,
+        _cuda_emptyCache=lambda: None,
         _cuda_memoryStats=lambda _: {},
     )
     vars(torch.cuda).update(
