@@ -36,6 +36,7 @@ class Visit:
     numbers: Hashable = ()
     # What checking it has cost so far. Its backward pass adds to that later.
     seconds: float = 0.0
+    is_of_new_kind: bool = False
     paid_by: list[Account] = field(default_factory=list)
 
     def charge(self, seconds: float) -> None:
@@ -49,6 +50,8 @@ class Account:
     """One region's history."""
 
     kinds: set[int] = field(default_factory=set)
+    # Kinds whose next call is checked.
+    restless: set[int] = field(default_factory=set)
     checked: deque[Visit] = field(default_factory=lambda: deque(maxlen=4))
     spent: float = 0.0
     numbers: Hashable = ()
@@ -75,18 +78,24 @@ class Planner:
 
     def wants(self, region: str, call: int, visit: Visit) -> bool:
         account = self._accounts.setdefault(region, Account())
-        is_new = account.numbers_jump(visit.numbers) or hash(visit.kind) not in account.kinds
-        account.kinds.add(hash(visit.kind))
-        if call in account.due:
-            account.due.remove(call)
-        elif not is_new and call > self._schedule.first:
+        kind = hash(visit.kind)
+        visit.is_of_new_kind = kind not in account.kinds
+        is_awaited = call in account.due or kind in account.restless
+        is_new = account.numbers_jump(visit.numbers) or visit.is_of_new_kind
+        account.kinds.add(kind)
+        account.restless.discard(kind)
+        account.due.discard(call)
+        if not (is_new or is_awaited or call <= self._schedule.first):
             if not self._samples(account, call):
                 return False
             visit.paid_by.append(account)
         account.checked.append(visit)
         return True
 
-    def checked(self, graphs: Set[int]) -> None:
+    def checked(self, region: str, visit: Visit, graphs: Set[int]) -> None:
+        if not visit.is_of_new_kind and not graphs <= self._graphs_checked and region in self._accounts:
+            # Recompiles come in runs, as under a learning rate that changes at every step.
+            self._accounts[region].restless.add(hash(visit.kind))
         self._graphs_checked |= graphs
 
     def left_out(self, region: str, call: int, visit: Visit, graphs: Set[int], raised: bool = False) -> bool:
@@ -94,7 +103,7 @@ class Planner:
         account, new = self._accounts.setdefault(region, Account()), graphs - self._graphs_checked
         if not new and not raised:
             return False
-        account.kinds.discard(hash(visit.kind))
+        account.restless.add(hash(visit.kind))
         for graph in new:
             if graph in account.missed:
                 # It may come at regular intervals, as a branch for every tenth step does.

@@ -166,6 +166,20 @@ def test_the_first_steps_of_adam_are_rounding(foreach):
     assert watched(lambda: (step(), step())).verdict == "rounding"
 
 
+def test_compiled_autograd_is_not_run_twice_and_is_no_pass():
+    x, heard = torch.ones(3, requires_grad=True), []
+    x.register_hook(heard.append)
+
+    def program():
+        loss = torch.compile(torch.sin, backend="aot_eager")(x).sum()
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+            loss.backward()
+
+    report = watched(program)
+    assert (report.verdict, "inside compiled autograd" in report.summary, len(heard)) == ("inconclusive", True, 1)
+    torch.testing.assert_close(x.grad, x.detach().cos())
+
+
 def test_sparse_gradients():
     assert check(nn.Embedding(5, 3, sparse=True), torch.tensor([1, 2]), backend="eager").verdict == "identical"
 

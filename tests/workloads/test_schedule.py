@@ -86,7 +86,17 @@ def test_a_recompile_that_no_argument_foretells_is_checked_at_the_next_call():
         for call in range(1, 12):
             state["doubled"] = call >= 7
             fast(torch.ones(3))
-    assert [(each.verdict, each.call, each.calls) for each in session.report.findings] == [("bug", 8, 1)]
+    assert [(each.verdict, each.call, each.calls) for each in session.report.findings] == [("bug", 8, 2)]
+
+
+def test_a_run_of_recompiles_is_checked_to_its_end():
+    state = {"name": ""}
+    fast = torch.compile(lambda x: x + len(state["name"]), backend="eager")
+    with torchverdict.watch(check_every=1000) as session:
+        for call in range(1, 20):
+            state["name"] = "x" * min(call, 6)
+            fast(torch.ones(3))
+    assert (session.verdict, session.report.regions[0].calls_checked) == ("identical", 7)
 
 
 def run_with_a_rare_branch(rare_calls, fault):

@@ -88,7 +88,7 @@ class Ledger:
         return self._planner.wants(site.region.key, site.numbers[self], site.visit)
 
     def checked(self, site: CallSite) -> None:
-        self._planner.checked(set(site.graphs))
+        self._planner.checked(site.region.key, site.visit, set(site.graphs))
         if self.report.doubts:
             self._review_doubts()
 

@@ -161,6 +161,7 @@ class Twin(Run):
                 self.world.entered(),
                 quiet(),
                 autograd.without_saved_tensor_hooks(),
+                autograd.without_compiled_autograd(),
                 collectives.intercepting(self.peers.answer),
             ):
                 yield

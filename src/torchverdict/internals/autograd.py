@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch._dynamo import compiled_autograd
 from torch.autograd.graph import Node
 
 from torchverdict.internals.redirect import Handler, Redirects
@@ -105,6 +106,10 @@ def without_saved_tensor_hooks() -> Iterator[None]:
         return
     with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor):
         yield
+
+
+def without_compiled_autograd() -> contextlib.AbstractContextManager[Any]:
+    return compiled_autograd._disable() if compiled_autograd.compiled_autograd_enabled else contextlib.nullcontext()
 
 
 def nodes_behind(results: Iterable[torch.Tensor]) -> list[Node]:

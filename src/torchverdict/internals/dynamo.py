@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._dynamo import eval_frame, exc
+from torch._dynamo import compiled_autograd, eval_frame, exc
 from torch._inductor.exc import InvalidCxxCompiler
 
 from torchverdict.internals.redirect import Call, Handler, Redirects
@@ -122,6 +122,8 @@ def untraceable_context() -> str | None:
         return "a torch.func transform"
     if torch._C._len_torch_dispatch_stack():
         return "a TorchDispatchMode"
+    if compiled_autograd.in_compiled_autograd_region:
+        return "compiled autograd"
     return None
 
 
