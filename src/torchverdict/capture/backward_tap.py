@@ -17,6 +17,7 @@ from torch.autograd.graph import Node
 from torchverdict.capture.peers import Exchange
 from torchverdict.capture.snapshot import Snapshot
 from torchverdict.internals import autograd, parallel, tensors
+from torchverdict.tape.spool import Spool
 
 Gradients = tuple[torch.Tensor | None, ...]
 # One input of a backward node, which is one output of the forward operator.
@@ -40,6 +41,15 @@ class Heard:
     problem: str | None = None
     exchanges: list[Exchange] = field(default_factory=list)
     internal: dict[tuple[int, int], torch.Tensor] = field(default_factory=dict)
+    spool: Spool = field(default_factory=Spool)
+
+    def add(self, totals: dict[Any, torch.Tensor], targets: dict[int, Any], gradients: Gradients) -> None:
+        for n, key in targets.items():
+            if key not in self.not_wanted and (gradient := gradients[n]) is not None:
+                # Copied, because the engine may go on to add to it in place.
+                total = totals[key] + gradient.detach() if key in totals else gradient.detach().clone()
+                # Those that are added to again would fill the file with their earlier totals.
+                totals[key] = total if key in totals else self.spool.shelve(total)
 
 
 class BackwardTap:
@@ -135,12 +145,5 @@ class BackwardTap:
         if self.heard is None:
             return
         self.heard.running -= 1
-        for targets, totals in ((inner, self.heard.internal), (outer, self.heard.gradients)):
-            _accumulate(totals, {n: key for n, key in targets.items() if key not in self.heard.not_wanted}, leaving)
-
-
-def _accumulate(totals: dict[Any, torch.Tensor], targets: dict[int, Any], gradients: Gradients) -> None:
-    for n, key in targets.items():
-        if (gradient := gradients[n]) is not None:
-            # Copied, because the engine may go on to add to it in place.
-            totals[key] = totals[key] + gradient.detach() if key in totals else gradient.detach().clone()
+        self.heard.add(self.heard.internal, inner, leaving)
+        self.heard.add(self.heard.gradients, outer, leaving)

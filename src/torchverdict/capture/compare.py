@@ -30,7 +30,7 @@ class Comparison:
     not_compared: list[str] = field(default_factory=list)
 
     def first_change(self) -> str | None:
-        changed = (pair.name for pair in self.pairs if not same_bits(pair.eager, pair.compiled))
+        changed = (pair.name for pair in self.pairs if pair.differs)
         return self.divergences[0].name if self.divergences else next(changed, None)
 
     def add_tensors(

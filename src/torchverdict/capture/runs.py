@@ -150,7 +150,11 @@ class Twin(Run):
             found = torch.autograd.grad(
                 outputs, list(leaves.values()), cotangents, heard.keeps_graph, allow_unused=True
             )
-        return {key: gradient for key, gradient in zip(leaves, found, strict=True) if gradient is not None}
+        spool = Spool()
+        return {key: self._set_aside(each, spool) for key, each in zip(leaves, found, strict=True) if each is not None}
+
+    def _set_aside(self, gradient: torch.Tensor, spool: Spool) -> torch.Tensor:
+        return spool.shelve(gradient)
 
     @contextlib.contextmanager
     def isolated(self) -> Iterator[None]:
@@ -192,6 +196,10 @@ class RecordedTwin(Twin):
 
     def _observed(self) -> contextlib.AbstractContextManager[Any]:
         return self.recorder.recording()
+
+    def _set_aside(self, gradient: torch.Tensor, spool: Spool) -> torch.Tensor:
+        """The tape knows it by its storage."""
+        return gradient
 
 
 class CompiledTwin(Twin):

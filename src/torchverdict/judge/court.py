@@ -12,10 +12,11 @@ from torchverdict.judge import placement
 from torchverdict.judge.cuts import in_batches
 from torchverdict.judge.ladder import rule_end_to_end
 from torchverdict.judge.local import rule_locally
-from torchverdict.judge.pairs import Pair, Ruling, same_bits
+from torchverdict.judge.pairs import Pair, Ruling
 from torchverdict.judge.replay import NoReference, Replay, Variation, plain_arithmetic
 from torchverdict.results import Verdict
 from torchverdict.tape.model import Tape
+from torchverdict.tape.spool import Spool
 
 # Each batch repeats the replay of the activations, so they are as large as memory reasonably allows.
 _ELEMENTS_AT_ONCE = 1 << 27
@@ -27,7 +28,7 @@ def judge(tape: Tape, pairs: list[Pair], saved: list[torch.Tensor] | None = None
     `saved` is what the compiled forward pass kept for its backward pass. Gradients are judged from those where
     possible: end to end, some ReLU is nearly always on the other side of zero, and errors grow with depth.
     """
-    differing = [pair for pair in pairs if not same_bits(pair.eager, pair.compiled)]
+    differing = [pair for pair in pairs if pair.differs]
     rulings: dict[Pair, Ruling] = {}
     with plain_arithmetic():
         for place, batch in _placed_batches(tape, differing if saved else []):
@@ -71,6 +72,7 @@ def can_be_settled(ruling: Ruling) -> bool:
 
 
 def _add_references(tape: Tape, rulings: list[Ruling]) -> None:
+    spool = Spool()
     with contextlib.suppress(NoReference):
         for n, value in Replay(tape).run(Variation(), [ruling.pair.ref for ruling in rulings if ruling.pair.ref]):
-            rulings[n].reference = value
+            rulings[n].reference = spool.shelve(value)

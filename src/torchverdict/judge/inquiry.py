@@ -11,6 +11,7 @@ from torchverdict.judge.pairs import Pair, as_real
 from torchverdict.judge.pieces import PIECE, pieces
 from torchverdict.judge.precision import Precision, real_dtype, underflow_floor, unit
 from torchverdict.judge.spread import MOST_SAMPLES, Spread, distance, from_row_and_column, gap_norm, threshold
+from torchverdict.tape.spool import Spool
 
 # The rounding model is an estimate. Between one allowance and this many, the verdict is inconclusive.
 CLEAR_EXCESS = 2.0
@@ -25,12 +26,16 @@ _STRAY_SHARE = 1e-5
 class Inquiry:
     """Works on flat real numbers. Integers become distances from eager's, which keeps large ones apart."""
 
-    def __init__(self, pair: Pair, reference: torch.Tensor, precision: Precision) -> None:
+    def __init__(self, pair: Pair, reference: torch.Tensor, precision: Precision, spool: Spool) -> None:
         assert pair.ref is not None
         self.pair, self.ref, self.precision = pair, pair.ref, precision
-        self.reference = reference
-        self._eager, self._compiled = self.flatten(pair.eager), self.flatten(pair.compiled)
-        self.spread = Spread(self.flatten(reference))
+        self.reference = spool.shelve(reference.contiguous())
+        self._eager, self._compiled = (
+            self.flatten(side) if side.is_contiguous() else spool.shelve(self.flatten(side))
+            for side in (pair.eager, pair.compiled)
+        )
+        self.spread = Spread(self.flatten(self.reference))
+        self.spread.squares = spool.shelve(self.spread.squares)
         # Positions of the elements that are not yet explained, and for each its error in allowances.
         self.open = torch.empty(0, dtype=torch.long, device=reference.device)
         self.excess = self.allowance = self._size = self.spread.centre.new_empty(0)

@@ -13,13 +13,14 @@ from torchverdict.judge.choice_search import try_choices
 from torchverdict.judge.choices import Garbage
 from torchverdict.judge.flips import Flips
 from torchverdict.judge.inquiry import CLEAR_EXCESS, Inquiry
-from torchverdict.judge.pairs import Pair, Ruling, same_bits
+from torchverdict.judge.pairs import Pair, Ruling
 from torchverdict.judge.precision import precision_of
 from torchverdict.judge.replay import NoReference, Replay, Variation
 from torchverdict.judge.rounding import RoundingModel
 from torchverdict.judge.spread import MOST_SAMPLES, Spread, distance, gap_norm, threshold
 from torchverdict.results import Verdict
 from torchverdict.tape.model import Ref, Step, Tape
+from torchverdict.tape.spool import Spool, release_pages
 
 _UNINITIALISED = "it holds memory that was allocated and never written"
 _CLOSE_CALL = "a comparison, rounding or ranking was too close to call"
@@ -29,7 +30,7 @@ def rule_end_to_end(tape: Tape, pairs: list[Pair]) -> list[Ruling]:
     """One ruling for each pair that is not both identical and fully specified."""
     allocations = lineage.uninitialised_steps(tape)
     unwritten = tape.storages_after(allocations.__contains__) if allocations else set()
-    differing = {pair for pair in pairs if not same_bits(pair.eager, pair.compiled)}
+    differing = {pair for pair in pairs if pair.differs}
     pairs = [pair for pair in pairs if pair in differing or (pair.ref and pair.ref.storage in unwritten)]
     on_tape = [pair for pair in pairs if pair.ref]
     try:
@@ -54,8 +55,9 @@ class _Ladder:
         coarsest = lineage.coarsest_precisions(self.tape)
         refs = [pair.ref for pair in pairs if pair.ref]
         self.elements = sum(ref.numel for ref in set(refs))
+        spool = Spool()
         inquiries = [
-            Inquiry(pairs[n], value, max(coarsest[refs[n].storage], precision_of(refs[n].dtype)))
+            Inquiry(pairs[n], value, max(coarsest[refs[n].storage], precision_of(refs[n].dtype)), spool)
             for n, value in self.replay.run(Variation(), refs)
         ]
         self._set_aside_uninitialised(inquiries)
@@ -68,6 +70,7 @@ class _Ladder:
     def _each(self, variation: Variation, inquiries: list[Inquiry]) -> Iterator[tuple[Inquiry, torch.Tensor]]:
         for n, value in self.replay.run(variation, _refs(inquiries)):
             yield inquiries[n], inquiries[n].flatten(value)
+            release_pages()
 
     def _set_aside_uninitialised(self, inquiries: list[Inquiry]) -> None:
         if self.allocations.isdisjoint(self.tape.steps_behind(_refs(inquiries))):
@@ -90,6 +93,7 @@ class _Ladder:
             for inquiry in inquiries:
                 terms = functools.partial(lineage.terms_of_elements, self.tape, self.model, inquiry.ref)
                 inquiry.reassess(self.elements, sizes[inquiry.ref.storage], terms)
+                release_pages()
             beyond_help = 1000 if self.large and drawn >= 6 else math.inf
             inquiries = [each for each in inquiries if 1 < each.worst <= beyond_help]
             if not inquiries:
@@ -141,6 +145,7 @@ class _Ladder:
     def _ruling(self, inquiry: Inquiry) -> Ruling:
         verdict, reason = self._accuse(inquiry) if len(inquiry.open) else _acquit(inquiry)
         smooth = verdict is Verdict.ROUNDING and not inquiry.explanations and inquiry.ref.inexact
+        release_pages()
         excess = inquiry.worst if inquiry.worst > 1 else 0.0
         return Ruling(inquiry.pair, verdict, reason, inquiry.reference, excess, smooth)
 

@@ -25,7 +25,7 @@ from torchverdict.judge.witnesses import Witnesses
 from torchverdict.results import Verdict
 from torchverdict.tape.model import Ref, Step, Tape
 from torchverdict.tape.recorder import CONVOLUTIONS, MATMULS
-from torchverdict.tape.spool import Spool
+from torchverdict.tape.spool import Spool, release_pages
 
 # Near enough for a tolerance to be worth suggesting.
 _CLOSE = 0.1
@@ -47,8 +47,10 @@ def rule_locally(tape: Tape, pairs: list[Pair], intermediates: list[torch.Tensor
         guide = _Guide(tape, witnesses, rejected)
         try:
             values = Replay(tape).run(guide, [pair.ref for pair in pairs if pair.ref])
+            spool = Spool()
             finals = {
-                dataclasses.replace(pairs[n], eager=value.to(pairs[n].eager.dtype)): pairs[n] for n, value in values
+                dataclasses.replace(pairs[n], eager=spool.shelve(value.to(pairs[n].eager.dtype))): pairs[n]
+                for n, value in values
             }
         except NoReference:
             return {}
@@ -69,6 +71,7 @@ def rule_locally(tape: Tape, pairs: list[Pair], intermediates: list[torch.Tensor
     settled = {}
     for local, pair in finals.items():
         assert pair.ref is not None
+        release_pages()
         ruling = rulings.get(local) or Ruling(pair, Verdict.ROUNDING, "")
         # A guess hides the rounding that went before it, and so cannot convict of an error of that size.
         is_small = ruling.verdict is Verdict.BUG and _within(pair, guide.precision_of(pair.ref).ordinary_error)

@@ -13,6 +13,7 @@ from torchverdict.judge.pieces import PIECE, pieces
 from torchverdict.judge.precision import dtype_name, real_dtype
 from torchverdict.judge.spread import distance
 from torchverdict.results import Distance, Element, Measurements, Tolerance
+from torchverdict.tape.spool import release_pages
 
 # torch.testing.assert_close's own rtol and atol.
 DEFAULT_TOLERANCES = {
@@ -101,6 +102,7 @@ def tolerance(ruling: Ruling) -> Tolerance | None:
     for eager, compiled in pieces(as_real(ruling.pair.eager).flatten(), as_real(ruling.pair.compiled).flatten()):
         shortfall = distance(compiled.double(), eager.double()).mul_(2).sub_(eager.abs().nan_to_num_(), alpha=rtol)
         needed = max(needed, shortfall.max().item())
+    release_pages()
     if needed == 0 or math.isinf(needed):
         return None if needed else Tolerance(rtol, 0.0)
     digit = 10.0 ** math.floor(math.log10(needed))
@@ -115,4 +117,8 @@ def torch_same(rulings: list[Ruling]) -> bool | None:
         or any(eager.element_size() == 1 and eager.is_floating_point() for eager, _, _ in judged)
     ):
         return None
-    return all(dynamo.same(*each) for each in judged)
+    for each in judged:
+        if not dynamo.same(*each):
+            return False
+        release_pages()
+    return True

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
 from torchverdict.results import Verdict
 from torchverdict.tape.model import Ref
+from torchverdict.tape.spool import release_pages
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -20,6 +22,12 @@ class Pair:
     eager: torch.Tensor
     compiled: torch.Tensor
     ref: Ref | None
+
+    @cached_property
+    def differs(self) -> bool:
+        is_same = same_bits(self.eager, self.compiled)
+        release_pages()
+        return not is_same
 
 
 @dataclass

@@ -47,8 +47,8 @@ class RoundingModel:
         """They are as large as the step's results, and are needed again for every sample."""
         for error in errors:
             for name in ("spread", "terms_by_element"):
-                if (value := getattr(error, name)) is not None and value.is_cpu:
-                    setattr(error, name, self._spool.keep(value, is_mine=True))
+                if (value := getattr(error, name)) is not None:
+                    setattr(error, name, self._spool.shelve(value))
         self.sums[step], self.terms_by_element[step] = errors, [error.terms_by_element for error in errors]
 
     def centre(self) -> Variation:

@@ -20,7 +20,7 @@ _maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
 class Spool:
-    """What it returns are ordinary CPU tensors whose pages are read when they are used. Do not write to them."""
+    """What it returns are ordinary CPU tensors whose pages are read when they are used."""
 
     def __init__(self, kept_in_memory: int = _KEPT_IN_MEMORY) -> None:
         self._kept_in_memory = kept_in_memory
@@ -31,6 +31,10 @@ class Spool:
         """A compact copy, with its dimensions in the same order in memory. What `is_mine` needs no copy."""
         copy = tensor if is_mine else tensor.detach().clone()
         return tensors.on_storage(self._store(tensors.storage_bytes(copy), is_private=True), copy)
+
+    def shelve(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Takes over a tensor that is large and seldom needed. It stays on its device, so only a CPU's is moved."""
+        return self.keep(tensor, is_mine=True) if tensor.is_cpu and tensors.is_dense(tensor) else tensor
 
     def keep_storage(self, tensor: torch.Tensor) -> torch.Tensor:
         """The bytes of its whole storage."""
