@@ -5,6 +5,7 @@ import pytest
 import torch
 from support import ScaleGradient, backend_with, first_output, flat, watched
 from torch import nn
+from torch._dynamo.backends.registry import lookup_backend
 from torch.utils.checkpoint import checkpoint
 
 import torchverdict
@@ -178,6 +179,30 @@ def test_compiled_autograd_is_not_run_twice_and_is_no_pass():
     report = watched(program)
     assert (report.verdict, "inside compiled autograd" in report.summary, len(heard)) == ("inconclusive", True, 1)
     torch.testing.assert_close(x.grad, x.detach().cos())
+
+
+@pytest.mark.parametrize(("scale", "verdict"), [(1.0, "identical"), (2.0, "bug")])
+def test_reentrant_checkpointing_inside_the_call(scale, verdict):
+    layer, x = nn.Linear(3, 3), torch.randn(2, 3, requires_grad=True)
+    backend = aot_then(lambda output: ScaleGradient.apply(output, scale))
+    fast = torch.compile(lambda x: checkpoint(layer, x, use_reentrant=True).sin(), backend=backend)
+    assert watched(lambda: fast(x).sum().backward()).verdict == verdict
+
+
+def aot_then(change):
+    return lambda graph, inputs: first_output(change)(lookup_backend("aot_eager")(graph, inputs), inputs)
+
+
+def test_a_gradient_penalty_is_no_bug():
+    model, x = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1)), torch.randn(2, 3, requires_grad=True)
+
+    def program():
+        score = torch.compile(model, backend="eager")(x).sum()
+        (slope,) = torch.autograd.grad(score, x, create_graph=True)
+        (score + slope.square().sum()).backward()
+
+    report = watched(program)
+    assert (report.verdict, "create_graph=True" in report.summary) == ("inconclusive", True)
 
 
 def test_sparse_gradients():

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import threading
 import time
 
 import numpy as np
@@ -249,3 +250,45 @@ def test_tensors_that_would_share_a_name_are_all_compared():
     fast = torch.compile(lambda x: [each(x).shape for each in counters], backend=spoiling)
     report = watched(lambda: fast(torch.ones(2)))
     assert (report.verdict, "total (2) has" in report.summary) == ("bug", True)
+
+
+@pytest.mark.parametrize(("inputs", "verdict"), [((1.0, 2.0), "bug"), ((1.0, 1.0), "identical")])
+def test_a_result_that_is_written_over_an_earlier_one(inputs, verdict):
+    memory = torch.empty(3)
+    fast = torch.compile(lambda x: x + 1, backend=first_output(memory.copy_))
+    assert watched(lambda: [fast(torch.full((3,), each)) for each in inputs]).verdict == verdict
+
+
+def test_grad_mode_that_is_left_switched_off():
+    leaky = backend_with(lambda outputs, _: (torch.set_grad_enabled(False), outputs)[1])
+    with torch.enable_grad():
+        report = watched(lambda: torch.compile(lambda x: x + 1, backend=leaky)(torch.ones(2)))
+    assert "grad mode after the call is off where in eager mode it is on" in report.summary
+
+
+def test_a_generator_that_does_not_advance():
+    def backend(graph, _):
+        def run(*inputs):
+            with torch.random.fork_rng():
+                return graph(*inputs)
+
+        return run
+
+    report = check(torch.nn.functional.dropout, torch.ones(50), backend=backend)
+    assert (report.verdict, "did not advance" in report.summary) == ("inconclusive", True)
+
+
+@pytest.mark.parametrize(("fault", "verdict"), [(torch.clone, "identical"), (torch.neg, "bug")])
+def test_state_in_a_thread_local_is_compared_and_changed_once(fault, verdict):
+    local = threading.local()
+    local.losses = []
+    fast = torch.compile(lambda x: local.losses.append(x * 2), backend=first_output(fault))
+    assert (watched(lambda: fast(torch.ones(2))).verdict, len(local.losses)) == (verdict, 1)
+
+
+def test_a_tensor_in_a_closure_that_is_returned():
+    def make(x):
+        doubled = x * 2
+        return lambda: doubled
+
+    assert check(make, torch.ones(2), backend=first_output(torch.neg)).verdict == "bug"

@@ -82,6 +82,8 @@ def collectives(backend):
     def mix(x):
         total = torch.tanh(x)
         dist.all_reduce(total)
+        splits = [1, 2] if dist.get_rank() else [2, 1]
+        total = functional.all_to_all_single(total, splits, splits, dist.group.WORLD)
         return functional.all_gather_tensor(total * x, 0, dist.group.WORLD).sum(0)
 
     torch.manual_seed(dist.get_rank())
@@ -114,6 +116,16 @@ def a_collective_that_only_the_compiled_backward_makes(_):
     x = torch.ones(5, requires_grad=True)
     torch.compile(torch.tanh, backend=backend)(x).sum().backward()
     return x.grad
+
+
+def an_all_to_all_with_other_splits(_):
+    def backend(graph, _):
+        return lambda x: (exchange(x, (1, 3) if dist.get_rank() else (3, 1)),)
+
+    def exchange(x, splits=(2, 2)):
+        return functional.all_to_all_single(x, list(splits), list(splits), dist.group.WORLD) + 0
+
+    return torch.compile(exchange, backend=backend)(torch.arange(4.0))
 
 
 def a_whole_step_around_ddp(backend):

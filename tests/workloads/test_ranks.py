@@ -26,6 +26,7 @@ SCENARIOS = {
 NOT_JUDGED = {
     "a_whole_step_around_ddp": "must not run twice",
     "a_bare_sequential_in_ddp": "torch.nn's own modules",
+    "an_all_to_all_with_other_splits": "size or split",
     "a_collective_that_only_the_compiled_backward_makes": "a collective that eager mode does not",
 }
 

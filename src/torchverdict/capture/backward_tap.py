@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.autograd.graph import Node
 
+from torchverdict.capture.backward_writes import Values, Writes, WriteWatch
 from torchverdict.capture.peers import Exchange
 from torchverdict.capture.snapshot import Snapshot
 from torchverdict.internals import autograd, parallel, tensors
@@ -41,6 +42,10 @@ class Heard:
     problem: str | None = None
     exchanges: list[Exchange] = field(default_factory=list)
     internal: dict[tuple[int, int], torch.Tensor] = field(default_factory=dict)
+    # The call's tensors that had other values than before it, when the pass came to it.
+    at_start: Values = field(default_factory=dict)
+    # None where they cannot be told from those of a recomputed forward pass.
+    writes: Writes | None = None
     spool: Spool = field(default_factory=Spool)
 
     def add(self, totals: dict[Any, torch.Tensor], targets: dict[int, Any], gradients: Gradients) -> None:
@@ -56,6 +61,10 @@ class BackwardTap:
     """Hooks hold this object, so it must not hold their nodes: Python cannot collect a cycle through autograd."""
 
     def __init__(self, snapshot: Snapshot, on_start: Callable[[BackwardTap], None]) -> None:
+        self._snapshot = snapshot
+        # Reading a saved tensor may then run the forward pass again, with all that it writes.
+        self._sees_writes = not autograd.saved_tensor_hooks_active()
+        self._watch: WriteWatch | None = None
         self._first_node = autograd.next_node_number()
         self._earlier: dict[Slot, int] = {
             (each.live.grad_fn, each.live.output_nr): key
@@ -99,13 +108,18 @@ class BackwardTap:
                     nodes.add(following)
                     pending.append(following)
             node.register_prehook(functools.partial(self._before, numbers.get(node), entries.get(node, {})))
+            if autograd.runs_python(node) and self._sees_writes:
+                node.register_prehook(functools.partial(self._before_writes, entries.get(node, {})))
+                node.register_hook(self._after_writes)
+            if autograd.is_reentrant_checkpoint(node):
+                self.problem = "it leaves reentrant checkpointing to eager mode, where gradients pass unseen"
             node.register_hook(functools.partial(self._after, inner, outer))
         self._earlier.clear()
         return list(nodes)
 
     def take(self) -> Heard:
         assert self.heard is not None
-        heard, self.heard = self.heard, None
+        heard, self.heard, self._watch = self.heard, None, None
         return heard
 
     def _is_inside(self, node: Node | None) -> bool:
@@ -127,6 +141,11 @@ class BackwardTap:
             wanted = autograd.will_receive_gradient
             not_wanted = {key for key, node in self._boundary.items() if not wanted(node)}
             self.heard = Heard(not_wanted=not_wanted, leaves=self._leaves, problem=self.problem)
+            self._watch = WriteWatch(self._snapshot)
+            self.heard.at_start = self._watch.at_start
+            self.heard.writes = self._watch.writes if self._sees_writes else None
+            if torch.is_grad_enabled():
+                self.problem = "an earlier pass with create_graph=True leads into it by another way than its results"
             self._on_start(self)
         heard = self.heard
         heard.running += 1
@@ -140,6 +159,14 @@ class BackwardTap:
                 heard.problem = "a view that it returns was then modified in place"
             else:
                 heard.cotangents[name] = total.detach().clone() if internal is None else total.detach() - internal
+
+    def _before_writes(self, names: dict[int, str | None], arriving: Gradients) -> None:
+        if self._watch:
+            self._watch.enter_node(names, arriving)
+
+    def _after_writes(self, *_: Gradients) -> None:
+        if self._watch:
+            self._watch.leave_node()
 
     def _after(self, inner: dict[int, Any], outer: dict[int, int], leaving: Gradients, _: Gradients) -> None:
         if self.heard is None:

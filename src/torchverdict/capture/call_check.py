@@ -7,16 +7,17 @@ import dataclasses
 from collections.abc import Callable
 from typing import TypeVar
 
-import numpy as np
 import torch
 from torch.autograd.graph import Node
 
 from torchverdict.capture import failures, peers, random_streams
 from torchverdict.capture.backward_tap import BackwardTap, Heard
+from torchverdict.capture.backward_writes import Values
 from torchverdict.capture.compare import Comparison, compare
-from torchverdict.capture.holders import Holder
+from torchverdict.capture.earlier_results import overwritten_results
 from torchverdict.capture.observe import observe
 from torchverdict.capture.outcome import Outcome
+from torchverdict.capture.random_streams import same_state
 from torchverdict.capture.runs import Buffers, CompiledTwin, RecordedTwin, Run, Twin
 from torchverdict.capture.snapshot import Snapshot
 from torchverdict.internals import autograd, inductor, tensors
@@ -50,6 +51,8 @@ class CallCheck:
         self._rewritten: dict[int, str] = {}
         self._saved: list[torch.Tensor] = []
         self._recipe: Recipe | None = None
+        # What the real call left in the tensors that it wrote to.
+        self._left: Values = {}
 
     @property
     def tape(self) -> Tape:
@@ -92,11 +95,14 @@ class CallCheck:
             return failures.judge_errors("the call", self._eager.error, self.real.error)
         self._notice_unrepeatable()
         comparison = self._compare(self.real)
+        if type(self.real) is Run:
+            comparison.mismatches += overwritten_results(self._eager, self.real)
         random = streams.random_storages(self._recorded.tape)
-        drew_as_much = _same_state(self.snapshot.torch_random, self._eager, self.real)
+        comparison.mismatches += random_streams.stuck(comparison, random, self.tape, self._eager, self.real)
+        drew_as_much = same_state(self.snapshot.torch_random, self._eager, self.real)
         if random and not (drew_as_much and comparison.first_change() is None):
             aligned = self._rerun(eager_random=True)
-            lined_up = _same_state(self.snapshot.torch_random, self._eager, aligned)
+            lined_up = same_state(self.snapshot.torch_random, self._eager, aligned)
             lined_up = lined_up and aligned.draws.matches(self._recorded.tape)
             if self._own_random or not (lined_up and drew_as_much):
                 return self._judge_across_streams(comparison, aligned, lined_up, random, check_distribution)
@@ -104,7 +110,7 @@ class CallCheck:
         return outcome if outcome.verdict is not Verdict.INCONCLUSIVE else self._on_another_branch() or outcome
 
     def _notice_unrepeatable(self) -> None:
-        if not _same_state(self.snapshot.numpy_random, self.snapshot, self._eager):
+        if not same_state(self.snapshot.numpy_random, self.snapshot, self._eager):
             self._doubt = "it draws from numpy.random, which compiled code may replace with another stream"
         if self.snapshot.arrays_alias_tensors():
             self._doubt = "it uses a NumPy array and a tensor that share memory, which the eager twin keeps apart"
@@ -214,9 +220,11 @@ class CallCheck:
         inputs = [each for each in self.snapshot.tensors.values() if each.requires_grad and each.name in results]
         if len({id(each.copy) for each in inputs}) < len(inputs):
             tap.problem = "it modifies inputs that share memory and need gradients"
+        written = {key: each for key, each in self.snapshot.tensors.items() if each.copy and each.name in results}
         tap.aliases = self.snapshot.aliases
         nodes = tap.attach(results)
         self._keep_saved(autograd.nodes_behind(self._aligned.tensors.values()) if self._aligned else nodes)
+        self._left = {key: each.live.detach().clone() for key, each in written.items() if nodes and each.was_written()}
         return bool(nodes)
 
     def _keep_saved(self, nodes: list[Node]) -> None:
@@ -230,7 +238,7 @@ class CallCheck:
         """Raises CannotRepeat if the pass cannot be replayed on the twins."""
         if heard.problem:
             raise CannotRepeat(heard.problem)
-        self._follow_later_writes()
+        self._follow_later_writes(heard)
         try:
             expected = self._eager.gradients(heard)
         except Exception as eager_error:
@@ -240,17 +248,38 @@ class CallCheck:
         if error is not None:
             return self._doubting(failures.judge_errors("the backward pass", None, error))
         self._require_same_collectives()
-        return self._rule(self._compare_gradients(expected, heard), lambda: self._tapped_backward(heard))
+        comparison = self._compare_gradients(expected, heard)
+        self._compare_writes(comparison, heard)
+        return self._rule(comparison, lambda: self._tapped_backward(heard))
 
-    def _follow_later_writes(self) -> None:
+    def _compare_writes(self, comparison: Comparison, heard: Heard) -> None:
+        compiled = self._aligned or self.real
+        expected, actual = self._eager.writes, self._aligned.writes if self._aligned else heard.writes
+        for key in expected.made.keys() | (actual.made.keys() if actual else set()):
+            reached = self.snapshot.tensors[key]
+            name, left = f"{reached.name} after the backward pass", self._left.get(key)
+            starts_alike = left is None or tensors.same_values(heard.at_start.get(key, reached.before), left)
+            if actual is None or not starts_alike:
+                self.not_compared.append(f"`{name}`, which other calls write to as well")
+            elif reached.name in self._eager.tensors and key not in actual.made:
+                self.not_compared.append(f"`{name}`, which eager mode updates again when it recomputes")
+            else:
+                eager, recorded, now = (run.stand_in(reached.live) for run in (self._eager, self._recorded, compiled))
+                # Hooks on tensors run outside the nodes that are watched.
+                comparison.add_tensors(name, eager, actual.made.get(key, now), recorded, self._recorded.recorder)
+        for name in set(actual.clobbered if actual else ()) - set(expected.clobbered):
+            reason = "is overwritten by the backward pass, although other nodes may share it"
+            comparison.mismatches.append(Difference(f"the gradient that arrives at {name}", Verdict.BUG, reason))
+
+    def _follow_later_writes(self, heard: Heard) -> None:
         """A write through `.data` since the call reaches what eager mode saved for backward, unseen by autograd."""
-        for reached in self.snapshot.tensors.values():
-            if reached.name not in self._eager.tensors and reached.was_written():
+        for key, values in heard.at_start.items():
+            if (reached := self.snapshot.tensors[key]).name not in self._eager.tensors:
                 self._rewritten[self._recorded.recorder.ref(self._recorded.stand_in(reached.live)).storage] = (
                     reached.name
                 )
                 for twin in filter(None, (self._eager, self._recorded, self._aligned)):
-                    twin.overwrite(reached.live)
+                    twin.overwrite(reached.live, values)
 
     def _compare_gradients(self, expected: dict[int, torch.Tensor], heard: Heard) -> Comparison:
         sides = (
@@ -271,8 +300,8 @@ class CallCheck:
         tape, recorded = self._recorded.tape, {}
         forward_steps = len(tape.steps)
         self._recorded.recorder.values_are_unread = True
-        for tensor in (*heard.cotangents.values(), *(exchange.received for exchange in heard.exchanges)):
-            self._recorded.recorder.given(tensor)
+        for exchange in heard.exchanges:
+            self._recorded.recorder.given(exchange.received)
         try:
             recorded = self._recorded.gradients(heard)
         except Exception as error:
@@ -297,11 +326,6 @@ class CallCheck:
     def _gradient_name(self, key: int) -> str:
         reached = self.snapshot.tensors.get(key)
         return f"the gradient of {reached.name if reached else 'a tensor that it keeps out of sight'}"
-
-
-def _same_state(generator: Holder, first: Snapshot | Run, second: Run) -> bool:
-    states = (each.contents[generator][0][1] for each in (first, second))
-    return all(np.array_equal(mine, theirs) for mine, theirs in zip(*states, strict=False))
 
 
 def _doubted(found: Found, why: str) -> Found:

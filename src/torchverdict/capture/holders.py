@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import re
+import threading
 import types
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
@@ -225,7 +226,8 @@ def containers_of(value: Any, name: str) -> list[Holder]:
         if issubclass(type(value), kinds):
             found.append(holder(value, name))
     with contextlib.suppress(AttributeError):
-        attributes = object.__getattribute__(value, "__dict__")
+        base: Any = threading.local if issubclass(type(value), threading.local) else object
+        attributes = base.__getattribute__(value, "__dict__")
         if type(attributes) is dict:
             found.append(Attributes(attributes, name))
     if slots_of(type(value)):

@@ -49,6 +49,9 @@ class Observation:
         self.opaque: list[str] = []
         self._seen: dict[int, str] = {}
         self._add("output", run.result)
+        if run.modes_after:
+            self.values["grad mode after the call"] = Shape("on" if run.modes_after.grad else "off")
+            self.values["autocast after the call"] = Shape("on" if any(run.modes_after.autocast) else "off")
         for holder, keys in changes.items():
             for name, key, value in holder.named(run.contents[holder]):
                 if _identity(run, key) in keys:
@@ -102,6 +105,11 @@ class Observation:
         self.values[name] = Shape(
             f"a {kind} of {len(value)}" if type(value) in (list, tuple, dict, set) else f"a {kind}"
         )
+        if isinstance(value, types.FunctionType):
+            for variable, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+                for _, held in holders.Cell(cell, variable).read():
+                    if isinstance(held, torch.Tensor):
+                        self._add(f"{name}.<closure>.{variable}", held)
         if isinstance(value, _OPAQUE_TYPES):
             return
         containers = holders.containers_of(value, name)

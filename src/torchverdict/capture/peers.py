@@ -23,6 +23,7 @@ class Communicates(CannotRepeat):
 @dataclass(eq=False)
 class Exchange:
     name: str
+    family: str
     address: Hashable
     sent: torch.Tensor
     received: torch.Tensor
@@ -36,7 +37,7 @@ def record(exchanges: list[Exchange], message: Message) -> Any:
     sent = _joined(message.outgoing)
     returned, work = message.send_and_wait()
     name = f"what it sends to {message.family} (collective {len(exchanges) + 1})"
-    exchanges.append(Exchange(name, message.address, sent, _joined(message.incoming), work))
+    exchanges.append(Exchange(name, message.family, message.address, sent, _joined(message.incoming), work))
     return returned
 
 
@@ -56,7 +57,9 @@ class Peers:
             raise CannotRepeat(f"it talks to a single other rank ({message.op})")
         address, sent = message.address, _joined(message.outgoing)
         if not (alike := [each for each in self.unanswered if each.address == address]):
-            raise Communicates(f"eager mode calls {message.family} where the compiled code does not, or not alike")
+            is_called = any(each.family == message.family for each in self.unanswered)
+            how = "with another group, reduction, root, size or split than" if is_called else "more often than"
+            raise Communicates(f"eager mode calls {message.family} {how} the compiled code does")
         with dispatch.without_modes():
             # The compiler may reorder collectives.
             exchange = min(alike, key=lambda each: _gap(each.sent, sent))

@@ -2,11 +2,37 @@
 
 from __future__ import annotations
 
+import numpy as np
+import torch
+
 from torchverdict.capture.compare import Comparison
+from torchverdict.capture.holders import Holder
 from torchverdict.capture.outcome import Outcome
+from torchverdict.capture.runs import Run
+from torchverdict.capture.snapshot import Snapshot
 from torchverdict.results import Difference, Verdict
+from torchverdict.tape.model import Tape
 
 ADVICE = "To get eager mode's random numbers, set torch._inductor.config.fallback_random = True."
+
+
+def same_state(generator: Holder, first: Snapshot | Run, second: Run) -> bool:
+    states = (each.contents[generator][0][1] for each in (first, second))
+    return all(np.array_equal(mine, theirs) for mine, theirs in zip(*states, strict=False))
+
+
+def stuck(comparison: Comparison, random: set[int], tape: Tape, eager: Run, compiled: Run) -> list[Difference]:
+    """Each call would be right by itself, and all would get the same numbers."""
+    snapshot, generators = eager.snapshot, eager.snapshot.torch_random
+    drawn = next((pair.name for pair in comparison.pairs if pair.ref and pair.ref.storage in random), None)
+    if drawn is None or same_state(generators, snapshot, eager) or not same_state(generators, snapshot, compiled):
+        return []
+    first = next(step.random_state for step in tape.steps if step.random_state is not None)
+    # A call that sets a seed may well end where the one before it did.
+    if not any(torch.equal(first, state) for state in snapshot.contents[generators][0][1]):
+        return []
+    reason = "is random, but the generator did not advance, so the next call may get the same numbers"
+    return [Difference(drawn, Verdict.INCONCLUSIVE, reason)]
 
 
 def split(comparison: Comparison, random: set[int], draws_steer: bool) -> tuple[Comparison, Comparison]:

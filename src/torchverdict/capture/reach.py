@@ -8,6 +8,7 @@ import io
 import queue
 import random
 import sys
+import threading
 import types
 import weakref
 from collections.abc import Iterator
@@ -78,7 +79,7 @@ def fixed_parts(value: Any) -> list[Any]:
 
 
 def is_plumbing(kind: type) -> bool:
-    if issubclass(kind, torch.nn.Module) or kind is weakref.ReferenceType:
+    if issubclass(kind, torch.nn.Module | threading.local) or kind is weakref.ReferenceType:
         return False
     if issubclass(kind, io.IOBase | queue.Queue | enum.Enum | types.FrameType | types.TracebackType):
         return True

@@ -44,7 +44,9 @@ class Retry(CallCheck):
             failures.reject_broken_setup(error)
             self.real.error = error
             return self.judge_backward(self._heard, error)
-        return self.judge_backward(dataclasses.replace(self._heard, gradients=gradients), None)
+        return self.judge_backward(
+            dataclasses.replace(self._heard, gradients=gradients, writes=self._twin.writes), None
+        )
 
     def compare(self) -> Comparison:
         """Lines the two sides up without judging them. Raises what the compiled side raised."""

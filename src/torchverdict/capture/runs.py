@@ -11,7 +11,9 @@ from typing import Any
 import torch
 
 from torchverdict.capture.backward_tap import Heard
+from torchverdict.capture.backward_writes import Writes, has_values
 from torchverdict.capture.holders import Entries, Holder
+from torchverdict.capture.modes import Modes
 from torchverdict.capture.peers import Peers, sent_in
 from torchverdict.capture.quiet import quiet
 from torchverdict.capture.snapshot import Snapshot
@@ -21,7 +23,7 @@ from torchverdict.internals.builds import CannotRun
 from torchverdict.internals.recipes import Variant
 from torchverdict.internals.redirect import Call
 from torchverdict.tape.draws import DrawLog
-from torchverdict.tape.recorder import Recorder
+from torchverdict.tape.recorder import CannotRepeat, Recorder
 from torchverdict.tape.spool import Spool
 
 # Live bytes and first bytes of each.
@@ -71,6 +73,7 @@ class Run:
         self.result: Any = None
         self.error: Exception | None = None
         self.contents: dict[Holder, Entries] = {}
+        self.modes_after: Modes | None = None
         # Filled in by `observe`.
         self.tensors: dict[str, torch.Tensor] = {}
 
@@ -78,6 +81,7 @@ class Run:
         try:
             with acting_as(Role.REAL_CALL):
                 self.result = function(*self.snapshot.args, **self.snapshot.kwargs)
+            self.modes_after = Modes.current()
         except Exception as error:
             self.error = error
         self.read_contents()
@@ -108,6 +112,8 @@ class Twin(Run):
         # Tensors that the call reaches by a route that the snapshot cannot follow. Twins work on the real ones.
         self.strangers = strangers
         self.peers = Peers(snapshot.exchanges)
+        # Of its latest backward pass.
+        self.writes = Writes()
 
     @property
     def sent(self) -> dict[str, torch.Tensor]:
@@ -126,13 +132,14 @@ class Twin(Run):
             try:
                 with self._observed():
                     self.result = function(*args, **kwargs)
+                self.modes_after = Modes.current()
             except Exception as error:
                 self.error = error
         self.contents = self.world.contents
 
-    def overwrite(self, live: torch.Tensor) -> None:
-        """Gives the stand-in of `live` its present values, without autograd noticing."""
-        values = live.detach().clone()
+    def overwrite(self, live: torch.Tensor, values: torch.Tensor) -> None:
+        """Gives the stand-in of `live` these values, without autograd noticing."""
+        values = values.clone()
         with self._observed():
             self.stand_in(live).data.copy_(values)
 
@@ -145,13 +152,39 @@ class Twin(Run):
             return {}
         # The real gradients were heard before the inputs' hooks ran.
         self.world.clear_hooks()
-        outputs, cotangents = [self.tensors[name] for name in names], [heard.cotangents[name] for name in names]
+        outputs, cotangents = [self.tensors[name] for name in names], self._own_cotangents(heard, names)
+        before = self.world.contents_of_tensors()
         with self.isolated(), self._observed():
-            found = torch.autograd.grad(
-                outputs, list(leaves.values()), cotangents, heard.keeps_graph, allow_unused=True
-            )
+            if any(map(autograd.is_reentrant_checkpoint, autograd.nodes_behind(outputs))):
+                found = self._accumulated(outputs, cotangents, leaves, heard.keeps_graph)
+            else:
+                found = torch.autograd.grad(
+                    outputs, list(leaves.values()), cotangents, heard.keeps_graph, allow_unused=True
+                )
+        given = ((name, each) for name, each in zip(names, cotangents, strict=True) if has_values(each))
+        clobbered = [name for name, each in given if not tensors.same_values(each, heard.cotangents[name])]
+        self.writes = Writes(self.world.written_since(before), clobbered)
         spool = Spool()
         return {key: self._set_aside(each, spool) for key, each in zip(leaves, found, strict=True) if each is not None}
+
+    def _own_cotangents(self, heard: Heard, names: list[str]) -> list[torch.Tensor]:
+        return [heard.cotangents[name].clone() for name in names]
+
+    def _accumulated(
+        self, outputs: list[torch.Tensor], cotangents: list[torch.Tensor], leaves: dict[int, torch.Tensor], keep: bool
+    ) -> tuple[torch.Tensor | None, ...]:
+        """Reentrant checkpointing works only with `backward`, which writes to every leaf that it reaches."""
+        if not leaves.keys() <= self.world.leaves.keys() or self.strangers:
+            raise CannotRepeat("it uses reentrant checkpointing on tensors that could not be copied")
+        earlier = [(leaf, leaf.grad) for leaf in self.world.leaves.values()]
+        try:
+            for leaf, _ in earlier:
+                leaf.grad = None
+            torch.autograd.backward(outputs, cotangents, keep)
+            return tuple(leaf.grad for leaf in leaves.values())
+        finally:
+            for leaf, gradient in earlier:
+                leaf.grad = gradient
 
     def _set_aside(self, gradient: torch.Tensor, spool: Spool) -> torch.Tensor:
         return spool.shelve(gradient)
@@ -196,6 +229,12 @@ class RecordedTwin(Twin):
 
     def _observed(self) -> contextlib.AbstractContextManager[Any]:
         return self.recorder.recording()
+
+    def _own_cotangents(self, heard: Heard, names: list[str]) -> list[torch.Tensor]:
+        cotangents = super()._own_cotangents(heard, names)
+        for tensor in cotangents:
+            self.recorder.given(tensor)
+        return cotangents
 
     def _set_aside(self, gradient: torch.Tensor, spool: Spool) -> torch.Tensor:
         """The tape knows it by its storage."""

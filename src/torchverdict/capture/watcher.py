@@ -237,6 +237,8 @@ class Watcher:
             outcome = check.judge_backward(heard, error)
             for ledger in self._ledgers_of(site):
                 ledger.region(site).gradients_checked += not check.gradients_checked
+                for what in check.not_compared:
+                    ledger.note(f"In {site.region.name}: {what}.")
                 ledger.record(site, "backward", outcome, check, heard)
             check.gradients_checked = True
         self._settle(site)

@@ -53,6 +53,15 @@ class World:
         for key in self.leaves:
             autograd.clear_hooks(self._stand_ins[key])
 
+    def contents_of_tensors(self) -> dict[int, torch.Tensor]:
+        """Lazy copies of the stand-ins' storages, by the id of the real tensor."""
+        dense = (key for key, each in self.snapshot.tensors.items() if each.copy)
+        return {key: tensors.copy_on_write(tensors.storage_bytes(self._stand_ins[key])) for key in dense}
+
+    def written_since(self, contents: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
+        stand_ins = ((key, self._stand_ins[key]) for key in contents)
+        return {key: each for key, each in stand_ins if not tensors.still_equals(each, contents[key])}
+
     def original(self, value: Any) -> Any:
         return self._originals.get(id(value), value)
 

@@ -35,7 +35,7 @@ def in_backward() -> bool:
 
 def is_recomputing() -> bool:
     """Activation checkpointing is repeating a forward pass, which it may cut short with an exception."""
-    return in_backward() and _saved_tensor_hooks_active()
+    return in_backward() and saved_tensor_hooks_active()
 
 
 def came_from_compiled_backward(error: BaseException) -> bool:
@@ -96,12 +96,14 @@ def copy_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
 def clear_hooks(tensor: torch.Tensor) -> None:
     if tensor._backward_hooks:
         tensor._backward_hooks.clear()
+    if tensor._post_accumulate_grad_hooks:
+        tensor._post_accumulate_grad_hooks.clear()
 
 
 @contextlib.contextmanager
 def without_saved_tensor_hooks() -> Iterator[None]:
     """Hides what is saved from an enclosing `checkpoint`, which counts every tensor."""
-    if not _saved_tensor_hooks_active():
+    if not saved_tensor_hooks_active():
         yield
         return
     with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor):
@@ -110,6 +112,15 @@ def without_saved_tensor_hooks() -> Iterator[None]:
 
 def without_compiled_autograd() -> contextlib.AbstractContextManager[Any]:
     return compiled_autograd._disable() if compiled_autograd.compiled_autograd_enabled else contextlib.nullcontext()
+
+
+def runs_python(node: Node) -> bool:
+    """A compiled graph's node, or a custom Function's. The others write to nothing."""
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+def is_reentrant_checkpoint(node: Node) -> bool:
+    return node.name() == "CheckpointFunctionBackward"
 
 
 def nodes_behind(results: Iterable[torch.Tensor]) -> list[Node]:
@@ -125,7 +136,7 @@ def nodes_behind(results: Iterable[torch.Tensor]) -> list[Node]:
 
 def saved_by(node: Node) -> list[torch.Tensor]:
     """What a compiled graph's node keeps for its backward pass, unless reading it would run the user's hooks."""
-    if not isinstance(node, torch.autograd.function.BackwardCFunction) or _saved_tensor_hooks_active():
+    if not isinstance(node, torch.autograd.function.BackwardCFunction) or saved_tensor_hooks_active():
         return []
     try:
         if any(getattr(each, "unpack_hook", None) for each in node._raw_saved_tensors):
@@ -135,7 +146,7 @@ def saved_by(node: Node) -> list[torch.Tensor]:
         return []  # freed or modified since
 
 
-def _saved_tensor_hooks_active() -> bool:
+def saved_tensor_hooks_active() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 

@@ -63,7 +63,17 @@ class Message:
         group = torch.distributed.ProcessGroup.unbox(named["process_group"]).group_name
         reduction = named["reduce_op"].op() if "reduce_op" in named else None
         sizes = (sum(map(torch.numel, side)) for side in (self.outgoing, self.incoming))
-        return self.family, group, reduction, named.get("root_rank"), *sizes, *{each.dtype for each in self.incoming}
+        dtypes = {each.dtype for each in self.incoming}
+        return self.family, group, reduction, named.get("root_rank"), *sizes, *dtypes, self._shares(named)
+
+    def _shares(self, named: dict[str, Any]) -> Hashable:
+        """How much of an all-to-all goes to each rank and comes from it. None stands for equal shares."""
+        if self.family != "all_to_all":
+            return None
+        splits = (named.get("input_split_sizes"), named.get("output_split_sizes"))
+        sizes = (list(map(torch.numel, side)) for side in (self.outgoing, self.incoming))
+        sides = (split or listed for split, listed in zip(splits, sizes, strict=True))
+        return tuple(tuple(side) if len(set(side)) > 1 else None for side in sides)
 
     def send_and_wait(self) -> tuple[Any, Any]:
         """What the operator returned, and its finished work."""

@@ -52,6 +52,12 @@ def same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
     return torch.equal(first, second)
 
 
+def same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Bit for bit, whatever their layouts."""
+    compact = (each.detach().resolve_conj().resolve_neg().contiguous().flatten() for each in (first, second))
+    return same_bytes(*(each.view(torch.uint8) for each in compact))
+
+
 def still_equals(tensor: torch.Tensor, data: torch.Tensor) -> bool:
     """Whether the storage of `tensor` holds `data`. An unwritten lazy copy is the same memory, so it is not read."""
     now = storage_bytes(tensor)

@@ -96,10 +96,12 @@ class Stakeout(Briefed):
 
 
 class Stopwatch(Briefed):
-    """Judges calls as `run` does, and times the awaited ones. If none is awaited, it judges them all."""
+    """Judges calls as `run` does, and times the awaited ones. If none is awaited, it judges all up to a bug."""
 
     def wants(self, site: CallSite) -> bool:
-        return super().wants(site) or bool(self.awaited(site)) or not self.brief.findings
+        if not self.brief.findings:
+            return self.report.verdict is not Verdict.BUG
+        return super().wants(site) or bool(self.awaited(site))
 
     def record(
         self, site: CallSite, phase: str, outcome: Outcome, check: CallCheck | None = None, heard: Heard | None = None
