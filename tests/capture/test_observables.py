@@ -259,6 +259,12 @@ def test_a_result_that_is_written_over_an_earlier_one(inputs, verdict):
     assert watched(lambda: [fast(torch.full((3,), each)) for each in inputs]).verdict == verdict
 
 
+def test_a_library_tensor_that_both_sides_return_may_change(monkeypatch):
+    monkeypatch.setattr(torch.nn.Identity, "kept", torch.zeros(3), raising=False)
+    fast = torch.compile(lambda x: (x + 1, torch.nn.Identity.kept), backend="eager")
+    assert watched(lambda: [fast(torch.ones(1))[1].add_(1) for _ in range(2)]).verdict == "identical"
+
+
 def test_grad_mode_that_is_left_switched_off():
     leaky = backend_with(lambda outputs, _: (torch.set_grad_enabled(False), outputs)[1])
     with torch.enable_grad():

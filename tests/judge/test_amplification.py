@@ -10,6 +10,7 @@ from torchverdict.judge.pairs import Pair
 from torchverdict.judge.precision import precision_of
 from torchverdict.tape.model import Ref
 from torchverdict.tape.recorder import Recorder
+from torchverdict.tape.spool import Spool
 
 
 def slope(angles):
@@ -165,7 +166,9 @@ def test_a_stray_sensitive_element_among_many_need_only_be_ordinarily_close(sens
 def test_how_wide_an_allowance_is_does_not_depend_on_the_other_tensors(spreads, still_open, elements_in_the_call):
     exact, precision = torch.ones(100, dtype=torch.float64), precision_of(torch.float32)
     compiled = changed(exact.float(), 0, 1 + precision.ordinary_error / 2)
-    inquiry = Inquiry(Pair("", exact.float(), compiled, Ref(0, torch.float32, (100,), (1,), 0)), exact, precision)
+    inquiry = Inquiry(
+        Pair("", exact.float(), compiled, Ref(0, torch.float32, (100,), (1,), 0)), exact, precision, Spool()
+    )
     for _ in range(32):
         inquiry.spread.add(exact + spreads * precision.ordinary_error)
     inquiry.reassess(elements_in_the_call, 0.0, lambda: None)

@@ -77,3 +77,13 @@ def test_rows_are_not_called_identical_when_the_replay_fails_before_their_ruling
     rows = compare()
     assert rows["sin"].local_error is not None
     assert {(row.local_verdict, row.is_partial_result) for row in rows.values()} == {(None, False)}
+
+
+def test_huge_buffers_get_the_same_figures_one_replay_at_a_time(monkeypatch):
+    def figures():
+        torch.manual_seed(0)
+        return compare(fuse_and_lose_alpha)
+
+    together = figures()
+    monkeypatch.setattr(intermediates, "_HUGE", 0)
+    assert figures() == together

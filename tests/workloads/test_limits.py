@@ -2,13 +2,14 @@
 
 import pytest
 import torch
-from support import first_output, flat, in_float64, rule
+from support import ScaleGradient, first_output, flat, in_float64, rule
 
 import torchverdict
 from torchverdict.internals import probes
 from torchverdict.judge import court, placement, replay, rounding
 from torchverdict.tape import room
 from torchverdict.tape.recorder import Recorder
+from torchverdict.tape.spool import Spool
 
 MEGA = 1 << 20
 
@@ -52,6 +53,7 @@ def test_a_model_that_is_judged_piecewise_gets_the_same_rulings(monkeypatch):
         (court, "_ELEMENTS_AT_ONCE"),
     ):
         monkeypatch.setattr(module, limit, 0)
+    monkeypatch.setattr(Spool.__init__, "__defaults__", (0,))
     piecewise = [rule(layers, *args, compiled=each) for each in results]
     assert [(each.verdict, each.excess) for each in piecewise] == [("rounding", 0), ("bug", whole[1].excess)]
 
@@ -81,3 +83,11 @@ def test_without_taps_an_amplified_difference_is_inconclusive(monkeypatch):
         "inconclusive",
         True,
     )
+
+
+@pytest.mark.parametrize(("scale", "verdict"), [(1 + 2**-23, "rounding"), (1.001, "bug")])
+def test_gradients_that_went_to_disk_are_judged_alike(monkeypatch, scale, verdict):
+    monkeypatch.setattr(Spool.__init__, "__defaults__", (0,))
+    backend = first_output(lambda output: ScaleGradient.apply(output, scale))
+    report = torchverdict.check(torch.nn.Linear(64, 48), torch.randn(40, 64), backend=backend)
+    assert (report.verdict, report.findings[0].phase) == (verdict, "backward")

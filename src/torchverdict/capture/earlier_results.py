@@ -19,14 +19,17 @@ def overwritten_results(eager: Run, real: Run) -> list[Difference]:
     """A constant may be returned again and again, because nothing then changes."""
     reached = (each.live for each in real.snapshot.tensors.values() if each.copy)
     known = {tensors.storage_key(each) for live in reached for each in (live, eager.stand_in(live))}
+    # A twin returns the real tensor where the snapshot missed it.
+    shared = {tensors.storage_key(each) for each in eager.tensors.values() if tensors.is_dense(each)}
 
     def is_new(tensor: torch.Tensor | None) -> bool:
         return tensor is not None and tensors.is_dense(tensor) and tensors.storage_key(tensor) not in known
 
     found, samples = [], {}
     for name, result in real.tensors.items():
+        is_own = is_new(result) and tensors.storage_key(result) not in shared
         # On a GPU, CUDA graphs do this by design.
-        if result.is_cpu and is_new(result) and is_new(eager.tensors.get(name)):
+        if is_own and result.is_cpu and is_new(eager.tensors.get(name)):
             data, storage = tensors.storage_bytes(result), result.untyped_storage()
             # An odd step comes to every byte of an element in turn.
             sample = samples[storage] = data[:: len(data) // _SAMPLE | 1].clone()

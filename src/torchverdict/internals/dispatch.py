@@ -109,7 +109,7 @@ def unpack_composite(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 def _is_loop(op: Operator) -> bool:
     """One operator on each of many tensors, as optimizers use on a GPU."""
-    return op.name().startswith("aten::_foreach_")
+    return str(op.name()).startswith("aten::_foreach_")
 
 
 def dense_implementation(op: HigherOrderOperator) -> Any:

@@ -82,5 +82,5 @@ def distance(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
 
 def gap_norm(values: torch.Tensor, centre: torch.Tensor) -> float:
     """The length of the difference, where it is finite."""
-    gaps = ((first.double() - second).nan_to_num_(0.0, 0.0, 0.0) for first, second in pieces(values, centre))
+    gaps = ((first.double() - second.double()).nan_to_num_(0.0, 0.0, 0.0) for first, second in pieces(values, centre))
     return math.sqrt(sum(gap.dot(gap).item() for gap in gaps))

@@ -11,7 +11,7 @@ import torch
 
 from torchverdict.internals import provenance, settings
 from torchverdict.internals.recipes import Recipe
-from torchverdict.judge.pairs import as_real, same_bits
+from torchverdict.judge.pairs import as_real
 from torchverdict.judge.precision import REDUCED
 from torchverdict.judge.spread import gap_norm
 from torchverdict.lab import harmless_cause, intermediates, isolation, knobs, tracing
@@ -22,6 +22,7 @@ from torchverdict.lab.knobs import Knob
 from torchverdict.lab.piece_cause import STAGES
 from torchverdict.leads import Lead
 from torchverdict.results import Analysis, Effect, Experiment, Verdict
+from torchverdict.tape.spool import release_pages
 
 # Below this, growth is the ordinary give and take between one step and the next.
 _AMPLIFYING = 8.0
@@ -71,23 +72,25 @@ def _mark_rows(analysis: Analysis) -> None:
 def _measure(call: Call, recipe: Recipe | None) -> _Measured:
     comparison = call.retry(recipe).compare()
     references = {each.pair.name: each.reference for each in call.outcome.rulings if each.reference is not None}
-    differences, errors = [], []
+    differences, errors, checksums = [], [], []
     for pair in comparison.pairs:
         eager, compiled = _flat(pair.eager), _flat(pair.compiled)
         differences.append(gap_norm(compiled, eager))
         if (reference := references.get(pair.name)) is not None and reference.shape == pair.eager.shape:
             errors.append((gap_norm(compiled, _flat(reference)), gap_norm(eager, _flat(reference))))
+        checksums.append(intermediates.checksum(pair.compiled))
+        release_pages()
     compiled_error, eager_error = (math.hypot(*(each[side] for each in errors)) for side in (0, 1))
     return _Measured(
-        tuple(intermediates.checksum(pair.compiled) for pair in comparison.pairs),
-        not comparison.divergences and all(same_bits(pair.eager, pair.compiled) for pair in comparison.pairs),
+        tuple(checksums),
+        not comparison.divergences and not any(pair.differs for pair in comparison.pairs),
         math.hypot(*differences),
         compiled_error / eager_error if eager_error else None,
     )
 
 
 def _flat(value: torch.Tensor) -> torch.Tensor:
-    return as_real(value).flatten().double()
+    return as_real(value).flatten()
 
 
 class _Experiments:

@@ -23,6 +23,7 @@ from torchverdict.judge.cuts import CutTape, Place, in_batches
 from torchverdict.judge.evaluate import Arguments, evaluate_as_eager
 from torchverdict.judge.ladder import rule_end_to_end
 from torchverdict.judge.pairs import Pair, Ruling, as_real, same_bits
+from torchverdict.judge.pieces import PIECE
 from torchverdict.judge.precision import dtype_name, is_narrow
 from torchverdict.judge.replay import NoReference, Replay, Variation, plain_arithmetic
 from torchverdict.judge.rounding import RoundingModel
@@ -33,6 +34,7 @@ from torchverdict.tape.recorder import Recorder
 from torchverdict.tape.spool import Spool, release_pages
 
 _MOST_ORIGINALS = 32
+_HUGE = 1 << 24
 # One sample of rounding gives a steady root mean square, unless the buffer has fewer elements than this.
 _FEW_ELEMENTS, _SAMPLES_FOR_FEW = 32, 6
 
@@ -219,9 +221,17 @@ class _AsEager(Variation):
 def _in_lockstep(
     cut: CutTape, places: list[Place], *variations: Variation
 ) -> Iterator[tuple[Place, list[torch.Tensor]]]:
-    replay, wanted = Replay(cut.tape), [cut.asides[place] for place in places]
+    replay, ordinary = Replay(cut.tape), [place for place in places if place[1].numel <= _HUGE]
+    wanted = [cut.asides[place] for place in ordinary]
     for values in zip(*(replay.run(variation, wanted) for variation in variations), strict=True):
-        yield places[values[0][0]], [value for _, value in values]
+        yield ordinary[values[0][0]], [value for _, value in values]
+        release_pages()
+    # Such as the gradient of an embedding. Only one replay at a time has room for those.
+    huge, spool = [place for place in places if place[1].numel > _HUGE], Spool()
+    wanted = [cut.asides[place] for place in huge]
+    runs = [{n: spool.shelve(value) for n, value in replay.run(variation, wanted)} for variation in variations]
+    for n, place in enumerate(huge):
+        yield place, [run[n] for run in runs]
         release_pages()
 
 
@@ -319,10 +329,14 @@ def relative_difference(shown: Intermediate) -> float:
 
 
 def _size(values: torch.Tensor) -> float:
-    return _rms(values, torch.zeros_like(values), finite_only=True)
+    return _rms(values, values.new_zeros(()).expand_as(values), finite_only=True)
 
 
 def _rms(values: torch.Tensor, centre: torch.Tensor, finite_only: bool = False) -> float:
-    gaps = distance(as_real(values).double(), as_real(centre).double())
-    gaps = gaps.nan_to_num_(0.0, 0.0) if finite_only else gaps
-    return float(torch.linalg.vector_norm(gaps)) / math.sqrt(gaps.numel())
+    values, centre = (torch.atleast_1d(as_real(each)) for each in (values, centre))
+    rows, lengths = max(1, PIECE * len(values) // max(1, values.numel())), []
+    for first, second in zip(values.split(rows), centre.split(rows), strict=True):
+        gaps = distance(first.double(), second.double())
+        lengths.append(float(torch.linalg.vector_norm(gaps.nan_to_num_(0.0, 0.0) if finite_only else gaps)))
+    release_pages()
+    return math.hypot(*lengths) / math.sqrt(values.numel())

@@ -23,6 +23,7 @@ from torchverdict.leads import Brief, Lead
 from torchverdict.results import Analysis, Finding, Report, Verdict
 from torchverdict.rundir import codec
 from torchverdict.rundir.directory import RunDirectory
+from torchverdict.tape import room
 from torchverdict.trials import Symptom
 
 
@@ -83,6 +84,7 @@ class Stakeout(Briefed):
             os._exit(0)
 
     def look_into(self, call: Call) -> Any:
+        room.give_back()
         # In a fork, so that the program goes on to its next call as if nothing had happened.
         lead = isolation.start(lambda: self._explain(call))()
         return lead if isinstance(lead, Lead) else Lead(Analysis(notes=[f"The analysis failed: {lead.reason}."]))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,12 +15,12 @@ from torchverdict.capture.quiet import quiet
 from torchverdict.capture.runs import Role, acting_as
 from torchverdict.internals import dynamo, inductor, passes, provenance, taps
 from torchverdict.internals.recipes import Level, Recipe, Variant
-from torchverdict.judge.pairs import same_bits
 from torchverdict.lab import intermediates, isolation
 from torchverdict.lab.call import Call
 from torchverdict.lab.isolation import Lost
 from torchverdict.lab.program import Program
 from torchverdict.results import Trace, Verdict
+from torchverdict.tape import room
 
 
 @dataclass
@@ -63,9 +64,12 @@ def _trace(call: Call) -> Traced:
         fired = [] if call.finding.verdict is Verdict.BUG else stack.enter_context(passes.noting())
         comparison = call.retry(Recipe(), first).compare()
     real = {ruling.pair.name: ruling.pair.compiled for ruling in call.outcome.rulings}
-    matches = all(same_bits(pair.compiled, real.get(pair.name, pair.eager)) for pair in comparison.pairs)
+    matches = not any(
+        dataclasses.replace(pair, eager=real.get(pair.name, pair.eager)).differs for pair in comparison.pairs
+    )
     del comparison
     call.retry(Recipe(), second).compare()
+    room.give_back()
     traced = Traced(Trace(matches_real_run=matches), fired=fired)
     counts: Counter[bool] = Counter()
     for run, checksums in zip(first.runs, second.runs, strict=False):

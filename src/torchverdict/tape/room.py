@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import gc
 import math
 import re
 from pathlib import Path
@@ -38,6 +40,13 @@ def shortage(needed: float, device: torch.device) -> str | None:
     if needed < NEGLIGIBLE or needed + _RESERVE <= (free := available(device)):
         return None
     return f"about {(needed + _RESERVE) / 1e9:.2g} GB more of {device.type} memory, and {free / 1e9:.2g} GB is free"
+
+
+def give_back() -> None:
+    """glibc keeps the memory of tensors up to 32 MB for itself, and larger ones cannot use it."""
+    gc.collect()
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _figure(file: Path, name: str) -> int:
