@@ -60,6 +60,13 @@ def test_a_tensor_that_it_should_leave_alone(name):
     assert f"self.{name} after the backward pass" in flat(report)
 
 
+def test_gradients_that_are_reduced_meanwhile_are_not_its_doing():
+    layer = nn.Linear(3, 3)
+    layer.bias.grad = torch.zeros(3)
+    fast = torch.compile(layer, backend=in_backward(lambda _: layer.bias.grad.add_(1)))
+    assert watched(lambda: fast(torch.randn(5, 3)).sum().backward()).verdict == "identical"
+
+
 def test_a_gradient_that_a_residual_branch_shares():
     x = torch.randn(4, requires_grad=True)
     fast = torch.compile(torch.sin, backend=in_backward(torch.Tensor.zero_))

@@ -30,7 +30,9 @@ class WriteWatch:
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.writes = Writes()
-        self._watched = {key: each for key, each in snapshot.tensors.items() if each.copy is not None}
+        # DDP reduces those in the background.
+        gradients = {id(each.grad) for each in snapshot.tensors.values()}
+        self._watched = {key: each for key, each in snapshot.tensors.items() if each.copy and key not in gradients}
         self._looks = 0
         self._given: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
         # Those that no longer had the snapshot's values when the pass came to this call.
