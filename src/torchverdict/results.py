@@ -383,9 +383,6 @@ class Report:
     findings: list[Finding] = field(default_factory=list)
     regions: list[Region] = field(default_factory=list)
     not_checked: list[str] = field(default_factory=list)
-    # What stands in the way of a harmless verdict, whatever the checked calls gave.
-    doubts: list[str] = field(default_factory=list)
-    schedule: Schedule = field(default_factory=Schedule)
     ending: Ending = field(default_factory=Ending)
     command: list[str] = field(default_factory=list)
     cwd: str = ""
@@ -395,6 +392,9 @@ class Report:
     # How many processes the job had. The counts in `regions` are their totals.
     ranks: int = 1
     drift: Drift | None = None
+    # What stands in the way of a harmless verdict, whatever the checked calls gave.
+    doubts: list[str] = field(default_factory=list)
+    schedule: Schedule = field(default_factory=Schedule)
     # What to report should the process die now: a crash leaves no chance to write anything.
     if_crashed: Finding | None = None
 
