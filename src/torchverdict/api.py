@@ -24,7 +24,7 @@ def watch(
     The first calls of each region and every new shape are checked, and then a sample: with `check_every`, every n-th
     call, and otherwise as many as take a small share of the time.
     """
-    report = Report(schedule=Schedule(check_first, check_every))
+    report = Report(schedule=Schedule.from_options(check_first, check_every))
     return Session(report, None if out is None else RunDirectory.create(out))
 
 

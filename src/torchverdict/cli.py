@@ -115,7 +115,8 @@ def _run(options: argparse.Namespace) -> int:
         raise TorchVerdictError("Name the program to run: torchverdict run SCRIPT, or torchverdict run -m MODULE.")
     if options.strict_accuracy and not options.minify:
         raise TorchVerdictError("--strict-accuracy changes only what --minify reduces. Add --minify.")
-    job, rank = (command, options.out, Schedule(options.check_first, options.check_every)), Rank.current()
+    schedule = Schedule.from_options(options.check_first, options.check_every)
+    job, rank = (command, options.out, schedule), Rank.current()
     if (finished := launch_rank(rank, *job) if rank else launch(*job)) is None:
         return 0
     directory, report = finished

@@ -20,10 +20,12 @@ class Schedule:
     # Without it, the sample is as dense as its share of the time allows.
     every: int | None = None
 
-    def __post_init__(self) -> None:
-        for name, value in (("first", self.first), ("every", 1 if self.every is None else self.every)):
+    @classmethod
+    def from_options(cls, first: int, every: int | None) -> Schedule:
+        for name, value in (("first", first), ("every", 1 if every is None else every)):
             if type(value) is not int or value < 1:
                 raise TorchVerdictError(f"check-{name} must be a whole number of calls, 1 or more, not {value!r}.")
+        return cls(first, every)
 
 
 @dataclass(eq=False)
