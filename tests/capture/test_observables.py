@@ -280,7 +280,7 @@ def test_a_generator_that_does_not_advance():
 
         return run
 
-    report = check(torch.nn.functional.dropout, torch.ones(50), backend=backend)
+    report = check(lambda x: torch.nn.functional.dropout(x), torch.ones(50), backend=backend)
     assert (report.verdict, "did not advance" in report.summary) == ("inconclusive", True)
 
 
