@@ -107,9 +107,10 @@ class BackwardTap:
                 if following not in nodes:
                     nodes.add(following)
                     pending.append(following)
-            node.register_prehook(functools.partial(self._before, numbers.get(node), entries.get(node, {})))
+            names = entries.get(node, {})
+            node.register_prehook(functools.partial(self._before, numbers.get(node), names))
             if autograd.runs_python(node) and self._sees_writes:
-                node.register_prehook(functools.partial(self._before_writes, entries.get(node, {})))
+                node.register_prehook(functools.partial(self._before_writes, names))
                 node.register_hook(self._after_writes)
             if autograd.is_reentrant_checkpoint(node):
                 self.problem = "it leaves reentrant checkpointing to eager mode, where gradients pass unseen"

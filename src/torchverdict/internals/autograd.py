@@ -7,7 +7,7 @@ import sys
 import traceback
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch._dynamo import compiled_autograd
@@ -114,7 +114,7 @@ def without_compiled_autograd() -> contextlib.AbstractContextManager[Any]:
     return compiled_autograd._disable() if compiled_autograd.compiled_autograd_enabled else contextlib.nullcontext()
 
 
-def runs_python(node: Node) -> bool:
+def runs_python(node: Node) -> TypeGuard[torch.autograd.function.BackwardCFunction]:
     """A compiled graph's node, or a custom Function's. The others write to nothing."""
     return isinstance(node, torch.autograd.function.BackwardCFunction)
 
@@ -136,7 +136,7 @@ def nodes_behind(results: Iterable[torch.Tensor]) -> list[Node]:
 
 def saved_by(node: Node) -> list[torch.Tensor]:
     """What a compiled graph's node keeps for its backward pass, unless reading it would run the user's hooks."""
-    if not isinstance(node, torch.autograd.function.BackwardCFunction) or saved_tensor_hooks_active():
+    if not runs_python(node) or saved_tensor_hooks_active():
         return []
     try:
         if any(getattr(each, "unpack_hook", None) for each in node._raw_saved_tensors):
