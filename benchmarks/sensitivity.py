@@ -13,13 +13,13 @@ import statistics
 import models
 import torch
 
-from torchverdict.capture.runs import Buffers
-from torchverdict.internals import inductor, taps
-from torchverdict.internals.dynamo import same
-from torchverdict.internals.recipes import Variant
-from torchverdict.internals.redirect import Redirects
-from torchverdict.judge import court
+from torchverdict.checking.runs.twins import Buffers
+from torchverdict.compat import inductor, taps
+from torchverdict.compat.dynamo import same
+from torchverdict.compat.recipes import Variant
+from torchverdict.compat.redirect import Redirects
 from torchverdict.judge.pairs import Pair
+from torchverdict.judge.rulings import can_be_settled, judge_tensors, settle
 from torchverdict.tape.recorder import Recorder
 
 # The default of `same`, and what PyTorch's accuracy minifier passes.
@@ -92,9 +92,9 @@ def run_compiled(model, inputs, main):
 
 def judge(tape, pairs, intermediates):
     """As `run` does it: end to end, then locally."""
-    rulings = court.judge(tape, pairs)
-    if any(map(court.can_be_settled, rulings)):
-        rulings = court.settle(tape, rulings, intermediates())
+    rulings = judge_tensors(tape, pairs)
+    if any(map(can_be_settled, rulings)):
+        rulings = settle(tape, rulings, intermediates())
     return {ruling.pair: ruling for ruling in rulings}
 
 

@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from torchverdict.internals import autograd
+from torchverdict.compat import autograd
 
 # An internal failure normally becomes an inconclusive verdict. Here it should fail the test with its traceback.
 os.environ["TORCHVERDICT_DEBUG"] = "1"

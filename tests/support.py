@@ -11,8 +11,8 @@ from torch._inductor.compile_fx import compile_fx
 
 import torchverdict
 from torchverdict import Verdict
-from torchverdict.judge import court
 from torchverdict.judge.pairs import Pair, Ruling
+from torchverdict.judge.rulings import judge_tensors, settle
 from torchverdict.tape.recorder import Recorder
 
 ROOT = Path(__file__).parent.parent
@@ -24,9 +24,9 @@ def rule(function, *args, compiled, intermediates=None):
     with recorder.recording():
         eager = function(*args)
     pair = Pair("output", eager.detach(), compiled, recorder.ref(eager))
-    rulings = court.judge(recorder.tape, [pair])
+    rulings = judge_tensors(recorder.tape, [pair])
     if intermediates is not None:
-        rulings = court.settle(recorder.tape, rulings, intermediates)
+        rulings = settle(recorder.tape, rulings, intermediates)
     return rulings[0] if rulings else Ruling(pair, Verdict.IDENTICAL, "")
 
 

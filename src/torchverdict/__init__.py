@@ -2,7 +2,7 @@
 
 from torchverdict.api import analyze, assert_compiles_correctly, check, minify, watch
 from torchverdict.errors import TorchVerdictError
-from torchverdict.report.shown import Report
+from torchverdict.reporters.shown import Report
 from torchverdict.results import Verdict
 
 __all__ = ["Report", "TorchVerdictError", "Verdict", "analyze", "assert_compiles_correctly", "check", "minify", "watch"]

@@ -6,13 +6,13 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torchverdict.analysis import command as analysis
-from torchverdict.internals import probes
-from torchverdict.minification import command as minification
-from torchverdict.report.shown import Report, shown
+from torchverdict.compat import probes
+from torchverdict.diagnosis import command as analysis
+from torchverdict.reduction import command as minification
+from torchverdict.reporters.shown import Report, shown
 from torchverdict.rundir.directory import RunDirectory
-from torchverdict.schedule import FIRST_CALLS, Schedule
-from torchverdict.session import Session
+from torchverdict.watching.schedule import FIRST_CALLS, Schedule
+from torchverdict.watching.session import Session
 
 
 def watch(
@@ -40,9 +40,9 @@ def check(
     The model, the arguments and the random state are left as they were.
     """
     probes.verify()
-    from torchverdict.capture.trial import Trial
+    from torchverdict.checking.single_call import SingleCall
 
-    trial = Trial(model, args, kwargs, compile_options)
+    trial = SingleCall(model, args, kwargs, compile_options)
     with watch(check_every=1) as session:
         trial.run()
     if trial.error is not None and not session.report.findings:

@@ -9,17 +9,17 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 
-from torchverdict.analysis.command import analyze
+from torchverdict.diagnosis.command import analyze
 from torchverdict.errors import TorchVerdictError
-from torchverdict.minification.command import Options, finding_to_minify, minify
-from torchverdict.report.command import FORMS, show
-from torchverdict.report.text import print_report
+from torchverdict.processes.child import progress
+from torchverdict.processes.launch import launch
+from torchverdict.processes.ranks import Rank, launch_rank
+from torchverdict.reduction.command import Options, finding_to_minify, minify
+from torchverdict.reporters.command import FORMS, show
+from torchverdict.reporters.text import print_report
 from torchverdict.results import Report, Stop, Verdict
 from torchverdict.rundir.directory import DEFAULT_PARENT, RunDirectory
-from torchverdict.runner.child import progress
-from torchverdict.runner.launch import launch
-from torchverdict.runner.ranks import Rank, launch_rank
-from torchverdict.schedule import FIRST_CALLS, Schedule
+from torchverdict.watching.schedule import FIRST_CALLS, Schedule
 
 Command = Callable[[argparse.Namespace], int]
 

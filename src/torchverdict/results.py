@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Literal
 
-from torchverdict.schedule import Schedule
+from torchverdict.watching.schedule import Schedule
 
 # How a cause or a piece of advice begins when the fault is the program's own.
 OWN_FAULT = "This is yours to fix, not PyTorch's"

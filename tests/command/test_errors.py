@@ -12,7 +12,7 @@ import torch
 from support import command, python, run_script, write
 
 from torchverdict import Report, TorchVerdictError
-from torchverdict.internals import probes
+from torchverdict.compat import probes
 from torchverdict.rundir.directory import RunDirectory
 
 

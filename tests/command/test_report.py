@@ -9,7 +9,7 @@ from support import changed, command, first_output, flat
 
 import torchverdict
 from torchverdict import Report, Verdict, check
-from torchverdict.report.text import render
+from torchverdict.reporters.text import render
 from torchverdict.results import Ending, Finding, Region, Stop
 from torchverdict.rundir.directory import RunDirectory
 

@@ -6,7 +6,7 @@ from support import ROOT, ScaleGradient, first_output, flat, inductor_then, run_
 from torch.utils.checkpoint import checkpoint
 
 import torchverdict
-from torchverdict.judge import placement
+from torchverdict.judge.reference import placement
 from torchverdict.tape.spool import Spool
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

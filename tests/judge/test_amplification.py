@@ -4,10 +4,10 @@ import pytest
 import torch
 from support import changed, in_float64, rule
 
-from torchverdict.judge import court
-from torchverdict.judge.inquiry import Inquiry
+from torchverdict.judge.allowance.open_elements import OpenElements
 from torchverdict.judge.pairs import Pair
-from torchverdict.judge.precision import precision_of
+from torchverdict.judge.reference.precision import precision_of
+from torchverdict.judge.rulings import judge_tensors
 from torchverdict.tape.model import Ref
 from torchverdict.tape.recorder import Recorder
 from torchverdict.tape.spool import Spool
@@ -143,7 +143,7 @@ def test_a_saved_relu_mask_does_not_stand_for_the_values(scale, expected):
     with recorder.recording():
         eager = program(x, y)
     compiled = in_float64(program, x, y) * scale
-    (ruling,) = court.judge(recorder.tape, [Pair("output", eager, compiled, recorder.ref(eager))], [compiled <= 0])
+    (ruling,) = judge_tensors(recorder.tape, [Pair("output", eager, compiled, recorder.ref(eager))], [compiled <= 0])
     assert ruling.verdict == expected
 
 
@@ -166,10 +166,10 @@ def test_a_stray_sensitive_element_among_many_need_only_be_ordinarily_close(sens
 def test_how_wide_an_allowance_is_does_not_depend_on_the_other_tensors(spreads, still_open, elements_in_the_call):
     exact, precision = torch.ones(100, dtype=torch.float64), precision_of(torch.float32)
     compiled = changed(exact.float(), 0, 1 + precision.ordinary_error / 2)
-    inquiry = Inquiry(
+    elements = OpenElements(
         Pair("", exact.float(), compiled, Ref(0, torch.float32, (100,), (1,), 0)), exact, precision, Spool()
     )
     for _ in range(32):
-        inquiry.spread.add(exact + spreads * precision.ordinary_error)
-    inquiry.reassess(elements_in_the_call, 0.0, lambda: None)
-    assert len(inquiry.open) == still_open
+        elements.spread.add(exact + spreads * precision.ordinary_error)
+    elements.reassess(elements_in_the_call, 0.0, lambda: None)
+    assert len(elements.open) == still_open

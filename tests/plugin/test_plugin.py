@@ -8,9 +8,10 @@ import re
 import pytest
 from support import ROOT, flat, python, write
 
-from torchverdict import TorchVerdictError, schedule
-from torchverdict.capture.watcher import watcher
-from torchverdict.internals import probes
+from torchverdict import TorchVerdictError
+from torchverdict.compat import probes
+from torchverdict.watching import schedule
+from torchverdict.watching.watcher import watcher
 
 PLUGIN = re.search(r'pytest11\]\ntorchverdict = "(.*)"', (ROOT / "pyproject.toml").read_text())[1]
 # By the name of its entry point where that is installed.

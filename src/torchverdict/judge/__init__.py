@@ -1,1 +1,1 @@
-"""Decides whether rounding, or a choice that PyTorch leaves open, explains a difference. Compiles nothing."""
+"""Finds what explains a difference between two tensors, and what does not. Compiles nothing."""

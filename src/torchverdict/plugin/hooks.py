@@ -12,8 +12,8 @@ import pytest
 from torchverdict.errors import TorchVerdictError
 from torchverdict.plugin.summary import TOOL_ERROR, Summary, attach
 from torchverdict.plugin.watching import Watching, made_compiled_calls
-from torchverdict.report.page import printable
-from torchverdict.report.shown import Report
+from torchverdict.reporters.page import printable
+from torchverdict.reporters.shown import Report
 from torchverdict.results import Ending, Stop, Verdict
 
 # The older kind of wrapper, because the newer would stop an old pytest from starting at all.

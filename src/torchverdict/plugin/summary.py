@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from torchverdict.report.page import count, printable
+from torchverdict.reporters.page import count, printable
 from torchverdict.results import Verdict
 
 TOOL_ERROR = "tool error"

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from torchverdict.api import watch
 from torchverdict.errors import TorchVerdictError
-from torchverdict.report.shown import Report
-from torchverdict.session import Session
+from torchverdict.reporters.shown import Report
+from torchverdict.watching.session import Session
 
 if TYPE_CHECKING:
-    from torchverdict.capture.ledger import Ledger
+    from torchverdict.watching.collector import Collector
 
 
 class Watching:
@@ -26,7 +26,7 @@ class Watching:
         return self._idle is not None
 
     def begin(self) -> None:
-        self._idle = self._idle or Session(Report(), make_ledger=_idle_ledger).__enter__()
+        self._idle = self._idle or Session(Report(), make_collector=_idle_collector).__enter__()
         # The default schedule goes by the clock, which would make a test's outcome depend on the machine.
         self._session = self._session or watch(check_every=1).__enter__()
 
@@ -49,12 +49,12 @@ def _close(session: Session | None, error: BaseException | None) -> Report | Non
     return session.report
 
 
-def _idle_ledger(*arguments: Any, **keywords: Any) -> Ledger:
-    from torchverdict.capture.ledger import CallSite, Ledger
+def _idle_collector(*arguments: Any, **keywords: Any) -> Collector:
+    from torchverdict.watching.collector import CallSite, Collector
 
-    class Idle(Ledger):
+    class Idle(Collector):
         def begin(self, site: CallSite) -> None:
-            """A ledger that has not counted a call is told no more about it."""
+            """A collector that has not counted a call is told no more about it."""
 
         def wants(self, site: CallSite) -> bool:
             return False

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torchverdict.internals import tensors
+from torchverdict.compat import tensors
 from torchverdict.results import Report
 from torchverdict.rundir.directory import INPUTS, TENSORS, RunDirectory
 

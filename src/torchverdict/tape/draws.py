@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torchverdict.internals import dispatch
+from torchverdict.compat import dispatch
 from torchverdict.tape import generators
 from torchverdict.tape.model import Tape
 

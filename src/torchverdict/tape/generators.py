@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torchverdict.internals.dispatch import Operator
+from torchverdict.compat.dispatch import Operator
 
 
 def may_draw(op: Operator) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from torchverdict.internals import dispatch
+from torchverdict.compat import dispatch
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from torchverdict.internals import collectives, dispatch, settings, tensors
-from torchverdict.tape import generators, room
+from torchverdict.compat import collectives, dispatch, settings, tensors
+from torchverdict.tape import free_memory, generators
 from torchverdict.tape.model import Ref, Step, Storage, Tape, map_nested
 
 MATMULS = frozenset({"mm", "bmm", "addmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "vdot", "_addmm_activation"})
@@ -25,7 +25,7 @@ class CannotRepeat(BaseException):
 
 
 def require_room(needed: float, device: torch.device) -> None:
-    if shortage := room.shortage(needed, device):
+    if shortage := free_memory.shortage(needed, device):
         raise CannotRepeat(f"that would need {shortage}. Try a smaller batch, or compile the model block by block")
 
 
@@ -44,7 +44,7 @@ class Recorder(dispatch.TorchDispatchMode):
         # Only the steps are wanted from here on, so any legal values will do.
         self.values_are_unread = False
         # Storages that were there before the run but that nobody declared: live bytes and first bytes.
-        self.strangers: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self.untracked: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def declare(self, tensor: torch.Tensor, initial: torch.Tensor) -> None:
         """Say what the storage of `tensor` holds at the start, which saves copying it."""
@@ -134,14 +134,14 @@ class Recorder(dispatch.TorchDispatchMode):
             return func(*args, **kwargs)
         for operand in operands:
             if not self._knows(operand) and not tensors.is_zero_placeholder(operand):
-                self._meet_stranger(operand, is_new=dispatch.base_name(func).startswith("lift_fresh"))
+                self._meet_untracked(operand, is_new=dispatch.base_name(func).startswith("lift_fresh"))
         return self._record(func, args, kwargs)
 
-    def _meet_stranger(self, tensor: torch.Tensor, is_new: bool) -> None:
+    def _meet_untracked(self, tensor: torch.Tensor, is_new: bool) -> None:
         storage = self.tape.storages[self.ref(tensor).storage]
         assert storage.initial is not None
         if not is_new:
-            self.strangers.append((tensors.storage_bytes(tensor), storage.initial))
+            self.untracked.append((tensors.storage_bytes(tensor), storage.initial))
 
     def _all_dense(self, values: list[torch.Tensor], op: dispatch.Operator) -> bool:
         if all(map(tensors.is_dense, values)):
@@ -213,7 +213,7 @@ class Recorder(dispatch.TorchDispatchMode):
         size = result.untyped_storage().nbytes()
         self._made.append((tensors.storage_key(result), size))
         self._bytes_since_look += size
-        if self._bytes_since_look >= room.NEGLIGIBLE:
+        if self._bytes_since_look >= free_memory.NEGLIGIBLE:
             self._made, self._bytes_since_look = [each for each in self._made if not each[0].expired()], 0
             require_room(2 * sum(size for _, size in self._made), result.device)
 

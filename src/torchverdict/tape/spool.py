@@ -9,8 +9,8 @@ import weakref
 
 import torch
 
+from torchverdict.compat import tensors
 from torchverdict.errors import TorchVerdictError
-from torchverdict.internals import tensors
 
 _KEPT_IN_MEMORY = 32 << 20
 _FILE_SIZE = 1 << 30

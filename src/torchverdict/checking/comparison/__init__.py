@@ -1,0 +1,1 @@
+"""What a caller can observe after a run, and where two runs differ in it."""

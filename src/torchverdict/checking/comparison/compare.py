@@ -1,0 +1,120 @@
+"""Lines up two observations: differences that need no judge, and pairs of tensors that do."""
+
+from __future__ import annotations
+
+import reprlib
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from torchverdict.checking.comparison.aliasing import overlapping_names
+from torchverdict.checking.comparison.observe import Numbers, Observation, Shape
+from torchverdict.checking.comparison.optimizers import overlook_capturing
+from torchverdict.compat import collectives, tensors
+from torchverdict.judge.pairs import Pair, same_bits
+from torchverdict.judge.reference.precision import dtype_name
+from torchverdict.results import Difference, Sign, Verdict
+from torchverdict.tape.recorder import Recorder
+
+_ABSENT = Shape("absent")
+
+
+@dataclass
+class Comparison:
+    pairs: list[Pair] = field(default_factory=list)
+    # Another dtype, or other aliasing: no value of any tensor can cause these.
+    mismatches: list[Difference] = field(default_factory=list)
+    # Another shape, structure or Python value: a branch on a tensor's value could cause these.
+    divergences: list[Difference] = field(default_factory=list)
+    not_compared: list[str] = field(default_factory=list)
+
+    def first_change(self) -> str | None:
+        changed = (pair.name for pair in self.pairs if pair.differs)
+        return self.divergences[0].name if self.divergences else next(changed, None)
+
+    def add_tensors(
+        self, name: str, eager: torch.Tensor, compiled: torch.Tensor, recorded: Any, recorder: Recorder
+    ) -> None:
+        eager, compiled, recorded = map(collectives.delivered, (eager, compiled, recorded))
+        if eager.is_nested or compiled.is_nested or eager.is_meta:
+            self.not_compared.append(f"`{name}`, a nested or meta tensor")
+            return
+        for quality in ("dtype", "device", "layout", "shape"):
+            expected, actual = getattr(eager, quality), getattr(compiled, quality)
+            if expected != actual:
+                reason = f"has {quality} {_show(actual)} where eager mode gives {_show(expected)}"
+                found = self.divergences if quality == "shape" else self.mismatches
+                found.append(Difference(name, Verdict.BUG, reason, sign=Sign.FORM))
+                return
+        on_tape = isinstance(recorded, torch.Tensor) and tensors.is_dense(recorded) and recorded.shape == eager.shape
+        self.pairs.append(Pair(name, _plain(eager), _plain(compiled), recorder.ref(recorded) if on_tape else None))
+
+
+def compare(eager: Observation, recorded: Observation, compiled: Observation, recorder: Recorder) -> Comparison:
+    overlook_capturing(eager, compiled)
+    comparison = Comparison(not_compared=list(eager.opaque))
+    reported: list[str] = []
+    for name in eager.values | compiled.values:
+        if any(name.startswith((f"{parent}[", f"{parent}.")) for parent in reported):
+            continue
+        expected, again, actual = (each.values.get(name, _ABSENT) for each in (eager, recorded, compiled))
+        if isinstance(expected, torch.Tensor) and isinstance(actual, torch.Tensor):
+            comparison.add_tensors(name, expected, actual, again, recorder)
+            if expected.requires_grad and not actual.requires_grad:
+                reason = "is cut off from autograd, where in eager mode it requires grad"
+                comparison.mismatches.append(Difference(name, Verdict.BUG, reason, sign=Sign.DETACHED))
+        elif not isinstance(expected, torch.Tensor) and recorded.run.error is None and not _equal(expected, again):
+            comparison.not_compared.append(f"`{name}`, which differs between two eager runs")
+        elif _comparable_numbers(expected, actual):
+            recorder.derived(expected.values)
+            comparison.add_tensors(name, expected.values, actual.values, expected.values, recorder)
+        elif not _equal(expected, actual):
+            reason = f"is {_show(actual)} where in eager mode it is {_show(expected)}"
+            comparison.divergences.append(Difference(name, Verdict.BUG, reason))
+            reported.append(name)
+    if not comparison.divergences:
+        comparison.mismatches += _aliasing_differences(eager, compiled)
+    return comparison
+
+
+def _aliasing_differences(eager: Observation, compiled: Observation) -> list[Difference]:
+    expected, actual = overlapping_names(eager), overlapping_names(compiled)
+    differences = []
+    for pair in sorted(expected ^ actual):
+        name, other = sorted(pair, key=lambda each: not each.startswith("output"))
+        if pair in actual:
+            reason = f"shares memory with `{other}`, where in eager mode it does not"
+        else:
+            reason = f"does not share memory with `{other}`, where in eager mode it does"
+        differences.append(Difference(name, Verdict.BUG, reason, sign=Sign.SHARING))
+    return differences
+
+
+def _comparable_numbers(first: Any, second: Any) -> bool:
+    return isinstance(first, Numbers) and isinstance(second, Numbers) and first.description == second.description
+
+
+def _equal(first: Any, second: Any) -> bool:
+    if _comparable_numbers(first, second):
+        return first.values.shape == second.values.shape and same_bits(first.values, second.values)
+    return type(first) is type(second) and not isinstance(first, Numbers) and bool(first == second)
+
+
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.detach()
+    if tensor.is_quantized:
+        return tensor.dequantize()
+    return tensor.as_subclass(torch.Tensor) if tensors.is_dense(tensor) else tensor.to_dense()
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, torch.dtype):
+        return dtype_name(value)
+    if isinstance(value, torch.Size):
+        return str(list(value))
+    if isinstance(value, torch.Tensor):
+        return f"a {dtype_name(value.dtype)} tensor"
+    if isinstance(value, Numbers | Shape):
+        return value.description
+    return str(value) if isinstance(value, torch.device | torch.layout) else reprlib.repr(value)

@@ -1,0 +1,60 @@
+"""Combines what is known about a call whose compiled code drew other random numbers than eager mode."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+
+from torchverdict.checking.comparison.compare import Comparison
+from torchverdict.checking.outcome import Outcome
+from torchverdict.checking.runs.twins import Run
+from torchverdict.checking.state.holders import Holder
+from torchverdict.checking.state.snapshot import Snapshot
+from torchverdict.results import Difference, Verdict
+from torchverdict.tape.model import Tape
+
+ADVICE = "To get eager mode's random numbers, set torch._inductor.config.fallback_random = True."
+
+
+def same_state(generator: Holder, first: Snapshot | Run, second: Run) -> bool:
+    states = (each.contents[generator][0][1] for each in (first, second))
+    return all(np.array_equal(mine, theirs) for mine, theirs in zip(*states, strict=False))
+
+
+def stuck(comparison: Comparison, random: set[int], tape: Tape, eager: Run, compiled: Run) -> list[Difference]:
+    """Each call would be right by itself, and all would get the same numbers."""
+    snapshot, generators = eager.snapshot, eager.snapshot.torch_random
+    drawn = next((pair.name for pair in comparison.pairs if pair.ref and pair.ref.storage in random), None)
+    if drawn is None or same_state(generators, snapshot, eager) or not same_state(generators, snapshot, compiled):
+        return []
+    first = next(step.random_state for step in tape.steps if step.random_state is not None)
+    # A call that sets a seed may well end where the one before it did.
+    if not any(torch.equal(first, state) for state in snapshot.contents[generators][0][1]):
+        return []
+    reason = "is random, but the generator did not advance, so the next call may get the same numbers"
+    return [Difference(drawn, Verdict.INCONCLUSIVE, reason)]
+
+
+def split(comparison: Comparison, random: set[int], draws_steer: bool) -> tuple[Comparison, Comparison]:
+    """The part of a comparison that randomness cannot reach, and the part that it can."""
+    fixed, drawn = Comparison(mismatches=comparison.mismatches), Comparison()
+    for pair in comparison.pairs:
+        (drawn if pair.ref and pair.ref.storage in random else fixed).pairs.append(pair)
+    (drawn if draws_steer else fixed).divergences = comparison.divergences
+    return fixed, drawn
+
+
+def combine(fixed: Outcome, rerun: Outcome, changed: str | None) -> Outcome:
+    """`rerun` judged the random part on eager's draws. `changed` names something that the real draws changed."""
+    for ruling in rerun.rulings:
+        if ruling.verdict is not Verdict.INCONCLUSIVE:
+            ruling.reason += ", when both sides are given the same random numbers"
+    outcome = Outcome(
+        fixed.rulings + rerun.rulings, fixed.differences + rerun.differences, fixed.advice or rerun.advice
+    )
+    if changed and rerun.verdict.harmless:
+        reason = "comes from another random stream; given the same random numbers, the two sides agree"
+        outcome.differences.append(Difference(changed, Verdict.UNSPECIFIED, reason))
+    if outcome.verdict in (Verdict.UNSPECIFIED, Verdict.INCONCLUSIVE):
+        outcome.advice = outcome.advice or ADVICE
+    return outcome

@@ -1,0 +1,50 @@
+"""Runs both sides of a call, in whichever order the call allows."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any
+
+from torchverdict.checking.call_check import CallCheck
+from torchverdict.checking.state import peers
+from torchverdict.checking.state.snapshot import Snapshot
+from torchverdict.compat import collectives, dynamo
+from torchverdict.compat.parallel import Shards
+from torchverdict.compat.redirect import Call
+from torchverdict.tape.recorder import CannotRepeat
+
+
+class RunOrder:
+    """Eager mode goes first, so that a crash can be blamed, unless it needs what only other ranks can supply."""
+
+    def __init__(self, compiled: dynamo.Compiled, real: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if context := dynamo.untraceable_context():
+            raise CannotRepeat(f"it is made inside {context}")
+        self._shards = Shards.of(compiled.subject, args)
+        with self._shards.as_plain() if self._shards else contextlib.nullcontext():
+            self.check = CallCheck(Snapshot(compiled.subject, args, kwargs), compiled.eager, real)
+        self.eager_went_first = False
+        if self._shards is None:
+            with contextlib.suppress(peers.Communicates):
+                self.check.run_eager()
+                self.eager_went_first = True
+
+    def run_compiled(self) -> None:
+        with contextlib.ExitStack() as stack:
+            if not self.eager_went_first:
+                recording = functools.partial(peers.record, self.check.snapshot.exchanges)
+                stack.enter_context(collectives.intercepting(recording))
+            if self._shards:
+                stack.enter_context(self._shards.gathering())
+            self.check.run_compiled()
+
+    def catch_up(self) -> None:
+        """Raises CannotRepeat."""
+        if self.eager_went_first:
+            return
+        if self._shards:
+            self.check.snapshot.adopt_gathered(self._shards.aliases)
+            with self._shards.as_plain():
+                self.check.real.read_contents()
+        self.check.run_eager(after_real_call=True)

@@ -1,0 +1,179 @@
+"""Listens to the user's own backward pass through one compiled call, without adding a node to their graph.
+
+An extra backward pass is no option: the compiled one may overwrite what it saved, and hooks would fire twice.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.autograd.graph import Node
+
+from torchverdict.checking.runs.backward_writes import Values, Writes, WriteWatch
+from torchverdict.checking.state.peers import Exchange
+from torchverdict.checking.state.snapshot import Snapshot
+from torchverdict.compat import autograd, parallel, tensors
+from torchverdict.tape.spool import Spool
+
+Gradients = tuple[torch.Tensor | None, ...]
+# One input of a backward node, which is one output of the forward operator.
+Slot = tuple[Node, int]
+
+
+@dataclass
+class BackwardPass:
+    """One backward pass."""
+
+    # By the name of the result, what reached it from the rest of the program.
+    cotangents: dict[str, torch.Tensor] = field(default_factory=dict)
+    # By the id of the input, what this call sent back to it.
+    gradients: dict[int, torch.Tensor] = field(default_factory=dict)
+    # Inputs whose gradient the pass did not ask for.
+    not_wanted: set[int] = field(default_factory=set)
+    # Nodes of the call that have started and not finished.
+    running: int = 0
+    keeps_graph: bool = False
+    leaves: dict[int, torch.Tensor] = field(default_factory=dict)
+    problem: str | None = None
+    exchanges: list[Exchange] = field(default_factory=list)
+    internal: dict[tuple[int, int], torch.Tensor] = field(default_factory=dict)
+    # The call's tensors that had other values than before it, when the pass came to it.
+    at_start: Values = field(default_factory=dict)
+    # None where they cannot be told from those of a recomputed forward pass.
+    writes: Writes | None = None
+    spool: Spool = field(default_factory=Spool)
+
+    def add(self, totals: dict[Any, torch.Tensor], targets: dict[int, Any], gradients: Gradients) -> None:
+        for n, key in targets.items():
+            if key not in self.not_wanted and (gradient := gradients[n]) is not None:
+                # Copied, because the engine may go on to add to it in place.
+                total = totals[key] + gradient.detach() if key in totals else gradient.detach().clone()
+                # Those that are added to again would fill the file with their earlier totals.
+                totals[key] = total if key in totals else self.spool.shelve(total)
+
+
+class BackwardTap:
+    """Hooks hold this object, so it must not hold their nodes: Python cannot collect a cycle through autograd."""
+
+    def __init__(self, snapshot: Snapshot, on_start: Callable[[BackwardTap], None]) -> None:
+        self._snapshot = snapshot
+        # Reading a saved tensor may then run the forward pass again, with all that it writes.
+        self._sees_writes = not autograd.saved_tensor_hooks_active()
+        self._watch: WriteWatch | None = None
+        self._first_node = autograd.next_node_number()
+        self._earlier: dict[Slot, int] = {
+            (each.live.grad_fn, each.live.output_nr): key
+            for key, each in snapshot.tensors.items()
+            if each.live.grad_fn is not None
+        }
+        self.aliases: dict[int, torch.Tensor] = {}
+        self._boundary: dict[int, Node] = {}
+        self._leaves: dict[int, torch.Tensor] = {}
+        self.problem: str | None = None
+        self.backward_pass: BackwardPass | None = None
+        self._on_start = on_start
+
+    def attach(self, results: dict[str, torch.Tensor]) -> list[Node]:
+        """Returns the nodes of the call, which are none if no result can start a backward pass."""
+        entries: dict[Node, dict[int, str | None]] = defaultdict(dict)
+        for name, tensor in results.items():
+            if self._is_inside(tensor.grad_fn):
+                assert tensor.grad_fn is not None
+                entries[tensor.grad_fn].setdefault(tensor.output_nr, name)
+                if not all(map(parallel.is_fsdp_hook, autograd.hooks_of(tensor))):
+                    self.problem = f"it puts a hook on `{name}`, which it also returns"
+        for base in filter(lambda base: base is not None, map(tensors.view_base, results.values())):
+            # Writing to a view reroutes its gradient to its base.
+            if base is not None and base.grad_fn is not None and self._is_inside(base.grad_fn):
+                entries[base.grad_fn].setdefault(base.output_nr, None)
+        numbers = {node: n for n, node in enumerate(entries)}
+        nodes, pending = set(entries), list(entries)
+        while pending:
+            node = pending.pop()
+            inner, outer = {}, {}
+            for n, (following, index) in enumerate(node.next_functions):
+                if following is None:
+                    continue
+                if not self._is_inside(following):
+                    outer[n] = self._input_at(following, index)
+                    continue
+                if index in entries.get(following, ()):
+                    inner[n] = numbers[following], index
+                if following not in nodes:
+                    nodes.add(following)
+                    pending.append(following)
+            names = entries.get(node, {})
+            node.register_prehook(functools.partial(self._before, numbers.get(node), names))
+            if autograd.runs_python(node) and self._sees_writes:
+                node.register_prehook(functools.partial(self._before_writes, names))
+                node.register_hook(self._after_writes)
+            if autograd.is_reentrant_checkpoint(node):
+                self.problem = "it leaves reentrant checkpointing to eager mode, where gradients pass unseen"
+            node.register_hook(functools.partial(self._after, inner, outer))
+        self._earlier.clear()
+        return list(nodes)
+
+    def take(self) -> BackwardPass:
+        assert self.backward_pass is not None
+        backward_pass, self.backward_pass, self._watch = self.backward_pass, None, None
+        return backward_pass
+
+    def _is_inside(self, node: Node | None) -> bool:
+        return node is not None and autograd.leaf_of(node) is None and autograd.node_number(node) >= self._first_node
+
+    def _input_at(self, node: Node, index: int) -> int:
+        leaf = autograd.leaf_of(node)
+        if leaf is not None:
+            leaf = self.aliases.get(id(leaf), leaf)
+            self._leaves[id(leaf)] = leaf
+        elif (node, index) not in self._earlier:
+            self.problem = "gradients leave it through a tensor that is not one of its inputs"
+        key = id(leaf) if leaf is not None else self._earlier.get((node, index), 0)
+        self._boundary[key] = node
+        return key
+
+    def _before(self, number: Any, names: dict[int, str | None], arriving: Gradients) -> None:
+        if self.backward_pass is None:
+            wanted = autograd.will_receive_gradient
+            not_wanted = {key for key, node in self._boundary.items() if not wanted(node)}
+            self.backward_pass = BackwardPass(not_wanted=not_wanted, leaves=self._leaves, problem=self.problem)
+            self._watch = WriteWatch(self._snapshot)
+            self.backward_pass.at_start = self._watch.at_start
+            self.backward_pass.writes = self._watch.writes if self._sees_writes else None
+            if torch.is_grad_enabled():
+                self.problem = "an earlier pass with create_graph=True leads into it by another way than its results"
+            self._on_start(self)
+        backward_pass = self.backward_pass
+        backward_pass.running += 1
+        for index, name in names.items():
+            if (total := arriving[index]) is None:
+                continue
+            internal = backward_pass.internal.pop((number, index), None)
+            if internal is not None and torch.allclose(total, internal, rtol=0, atol=0, equal_nan=True):
+                continue
+            if name is None:
+                backward_pass.problem = "a view that it returns was then modified in place"
+            else:
+                backward_pass.cotangents[name] = (
+                    total.detach().clone() if internal is None else total.detach() - internal
+                )
+
+    def _before_writes(self, names: dict[int, str | None], arriving: Gradients) -> None:
+        if self._watch:
+            self._watch.enter_node(names, arriving)
+
+    def _after_writes(self, *_: Gradients) -> None:
+        if self._watch:
+            self._watch.leave_node()
+
+    def _after(self, inner: dict[int, Any], outer: dict[int, int], leaving: Gradients, _: Gradients) -> None:
+        if self.backward_pass is None:
+            return
+        self.backward_pass.running -= 1
+        self.backward_pass.add(self.backward_pass.internal, inner, leaving)
+        self.backward_pass.add(self.backward_pass.gradients, outer, leaving)

@@ -1,0 +1,56 @@
+"""Mutes what the current thread prints, logs and warns, so that a twin is not backward_pass."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+
+class _MutedStream:
+    def __init__(self, stream: Any, thread: int) -> None:
+        self._stream, self._thread = stream, thread
+
+    def write(self, text: Any) -> Any:
+        return len(text) if threading.get_ident() == self._thread else self._stream.write(text)
+
+    def writelines(self, lines: Any) -> None:
+        for line in lines:
+            self.write(line)
+
+    @property
+    def buffer(self) -> _MutedStream:
+        return _MutedStream(self._stream.buffer, self._thread)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    thread = threading.get_ident()
+    handle = logging.Logger.handle
+
+    def handle_other_threads(logger: logging.Logger, record: logging.LogRecord) -> None:
+        if threading.get_ident() != thread:
+            handle(logger, record)
+
+    # catch_warnings would make Python forget which warnings it has shown, and show them again.
+    filters: Any = warnings.filters
+    ignore_all = ("ignore", None, Warning, None, 0)
+    filters.insert(0, ignore_all)
+    logging.Logger.handle = handle_other_threads  # type: ignore[method-assign, assignment]
+    try:
+        with (
+            contextlib.redirect_stdout(_MutedStream(sys.stdout, thread)),
+            contextlib.redirect_stderr(_MutedStream(sys.stderr, thread)),
+        ):
+            yield
+    finally:
+        logging.Logger.handle = handle  # type: ignore[method-assign]
+        with contextlib.suppress(ValueError):
+            filters.remove(ignore_all)

@@ -1,0 +1,298 @@
+"""One execution of a call, and what it left behind. The user's own call and its twins look alike from here."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from enum import Enum, auto
+from typing import Any
+
+import torch
+
+from torchverdict.checking.runs.backward_tap import BackwardPass
+from torchverdict.checking.runs.backward_writes import Writes, has_values
+from torchverdict.checking.runs.quiet import quiet
+from torchverdict.checking.state.holders import Entries, Holder
+from torchverdict.checking.state.modes import Modes
+from torchverdict.checking.state.peers import Peers, sent_in
+from torchverdict.checking.state.private_copy import PrivateCopy
+from torchverdict.checking.state.snapshot import Snapshot
+from torchverdict.compat import autograd, collectives, dispatch, inductor, taps, tensors
+from torchverdict.compat.builds import CannotRun
+from torchverdict.compat.recipes import Variant
+from torchverdict.compat.redirect import Call
+from torchverdict.tape.draws import DrawLog
+from torchverdict.tape.recorder import CannotRepeat, Recorder
+from torchverdict.tape.spool import Spool
+
+# Live bytes and first bytes of each.
+Untracked = list[tuple[torch.Tensor, torch.Tensor]]
+
+
+class Role(Enum):
+    """What the thread is doing, which decides how a compiled function met on the way behaves."""
+
+    PROGRAM = auto()
+    REAL_CALL = auto()
+    EAGER_TWIN = auto()
+    RECORDED_TWIN = auto()
+    COMPILED_TWIN = auto()
+
+
+role: ContextVar[Role] = ContextVar("role", default=Role.PROGRAM)
+# A dispatch mode around a whole compiled function would stop Dynamo, so it goes around each graph.
+around_graphs: ContextVar[DrawLog | None] = ContextVar("around_graphs", default=None)
+graph_log: ContextVar[list[int] | None] = ContextVar("graph_log", default=None)
+
+
+@contextlib.contextmanager
+def logging_graphs(log: list[int]) -> Iterator[None]:
+    """The number of each graph that runs is added to `log`."""
+    token = graph_log.set(log)
+    try:
+        yield
+    finally:
+        graph_log.reset(token)
+
+
+@contextlib.contextmanager
+def acting_as(new_role: Role) -> Iterator[None]:
+    token = role.set(new_role)
+    try:
+        yield
+    finally:
+        role.reset(token)
+
+
+class Run:
+    """The user's own call."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+        self.result: Any = None
+        self.error: Exception | None = None
+        self.contents: dict[Holder, Entries] = {}
+        self.modes_after: Modes | None = None
+        # Filled in by `observe`.
+        self.tensors: dict[str, torch.Tensor] = {}
+
+    def call(self, function: Call) -> None:
+        try:
+            with acting_as(Role.REAL_CALL):
+                self.result = function(*self.snapshot.args, **self.snapshot.kwargs)
+            self.modes_after = Modes.current()
+        except Exception as error:
+            self.error = error
+        self.read_contents()
+
+    def read_contents(self) -> None:
+        self.contents = {holder: holder.read() for holder in self.snapshot.contents}
+
+    @property
+    def sent(self) -> dict[str, torch.Tensor]:
+        """To other ranks."""
+        return sent_in(self.snapshot.exchanges)
+
+    def stand_in(self, value: Any) -> Any:
+        return value
+
+    def original(self, value: Any) -> Any:
+        return value
+
+
+class Twin(Run):
+    """The same call on a private copy of the state."""
+
+    role = Role.EAGER_TWIN
+
+    def __init__(self, snapshot: Snapshot, untracked: Untracked) -> None:
+        super().__init__(snapshot)
+        self.copy = PrivateCopy(snapshot)
+        # Tensors that the call reaches by a route that the snapshot cannot follow. Twins work on the real ones.
+        self.untracked = untracked
+        self.peers = Peers(snapshot.exchanges)
+        # Of its latest backward pass.
+        self.writes = Writes()
+
+    @property
+    def sent(self) -> dict[str, torch.Tensor]:
+        return self.peers.sent
+
+    def stand_in(self, value: Any) -> Any:
+        return self.copy.stand_in(value)
+
+    def original(self, value: Any) -> Any:
+        return self.copy.original(value)
+
+    def call(self, function: Call) -> None:
+        args = [self.stand_in(value) for value in self.snapshot.args]
+        kwargs = {name: self.stand_in(value) for name, value in self.snapshot.kwargs.items()}
+        with self.isolated(), self.snapshot.modes.restored(), self.snapshot.function_modes.restored():
+            try:
+                with self._observed():
+                    self.result = function(*args, **kwargs)
+                self.modes_after = Modes.current()
+            except Exception as error:
+                self.error = error
+        self.contents = self.copy.contents
+
+    def overwrite(self, live: torch.Tensor, values: torch.Tensor) -> None:
+        """Gives the stand-in of `live` these values, without autograd noticing."""
+        values = values.clone()
+        with self._observed():
+            self.stand_in(live).data.copy_(values)
+
+    def gradients(self, backward_pass: BackwardPass) -> dict[int, torch.Tensor]:
+        """Repeats the user's backward pass. The keys are the ids of the real inputs."""
+        self.peers = Peers(backward_pass.exchanges)
+        names = [name for name in backward_pass.cotangents if name in self.tensors and self.tensors[name].requires_grad]
+        leaves = {
+            key: leaf
+            for key, leaf in (backward_pass.leaves | self.copy.leaves).items()
+            if key not in backward_pass.not_wanted
+        }
+        if not names or not leaves:
+            return {}
+        # The real gradients were backward_pass before the inputs' hooks ran.
+        self.copy.clear_hooks()
+        outputs, cotangents = [self.tensors[name] for name in names], self._own_cotangents(backward_pass, names)
+        before = self.copy.contents_of_tensors()
+        with self.isolated(), self._observed():
+            if any(map(autograd.is_reentrant_checkpoint, autograd.nodes_behind(outputs))):
+                found = self._accumulated(outputs, cotangents, leaves, backward_pass.keeps_graph)
+            else:
+                found = torch.autograd.grad(
+                    outputs, list(leaves.values()), cotangents, backward_pass.keeps_graph, allow_unused=True
+                )
+        given = ((name, each) for name, each in zip(names, cotangents, strict=True) if has_values(each))
+        clobbered = [name for name, each in given if not tensors.same_values(each, backward_pass.cotangents[name])]
+        self.writes = Writes(self.copy.written_since(before), clobbered)
+        spool = Spool()
+        return {key: self._set_aside(each, spool) for key, each in zip(leaves, found, strict=True) if each is not None}
+
+    def _own_cotangents(self, backward_pass: BackwardPass, names: list[str]) -> list[torch.Tensor]:
+        return [backward_pass.cotangents[name].clone() for name in names]
+
+    def _accumulated(
+        self, outputs: list[torch.Tensor], cotangents: list[torch.Tensor], leaves: dict[int, torch.Tensor], keep: bool
+    ) -> tuple[torch.Tensor | None, ...]:
+        """Reentrant checkpointing works only with `backward`, which writes to every leaf that it reaches."""
+        if not leaves.keys() <= self.copy.leaves.keys() or self.untracked:
+            raise CannotRepeat("it uses reentrant checkpointing on tensors that could not be copied")
+        earlier = [(leaf, leaf.grad) for leaf in self.copy.leaves.values()]
+        try:
+            for leaf, _ in earlier:
+                leaf.grad = None
+            torch.autograd.backward(outputs, cotangents, keep)
+            return tuple(leaf.grad for leaf in leaves.values())
+        finally:
+            for leaf, gradient in earlier:
+                leaf.grad = gradient
+
+    def _set_aside(self, gradient: torch.Tensor, spool: Spool) -> torch.Tensor:
+        return spool.shelve(gradient)
+
+    @contextlib.contextmanager
+    def isolated(self) -> Iterator[None]:
+        current = [live.clone() for live, _ in self.untracked]
+        try:
+            with (
+                acting_as(self.role),
+                self.copy.entered(),
+                quiet(),
+                autograd.without_saved_tensor_hooks(),
+                autograd.without_compiled_autograd(),
+                collectives.intercepting(self.peers.answer),
+            ):
+                yield
+        finally:
+            current += [first for _, first in self.untracked[len(current) :]]
+            for (live, _), before in zip(self.untracked, current, strict=True):
+                if not tensors.same_bytes(live, before):
+                    live.copy_(before)
+
+    def _observed(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+
+class RecordedTwin(Twin):
+    """Writes the tape. Its own values are not used as eager's, because a dispatch mode can change their bits."""
+
+    role = Role.RECORDED_TWIN
+
+    def __init__(self, snapshot: Snapshot, forced_read: tuple[int, int] | None = None) -> None:
+        self.recorder = Recorder(forced_read)
+        self.tape = self.recorder.tape
+        super().__init__(snapshot, self.recorder.untracked)
+        if snapshot.uses_numpy:
+            self.recorder.assume_python_reads()
+        for reached in snapshot.tensors.values():
+            if reached.copy is not None:
+                self.recorder.declare(self.stand_in(reached.live), reached.copy.data)
+
+    def _observed(self) -> contextlib.AbstractContextManager[Any]:
+        return self.recorder.recording()
+
+    def _own_cotangents(self, backward_pass: BackwardPass, names: list[str]) -> list[torch.Tensor]:
+        cotangents = super()._own_cotangents(backward_pass, names)
+        for tensor in cotangents:
+            self.recorder.given(tensor)
+        return cotangents
+
+    def _set_aside(self, gradient: torch.Tensor, spool: Spool) -> torch.Tensor:
+        """The tape knows it by its storage."""
+        return gradient
+
+
+class CompiledTwin(Twin):
+    """The user's compiled function, with its graphs built another way. With no variant, Dynamo may trace anew."""
+
+    role = Role.COMPILED_TWIN
+
+    def __init__(
+        self, snapshot: Snapshot, untracked: Untracked, variant: Variant | None, sink: taps.Sink | None = None
+    ) -> None:
+        super().__init__(snapshot, untracked)
+        self._variant, self._sink = variant, sink
+        self.draws = DrawLog()
+        self.graphs: list[int] = []
+
+    def call(self, function: Call) -> None:
+        if self.snapshot.aliases:
+            # Dynamo has built calls of FSDP's hooks into the compiled code.
+            self.error = CannotRun("compiled code that FSDP shards cannot run twice")
+            return
+        token = around_graphs.set(self.draws if self._variant and self._variant.eager_random else None)
+        try:
+            building = inductor.running(self._variant) if self._variant else contextlib.nullcontext()
+            with building, logging_graphs(self.graphs):
+                super().call(function)
+        finally:
+            around_graphs.reset(token)
+        if self._variant and not self.graphs:
+            self.require_every_graph()
+
+    def require_every_graph(self) -> None:
+        """Where a guard rejects a stand-in, eager mode takes over, and would agree with itself."""
+        if self.error is None and len(self.graphs) < len(self.snapshot.graphs):
+            self.error = CannotRun("its graphs are tied to particular tensors, as by mark_static_address")
+
+    def _observed(self) -> contextlib.AbstractContextManager[Any]:
+        return taps.collecting(self._sink) if self._sink else contextlib.nullcontext()
+
+
+class Buffers:
+    """Keeps what tapped kernels write."""
+
+    def __init__(self) -> None:
+        self.values: list[torch.Tensor] = []
+        self._spool = Spool()
+
+    def start(self, lowered: taps.Lowered, inputs: list[Any]) -> None:
+        pass
+
+    def take(self, kernel: taps.Kernel, buffer: str, value: torch.Tensor) -> None:
+        if tensors.is_dense(value):
+            with dispatch.without_modes():
+                self.values.append(self._spool.keep(value))

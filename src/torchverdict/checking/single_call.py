@@ -1,0 +1,65 @@
+"""The one call that `check` makes, in a private copy of the program's state, with a made-up backward pass."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from torchverdict.checking.comparison.observe import tensors_in_result
+from torchverdict.checking.state.private_copy import PrivateCopy
+from torchverdict.checking.state.snapshot import Snapshot
+from torchverdict.compat import dynamo
+from torchverdict.compat.redirect import Call
+from torchverdict.errors import TorchVerdictError
+from torchverdict.tape.recorder import CannotRepeat
+
+
+class SingleCall:
+    def __init__(self, model: Call, args: Any, kwargs: Mapping[str, Any] | None, options: dict[str, Any]) -> None:
+        if not callable(model):
+            raise TypeError(f"model must be a function or a module, not {type(model).__name__}")
+        if not isinstance(args, tuple | list | torch.Tensor):
+            raise TypeError(f"args must be a tuple of positional arguments, not {type(args).__name__}")
+        self._model = model
+        self._args = (args,) if isinstance(args, torch.Tensor) else tuple(args)
+        self._kwargs = dict(kwargs or {})
+        self._compiled = dynamo.compile_apart(model, options)
+        self.error: Exception | None = None
+
+    def run(self, backward: bool = True, from_sum: bool = False) -> None:
+        """With `from_sum`, the cotangents are ones."""
+        try:
+            copy = PrivateCopy(Snapshot(self._model, self._args, self._kwargs))
+        except CannotRepeat as refusal:
+            raise TorchVerdictError(f"This call cannot be checked: {refusal}.") from None
+        args = map(copy.stand_in, self._args)
+        kwargs = {name: copy.stand_in(value) for name, value in self._kwargs.items()}
+        try:
+            with copy.entered(), dynamo.without_recompile_limit():
+                result = self._compiled(*args, **kwargs)
+                if backward:
+                    _backward_from(result, copy, from_sum)
+        except CannotRepeat as refusal:
+            raise TorchVerdictError(f"This call cannot be checked: {refusal}.") from None
+        except TorchVerdictError:
+            raise
+        except Exception as error:
+            self.error = error
+
+
+def _backward_from(result: Any, copy: PrivateCopy, from_sum: bool) -> None:
+    outputs = [tensor for tensor in tensors_in_result(result, copy.snapshot) if tensor.grad_fn is not None]
+    if not outputs or not copy.leaves:
+        return
+    # Random, because a constant gives gradients of nearly zero through a norm or a softmax.
+    generator = torch.Generator().manual_seed(0)
+    cotangents = [
+        torch.randn(
+            each.shape, dtype=torch.promote_types(each.dtype, torch.float32), generator=generator, device="cpu"
+        ).to(each)
+        for each in outputs
+    ]
+    cotangents = list(map(torch.ones_like, outputs)) if from_sum else cotangents
+    torch.autograd.grad(outputs, list(copy.leaves.values()), cotangents, allow_unused=True)

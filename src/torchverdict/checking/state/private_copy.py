@@ -1,0 +1,214 @@
+"""A private copy of the program's state, which can be swapped in while a twin runs.
+
+Python objects keep their identity, so closures, globals and `is` work as usual: only their contents are swapped.
+Tensors are replaced by stand-ins, so that a twin never touches real memory, version counters or autograd history.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import io
+import itertools
+import os
+import queue
+import socket
+import types
+import weakref
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import torch
+
+from torchverdict.checking.state.holders import Entries, Hidden, Holder, is_atom
+from torchverdict.checking.state.reach import SEQUENCE_ITERATORS
+from torchverdict.checking.state.snapshot import Reached, Snapshot
+from torchverdict.compat import autograd, tensors
+from torchverdict.tape.recorder import CannotRepeat
+
+
+class PrivateCopy:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+        self._stand_ins: dict[int, Any] = {}
+        self._originals: dict[int, Any] = {}
+        self._storages: dict[int, torch.Tensor] = {}
+        self._bases: dict[int, torch.Tensor] = {}
+        # For each real tensor that needs a gradient, by id, the leaf where its stand-in's gradient arrives.
+        self.leaves: dict[int, torch.Tensor] = {}
+        with torch.inference_mode(False), torch.enable_grad(), autograd.without_saved_tensor_hooks():
+            self.contents = {holder: self._translated(holder, entries) for holder, entries in snapshot.contents.items()}
+            for reached in snapshot.tensors.values():
+                self.stand_in(reached.live)
+
+    def stand_in(self, value: Any) -> Any:
+        if is_atom(value):
+            return value
+        if id(value) not in self._stand_ins:
+            self._remember(value, self._make_stand_in(value))
+        return self._stand_ins[id(value)]
+
+    def clear_hooks(self) -> None:
+        for key in self.leaves:
+            autograd.clear_hooks(self._stand_ins[key])
+
+    def contents_of_tensors(self) -> dict[int, torch.Tensor]:
+        """Lazy copies of the stand-ins' storages, by the id of the real tensor."""
+        dense = (key for key, each in self.snapshot.tensors.items() if each.copy)
+        return {key: tensors.copy_on_write(tensors.storage_bytes(self._stand_ins[key])) for key in dense}
+
+    def written_since(self, contents: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
+        stand_ins = ((key, self._stand_ins[key]) for key in contents)
+        return {key: each for key, each in stand_ins if not tensors.still_equals(each, contents[key])}
+
+    def original(self, value: Any) -> Any:
+        return self._originals.get(id(value), value)
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        outside = {holder: holder.read() for holder in self.contents}
+        try:
+            for holder, entries in self.contents.items():
+                holder.restore(entries)
+            yield
+        finally:
+            self.contents = {holder: holder.read() for holder in self.contents}
+            for holder, entries in outside.items():
+                holder.restore(entries)
+
+    def _remember(self, value: Any, stand_in: Any) -> None:
+        self._stand_ins[id(value)] = stand_in
+        self._originals[id(stand_in)] = value
+
+    def _translated(self, holder: Holder, entries: Entries) -> Entries:
+        if isinstance(holder, Hidden):
+            return entries
+        return [(self.stand_in(key), self.stand_in(value)) for key, value in entries]
+
+    def _make_stand_in(self, value: Any) -> Any:
+        kind = type(value)
+        if reached := self.snapshot.tensors.get(id(value)):
+            return self._tensor(reached)
+        if issubclass(kind, tuple | frozenset):
+            items = [self.stand_in(item) for item in value]
+            if all(new is old for new, old in zip(items, value, strict=True)):
+                return value
+            return value._make(items) if hasattr(kind, "_fields") else kind(items)
+        if kind is functools.partial:
+            function, args = self.stand_in(value.func), self.stand_in(value.args)
+            if function is not value.func or args is not value.args:
+                return kind(function, *args, **{name: self.stand_in(item) for name, item in value.keywords.items()})
+        elif kind in (types.MethodType, types.BuiltinMethodType):
+            if (owner := self.stand_in(value.__self__)) is not value.__self__:
+                return getattr(owner, value.__name__)
+        elif kind is weakref.ReferenceType and id(value()) in self.snapshot.tensors:
+            return weakref.ref(self.stand_in(value()))
+        return self._stream_stand_in(value)
+
+    def _stream_stand_in(self, value: Any) -> Any:
+        """Using these up, or writing to them, could not be undone."""
+        kind = type(value)
+        name = self.snapshot.objects.get(id(value), (kind.__name__,))[0]
+        if kind in (io.StringIO, io.BytesIO):
+            return value
+        if issubclass(kind, io.IOBase):
+            if value.closed or not value.writable():
+                return value if value.closed else _Refusing(f"it reads from the open file `{name}`")
+            return _Sink(value)
+        if any(base.__module__ == "tqdm.std" and base.__name__ == "tqdm" for base in kind.__mro__):
+            silent = object.__new__(kind)
+            vars(silent).update(vars(value), disable=True, iterable=_Refusing(f"it iterates over `{name}`"))
+            return silent
+        if kind is type(iter(range(1))):
+            return copy.copy(value)
+        if kind in SEQUENCE_ITERATORS:
+            return iter([self.stand_in(item) for item in copy.copy(value)])
+        if kind is itertools.count:
+            start, _, step = repr(value).removeprefix("count(").removesuffix(")").partition(", ")
+            with contextlib.suppress(ValueError):
+                return itertools.count(int(start), int(step or 1))
+        is_foreign_iterator = hasattr(kind, "__next__") and (
+            not isinstance(kind.__next__, types.FunctionType) or kind.__module__.startswith("torch.")
+        )
+        if is_foreign_iterator or issubclass(kind, queue.Queue | queue.SimpleQueue | socket.socket):
+            return _Refusing(f"it uses `{name}`, a {kind.__name__} that cannot be rewound")
+        return value
+
+    def _tensor(self, reached: Reached) -> torch.Tensor:
+        if reached.copy is None:
+            plain = reached.before.clone()
+        else:
+            if id(reached.copy) not in self._storages:
+                self._storages[id(reached.copy)] = tensors.copy_on_write(reached.copy.data)
+            plain = self._on_storage(self._storages[id(reached.copy)], reached)
+        tensor = tensors.as_leaf_of_type(plain, type(reached.live), reached.requires_grad)
+        if reached.requires_grad:
+            self.leaves[id(reached.live)] = tensor
+            if reached.is_leaf and reached.live.is_leaf:
+                tensors.copy_gradient_dtype(reached.live, tensor)
+            tensor = tensor if reached.is_leaf else with_history(tensor)
+            autograd.copy_hooks(reached.live, tensor)
+        self._remember(reached.live, tensor)
+        vars(tensor).update({name: self.stand_in(value) for name, value in reached.attributes.items()})
+        if reached.grad is not None:
+            tensor.grad = self.stand_in(reached.grad)
+        return tensor
+
+    def _on_storage(self, data: torch.Tensor, reached: Reached) -> torch.Tensor:
+        """A view stays a view of its base: AOTAutograd builds other graphs for inputs that merely share a storage."""
+        base, like = tensors.plain_base(reached.live), reached.before
+        if base is None:
+            return tensors.on_storage(data, like)
+        if id(base) not in self._bases:
+            is_reached = id(base) in self.snapshot.tensors
+            self._bases[id(base)] = self.stand_in(base) if is_reached else tensors.on_storage(data, base)
+        return self._bases[id(base)].as_strided(like.shape, like.stride(), like.storage_offset())
+
+
+def with_history(leaf: torch.Tensor) -> torch.Tensor:
+    """The same memory as a leaf, but free to be modified in place, as any computed tensor is."""
+    computed: torch.Tensor = _WithHistory.apply(leaf)
+    return computed
+
+
+class _WithHistory(torch.autograd.Function):
+    @staticmethod
+    def forward(_: Any, leaf: torch.Tensor) -> torch.Tensor:
+        return leaf.data
+
+    @staticmethod
+    def backward(_: Any, *gradients: torch.Tensor) -> torch.Tensor:
+        return gradients[0]
+
+
+class _Refusing:
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def _trip(self, *_: Any) -> NoReturn:
+        raise CannotRepeat(self._reason)
+
+    __iter__ = __next__ = __getattr__ = __enter__ = _trip
+
+
+class _Sink:
+    """An open file that forgets what is written to it."""
+
+    def __init__(self, file: Any) -> None:
+        self.name = getattr(file, "name", os.devnull)
+        self.closed = False
+
+    def write(self, data: Any) -> int:
+        return len(data)
+
+    def writelines(self, _: Any) -> None:
+        pass
+
+    def flush(self) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        raise CannotRepeat(f"it calls `{name}` on the open file {self.name}")

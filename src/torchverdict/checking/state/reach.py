@@ -1,0 +1,110 @@
+"""What the search for a call's state knows about particular kinds of object."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import io
+import queue
+import random
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Iterator
+from copy import copy as shallow_copy
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchverdict.checking.state import holders
+from torchverdict.checking.state.holders import Holder
+from torchverdict.user_code import is_user_file
+
+# Objects of these packages are plumbing, and often shared with other threads.
+_NOT_ENTERED = (
+    "_pytest", "_thread", "asyncio", "concurrent", "IPython", "ipykernel", "logging", "multiprocessing", "pathlib",
+    "re", "sympy", "threading", "torch._", "torch.distributed", "torch.fx.graph", "torch.fx.node",
+    "torch.utils.data.dataloader", "torchverdict", "tqdm", "typing", "unittest.result", "unittest.runner", "weakref",
+)  # fmt: skip
+SEQUENCE_ITERATORS = (type(iter([0])), type(iter((0,))), type(reversed([0])))
+
+
+def torch_random_state() -> list[torch.Tensor]:
+    return [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [])]
+
+
+def set_torch_random_state(states: list[torch.Tensor]) -> None:
+    torch.set_rng_state(states[0])
+    for device, state in enumerate(states[1:]):
+        torch.cuda.set_rng_state(state, device)
+
+
+def hidden_state(value: Any, name: str) -> Holder | None:
+    kind = type(value)
+    if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
+        return holders.Hidden(value, name, value.getstate, value.setstate)
+    if issubclass(kind, torch.Generator | np.random.RandomState):
+        return holders.Hidden(value, name, value.get_state, value.set_state)
+    if issubclass(kind, np.random.Generator):
+        bits = value.bit_generator
+        return holders.Hidden(value, name, lambda: bits.state, functools.partial(setattr, bits, "state"))
+    if kind is np.ndarray and value.flags.writeable:
+        return holders.Hidden(value, name, value.copy, functools.partial(np.copyto, value))
+    if kind in (io.StringIO, io.BytesIO) and not value.closed:
+        return holders.memory_file(value, name)
+    return None
+
+
+def fixed_parts(value: Any) -> list[Any]:
+    """What `value` refers to, where that cannot be rebound."""
+    if isinstance(value, types.MethodType):
+        return [value.__self__, value.__func__]
+    if isinstance(value, types.BuiltinMethodType):
+        return [value.__self__]
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, staticmethod | classmethod):
+        return [value.__func__]
+    if isinstance(value, property):
+        return [value.fget, value.fset]
+    if isinstance(value, types.MappingProxyType):
+        return list(value.values())
+    if type(value) in SEQUENCE_ITERATORS:
+        return list(shallow_copy(value))
+    if type(value) is weakref.ReferenceType:
+        return [value()]
+    return []
+
+
+def is_plumbing(kind: type) -> bool:
+    if issubclass(kind, torch.nn.Module | threading.local) or kind is weakref.ReferenceType:
+        return False
+    if issubclass(kind, io.IOBase | queue.Queue | enum.Enum | types.FrameType | types.TracebackType):
+        return True
+    module = getattr(kind, "__module__", None)
+    return isinstance(module, str) and any(
+        module == name or module.startswith(name if name.endswith("_") else name + ".") for name in _NOT_ENTERED
+    )
+
+
+def is_torch(function: types.FunctionType) -> bool:
+    return (function.__module__ or "").partition(".")[0] == "torch"
+
+
+def is_user_class(kind: type) -> bool:
+    if issubclass(kind, enum.Enum):
+        return False
+    if file := getattr(sys.modules.get(kind.__module__), "__file__", None):
+        return is_user_file(file)
+    # Defined in a notebook, or by exec.
+    methods = (value for value in vars(kind).values() if isinstance(value, types.FunctionType))
+    return kind.__module__ == "__main__" or any(is_user_file(method.__code__.co_filename) for method in methods)
+
+
+def names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from names_in(constant)

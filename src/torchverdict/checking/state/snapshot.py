@@ -1,0 +1,240 @@
+"""Finds the state that a call can reach, and keeps what it held before the call."""
+
+from __future__ import annotations
+
+import random
+import sys
+import types
+import weakref
+from collections import Counter, deque
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchverdict.checking.state import holders, reach
+from torchverdict.checking.state.holders import Entries, Holder
+from torchverdict.checking.state.modes import Modes
+from torchverdict.checking.state.peers import Exchange
+from torchverdict.compat import autograd, parallel, tensors
+from torchverdict.compat.function_modes import FunctionModes
+from torchverdict.tape.recorder import CannotRepeat, require_room
+from torchverdict.user_code import is_user_file
+from torchverdict.watching.naming import argument_names
+
+_MODULE_PARTS = ("_parameters", "_buffers", "_modules")
+_MOST_OBJECTS = 500_000
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+# The values, the program's own gradient, our copy of that, and a twin's.
+_COPIES_WITH_GRADIENTS = 4
+
+
+class Copy:
+    """The bytes that a storage held."""
+
+    def __init__(self, data: torch.Tensor) -> None:
+        self.data = data
+
+
+# Weights rarely change between calls, and a call's snapshot lives until its backward pass.
+_latest_copies: weakref.WeakValueDictionary[tensors.StorageKey, Copy] = weakref.WeakValueDictionary()
+
+
+@dataclass
+class Reached:
+    """A tensor as it was before the call."""
+
+    name: str
+    live: torch.Tensor
+    # Its values, on a private copy of its whole storage.
+    before: torch.Tensor
+    copy: Copy | None
+    requires_grad: bool
+    is_leaf: bool
+    grad: torch.Tensor | None
+    attributes: dict[str, Any]
+
+    def was_written(self) -> bool:
+        """Has other values now, in the same shape."""
+        if self.copy is None or self.live.shape != self.before.shape or 0 in self.before.stride():
+            return False
+        return not tensors.is_freed(self.live) and not tensors.still_equals(self.live, self.copy.data)
+
+
+class Snapshot:
+    def __init__(self, subject: Any, args: tuple[Any, ...], kwargs: dict[str, Any], copying: bool = True) -> None:
+        self.args, self.kwargs = args, kwargs
+        self.modes, self.function_modes = Modes.current(), FunctionModes()
+        arguments = [*zip(argument_names(subject, len(args)), args, strict=True), *kwargs.items()]
+        self.plain_arguments = {name: repr(value)[:200] for name, value in arguments if holders.is_atom(value)}
+        self.contents: dict[Holder, Entries] = {}
+        self.tensors: dict[int, Reached] = {}
+        self._arrays: list[np.ndarray[Any, Any]] = []
+        # Every object that was there before the call, by id. Holding it keeps the id its own.
+        self.objects: dict[int, tuple[str, Any]] = {}
+        self.uses_numpy = False
+        # What the real call got from other ranks, and by id the tensors here that stand for those that FSDP gathered.
+        self.exchanges: list[Exchange] = []
+        self.aliases: dict[int, torch.Tensor] = {}
+        # The numbers of the graphs that the real call ran, in order.
+        self.graphs: list[int] = []
+        self._found: list[tuple[torch.Tensor, str]] = []
+        self._copies: dict[tensors.StorageKey, Copy] = {}
+        self._globals: dict[int, holders.Globals] = {}
+        self._entry_globals = getattr(getattr(subject, "forward", subject), "__globals__", None)
+        self._queue: deque[tuple[Any, str]] = deque((value, name) for name, value in arguments)
+        # They come last, because another route may give them a better name.
+        self._keys: deque[tuple[Any, str]] = deque()
+        self._times_named: Counter[str] = Counter()
+        self._queue.append((subject, "self"))
+        self._queue.extend((hooks, "global module hooks") for hooks in autograd.global_module_hooks())
+        self._hold_random_state()
+        while self._queue or self._keys:
+            self._visit(*(self._queue or self._keys).popleft())
+        if copying:
+            self._copy_tensors(self._found)
+
+    @classmethod
+    def reachable_tensors(cls, subject: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+        try:
+            return [tensor for tensor, _ in cls(subject, args, kwargs, copying=False)._found]
+        except CannotRepeat:
+            return []
+
+    def adopt_gathered(self, aliases: dict[int, torch.Tensor]) -> None:
+        """Parameters whose values were not on this rank until the real call ran."""
+        self.aliases = aliases
+        self._copy_tensors([(each, self.tensors[id(each)].name) for each in aliases.values()])
+
+    def arrays_alias_tensors(self) -> bool:
+        on_cpu = [each.live for each in self.tensors.values() if each.copy and each.live.device.type == "cpu"]
+        return any(tensors.holds_address(tensor, array.ctypes.data) for array in self._arrays for tensor in on_cpu)
+
+    def _visit(self, value: Any, name: str) -> None:
+        if holders.is_atom(value) or id(value) in self.objects:
+            return
+        if len(self.objects) > _MOST_OBJECTS:
+            raise CannotRepeat(f"it can reach more than {_MOST_OBJECTS:,} Python objects")
+        self.objects[id(value)] = name, value
+        kind = type(value)
+        if issubclass(kind, torch.Tensor):
+            self._visit_tensor(value, name)
+        elif issubclass(kind, tuple | frozenset):
+            self._queue.extend((item, f"{name}[{n}]") for n, item in enumerate(value))
+        elif issubclass(kind, types.ModuleType):
+            self._visit_module(value, name)
+        elif issubclass(kind, type):
+            self._visit_class(value)
+        elif hidden := reach.hidden_state(value, name):
+            self.contents[hidden] = hidden.read()
+            if isinstance(value, np.ndarray):
+                self._arrays.append(value)
+                self.uses_numpy = True
+        elif not reach.is_plumbing(kind):
+            self._visit_object(value, name)
+
+    def _visit_object(self, value: Any, name: str) -> None:
+        if isinstance(value, types.FunctionType):
+            name = value.__name__
+            self._visit_function(value)
+        if isinstance(value, torch.nn.Module):
+            if wrapper := parallel.wrapper_of(value):
+                raise CannotRepeat(f"it runs {wrapper}, which must not run twice. Compile the model itself instead")
+            for part in filter(lambda part: isinstance(part, dict), map(vars(value).get, _MODULE_PARTS)):
+                self.objects[id(part)] = name, part
+                self._hold(holders.Attributes(part, name))
+        self._queue.extend((part, name) for part in reach.fixed_parts(value))
+        self._queue.append((type(value), name))
+        for holder in holders.containers_of(value, name):
+            self._hold(holder)
+
+    def _hold(self, holder: Holder) -> None:
+        entries = self.contents[holder] = holder.read()
+        for name, key, value in holder.named(entries):
+            if not holders.is_atom(value):
+                self._queue.append((value, name))
+            if not holder.plain_keys and not holders.is_atom(key):
+                self._keys.append((key, f"a key of {holder.name}"))
+
+    def _visit_function(self, function: types.FunctionType) -> None:
+        code = function.__code__
+        if inner := vars(function).get("_torchdynamo_orig_callable"):
+            self._queue.append((inner, "self"))
+            return
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            if id(cell) not in self.objects:
+                self.objects[id(cell)] = name, cell
+                self._hold(holders.Cell(cell, name))
+        if is_user_file(code.co_filename):
+            defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+            self._queue.extend((value, f"a default of {function.__name__}") for value in defaults)
+        if is_user_file(code.co_filename) or (
+            function.__globals__ is self._entry_globals and not reach.is_torch(function)
+        ):
+            holder = self._globals_holder(function.__globals__, "")
+            holder.names.update(dict.fromkeys(reach.names_in(code)))
+            self._hold(holder)
+            # A function may import a module of the program's own, and change that.
+            self._queue.extend((sys.modules[name], name) for name in reach.names_in(code) if name in sys.modules)
+
+    def _globals_holder(self, namespace: dict[str, Any], name: str) -> holders.Globals:
+        return self._globals.setdefault(id(namespace), holders.Globals(namespace, name))
+
+    def _visit_module(self, module: types.ModuleType, name: str) -> None:
+        self.uses_numpy |= module is np
+        file = vars(module).get("__file__")
+        if isinstance(file, str) and is_user_file(file) and not module.__name__.startswith("torch."):
+            holder = self._globals_holder(vars(module), name)
+            holder.everything = True
+            self._hold(holder)
+
+    def _visit_class(self, kind: type) -> None:
+        self._queue.extend((base, base.__name__) for base in kind.__bases__)
+        if reach.is_user_class(kind):
+            self._hold(holders.ClassAttributes(kind, kind.__name__))
+            methods = (value for name, value in vars(kind).items() if name.startswith("__") and callable(value))
+            self._queue.extend((method, kind.__name__) for method in methods)
+
+    def _visit_tensor(self, tensor: torch.Tensor, name: str) -> None:
+        if not (tensors.is_dense(tensor) or type(tensor) in _PLAIN_TYPES):
+            raise CannotRepeat(f"`{name}` is a {type(tensor).__name__}, which cannot be copied")
+        # Results are paired by name, so two tensors must never share one.
+        self._times_named[name] += 1
+        name += f" ({self._times_named[name]})" * (self._times_named[name] > 1)
+        self._found.append((tensor, name))
+        attributes = {key: value for key, value in vars(tensor).items() if not key.startswith("_dynamo")}
+        self._queue.append((tensor.grad if tensor.is_leaf else None, f"{name}.grad"))
+        self._queue.extend((value, f"{name}.{key}") for key, value in attributes.items())
+        self._queue.extend((hook, f"a hook on {name}") for hook in autograd.hooks_of(tensor))
+
+    def _copy_tensors(self, found: list[tuple[torch.Tensor, str]]) -> None:
+        needed: Counter[torch.device] = Counter()
+        for tensor in {tensors.storage_key(each): each for each, _ in found if tensors.is_dense(each)}.values():
+            copies = _COPIES_WITH_GRADIENTS if tensor.requires_grad and self.modes.grad else 1
+            needed[tensor.device] += copies * tensor.untyped_storage().nbytes()
+        for device, size in needed.items():
+            require_room(size, device)
+        for tensor, name in found:
+            copy = self._copy_storage(tensor) if tensors.is_dense(tensor) else None
+            before = tensors.on_storage(copy.data, tensor) if copy else tensor.detach().clone()
+            grad = tensor.grad if tensor.is_leaf else None
+            self.tensors[id(tensor)] = Reached(
+                name, tensor, before, copy, tensor.requires_grad, tensor.is_leaf, grad, dict(vars(tensor))
+            )
+
+    def _copy_storage(self, tensor: torch.Tensor) -> Copy:
+        key = tensors.storage_key(tensor)
+        if key not in self._copies:
+            data, copy = tensors.storage_bytes(tensor), _latest_copies.get(key)
+            if copy is None or not tensors.same_bytes(copy.data, data):
+                copy = _latest_copies[key] = Copy(data.clone())
+            self._copies[key] = copy
+        return self._copies[key]
+
+    def _hold_random_state(self) -> None:
+        self.torch_random = holders.Hidden(torch, "torch", reach.torch_random_state, reach.set_torch_random_state)
+        self.numpy_random = holders.Hidden(np, "numpy", np.random.get_state, np.random.set_state)
+        python_random = holders.Hidden(random, "random", random.getstate, random.setstate)
+        for holder in (self.torch_random, self.numpy_random, python_random):
+            self.contents[holder] = holder.read()

@@ -1,0 +1,154 @@
+"""Private parts of the autograd engine."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import traceback
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, TypeGuard
+
+import torch
+from torch._dynamo import compiled_autograd
+from torch.autograd.graph import Node
+
+from torchverdict.compat.redirect import Handler, Redirects
+
+
+def intercept_backward(redirects: Redirects, handler: Handler) -> None:
+    """`Tensor.backward`, `autograd.backward` and `autograd.grad` all end in this one function."""
+    redirects.add(torch.autograd.graph._engine_run_backward, handler)
+
+
+def roots_of(engine_args: tuple[Any, ...]) -> list[torch.Tensor]:
+    return [root for root in engine_args[0] if isinstance(root, torch.Tensor)]
+
+
+def keeps_graph(engine_args: tuple[Any, ...], engine_kwargs: dict[str, Any]) -> bool:
+    return bool(engine_args[2] if len(engine_args) > 2 else engine_kwargs.get("keep_graph"))
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_recomputing() -> bool:
+    """Activation checkpointing is repeating a forward pass, which it may cut short with an exception."""
+    return in_backward() and saved_tensor_hooks_active()
+
+
+def came_from_compiled_backward(error: BaseException) -> bool:
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(module.startswith("torch._functorch._aot_autograd") for module in modules)
+
+
+def start_without_threads() -> None:
+    """The first backward pass starts a thread for each GPU, after which no fork can use autograd.
+
+    Where a CUDA build finds no GPU, compiling invents one for its fake tensors. So this has to come before that.
+    """
+    if sys.platform == "linux" and not torch.accelerator.is_available():
+        with torch.inference_mode(False), torch.enable_grad():
+            torch.ones((), device="cpu", requires_grad=True).backward()
+
+
+def has_device_threads() -> bool:
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with contextlib.suppress(OSError):  # the thread may just have ended
+            if name.read_bytes().startswith(b"pt_autograd"):
+                return True
+    return False
+
+
+def next_node_number() -> int:
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def node_number(node: Node) -> int:
+    return node._sequence_nr()
+
+
+def leaf_of(node: Node) -> torch.Tensor | None:
+    return node.variable if isinstance(node, torch._C._functions.AccumulateGrad) else None  # type: ignore[attr-defined]
+
+
+def will_receive_gradient(node: Node) -> bool:
+    """False when the running backward pass was asked only for other inputs."""
+    try:
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:
+        # Raised exactly for the leaves that autograd.grad is capturing.
+        return True
+
+
+def hooks_of(tensor: torch.Tensor) -> list[Any]:
+    return [*(tensor._backward_hooks or {}).values(), *(tensor._post_accumulate_grad_hooks or {}).values()]
+
+
+def copy_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
+    for hook in (source._backward_hooks or {}).values():
+        target.register_hook(hook)
+    for hook in (source._post_accumulate_grad_hooks or {}).values():
+        target.register_post_accumulate_grad_hook(hook)
+
+
+def clear_hooks(tensor: torch.Tensor) -> None:
+    if tensor._backward_hooks:
+        tensor._backward_hooks.clear()
+    if tensor._post_accumulate_grad_hooks:
+        tensor._post_accumulate_grad_hooks.clear()
+
+
+@contextlib.contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    """Hides what is saved from an enclosing `checkpoint`, which counts every tensor."""
+    if not saved_tensor_hooks_active():
+        yield
+        return
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor):
+        yield
+
+
+def without_compiled_autograd() -> contextlib.AbstractContextManager[Any]:
+    return compiled_autograd._disable() if compiled_autograd.compiled_autograd_enabled else contextlib.nullcontext()
+
+
+def runs_python(node: Node) -> TypeGuard[torch.autograd.function.BackwardCFunction]:
+    """A compiled graph's node, or a custom Function's. The others write to nothing."""
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+def is_reentrant_checkpoint(node: Node) -> bool:
+    return node.name() == "CheckpointFunctionBackward"
+
+
+def nodes_behind(results: Iterable[torch.Tensor]) -> list[Node]:
+    nodes = list(dict.fromkeys(tensor.grad_fn for tensor in results if tensor.grad_fn is not None))
+    seen = set(nodes)
+    for node in nodes:
+        for following, _ in node.next_functions:
+            if following is not None and following not in seen:
+                seen.add(following)
+                nodes.append(following)
+    return nodes
+
+
+def saved_by(node: Node) -> list[torch.Tensor]:
+    """What a compiled graph's node keeps for its backward pass, unless reading it would run the user's hooks."""
+    if not runs_python(node) or saved_tensor_hooks_active():
+        return []
+    try:
+        if any(getattr(each, "unpack_hook", None) for each in node._raw_saved_tensors):
+            return []
+        return [tensor for tensor in node.saved_tensors if tensor is not None]
+    except RuntimeError:
+        return []  # freed or modified since
+
+
+def saved_tensor_hooks_active() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def global_module_hooks() -> list[dict[int, Any]]:
+    return [value for name, value in vars(torch.nn.modules.module).items() if name.startswith("_global_") and value]

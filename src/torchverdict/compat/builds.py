@@ -1,0 +1,153 @@
+"""Builds one of Dynamo's graphs from a recipe. Unless the recipe says so, no graph cache is read or written."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import pkgutil
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._dynamo.backends.registry import lookup_backend
+from torch._functorch import config as aot_config
+from torch._inductor import compile_fx, decomposition, graph, lowering
+
+from torchverdict.compat import passes, probes, taps
+from torchverdict.compat.recipes import INDUCTOR, Level, Recipe
+from torchverdict.compat.redirect import Call, Redirects
+
+_BACKENDS = {Level.AOT: "aot_eager", Level.DECOMPOSED: "aot_eager_decomp_partition"}
+
+
+class CannotRun(Exception):
+    """At this level the graph holds something that only generated code can do, or torch cannot stop there."""
+
+
+def build(
+    compile_graph: Call,
+    module: torch.fx.GraphModule,
+    inputs: list[Any],
+    options: dict[str, Any],
+    recipe: Recipe,
+    tapped_for: object | None = None,
+) -> Call:
+    """`compile_graph` and `options` are compile_fx and its keywords. With `tapped_for`, the kernels are tapped."""
+    if recipe.level is Level.DYNAMO:
+        return module.forward
+    patches = (options.get("config_patches") or {}) | {"fx_graph_cache": False} | inductor_settings(recipe)
+    inner = options.get("inner_compile", compile_fx.compile_fx_inner)
+    if probes.missing(probes.LOWERING) and (recipe.level is Level.PASSES or recipe.fallbacks):
+        raise CannotRun(probes.missing(probes.LOWERING))
+    if recipe.level is Level.PASSES:
+        patches["fx_graph_cache"] = False
+        inner = _stopping_before_kernels(inner)
+    elif tapped_for is not None:
+        patches |= taps.SETTINGS
+        inner = taps.with_taps(inner, tapped_for)
+
+    def compile_one(*args: Any, **kwargs: Any) -> Any:
+        # A backward graph is compiled when it is first needed, long after `build` has returned.
+        with contextlib.nullcontext() if building else _following(recipe):
+            return inner(*args, **kwargs)
+
+    building = True
+    try:
+        with _following(recipe), aot_config.patch(enable_autograd_cache=False):
+            if recipe.level in _BACKENDS:
+                with torch._inductor.config.patch(patches):
+                    return lookup_backend(_BACKENDS[recipe.level])(module, inputs)
+            options = options | {"config_patches": patches, "inner_compile": compile_one}
+            built: Call = compile_graph(module, inputs, **options)
+            return built
+    finally:
+        building = False
+
+
+def inductor_settings(recipe: Recipe) -> dict[str, Any]:
+    return {name.removeprefix(INDUCTOR): value for name, value in recipe.settings if name.startswith(INDUCTOR)}
+
+
+@contextlib.contextmanager
+def other_settings(recipe: Recipe) -> Iterator[None]:
+    """Those outside Inductor. Some of them, such as TF32, are read while the graph runs."""
+    with contextlib.ExitStack() as stack:
+        for name, value in recipe.settings:
+            if not name.startswith(INDUCTOR):
+                owner, attribute = _owner_of(name)
+                stack.callback(setattr, owner, attribute, getattr(owner, attribute))
+                setattr(owner, attribute, value)
+        yield
+
+
+def current_value(name: str, missing: Any = None) -> Any:
+    try:
+        return getattr(*_owner_of(name))
+    except AttributeError:
+        return missing
+
+
+def _owner_of(name: str) -> tuple[Any, str]:
+    module, found, rest = name.partition(".config.")
+    owner: Any = importlib.import_module(f"{module}.config") if found else torch
+    *path, attribute = (rest or name.removeprefix("torch.")).split(".")
+    for part in path:
+        owner = getattr(owner, part)
+    return owner, attribute
+
+
+@contextlib.contextmanager
+def _following(recipe: Recipe) -> Iterator[None]:
+    with other_settings(recipe), passes.skipping(recipe.skipped), _falling_back(recipe.fallbacks):
+        yield
+
+
+@contextlib.contextmanager
+def _falling_back(names: frozenset[str]) -> Iterator[None]:
+    if not names:
+        yield
+        return
+    tables: list[Any] = [decomposition.decompositions, decomposition.fast_random_decomps(), lowering.lowerings]
+    tables += [lowering.fallbacks, lowering.needs_realized_inputs]
+    before = [table.copy() for table in tables]
+    try:
+        for name in names:
+            packet = pkgutil.resolve_name(f"torch:ops.{name}")
+            for overload in packet.overloads():
+                for table in tables[:2]:
+                    table.pop(getattr(packet, overload), None)
+            lowering.make_fallback(packet, warn=False, override_decomp=True)
+        yield
+    finally:
+        for table, contents in zip(tables, before, strict=True):
+            table.clear()
+            table.update(contents)
+
+
+class _Reached(BaseException):
+    """Not an Exception, which Inductor would report as a failure of its own."""
+
+
+def _stopping_before_kernels(inner: Call) -> Call:
+    def stop(_: Call, args: tuple[Any, ...], __: dict[str, Any]) -> Any:
+        raise _Reached(args[0].module)
+
+    def compile_passes(*args: Any, **kwargs: Any) -> Any:
+        redirects = Redirects()
+        redirects.add(graph.GraphLowering.run, stop)
+        try:
+            return inner(*args, **kwargs)
+        except _Reached as reached:
+            module = reached.args[0]
+        finally:
+            redirects.undo()
+        if any(hasattr(node.target, "_inductor_lowering_function") for node in module.graph.nodes):
+            raise CannotRun("a pattern left a node that has no eager implementation")
+
+        def run(inputs: list[Any]) -> Any:
+            return torch.fx.Interpreter(module).boxed_run(inputs)
+
+        run._boxed_call = True  # type: ignore[attr-defined]
+        return run
+
+    return compile_passes

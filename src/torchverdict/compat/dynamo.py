@@ -1,0 +1,148 @@
+"""Where torchverdict meets Dynamo: the functions that `torch.compile` returns and the graphs that they run."""
+
+from __future__ import annotations
+
+import gc
+import inspect
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._dynamo import compiled_autograd, eval_frame, exc
+from torch._inductor.exc import InvalidCxxCompiler
+
+from torchverdict.compat.redirect import Call, Handler, Redirects
+from torchverdict.results import Source
+from torchverdict.user_code import calling_line
+
+_GRAPH_MARK = "do not trace Dynamo-compiled graph"
+_OPERATOR_MODULES = ("torch._higher_order_ops.", "torch.nn.attention.")
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """What the user gave to `torch.compile`."""
+
+    eager: Call
+    options: dict[str, str]
+    # The line that called `torch.compile`, if that happened while watching.
+    made_at: Source | None
+
+    @property
+    def subject(self) -> Any:
+        """The module or function, without the wrappers that torch put around it."""
+        target: Any = self.eager
+        while isinstance(target, types.FunctionType) and target.__code__.co_filename.endswith("external_utils.py"):
+            target = inspect.getclosurevars(target).nonlocals["fn"]
+        if getattr(target, "__name__", "") in ("_call_impl", "_wrapped_call_impl"):
+            return getattr(target, "__self__", target)
+        return target
+
+    @property
+    def is_operator(self) -> bool:
+        """torch.cond, flex_attention and the like compile a private function as part of running eagerly."""
+        module, name = getattr(self.subject, "__module__", None) or "", getattr(self.subject, "__name__", "")
+        return module.startswith(_OPERATOR_MODULES) and name.startswith(("_", "run_flattened"))
+
+
+def intercept(
+    redirects: Redirects, for_function: Callable[[Compiled], Handler], for_graph: Callable[[], Handler]
+) -> None:
+    """Reroute every compiled function and every graph that Dynamo calls, those that already exist included."""
+
+    def adopt(function: Any, context: Any, is_new: bool) -> None:
+        if not isinstance(function, types.FunctionType):
+            return
+        if isinstance(context, eval_frame.OptimizeContext):
+            eager = function._torchdynamo_orig_callable  # type: ignore[attr-defined]
+            compiled = Compiled(eager, _options(context), calling_line() if is_new else None)
+            redirects.add(function, for_function(compiled))
+        elif getattr(function, "_torchdynamo_disable_msg", None) == _GRAPH_MARK:
+            redirects.add(function, for_graph())
+
+    def on_wrap(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        function = original(*args, **kwargs)
+        adopt(function, args[0], is_new=True)
+        return function
+
+    for candidate in gc.get_objects():
+        if type(candidate) is types.FunctionType and candidate.__globals__ is vars(eval_frame):
+            cells = dict(zip(candidate.__code__.co_freevars, candidate.__closure__ or (), strict=True))
+            if "self" in cells and "_torchdynamo_orig_callable" in vars(candidate):
+                adopt(candidate, cells["self"].cell_contents, is_new=False)
+    redirects.add(eval_frame.OptimizeContext.__call__, on_wrap)
+    redirects.add(eval_frame.DisableContext.__call__, on_wrap)
+
+
+def _options(context: Any) -> dict[str, str]:
+    backend = context.callback
+    for _ in range(8):
+        backend = getattr(backend, "_torchdynamo_orig_backend", backend)
+    options = {"backend": getattr(backend, "compiler_name", None) or getattr(backend, "__name__", "unknown")}
+    for extra in (getattr(backend, "config", None), getattr(backend, "kwargs", None)):
+        if isinstance(extra, dict):
+            options.update({name: repr(value) for name, value in extra.items()})
+    if (dynamic := getattr(context, "_dynamic", None)) is not None:
+        options["dynamic"] = repr(dynamic)
+    if getattr(context, "fullgraph", False):
+        options["fullgraph"] = "True"
+    return options
+
+
+def compile_apart(model: Call, options: dict[str, Any]) -> Call:
+    """Like `torch.compile`, but where torch allows it, with no share in the program's own cache of graphs."""
+    already_compiled = isinstance(model, eval_frame.OptimizedModule) or hasattr(model, "get_compiler_config")
+    if not options and (already_compiled or getattr(model, "_compiled_call_impl", None)):
+        return model
+    if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
+        options = {"isolate_recompiles": True} | options
+    compiled: Call = torch.compile(
+        model._orig_mod if isinstance(model, eval_frame.OptimizedModule) else model, **options
+    )
+    return compiled
+
+
+def mark_varying(tensor: torch.Tensor, dims: list[int]) -> None:
+    """Asks for dynamic shapes in these dimensions, and lets Dynamo specialise them where it must."""
+    for dim in dims:
+        torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
+def without_recompile_limit() -> Any:
+    return torch._dynamo.config.patch(recompile_limit=1 << 20, accumulated_recompile_limit=1 << 20)
+
+
+def untraceable_context() -> str | None:
+    """What is wrapped around the current call that would also see, or break, an eager twin."""
+    if torch._guards.TracingContext.try_get() or torch.compiler.is_exporting() or torch.jit.is_tracing():
+        return "a tracer"
+    if torch._C._functorch.peek_interpreter_stack() is not None:
+        return "a torch.func transform"
+    if torch._C._len_torch_dispatch_stack():
+        return "a TorchDispatchMode"
+    if compiled_autograd.in_compiled_autograd_region:
+        return "compiled autograd"
+    return None
+
+
+def is_missing_compiler(error: BaseException) -> bool:
+    return isinstance(getattr(error, "inner_exception", error), InvalidCxxCompiler)
+
+
+def is_refusal(error: BaseException) -> bool:
+    """The compiler declined the program, as it is documented to do, rather than got it wrong."""
+    names = ("Unsupported", "UserError", "UncapturedHigherOrderOpError", "FailOnRecompileLimitHit")
+    return isinstance(error, tuple(getattr(exc, name) for name in names if hasattr(exc, name)))
+
+
+def underlying_error(error: BaseException) -> BaseException:
+    return getattr(error, "inner_exception", error)
+
+
+def same(eager: torch.Tensor, compiled: torch.Tensor, reference: torch.Tensor, tol: float = 1e-4) -> bool:
+    """PyTorch's own accuracy check, which maintainers ask about."""
+    from torch._dynamo.utils import same as torch_same
+
+    return bool(torch_same(eager, compiled, reference, tol=tol, equal_nan=True))

@@ -1,0 +1,192 @@
+"""Keeps what the backend was given, so that the user's own compiled function can run with its graphs built another way.
+
+Calling the same function again, rather than compiling a copy, keeps Dynamo's guards and call history in the picture.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+import torch
+from torch._dynamo.utils import counters
+from torch._guards import TracingContext, tracing
+from torch._inductor import compile_fx, config
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from torchverdict.compat import builds, settings
+from torchverdict.compat.recipes import INDUCTOR, Level, Recipe, Variant
+from torchverdict.compat.redirect import Call, Redirects
+
+Listener = Callable[["Graph", tuple[Any, ...]], None]
+Value = TypeVar("Value")
+
+_variant: ContextVar[Variant | None] = ContextVar("variant", default=None)
+_recipe: ContextVar[Recipe | None] = ContextVar("recipe", default=None)
+_listeners: ContextVar[tuple[Listener, ...]] = ContextVar("listeners", default=())
+_compiling: ContextVar[bool] = ContextVar("compiling", default=False)
+
+
+class Graph:
+    """Stands in for what `compile_fx` returned."""
+
+    backend = "inductor"
+
+    def __init__(self, compile_graph: Call, module: torch.fx.GraphModule, inputs: list[Any], **options: Any) -> None:
+        patches = options.get("config_patches") or {}
+        self.module = _copy_graph(module)
+        # The Inductor settings that are not at their default, and what `torch.compile` needs to build another alike.
+        self.settings = settings.changed_in(config) | patches
+        self.compile_options: dict[str, Any] = {"options": self.settings}
+        self.runs = 0
+        self._compile, self._options = compile_graph, options | {"config_patches": self.settings}
+        self._recipe = _recipe.get()
+        self._context = TracingContext.try_get()
+        self._symbolic_inputs = self._fake(inputs) if any(isinstance(x, torch.SymInt) for x in inputs) else None
+        hits = _cache_hits()
+        if self._recipe is None:
+            self.real: Call = compile_graph(module, inputs, **options)
+        else:
+            self.real = self._build(module, inputs, Variant(), self._options)
+        self.came_from_cache = _cache_hits() > hits
+        # A second run of a CUDA graph would overwrite the results of the program's own call.
+        self._variants = {} if self.settings.get("triton.cudagraphs") else {Variant(): self.real}
+
+    @property
+    def draws_like_eager(self) -> bool:
+        recipe = self._recipe or Recipe()
+        changed = self.settings | builds.inductor_settings(recipe)
+        return recipe.level <= Level.AOT or bool(changed.get("fallback_random"))
+
+    def _fake(self, inputs: list[Any]) -> list[Any] | None:
+        context = self._context
+        if context is None or context.fake_mode is None:
+            return None
+        placeholders = self.module.graph.find_nodes(op="placeholder")
+        return [node.meta.get("example_value", value) for node, value in zip(placeholders, inputs, strict=True)]
+
+    def run(self, *args: Any) -> Any:
+        for listener in _listeners.get():
+            listener(self, args)
+        if (variant := _variant.get()) is None:
+            self.runs += 1
+            return self.real(*args)
+        if variant.recipe is None and self.draws_like_eager:
+            variant = dataclasses.replace(variant, eager_random=False)
+        if variant not in self._variants:
+            self._variants[variant] = self._rebuild(list(args), variant)
+        with builds.other_settings(variant.recipe or Recipe()):
+            return self._variants[variant](*args)
+
+    def _rebuild(self, inputs: list[Any], variant: Variant) -> Call:
+        options = self._options | {"config_patches": self.settings | {"triton.cudagraphs": False}}
+        if self._symbolic_inputs is None:
+            fake_mode = FakeTensorMode(shape_env=ShapeEnv())
+            options = options | {"ignore_shape_env": True}
+        else:
+            assert self._context is not None and self._context.fake_mode is not None
+            fake_mode = self._context.fake_mode
+            inputs = [_refake(fake_mode, value) for value in self._symbolic_inputs]
+        with (
+            _holding(_compiling, True),
+            torch.utils._python_dispatch._disable_current_modes(),
+            torch.random.fork_rng(devices=[]),
+            tracing(TracingContext(fake_mode)),
+        ):
+            return self._build(_copy_graph(self.module), inputs, variant, options)
+
+    def _build(
+        self, module: torch.fx.GraphModule, inputs: list[Any], variant: Variant, options: dict[str, Any]
+    ) -> Call:
+        recipe = variant.recipe or self._recipe or Recipe()
+        if variant.eager_random:
+            recipe |= Recipe(settings=((f"{INDUCTOR}fallback_random", True),))
+        return builds.build(self._compile, module, inputs, options, recipe, self if variant.tapped else None)
+
+
+class ForeignGraph(Graph):
+    """Of a backend other than Inductor. If that calls Inductor in turn, the inner graph follows the recipe."""
+
+    def __init__(self, original: Call, wrapper: Any, module: torch.fx.GraphModule, inputs: list[Any]) -> None:
+        self.backend = wrapper.compiler_name
+        super().__init__(lambda module, inputs, **_: original(wrapper, module, inputs), module, inputs)
+        self.compile_options = {"backend": wrapper.compiler_fn, **wrapper.kwargs}
+
+    @property
+    def draws_like_eager(self) -> bool:
+        return True
+
+    def _rebuild(self, inputs: list[Any], variant: Variant) -> Call:
+        return self.real if variant.recipe is None else super()._rebuild(inputs, variant)
+
+
+def _cache_hits() -> int:
+    return int(counters["aot_autograd"]["autograd_cache_hit"] + counters["inductor"]["fxgraph_cache_hit"])
+
+
+def _refake(fake_mode: FakeTensorMode, value: Any) -> Any:
+    return fake_mode.from_tensor(value, static_shapes=True) if isinstance(value, torch.Tensor) else value
+
+
+def _copy_graph(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
+    """Inductor rewrites the graph that it is given. Parameters and constants stay shared."""
+    return torch.fx.GraphModule(module, copy.deepcopy(module.graph))
+
+
+@contextlib.contextmanager
+def _holding(variable: ContextVar[Value], value: Value) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def _runner(graph: Graph) -> Call:
+    def run(*inputs: Any) -> Any:
+        return graph.run(*inputs)
+
+    # Dynamo's own marks would tell it to look through this wrapper.
+    attributes = getattr(graph.real, "__dict__", {})
+    vars(run).update({name: value for name, value in attributes.items() if not name.startswith("_torchdynamo")})
+    return run
+
+
+def keep_graphs(redirects: Redirects) -> None:
+    def on_compile(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # compile_fx calls itself, and has callers other than Dynamo.
+        if _compiling.get() or len(args) != 2 or TracingContext.try_get() is None:
+            return original(*args, **kwargs)
+        with _holding(_compiling, True):
+            return _runner(Graph(original, *args, **kwargs))
+
+    redirects.add(compile_fx.compile_fx, on_compile)
+
+
+def keep_foreign_graphs(redirects: Redirects) -> None:
+    def on_compile(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return original(*args, **kwargs) if _compiling.get() or kwargs else _runner(ForeignGraph(original, *args))
+
+    redirects.add(torch._TorchCompileWrapper.__call__, on_compile)
+
+
+def building(recipe: Recipe | None) -> contextlib.AbstractContextManager[None]:
+    """Graphs that Dynamo hands over meanwhile are built from `recipe`."""
+    return _holding(_recipe, recipe)
+
+
+@contextlib.contextmanager
+def running(variant: Variant) -> Iterator[None]:
+    """Compiled functions pick among their existing graphs as usual, and run this variant of them."""
+    with _holding(_variant, variant), torch.compiler.set_stance("eager_on_recompile"):
+        yield
+
+
+def listening(listener: Listener) -> contextlib.AbstractContextManager[None]:
+    """`listener` is told of each graph, with its arguments, just before it runs."""
+    return _holding(_listeners, (*_listeners.get(), listener))

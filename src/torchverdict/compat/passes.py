@@ -1,0 +1,94 @@
+"""Inductor's graph passes and patterns: notes which of them change a graph, and leaves chosen ones out."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch._inductor import pattern_matcher
+from torch.fx.passes import graph_transform_observer
+
+from torchverdict.compat import probes
+from torchverdict.compat.redirect import Call, Redirects
+
+_ENTRIES = ("GraphPatternEntry", "LoweringPatternEntry", "ReplacementPatternEntry")
+# These turn higher-order operators into something that can run at all.
+_INDISPENSABLE = ("decompose_", "fix_auto_functionalized")
+
+_fired: ContextVar[list[str] | None] = ContextVar("fired", default=None)
+
+
+@contextlib.contextmanager
+def noting() -> Iterator[list[str]]:
+    """Collects, in order, "pass NAME" and "pattern NAME" for each one that changes a graph built from a recipe."""
+    fired: list[str] = []
+    token = _fired.set(fired)
+    try:
+        yield fired
+    finally:
+        _fired.reset(token)
+
+
+@contextlib.contextmanager
+def skipping(skipped: frozenset[str]) -> Iterator[None]:
+    fired = _fired.get()
+    # Patterns are found by passes, and may run passes on their replacements. Only the pattern is named.
+    patterns_applied = depth = 0
+
+    def note(name: str) -> None:
+        if fired is not None and name not in fired:
+            fired.append(name)
+
+    def on_pass(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        observer = args[0]
+        name = f"pass {observer.passname}"
+        if depth or observer.passname.startswith(_INDISPENSABLE):
+            return original(*args, **kwargs)
+        if name in skipped:
+            return None
+        before = _outline(observer.gm), patterns_applied
+        result = original(*args, **kwargs)
+        if patterns_applied == before[1] and _outline(observer.gm) != before[0]:
+            note(name)
+        return result
+
+    def on_pattern(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        nonlocal patterns_applied, depth
+        name = f"pattern {_pattern_name(args[0])}"
+        if name in skipped:
+            return None
+        graph = args[2]
+        before = list(graph.nodes)
+        depth += 1
+        try:
+            return original(*args, **kwargs)
+        finally:
+            depth -= 1
+            if list(graph.nodes) != before:
+                patterns_applied += 1
+                note(name)
+
+    redirects = Redirects()
+    if skipped or (fired is not None and not probes.missing(probes.PASSES)):
+        probes.require(probes.PASSES)
+        redirects.add(graph_transform_observer.GraphTransformObserver.apply_gm_pass, on_pass)
+        redirects.add(graph_transform_observer.GraphTransformObserver.apply_graph_pass, on_pass)
+        for entry in _ENTRIES:
+            redirects.add(getattr(pattern_matcher, entry).apply, on_pattern)
+    try:
+        yield
+    finally:
+        redirects.undo()
+
+
+def _pattern_name(entry: Any) -> str:
+    handler = getattr(entry, "handler", None)
+    name = getattr(entry, "pattern_name", None) or getattr(handler, "__name__", None)
+    return str(name or f"replacing {getattr(entry.pattern, 'fns', ['a subgraph'])[0]}")
+
+
+def _outline(module: torch.fx.GraphModule) -> set[tuple[Any, ...]]:
+    return {(node, node.target, *node.all_input_nodes) for node in module.graph.nodes}

@@ -1,0 +1,162 @@
+"""Reads the settings that bear on compiled results, as text that a person can read and paste."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import importlib
+import json
+from typing import Any
+
+import torch
+
+from torchverdict.compat.recipes import AOT
+
+_CONFIG_MODULES = ("torch._dynamo.config", "torch._functorch.config", "torch._inductor.config")
+
+# Expression and its default.
+_FLAGS: dict[str, Any] = {
+    "torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction": True,
+    "torch.backends.cuda.matmul.allow_fp16_accumulation": False,
+    "torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction": True,
+    "torch.backends.cuda.matmul.fp32_precision": "none",
+    "torch.backends.cudnn.benchmark": False,
+    "torch.backends.cudnn.conv.fp32_precision": "tf32",
+    "torch.backends.cudnn.deterministic": False,
+    "torch.backends.cudnn.enabled": True,
+    "torch.backends.fp32_precision": "none",
+    "torch.backends.mkldnn.conv.fp32_precision": "none",
+    "torch.backends.mkldnn.deterministic": False,
+    "torch.backends.mkldnn.enabled": True,
+    "torch.backends.mkldnn.matmul.fp32_precision": "none",
+    "torch.backends.cuda.cudnn_sdp_enabled()": True,
+    "torch.backends.cuda.flash_sdp_enabled()": True,
+    "torch.backends.cuda.math_sdp_enabled()": True,
+    "torch.backends.cuda.mem_efficient_sdp_enabled()": True,
+    "torch.backends.mha.get_fastpath_enabled()": True,
+    "torch.are_deterministic_algorithms_enabled()": False,
+    "torch.get_default_dtype()": torch.float32,
+    "torch.get_float32_matmul_precision()": "highest",
+    "torch.is_grad_enabled()": True,
+    "torch.is_inference_mode_enabled()": False,
+}
+_SETTERS = {
+    "torch.are_deterministic_algorithms_enabled()": "torch.use_deterministic_algorithms",
+    "torch.get_default_dtype()": "torch.set_default_dtype",
+    "torch.backends.mha.get_fastpath_enabled()": "torch.backends.mha.set_fastpath_enabled",
+} | {
+    f"torch.backends.cuda.{kind}_sdp_enabled()": f"torch.backends.cuda.enable_{kind}_sdp"
+    for kind in ("cudnn", "flash", "math", "mem_efficient")
+}
+
+
+def non_default_settings() -> dict[str, str]:
+    settings = {}
+    for expression, default in _FLAGS.items():
+        if (value := _read(expression, default)) != default:
+            settings[expression] = repr(value)
+    for device in ("cpu", "cuda"):
+        if torch.is_autocast_enabled(device):
+            settings[f"torch.autocast({device!r})"] = repr(torch.get_autocast_dtype(device))
+    for module in _CONFIG_MODULES:
+        for name, value in changed_in(importlib.import_module(module)).items():
+            settings[f"{module}.{name}"] = repr(value)
+    return settings
+
+
+def changed_in(config: Any) -> dict[str, Any]:
+    changed: dict[str, Any] = config._get_dict(skip_default=True)
+    return changed
+
+
+def changed_in_aot() -> dict[str, Any]:
+    return {AOT + name: value for name, value in changed_in(importlib.import_module(AOT.rstrip("."))).items()}
+
+
+def default_of(name: str) -> Any:
+    """`name` is in full, as in torch._inductor.config.cpp.simdlen."""
+    module, found, key = name.partition(".config.")
+    return importlib.import_module(f"{module}.config")._config[key].default if found else _FLAGS[name]
+
+
+def named_changes() -> dict[str, Any]:
+    """The settings that are not at their default and that an assignment sets, by their full names."""
+    flags = {name: _read(name, default) for name, default in _FLAGS.items() if not name.endswith("()")}
+    configs = ((module, changed_in(importlib.import_module(module))) for module in _CONFIG_MODULES)
+    found = flags | {f"{module}.{name}": value for module, changed in configs for name, value in changed.items()}
+    return {name: value for name, value in found.items() if value != default_of(name)}
+
+
+def setup_statements() -> list[str]:
+    """For those that only a call sets."""
+    values = {getter: _read(getter, _FLAGS[getter]) for getter in _SETTERS}
+    lines = [f"{_SETTERS[getter]}({value!r})" for getter, value in values.items() if value != _FLAGS[getter]]
+    # A race between threads can hide a fault that one thread shows every time.
+    return lines + ["torch.set_num_threads(1)"] * (torch.get_num_threads() == 1)
+
+
+def as_literal(value: Any) -> str | None:
+    """None if Python has no literal for it."""
+    with contextlib.suppress(ValueError, SyntaxError):
+        if ast.literal_eval(repr(value)) == value:
+            return json.dumps(value) if isinstance(value, str) and value.isascii() else repr(value)
+    return None
+
+
+def is_stock_backend(name: str) -> bool:
+    registry = importlib.import_module("torch._dynamo.backends.registry")
+    return name in registry.list_backends(()) and registry.lookup_backend(name).__module__.startswith("torch.")
+
+
+def for_eager_kernels() -> dict[str, Any]:
+    """Inductor settings under which every operator runs eager mode's kernel, if this torch has them."""
+    wanted = {"fallback_by_default": True, "selective_decompose": True, "pattern_matcher": False}
+    known = importlib.import_module("torch._inductor.config")._config
+    return wanted if wanted.keys() <= known.keys() else {}
+
+
+def _read(expression: str, default: Any) -> Any:
+    value: Any = torch
+    try:
+        for part in expression.removesuffix("()").split(".")[1:]:
+            value = getattr(value, part)
+        return value() if expression.endswith("()") else value
+    except (AttributeError, RuntimeError):
+        # Another release's flag, or the old TF32 getter, which refuses to answer once the new setters were used.
+        return default
+
+
+def reduced_float32(operation: str, device: torch.device) -> str | None:
+    """The format ("tf32" or "bf16") to which a float32 "matmul" or "conv" may round its inputs, if any."""
+    backends = ["cuda"] if device.type == "cuda" else ["mkldnn"]
+    if operation == "matmul" and device.type == "cpu":
+        # allow_tf32 also makes get_float32_matmul_precision() answer "high", whatever the device.
+        backends.append("cuda")
+    allowed = [torch._C._get_fp32_precision_getter(backend, operation) for backend in backends]
+    return next((name for name in ("bf16", "tf32") if name in allowed), None)
+
+
+def reduced_float32_flags(device: str) -> list[str]:
+    """The flags that allow it, each of which "ieee" turns off."""
+    names = ("cuda.matmul", "cudnn.conv") if device == "cuda" else ("cuda.matmul", "mkldnn.matmul", "mkldnn.conv")
+    flags = (f"torch.backends.{name}.fp32_precision" for name in names)
+    return [flag for flag in flags if _read(flag, "none") not in ("none", "ieee")]
+
+
+def sums_in_low_precision(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether a 16-bit matmul may keep partial sums in 16 bits."""
+    flags = torch.backends.cuda.matmul
+    if device.type != "cuda":
+        return False
+    if dtype is torch.float16:
+        return bool(flags.allow_fp16_reduced_precision_reduction or flags.allow_fp16_accumulation)
+    return dtype is torch.bfloat16 and bool(flags.allow_bf16_reduced_precision_reduction)
+
+
+def environment() -> dict[str, str]:
+    gpus = {"cuda": str(torch.version.cuda or torch.version.hip)} if torch.cuda.is_available() else {}
+    return gpus | {
+        "torch": torch.__version__,
+        "cpu_capability": torch.backends.cpu.get_cpu_capability(),
+        "threads": str(torch.get_num_threads()),
+    }

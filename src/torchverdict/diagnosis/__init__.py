@@ -1,0 +1,1 @@
+"""`analyze`: the place, the cause and a tested workaround for each finding."""

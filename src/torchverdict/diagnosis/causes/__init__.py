@@ -1,0 +1,1 @@
+"""Finds the place and the cause by experiment, inside a rerun of the user's program."""

@@ -1,0 +1,68 @@
+"""Tells whether a custom operator does what its declaration says. If not, the fault is the user's to fix."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import torch
+from torch.fx import Interpreter, Node
+
+from torchverdict.checking.runs.quiet import quiet
+from torchverdict.compat import dispatch, provenance
+from torchverdict.experiments.program import Program
+from torchverdict.processes import forks
+from torchverdict.tape.model import Tape
+from torchverdict.user_code import describe_error
+
+_CHECKS = {
+    "test_schema": "does not write and alias as its schema declares",
+    "test_faketensor": "returns other shapes, strides or dtypes than its fake implementation",
+}
+
+
+def misdeclared(program: Program) -> tuple[Node, str, str] | None:
+    """The first node whose operator fails `torch.library.opcheck`, the operator's name, and what it does wrong."""
+    if not any(map(_custom_op_of, program.units)):
+        return None
+    found = forks.run(lambda: _first_fault(program))
+    if not isinstance(found, tuple):
+        return None
+    node = next(node for node in program.units if node.name == found[0])
+    return node, str(_custom_op_of(node)), found[1]
+
+
+def written_arguments(tape: Tape, op: str) -> list[str]:
+    """Those that it was seen to write to, declared or not."""
+    steps = (step for step in tape.steps if step.op is not None and provenance.op_name(step.op) == op)
+    return list(dict.fromkeys(name for step in steps for name in step.written))
+
+
+def _custom_op_of(node: Node) -> str | None:
+    name = provenance.op_name(node.target)
+    return name if name and not dispatch.is_builtin_name(name) else None
+
+
+def _described(check: str, error: Any, op: Any) -> str:
+    fake = dispatch.fake_implementation(op) if check == "test_faketensor" else None
+    where = f" at {os.path.basename(fake.co_filename)}:{fake.co_firstlineno}" if fake else ""
+    return f"{_CHECKS[check]}{where} ({describe_error(error.__cause__ or error)})"
+
+
+def _first_fault(program: Program) -> tuple[str, str] | None:
+    faults: list[tuple[str, str]] = []
+
+    class Checker(Interpreter):
+        def run_node(self, node: Node) -> Any:
+            if _custom_op_of(node) and not faults:
+                args, kwargs = self.fetch_args_kwargs_from_env(node)
+                op: Any = node.target
+                results = torch.library.opcheck(op, args, kwargs, test_utils=list(_CHECKS), raise_exception=False)
+                faults.extend(
+                    (node.name, _described(name, result, op)) for name, result in results.items() if result != "SUCCESS"
+                )
+            return super().run_node(node)
+
+    with quiet(), program.modes.restored():
+        Checker(program.module).run(*program.arguments())
+    return faults[0] if faults else None

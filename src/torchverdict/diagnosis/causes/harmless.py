@@ -1,0 +1,166 @@
+"""Explains a difference that is not a bug: where it began, what made it grow, and which settings remove it."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from torchverdict.compat import provenance, settings
+from torchverdict.compat.recipes import Recipe
+from torchverdict.diagnosis.causes import harmless_cause
+from torchverdict.diagnosis.causes.piece_cause import STAGES
+from torchverdict.diagnosis.remedies import Diagnosis
+from torchverdict.experiments import intermediates, switches, tracing
+from torchverdict.experiments.call import Call
+from torchverdict.experiments.culprits import levels_before_kernels
+from torchverdict.experiments.switches import Switch
+from torchverdict.judge.allowance.spread import gap_norm
+from torchverdict.judge.pairs import as_real
+from torchverdict.judge.reference.precision import REDUCED
+from torchverdict.processes import forks
+from torchverdict.processes.forks import Lost
+from torchverdict.results import Analysis, Effect, Experiment, Verdict
+from torchverdict.tape.spool import release_pages
+
+# Below this, growth is the ordinary give and take between one step and the next.
+_AMPLIFYING = 8.0
+_MOST_PATTERNS = 4
+
+
+@dataclass(frozen=True)
+class _Measured:
+    checksums: tuple[int, ...]
+    is_exact: bool
+    difference: float
+    # Against float64, in units of eager mode's own error.
+    error: float | None
+
+
+def explain_harmless(call: Call) -> Diagnosis:
+    analysis = Analysis()
+    call.progress("comparing every intermediate")
+    traced = tracing.start_tracing(call)()
+    if isinstance(traced, Lost):
+        analysis.notes.append(f"The intermediates were not compared: {traced.reason}.")
+    else:
+        analysis.trace = traced.trace
+        _mark_rows(analysis)
+    results: dict[Switch, Experiment] = {}
+    baseline = forks.run(functools.partial(_measure, call, None))
+    if isinstance(baseline, Lost):
+        analysis.notes.append(f"No experiments were made: {baseline.reason}.")
+    elif call.graphs:
+        call.progress("trying settings")
+        experiments = _Experiments(call, baseline)
+        results = experiments.on_each_switch([] if isinstance(traced, Lost) else traced.fired)
+        analysis.error, analysis.exact_settings = baseline.error, experiments.exact_settings(results)
+    analysis.culprits = [harmless_cause.describe(call, analysis, results)]
+    return Diagnosis(analysis)
+
+
+def _mark_rows(analysis: Analysis) -> None:
+    assert analysis.trace is not None
+    rows = analysis.trace.intermediates
+    differing = (n for n, row in enumerate(rows) if row.local_verdict not in (None, Verdict.IDENTICAL))
+    analysis.began = next(differing, None)
+    most = max(range(len(rows)), key=lambda n: rows[n].growth, default=None)
+    analysis.amplified = most if most is not None and rows[most].growth >= _AMPLIFYING else None
+
+
+def _measure(call: Call, recipe: Recipe | None) -> _Measured:
+    comparison = call.retry(recipe).compare()
+    references = {each.pair.name: each.reference for each in call.outcome.rulings if each.reference is not None}
+    differences, errors, checksums = [], [], []
+    for pair in comparison.pairs:
+        eager, compiled = _flat(pair.eager), _flat(pair.compiled)
+        differences.append(gap_norm(compiled, eager))
+        if (reference := references.get(pair.name)) is not None and reference.shape == pair.eager.shape:
+            errors.append((gap_norm(compiled, _flat(reference)), gap_norm(eager, _flat(reference))))
+        checksums.append(intermediates.checksum(pair.compiled))
+        release_pages()
+    compiled_error, eager_error = (math.hypot(*(each[side] for each in errors)) for side in (0, 1))
+    return _Measured(
+        tuple(checksums),
+        not comparison.divergences and not any(pair.differs for pair in comparison.pairs),
+        math.hypot(*differences),
+        compiled_error / eager_error if eager_error else None,
+    )
+
+
+def _flat(value: torch.Tensor) -> torch.Tensor:
+    return as_real(value).flatten()
+
+
+class _Experiments:
+    def __init__(self, call: Call, baseline: _Measured) -> None:
+        self._call, self._baseline = call, baseline
+        self._graph = call.graphs[0]
+
+    def on_each_switch(self, fired: list[str]) -> dict[Switch, Experiment]:
+        call, found = self._call, {}
+        if call.check.needed_eager_random:
+            effect = Effect.EXACT if self._baseline.is_exact else Effect.CURES
+            found[switches.RANDOM] = Experiment(switches.RANDOM.label, effect)
+        if self._baseline.is_exact:
+            return found
+        ops = [name for step in call.check.tape.steps if (name := provenance.op_name(step.op))]
+        candidates = switches.that_bear_on(self._graph, ops, call.device, call.has_narrow_floats)
+        patterns = [switches.leaving_out(name) for name in fired if name.startswith("pattern")][:_MOST_PATTERNS]
+        levels = [
+            Switch(f"stopping after {STAGES[level][1]}", Recipe(level), level=level)
+            for level in levels_before_kernels(self._graph.backend)
+        ]
+        solo = [*levels, *self._full_precision(), *(switch for switch in candidates if switch.rounds), *patterns]
+        groups = [*([switch] for switch in solo), [switch for switch in candidates if switch.often_blamed]]
+        return found | switches.sift(groups, self._attempts)
+
+    def exact_settings(self, results: dict[Switch, Experiment]) -> list[str] | None:
+        settable = [switch for switch in results if switch.recipe.settings and switch is not switches.RANDOM]
+        needed = [[switch] for switch in settable if results[switch].effect is Effect.EXACT][:1]
+        if self._baseline.is_exact:
+            needed = [[]] if switches.RANDOM in results else []
+        elif not needed:
+            needed = self._exact_together([switch for switch in settable if results[switch].effect is Effect.CHANGES])
+        if not needed:
+            return None
+        chosen = [*([switches.RANDOM] if switches.RANDOM in results else []), *needed[0]]
+        return [f"{name} = {value}" for switch in chosen for name, value in switch.assignments.items()]
+
+    def _exact_together(self, helpful: list[Switch]) -> list[list[Switch]]:
+        narrow = [switch for switch in helpful if not switch.broad]
+        sets = [each for each in (narrow, helpful if helpful != narrow else []) if len(each) > 1]
+        if self._graph.backend == "inductor" and (uncompiled := settings.for_eager_kernels()):
+            sets.append([*narrow, *(switches.setting(name, value) for name, value in uncompiled.items())])
+        tried = self._attempts([switches.together(each) for each in sets])
+        exact = next((each for each, result in zip(sets, tried, strict=True) if result.effect is Effect.EXACT), None)
+        if exact is None:
+            return []
+        for switch in list(exact):
+            rest = [other for other in exact if other is not switch]
+            if rest and next(self._attempts([switches.together(rest)])).effect is Effect.EXACT:
+                exact = rest
+        return [exact]
+
+    def _full_precision(self) -> list[Switch]:
+        steps = [step for step in self._call.check.tape.steps if step.reduced_precision]
+        if not steps:
+            return []
+        name = REDUCED[steps[0].reduced_precision or ""].name
+        flags = settings.reduced_float32_flags(self._call.device)
+        doing = f"the program allows {name}, in which matmuls or convolutions round their float32 inputs"
+        return [
+            Switch(f"{name} turned off", Recipe(settings=tuple((flag, "ieee") for flag in flags)), doing, rounds=True)
+        ]
+
+    def _attempts(self, recipes: list[Recipe]) -> Iterator[Experiment]:
+        for measured in forks.each(functools.partial(_measure, self._call, recipe) for recipe in recipes):
+            if isinstance(measured, Lost):
+                yield Experiment("", Effect.UNKNOWN, measured.reason)
+                continue
+            effect = Effect.NONE if measured.checksums == self._baseline.checksums else Effect.CHANGES
+            remaining = measured.difference / self._baseline.difference if self._baseline.difference else None
+            yield Experiment("", Effect.EXACT if measured.is_exact else effect, "", remaining, measured.error)

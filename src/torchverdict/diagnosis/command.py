@@ -1,0 +1,197 @@
+"""The order of events in `analyze`. The report is saved after each step, so an interrupt loses little."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+
+from torchverdict.diagnosis import patches
+from torchverdict.diagnosis.drift import measure_drift
+from torchverdict.diagnosis.other_torch import OtherPython
+from torchverdict.diagnosis.remedies import STAKEOUT, Brief, Diagnosis
+from torchverdict.diagnosis.workarounds import Attempt, Search
+from torchverdict.processes.rerun import Rerun, Reruns, compile_cache
+from torchverdict.results import Analysis, Culprit, Finding, Report, Source, Stop, Verdict, Workaround
+from torchverdict.rundir import codec
+from torchverdict.rundir.directory import PATCH, RunDirectory
+from torchverdict.user_code import excerpt_at
+
+_MOST_BUGS, _MOST_OTHERS = 4, 2
+
+
+def analyze(
+    directory: RunDirectory, python: str | None, progress: Callable[[str], None] | None, drift: bool = False
+) -> Report:
+    report = directory.read_report()
+    other = OtherPython(python) if python else None
+    findings, say = chosen_findings(report), progress or (lambda _: None)
+    # With --python, an earlier analysis is kept.
+    if drift or (findings and not (other and all(finding.analysis for finding in findings))):
+        with directory.locked(), Reruns(report, loud=progress is not None) as reruns:
+            if drift:
+                report.drift = measure_drift(report, reruns, say)
+                directory.write_report(report)
+            else:
+                _Analyst(directory, report, reruns, say).analyze(findings)
+    if other and findings:
+        say(f"running the program with torch {other.torch}")
+        other.replay(report, findings)
+        directory.write_report(report)
+    return report
+
+
+def chosen_findings(report: Report) -> list[Finding]:
+    """The bugs, or with none the worst of the rest. Gradients of wrong results say nothing new."""
+    bugs = [finding for finding in report.findings if finding.verdict is Verdict.BUG]
+    forward = {(each.region_number, each.call) for each in bugs if each.phase == "forward"}
+    own = [each for each in bugs if each.phase == "forward" or (each.region_number, each.call) not in forward]
+    return own[:_MOST_BUGS] or report.findings[:_MOST_OTHERS]
+
+
+class _Analyst:
+    def __init__(self, directory: RunDirectory, report: Report, reruns: Reruns, say: Callable[[str], None]) -> None:
+        self._directory, self._report, self._reruns, self._say = directory, report, reruns, say
+
+    def analyze(self, findings: list[Finding]) -> None:
+        for finding in self._report.findings:
+            finding.source, finding.workaround, finding.analysis = self._definition(finding), None, None
+        diagnoses = self._diagnoses(findings)
+        self._directory.remove(PATCH)
+        for finding, diagnosis in zip(findings, diagnoses, strict=True):
+            _adopt(finding, diagnosis)
+            if self._report.ranks > 1:
+                diagnosis.analysis.notes.append(
+                    "For the analysis and the workaround, the job was run with a single rank."
+                )
+        self._directory.write_report(self._report)
+        search = Search(self._report, self._reruns, self._say)
+        for finding, diagnosis in zip(findings, diagnoses, strict=True):
+            if finding.verdict is Verdict.BUG and diagnosis.needs_patch and not search.is_cured_already(finding):
+                self._work_around(finding, diagnosis, search)
+        if search.last:
+            unseen = [
+                finding for finding, diagnosis in zip(findings, diagnoses, strict=True) if not diagnosis.needs_patch
+            ]
+            self._conclude(search, search.last, unseen)
+        self._directory.write_report(self._report)
+
+    def _definition(self, finding: Finding) -> Source | None:
+        regions = self._report.regions
+        return regions[finding.region_number].source if finding.region_number < len(regions) else finding.source
+
+    def _diagnoses(self, findings: list[Finding]) -> list[Diagnosis]:
+        self._say("running the program again, up to the calls that differ")
+        # The graphs that `run` left in the cache spare a compile, and are the very ones that it judged.
+        rerun = self._reruns.run(STAKEOUT, Brief([_bare(each) for each in findings]), users_caches=True)
+        diagnoses = {number: codec.typed(Diagnosis, result, "diagnosis") for number, result in rerun.results.items()}
+        if cached := [number for number, diagnosis in diagnoses.items() if diagnosis.blames_a_cache]:
+            self._say("running it again with empty graph caches")
+            fresh = self._reruns.run(STAKEOUT, Brief([_bare(findings[number]) for number in cached]))
+            for n, number in enumerate(cached):
+                if n in fresh.results:
+                    diagnoses[number] = codec.typed(Diagnosis, fresh.results[n], "diagnosis")
+                elif _was_right(findings[number], fresh):
+                    diagnoses[number] = _from_stale_cache(diagnoses[number])
+        ending = rerun.report.ending
+        stop = f" It stopped with {ending.detail}." if ending.detail else ""
+        note = (
+            "This did not happen again when the program was rerun, so it was not analyzed. The program, its data or "
+            f"its environment may have changed, or it sets no seed.{stop}"
+        )
+        return [
+            diagnoses.get(number) or Diagnosis(Analysis(notes=[note]), needs_patch=False)
+            for number in range(len(findings))
+        ]
+
+    def _work_around(self, finding: Finding, diagnosis: Diagnosis, search: Search) -> None:
+        # Patches need to know where the compiled function is defined.
+        placed = dataclasses.replace(finding, source=self._definition(finding))
+        attempt = search.by_remedies(placed, diagnosis)
+        if attempt is None and finding.ops:
+            self._say("looking for further faults in the same call")
+            again = self._reruns.run(STAKEOUT, Brief([_bare(placed)], thorough=True), users_caches=True).results
+            if again and (further := codec.typed(Diagnosis, again[0], "diagnosis")).analysis.culprits:
+                _adopt(finding, diagnosis := further)
+                attempt = search.by_remedies(placed, diagnosis)
+        attempt = attempt or search.by_bisection(placed, diagnosis)
+        if attempt is None and finding.stage == "dynamo":
+            attempt = search.by_not_compiling(placed)
+        if attempt is None:
+            diagnosis.analysis.notes += ["No workaround was found.", *search.take_failures()]
+            return
+        search.accept(attempt)
+        _place_by_patch(finding, diagnosis, attempt)
+        code, description = ("\n\n".join(each.code for each in attempt.patches), _described(attempt))
+        finding.workaround = Workaround(code, False, description, before=diagnosis.timing, after=attempt.timing)
+
+    def _conclude(self, search: Search, last: Attempt, unseen: list[Finding]) -> None:
+        """All the patches together were in the last rerun. The `unseen` do not show in reruns, patched or not."""
+        calls = [(each.region_number, each.call) for each in unseen]
+        diff = patches.unified_diff(search.accepted, self._report.cwd)
+        if diff is not None:
+            self._directory.write(PATCH, diff)
+        shared = next(each.workaround for each in self._report.findings if each.workaround)
+        for finding in self._report.findings:
+            recurs = finding.workaround or (finding.region_number, finding.call) not in calls
+            if finding.verdict is Verdict.BUG and recurs and search.is_cured_already(finding):
+                if finding.workaround is None:
+                    finding.workaround = dataclasses.replace(shared, before=None, after=None)
+                    finding.analysis = finding.analysis or Analysis()
+                    finding.analysis.notes.append("The fix for an earlier finding cures this one too.")
+                finding.workaround.verified, finding.workaround.result = last.is_clean, _outcome(last)
+                if diff is None and finding.analysis:
+                    finding.analysis.notes.append("No patch was written: a file lies outside the folder of the run.")
+
+
+def _bare(finding: Finding) -> Finding:
+    return dataclasses.replace(finding, analysis=None, workaround=None)
+
+
+def _adopt(finding: Finding, diagnosis: Diagnosis) -> None:
+    finding.analysis = diagnosis.analysis
+    first = diagnosis.analysis.culprits[0] if diagnosis.analysis.culprits else Culprit(None, "")
+    finding.stage, finding.ops, finding.cause = first.stage, first.ops, first.cause or None
+    finding.source = first.source or finding.source
+    finding.excerpt = excerpt_at(finding.source)
+    for culprit in diagnosis.analysis.culprits:
+        if culprit.source and (excerpt := excerpt_at(culprit.source)):
+            culprit.source_text = excerpt.lines[culprit.source.line - excerpt.first_line].strip()
+
+
+def _was_right(finding: Finding, rerun: Rerun) -> bool:
+    """The stakeout handed in nothing, which it also does if the program dies first."""
+    regions = rerun.report.regions[finding.region_number :][:1]
+    judged = any(each.calls_checked if finding.phase == "forward" else each.gradients_checked for each in regions)
+    return judged and rerun.report.ending.kind in (Stop.FINISHED, Stop.ASSERTION)
+
+
+def _from_stale_cache(diagnosis: Diagnosis) -> Diagnosis:
+    cause = (
+        "A graph in the compile cache on disk, left by an earlier program or an earlier version of this one, is "
+        "reused where it does not fit. With empty graph caches the program is right: delete the folders fxgraph and "
+        f"aotautograd in {compile_cache()}."
+    )
+    diagnosis.analysis.culprits = [Culprit("aot_autograd", cause)]
+    return Diagnosis(diagnosis.analysis, needs_patch=False)
+
+
+def _place_by_patch(finding: Finding, diagnosis: Diagnosis, attempt: Attempt) -> None:
+    """Where no node was to blame, the expression that has to be left to eager mode is the place."""
+    culprit, source = next(iter(diagnosis.analysis.culprits), None), attempt.patches[0].source
+    if culprit and culprit.source is None and source is not None:
+        culprit.source = source
+        _adopt(finding, diagnosis)
+
+
+def _described(attempt: Attempt) -> str:
+    return " ".join(dict.fromkeys(f"{patch.description}." for patch in attempt.patches))
+
+
+def _outcome(attempt: Attempt) -> str:
+    report = attempt.report
+    if not attempt.compiles_something:
+        return "With it the program runs to its end, and nothing is compiled any more."
+    if not attempt.is_clean:
+        return f"It cures this finding, but the whole program is then {report.verdict}. {report.summary}"
+    own = "" if attempt.reached_the_end else " Its own assertion still fails, so later code was not checked."
+    return f"The whole program was run with it, and the bug is gone: the verdict is now {report.verdict}.{own}"

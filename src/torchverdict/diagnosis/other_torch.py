@@ -1,0 +1,81 @@
+"""Runs the program under another environment's Python and torch, to see whether a finding is gone there."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from torchverdict.compat import probes
+from torchverdict.diagnosis.remedies import STOPWATCH, Brief
+from torchverdict.errors import TorchVerdictError
+from torchverdict.processes.rerun import Reruns
+from torchverdict.results import Finding, OtherTorch, Report, Verdict
+
+_PROBE = (
+    "import importlib.metadata as m, importlib.util as u, json, sys;"
+    "print(json.dumps([sys.version_info[:2], u.find_spec('torch') and m.version('torch'), bool(u.find_spec('numpy'))]))"
+)
+
+
+class OtherPython:
+    def __init__(self, given: str) -> None:
+        """`given` is an interpreter or a virtual environment. torchverdict need not be installed there."""
+        found = shutil.which(os.path.join(given, "bin", "python") if os.path.isdir(given) else given)
+        if found is None:
+            raise TorchVerdictError(f"Cannot find the Python {given}. Name an interpreter or a virtual environment.")
+        self._given, self._python = given, os.path.abspath(found)
+        try:
+            answer = subprocess.run([self._python, "-c", _PROBE], capture_output=True, text=True, timeout=120)
+            version, self._torch, self._has_numpy = json.loads(answer.stdout.splitlines()[-1])
+        except (OSError, subprocess.TimeoutExpired, ValueError, IndexError, TypeError) as error:
+            raise TorchVerdictError(f"{given} does not work as a Python interpreter.") from error
+        if version < [3, 10] or not self._torch:
+            raise TorchVerdictError(f"{given} needs to be Python 3.10 or newer, with torch installed.")
+        if not self._has_numpy and tuple(version) != sys.version_info[:2]:
+            raise TorchVerdictError(f"{given} has no numpy, which torchverdict needs. Install it there.")
+        probes.verify_version(self._torch)
+
+    @property
+    def torch(self) -> str:
+        return str(self._torch)
+
+    def replay(self, report: Report, findings: list[Finding]) -> None:
+        with tempfile.TemporaryDirectory(prefix="torchverdict-") as lent:
+            for package in ("torchverdict", *(() if self._has_numpy else ("numpy",))):
+                spec = importlib.util.find_spec(package)
+                assert spec is not None and spec.origin is not None
+                folder = Path(spec.origin).parent
+                for each in (folder, *folder.parent.glob(f"{package}.libs")):
+                    Path(lent, each.name).symlink_to(each)
+            with Reruns(report, loud=False, python=self._python, path=lent) as reruns:
+                there = reruns.run(STOPWATCH, Brief(findings)).report
+        for finding in findings:
+            earlier = [each for each in finding.other_torches if each.python != self._given]
+            finding.other_torches = [*earlier, OtherTorch(self._given, self.torch, *fate_of(finding, there))]
+
+
+def fate_of(finding: Finding, there: Report) -> tuple[bool | None, str]:
+    """Whether it is gone in the other report, if that can be told, and a sentence."""
+    alike = [
+        each for each in there.findings if (each.region_number, each.phase) == (finding.region_number, finding.phase)
+    ]
+    for each in alike:
+        if each.verdict is finding.verdict or each.verdict is Verdict.BUG:
+            return False, each.summary
+    if doubt := next((each for each in alike if each.verdict is Verdict.INCONCLUSIVE), None):
+        return None, doubt.summary
+    region = there.regions[finding.region_number] if finding.region_number < len(there.regions) else None
+    judged = region and region.calls_checked
+    if region and finding.phase == "backward":
+        # The counts do not say whose gradients were judged, so it has to be everyone's.
+        judged = 0 < region.calls_with_gradients == region.gradients_checked
+    if region is None or not judged or region.calls < finding.call or region.calls_not_compiled:
+        ending = f" ({there.ending.detail})" if there.ending.detail else ""
+        return None, f"The program did not get as far as that compiled call{ending}."
+    return True, alike[0].summary if alike else "Compiled and eager agree bit for bit."

@@ -1,0 +1,313 @@
+"""Turns remedies into changes to the user's source. Nothing here writes a file."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import functools
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from torchverdict.compat.recipes import INDUCTOR
+from torchverdict.diagnosis.remedies import Remedy, RemedyKind
+from torchverdict.results import Finding, Source
+from torchverdict.source_file import Edit, Function, SourceFile, called_name, first_line, own_statements, value_of
+from torchverdict.user_code import is_user_file
+
+_RUN_EAGERLY = """\
+@torch.compiler.disable
+def run_eagerly(function):
+    return function()
+
+"""
+_LEAVE_TO_EAGER = """\
+def leave_to_eager(model, name):
+    module = model.get_submodule(name)
+    module.forward = torch.compiler.disable(module.forward)
+    return model
+
+"""
+_FALLBACK = """\
+from torch._decomp import remove_decompositions
+from torch._inductor import decomposition, lowering
+
+left_to_eager = torch.ops.{op}
+remove_decompositions(decomposition.decompositions, [left_to_eager])
+decomposition.fast_random_decomps.cache_clear()
+lowering.make_fallback(left_to_eager, warn=False, override_decomp=True)
+torch.compiler.config.cache_key_tag += str(left_to_eager)  # or the old graph comes back
+"""
+_CACHE_TAG = 'torch.compiler.config.cache_key_tag += "{}"  # or graphs cached before this change come back\n\n'
+_OPERATORS = {
+    "add": ast.Add, "sub": ast.Sub, "mul": ast.Mult, "truediv": ast.Div, "floordiv": ast.FloorDiv, "mod": ast.Mod,
+    "pow": ast.Pow, "matmul": ast.MatMult, "and_": ast.BitAnd, "or_": ast.BitOr, "xor": ast.BitXor, "neg": ast.USub,
+    "lshift": ast.LShift, "rshift": ast.RShift, "invert": ast.Invert,
+}  # fmt: skip
+_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+
+
+@dataclass(frozen=True)
+class Patch:
+    description: str
+    # What to type, for someone who would rather not apply the patch.
+    code: str
+    edits: tuple[Edit, ...]
+    # Where it leaves something to eager mode.
+    source: Source | None = None
+    breaks_the_graph: bool = False
+
+
+Expression = tuple[SourceFile, ast.expr]
+
+
+class Patcher:
+    def __init__(self) -> None:
+        # Edits are told apart by the identity of their file.
+        self.file = functools.cache(_user_file)
+
+    def patches_for(self, remedy: Remedy, finding: Finding, functions: list[Source]) -> list[Patch]:
+        """None if the place is not in the user's own files, or does not look as expected."""
+        if remedy.kind is RemedyKind.SETTINGS:
+            found = self._settings(remedy.settings, finding)
+        elif remedy.kind is RemedyKind.FALLBACK:
+            code = _FALLBACK.format(op=remedy.name)
+            found = self._prelude(f"Let Inductor run eager mode's kernel for {remedy.name}", code, finding)
+        elif remedy.kind is RemedyKind.EXPRESSION:
+            found = (leave_to_eager([each]) for each in self._expressions(remedy))
+        elif remedy.kind is RemedyKind.MODULE:
+            found = self._submodule(remedy.name, finding)
+        elif remedy.kind is RemedyKind.FUNCTION:
+            found = self._function(remedy.source, finding)
+        else:
+            found = self._declaration(remedy, [*filter(None, [finding.compiled_at]), *functions])
+        return list(found)
+
+    def statement_values(self, functions: list[Source]) -> list[Expression]:
+        """For each statement of these functions that computes something, the expression that does it."""
+        found: list[Expression] = []
+        for source in functions:
+            if file := self.file(os.path.realpath(source.file)):
+                defined = (each for each in file.statements_at(source.line) if isinstance(each, Function))
+                for function in (each for each in defined if first_line(each) == source.line):
+                    values = filter(None, map(value_of, own_statements(function)))
+                    found += [(file, value) for value in values if _can_be_deferred(value) and _computes(value)]
+        return found
+
+    def allowing_breaks(self, candidate: list[Patch], finding: Finding) -> list[Patch]:
+        """With fullgraph=True, leaving anything to eager mode is an error."""
+        site = self._compile_site(finding)
+        if site and any(patch.breaks_the_graph for patch in candidate):
+            for keyword in getattr(site[1], "keywords", ()):
+                if keyword.arg == "fullgraph" and getattr(keyword.value, "value", True):
+                    edit = site[0].replace(keyword.value, "False")
+                    return [*candidate, Patch("Allow a graph break", _edited_text(*site, [edit]), (edit,))]
+        return candidate
+
+    def without_compiling(self, finding: Finding) -> list[Patch]:
+        site = self._compile_site(finding)
+        if site is None or (isinstance(site[1], ast.Call) and _has_keyword(site[1], "disable")):
+            return []
+        return [_with_keyword(*site, "disable=True", f"Do not compile {finding.region}")]
+
+    def _at(self, source: Source | None) -> tuple[SourceFile, list[ast.stmt]] | None:
+        file = source and self.file(os.path.realpath(source.file))
+        statements = file.statements_at(source.line) if file and source else []
+        return (file, statements) if file and statements else None
+
+    def _compile_site(self, finding: Finding) -> Expression | None:
+        if (place := self._at(finding.compiled_at)) is None:
+            return None
+        file, (*_, statement) = place
+        parts = getattr(statement, "decorator_list", None) or [value_of(statement) or statement]
+        calls = [node for part in parts for node in ast.walk(part) if isinstance(node, ast.Call)]
+        sites = [node for node in calls if called_name(node) == "compile"] or [
+            part for part in parts if called_name(part) == "compile"
+        ]
+        return (file, sites[0]) if len(sites) == 1 else None
+
+    def _settings(self, settings: dict[str, str], finding: Finding) -> Iterator[Patch]:
+        code = "\n".join(f"{name} = {value}" for name, value in settings.items())
+        description = "Set " + ", ".join(
+            f"{name.rpartition('.config.')[2]}={value}" for name, value in settings.items()
+        )
+        own = [edit for name, value in settings.items() for edit in self._reassign(name, value, finding)]
+        site = self._compile_site(finding)
+        is_plain = site and not (isinstance(site[1], ast.Call) and _has_keyword(site[1], "mode", "options", None))
+        if len(own) >= len(settings):
+            yield Patch(description, code, tuple(own))
+        if site and is_plain and all(name.startswith(INDUCTOR) for name in settings):
+            options = ", ".join(f'"{name.removeprefix(INDUCTOR)}": {value}' for name, value in settings.items())
+            yield _with_keyword(*site, f"options={{{options}}}", description)
+            return
+        modules = dict.fromkeys(name.partition(".config.")[0] for name in settings if ".config." in name)
+        imports = [f"import {module}.config" for module in modules]
+        yield from self._prelude(f"{description} for the whole process", code, finding, imports)
+
+    def _reassign(self, name: str, value: str, finding: Finding) -> Iterator[Edit]:
+        """Where the program itself gives the setting another value."""
+        key = name.partition(".config.")[2]
+        for file in {place[0] for place in map(self._at, (finding.compiled_at, finding.called_from)) if place}:
+            for node in ast.walk(file.tree):
+                if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]).endswith(f"config.{key}"):
+                    yield file.replace(node.value, value)
+                elif isinstance(node, ast.Dict):
+                    entries = zip(node.keys, node.values, strict=True)
+                    yield from (file.replace(old, value) for each, old in entries if getattr(each, "value", 0) == key)
+
+    def _prelude(self, description: str, code: str, finding: Finding, imports: Iterable[str] = ()) -> Iterator[Patch]:
+        if place := self._at(finding.compiled_at) or self._at(finding.called_from):
+            file, (top, *_) = place
+            binding = _torch_import_before(file, top)
+            # Each an edit of its own, so that two patches that need one import add it once.
+            lines = [*([] if binding else ["import torch"]), *imports]
+            edits = [file.insert_after(binding, line) if binding else file.insert_before(top, line) for line in lines]
+            yield Patch(description, "\n".join([*imports, code.strip()]), (*edits, file.insert_before(top, code)))
+
+    def _expressions(self, remedy: Remedy) -> list[Expression]:
+        if (place := self._at(remedy.source)) is None or (value := value_of(place[1][-1])) is None:
+            return []
+        named = [node for node in ast.walk(value) if isinstance(node, ast.expr) and _is_called(node, remedy.words)]
+        # An inner one first: it leaves less to eager mode.
+        candidates = dict.fromkeys([*reversed(named[:2]), value])
+        return [(place[0], node) for node in candidates if _can_be_deferred(node) and _computes(node)]
+
+    def _submodule(self, name: str, finding: Finding) -> Iterator[Patch]:
+        site = self._compile_site(finding)
+        if site is None or not isinstance(call := site[1], ast.Call):
+            return
+        file, model = site[0], call.args[0] if call.args else getattr(call.func, "value", None)
+        if model is not None and ast.unparse(model) != "torch":
+            edits = (*_helper(file, call, _LEAVE_TO_EAGER), *file.wrap(model, "leave_to_eager(", f', "{name}")'))
+            line = _edited_text(file, call, edits[-2:])
+            yield Patch(f"Do not compile the submodule {name}", f"{_LEAVE_TO_EAGER}{line}", edits, None, True)
+
+    def _function(self, source: Source | None, finding: Finding) -> Iterator[Patch]:
+        if (place := self._at(source)) is None:
+            return
+        file, functions = place[0], [each for each in place[1] if isinstance(each, Function)]
+        # torch.compile looks through this decorator on the function that it is given.
+        if functions and not (finding.source and finding.source.line == first_line(functions[-1])):
+            function = functions[-1]
+            edits = (*_helper(file, function, ""), file.insert_before(function, "@torch.compiler.disable"))
+            code = f"@torch.compiler.disable\ndef {function.name}(...):"
+            yield Patch(f"Do not compile the function {function.name}", code, edits, source, True)
+
+    def _declaration(self, remedy: Remedy, sources: list[Source]) -> Iterator[Patch]:
+        for file in dict.fromkeys(place[0] for place in map(self._at, sources) if place):
+            for call in (node for node in ast.walk(file.tree) if isinstance(node, ast.Call)):
+                if call.args and getattr(call.args[0], "value", None) == remedy.name:
+                    for keyword in (each for each in call.keywords if each.arg == "mutates_args"):
+                        edit = file.replace(keyword.value, repr(tuple(remedy.words)).replace("'", '"'))
+                        tag = _CACHE_TAG.format(remedy.name)
+                        edits = (*_helper(file, call, tag), edit)
+                        code = f"{tag}{_edited_text(file, call, [edit])}"
+                        yield Patch(f"Declare what {remedy.name} writes to", code, edits)
+
+
+def leave_to_eager(expressions: list[Expression]) -> Patch:
+    edits: list[Edit] = []
+    for file, node in expressions:
+        is_bare_tuple = isinstance(node, ast.Tuple) and not file.text_of(node).startswith("(")
+        edits += _helper(file, node, _RUN_EAGERLY)
+        edits += file.wrap(node, "run_eagerly(lambda: " + "(" * is_bare_tuple, ")" + ")" * is_bare_tuple)
+    file, node = expressions[0]
+    statement = file.statements_at(node.lineno)[-1]
+    shown = statement if value_of(statement) is getattr(statement, "value", None) else node
+    line = _edited_text(file, shown, [edit for edit in edits if "run_eagerly(function)" not in edit.text])
+    return Patch(
+        "Leave one expression to eager mode", _RUN_EAGERLY + line, tuple(edits), Source(file.path, node.lineno), True
+    )
+
+
+def inner_calls(expression: Expression) -> list[Expression]:
+    """The innermost first."""
+    file, whole = expression
+    calls = [node for node in ast.walk(whole) if isinstance(node, ast.Call) and node is not whole]
+    return [(file, node) for node in reversed(calls)]
+
+
+def edited_texts(patches: Iterable[Patch]) -> dict[str, str]:
+    edits = [edit for patch in patches for edit in patch.edits]
+    return {file.path: file.edited(edits) for file in dict.fromkeys(edit.file for edit in edits)}
+
+
+def unified_diff(patches: Iterable[Patch], folder: str) -> bytes | None:
+    """None if a file lies outside `folder`, where `git apply` would not reach it."""
+    edits = [edit for patch in patches for edit in patch.edits]
+    names = {edit.file: os.path.relpath(edit.file.path, os.path.realpath(folder)) for edit in edits}
+    if any(name.split(os.sep)[0] == os.pardir for name in names.values()):
+        return None
+    return b"".join(file.diff(edits, name) for file, name in names.items())
+
+
+def _user_file(path: str) -> SourceFile | None:
+    if is_user_file(path):
+        with contextlib.suppress(OSError, SyntaxError, ValueError):
+            return SourceFile(path)
+    return None
+
+
+def _helper(file: SourceFile, user: ast.expr | ast.stmt, code: str) -> list[Edit]:
+    """Puts `code` above the first definition in the file, or above `user` if that is earlier, with torch imported."""
+    top = file.statements_at(user.lineno)[0]
+    binding = _torch_import_before(file, top)
+    definitions = (each for each in file.tree.body if isinstance(each, Function | ast.ClassDef))
+    after = binding.lineno if binding else 0
+    place = next((each for each in definitions if after < each.lineno < top.lineno), top)
+    text = ("" if binding else "import torch\n\n\n") + code
+    return [file.insert_before(place, text.removesuffix("\n") + "\n")] if text else []
+
+
+def _torch_import_before(file: SourceFile, statement: ast.stmt) -> ast.Import | None:
+    imports = (each for each in file.tree.body if isinstance(each, ast.Import) and each.lineno < statement.lineno)
+    return next((each for each in imports if any(_binds_torch(alias) for alias in each.names)), None)
+
+
+def _binds_torch(alias: ast.alias) -> bool:
+    return alias.name.split(".")[0] == "torch" and not alias.asname
+
+
+def _edited_text(file: SourceFile, node: ast.expr | ast.stmt, edits: Iterable[Edit]) -> str:
+    start, end = file.span(node)
+    inside = [edit for edit in edits if edit.file is file and start <= edit.start <= end]
+    text = file.edited(inside)
+    return text[start : len(text) - (len(file.text) - end)].replace("\r\n", "\n")
+
+
+def _with_keyword(file: SourceFile, site: ast.expr, keyword: str, description: str) -> Patch:
+    end = file.span(site)[1]
+    if not isinstance(site, ast.Call):
+        edit = Edit(file, end, end, f"({keyword})")
+    elif site.keywords:
+        start = min(file.span(each)[0] for each in site.keywords)
+        edit = Edit(file, start, start, f"{keyword}, ")
+    else:
+        inside = file.text[file.span(site.args[-1])[1] : end - 1] if site.args else ","
+        edit = Edit(file, end - 1, end - 1, keyword if "," in inside.partition("#")[0] else f", {keyword}")
+    return Patch(description, _edited_text(file, site, [edit]), (edit,))
+
+
+def _has_keyword(call: ast.Call, *names: str | None) -> bool:
+    return any(keyword.arg in names for keyword in call.keywords)
+
+
+def _is_called(node: ast.expr, words: list[str]) -> bool:
+    if isinstance(node, ast.BinOp | ast.UnaryOp):
+        return type(node.op) is _OPERATORS.get(words[0])
+    if isinstance(node, ast.Compare | ast.Subscript):
+        return words[0] in (_COMPARISONS if isinstance(node, ast.Compare) else ("getitem",))
+    name = called_name(node) if isinstance(node, ast.Call) else None
+    # F.adaptive_max_pool2d may appear in a graph as adaptive_max_pool2d_with_indices.
+    return name is not None and any(word == name or word.startswith(f"{name}_with") for word in words)
+
+
+def _computes(value: ast.expr) -> bool:
+    kinds = ast.Call | ast.BinOp | ast.UnaryOp | ast.Compare | ast.Subscript | ast.Attribute
+    return any(isinstance(node, kinds) for node in ast.walk(value))
+
+
+def _can_be_deferred(value: ast.expr) -> bool:
+    """These mean something else inside a lambda."""
+    kinds = ast.Yield | ast.YieldFrom | ast.Await | ast.NamedExpr
+    return not any(isinstance(node, kinds) or getattr(node, "id", "") == "super" for node in ast.walk(value))

@@ -1,0 +1,96 @@
+"""What passes between a command and the experiments that it has made inside the user's program. Imports no torch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import Enum
+
+from torchverdict.compat.recipes import Level
+from torchverdict.results import Analysis, Finding, Source, Timing
+
+# The collectors that a rerun can be given. They import torch, so commands know them only by name.
+STAKEOUT = "torchverdict.experiments.awaited:Stakeout"
+STOPWATCH = "torchverdict.experiments.awaited:Stopwatch"
+LOSS_CURVE = "torchverdict.diagnosis.loss_curve:LossCurve"
+SHRINKER = "torchverdict.reduction.graph.search:Shrinker"
+
+
+@dataclass
+class Reduction:
+    directory: str
+    # Names the question, so that answers from an earlier command are reused only for the same one.
+    topic: str
+    # Seconds since the epoch.
+    started: float
+    strict: bool
+    isolate: bool
+    offload: bool
+    # Do not save time by stopping each trial at the stage that has the bug.
+    only_real_builds: bool = False
+
+
+@dataclass
+class Brief:
+    """The findings whose calls are awaited."""
+
+    findings: list[Finding]
+    # Look for every fault in a large graph, and not only the first.
+    thorough: bool = False
+    # Build every graph only this far.
+    level: Level | None = None
+    reduction: Reduction | None = None
+    # For a loss curve: compile nothing, and the seed with which to move the weights by one rounding.
+    eager: bool = False
+    nudge: int | None = None
+
+    @staticmethod
+    def result_file(number: int) -> str:
+        return f"result-{number}.json"
+
+
+@dataclass
+class Curve:
+    losses: list[float] = field(default_factory=list)
+    # The relative spacing of the loss's dtype.
+    resolution: float = 0.0
+    weights_nudged: int = 0
+
+
+class RemedyKind(str, Enum):
+    # Assign `settings`.
+    SETTINGS = "settings"
+    # Run eager mode's kernel for the operator `name`, inside the graph.
+    FALLBACK = "fallback"
+    # Leave to eager mode the expression at `source` that is called one of `words`.
+    EXPRESSION = "expression"
+    # Do not compile the submodule `name`.
+    MODULE = "module"
+    # Do not compile the function around `source`.
+    FUNCTION = "function"
+    # Declare that the custom operator `name` writes to the arguments `words`.
+    DECLARATION = "declaration"
+
+
+@dataclass
+class Remedy:
+    """A change that cured a small trial, or well might. It is a workaround once the whole program has shown that."""
+
+    kind: RemedyKind
+    settings: dict[str, str] = field(default_factory=dict)
+    name: str = ""
+    source: Source | None = None
+    words: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Diagnosis:
+    analysis: Analysis
+    # For each culprit, the narrowest first.
+    remedies: list[list[Remedy]] = field(default_factory=list)
+    # Where the user's functions that the call runs are defined, the most deeply nested first.
+    functions: list[Source] = field(default_factory=list)
+    timing: Timing | None = None
+    # Which says little unless the program started with empty caches.
+    blames_a_cache: bool = False
+    # False if the bug does not show in reruns, where any patch would seem to cure it.
+    needs_patch: bool = True

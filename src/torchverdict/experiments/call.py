@@ -1,0 +1,129 @@
+"""The call that a finding is about, as it happens again, with the means to repeat it in other ways."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from types import FrameType
+from typing import Any
+
+import torch
+
+from torchverdict.checking.call_check import CallCheck
+from torchverdict.checking.outcome import Outcome
+from torchverdict.checking.retry import Retry
+from torchverdict.checking.runs.backward_tap import BackwardPass
+from torchverdict.checking.runs.twins import CompiledTwin, Twin
+from torchverdict.compat import dynamo, inductor, passes, taps
+from torchverdict.compat.recipes import Level, Recipe, Variant
+from torchverdict.experiments.program import Program
+from torchverdict.experiments.symptom import Symptom
+from torchverdict.experiments.trials import Tried
+from torchverdict.judge.reference.precision import is_narrow
+from torchverdict.processes import forks
+from torchverdict.results import Finding, Sign, Source
+from torchverdict.user_code import is_user_file
+
+# A graph that runs once for each layer is the same program each time, on other values.
+_MOST_RUNS_OF_A_GRAPH = 4
+
+
+@dataclass
+class Call:
+    finding: Finding
+    check: CallCheck
+    backward_pass: BackwardPass | None
+    outcome: Outcome
+    progress: Callable[[str], None]
+
+    @property
+    def symptom(self) -> Symptom:
+        # Memory that one run only makes wrong, another may damage fatally.
+        return Symptom.of(self.finding).widened({Sign.VALUES, Sign.FORM, Sign.CRASH})
+
+    @property
+    def device(self) -> str:
+        return next((each.device.type for each in self.check.tape.storages if each.device.type != "cpu"), "cpu")
+
+    @property
+    def has_narrow_floats(self) -> bool:
+        return any(is_narrow(storage.dtype) for storage in self.check.tape.storages)
+
+    def retry(self, recipe: Recipe | None, sink: taps.Sink | None = None) -> Retry:
+        variant = Variant(self.check.needed_eager_random, sink is not None, recipe)
+        return Retry(self.check, self.backward_pass, variant, sink)
+
+    def attempts(self, recipes: Iterable[Recipe]) -> Iterator[Tried]:
+        """Whether the whole call still has the bug when its graphs are built from each recipe."""
+        works = (functools.partial(self._judge, functools.partial(self.retry, recipe)) for recipe in recipes)
+        return (Tried.of_lost(self.symptom, tried) for tried in forks.each(works))
+
+    def attempt_without_history(self) -> Tried:
+        """Dynamo traces the function anew for this call, and eager mode runs its graphs."""
+
+        def retry() -> Retry:
+            fresh = torch.compile(self.check.eager_function, backend=lambda graph, _: graph.forward)
+            return Retry(self.check, self.backward_pass, None, compiled=fresh)
+
+        return Tried.of_lost(self.symptom, forks.run(functools.partial(self._judge, retry)))
+
+    def _judge(self, retry: Callable[[], Retry]) -> Tried:
+        with passes.noting() as fired:
+            outcome = retry().judge()
+        return Tried.of(self.symptom, None if outcome.verdict.harmless else outcome.finding(""), fired)
+
+    @cached_property
+    def _graph_runs(self) -> list[Program]:
+        runs: list[Program] = []
+
+        def keep(graph: inductor.Graph, args: tuple[Any, ...]) -> None:
+            if sum(run.origin is graph for run in runs) < _MOST_RUNS_OF_A_GRAPH:
+                runs.append(Program.of(graph, args))
+
+        with inductor.listening(keep):
+            twin = CompiledTwin(self.check.snapshot, [], Variant(recipe=Recipe(Level.DYNAMO)))
+            twin.call(self.check.compiled_function)
+            if not twin.graphs:
+                # Its graphs are tied to the real tensors, as an optimizer's are. Dynamo can trace them anew.
+                with inductor.building(Recipe(Level.DYNAMO)), dynamo.without_recompile_limit():
+                    CompiledTwin(self.check.snapshot, [], None).call(self.check.compiled_function)
+        return runs
+
+    @property
+    def graphs(self) -> list[inductor.Graph]:
+        return list(dict.fromkeys(run.origin for run in self._graph_runs))
+
+    @cached_property
+    def programs(self) -> list[Program]:
+        """Each run of a graph that can stand alone, in order."""
+        programs = []
+        for run in self._graph_runs:
+            with contextlib.suppress(Exception):
+                programs.append(run.surveyed())
+        return programs
+
+    def user_functions(self) -> list[Source]:
+        """Where each of the user's functions that the call runs is defined, the most deeply nested first."""
+        depths: dict[Source, int] = {}
+        depth = 0
+
+        def note(frame: FrameType, event: str, _: Any) -> None:
+            nonlocal depth
+            depth += {"call": 1, "return": -1}.get(event, 0)
+            if event == "call" and is_user_file(frame.f_code.co_filename):
+                depths.setdefault(Source(frame.f_code.co_filename, frame.f_code.co_firstlineno), depth)
+
+        def profiled(*args: Any, **kwargs: Any) -> None:
+            before = sys.getprofile()
+            sys.setprofile(note)
+            try:
+                self.check.eager_function(*args, **kwargs)
+            finally:
+                sys.setprofile(before)
+
+        Twin(self.check.snapshot, []).call(profiled)
+        return sorted(depths, key=lambda source: -depths[source])

@@ -1,0 +1,348 @@
+"""One of Dynamo's graphs with real inputs, as a program that can be cut down and compiled alone."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hashlib
+import operator
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Interpreter, Node
+from torch.fx.node import map_aggregate
+
+from torchverdict.checking.runs.quiet import quiet
+from torchverdict.checking.state.modes import Modes
+from torchverdict.checking.state.private_copy import with_history
+from torchverdict.compat import dispatch, dynamo, inductor, provenance, tensors
+from torchverdict.tape import free_memory
+from torchverdict.tape.spool import Spool
+
+Edit = Callable[[Graph, dict[str, Node]], None]
+
+_FACTS, _DEVICE = "torchverdict_facts", "torchverdict_device"
+# Eager, compiled, and float64 with its samples.
+_COPIES_IN_A_TRIAL = 8
+
+
+class Kind(Enum):
+    TENSOR = auto()
+    SEQUENCE = auto()
+    NUMBER = auto()
+    # Returns nothing, and writes to a tensor.
+    EFFECT = auto()
+    # Switches gradients or autocast, for example.
+    MODE = auto()
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What a node did when it ran in eager mode."""
+
+    kind: Kind
+    ops: tuple[str, ...] = ()
+    writes: bool = False
+    draws: bool = False
+
+
+def facts_of(node: Node) -> Facts:
+    facts: Facts = node.meta.get(_FACTS, Facts(Kind.TENSOR))
+    return facts
+
+
+def line_key(node: Node) -> tuple[Any, ...]:
+    """Equal for the nodes that one expression of the source made, in a loop or in repeated layers."""
+    return (*provenance.frames_of(node)[-1:], str(node.target))
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    module: GraphModule
+    # Never run on directly: `arguments` gives copies.
+    inputs: list[Any]
+    modes: Modes
+    origin: inductor.Graph
+    # By `line_key`, the nodes that run outside the compiled graph.
+    left_to_eager: frozenset[tuple[Any, ...]] = frozenset()
+    # Where the inputs of its parts are kept, if not in memory.
+    spool: Spool | None = None
+
+    @classmethod
+    def of(cls, graph: inductor.Graph, args: Sequence[Any]) -> Program:
+        """Call it as the graph is about to run, and `surveyed` later."""
+        copies = _Copies()
+        return cls(graph.module, [copies.of(value) for value in args], Modes.current(), graph)
+
+    def surveyed(self) -> Program:
+        """Learns what each node does, and makes sizes come from the tensors that have them."""
+        program = self._with_sizes_from_tensors()
+        with program.modes.restored():
+            _Survey(program.module).run(*program.arguments(all_with_history=True))
+        return program
+
+    def offloaded(self, always: bool) -> Program:
+        """Keeps the inputs of its parts on disk: if asked to, or if all its values together would crowd the memory."""
+        fits = _COPIES_IN_A_TRIAL * sum(map(provenance.bytes_of, self.module.graph.nodes)) < free_memory.available()
+        return self if fits and not always else dataclasses.replace(self, spool=Spool(kept_in_memory=0))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(repr((self.module.code, self.modes, sorted(map(repr, self.left_to_eager)))).encode())
+        storages: dict[tensors.StorageKey, int] = {}
+        for node, value in zip(self.placeholders, self.inputs, strict=True):
+            if _is_dense(value):
+                number = storages.setdefault(tensors.storage_key(value), len(storages))
+                layout = value.dtype, value.shape, value.stride(), value.storage_offset(), value.requires_grad
+                digest.update(repr((number, layout, provenance.varying_dims(node))).encode())
+                digest.update(tensors.readable_bytes(value))
+        return digest.hexdigest()
+
+    def runs_eagerly(self) -> bool:
+        try:
+            with quiet(), self.modes.restored(), _saving_nothing(), torch.random.fork_rng(devices=[]):
+                results = self.module(*self.arguments())
+        except Exception:
+            return False
+        return all(each.numel() for each in results if isinstance(each, torch.Tensor))
+
+    def device_of(self, position: int) -> torch.device:
+        device: torch.device = self.placeholders[position].meta.get(_DEVICE, self.inputs[position].device)
+        return device
+
+    @property
+    def is_on_cpu(self) -> bool:
+        return all(self.device_of(n).type == "cpu" for n, value in enumerate(self.inputs) if _is_dense(value))
+
+    @property
+    def outputs(self) -> list[Any]:
+        return list(self.module.graph.find_nodes(op="output")[0].args[0])
+
+    @property
+    def draws(self) -> bool:
+        return any(facts_of(node).draws for node in self.units)
+
+    @property
+    def placeholders(self) -> list[Node]:
+        return list(self.module.graph.find_nodes(op="placeholder"))
+
+    @cached_property
+    def units(self) -> list[Node]:
+        """The nodes that can be kept or cut. The others follow them."""
+        calls = (node for node in self.module.graph.nodes if node.op.startswith("call"))
+        return [node for node in calls if facts_of(node).kind is not Kind.MODE and not unpacks(node)]
+
+    @property
+    def names(self) -> list[str]:
+        return [node.name for node in self.units]
+
+    @property
+    def ops(self) -> list[str]:
+        return list(dict.fromkeys(op for node in self.units for op in facts_of(node).ops))
+
+    @property
+    def inputs_overlap(self) -> bool:
+        keys = [tensors.storage_key(value) for value in self.inputs if _is_dense(value)]
+        return len(set(keys)) < len(keys)
+
+    def arguments(self, all_with_history: bool = False) -> list[Any]:
+        copies, arguments = _Copies(), []
+        for node, value in zip(self.placeholders, self.inputs, strict=True):
+            value = copies.of(value, node.meta.get(_DEVICE))
+            if isinstance(value, torch.Tensor):
+                if value.requires_grad and (all_with_history or any(facts_of(user).writes for user in node.users)):
+                    value = with_history(value)
+                dynamo.mark_varying(value, provenance.varying_dims(node))
+            arguments.append(value)
+        return arguments
+
+    def function(self) -> Callable[..., Any]:
+        """With code of its own each time, so that Dynamo remembers nothing about it."""
+        graph = Graph()
+        graph.output(graph.graph_copy(self.module.graph, {}))
+        for node in graph.nodes:
+            if node.op in ("call_function", "call_method") and line_key(node) in self.left_to_eager:
+                node.op, node.target = "call_function", _outside_the_graph(node.target)
+        return GraphModule(self.module, graph)
+
+    def edited(self, edit: Edit, inputs: list[Any] | None = None) -> Program:
+        """`edit` gets a copy of the graph, and its nodes by name. Inputs that nothing uses any more are dropped."""
+        graph, copies = Graph(), dict[Node, Node]()
+        graph.output(graph.graph_copy(self.module.graph, copies))
+        edit(graph, {node.name: copy for node, copy in copies.items()})
+        kept = []
+        for node, value in zip(self.placeholders, inputs or self.inputs, strict=True):
+            if copies[node].users:
+                kept.append(value)
+            else:
+                graph.erase_node(copies[node])
+        return dataclasses.replace(self, module=GraphModule(self.module, graph), inputs=kept)
+
+    def without_keyword(self, name: str, keyword: str) -> Program:
+        def drop(_: Graph, nodes: dict[str, Node]) -> None:
+            nodes[name].kwargs = {key: value for key, value in nodes[name].kwargs.items() if key != keyword}
+
+        return self.edited(drop)
+
+    def leaving_to_eager(self, nodes: Collection[Node]) -> Program:
+        return dataclasses.replace(self, left_to_eager=self.left_to_eager | set(map(line_key, nodes)))
+
+    def keeping(self, names: Collection[str], modes: bool = True) -> Program:
+        """Only these units. What they took from the others becomes input, with the values that it had in eager mode."""
+        wanted = set(names)
+        kept = {
+            node
+            for node in self.module.graph.nodes
+            if _unit_of(node).name in wanted or (modes and facts_of(node).kind is Kind.MODE)
+        }
+        cutter = _Cutter(self.module, kept, self.spool)
+        # Seeded, so that the same cut has the same inputs when a reduction resumes.
+        with self.modes.restored(), _saving_nothing(), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            cutter.run(*self.arguments())
+        (output,) = self.module.graph.find_nodes(op="output")
+        cutter.cut.output(tuple(cutter.copies[node] for node in _results(list(cutter.copies), kept, output)))
+        return dataclasses.replace(self, module=GraphModule(self.module, cutter.cut), inputs=cutter.inputs)
+
+    def _with_sizes_from_tensors(self) -> Program:
+        graph, copies = Graph(), dict[Node, Any]()
+        given = list(zip(self.placeholders, self.inputs, strict=True))
+        sizes = [(node, value) for node, value in given if isinstance(value, int)]
+        others = [(node, value) for node, value in given if not isinstance(value, int)]
+        for node, _ in others:
+            copies[node] = _placeholder_like(graph, node)
+        dims = {str(size): (node, dim) for node, _ in others for dim, size in enumerate(provenance.shape_of(node))}
+        for node, value in sizes:
+            owner, dim = dims.get(str(provenance.example_of(node)), (None, 0))
+            copies[node] = graph.call_method("size", (copies[owner], dim)) if owner and node.users else value
+        graph.output(graph.graph_copy(self.module.graph, copies))
+        return dataclasses.replace(self, module=GraphModule(self.module, graph), inputs=[value for _, value in others])
+
+
+def _saving_nothing() -> Any:
+    """Tensors still know whether they need a gradient, but are freed as soon as they have been used."""
+    return torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
+
+
+def _is_dense(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and tensors.is_dense(value)
+
+
+def unpacks(node: Node) -> bool:
+    source = node.args[0] if node.target is operator.getitem else None
+    return isinstance(source, Node) and facts_of(source).kind is Kind.SEQUENCE
+
+
+def _unit_of(node: Node) -> Node:
+    return _unit_of(node.all_input_nodes[0]) if unpacks(node) else node
+
+
+def _placeholder_like(graph: Graph, node: Node) -> Node:
+    placeholder = graph.placeholder(node.name)
+    placeholder.target = placeholder.name
+    provenance.copy_example(node, placeholder)
+    return placeholder
+
+
+def _results(nodes: list[Node], kept: set[Node], output: Node) -> Iterator[Node]:
+    """Earlier results, and what nothing reads any more. Any other result would change how the rest is fused."""
+    for node in nodes:
+        if node in kept and facts_of(node).kind in (Kind.TENSOR, Kind.SEQUENCE):
+            readers = [user for user in node.users if user in kept and facts_of(user).kind is not Kind.NUMBER]
+            written_last = readers and facts_of(max(readers)).kind is Kind.EFFECT
+            if output in node.users or written_last or (not readers and node.users):
+                yield node
+
+
+def _outside_the_graph(target: Any) -> Any:
+    def run_eagerly(*args: Any, **kwargs: Any) -> Any:
+        return getattr(args[0], target)(*args[1:], **kwargs) if isinstance(target, str) else target(*args, **kwargs)
+
+    return torch.compiler.disable(run_eagerly)
+
+
+class _Copies:
+    """Leaves on storages of their own, with the strides, offsets and sharing of the originals."""
+
+    def __init__(self, spool: Spool | None = None) -> None:
+        self._storages: dict[tensors.StorageKey, torch.Tensor] = {}
+        self._copies: dict[tuple[Any, ...], torch.Tensor] = {}
+        self._spool = spool
+
+    def of(self, value: Any, device: torch.device | None = None) -> Any:
+        if not _is_dense(value):
+            return value.detach().clone() if isinstance(value, torch.Tensor) else value
+        key = tensors.storage_key(value)
+        with torch.inference_mode(False):
+            if key not in self._storages and self._spool:
+                self._storages[key] = self._spool.keep_storage(value)
+            elif key not in self._storages:
+                self._storages[key] = tensors.storage_bytes(value).to(device, copy=True)
+            base = tensors.plain_base(value)
+            if base is not None:
+                return self.of(base, device).as_strided(value.shape, value.stride(), value.storage_offset())
+            layout = key, value.dtype, value.shape, value.stride(), value.storage_offset(), value.requires_grad
+            if layout not in self._copies:
+                self._copies[layout] = tensors.on_storage(self._storages[key], value).requires_grad_(
+                    value.requires_grad
+                )
+            return self._copies[layout]
+
+
+class _Survey(Interpreter):
+    def run_node(self, node: Node) -> Any:
+        with dispatch.OperatorLog() as log:
+            value = super().run_node(node)
+        if node.op.startswith("call"):
+            names = filter(None, map(provenance.op_name, log.operators))
+            node.meta[_FACTS] = Facts(_kind_of(node, value), tuple(dict.fromkeys(names)), log.wrote, log.drew)
+        return value
+
+
+def _kind_of(node: Node, value: Any) -> Kind:
+    for kinds, kind in ((torch.Tensor, Kind.TENSOR), (tuple | list, Kind.SEQUENCE)):
+        if isinstance(value, kinds):
+            return kind
+    if any(facts_of(source).kind is not Kind.MODE for source in node.all_input_nodes):
+        return Kind.EFFECT if value is None else Kind.NUMBER
+    return Kind.MODE
+
+
+class _Cutter(Interpreter):
+    """Runs a graph as far as it must, and copies the kept nodes on the way."""
+
+    def __init__(self, module: GraphModule, kept: set[Node], spool: Spool | None) -> None:
+        super().__init__(module)
+        self.cut = Graph()
+        self.copies: dict[Node, Any] = {}
+        self.inputs: list[Any] = []
+        self._kept, self._values = kept, _Copies(spool)
+        self._last = max((node for node in kept if facts_of(node).kind is not Kind.MODE), default=None)
+
+    def run_node(self, node: Node) -> Any:
+        if node in self._kept:
+            for source in node.all_input_nodes:
+                if source not in self.copies:
+                    self.copies[source] = self._from_outside(source)
+            self.copies[node] = self.cut.node_copy(node, self.copies.__getitem__)
+        is_needed = facts_of(node).kind is Kind.MODE or (self._last is not None and node < self._last)
+        return super().run_node(node) if is_needed else None
+
+    def _from_outside(self, source: Node) -> Any:
+        def as_input(value: Any) -> Any:
+            if not isinstance(value, torch.Tensor) and isinstance(value, int | float | bool | None):
+                return value
+            first_call = next((node for node in self.cut.nodes if node.op != "placeholder"), None)
+            self.inputs.append(self._values.of(value))
+            with self.cut.inserting_before(first_call) if first_call else contextlib.nullcontext():
+                placeholder = _placeholder_like(self.cut, source)
+            placeholder.meta[_DEVICE] = getattr(value, "device", None)
+            return placeholder
+
+        if source.op == "get_attr":
+            return self.cut.node_copy(source)
+        return map_aggregate(self.env[source], as_input)

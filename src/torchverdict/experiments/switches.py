@@ -1,0 +1,169 @@
+"""The settings that can bear on a result, and when each is worth an experiment."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any
+
+from torchverdict.compat import builds, inductor, settings
+from torchverdict.compat.recipes import AOT, INDUCTOR, Level, Recipe
+from torchverdict.results import Effect, Experiment
+
+DEFAULT_MODE = "the default mode instead of max-autotune"
+_MISSING = object()
+_AUTOTUNING = ("max_autotune", "max_autotune_gemm", "max_autotune_pointwise", "coordinate_descent_tuning")
+
+
+@dataclass(frozen=True, eq=False)
+class Switch:
+    label: str
+    recipe: Recipe
+    # What the compiler does that this turns off.
+    doing: str = ""
+    # The stage at which it acts.
+    level: Level = Level.KERNELS
+    # Parts of the names of the operators that it can affect. None: any.
+    ops: tuple[str, ...] = ()
+    device: str | None = None
+    # It can change the last bits of a correct result, and so gets an experiment of its own.
+    rounds: bool = False
+    # People blame it, so it is ruled out even for a harmless difference.
+    often_blamed: bool = False
+    # It turns off much more than one thing.
+    broad: bool = False
+
+    @property
+    def assignments(self) -> dict[str, str]:
+        return {name: repr(value) for name, value in self.recipe.settings}
+
+
+def setting(name: str, value: Any, doing: str = "", **traits: Any) -> Switch:
+    full = name if name.startswith("torch.") else INDUCTOR + name
+    return Switch(f"{full.removeprefix(INDUCTOR)}={value!r}", Recipe(settings=((full, value),)), doing, **traits)
+
+
+LAYOUT = setting(
+    "layout_optimization",
+    False,
+    "Inductor changes the layout of convolutions to channels-last, for which the library has other algorithms",
+    ops=("conv",),
+    rounds=True,
+)
+CASTS = setting(
+    "emulate_precision_casts",
+    True,
+    "fused kernels keep 16-bit values in float32 from one operator to the next, where eager mode rounds each",
+    rounds=True,
+)
+RANDOM = setting("fallback_random", True, "Inductor draws from a random number generator of its own")
+
+_PASSES: dict[str, Any] = {"level": Level.PASSES}
+_SWITCHES = (
+    setting(f"{AOT}cse", False, "AOTAutograd merges repeated expressions", level=Level.AOT),
+    setting(
+        f"{AOT}view_replay_for_aliased_outputs", False, "AOTAutograd rebuilds outputs that are views", level=Level.AOT
+    ),
+    setting(
+        f"{AOT}backward_pass_autocast",
+        "off",
+        "the compiled backward pass runs under the autocast setting of the forward call",
+        level=Level.AOT,
+    ),
+    setting(f"{AOT}donated_buffer", False, "the backward pass overwrites the tensors that were saved for it"),
+    setting("pattern_matcher", False, "Inductor replaces patterns of operators by fused ones", rounds=True, **_PASSES),
+    setting("joint_graph_constant_folding", False, "Inductor folds constants", **_PASSES),
+    setting("batch_fusion", False, "Inductor batches parallel linear layers into one", often_blamed=True, **_PASSES),
+    setting("split_cat_fx_passes", False, "Inductor rewrites splits and concatenations", **_PASSES),
+    setting("use_joint_graph_passes", False, "Inductor's joint graph passes run", broad=True, **_PASSES),
+    setting("use_post_grad_passes", False, "Inductor's post-grad passes run", broad=True, **_PASSES),
+    LAYOUT,
+    CASTS,
+    setting("epilogue_fusion", False, "Inductor fuses operators into the end of a matmul", often_blamed=True),
+    setting("inplace_padding", False, "Inductor pads a buffer in place", ops=("pad",)),
+    setting("comprehensive_padding", False, "Inductor pads strides for alignment"),
+    setting("shape_padding", False, "Inductor pads the operands of matmuls", ops=("mm",), device="cuda"),
+    setting("inplace_buffers", False, "kernels write over their inputs"),
+    setting("allow_buffer_reuse", False, "freed buffers are reused"),
+    setting("constant_and_index_propagation", False, "Inductor simplifies constants and indices inside kernels"),
+    setting("max_fusion_size", 1, "loops are fused with each other", broad=True),
+    setting("split_reductions", False, "long reductions are split", device="cuda", rounds=True),
+    setting("triton.persistent_reductions", False, "short reductions stay in registers", device="cuda", rounds=True),
+    setting("cpp.enable_tiling_heuristics", False, "C++ loops are tiled", device="cpu"),
+    setting("cpp.enable_loop_tail_vec", False, "the tails of C++ loops are vectorised", device="cpu"),
+    setting(
+        "cpp.simdlen",
+        1,
+        "loops are vectorised",
+        device="cpu",
+        rounds=True,
+        broad=True,
+    ),
+)
+
+
+def that_bear_on(graph: inductor.Graph, ops: Iterable[str], device: str, has_narrow: bool) -> list[Switch]:
+    """Known switches that would change something here, then the undoing of the user's own settings."""
+    names = " ".join(ops)
+    known = [
+        switch
+        for switch in _SWITCHES
+        if switch.device in (None, device)
+        and (not switch.ops or any(part in names for part in switch.ops))
+        and (switch is not CASTS or has_narrow)
+        and (graph.backend == "inductor" or switch.level <= Level.AOT)
+        and _would_change(switch, graph)
+    ]
+    return [*_undoing_users(graph), *known]
+
+
+def _would_change(switch: Switch, graph: inductor.Graph) -> bool:
+    ((name, value),) = switch.recipe.settings
+    now = graph.settings.get(name.removeprefix(INDUCTOR), builds.current_value(name, _MISSING))
+    return now is not _MISSING and now != value
+
+
+def _undoing_users(graph: inductor.Graph) -> Iterator[Switch]:
+    changed = {INDUCTOR + name: value for name, value in graph.settings.items()} | settings.changed_in_aot()
+    tuning = [INDUCTOR + name for name in _AUTOTUNING if changed.pop(INDUCTOR + name, None)]
+    if tuning:
+        recipe = Recipe(settings=tuple((name, False) for name in tuning))
+        yield Switch(DEFAULT_MODE, recipe, "max-autotune picks other kernels", rounds=True)
+    for name, value in changed.items():
+        default = settings.default_of(name)
+        # Those that make the two sides more alike are not suspects.
+        if value != default and not any(part in name for part in ("cache", "fallback_random", "emulate", "debug")):
+            level = Level.AOT if name.startswith(AOT) else Level.PASSES
+            yield setting(name, default, f"the program sets {name} = {value!r}", level=level, rounds=True)
+
+
+def leaving_out(fired: str) -> Switch:
+    return Switch(
+        f"without the {fired}", Recipe(skipped=frozenset({fired})), f"Inductor applies its {fired}", Level.PASSES
+    )
+
+
+def falling_back(op: str) -> Switch:
+    return Switch(f"eager mode's kernel for {op}", Recipe(fallbacks=frozenset({op})), ops=(op,))
+
+
+def together(switches: Iterable[Switch]) -> Recipe:
+    return reduce(Recipe.__or__, (switch.recipe for switch in switches), Recipe())
+
+
+def sift(
+    groups: list[list[Switch]], attempt: Callable[[list[Recipe]], Iterable[Experiment]]
+) -> dict[Switch, Experiment]:
+    """One experiment for each switch. A group that changes nothing is ruled out by a single trial."""
+    order = [switch for group in groups for switch in group]
+    found: dict[Switch, Experiment] = {}
+    while groups := [group for group in groups if group]:
+        results, remaining = attempt([together(group) for group in groups]), []
+        for group, result in zip(groups, results, strict=True):
+            if len(group) == 1 or result.effect is Effect.NONE:
+                found |= {switch: replace(result, change=switch.label) for switch in group}
+            else:
+                remaining += [group[: len(group) // 2], group[len(group) // 2 :]]
+        groups = remaining
+    return {switch: found[switch] for switch in order}

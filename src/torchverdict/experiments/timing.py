@@ -1,0 +1,50 @@
+"""How long a call takes once it is compiled, beside the same call in eager mode."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import torch
+
+from torchverdict.checking.call_check import CallCheck
+from torchverdict.checking.comparison.observe import tensors_in_result
+from torchverdict.checking.runs.twins import CompiledTwin, Twin
+from torchverdict.compat.recipes import Variant
+from torchverdict.compat.redirect import Call
+from torchverdict.processes import forks
+from torchverdict.results import Timing
+
+_SECONDS, _FEWEST_CALLS, _MOST_CALLS = 0.25, 3, 200
+
+
+def time_call(check: CallCheck, backward: bool) -> Timing | None:
+    def both() -> Timing | None:
+        eager = _fastest(Twin(check.snapshot, []), check.eager_function, backward)
+        compiled = _fastest(CompiledTwin(check.snapshot, [], Variant()), check.compiled_function, backward)
+        return Timing(eager, compiled) if eager and compiled else None
+
+    timing = forks.run(both)
+    return timing if isinstance(timing, Timing) else None
+
+
+def _fastest(twin: Twin, function: Call, backward: bool) -> float | None:
+    times: list[float] = []
+
+    def repeat(*args: Any, **kwargs: Any) -> None:
+        while len(times) < _FEWEST_CALLS or (sum(times) < _SECONDS and len(times) < _MOST_CALLS):
+            start = _now()
+            result = function(*args, **kwargs)
+            outputs = tensors_in_result(result, twin.snapshot) if backward else []
+            if outputs := [each for each in outputs if each.grad_fn is not None]:
+                torch.autograd.backward(outputs, list(map(torch.ones_like, outputs)))
+            times.append(_now() - start)
+
+    twin.call(repeat)
+    return None if twin.error else min(times)
+
+
+def _now() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()

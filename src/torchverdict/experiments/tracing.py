@@ -1,0 +1,143 @@
+"""Runs a call, or a cut-down program, with its kernels tapped, and boils that down to plain data."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from torchverdict.checking.runs.quiet import quiet
+from torchverdict.checking.runs.twins import Role, acting_as
+from torchverdict.compat import dynamo, inductor, passes, provenance, taps
+from torchverdict.compat.recipes import Level, Recipe, Variant
+from torchverdict.experiments import intermediates
+from torchverdict.experiments.call import Call
+from torchverdict.experiments.program import Program
+from torchverdict.processes import forks
+from torchverdict.processes.forks import Lost
+from torchverdict.results import Trace, Verdict
+from torchverdict.tape import free_memory
+
+
+@dataclass
+class Suspect:
+    """A kernel whose result is outside the allowance on its own inputs."""
+
+    # Its position in the trace, and its graph's among those of the call.
+    row: int
+    graph: int
+    # Names in Dynamo's graph.
+    nodes: set[str]
+    code: str
+
+
+@dataclass
+class Traced:
+    trace: Trace
+    suspects: list[Suspect] = field(default_factory=list)
+    fired: list[str] = field(default_factory=list)
+
+
+def start_tracing(call: Call) -> Callable[[], Traced | Lost]:
+    """It goes on in the background, and the function that is returned waits for it."""
+    if not any(graph.backend == "inductor" for graph in call.graphs):
+        return lambda: Lost("no graph went through Inductor")
+    return forks.start(lambda: _trace(call))
+
+
+def suspects_from(call: Call, traced: Callable[[], Traced | Lost], program: Program) -> list[set[str]]:
+    """The nodes of this program's kernels that are wrong on their own inputs, the worst first."""
+    if isinstance(result := traced(), Lost):
+        return []
+    worst = sorted(result.suspects, key=lambda each: -result.trace.intermediates[each.row].local_excess)
+    return [each.nodes for each in worst if call.graphs[each.graph] is program.origin]
+
+
+def _trace(call: Call) -> Traced:
+    first, second = intermediates.Recording(), intermediates.Checksums()
+    with contextlib.ExitStack() as stack:
+        # Noting costs time, and a bug's passes are found on a small part of the graph.
+        fired = [] if call.finding.verdict is Verdict.BUG else stack.enter_context(passes.noting())
+        comparison = call.retry(Recipe(), first).compare()
+    real = {ruling.pair.name: ruling.pair.compiled for ruling in call.outcome.rulings}
+    matches = not any(
+        dataclasses.replace(pair, eager=real.get(pair.name, pair.eager)).differs for pair in comparison.pairs
+    )
+    del comparison
+    call.retry(Recipe(), second).compare()
+    free_memory.give_back()
+    traced = Traced(Trace(matches_real_run=matches), fired=fired)
+    counts: Counter[bool] = Counter()
+    for run, checksums in zip(first.runs, second.runs, strict=False):
+        counts[run.lowered.is_backward] += 1
+        label = f"{'backward' if run.lowered.is_backward else 'forward'} {counts[run.lowered.is_backward]}"
+        with quiet():
+            rows = intermediates.compare_run(run, label, checksums, call.finding.called_from)
+        for row in rows:
+            _add_row(traced, row, call.graphs.index(run.lowered.owner))  # type: ignore[arg-type]
+    return traced
+
+
+def _add_row(traced: Traced, row: intermediates.Row, graph: int) -> None:
+    position = len(traced.trace.intermediates)
+    traced.trace.intermediates.append(row.shown)
+    for side in row.unrepeatable:
+        traced.trace.first_unrepeatable.setdefault(side, position)
+    if row.shown.local_verdict is Verdict.BUG:
+        nodes = set(filter(None, map(provenance.dynamo_node_of, row.kernel.origins)))
+        traced.suspects.append(Suspect(position, graph, nodes, row.kernel.code))
+
+
+@dataclass
+class KernelOutline:
+    is_backward: bool
+    is_library_call: bool
+    # As eager mode knows them, and as they are after decompositions and passes.
+    ops: list[str]
+    code: str
+
+
+def outline_kernels(program: Program, recipe: Recipe, backward: bool) -> list[KernelOutline]:
+    """Empty if they cannot be generated."""
+    outlines = forks.run(lambda: _outline(program, recipe, backward)) if program.origin.backend == "inductor" else []
+    return [] if isinstance(outlines, Lost) else outlines
+
+
+class _Graphs:
+    def __init__(self) -> None:
+        self.lowered: list[taps.Lowered] = []
+
+    def start(self, lowered: taps.Lowered, inputs: list[Any]) -> None:
+        self.lowered.append(lowered)
+
+    def take(self, kernel: taps.Kernel, buffer: str, value: torch.Tensor) -> None:
+        pass
+
+
+def _outline(program: Program, recipe: Recipe, backward: bool) -> list[KernelOutline]:
+    graphs = _Graphs()
+    compiled = dynamo.compile_apart(program.function(), program.origin.compile_options)
+    with quiet(), acting_as(Role.COMPILED_TWIN), program.modes.restored():
+        with inductor.building(Recipe(Level.DYNAMO)):
+            compiled(*program.arguments())
+        with inductor.running(Variant(tapped=True, recipe=recipe)), taps.collecting(graphs):
+            results = compiled(*program.arguments())
+            outputs = [each for each in results if getattr(each, "grad_fn", None) is not None]
+            if backward and outputs:
+                torch.autograd.backward(outputs, list(map(torch.ones_like, outputs)))
+    return [
+        KernelOutline(lowered.is_backward, kernel.is_library_call, _ops_of(kernel), kernel.code)
+        for lowered in graphs.lowered
+        for kernel in lowered.kernels
+    ]
+
+
+def _ops_of(kernel: taps.Kernel) -> list[str]:
+    work = [node for node in kernel.origins if not provenance.is_view(node)]
+    names = [*map(provenance.original_op, work), *(provenance.op_name(node.target) for node in work)]
+    return list(dict.fromkeys(filter(None, names)))

@@ -1,0 +1,1 @@
+"""How far legal rounding can move each element."""

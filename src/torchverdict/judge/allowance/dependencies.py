@@ -1,0 +1,129 @@
+"""What the steps behind a tensor say about it, read off the tape without running anything."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+import torch
+
+from torchverdict.judge.allowance.rounding import RoundingModel, is_power_of_two
+from torchverdict.judge.reference.op_kinds import UNINITIALISED, Kind, casts_with_rounding, kind_of
+from torchverdict.judge.reference.precision import EXACT, REDUCED, Precision, is_narrow, precision_of
+from torchverdict.tape.model import Ref, Step, Tape
+
+_OVERWRITES = frozenset({"copy", "fill", "zero", "bernoulli", "normal", "uniform", "random", "exponential"})
+
+
+def coarsest_precisions(tape: Tape) -> dict[int, Precision]:
+    """For each storage, the least precise format that anything behind it was rounded to."""
+    coarsest: dict[int, Precision] = defaultdict(lambda: EXACT)
+    read_by_python = EXACT
+    for step in tape.steps:
+        found = [read_by_python, *(coarsest[ref.storage] for ref in step.sources)]
+        if step.op is None:
+            read_by_python = max(found) if step.inputs[0].inexact else read_by_python
+            continue
+        if step.reduced_precision:
+            found.append(REDUCED[step.reduced_precision])
+        kind = kind_of(step)
+        if kind is not Kind.EXACT and (kind is not Kind.CAST or casts_with_rounding(step)):
+            found.extend(precision_of(ref.dtype) for ref in step.outputs)
+        for ref in step.outputs:
+            coarsest[ref.storage] = max([coarsest[ref.storage], *found])
+    coarsest.update({number: read_by_python for number, storage in enumerate(tape.storages) if storage.derived})
+    return coarsest
+
+
+def sizes_before_cancellation(tape: Tape, model: RoundingModel) -> dict[int, float]:
+    """For each storage that holds a sum, the size of the sum's terms. A sum that should be zero is all error."""
+    sizes: dict[int, float] = defaultdict(float)
+    for step in tape.steps:
+        if step in model.sums:
+            for ref, error in zip(step.outputs, model.sums[step], strict=True):
+                sizes[ref.storage] = error.terms
+        elif step.op is not None:
+            inherited = max((sizes[ref.storage] for ref in step.inputs), default=0.0) * _gain(step)
+            inherited = max(inherited, model.terms.get(step, 0.0))
+            for ref in step.outputs:
+                sizes[ref.storage] = inherited if ref.inexact else 0.0
+    return sizes
+
+
+def terms_of_elements(tape: Tape, model: RoundingModel, ref: Ref) -> torch.Tensor | None:
+    """The size of each element's own terms, if `ref` is a view of a sum that nothing has changed since."""
+    step = next(
+        (step for step in reversed(tape.steps) if any(each.storage == ref.storage for each in step.outputs)), None
+    )
+    if step is None or step not in model.terms_by_element or ref.dtype.is_complex:
+        return None
+    for whole, terms in zip(step.outputs, model.terms_by_element[step], strict=True):
+        if terms is not None and whole in step.results and (whole.storage, whole.dtype) == (ref.storage, ref.dtype):
+            laid_out = terms.new_empty_strided(whole.shape, whole.strides).copy_(terms)
+            return laid_out.as_strided(ref.shape, ref.strides, ref.offset).flatten()
+    return None
+
+
+def _gain(step: Step) -> float:
+    other = step.arguments.get("other")
+    if step.name in ("mul", "div") and isinstance(other, int | float) and other:
+        return abs(other) if step.name == "mul" else 1 / abs(other)
+    return float(step.name in ("add", "sub", "neg", "clone", "cat", "stack", "copy", "_to_copy", "slice_backward"))
+
+
+def settled_steps(tape: Tape) -> set[Step]:
+    """IEEE arithmetic in float32 or float64 on values that both sides agree on. It has only one legal result."""
+    may_fuse = {
+        ref.storage
+        for step in tape.steps
+        if step.op and (step.name in ("add", "sub", "rsub") or kind_of(step) in (Kind.SUM, Kind.FORMULA))
+        for ref in step.inputs
+    }
+    open_storages = {number for number, storage in enumerate(tape.storages) if storage.derived or storage.approximate}
+    settled = set()
+    for step in tape.steps:
+        if step.op is None:
+            continue
+        agreed = not step.after_python_read and not any(ref.storage in open_storages for ref in step.inputs)
+        if agreed and _is_ieee(step, step.outputs[0].storage in may_fuse):
+            settled.add(step)
+        elif not agreed or kind_of(step) is not Kind.EXACT or is_narrow(step.outputs[0].dtype):
+            open_storages.update(ref.storage for ref in step.outputs)
+    return settled
+
+
+def _is_ieee(step: Step, feeds_addition: bool) -> bool:
+    if step.outputs[0].dtype not in (torch.float32, torch.float64) or step.arguments.get("alpha", 1) != 1:
+        return False
+    if step.name == "mul":
+        # An exact product is the same inside a fused multiply-add.
+        return not feeds_addition or is_power_of_two(step.arguments.get("other"))
+    return step.name in ("add", "sub", "rsub")
+
+
+def uninitialised_steps(tape: Tape) -> set[Step]:
+    """Allocations, other than those that the next step to touch them overwrites whole."""
+    pending: dict[int, Step] = {}
+    exposed = set()
+    for step in tape.steps:
+        for ref in step.inputs:
+            allocation = pending.pop(ref.storage, None)
+            if allocation and not _overwrites(step, ref, allocation.outputs[0]):
+                exposed.add(allocation)
+        if step.name in UNINITIALISED and step.outputs[0].numel:
+            pending[step.outputs[0].storage] = step
+    return exposed | set(pending.values())
+
+
+def _overwrites(step: Step, ref: Ref, allocated: Ref) -> bool:
+    replaces = step.name in _OVERWRITES or ref == step.arguments.get("out")
+    return replaces and ref == allocated and ref in step.outputs
+
+
+def sums_over(tape: Tape, steps: set[Step]) -> set[int]:
+    """The storages behind which the results of `steps` were added up."""
+    after = tape.storages_after(steps.__contains__)
+    return tape.storages_after(
+        lambda step: (
+            step.op is not None and kind_of(step) is Kind.SUM and any(ref.storage in after for ref in step.inputs)
+        )
+    )

@@ -1,0 +1,181 @@
+"""The open questions about one tensor: which of its elements still need an explanation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import torch
+
+from torchverdict.judge.allowance.spread import MOST_SAMPLES, Spread, distance, from_row_and_column, gap_norm, threshold
+from torchverdict.judge.pairs import Pair, as_real
+from torchverdict.judge.reference.pieces import PIECE, pieces
+from torchverdict.judge.reference.precision import Precision, real_dtype, underflow_floor, unit
+from torchverdict.tape.spool import Spool
+
+# The rounding model is an estimate. Between one allowance and this many, the verdict is inconclusive.
+CLEAR_EXCESS = 2.0
+# When the error as a whole is too long, this many spreads mark the elements that make it so.
+_STRICT_THRESHOLD = 1.5
+# An allowance this many times the ordinary error vouches for nothing, and what passes unexamined shrinks as much.
+_WIDE = 16
+# Among a million elements, a few follow a cancellation by chance. That is no sign of an ill-conditioned step.
+_STRAY_SHARE = 1e-5
+
+
+class OpenElements:
+    """Works on flat real numbers. Integers become distances from eager's, which keeps large ones apart."""
+
+    def __init__(self, pair: Pair, reference: torch.Tensor, precision: Precision, spool: Spool) -> None:
+        assert pair.ref is not None
+        self.pair, self.ref, self.precision = pair, pair.ref, precision
+        self.reference = spool.shelve(reference.contiguous())
+        self._eager, self._compiled = (
+            self.flatten(side) if side.is_contiguous() else spool.shelve(self.flatten(side))
+            for side in (pair.eager, pair.compiled)
+        )
+        self.spread = Spread(self.flatten(self.reference))
+        self.spread.squares = spool.shelve(self.spread.squares)
+        # Positions of the elements that are not yet explained, and for each its error in allowances.
+        self.open = torch.empty(0, dtype=torch.long, device=reference.device)
+        self.excess = self.allowance = self._size = self.spread.centre.new_empty(0)
+        self.explanations: list[str] = []
+        self.unspecified: list[str] = []
+        self.doubt: str | None = None
+        self._typical_size, self._wide = 0.0, float(_WIDE)
+        self._ordinary_share = precision.ordinary_error if self.ref.inexact else 0.0
+
+    def flatten(self, value: torch.Tensor) -> torch.Tensor:
+        if not self.ref.inexact:
+            return (value.long() - self.pair.eager.long()).double().flatten()
+        return as_real(value).flatten()
+
+    @property
+    def eager(self) -> torch.Tensor:
+        """Of the open elements, as are `compiled` and `centre`."""
+        return self._eager[self.open].double()
+
+    @property
+    def compiled(self) -> torch.Tensor:
+        return self._compiled[self.open].double()
+
+    @property
+    def centre(self) -> torch.Tensor:
+        return self.spread.centre[self.open]
+
+    @property
+    def worst(self) -> float:
+        return self.excess.max().item() if len(self.excess) else 0.0
+
+    @property
+    def only_zero_signs_differ(self) -> bool:
+        return not any(
+            distance(eager.double(), compiled.double()).any() for eager, compiled in pieces(self._eager, self._compiled)
+        )
+
+    def ignore(self, mask: torch.Tensor) -> None:
+        self._eager = torch.where(mask, self.spread.centre, self._eager.double())
+        self._compiled = torch.where(mask, self.spread.centre, self._compiled.double())
+
+    def reassess(
+        self, elements: int, size_before_cancellation: float, terms_of_elements: Callable[[], torch.Tensor | None]
+    ) -> None:
+        """Opens every element that the samples so far do not show to be ordinary rounding."""
+        spread, samples = self.spread, len(self.spread.norms)
+        final = threshold(MOST_SAMPLES, elements)
+        # The threshold grows with the other tensors of the call, which do not make this one's steps ill-conditioned.
+        self._wide = _WIDE * final / threshold(MOST_SAMPLES, min(elements, self.ref.numel))
+        understated = spread.understated_by(self._eager)
+        spreads = understated * (_STRICT_THRESHOLD if self._too_long(understated) else final)
+        self._typical_size = max(_typical_size(spread.centre), size_before_cancellation)
+        self.open = self._screen(spreads**2 / samples)
+        own = spread.at(self.open)
+        if samples < MOST_SAMPLES and len(self.open):
+            typical = spread.typical_at(self.open, self.ref.shape)
+            own = torch.minimum(torch.maximum(own, typical), own * (threshold(samples, elements) / final))
+        self.allowance = own * spreads
+        self._size = torch.full_like(own, self._typical_size)
+        if len(self.open):
+            self._enlarge_sizes(terms_of_elements())
+        self._widen(0.0)
+        self.keep(~self._overflows_like_eager())
+        if len(self.open) <= _STRAY_SHARE * self.ref.numel:
+            ordinary = distance(self.compiled, self.centre) <= self._plain_gap(self.centre)
+            self.keep((self.excess > 1) | ~ordinary)
+
+    def _enlarge_sizes(self, terms: torch.Tensor | None) -> None:
+        """In a trained network a few channels are far larger than the rest, and so are their errors."""
+        shape = self.ref.shape
+        if terms is not None:
+            self._size = self._size.maximum(terms[self.open].double().nan_to_num_(0.0, 0.0))
+        if len(shape) > 1 and min(shape[-1], self.ref.numel // shape[-1]) >= 16:
+            self._size = self._size.maximum(from_row_and_column(self.spread.centre.abs(), self.open, shape))
+
+    def _too_long(self, understated: float) -> bool:
+        centre = self.spread.centre
+        error = gap_norm(self._compiled, centre) - underflow_floor(self.ref.dtype) * len(centre)
+        return error > self.spread.norm_limit() * understated > 0 and error > 3 * gap_norm(self._eager, centre)
+
+    def _screen(self, factor: float) -> torch.Tensor:
+        """Nearly every element passes this test, so the rest works on few."""
+        ordinary = (self._ordinary_share * self._typical_size) ** 2
+        found = []
+        for n, (eager, compiled, squares) in enumerate(pieces(self._eager, self._compiled, self.spread.squares)):
+            allowed = squares * factor
+            allowed = torch.where(allowed > self._wide**2 * ordinary, ordinary / _WIDE**2, allowed.clamp(max=ordinary))
+            passes = compiled.double().sub(eager.double()).square_() <= allowed
+            found.append(passes.logical_not_().nonzero().flatten() + n * PIECE)
+        return torch.cat(found)
+
+    def close_or_doubt(self, explained: torch.Tensor, extra: torch.Tensor, doubt: str) -> None:
+        """The others get `extra` allowance, because what explained those may also have moved them."""
+        self.keep(~explained)
+        if extra[~explained].any():
+            self.doubt = self.doubt or doubt
+            self._widen(extra[~explained])
+
+    def _widen(self, extra: torch.Tensor | float) -> None:
+        """An element is closed if it is within its allowance, and is also near eager's or the exact value."""
+        self.allowance = self.allowance + extra
+        self.excess = self.excess_over(self.centre, self.allowance)
+        self.keep((self.excess > 1) | ~(self.is_ordinary_from(self.eager) | self.is_ordinary_from(self.centre)))
+
+    def excess_over(self, centre: torch.Tensor, allowance: torch.Tensor) -> torch.Tensor:
+        """The open elements' distance from `centre`, in allowances. Eager's own error is legal by definition."""
+        allowance = allowance + distance(self.eager, centre) + underflow_floor(self.ref.dtype)
+        error = distance(self.compiled, centre)
+        return (error / allowance).masked_fill_((error == 0) | allowance.isinf(), 0)
+
+    def keep(self, mask: torch.Tensor) -> None:
+        self.open, self.excess, self.allowance = self.open[mask], self.excess[mask], self.allowance[mask]
+        self._size = self._size[mask]
+
+    def ordinary_gap(self, values: torch.Tensor) -> torch.Tensor:
+        """The most that unamplified rounding moves `values`, one for each open element."""
+        gap = self._plain_gap(values)
+        return torch.where(self.allowance > self._wide * gap, gap / _WIDE, gap)
+
+    def _plain_gap(self, values: torch.Tensor) -> torch.Tensor:
+        return values.abs().nan_to_num_(0.0, 0.0).maximum(self._size) * self._ordinary_share
+
+    def is_ordinary_from(self, values: torch.Tensor) -> torch.Tensor:
+        return distance(self.compiled, values) <= self.ordinary_gap(values)
+
+    def last_bits(self, values: torch.Tensor) -> torch.Tensor:
+        return values.abs().nan_to_num_(0.0, 0.0) * (4 * unit(self.ref.dtype))
+
+    def _overflows_like_eager(self) -> torch.Tensor:
+        """The exact value is finite, but neither side, or not the dtype, has room for it or for a step before it."""
+        compiled, centre = self.compiled, self.centre
+        if not self.ref.inexact:
+            return torch.zeros_like(compiled, dtype=torch.bool)
+        too_large = compiled == centre.to(real_dtype(self.ref.dtype)).double()
+        return ~compiled.isfinite() & centre.isfinite() & (too_large | ~self.eager.isfinite())
+
+
+def _typical_size(values: torch.Tensor) -> float:
+    sample = values[:: max(1, len(values) // 65521)].abs()
+    sample = sample[sample.isfinite() & (sample > 0)]
+    # The largest values may be masks or poles, which say nothing about the others.
+    typical = sample.clamp(max=sample.quantile(0.9, interpolation="lower")).mean().item() if len(sample) else 0.0
+    return typical if math.isfinite(typical) else 0.0

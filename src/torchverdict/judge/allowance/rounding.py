@@ -1,0 +1,310 @@
+"""A replay in which every step makes a random error of the size that it legally may in its real dtype."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+
+from torchverdict.judge.allowance.cancellation import AVERAGES, size_of_terms, terms_by_element
+from torchverdict.judge.allowance.noise import ROUNDING_SPREAD, Noise, chain_units, finite_size, keep_unit_interval
+from torchverdict.judge.allowance.norms import with_shared_error
+from torchverdict.judge.allowance.sums import SumError, evaluate_product, is_heavy, sum_errors
+from torchverdict.judge.reference.evaluate import Arguments, evaluate
+from torchverdict.judge.reference.op_kinds import REDUCTIONS, Kind, casts_with_rounding, kind_of
+from torchverdict.judge.reference.precision import REDUCED, accumulator_unit, is_narrow, real_dtype, unit
+from torchverdict.judge.reference.replay import VALUE_ARGUMENTS, Variation
+from torchverdict.tape.model import Ref, Step, Storage
+from torchverdict.tape.spool import Spool, release_pages
+
+Outputs = list[torch.Tensor]
+
+_SUMS_KEPT_IN_MEMORY = 64 << 20
+# Maths libraries promise one to four units in the last place.
+_FUNCTION_UNITS = 3.0
+# The compiler may redo in float32 what eager mode's Python did in float64, cancellation included.
+_PYTHON_ARITHMETIC_UNITS = 64
+# These add 1 to a function that tends to -1, so their error follows an argument's size and not the result's.
+_ABSOLUTE_ERROR = {"gelu": "self", "gelu_backward": "grad_output"}
+_ATTENTION_OPERANDS = ("query", "key", "value", "grad_out", "grad_out_", "out")
+
+
+class RoundingModel:
+    """What all the samples of one tape share."""
+
+    def __init__(self, settled: Collection[Step] = ()) -> None:
+        # Steps that have only one legal result, which they are then given.
+        self.settled = settled
+        self.sums: dict[Step, list[SumError]] = {}
+        self._spool = Spool(_SUMS_KEPT_IN_MEMORY)
+        # For the other steps, the size of the terms that may cancel in them.
+        self.terms: dict[Step, float] = {}
+        self.terms_by_element: dict[Step, list[torch.Tensor | None]] = {}
+
+    def note_sums(self, step: Step, errors: list[SumError]) -> None:
+        """They are as large as the step's results, and are needed again for every sample."""
+        for error in errors:
+            for name in ("spread", "terms_by_element"):
+                if (value := getattr(error, name)) is not None:
+                    setattr(error, name, self._spool.shelve(value))
+        self.sums[step], self.terms_by_element[step] = errors, [error.terms_by_element for error in errors]
+
+    def centre(self) -> Variation:
+        return _Settled(self)
+
+    def sample(self, seed: int) -> Variation:
+        return _Sample(self, seed)
+
+
+class _Settled(Variation):
+    def __init__(self, model: RoundingModel) -> None:
+        self.model = model
+
+    def outputs(self, step: Step, arguments: Arguments) -> Outputs:
+        values = evaluate(step, arguments)
+        if step in self.model.settled:
+            return [value.to(ref.dtype).to(value.dtype) for value, ref in zip(values, step.outputs, strict=True)]
+        return values
+
+
+class _Sample(_Settled):
+    def __init__(self, model: RoundingModel, seed: int) -> None:
+        super().__init__(model)
+        self.noise = Noise(seed)
+        self._relative_read_error = 0.0
+        self._absolute_read_error = 0.0
+        self._rules: dict[Kind, Callable[[Step, Arguments], Outputs]] = {
+            Kind.EXACT: evaluate,
+            Kind.CAST: self._cast,
+            Kind.ARITHMETIC: self._arithmetic,
+            Kind.FUNCTION: self._function,
+            Kind.FORMULA: self._formula,
+            Kind.SUM: self._sum,
+            Kind.SOFTMAX: self._softmax,
+            Kind.NORM: self._norm,
+            Kind.ATTENTION: self._attention,
+            Kind.RANGE: self._range,
+            Kind.OTHER: self._other,
+        }
+
+    def outputs(self, step: Step, arguments: Arguments) -> Outputs:
+        if step in self.model.settled:
+            return super().outputs(step, arguments)
+        kind = kind_of(step)
+        scalars = {
+            name: self._scalar(step, value, is_exact=kind is Kind.EXACT or value == step.arguments[name])
+            for name, value in arguments.items()
+            if type(value) is float and name in VALUE_ARGUMENTS and name != "exponent"
+        }
+        if kind in (Kind.NORM, Kind.OTHER) and step not in self.model.terms:
+            self.model.terms[step] = size_of_terms(step, arguments)
+            self.model.terms_by_element[step] = terms_by_element(step, arguments)
+        return self._rules[kind](step, arguments | scalars)
+
+    def python_read(self, step: Step, value: torch.Tensor) -> None:
+        assert step.eager_results is not None
+        if step.inputs[0].inexact and value.numel():
+            error = finite_size(value - step.eager_results[0]).square().mean().sqrt().item()
+            size = finite_size(value).square().mean().sqrt().item()
+            self._absolute_read_error = max(self._absolute_read_error, error)
+            self._relative_read_error = max(self._relative_read_error, error / size if size else 0.0)
+
+    def _python_error(self, dtype: torch.dtype) -> float:
+        return max(self._relative_read_error, _PYTHON_ARITHMETIC_UNITS * accumulator_unit(dtype))
+
+    def constant(self, storage: Storage, values: torch.Tensor) -> torch.Tensor:
+        if storage.approximate:
+            return torch.where(
+                values.abs() == 1, values, self.noise.scale(values, ROUNDING_SPREAD * unit(storage.dtype))
+            )
+        if not storage.derived:
+            return values
+        scaled = self.noise.scale(values, self._python_error(storage.dtype))
+        return torch.where(values == values.round(), values, self.noise.add(scaled, self._absolute_read_error))
+
+    def _scalar(self, step: Step, value: float, is_exact: bool) -> float:
+        dtype = next((ref.dtype for ref in (*step.outputs, *step.inputs) if ref.inexact), torch.float32)
+        if step.after_python_read and math.isfinite(value) and not value.is_integer():
+            value *= 1 + self._python_error(dtype) * self.noise.scalar()
+        if not is_narrow(dtype):
+            # Folded into a constant, it may be used as the float64 that Python had.
+            return value if is_exact else value * (1 + ROUNDING_SPREAD * unit(dtype) * self.noise.scalar())
+        # Kernels differ on whether a scalar is first rounded to the tensor's dtype.
+        rounded = self.noise.round(torch.tensor(value, dtype=torch.float64), real_dtype(dtype)).item()
+        return rounded if math.isfinite(rounded) else value
+
+    def _finish(self, step: Step, values: Outputs, disturb: Callable[[torch.Tensor, Ref], torch.Tensor]) -> Outputs:
+        """Applies the error made in float32 or wider, then the final rounding to a narrower dtype."""
+        finished = []
+        for value, ref in zip(values, step.outputs, strict=True):
+            if ref.inexact and ref.numel:
+                value = disturb(value, ref)
+                value = self.noise.round(value, ref.dtype) if is_narrow(ref.dtype) else value
+            finished.append(value)
+        return finished
+
+    def _disturb_inputs(
+        self, step: Step, arguments: Arguments, disturb: Callable[[str, torch.Tensor, Ref], torch.Tensor]
+    ) -> Arguments:
+        def each(name: str, ref: Any, value: Any) -> Any:
+            if isinstance(ref, list):
+                return [each(name, *pair) for pair in zip(ref, value, strict=True)]
+            return disturb(name, value, ref) if isinstance(ref, Ref) and ref.inexact else value
+
+        return {name: each(name, step.arguments[name], value) for name, value in arguments.items()}
+
+    def _last_bit(self, _: str, value: torch.Tensor, ref: Ref) -> torch.Tensor:
+        return keep_unit_interval(value, self.noise.scale(value, ROUNDING_SPREAD * unit(ref.dtype)))
+
+    def _cast(self, step: Step, arguments: Arguments) -> Outputs:
+        values = evaluate(step, arguments)
+        return self._rounded(step, values) if casts_with_rounding(step) else values
+
+    def _rounded(self, step: Step, values: Outputs) -> Outputs:
+        pairs = zip(values, step.outputs, strict=True)
+        return [self.noise.round(value, ref.dtype) if ref.inexact else value for value, ref in pairs]
+
+    def _arithmetic(self, step: Step, arguments: Arguments) -> Outputs:
+        if arguments.get("alpha", 1) != 1:
+            scaled = "self" if step.name == "rsub" else "other"
+            arguments = self._disturb_inputs(
+                step, arguments, lambda name, value, ref: self._last_bit(name, value, ref) if name == scaled else value
+            )
+        values = evaluate(step, arguments)
+        complex_product = step.outputs[0].dtype.is_complex and step.name not in ("add", "sub", "rsub")
+        if complex_product or (step.name == "div" and _may_use_reciprocal(arguments.get("other"))):
+            return self._library_result(step, values)
+        return self._rounded(step, values)
+
+    def _library_result(self, step: Step, values: Outputs) -> Outputs:
+        def disturb(value: torch.Tensor, ref: Ref) -> torch.Tensor:
+            if is_narrow(ref.dtype):
+                return value
+            return keep_unit_interval(value, self.noise.round_always(value, ref.dtype, _FUNCTION_UNITS))
+
+        return self._finish(step, values, disturb)
+
+    def _function(self, step: Step, arguments: Arguments) -> Outputs:
+        if step.outputs[0].dtype.is_complex:
+            return self._formula(step, arguments)
+        return self._library_result(step, evaluate(step, arguments))
+
+    def _formula(self, step: Step, arguments: Arguments) -> Outputs:
+        def twice(_: str, value: torch.Tensor, ref: Ref) -> torch.Tensor:
+            return keep_unit_interval(value, self.noise.scale(value, accumulator_unit(ref.dtype)))
+
+        if step.name in _ABSOLUTE_ERROR:
+            size = finite_size(arguments[_ABSOLUTE_ERROR[step.name]])
+            spread = size.mul_(2 * accumulator_unit(step.outputs[0].dtype))
+            return self._finish(step, evaluate(step, arguments), lambda value, _: self.noise.add(value, spread))
+        return self._library_result(step, evaluate(step, self._disturb_inputs(step, arguments, twice)))
+
+    def _sum(self, step: Step, arguments: Arguments) -> Outputs:
+        bias = "self" if step.name.startswith(("add", "badd")) else "bias"
+        if is_narrow(step.outputs[0].dtype) and isinstance(arguments.get(bias), torch.Tensor):
+            # The product may be rounded before the bias is added.
+            arguments = arguments | {bias: self._last_bit(bias, arguments[bias], step.arguments[bias])}
+        values = evaluate_product(step, arguments) if is_heavy(step) else evaluate(step, arguments)
+        if step not in self.model.sums:
+            self.model.note_sums(step, sum_errors(step, arguments, values))
+        finished = []
+        for value, ref, error in zip(values, step.outputs, self.model.sums[step], strict=True):
+            if error.spread is not None:
+                value = self.noise.add_in_place(value, error.spread)
+            if error.spread is None or (step.name in REDUCTIONS and is_narrow(ref.dtype)):
+                value = self.noise.round(value, ref.dtype)
+            finished.append(value)
+        release_pages()
+        return finished
+
+    def _softmax(self, step: Step, arguments: Arguments) -> Outputs:
+        def disturb(value: torch.Tensor, ref: Ref) -> torch.Tensor:
+            roundoff, dim = accumulator_unit(ref.dtype), arguments["dim"]
+            row = value.narrow(dim, 0, 1) if value.dim() else value
+            denominator = self.noise.like(row) * (roundoff * (1 + 0.25 * math.sqrt(value.numel() / row.numel())))
+            if step.name == "_log_softmax":
+                return self.noise.scale(value, roundoff).add_(denominator)
+            # Subtracting the maximum rounds the exponent, which costs small probabilities more.
+            own = finite_size(value.log()).mul_(0.5 * roundoff).add_(2 * roundoff)
+            return own.mul_(self.noise.like(value)).add_(denominator).add_(1).mul_(value).clamp_(max=1)
+
+        return self._finish(step, evaluate(step, arguments), disturb)
+
+    def _rowwise(self, value: torch.Tensor, relative: float, of_row: float) -> torch.Tensor:
+        """An error relative to each element, and one relative to its row. Exact zeros are structural, and stay."""
+        size = finite_size(value)
+        row = torch.linalg.vector_norm(size, dim=-1, keepdim=True) / math.sqrt(size.shape[-1]) if size.dim() else size
+        return self.noise.add(value, size.sign().mul_(row * of_row).add_(size, alpha=relative))
+
+    def _norm(self, step: Step, arguments: Arguments) -> Outputs:
+        largest = max(ref.numel for ref in step.inputs)
+
+        def disturb_input(_: str, value: torch.Tensor, ref: Ref) -> torch.Tensor:
+            # Saved statistics may be kept in the narrow dtype, or be recomputed in float32.
+            return self.noise.scale(value, accumulator_unit(ref.dtype) if ref.numel == largest else unit(ref.dtype))
+
+        def disturb(value: torch.Tensor, ref: Ref) -> torch.Tensor:
+            roundoff = accumulator_unit(ref.dtype)
+            chain = chain_units(largest // ref.numel)
+            return self._rowwise(value, roundoff * (2 + chain), roundoff * chain)
+
+        values = evaluate(step, self._disturb_inputs(step, arguments, disturb_input))
+        return self._finish(step, with_shared_error(step, arguments, values, self.noise), disturb)
+
+    def _attention(self, step: Step, arguments: Arguments) -> Outputs:
+        dtype = step.arguments["query"].dtype
+        coarse = REDUCED[step.reduced_precision].unit if step.reduced_precision else 0.0
+        in_scores = max(accumulator_unit(dtype) * (1 + chain_units(arguments["query"].shape[-1])), coarse)
+        # Weights and their gradients are rounded to the tensors' dtype before the second matmul.
+        in_weights = max(ROUNDING_SPREAD * unit(dtype), in_scores)
+
+        def disturb_input(name: str, value: torch.Tensor, _: Ref) -> torch.Tensor:
+            only_in_scores = name in ("query", "key") and "backward" not in step.name
+            spread = in_scores if only_in_scores else in_weights
+            return self.noise.scale(value, spread) if name in _ATTENTION_OPERANDS else value
+
+        def disturb(value: torch.Tensor, ref: Ref) -> torch.Tensor:
+            roundoff = accumulator_unit(ref.dtype)
+            return self._rowwise(value, 2 * roundoff, roundoff * chain_units(arguments["key"].shape[-2]))
+
+        return self._finish(step, evaluate(step, self._disturb_inputs(step, arguments, disturb_input)), disturb)
+
+    def _range(self, step: Step, arguments: Arguments) -> Outputs:
+        def disturb(value: torch.Tensor, ref: Ref) -> torch.Tensor:
+            roundoff = accumulator_unit(ref.dtype)
+            if step.name == "logspace":
+                return self.noise.add(value, finite_size(value) * finite_size(value.log()).max().add(2) * roundoff)
+            if step.name == "arange" and not value.is_complex() and torch.equal(value, value.round()):
+                return self.noise.round(value, ref.dtype)
+            return self.noise.add(value, finite_size(value).max() * roundoff)
+
+        return self._finish(step, evaluate(step, arguments), disturb)
+
+    def _other(self, step: Step, arguments: Arguments) -> Outputs:
+        """With nothing known about its inside, an operator is taken to be backward stable."""
+        largest = max((ref.numel for ref in step.inputs), default=1)
+
+        def disturb(value: torch.Tensor, ref: Ref) -> torch.Tensor:
+            roundoff = accumulator_unit(ref.dtype)
+            chain = 1 + chain_units(largest // ref.numel)
+            if step.name in AVERAGES and ref is step.outputs[-1]:
+                # Partial sums round at the size of the terms, however well those cancel in the end.
+                sizes = evaluate(step, arguments | {"self": finite_size(arguments["self"])})[-1]
+                value = self.noise.add(value, sizes * (roundoff / 2))
+            # Some operators pass flags to their backward as ones and zeros.
+            return torch.where(value == 1, value, self._rowwise(value, 2 * roundoff, roundoff * chain))
+
+        return self._finish(step, evaluate(step, self._disturb_inputs(step, arguments, self._last_bit)), disturb)
+
+
+def _may_use_reciprocal(divisor: Any) -> bool:
+    """Division by a constant may become a multiplication, and a GPU may approximate any division."""
+    if isinstance(divisor, torch.Tensor):
+        return divisor.device.type != "cpu" or divisor.numel() == 1
+    return not is_power_of_two(divisor)
+
+
+def is_power_of_two(value: Any) -> bool:
+    return isinstance(value, int | float) and abs(math.frexp(value)[0]) == 0.5

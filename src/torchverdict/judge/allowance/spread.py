@@ -1,0 +1,86 @@
+"""Turns samples of legal executions into an allowance for each element."""
+
+from __future__ import annotations
+
+import math
+from statistics import NormalDist, fmean, pstdev
+
+import torch
+
+from torchverdict.judge.reference.pieces import pieces
+
+MOST_SAMPLES = 32
+# The chance that a correct result has an element outside its allowance, if errors are as large as they legally may be.
+_FALSE_ALARM_RATE = 1e-3
+
+
+def threshold(samples: int, elements: int) -> float:
+    """How many estimated standard deviations to allow: a quantile of Student's t, by Wallace's approximation."""
+    normal = -NormalDist().inv_cdf(_FALSE_ALARM_RATE / max(elements, 100) / 2)
+    return math.sqrt(samples * math.expm1(normal**2 / (samples - 0.5)))
+
+
+class Spread:
+    """Running moments of the samples' distance from a centre. A sample that is NaN or infinite alone counts as inf."""
+
+    def __init__(self, centre: torch.Tensor) -> None:
+        self.centre = centre
+        self.squares = torch.zeros_like(centre)
+        self.norms: list[float] = []
+
+    def add(self, sample: torch.Tensor) -> None:
+        total = 0.0
+        for values, centre, squares in pieces(sample, self.centre, self.squares):
+            deviation = values - centre
+            length = deviation.dot(deviation).item()
+            if not math.isfinite(length):
+                deviation, length = distance(values, centre), gap_norm(values, centre) * gap_norm(values, centre)
+            squares.addcmul_(deviation, deviation)
+            total += length
+        self.norms.append(math.sqrt(total))
+
+    def at(self, index: torch.Tensor) -> torch.Tensor:
+        return (self.squares[index] / len(self.norms)).sqrt_()
+
+    def typical_at(self, index: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+        """What an element's row and column suggest its spread is. With few samples that is the steadier estimate."""
+        return (from_row_and_column(self.squares, index, shape) / len(self.norms)).sqrt_()
+
+    def norm_limit(self) -> float:
+        """The longest error vector to allow. It is much tighter than all elements at their limits at once."""
+        mean = fmean(self.norms)
+        return max(3 * mean, mean + 6 * pstdev(self.norms))
+
+    def understated_by(self, eager: torch.Tensor) -> float:
+        """Eager mode is one real legal execution. If it errs more than the samples do, the compiled code may too."""
+        stride = max(1, len(eager) // 4096)
+        spread = (self.squares[::stride] / len(self.norms)).sqrt_()
+        scores = (eager[::stride].double() - self.centre[::stride]).abs_() / spread
+        scores = scores[scores.isfinite() & (spread > 0)]
+        return min(8.0, max(1.0, scores.median().item() / 0.75)) if len(scores) >= 32 else 1.0
+
+
+def from_row_and_column(sizes: torch.Tensor, index: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    """Estimates flat `sizes` at `index` from the means of their rows and columns, where those are long enough."""
+    columns = shape[-1] if len(shape) > 1 and shape[-1] >= 16 else len(sizes) // (shape[0] if shape else 1)
+    table = sizes.view(-1, columns if columns >= 16 else len(sizes))
+    by_row = table.mean(1)
+    estimate = by_row[index // table.shape[1]]
+    if len(table) >= 16:
+        estimate = estimate * table.mean(0)[index % table.shape[1]] / by_row.mean()
+    return estimate.nan_to_num_(0.0, 0.0)
+
+
+def distance(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    """0 between NaNs or equal infinities, and inf between one of those and anything else."""
+    gap = (first - second).abs_()
+    if gap.sum().isfinite():
+        return gap
+    agree = (first == second) | (first.isnan() & second.isnan())
+    return gap.nan_to_num_(math.inf, math.inf).masked_fill_(agree, 0)
+
+
+def gap_norm(values: torch.Tensor, centre: torch.Tensor) -> float:
+    """The length of the difference, where it is finite."""
+    gaps = ((first.double() - second.double()).nan_to_num_(0.0, 0.0, 0.0) for first, second in pieces(values, centre))
+    return math.sqrt(sum(gap.dot(gap).item() for gap in gaps))

@@ -1,0 +1,90 @@
+"""Replays in which close calls go the other way: a comparison, a floor, an argmax, the side of a ReLU.
+
+Ordinary samples flip too rarely to be relied on, because each flips other elements than the compiled code did.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from torchverdict.judge.allowance.rounding import RoundingModel
+from torchverdict.judge.reference.evaluate import Arguments, evaluate
+from torchverdict.judge.reference.op_kinds import GATED_GRADIENTS, KINKS, SELECTIONS, decides
+from torchverdict.judge.reference.replay import Replay, Variation
+from torchverdict.tape.model import Ref, Step, Storage
+
+# Decisions see this multiple of a sample's error, so that a flip that is possible at all happens often.
+_BOOST = 3.0
+_COMPARISONS = ("eq", "ne", "ge", "gt", "le", "lt")
+
+
+class Flips:
+    """Each replay has a sample's decisions and no other error, so its values are ones that a flip really leads to."""
+
+    def __init__(self, replay: Replay, model: RoundingModel, wanted: Sequence[Ref]) -> None:
+        self._replay, self._model = replay, model
+        self.steps = {step for step in replay.tape.steps_behind(wanted) if decides(step)}
+        self._exact = self._operands(Variation(), wanted) if self.steps else {}
+
+    def run(self, seed: int, wanted: Sequence[Ref]) -> Iterator[tuple[int, torch.Tensor]]:
+        boosted = {
+            step: {name: _boost(self._exact[step][name], value) for name, value in operands.items()}
+            for step, operands in self._operands(self._model.sample(seed), wanted).items()
+        }
+        return self._replay.run(_Decided(boosted), wanted)
+
+    def _operands(self, variation: Variation, wanted: Sequence[Ref]) -> dict[Step, Arguments]:
+        listener = _Listener(variation, self.steps)
+        for _ in self._replay.run(listener, wanted):
+            pass
+        return listener.operands
+
+
+def _boost(exact: torch.Tensor, sampled: torch.Tensor) -> torch.Tensor:
+    boosted = torch.lerp(exact, sampled, _BOOST)
+    return torch.where(boosted.isfinite() & (sampled != exact), boosted, sampled)
+
+
+class _Listener(Variation):
+    def __init__(self, inner: Variation, steps: set[Step]) -> None:
+        self._inner, self._steps = inner, steps
+        self.operands: dict[Step, Arguments] = {}
+
+    def outputs(self, step: Step, arguments: Arguments) -> list[torch.Tensor]:
+        if step in self._steps:
+            names = [GATED_GRADIENTS[step.name]] if step.name in GATED_GRADIENTS else arguments
+            self.operands[step] = {
+                name: arguments[name].clone()
+                for name in names
+                if isinstance(arguments[name], torch.Tensor) and arguments[name].is_floating_point()
+            }
+        return self._inner.outputs(step, arguments)
+
+    def python_read(self, step: Step, value: torch.Tensor) -> None:
+        self._inner.python_read(step, value)
+
+    def constant(self, storage: Storage, values: torch.Tensor) -> torch.Tensor:
+        return self._inner.constant(storage, values)
+
+
+class _Decided(Variation):
+    def __init__(self, operands: dict[Step, Arguments]) -> None:
+        self._operands = operands
+
+    def outputs(self, step: Step, arguments: Arguments) -> list[torch.Tensor]:
+        if step not in self._operands:
+            return evaluate(step, arguments)
+        decided = evaluate(step, arguments | self._operands[step])
+        if step.name in _COMPARISONS:
+            # Flipping an exact tie is also just what mixing up > and >= would do, so that is not taken on trust.
+            return [torch.where(arguments["self"] == arguments["other"], evaluate(step, arguments)[0], decided[0])]
+        if step.name in KINKS:
+            exact = evaluate(step, arguments)[0]
+            same_side = (decided[0] == self._operands[step]["self"]) == (exact == arguments["self"])
+            return [torch.where(same_side, exact, decided[0])]
+        if step.name in SELECTIONS:
+            exact_values = evaluate(step, arguments)
+            return [a if a.is_floating_point() else b for a, b in zip(exact_values, decided, strict=True)]
+        return decided

@@ -1,0 +1,124 @@
+"""The figures that a report gives about a difference. None of them takes part in the verdict."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from torchverdict.compat import dynamo
+from torchverdict.judge.allowance.spread import distance
+from torchverdict.judge.figures.distributions import Binades, Blocks, histogram
+from torchverdict.judge.pairs import Ruling, as_real
+from torchverdict.judge.reference.pieces import PIECE, pieces
+from torchverdict.judge.reference.precision import dtype_name, real_dtype
+from torchverdict.results import Distance, Element, Measurements, Tolerance
+from torchverdict.tape.spool import release_pages
+
+# torch.testing.assert_close's own rtol and atol.
+DEFAULT_TOLERANCES = {
+    torch.float16: (1e-3, 1e-5),
+    torch.bfloat16: (1.6e-2, 1e-5),
+    torch.float32: (1.3e-6, 1e-5),
+    torch.float64: (1e-7, 1e-7),
+}
+
+
+class _Sizes:
+    """The largest, with its position, and the root mean square of sizes that arrive in pieces."""
+
+    def __init__(self) -> None:
+        self.largest, self.position, self._squares, self._count = 0.0, 0, 0.0, 0
+
+    def add(self, sizes: torch.Tensor, start: int = 0) -> None:
+        if len(sizes) and sizes.max() > self.largest:
+            self.largest, self.position = sizes.max().item(), start + int(sizes.argmax())
+        self._squares += sizes.dot(sizes).item()
+        self._count += len(sizes)
+
+    def distance(self) -> Distance:
+        return Distance(self.largest, math.sqrt(self._squares / max(self._count, 1)))
+
+
+def measure(ruling: Ruling) -> Measurements | None:
+    if ruling.reference is None or not ruling.reference.numel():
+        return None
+    pair = ruling.pair
+    shape = as_real(pair.eager).shape
+    flat = [as_real(each).flatten() for each in (pair.eager, pair.compiled, ruling.reference)]
+    absolute, relative, size, eager_error, compiled_error = (_Sizes() for _ in range(5))
+    blocks, eager_binades, compiled_binades = Blocks(pair.eager), Binades(), Binades()
+    differing = 0
+    for n, piece in enumerate(pieces(*flat)):
+        eager, compiled, reference = (each.double() for each in piece)
+        gap = distance(compiled, eager)
+        differing += int(gap.count_nonzero())
+        absolute.add(gap, n * PIECE)
+        blocks.add(gap, n * PIECE)
+        relative.add(gap.div(eager).abs_().nan_to_num_(0.0, math.inf), n * PIECE)
+        if not reference.sum().isfinite():
+            eager, compiled, reference = (each[reference.isfinite()] for each in (eager, compiled, reference))
+        size.add(reference.abs())
+        for values, sizes, binades in (eager, eager_error, eager_binades), (compiled, compiled_error, compiled_binades):
+            errors = distance(values, reference)
+            sizes.add(errors)
+            binades.add(errors)
+
+    def element(position: int) -> Element:
+        index = [int(n) for n in torch.unravel_index(torch.tensor(position), shape)]
+        return Element(index, *(float(each[position]) for each in flat))
+
+    return Measurements(
+        dtype=dtype_name(pair.eager.dtype),
+        shape=list(pair.eager.shape),
+        differing=differing,
+        typical_size=size.distance().rms,
+        eager_error=eager_error.distance(),
+        compiled_error=compiled_error.distance(),
+        largest_absolute=element(absolute.position),
+        largest_relative=element(relative.position),
+        eager_has_nan=bool(flat[0].isnan().any()),
+        map=blocks.map(),
+        histogram=histogram(eager_binades, compiled_binades),
+    )
+
+
+def top1_changes(ruling: Ruling) -> tuple[int, int]:
+    """Reading the last dimension as scores: how many rows there are, and how many get another winner."""
+    eager, compiled = ruling.pair.eager, ruling.pair.compiled
+    if not eager.is_floating_point() or eager.dim() < 2 or eager.shape[-1] < 2 or eager.element_size() < 2:
+        return 0, 0
+    changed = eager.argmax(-1) != compiled.argmax(-1)
+    return changed.numel(), int(changed.sum())
+
+
+def tolerance(ruling: Ruling) -> Tolerance | None:
+    """What `assert_close` needs to pass, with a factor of two to spare for other inputs."""
+    # The default, so that only atol is new to the user.
+    rtol, _ = DEFAULT_TOLERANCES.get(real_dtype(ruling.pair.eager.dtype), (None, None))
+    if not ruling.smooth or rtol is None:
+        return None
+    needed = 0.0
+    for eager, compiled in pieces(as_real(ruling.pair.eager).flatten(), as_real(ruling.pair.compiled).flatten()):
+        shortfall = distance(compiled.double(), eager.double()).mul_(2).sub_(eager.abs().nan_to_num_(), alpha=rtol)
+        needed = max(needed, shortfall.max().item())
+    release_pages()
+    if needed == 0 or math.isinf(needed):
+        return None if needed else Tolerance(rtol, 0.0)
+    digit = 10.0 ** math.floor(math.log10(needed))
+    return Tolerance(rtol, float(f"{math.ceil(needed / digit) * digit:.0e}"))
+
+
+def torch_same(rulings: list[Ruling]) -> bool | None:
+    judged = [(each.pair.eager, each.pair.compiled, each.reference) for each in rulings if each.reference is not None]
+    if (
+        not rulings
+        or len(judged) < len(rulings)
+        or any(eager.element_size() == 1 and eager.is_floating_point() for eager, _, _ in judged)
+    ):
+        return None
+    for each in judged:
+        if not dynamo.same(*each):
+            return False
+        release_pages()
+    return True

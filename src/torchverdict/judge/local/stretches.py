@@ -1,0 +1,142 @@
+"""Judges each stretch of the tape from the values that the compiled code really had at its start.
+
+End to end, an ill-conditioned step or a flipped branch widens the allowance until it could hide a bug. Cut at the
+compiled code's own intermediates, nothing is amplified: each stretch is either legal rounding or it is not.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+
+import torch
+
+from torchverdict.judge.allowance import dependencies
+from torchverdict.judge.allowance.spread import gap_norm
+from torchverdict.judge.allowance.sums import evaluate_product
+from torchverdict.judge.end_to_end import rule_end_to_end
+from torchverdict.judge.local.cuts import CutTape, Place, in_batches
+from torchverdict.judge.local.matching import Matcher
+from torchverdict.judge.pairs import Pair, Ruling
+from torchverdict.judge.reference.evaluate import Arguments, evaluate_as_eager
+from torchverdict.judge.reference.op_kinds import UNINITIALISED, Kind, decides, kind_of
+from torchverdict.judge.reference.precision import Precision, is_narrow, precision_of
+from torchverdict.judge.reference.replay import NoReference, Replay, Variation
+from torchverdict.results import Verdict
+from torchverdict.tape.model import Ref, Step, Tape
+from torchverdict.tape.recorder import CONVOLUTIONS, MATMULS
+from torchverdict.tape.spool import Spool, release_pages
+
+# Near enough for a tolerance to be worth suggesting.
+_CLOSE = 0.1
+
+
+@dataclass
+class _Cut:
+    # What eager mode's kernel gives on the compiled code's inputs, and what the compiled code has.
+    eager: torch.Tensor
+    compiled: torch.Tensor
+
+
+def rule_locally(tape: Tape, pairs: list[Pair], intermediates: list[torch.Tensor]) -> dict[Pair, Ruling]:
+    """Rulings for the pairs that the intermediates settle. They have no reference."""
+    pairs = [pair for pair in pairs if pair.ref]
+    rejected: set[Place] = set()
+    for _ in range(2 if tape.is_large else 3):
+        matcher = Matcher(intermediates)
+        guide = _Guide(tape, matcher, rejected)
+        try:
+            values = Replay(tape).run(guide, [pair.ref for pair in pairs if pair.ref])
+            spool = Spool()
+            finals = {
+                dataclasses.replace(pairs[n], eager=spool.shelve(value.to(pairs[n].eager.dtype))): pairs[n]
+                for n, value in values
+            }
+        except NoReference:
+            return {}
+        if not guide.cuts:
+            return {}
+        cut = CutTape(tape, {place: each.compiled for place, each in guide.cuts.items()}, lambda _: True)
+        verdicts = _judge_cuts(cut, guide.cuts)
+        illegal = {place for place, verdict in verdicts.items() if not verdict.harmless}
+        if not illegal:
+            break
+        rejected |= illegal
+    free = {place for place, verdict in verdicts.items() if verdict is Verdict.UNSPECIFIED}
+    after_illegal, after_free = (
+        cut.tape.storages_after({cut.splices[place] for place in group}.__contains__) for group in (illegal, free)
+    )
+    rulings = {ruling.pair: ruling for ruling in rule_end_to_end(cut.tape, list(finals))}
+    after_guess = tape.storages_after(matcher.guessed.__contains__)
+    settled = {}
+    for local, pair in finals.items():
+        assert pair.ref is not None
+        release_pages()
+        ruling = rulings.get(local) or Ruling(pair, Verdict.ROUNDING, "")
+        # A guess hides the rounding that went before it, and so cannot convict of an error of that size.
+        is_small = ruling.verdict is Verdict.BUG and _within(pair, guide.precision_of(pair.ref).ordinary_error)
+        if is_small and pair.ref.storage in after_guess:
+            continue
+        if pair.ref.storage not in after_illegal and ruling.verdict is not Verdict.INCONCLUSIVE:
+            settled[pair] = _restated(pair, ruling, guide.precision_of(pair.ref), pair.ref.storage in after_free)
+    return {pair: settled[pair] for pair in pairs if pair in settled}
+
+
+def _judge_cuts(cut: CutTape, cuts: dict[Place, _Cut]) -> dict[Place, Verdict]:
+    verdicts = {}
+    for batch in in_batches(cuts, lambda place: place[1].numel):
+        places = {}
+        for place in batch:
+            device = cut.tape.storages[place[1].storage].device
+            sides = cuts[place].eager.to(device), cuts[place].compiled.to(device)
+            places[Pair(place[0].name, *sides, cut.asides[place])] = place
+        verdicts.update({places[ruling.pair]: ruling.verdict for ruling in rule_end_to_end(cut.tape, list(places))})
+    return verdicts
+
+
+def _restated(pair: Pair, local: Ruling, precision: Precision, after_free_choice: bool) -> Ruling:
+    if local.verdict is Verdict.BUG:
+        reason = f"{local.reason}, judged from the compiled code's own intermediate values"
+        return Ruling(pair, Verdict.BUG, reason, excess=local.excess)
+    if local.verdict is Verdict.UNSPECIFIED:
+        return Ruling(pair, Verdict.UNSPECIFIED, local.reason)
+    if after_free_choice:
+        return Ruling(pair, Verdict.UNSPECIFIED, "may differ: it follows from a step with several legal results")
+    reason = f"differs only by {precision.name} rounding, amplified or not: each step is right on its own inputs"
+    return Ruling(pair, Verdict.ROUNDING, reason, smooth=pair.eager.is_floating_point() and _within(pair, _CLOSE))
+
+
+def _within(pair: Pair, share: float) -> bool:
+    eager, compiled = pair.eager.flatten(), pair.compiled.flatten()
+    return gap_norm(compiled, eager) <= share * float(torch.linalg.vector_norm(eager, dtype=torch.float64))
+
+
+class _Guide(Variation):
+    """Runs eager mode's own kernels, and goes on from the compiled code's value wherever it finds one."""
+
+    def __init__(self, tape: Tape, matcher: Matcher, rejected: set[Place]) -> None:
+        self._matcher, self._rejected = matcher, rejected
+        self._coarsest = dependencies.coarsest_precisions(tape)
+        self._spool = Spool()
+        self.cuts: dict[Place, _Cut] = {}
+
+    def precision_of(self, ref: Ref) -> Precision:
+        return max(self._coarsest[ref.storage], precision_of(ref.dtype))
+
+    def outputs(self, step: Step, arguments: Arguments) -> list[torch.Tensor]:
+        if step.name in MATMULS | CONVOLUTIONS and is_narrow(step.outputs[0].dtype):
+            # As legal as eager mode's 16-bit kernel, which on many processors is tens of times slower.
+            products = zip(evaluate_product(step, arguments), step.outputs, strict=True)
+            values = [value.to(ref.dtype).double() for value, ref in products]
+        else:
+            values = evaluate_as_eager(step, arguments)
+        if step.name in UNINITIALISED or (kind_of(step) is Kind.EXACT and not decides(step)):
+            return values
+        for n, (ref, value) in enumerate(zip(step.outputs, values, strict=True)):
+            if (step, ref) not in self._rejected:
+                found = self._matcher.find(step, arguments, ref, value, self.precision_of(ref))
+                if found is not None:
+                    compiled = found.new_empty(ref.shape, dtype=ref.dtype).copy_(found)
+                    self.cuts[step, ref] = _Cut(self._spool.keep(value.to(ref.dtype)), self._spool.keep(compiled))
+                    values[n] = found
+        return values

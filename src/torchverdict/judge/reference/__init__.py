@@ -1,0 +1,1 @@
+"""Replays a tape in float64."""

@@ -1,0 +1,130 @@
+"""Runs one step on float64 values, as a pure function: arguments in, outputs out, nothing modified."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from torchverdict.compat import dispatch
+from torchverdict.judge.reference import signs
+from torchverdict.judge.reference.op_kinds import UNINITIALISED
+from torchverdict.judge.reference.precision import wide_dtype
+from torchverdict.tape import generators
+from torchverdict.tape.model import Ref, Step, map_nested
+from torchverdict.tape.recorder import FACTORISATIONS
+
+Arguments = dict[str, Any]
+
+
+class ShapeChanged(Exception):
+    """The step's result has a shape that depends on values, and this time it came out differently."""
+
+
+def evaluate(step: Step, arguments: Arguments, random_state: torch.Tensor | None = None) -> list[torch.Tensor]:
+    """One value for each of `step.outputs`."""
+    assert step.op is not None
+    if step.name in UNINITIALISED:
+        device = generators.device_of(arguments)
+        return [torch.zeros(ref.shape, dtype=wide_dtype(ref.dtype), device=device) for ref in step.outputs]
+    if step.random_state is not None:
+        with _drawing_from(arguments, step.random_state if random_state is None else random_state):
+            outputs = call(step, _narrowed(step, arguments))
+    elif (dispatch.is_builtin(step.op) and step.name not in ("nextafter", "nan_to_num")) or _defaults_fit(step):
+        outputs = _call_wide(step, arguments)
+    else:
+        # A custom kernel may assume its dtype without checking, and a few operators mean something else in another.
+        outputs = call(step, _narrowed(step, arguments))
+    outputs = [_fit(value, ref) for value, ref in zip(outputs, step.outputs, strict=True)]
+    return signs.like_eager(step, outputs) if step.name in FACTORISATIONS else outputs
+
+
+def evaluate_as_eager(step: Step, arguments: Arguments) -> list[torch.Tensor]:
+    """With the very kernel that eager mode used, in its dtype."""
+    if step.name in UNINITIALISED or step.random_state is not None:
+        return evaluate(step, arguments)
+    outputs = call(step, _narrowed(step, arguments))
+    return [_fit(value, ref) for value, ref in zip(outputs, step.outputs, strict=True)]
+
+
+def _defaults_fit(step: Step) -> bool:
+    return step.name == "nan_to_num" and None not in (step.arguments.get("posinf"), step.arguments.get("neginf"))
+
+
+def _call_wide(step: Step, arguments: Arguments) -> list[torch.Tensor]:
+    try:
+        return call(step, _widened(step, arguments))
+    except (RuntimeError, TypeError):
+        # No float64 kernel. If the arguments are at fault, this raises again.
+        return call(step, _narrowed(step, arguments))
+
+
+def call(step: Step, arguments: Arguments) -> list[torch.Tensor]:
+    assert step.op is not None
+    leaves = dispatch.tree_leaves(dispatch.call(step.op, arguments))
+    results = [leaf for leaf, ref in zip(leaves, step.results, strict=True) if ref is not None]
+    written = dispatch.tree_leaves([arguments[name] for name in step.written])
+    return results + [leaf for leaf in written if isinstance(leaf, torch.Tensor)]
+
+
+def _widened(step: Step, arguments: Arguments) -> Arguments:
+    assert step.op is not None
+    wide: Arguments = {
+        name: wide_dtype(value) if isinstance(value, torch.dtype) else value for name, value in arguments.items()
+    }
+    for name in step.written:
+        wide[name] = map_nested(lambda item: item.clone() if isinstance(item, torch.Tensor) else item, wide[name])
+    if "half_to_float" in wide:
+        wide["half_to_float"] = False
+    result = step.outputs[0]
+    if result.inexact and not any(ref.inexact for ref in step.inputs):
+        # Left alone, a float made from nothing or from integers would get the default dtype.
+        if "dtype" in dispatch.argument_names(step.op):
+            wide["dtype"] = wide_dtype(result.dtype)
+        elif torch.Tag.pointwise in step.op.tags:
+            for name in ("self", "other", "exponent"):
+                if isinstance(wide.get(name), torch.Tensor):
+                    wide[name] = wide[name].double()
+    return wide
+
+
+def _narrowed(step: Step, arguments: Arguments) -> Arguments:
+    """Copies in the dtypes and layouts that eager mode had; random operators fill memory in its order."""
+
+    def narrow(ref: Any, value: Any) -> Any:
+        if isinstance(ref, list):
+            return [narrow(*pair) for pair in zip(ref, value, strict=True)]
+        return value.to(ref.dtype, copy=True) if isinstance(ref, Ref) else value
+
+    return {name: narrow(step.arguments[name], value) for name, value in arguments.items()}
+
+
+def _fit(value: torch.Tensor | None, ref: Ref) -> torch.Tensor:
+    if value is None or value.shape != ref.shape:
+        if ref.numel == 0:
+            return torch.empty(ref.shape, dtype=wide_dtype(ref.dtype))
+        raise ShapeChanged
+    return value.to(wide_dtype(ref.dtype)).resolve_conj().resolve_neg()
+
+
+@contextlib.contextmanager
+def _drawing_from(arguments: Arguments, state: torch.Tensor) -> Iterator[None]:
+    generator = generators.generator_for(arguments, generators.device_of(arguments))
+    before = generator.get_state()
+    generator.set_state(state)
+    try:
+        yield
+    finally:
+        generator.set_state(before)
+
+
+def as_kernel_sees(step: Step, scalar: float) -> float:
+    """A Python float becomes a float32 in a kernel on float32 or narrower, so `x > 0.1` compares with that."""
+    dtypes = {ref.dtype for ref in (*step.inputs, *step.outputs)}
+    if dtypes & {torch.float64, torch.complex128} or not math.isfinite(scalar):
+        return scalar
+    rounded = torch.tensor(scalar, dtype=torch.float32).item()
+    return rounded if math.isfinite(rounded) else scalar

@@ -1,0 +1,78 @@
+"""Where a tape is replayed: on its own device if that has float64 and room, and otherwise on the CPU."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections import Counter
+from typing import Any
+
+import torch
+
+from torchverdict.judge.pairs import Pair
+from torchverdict.tape import free_memory
+from torchverdict.tape.model import Tape
+
+# Of the largest tensor that a step touches: operands, their squares, noise and temporaries.
+_WORKING_COPIES = 6
+# Of each tensor that is judged: its reference, its spread, a sample and a reordered copy.
+_JUDGED_COPIES = 4
+
+
+def placed(tape: Tape, pairs: list[Pair]) -> Tape:
+    """If it fits nowhere, the tape that is returned has a gap that says so."""
+    devices = {storage.device for storage in tape.storages} - {free_memory.CPU}
+    needed = bytes_needed(tape, pairs)
+    if devices and all(has_float64(device) and not free_memory.shortage(needed, device) for device in devices):
+        return tape
+    if shortage := free_memory.shortage(needed, free_memory.CPU):
+        return dataclasses.replace(tape, gap=tape.gap or f"it would need {shortage}. Try a smaller batch")
+    return on_cpu(tape) if devices else tape
+
+
+def bytes_needed(tape: Tape, pairs: list[Pair]) -> int:
+    """A replay holds a value only until its last use, and widens each weight only when it is needed."""
+    sizes = [8 * storage.size_in_bytes // storage.dtype.itemsize for storage in tape.storages]
+    spans: dict[int, tuple[int, int]] = {}
+    for position, step in enumerate(tape.steps):
+        for number in (ref.storage for ref in (*step.inputs, *step.outputs)):
+            if tape.storages[number].initial is None:
+                spans[number] = spans.get(number, (position,))[0], position
+    changes: Counter[int] = Counter()
+    for number, (first, last) in spans.items():
+        changes.update({first: sizes[number], last + 1: -sizes[number]})
+    live = peak = 0
+    for position in sorted(changes):
+        live += changes[position]
+        peak = max(peak, live)
+    judged = sum(8 * pair.eager.numel() for pair in pairs)
+    return peak + _WORKING_COPIES * max(sizes, default=0) + _JUDGED_COPIES * judged
+
+
+@functools.cache
+def has_float64(device: torch.device) -> bool:
+    try:
+        torch.ones(1, dtype=torch.float64, device=device).add_(1)
+    except (RuntimeError, TypeError):
+        return False
+    return True
+
+
+def on_cpu(tape: Tape) -> Tape:
+    """Each step keeps the precision that its own device allowed it."""
+
+    def moved(value: Any) -> Any:
+        return free_memory.CPU if isinstance(value, torch.device) else value
+
+    steps = [
+        dataclasses.replace(
+            step,
+            arguments={name: moved(value) for name, value in step.arguments.items()},
+            eager_results=step.eager_results and [value.cpu() for value in step.eager_results],
+        )
+        for step in tape.steps
+    ]
+    draws = any(step.random_state is not None for step in tape.steps)
+    gap = "it cannot be computed on its own device, and no other draws the same random numbers" if draws else None
+    storages = [dataclasses.replace(storage, device=free_memory.CPU) for storage in tape.storages]
+    return dataclasses.replace(tape, storages=storages, steps=steps, gap=tape.gap or gap)

@@ -1,0 +1,138 @@
+"""Runs a tape in float64. Left alone that gives the reference; a `Variation` gives another legal execution."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from torchverdict.judge.reference.evaluate import Arguments, ShapeChanged, as_kernel_sees, evaluate
+from torchverdict.judge.reference.precision import wide_dtype
+from torchverdict.judge.reference.storages import Memory, WideStorage
+from torchverdict.tape.model import Ref, Step, Storage, Tape, map_nested
+
+_MOST_CACHED_BYTES = 256 << 20
+
+
+class NoReference(Exception):
+    """The tape cannot be replayed, for the reason given."""
+
+
+@contextlib.contextmanager
+def plain_arithmetic() -> Iterator[None]:
+    """Replays run in the middle of the user's program, and must not be recorded by autograd or autocast."""
+    with torch.no_grad(), contextlib.ExitStack() as stack:
+        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            stack.enter_context(torch.autocast(device, enabled=False))
+        yield
+
+
+class Variation:
+    """Changes nothing. Subclasses must not modify the arguments that they are shown."""
+
+    def outputs(self, step: Step, arguments: Arguments) -> list[torch.Tensor]:
+        return evaluate(step, arguments)
+
+    def python_read(self, step: Step, value: torch.Tensor) -> None:
+        pass
+
+    def constant(self, storage: Storage, values: torch.Tensor) -> torch.Tensor:
+        return values
+
+
+class Replay:
+    def __init__(self, tape: Tape) -> None:
+        self.tape = tape
+        # Some replay would have taken another Python branch, or got another shape, than eager mode did.
+        self.control_flow_varies = False
+        # The single integers or truth values that it would have read instead.
+        self.other_reads: set[tuple[Step, int]] = set()
+        self._initial: dict[int, WideStorage] = {}
+        self._cached_bytes = 0
+        # Weights that are widened anew for each step, so that a large model is never in memory as float64.
+        self._too_large: set[int] = set()
+        self._templates: dict[Step, Arguments] = {}
+
+    def run(self, variation: Variation, wanted: Sequence[Ref]) -> Iterator[tuple[int, torch.Tensor]]:
+        """Yields (position in `wanted`, value), each as soon as it is final, so that it can be dropped early."""
+        if self.tape.gap:
+            raise NoReference(self.tape.gap)
+        steps = self.tape.steps_behind(wanted)
+        memory = Memory(self.tape.storages, functools.partial(self._load, variation))
+        last_use = {ref.storage: step for step in steps for ref in (*step.inputs, *step.outputs)}
+        written = {ref.storage for step in steps for ref in step.outputs}
+        finished_by = defaultdict(list)
+        for number, step in last_use.items():
+            finished_by[step].append(number)
+        waiting = defaultdict(list)
+        for position, ref in enumerate(wanted):
+            waiting[ref.storage].append(position)
+
+        for step in steps:
+            self._execute(step, variation, memory)
+            for number in finished_by[step]:
+                for position in waiting.pop(number, ()):
+                    yield position, memory.read(wanted[position])
+                memory.release(number)
+            for ref in step.inputs:
+                if ref.storage in self._too_large and ref.storage not in written:
+                    memory.release(ref.storage)
+        for positions in waiting.values():
+            for position in positions:
+                yield position, memory.read(wanted[position])
+
+    def _load(self, variation: Variation, number: int) -> WideStorage:
+        storage = self.tape.storages[number]
+        if storage.initial is None:
+            return WideStorage.at_start(storage)
+        first = self._initial.get(number) or WideStorage.at_start(storage)
+        if number not in self._initial and not storage.approximate:
+            if self._cached_bytes + first.flat.nbytes <= _MOST_CACHED_BYTES:
+                self._initial[number], self._cached_bytes = first, self._cached_bytes + first.flat.nbytes
+            elif not storage.derived:
+                self._too_large.add(number)
+        flat = variation.constant(storage, first.flat) if first.flat.is_floating_point() else first.flat
+        return WideStorage(flat, first.dtype, shared=True)
+
+    def _execute(self, step: Step, variation: Variation, memory: Memory) -> None:
+        def read(item: Any) -> Any:
+            return memory.read(item) if isinstance(item, Ref) else item
+
+        arguments = {name: map_nested(read, value) for name, value in self._template(step).items()}
+        if step.op is None:
+            assert step.eager_results is not None
+            if not step.inputs[0].inexact and not torch.equal(arguments["self"], step.eager_results[0]):
+                self.control_flow_varies = True
+                if arguments["self"].numel() == 1:
+                    self.other_reads.add((step, int(arguments["self"])))
+            variation.python_read(step, arguments["self"])
+            return
+        try:
+            outputs = variation.outputs(step, arguments)
+        except ShapeChanged:
+            if not step.eager_results:
+                raise NoReference(f"{step.op} gives another shape in float64") from None
+            self.control_flow_varies = True
+            outputs = [value.to(wide_dtype(value.dtype)) for value in step.eager_results]
+        except (RuntimeError, IndexError, ValueError, TypeError) as error:
+            raise NoReference(f"{step.op} failed when it was replayed ({str(error).splitlines()[0][:120]})") from error
+        for ref, value in zip(step.outputs, outputs, strict=True):
+            memory.write(ref, value)
+
+    def _template(self, step: Step) -> Arguments:
+        if step not in self._templates:
+            # Only values take part in the arithmetic. A scale factor or a probability stays as it was given.
+            self._templates[step] = {
+                name: as_kernel_sees(step, value) if type(value) is float and name in VALUE_ARGUMENTS else value
+                for name, value in step.arguments.items()
+            }
+        return self._templates[step]
+
+
+VALUE_ARGUMENTS = frozenset(
+    {"self", "other", "value", "fill_value", "s", "min", "max", "min_val", "max_val", "threshold", "alpha", "exponent"}
+)

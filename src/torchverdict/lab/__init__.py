@@ -1,1 +1,0 @@
-"""Experiments on one call, made inside the user's program, where its models and custom operators exist."""

@@ -1,0 +1,161 @@
+"""Runs work in forks of this warm process, so that a crash, a hang or a changed setting costs only that work."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import gc
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from torchverdict.compat import autograd, caches
+from torchverdict.errors import TorchVerdictError
+from torchverdict.user_code import describe_error
+
+Value = TypeVar("Value")
+
+SECONDS, _LONGEST = 900.0, 86400.0
+
+
+@dataclass(frozen=True)
+class Lost:
+    """The work gave no result."""
+
+    reason: str
+    crashed: bool = False
+    timed_out: bool = False
+
+
+def can_fork() -> bool:
+    # These do not survive a fork, and neither do macOS's system libraries.
+    return sys.platform == "linux" and not (torch.cuda.is_initialized() or autograd.has_device_threads())
+
+
+def width() -> int:
+    """How much work to run at once. Each piece may run a C++ compiler."""
+    return min(4, len(os.sched_getaffinity(0))) if can_fork() else 1
+
+
+def run(work: Callable[[], Value]) -> Value | Lost:
+    return next(each([work]))
+
+
+def start(work: Callable[[], Value]) -> Callable[[], Value | Lost]:
+    """Returns a function that waits for the result, and may be called again."""
+    return functools.cache(_Fork(work, _LONGEST).result if can_fork() else functools.partial(_guarded, work))
+
+
+def each(
+    works: Iterable[Callable[[], Value] | Known[Value]], seconds: float = SECONDS, fork: bool = True
+) -> Iterator[Value | Lost]:
+    """Results in order. Later work starts early, and is stopped if the caller stops reading."""
+    if not (fork and can_fork()):
+        yield from (_guarded(work) if callable(work) else work.value for work in works)
+        return
+    running: list[_Fork[Value] | Known[Value]] = []
+    try:
+        for work in works:
+            running.append(_Fork(work, seconds) if callable(work) else work)
+            while running and (len(running) == width() or isinstance(running[0], Known)):
+                yield running[0].result()
+                running.pop(0)
+        while running:
+            yield running[0].result()
+            running.pop(0)
+    finally:
+        for unwanted in running:
+            unwanted.stop()
+
+
+def _guarded(work: Callable[[], Value]) -> Value | Lost:
+    try:
+        return work()
+    except TorchVerdictError:
+        raise
+    except Exception as error:
+        traceback.print_exc(file=sys.__stderr__)
+        return Lost(describe_error(error))
+
+
+@dataclass
+class Known(Generic[Value]):
+    """Stands in line for work that need not be done again."""
+
+    value: Value
+
+    def result(self) -> Value:
+        return self.value
+
+    def stop(self) -> None:
+        pass
+
+
+class _Fork(Generic[Value]):
+    def __init__(self, work: Callable[[], Value], seconds: float) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._deadline = time.monotonic() + seconds
+        self._status: int | None = None
+        _stop_openmp_threads()
+        self._process = os.fork()
+        if self._process == 0:
+            try:
+                gc.freeze()
+                caches.forget_compile_threads()
+                self._work(work)
+            finally:
+                os._exit(0)
+
+    def _work(self, work: Callable[[], Value]) -> None:
+        result: Any
+        try:
+            result = _guarded(work)
+        except TorchVerdictError as error:
+            result = error
+        pickle.dump(result, self._file)
+        self._file.flush()
+
+    def result(self) -> Value | Lost:
+        while self._status is None:
+            process, raw = os.waitpid(self._process, os.WNOHANG)
+            if process:
+                self._status = os.waitstatus_to_exitcode(raw)
+            elif time.monotonic() > self._deadline:
+                break
+            else:
+                time.sleep(0.003)
+        status = self._status
+        self._file.seek(0)
+        content = self._file.read()
+        self.stop()
+        if status is None:
+            return Lost("it did not finish in time", timed_out=True)
+        if status < 0:
+            return Lost(f"the process died of {signal.Signals(-status).name}", crashed=status != -signal.SIGKILL)
+        result = pickle.loads(content) if content else Lost("the process exited")
+        if isinstance(result, TorchVerdictError):
+            raise result
+        return result
+
+    def stop(self) -> None:
+        if self._status is None:
+            os.kill(self._process, signal.SIGKILL)
+            self._status = os.waitpid(self._process, 0)[1]
+        self._file.close()
+
+
+def _stop_openmp_threads() -> None:
+    """A fork has none of them, and would wait for them for ever. They start again when they are needed."""
+    soft_pause = 1
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).omp_pause_resource_all(soft_pause)

@@ -1,0 +1,113 @@
+"""One rank's part in a job that torchrun started. Reports meet in torchrun's own store, and rank 0 merges them."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import json
+import os
+import signal
+import time
+from dataclasses import dataclass
+
+from torchverdict.errors import TorchVerdictError
+from torchverdict.processes.launch import launch, reject_unrunnable
+from torchverdict.processes.merging import merged
+from torchverdict.results import Ending, Report, Stop
+from torchverdict.rundir import codec
+from torchverdict.rundir.directory import RANKS, RunDirectory
+from torchverdict.watching.schedule import Schedule
+
+# torchrun would stop the others at once. They may be about to find the bug that made one rank fail.
+_SECONDS_AFTER_A_FAILURE = 120.0
+_SECONDS_AFTER_AN_INTERRUPT = 10.0
+
+
+@dataclass(frozen=True)
+class Rank:
+    number: int
+    of: int
+
+    @classmethod
+    def current(cls) -> Rank | None:
+        number, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+        return cls(int(number), int(size)) if number.isdecimal() and size.isdecimal() and int(size) > 1 else None
+
+
+def launch_rank(
+    rank: Rank, command: list[str], out: str | None, schedule: Schedule
+) -> tuple[RunDirectory, Report] | None:
+    """None on the ranks that leave the report to rank 0."""
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        return _launch_alone(rank, command, out, schedule)
+    if command[0] != "-m":
+        reject_unrunnable(command[0])
+    store = _SharedStore()
+    if rank.number == 0:
+        try:
+            store.post("folder", RunDirectory.create(out).given)
+        except TorchVerdictError:
+            store.post("folder", "")
+            raise
+    if not (folder := store.read("folder")):
+        return None
+    try:
+        own = os.path.join(folder, RANKS, str(rank.number))
+        _, report = launch(command, own, schedule, should_stop=store.failed_long_ago)
+    except TorchVerdictError as error:
+        report = Report(ending=Ending(Stop.TOOL_ERROR, str(error)))
+    if report.ending.kind is not Stop.FINISHED:
+        store.post("failure", "")
+    store.post(f"report/{rank.number}", json.dumps(codec.encode(report)))
+    if rank.number:
+        return None
+    directory, whole = RunDirectory(folder), merged(_collect(store, rank.of, report.ending.kind is Stop.INTERRUPT))
+    directory.write_report(whole)
+    return directory, whole
+
+
+def _launch_alone(rank: Rank, command: list[str], out: str | None, schedule: Schedule) -> tuple[RunDirectory, Report]:
+    directory, report = launch(command, out and os.path.join(out, RANKS, str(rank.number)), schedule)
+    report.not_checked.append(
+        f"The other ranks: this is rank {rank.number} of {rank.of}, and only torchrun merges them."
+    )
+    directory.write_report(report)
+    return directory, report
+
+
+def _collect(store: _SharedStore, ranks: int, interrupted: bool) -> list[Report | None]:
+    keys = [f"report/{number}" for number in range(ranks)]
+    deadline = time.monotonic() + (_SECONDS_AFTER_AN_INTERRUPT if interrupted else float("inf"))
+    # torchrun sends this when it has lost a rank.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with contextlib.suppress(KeyboardInterrupt):
+        while not all(map(store.has, keys)) and time.monotonic() < deadline:
+            time.sleep(0.1)
+    return [codec.decode(json.loads(store.read(key))) if store.has(key) else None for key in keys]
+
+
+class _SharedStore:
+    def __init__(self) -> None:
+        from torch.distributed import PrefixStore, TCPStore
+
+        host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        attempt = f"torchverdict/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
+        try:
+            self._store = PrefixStore(attempt, TCPStore(host, port, timeout=datetime.timedelta(minutes=10)))
+        except RuntimeError as error:
+            raise TorchVerdictError(f"Cannot reach torchrun at {host}:{port}: {error}") from error
+        self._failure_seen: float | None = None
+
+    def post(self, key: str, text: str) -> None:
+        self._store.set(key, json.dumps(text))
+
+    def read(self, key: str) -> str:
+        return str(json.loads(self._store.get(key)))
+
+    def has(self, key: str) -> bool:
+        return bool(self._store.check([key]))
+
+    def failed_long_ago(self) -> bool:
+        if self._failure_seen is None and self.has("failure"):
+            self._failure_seen = time.monotonic()
+        return self._failure_seen is not None and time.monotonic() - self._failure_seen > _SECONDS_AFTER_A_FAILURE

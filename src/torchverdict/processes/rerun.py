@@ -1,0 +1,217 @@
+"""Runs a finished run's program again, out of sight and with graph caches of its own. Imports no torch."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import getpass
+import itertools
+import json
+import os
+import select
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torchverdict.diagnosis.remedies import Brief
+from torchverdict.errors import TorchVerdictError
+from torchverdict.processes.launch import finish_report, reject_unrunnable
+from torchverdict.processes.worker import LOG, Job
+from torchverdict.results import Report, Stop
+from torchverdict.rundir import codec
+from torchverdict.rundir.directory import RunDirectory
+
+_WORKER = "__import__('torchverdict.processes.worker').processes.worker.serve()"
+_STANDBY = "__import__('torch._inductor.compile_fx');__import__('runpy').run_path(input(), run_name='__main__')"
+# Trials run side by side, and OpenMP threads that spin while they wait would starve each other.
+_SHORT_SPIN = {"GOMP_SPINCOUNT": "20000"}
+_AS_THE_ONLY_RANK = {
+    "RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1",
+    "MASTER_PORT": "0", "TORCHELASTIC_USE_AGENT_STORE": "False",
+}  # fmt: skip
+_REMOTE_CACHES = ("TORCHINDUCTOR_FX_GRAPH_REMOTE_CACHE", "TORCHINDUCTOR_AUTOGRAD_REMOTE_CACHE")
+
+
+class OutOfTime(Exception):
+    pass
+
+
+@dataclass
+class Rerun:
+    report: Report
+    # What the collector handed in, by the number of the finding in the brief.
+    results: dict[int, Any]
+    seconds: float
+    timed_out: bool
+
+
+class Reruns:
+    """A context manager. No process outlives it, nor the command if that is killed."""
+
+    def __init__(
+        self,
+        original: Report,
+        loud: bool,
+        python: str | None = None,
+        path: str | None = None,
+        deadline: float | None = None,
+    ) -> None:
+        """With `python`, another interpreter runs the program, and finds torchverdict in the folder `path`."""
+        _reject_unrepeatable(original)
+        self._original, self._deadline = original, deadline
+        self._numbers = itertools.count()
+        self._scratch = Path(tempfile.mkdtemp(prefix="torchverdict-"))
+        variables = _SHORT_SPIN | _variables()
+        if original.ranks > 1:
+            variables |= _AS_THE_ONLY_RANK
+        if path:
+            variables["PYTHONPATH"] = os.pathsep.join(filter(None, (path, os.environ.get("PYTHONPATH"))))
+        # torch reads some variables when it is imported, so a program that sets any must import it itself.
+        # And importing the compiler starts CUDA, which does not survive a fork.
+        self._is_warm = not (original.variables_set or "cuda" in original.environment)
+        self._fresh: tuple[subprocess.Popen[str], Path] | None = None
+        temperature = "warm" if self._is_warm else "cold"
+        self._worker = subprocess.Popen(
+            [python or sys.executable, "-c", _WORKER, self._scratch, temperature, "loud" if loud else "quiet"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            cwd=original.cwd,
+            env=variables,
+            text=True,
+            preexec_fn=os.setpgrp,
+        )
+
+    def __enter__(self) -> Reruns:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._worker.pid, signal.SIGKILL)
+        with contextlib.suppress(BrokenPipeError):
+            self._worker.__exit__(None, None, None)
+        self._worker.wait()
+        if self._fresh:
+            self._fresh[0].communicate()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def run(
+        self,
+        collector: str | None,
+        brief: Brief,
+        edited: dict[str, str] | None = None,
+        *,
+        users_caches: bool = False,
+        command: list[str] | None = None,
+        compiling: bool = True,
+        seconds: float | None = None,
+    ) -> Rerun:
+        """`collector` is the full name of a class. `edited` maps real paths to the text to run in their place."""
+        directory = RunDirectory.create(self._scratch / str(next(self._numbers)))
+        command, start = command or self._original.command, time.monotonic()
+        directory.write_report(Report(command=command, cwd=self._original.cwd, schedule=self._original.schedule))
+        job = Job(
+            str(directory.path), command, edited or {}, collector, codec.plain(brief), users_caches, compiling, seconds
+        )
+        status = self._ask(job)
+        report, elapsed = directory.read_report(), time.monotonic() - start
+        finish_report(report, status)
+        if os.environ.get("TORCHVERDICT_DEBUG") == "2":
+            print(_tail(directory.path / LOG), file=sys.stderr, end="")
+        if report.ending.kind is Stop.TOOL_ERROR:
+            raise TorchVerdictError(report.ending.detail)
+        files = {number: directory.path / Brief.result_file(number) for number in range(len(brief.findings) or 1)}
+        results = {number: json.loads(file.read_bytes()) for number, file in files.items() if file.exists()}
+        shutil.rmtree(directory.path, ignore_errors=True)
+        return Rerun(report, results, elapsed, timed_out=seconds is not None and elapsed > seconds)
+
+    def prepare_fresh_process(self) -> None:
+        """Starts the process for the next `run_freshly`, which can import torch while other work goes on."""
+        folder = self._scratch / str(next(self._numbers))
+        folder.mkdir()
+        variables = _variables() | {"TORCHINDUCTOR_CACHE_DIR": _kernels_only(folder / "cache")}
+        with (folder / LOG).open("wb") as log:
+            process = subprocess.Popen(
+                [sys.executable, "-c", _STANDBY if self._is_warm else _STANDBY.partition(";")[2]],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=log,
+                cwd=folder,
+                env=variables,
+                text=True,
+                preexec_fn=functools.partial(os.setpgid, 0, self._worker.pid),
+            )
+        self._fresh = process, folder
+
+    def run_freshly(self, source: Path, script: str) -> tuple[int, str]:
+        """Exit status and stderr of a copy of the script, in a process that has compiled nothing and is not watched."""
+        if self._fresh is None:
+            self.prepare_fresh_process()
+        assert self._fresh is not None
+        process, folder = self._fresh
+        shutil.copytree(source, folder, dirs_exist_ok=True)
+        try:
+            process.communicate(f"{script}\n", self._time_left())
+        except subprocess.TimeoutExpired:
+            raise OutOfTime from None
+        self._fresh = None
+        return process.returncode, _tail(folder / LOG)
+
+    def _time_left(self) -> float | None:
+        return None if self._deadline is None else max(0.0, self._deadline - time.monotonic())
+
+    def _ask(self, job: Job) -> int:
+        assert self._worker.stdin is not None and self._worker.stdout is not None
+        with contextlib.suppress(BrokenPipeError):
+            print(json.dumps(codec.plain(job)), file=self._worker.stdin, flush=True)
+            if not select.select([self._worker.stdout], [], [], self._time_left())[0]:
+                raise OutOfTime
+            if answer := self._worker.stdout.readline():
+                return int(answer)
+        last = "".join(f": {line}" for line in _tail(self._scratch / LOG).splitlines()[-1:])
+        raise TorchVerdictError(f"The process that reruns the program has stopped{last}.")
+
+
+def _variables() -> dict[str, str]:
+    """Remote caches are off by default. Saying so anyway would change the keys of the local ones."""
+    return dict(os.environ) | {name: "0" for name in _REMOTE_CACHES if name in os.environ}
+
+
+def compile_cache() -> Path:
+    default = Path(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}")
+    return Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR", default)).absolute()
+
+
+def _kernels_only(folder: Path) -> str:
+    """A compile cache that shares the user's kernels and has no graphs."""
+    folder.mkdir()
+    with contextlib.suppress(OSError, KeyError):
+        for entry in compile_cache().iterdir():
+            if entry.name not in ("fxgraph", "aotautograd"):
+                (folder / entry.name).symlink_to(entry)
+    return str(folder)
+
+
+def _reject_unrepeatable(report: Report) -> None:
+    if not report.command:
+        raise TorchVerdictError(
+            "This run comes from watch(), so there is no program to run again. Use `torchverdict run`."
+        )
+    if not hasattr(os, "fork"):
+        raise TorchVerdictError("Running the program again needs Linux or macOS.")
+    if not os.path.isdir(report.cwd):
+        raise TorchVerdictError(f"The program ran in {report.cwd}, which is no longer there. Run it again.")
+    if report.command[0] != "-m":
+        reject_unrunnable(os.path.join(report.cwd, report.command[0]))
+
+
+def _tail(path: Path, size: int = 1 << 16) -> str:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - size))
+        return file.read().decode(errors="replace")
+    return ""

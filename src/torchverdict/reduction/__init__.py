@@ -1,0 +1,1 @@
+"""`minify`: reduces a bug to a small repro."""

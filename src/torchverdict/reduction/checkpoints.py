@@ -1,0 +1,65 @@
+"""The best repro so far, on disk. At every moment repro.py and the data that it names are both whole."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import time
+from collections.abc import Callable
+
+from torchverdict.reporters.figures import describe_size
+from torchverdict.results import Repro
+from torchverdict.rundir import codec
+from torchverdict.rundir.directory import EARLIER, REPRO, REPRO_FOLDER, REPRO_STATE, RunDirectory
+
+_MOST_BYTES_REMEMBERED = 1 << 18
+
+
+class Checkpoints:
+    def __init__(self, directory: RunDirectory, topic: str, started: float, say: Callable[[str], None]) -> None:
+        self._directory, self._topic, self._started, self._say = directory, topic, started, say
+
+    def read(self) -> Repro | None:
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            topic, state = json.loads((self._directory.path / REPRO_STATE).read_bytes())
+            if topic == self._topic and (self._directory.path / REPRO).is_file():
+                repro: Repro = codec.typed(Repro, state, "repro")
+                return repro
+        return None
+
+    def save(self, text: str, data: dict[str, bytes], repro: Repro) -> None:
+        """A resumed reduction passes through larger repros again, and those replace nothing until it has finished."""
+        repro.lines, repro.seconds = len(text.splitlines()), time.time() - self._started
+        repro.data = sorted(data)
+        before = self.read()
+        if before and not repro.finished and _size(before) < _size(repro):
+            return
+        for name, content in data.items():
+            self._directory.write(f"{REPRO_FOLDER}/{name}", content)
+        self._directory.write(REPRO, text.encode())
+        self.update(repro)
+        if sum(map(len, data.values())) <= _MOST_BYTES_REMEMBERED:
+            encoded = {name: content.hex() for name, content in data.items()}
+            self._directory.log(EARLIER, self._topic, [text, encoded, codec.plain(repro)])
+        for file in (self._directory.path / REPRO_FOLDER).glob("data-*.pt"):
+            if file.name not in data:
+                self._directory.remove(f"{REPRO_FOLDER}/{file.name}")
+        simpler = ", but simpler" * bool(before and _size(before) == _size(repro))
+        self._say(f"{describe_size(repro)}{simpler}; {repro.trials} trials, {repro.seconds:.0f} s")
+
+    def earlier(self) -> list[tuple[str, dict[str, bytes], Repro]]:
+        """What `save` was given, the smallest first, and one for each size."""
+        found = {}
+        for entry in self._directory.logged(EARLIER, self._topic):
+            with contextlib.suppress(ValueError, TypeError):
+                text, encoded, state = entry
+                repro = codec.typed(Repro, state, "repro")
+                found[_size(repro)[:3]] = text, {name: bytes.fromhex(each) for name, each in encoded.items()}, repro
+        return [found[size] for size in sorted(found)]
+
+    def update(self, repro: Repro) -> None:
+        self._directory.write(REPRO_STATE, json.dumps([self._topic, codec.plain(repro)]).encode())
+
+
+def _size(repro: Repro) -> tuple[float, ...]:
+    return repro.ops is None, repro.ops or 0, repro.largest_input or 0, repro.lines

@@ -1,0 +1,142 @@
+"""The order of events in `minify`: a graph if one holds the bug, otherwise the source, and then a replay."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hashlib
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torchverdict.diagnosis.remedies import SHRINKER, Brief, Reduction
+from torchverdict.errors import TorchVerdictError
+from torchverdict.experiments.journal import Journal
+from torchverdict.processes.rerun import OutOfTime, Reruns
+from torchverdict.reduction import replay
+from torchverdict.reduction.checkpoints import Checkpoints
+from torchverdict.reduction.source import single_file
+from torchverdict.reduction.source.search import SourceReduction
+from torchverdict.results import Finding, Report, Repro, Verdict
+from torchverdict.rundir.directory import RunDirectory
+
+_STEPS_BACK = (0, 1, 2, 3, 5, 8)
+
+
+@dataclass(frozen=True)
+class Options:
+    strict_accuracy: bool = False
+    isolate: bool = True
+    offload_to_disk: bool = False
+    # In seconds.
+    budget: float | None = None
+
+
+def finding_to_minify(report: Report, strict: bool) -> Finding | None:
+    return next((each for each in report.findings if strict or each.verdict is Verdict.BUG), None)
+
+
+def minify(directory: RunDirectory, options: Options, progress: Callable[[str], None] | None) -> Report:
+    report, started = directory.read_report(), time.time()
+    if options.budget is not None and not options.budget > 0:
+        raise TorchVerdictError("The budget must be a positive number of seconds.")
+    if (finding := finding_to_minify(report, options.strict_accuracy)) is None:
+        hint = " To reduce a difference that is not a bug, use --strict-accuracy." if report.findings else ""
+        raise TorchVerdictError(f"The verdict is `{report.verdict}`, so there is no bug to minify.{hint}")
+    deadline = options.budget and time.monotonic() + options.budget
+    with directory.locked(), Reruns(report, loud=progress is not None, deadline=deadline) as reruns:
+        source = single_file.as_text(report)
+        topic = hashlib.sha256(repr((options.strict_accuracy, source, report.environment)).encode()).hexdigest()[:16]
+        task = Reduction(
+            str(directory.path), topic, started, options.strict_accuracy, options.isolate, options.offload_to_disk
+        )
+        minifier = _Minifier(directory, report, finding, reruns, task, progress or (lambda _: None))
+        try:
+            with contextlib.suppress(OutOfTime):
+                minifier.run(source)
+        finally:
+            finding.repro = minifier.checkpoints.read()
+            directory.write_report(report)
+    return report
+
+
+class _Minifier:
+    def __init__(
+        self,
+        directory: RunDirectory,
+        report: Report,
+        finding: Finding,
+        reruns: Reruns,
+        task: Reduction,
+        say: Callable[[str], None],
+    ) -> None:
+        self._directory, self._report, self._finding, self._reruns = directory, report, finding, reruns
+        self._task, self._say = task, say
+        self.checkpoints = Checkpoints(directory, task.topic, task.started, say)
+
+    def run(self, source: str) -> None:
+        earlier = self.checkpoints.read()
+        if earlier and earlier.replayed:
+            return
+        if earlier is None:
+            self.checkpoints.save(
+                source, {}, Repro(notes=["It is still the whole program, and fails only if that does."])
+            )
+        self._reruns.prepare_fresh_process()
+        problems = []
+        for reduce in (self._reduce_graph, self._reduce_source):
+            # Trials stop at the stage that has the bug. Later stages could hide what that leads to.
+            for only_real_builds in (False, True):
+                if reason := reduce(dataclasses.replace(self._task, only_real_builds=only_real_builds)):
+                    self._say(reason)
+                    problems.append(f"{reason[0].upper()}{reason[1:]}.")
+                    break
+                if (problem := self._replay()) is None:
+                    return
+                problems.append(f"In a fresh process {problem}.")
+                self._say(f"in a fresh process {problem}")
+                if only_real_builds and reduce == self._reduce_graph and self._step_back(problem):
+                    return
+        if repro := self.checkpoints.read():
+            repro.notes += dict.fromkeys(problems)
+            self.checkpoints.update(repro)
+
+    def _reduce_graph(self, task: Reduction) -> str | None:
+        if self._finding.stage == "dynamo" and not task.strict:
+            return "no graph holds the bug: it is in Dynamo"
+        self._say("running the program again, up to the call")
+        rerun = self._reruns.run(SHRINKER, Brief([self._finding], reduction=task))
+        if 0 not in rerun.results:
+            ending = rerun.report.ending
+            hint = " Leave out --no-isolate." if not task.isolate and (ending.exit_status or 0) < 0 else ""
+            raise TorchVerdictError(
+                f"The program stopped before the reduction ended ({ending.detail or 'no such call'}).{hint}"
+            )
+        return rerun.results[0] and f"no graph can be the repro: {rerun.results[0]}"
+
+    def _reduce_source(self, task: Reduction) -> str | None:
+        self._say("reducing the program's source")
+        journal = Journal(self._directory, task.topic)
+        reduction = SourceReduction(self._report, self._finding, task, self._reruns, journal, self.checkpoints)
+        return None if reduction.run() else "the program could not be made into one file that asserts the difference"
+
+    def _step_back(self, problem: str) -> bool:
+        """A kernel that writes out of bounds, say, does other harm in another process. A larger repro may still do."""
+        graphs = [each for each in self.checkpoints.earlier() if each[2].ops is not None][1:]
+        for text, data, repro in (graphs[step] for step in _STEPS_BACK if step < len(graphs)):
+            note = f"There is a smaller one, but in a fresh process {problem}."
+            self.checkpoints.save(text, data, dataclasses.replace(repro, finished=True, notes=[note]))
+            if self._replay() is None:
+                return True
+        return False
+
+    def _replay(self) -> str | None:
+        self._say("replaying the repro in a fresh process")
+        repro = self.checkpoints.read()
+        assert repro is not None
+        problem = replay.problem_with(repro, self._directory, self._reruns)
+        if self._finding.analysis and len(self._finding.analysis.culprits) > 1:
+            repro.notes = list(dict.fromkeys([*repro.notes, "It shows only the first of this call's faults."]))
+        repro.replayed, repro.seconds = problem is None, time.time() - self._task.started
+        self.checkpoints.update(repro)
+        return problem

@@ -1,0 +1,91 @@
+"""A repro in the making: a program, the settings that it runs under, and ways to derive a changed one."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torchverdict.compat import tensors
+from torchverdict.experiments.program import Edit, Program
+
+
+@dataclass(frozen=True, eq=False)
+class Draft:
+    program: Program
+    # Full names and values of those that are not at their default.
+    settings: dict[str, Any]
+    backward: bool
+    # The backward pass starts from the sum of the results, and not from random cotangents.
+    from_sum: bool = False
+
+    def changing(self, **fields: Any) -> Draft:
+        return dataclasses.replace(self, **fields)
+
+    def changing_program(self, **fields: Any) -> Draft:
+        return self.changing(program=dataclasses.replace(self.program, **fields))
+
+    def editing(self, edit: Edit, inputs: list[Any] | None = None) -> Draft:
+        return self.changing(program=self.program.edited(edit, inputs))
+
+    def with_input(self, position: int, value: torch.Tensor) -> Draft:
+        inputs = list(self.program.inputs)
+        inputs[position] = value
+        return self.changing_program(inputs=inputs)
+
+    @property
+    def largest_input(self) -> int:
+        return max((value.numel() for value in self.program.inputs if isinstance(value, torch.Tensor)), default=0)
+
+
+@dataclass
+class Base:
+    """Values to be written down once. Either an input itself, or the flat storage that inputs are windows on."""
+
+    values: torch.Tensor
+    positions: list[int]
+    is_storage: bool
+
+
+def bases_of(inputs: list[Any]) -> list[Base]:
+    groups: dict[tensors.StorageKey, list[int]] = {}
+    for position, value in enumerate(inputs):
+        if isinstance(value, torch.Tensor):
+            groups.setdefault(tensors.storage_key(value), []).append(position)
+    bases = []
+    for positions in groups.values():
+        first = inputs[positions[0]].detach()
+        count = first.untyped_storage().nbytes() // first.element_size()
+        if len(positions) == 1 and is_compact(first):
+            bases.append(Base(first, positions, False))
+        else:
+            bases.append(Base(first.as_strided((count,), (1,), 0).detach(), positions, True))
+    return bases
+
+
+def is_compact(tensor: torch.Tensor) -> bool:
+    """It fills its storage, in whatever order of dimensions."""
+    fills = tensor.untyped_storage().nbytes() == tensor.numel() * tensor.element_size()
+    return fills and tensor.permute(memory_order(tensor)).is_contiguous()
+
+
+def memory_order(tensor: torch.Tensor) -> list[int]:
+    dims = range(tensor.dim())
+    return list(dims) if tensor.is_contiguous() else sorted(dims, key=lambda dim: -tensor.stride()[dim])
+
+
+def with_values(inputs: list[Any], base: Base, values: torch.Tensor) -> list[Any]:
+    """The same layouts on other values, which may be of another dtype."""
+    changed = list(inputs)
+    stored = values if base.is_storage else torch.empty_like(base.values, dtype=values.dtype).copy_(values)
+    for position in base.positions:
+        old = inputs[position]
+        new = stored.as_strided(old.shape, old.stride(), old.storage_offset()) if base.is_storage else stored
+        changed[position] = new.detach().requires_grad_() if old.requires_grad and _can_need_grad(new) else new
+    return changed
+
+
+def _can_need_grad(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()

@@ -1,0 +1,178 @@
+"""Writes a draft as repro.py: it needs only torch, and its last line fails unless compilation is off."""
+
+from __future__ import annotations
+
+import math
+import re
+import textwrap
+from dataclasses import dataclass
+
+import torch
+
+from torchverdict.compat import settings
+from torchverdict.compat.recipes import INDUCTOR
+from torchverdict.experiments.program import facts_of
+from torchverdict.experiments.symptom import sign_of
+from torchverdict.judge.figures.measure import DEFAULT_TOLERANCES
+from torchverdict.reduction.graph import formulas
+from torchverdict.reduction.graph.draft import Draft
+from torchverdict.reduction.graph.function_text import Unprintable, function_text, input_names
+from torchverdict.reduction.graph.inputs_text import InputsText, inputs_text
+from torchverdict.results import Difference, Element, Sign
+
+_WIDTH = 116
+_DEVICES = ("cpu", "cuda")
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What every repro of one bug shares."""
+
+    # Statements for state that is not a setting with a name, such as the number of threads.
+    setup: tuple[str, ...] = ()
+    strict: bool = False
+    repeats: int = 1
+
+
+def script_text(
+    draft: Draft, difference: Difference | None, setup: Setup, comments: tuple[str, ...] = ()
+) -> tuple[str, InputsText]:
+    """Raises Unprintable. `difference` is how the draft fails, which decides what the repro asserts."""
+    inputs = inputs_text(draft.program)
+    options, assignments = _settings(draft)
+    compiled = f"torch.compile({', '.join(['f', *options])})"
+    sign = sign_of(difference)
+    check = f"torch.testing.assert_close({{}}, {{}}{_tolerance(difference, setup.strict)})"
+    seed = [f"torch.manual_seed({formulas.SEED})"] * (inputs.draws or draft.program.draws or _draws_cotangents(draft))
+    call = _call(draft, difference, sign)
+    arguments = ", ".join(input_names(draft.program))
+    if sign in (Sign.ERROR, Sign.CRASH):
+        check = "{}"
+    if call == [f"return function({arguments})"] and not draft.program.draws:
+        sections = [[*seed, *inputs.lines, check.format(f"{compiled}({arguments})", f"f({arguments})")]]
+    else:
+        body = [f"    {line}" for line in (*seed, *inputs.lines, *call)]
+        sections = [["def run(function):", *body], [check.format(f"run({compiled})", "run(f)")]]
+    if setup.repeats > 1:
+        sections[-1][-1:] = [f"for _ in range({setup.repeats}):  # it comes and goes", f"    {sections[-1][-1]}"]
+    sections = [each for each in (inputs.helper, function_text(draft.program), *sections) if each]
+    code = "\n\n\n".join("\n".join(map(_wrapped, section)) for section in sections)
+    header = [
+        line
+        for comment in comments
+        for line in textwrap.wrap(comment, _WIDTH, initial_indent="# ", subsequent_indent="# ")
+    ]
+    preamble = "\n\n".join(
+        filter(None, ("\n".join([*header, *_imports(code, assignments)]), "\n".join([*setup.setup, *assignments])))
+    )
+    return f"{preamble}\n\n\n{code}\n", inputs
+
+
+def _imports(code: str, assignments: list[str]) -> list[str]:
+    standard = [f"import {name}" for name in ("math", "pathlib") if re.search(rf"(?<![\w.]){name}\.", code)]
+    configs = sorted({f"import {line.partition('.config.')[0]}.config" for line in assignments if ".config." in line})
+    functional = ["import torch.nn.functional as F"] if re.search(r"(?<![\w.])F\.", code) else []
+    return [*standard, *[""] * bool(standard), "import torch", *configs, *functional]
+
+
+def _settings(draft: Draft) -> tuple[list[str], list[str]]:
+    backend = draft.program.origin.backend
+    if not settings.is_stock_backend(backend):
+        raise Unprintable(f"the backend {backend} is the program's own")
+    options = [f'backend="{backend}"'] * (backend != "inductor")
+    texts = {name: settings.as_literal(value) for name, value in draft.settings.items()}
+    if unwritable := [name for name, text in texts.items() if text is None]:
+        raise Unprintable(f"the setting {unwritable[0]} holds code")
+    own = {name: text for name, text in texts.items() if name.startswith(INDUCTOR) and backend == "inductor"}
+    if own:
+        entries = ", ".join(f'"{name.removeprefix(INDUCTOR)}": {text}' for name, text in own.items())
+        options.append(f"options={{{entries}}}")
+    return options, [f"{name} = {text}" for name, text in texts.items() if name not in own]
+
+
+def _draws_cotangents(draft: Draft) -> bool:
+    return draft.backward and not draft.from_sum
+
+
+def _call(draft: Draft, difference: Difference | None, sign: Sign) -> list[str]:
+    program, names = draft.program, input_names(draft.program)
+    written = [any(facts_of(user).writes for user in node.users) for node in program.placeholders]
+    copies = [
+        f"{name}.clone()" if writes and value.requires_grad else name
+        for name, writes, value in zip(names, written, program.inputs, strict=True)
+    ]
+    call = f"function({', '.join(copies)})"
+    contexts = ["torch.no_grad()"] * (not program.modes.grad)
+    contexts += [
+        f'torch.autocast("{device}", {dtype})'
+        for device, dtype in zip(_DEVICES, program.modes.autocast, strict=True)
+        if dtype
+    ]
+    writes = any(facts_of(node).writes for node in program.units)
+    if not (contexts or draft.backward or writes or sign in (Sign.SHARING, Sign.DETACHED)):
+        return [f"return {call}"]
+    lines = [f"with {', '.join(contexts)}:", f"    result = {call}"] if contexts else [f"result = {call}"]
+    if draft.backward:
+        return lines + _backward(draft, names)
+    if difference and sign in (Sign.SHARING, Sign.DETACHED):
+        first, *others = (_named(each, draft) for each in (difference.name, *re.findall(r"`(.*?)`", difference.reason)))
+        if sign is Sign.DETACHED:
+            return [*lines, f"return {first}.requires_grad"]
+        return [*lines, f"return {first}.untyped_storage().data_ptr() == {others[0]}.untyped_storage().data_ptr()"]
+    return [*lines, f"return {', '.join(['result', *names * writes])}"]
+
+
+def _named(name: str, draft: Draft) -> str:
+    """The trial's name for a result or an input, as the repro has it."""
+    if found := re.match(r"output\[(\d+)\]", name):
+        return "result" if len(draft.program.outputs) == 1 else f"result[{found[1]}]"
+    if found := re.search(r"args\[(\d+)\]", name):
+        return input_names(draft.program)[int(found[1])]
+    raise Unprintable(f"{name} cannot be named")
+
+
+def _backward(draft: Draft, names: list[str]) -> list[str]:
+    leaves = [name for name, value in zip(names, draft.program.inputs, strict=True) if value.requires_grad]
+    gradients = f"return {', '.join(f'{name}.grad' for name in leaves)}"
+    cotangent = "torch.ones_like({0})" if draft.from_sum else "torch.randn({0}.shape).to({0})"
+    seed = [] if draft.from_sum else [f"torch.manual_seed({formulas.SEED})"]
+    if len(draft.program.outputs) == 1:
+        return [*seed, f"result.backward({cotangent.format('result')})", gradients]
+    outputs = "outputs = [each for each in result if each.grad_fn]"
+    return [
+        outputs,
+        *seed,
+        f"torch.autograd.backward(outputs, [{cotangent.format('each')} for each in outputs])",
+        gradients,
+    ]
+
+
+def _tolerance(difference: Difference | None, strict: bool) -> str:
+    """The default of `assert_close` wherever that fails. It is never zero for a bug, which rounding would fail too."""
+    measured = difference.measurements if difference else None
+    if measured is None:
+        return ", rtol=0, atol=0, equal_nan=True" if strict else ", equal_nan=True"
+    worst = (measured.largest_absolute, measured.largest_relative)
+    keywords = ", equal_nan=True" if measured.eager_has_nan else ""
+    if strict:
+        return f", rtol=0, atol=0{keywords}"
+    rtol, atol = DEFAULT_TOLERANCES.get(getattr(torch, measured.dtype).to_real(), (0.0, 0.0))
+    if not rtol or any(not _gap(each) <= 2 * (atol + rtol * abs(each.eager)) for each in worst):
+        return keywords
+    relative = max(_gap(each) / abs(each.eager) if each.eager else math.inf for each in worst)
+    return f", rtol={min(relative / 4, 1e-2):.0e}, atol=0{keywords}"
+
+
+def _gap(element: Element) -> float:
+    return abs(element.eager - element.compiled)
+
+
+def _wrapped(line: str) -> str:
+    if len(line) <= _WIDTH or "torch.tensor([" not in line:
+        return line
+    indentation = " " * (len(line) - len(line.lstrip()))
+    head, numbers, tail = re.split(r"(?<=torch\.tensor\(\[)|(?=\])", line, maxsplit=2)
+    inner = indentation + "    "
+    return "\n".join(
+        [head, *textwrap.wrap(numbers, _WIDTH, initial_indent=inner, subsequent_indent=inner), indentation + tail]
+    )

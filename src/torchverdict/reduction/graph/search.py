@@ -1,0 +1,158 @@
+"""One reduction, from the call that has the bug to the last checkpoint."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import os
+import platform
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from torchverdict.compat import settings
+from torchverdict.compat.recipes import INDUCTOR, Level, Recipe
+from torchverdict.diagnosis.remedies import Reduction
+from torchverdict.errors import TorchVerdictError
+from torchverdict.experiments import tracing
+from torchverdict.experiments.awaited import Stakeout
+from torchverdict.experiments.call import Call
+from torchverdict.experiments.culprits import Search
+from torchverdict.experiments.journal import Answer, Journal
+from torchverdict.experiments.program import Program
+from torchverdict.experiments.symptom import Result, Symptom, sign_of
+from torchverdict.experiments.trials import Job, Trials
+from torchverdict.reduction.checkpoints import Checkpoints
+from torchverdict.reduction.graph.draft import Draft
+from torchverdict.reduction.graph.function_text import Unprintable
+from torchverdict.reduction.graph.passes import PASSES
+from torchverdict.reduction.graph.script_text import Setup, script_text
+from torchverdict.reduction.reducer import Reducer
+from torchverdict.results import Repro, Sign
+from torchverdict.rundir.directory import RunDirectory
+from torchverdict.user_code import describe_error
+
+# Calls of one compiled program, to see whether a bug comes and goes.
+_CALLS_FOR_RATE, _CALLS_FOR_RARE = 4, 24
+_MOST_REPEATS = 100
+
+
+class Shrinker(Stakeout):
+    """Hands in why no repro could be made from a graph, or None if one was."""
+
+    always_defers = True
+
+    def look_into(self, call: Call) -> Any:
+        assert self.brief.reduction is not None
+        if not (call.outcome.verdict.harmless or self.brief.reduction.strict):
+            return "it is in Dynamo, before any graph"
+        try:
+            return _Session(call, self.brief.reduction).run()
+        except Unprintable as problem:
+            return str(problem)
+        except TorchVerdictError:
+            raise
+        except Exception as error:
+            if os.environ.get("TORCHVERDICT_DEBUG"):
+                raise
+            return f"torchverdict failed with {describe_error(error)}"
+
+
+class _Session:
+    def __init__(self, call: Call, task: Reduction) -> None:
+        self._call, self._task = call, task
+        directory = RunDirectory(task.directory)
+        self._journal = Journal(directory, task.topic)
+        self._checkpoints = Checkpoints(directory, task.topic, task.started, call.progress)
+        symptom = Symptom.of(call.finding, task.strict).widened({Sign.VALUES, Sign.FORM})
+        self._trials = Trials(symptom, self._journal, fork=task.isolate)
+        self._trials.may_go_scalar = not task.only_real_builds
+        # The cache is this process's own. It spares the trials that change only values a whole compile.
+        self._trials.shortcut = Recipe(settings=((f"{INDUCTOR}fx_graph_cache", True),))
+        self._level, self._rate = Level.KERNELS, 1.0
+        self._setup = Setup(tuple(settings.setup_statements()), task.strict)
+        self._original: dict[str, Any] = {}
+        self._answer = Answer(Result.SAME_BUG)
+
+    def run(self) -> str | None:
+        if (program := self._start()) is None:
+            return "no graph has it when compiled alone"
+        options = {INDUCTOR + name: value for name, value in program.origin.settings.items()}
+        changes = settings.named_changes() | options
+        self._original = {name: value for name, value in changes.items() if value != settings.default_of(name)}
+        program = program.keeping(program.names)
+        wanted = self._original | {f"{INDUCTOR}fallback_random": True} if program.draws else self._original
+        draft = Draft(program, wanted, self._call.finding.phase == "backward")
+        if not self._confirm(draft):
+            return "no graph has it when compiled alone"
+        reducer = Reducer(draft, self._fingerprint, self._test, Journal(), self._improved)
+        best = reducer.run(PASSES)
+        nearest = min(reducer.near_misses, key=lambda each: each.distance, default=None)
+        needs = list(dict.fromkeys(each.needs for each in sorted(reducer.near_misses, key=lambda x: x.distance)))
+        passing = script_text(nearest.case, self._answer.difference, self._setup)[0] if nearest else None
+        self._save(best, Repro(finished=True, depends_on=needs, nearest_passing=passing))
+        return None
+
+    def _start(self) -> Program | None:
+        call = self._call
+        search = Search(self._trials, call.progress)
+        programs = [each.offloaded(self._task.offload) for each in call.programs]
+        culprits = call.finding.analysis.culprits if call.finding.analysis else []
+        for culprit in culprits[:1]:
+            known = [each for number, each in enumerate(programs) if number == culprit.graph_run]
+            if known and (part := search.part_around(known[0], set(culprit.nodes))):
+                return part
+        traced = functools.cache(lambda: tracing.start_tracing(call)())
+        for program in programs:
+            if part := search.failing_part(program, functools.partial(tracing.suspects_from, call, traced)):
+                return part
+        call.progress("it does not show in one call; trying whether it comes and goes")
+        self._trials.calls = _CALLS_FOR_RARE
+        return next((each for each in programs if self._trials.attempt(each, Recipe()).fails), None)
+
+    def _confirm(self, draft: Draft) -> bool:
+        """Saves the first checkpoint, and fixes what counts as the same bug from here on."""
+        calls = max(self._trials.calls, _CALLS_FOR_RATE)
+        (tried,) = self._trials.run([dataclasses.replace(self._job(draft), calls=calls, counts_all=True)])
+        if not tried.fails:
+            return False
+        self._rate = tried.rate
+        if self._rate < 1:
+            self._trials.calls = min(_MOST_REPEATS, math.ceil(8 / self._rate))
+            self._setup = dataclasses.replace(self._setup, repeats=self._trials.calls)
+        sign = sign_of(tried.difference)
+        # Wrong values may come of a wrong dtype further up, which shows by itself once the rest is cut.
+        signs = {sign, Sign.FORM} if sign is Sign.VALUES else {sign}
+        self._trials.symptom = dataclasses.replace(self._trials.symptom, signs=frozenset(signs))
+        self._improved(draft, Answer(tried.result, tried.difference))
+        if not self._task.only_real_builds and not self._task.strict:
+            self._level = Search(self._trials, self._call.progress).first_failing_level(draft.program)
+        return True
+
+    def _job(self, draft: Draft) -> Job:
+        defaults = {name: settings.default_of(name) for name in self._original if name not in draft.settings}
+        recipe = Recipe(self._level, tuple((defaults | draft.settings).items()))
+        return Job(draft.program, recipe, self._trials.calls, from_sum=draft.from_sum)
+
+    def _fingerprint(self, draft: Draft) -> str:
+        return self._job(draft).fingerprint()
+
+    def _test(self, drafts: Iterable[Draft]) -> Iterator[Answer]:
+        return (Answer(tried.result, tried.difference) for tried in self._trials.run(map(self._job, drafts)))
+
+    def _improved(self, draft: Draft, answer: Answer) -> None:
+        self._answer = answer
+        self._save(draft, Repro())
+
+    def _save(self, draft: Draft, repro: Repro) -> None:
+        difference = self._answer.difference
+        repro.ops, repro.largest_input = len(draft.program.units), draft.largest_input
+        repro.trials, repro.rate = self._journal.trials, self._rate
+        repro.sign = sign_of(difference)
+        machine = torch.cuda.get_device_name() if self._call.device == "cuda" else f"{platform.machine()} CPU"
+        found = f"Fails with torch {torch.__version__} on {machine} ({torch.backends.cpu.get_cpu_capability()})."
+        comments = (found, *([f"It depends on: {'; '.join(repro.depends_on)}."] if repro.depends_on else []))
+        text, inputs = script_text(draft, difference, self._setup, comments)
+        self._checkpoints.save(text, inputs.data(), repro)

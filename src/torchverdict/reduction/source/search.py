@@ -1,0 +1,112 @@
+"""Reduces the program's own source, for bugs that no graph holds: guards, call history, Python's semantics."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+import sys
+from collections.abc import Iterable, Iterator
+
+from torchverdict.compat.recipes import Level
+from torchverdict.diagnosis.remedies import STOPWATCH, Brief, Reduction
+from torchverdict.experiments.journal import Answer, Journal
+from torchverdict.experiments.symptom import Result, Symptom, sign_of
+from torchverdict.processes.rerun import Reruns
+from torchverdict.reduction.checkpoints import Checkpoints
+from torchverdict.reduction.reducer import Reducer
+from torchverdict.reduction.source import harness, passes, single_file
+from torchverdict.results import Finding, Report, Repro, Sign, Stop
+
+_EAGER_RANDOM = "import torch._inductor.config\ntorch._inductor.config.fallback_random = True"
+_MOST_HARNESSES = 40
+_FEWEST_SECONDS, _PATIENCE = 60.0, 10
+_ENDINGS = {Sign.ERROR: Stop.EXCEPTION, Sign.CRASH: Stop.CRASH}
+
+
+class SourceReduction:
+    def __init__(
+        self, report: Report, finding: Finding, task: Reduction, reruns: Reruns, journal: Journal, saved: Checkpoints
+    ) -> None:
+        self._report, self._finding, self._task = report, finding, task
+        self._reruns, self._journal, self._checkpoints = reruns, journal, saved
+        self._symptom = Symptom.of(finding, task.strict)
+        self._path = single_file.main_file(report)
+        self._level = Level.KERNELS
+        self._seconds: float | None = None
+
+    def run(self) -> bool:
+        """False if no single file could be made to show the bug."""
+        if (start := self._start()) is None:
+            return False
+        reducer = self._reducer(start)
+        (answer,) = reducer.answers([start])
+        self._save(start, answer)
+        if not (self._task.only_real_builds or self._task.strict):
+            self._lower_level(reducer)
+        best = reducer.run(passes.PASSES, to_fixed_point=False)
+        self._save(best, answer, finished=True)
+        return True
+
+    def _reducer(self, best: str) -> Reducer[str]:
+        def fingerprint(source: str) -> str:
+            return passes.fingerprint(f"{self._level} {source}")
+
+        return Reducer(best, fingerprint, self._test, self._journal, self._save)
+
+    def _start(self) -> str | None:
+        tree = single_file.gathered(self._report)
+        if self._finding.drew_other_numbers and not self._task.strict:
+            futures = sum(getattr(each, "module", None) == "__future__" for each in tree.body)
+            tree.body[futures:futures] = ast.parse(_EAGER_RANDOM).body
+        checked = itertools.islice(harness.with_checks(tree, self._finding), _MOST_HARNESSES)
+        fails_by_itself = self._report.ending.kind is Stop.ASSERTION or self._symptom.ends_the_call
+        sources, asked = itertools.tee(itertools.chain([passes.unparse(tree)] * fails_by_itself, checked))
+        answers = self._reducer("").answers(asked)
+        return next(
+            (text for answer, text in zip(answers, sources, strict=False) if answer.result is Result.SAME_BUG), None
+        )
+
+    def _lower_level(self, reducer: Reducer[str]) -> None:
+        """Trials that stop at the stage that has the bug are quicker, and cannot slide to a bug of a later one."""
+        for self._level in (Level.DYNAMO, Level.AOT, Level.PASSES, Level.KERNELS):
+            if next(reducer.answers([reducer.best])).result is Result.SAME_BUG:
+                return
+
+    def _test(self, sources: Iterable[str]) -> Iterator[Answer]:
+        return map(self._answer, sources)
+
+    def _answer(self, source: str) -> Answer:
+        edited, command = {self._path: source}, [self._path]
+        plain = self._reruns.run(None, Brief([]), edited, command=command, compiling=False, seconds=self._seconds)
+        if plain.report.ending.kind is not Stop.FINISHED:
+            return Answer(Result.TIMEOUT if plain.timed_out else Result.INVALID)
+        brief = Brief([], level=None if self._level is Level.KERNELS else self._level)
+        rerun = self._reruns.run(STOPWATCH, brief, edited, command=command, seconds=self._seconds)
+        if rerun.timed_out:
+            return Answer(Result.TIMEOUT)
+        self._seconds = max(self._seconds or _FEWEST_SECONDS, _PATIENCE * rerun.seconds)
+        report = rerun.report
+        result, difference = self._symptom.match(
+            next((x for x in report.findings if x.phase == self._symptom.phase), None)
+        )
+        ending = _ENDINGS.get(sign_of(difference), Stop.ASSERTION)
+        # Two random streams would fail the assertion with or without the bug.
+        is_random = not self._task.strict and any(each.drew_other_numbers for each in report.findings)
+        if result is Result.SAME_BUG and (report.ending.kind is not ending or is_random):
+            return Answer(Result.INVALID)
+        return Answer(result, difference)
+
+    def _save(self, source: str, answer: Answer, finished: bool = False) -> None:
+        sign = sign_of(answer.difference)
+        repro = Repro(finished=finished, trials=self._journal.trials, sign=sign)
+        if packages := _foreign_packages(source):
+            repro.notes.append(f"Besides torch it needs {', '.join(packages)}.")
+        self._checkpoints.save(source, {}, repro)
+
+
+def _foreign_packages(source: str) -> list[str]:
+    names = []
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            names += [node.module or ""] if isinstance(node, ast.ImportFrom) else [each.name for each in node.names]
+    return sorted({name.partition(".")[0] for name in names} - {"", "torch", *sys.stdlib_module_names})

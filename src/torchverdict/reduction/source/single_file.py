@@ -1,0 +1,103 @@
+"""Gathers a program and the user's modules that it imports into one text."""
+
+from __future__ import annotations
+
+import ast
+import os
+
+from torchverdict.errors import TorchVerdictError
+from torchverdict.reduction.source.passes import unparse
+from torchverdict.results import Report
+from torchverdict.source_file import SourceFile
+
+# Each statement's file, kept on the node.
+ORIGIN = "torchverdict_file"
+
+
+def main_file(report: Report) -> str:
+    target = report.command[1].replace(".", os.sep) if report.command[0] == "-m" else report.command[0]
+    stem = os.path.join(report.cwd, target)
+    found = next(
+        (path for path in (stem, f"{stem}.py", os.path.join(stem, "__main__.py")) if os.path.isfile(path)), None
+    )
+    if found is None:
+        raise TorchVerdictError(f"Cannot find the source of {' '.join(report.command[:2])} in {report.cwd}.")
+    return os.path.realpath(found)
+
+
+def gathered(report: Report) -> ast.Module:
+    """Nodes keep their line numbers, and statements know their files."""
+    path = main_file(report)
+    root = report.cwd if report.command[0] == "-m" else os.path.dirname(path)
+    body = _Gatherer(root).statements(path, is_main=True)
+    futures = [each for each in body if isinstance(each, ast.ImportFrom) and each.module == "__future__"]
+    if arguments := report.command[2 if report.command[0] == "-m" else 1 :]:
+        body = ast.parse(f"import sys\nsys.argv[1:] = {arguments!r}").body + body
+    imports: dict[str, ast.stmt] = {}
+    for each in body:
+        if isinstance(each, ast.Import | ast.ImportFrom):
+            imports.setdefault(ast.dump(each), each)
+    kept = [each for each in body if not isinstance(each, ast.Import | ast.ImportFrom) or each in imports.values()]
+    return ast.Module(sorted(kept, key=lambda each: each not in futures), [])
+
+
+def as_text(report: Report) -> str:
+    return unparse(gathered(report))
+
+
+class _Gatherer:
+    def __init__(self, root: str) -> None:
+        self._root = root
+        self._seen: set[str] = set()
+
+    def statements(self, path: str, is_main: bool = False) -> list[ast.stmt]:
+        if path in self._seen:
+            return []
+        self._seen.add(path)
+        try:
+            tree = SourceFile(path).tree
+        except (OSError, SyntaxError, ValueError) as error:
+            raise TorchVerdictError(f"Cannot read {path} as Python: {error}.") from error
+        for node in ast.walk(tree):
+            setattr(node, ORIGIN, path)
+        body, prefixes = [], set[str]()
+        for statement in tree.body:
+            if isinstance(statement, ast.If) and ast.unparse(statement.test) == "__name__ == '__main__'":
+                body += statement.body if is_main else statement.orelse
+            elif isinstance(statement, ast.Import | ast.ImportFrom):
+                body += self._imported(statement, path, prefixes)
+            elif not (isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)):
+                body.append(statement)
+        return [_WithoutPrefixes(prefixes).visit(statement) for statement in body]
+
+    def _imported(self, statement: ast.Import | ast.ImportFrom, importer: str, prefixes: set[str]) -> list[ast.stmt]:
+        level, package = getattr(statement, "level", 0), getattr(statement, "module", None) or ""
+        folder = os.path.normpath(os.path.join(importer, *[os.pardir] * level)) if level else self._root
+        body, foreign = [], []
+        for alias in statement.names:
+            if module := _file_of(folder, f"{package}.{alias.name}"):
+                body += self.statements(module)
+                prefixes.add(alias.asname or alias.name)
+            elif isinstance(statement, ast.ImportFrom) and (module := _file_of(folder, package)):
+                body += self.statements(module)
+                body += ast.parse(f"{alias.asname} = {alias.name}").body if alias.asname else []
+            else:
+                foreign.append(alias)
+        statement.names = foreign
+        return [*body, statement] if foreign else body
+
+
+def _file_of(folder: str, module: str) -> str | None:
+    stem = os.path.join(folder, *filter(None, module.split(".")))
+    paths = (f"{stem}.py", os.path.join(stem, "__init__.py"))
+    return next((os.path.realpath(path) for path in paths if os.path.isfile(path)), None)
+
+
+class _WithoutPrefixes(ast.NodeTransformer):
+    def __init__(self, prefixes: set[str]) -> None:
+        self._prefixes = prefixes
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        if ast.unparse(node.value) in self._prefixes:
+            return ast.copy_location(ast.Name(node.attr, node.ctx), node)
+        return self.generic_visit(node)

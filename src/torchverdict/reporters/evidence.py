@@ -1,0 +1,148 @@
+"""The lines that every run has: the verdict, what differed, and what was and was not checked."""
+
+from __future__ import annotations
+
+import os
+
+from torchverdict.reporters import figures
+from torchverdict.reporters.page import Page, count
+from torchverdict.results import Difference, Ending, Finding, Region, Report, Stop, Verdict
+
+MEANINGS = {
+    Verdict.IDENTICAL: "Harmless.",
+    Verdict.ROUNDING: "Harmless: floating-point rounding explains every difference.",
+    Verdict.UNSPECIFIED: "Harmless: PyTorch allows both results.",
+    Verdict.INCONCLUSIVE: "Cannot tell.",
+    Verdict.BUG: "The compiled program is wrong.",
+}
+_ENDINGS = {
+    Stop.RUNNING: "The program had not ended when this report was written",
+    Stop.ASSERTION: "The program stopped at a failed assertion",
+    Stop.EXCEPTION: "The program stopped with an exception",
+    Stop.EXIT: "The program exited early",
+    Stop.CRASH: "The program was killed",
+    Stop.INTERRUPT: "The program was interrupted",
+    Stop.TOOL_ERROR: "torchverdict had to stop",
+}
+
+
+def headline(report: Report) -> str:
+    checked, calls = report.total("calls_checked"), report.total("calls")
+    sample = f" This covers {checked:,} of {calls:,} calls." if _vouches_for_a_sample(report) else ""
+    return f"{MEANINGS[report.verdict]} {report.summary}{sample}"
+
+
+def _vouches_for_a_sample(report: Report) -> bool:
+    return report.verdict is not Verdict.BUG and report.total("calls_left_out") > 0
+
+
+def region_of(finding: Finding, report: Report) -> Region:
+    known = 0 <= finding.region_number < len(report.regions)
+    return report.regions[finding.region_number] if known else Region(finding.region)
+
+
+def add_finding(page: Page, finding: Finding, report: Report) -> None:
+    source = region_of(finding, report).source
+    if source and f"{os.sep}torch{os.sep}nn{os.sep}" in source.file:
+        source = finding.compiled_at
+    defined = f" ({page.place(source)})" if source else ""
+    called = f" from {page.place(finding.called_from)}" if finding.called_from else ""
+    others = f" and {count(finding.calls - 1, 'other call')}" if finding.calls > 1 else ""
+    page.heading(finding.verdict, f"{finding.region}{defined}, {finding.phase}, call {finding.call}{called}{others}")
+    if finding.ranks:
+        page.row("Rank" if len(finding.ranks) == 1 else "Ranks", ", ".join(map(str, finding.ranks)))
+    if not finding.differences:
+        page.row("Found", finding.summary)
+    for n, difference in enumerate(finding.differences):
+        page.rows("Found" if n == 0 else "Also", _evidence(difference, in_full=n == 0))
+    if finding.differences_omitted:
+        page.row("Also", f"{count(finding.differences_omitted, 'more difference')}, none worse.")
+    if finding.top1_rows:
+        changed = f"changes in {finding.top1_changed} of" if finding.top1_changed else "is the same in all"
+        page.row("Top-1", f"The largest entry along the last dimension {changed} {count(finding.top1_rows, 'row')}.")
+    if finding.tolerance:
+        rtol, atol = finding.tolerance.rtol, finding.tolerance.atol
+        page.row(
+            "Your test", f"torch.testing.assert_close(compiled, eager, rtol={rtol:g}, atol={atol:g})", is_code=True
+        )
+    elif finding.verdict.harmless:
+        page.row("Your test", "No rtol and atol suit this: the results may differ by any amount.")
+    if finding.torch_same is not None:
+        page.row("PyTorch", f"torch._dynamo.utils.same, given the float64 reference, says {finding.torch_same}.")
+    if finding.advice and not finding.cause:
+        page.row("Next", finding.advice)
+
+
+def add_omitted(page: Page, report: Report, shown: int) -> None:
+    if (more := len(report.findings) - shown) > 0:
+        page.row("More", f"{count(more, 'finding')}, none worse than these. The JSON report has them all.")
+        page.gap()
+
+
+def add_coverage(page: Page, report: Report) -> None:
+    page.rows("Checked", [_coverage(region) for region in report.regions if region.calls_checked])
+    if report.ranks > 1:
+        page.row("Job", f"It had {report.ranks} ranks, and all counts are their totals.")
+    page.rows("Not checked", _not_checked(page, report))
+    page.rows("Try", _advice(report))
+    if report.ending.exit_status is not None:
+        page.row("Program", f"Exit status {report.ending.exit_status}.")
+
+
+def _evidence(difference: Difference, in_full: bool) -> list[str]:
+    measured = difference.measurements
+    if measured is None or not in_full:
+        return [f"{difference.name} {difference.reason}."]
+    return [
+        f"{difference.name} ({measured.dtype}{measured.shape}) {difference.reason}.",
+        figures.largest_difference(measured),
+        figures.distances(measured),
+        *figures.reassurances(difference),
+    ]
+
+
+def _coverage(region: Region) -> str:
+    gradients = f", and the gradients of {region.gradients_checked}" if region.gradients_checked else ""
+    return f"{region.name}: {region.calls_checked} of {count(region.calls, 'call')}{gradients}."
+
+
+def _not_checked(page: Page, report: Report) -> list[str]:
+    notes = [_early_stop(page, report.ending)] if report.ending.kind is not Stop.FINISHED else []
+    for region in report.regions:
+        if region.calls_not_compiled:
+            notes.append(
+                f"{count(region.calls_not_compiled, 'call')} of {region.name} ran no compiled graph (recompile limit, "
+                "suppressed errors, compilation switched off, or no tensor work)."
+            )
+        if region.calls_left_out:
+            notes.append(
+                f"{count(region.calls_left_out, 'call')} of {region.name}, left out by the schedule. "
+                "--check-every 1, before the script's name, checks them all."
+            )
+        if missed := region.calls_with_gradients - region.gradients_checked:
+            notes.append(f"The gradients of {count(missed, 'call')} of {region.name}: no backward pass was judged.")
+    return notes + [doubt for doubt in report.doubts if doubt != report.summary] + report.not_checked
+
+
+def _early_stop(page: Page, ending: Ending) -> str:
+    where = f" at {page.place(ending.source)}" if ending.source else ""
+    detail = f" ({ending.detail.rstrip('.')})" if ending.detail else ""
+    return f"{_ENDINGS[ending.kind]}{where}{detail}. Later code was not checked."
+
+
+def _advice(report: Report) -> list[str]:
+    if report.ending.kind is Stop.ASSERTION and _vouches_for_a_sample(report):
+        return ["Your assertion may be about a call that was left out. Run again with --check-every 1."]
+    if report.verdict is not Verdict.INCONCLUSIVE:
+        return []
+    if report.ending.kind not in (Stop.FINISHED, Stop.ASSERTION):
+        return ["Get the program to run to its end, or to its own comparison, and run it again."]
+    if report.summary in report.doubts and report.total("calls_left_out"):
+        return ["Run again with --check-every 1."]
+    if report.findings and not report.findings[0].verdict.harmless:
+        return [] if report.findings[0].advice else ["Check smaller parts of the model with torchverdict.check."]
+    if report.regions and not report.total("calls_checked"):
+        return ["Dynamo left everything to eager mode. TORCH_LOGS=graph_breaks,recompiles shows why."]
+    if not report.total("calls_checked"):
+        return ["Make sure that the program calls what torch.compile returns, in its own process and not in a child."]
+    return ["See whether the assertion compares runs from different inputs, weights or random states."]

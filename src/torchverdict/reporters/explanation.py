@@ -1,0 +1,258 @@
+"""The lines that `analyze` and `minify` add to a finding: place, cause, experiments, workaround and repro."""
+
+from __future__ import annotations
+
+import math
+import os
+import shlex
+
+from torchverdict.reporters.figures import describe_size, number
+from torchverdict.reporters.page import Page, count
+from torchverdict.results import (
+    Analysis,
+    Culprit,
+    Effect,
+    Experiment,
+    Finding,
+    Intermediate,
+    Report,
+    Repro,
+    Source,
+    Timing,
+    Trace,
+    Verdict,
+)
+from torchverdict.rundir.directory import REPRO
+
+_FATES = {True: "Gone", False: "Still there", None: "Cannot tell"}
+_MOST_OPS = 4
+
+
+def add_explanation(page: Page, finding: Finding, patch_command: str | None) -> None:
+    if analysis := finding.analysis:
+        add_causes(page, finding, with_experiments=True)
+        add_trace(page, analysis)
+        page.rows("Note", analysis.notes)
+    add_workaround(page, finding, patch_command)
+    add_other_torches(page, finding)
+
+
+def add_causes(page: Page, finding: Finding, with_experiments: bool) -> None:
+    analysis = finding.analysis or Analysis()
+    if len(analysis.culprits) > 1:
+        page.row("Faults", f"This call has {len(analysis.culprits)} separate faults.")
+    for culprit in analysis.culprits:
+        _add_cause(page, finding, analysis, culprit)
+        if with_experiments:
+            add_experiments(page, finding, culprit)
+
+
+def add_trace(page: Page, analysis: Analysis) -> None:
+    if analysis.trace:
+        page.rows("Kernels", _about_trace(page, analysis.trace))
+
+
+def add_other_torches(page: Page, finding: Finding) -> None:
+    others = (f"{_FATES[each.gone]} with torch {each.torch}. {each.summary}" for each in finding.other_torches)
+    page.rows("Other torch", list(others))
+
+
+def add_next_commands(page: Page, report: Report, folder: str) -> None:
+    if report.findings and report.command and not any(finding.analysis for finding in report.findings):
+        page.row("Why", f"torchverdict analyze {shlex.quote(folder)}", is_code=True)
+    if report.verdict is Verdict.BUG and report.command and not any(finding.repro for finding in report.findings):
+        page.row("Reduce", f"torchverdict minify {shlex.quote(folder)}", is_code=True)
+
+
+def add_repro(page: Page, repro: Repro, folder: str) -> None:
+    page.row("Repro", f"python {shlex.quote(os.path.join(folder, REPRO))}", is_code=True)
+    add_repro_facts(page, repro, "")
+
+
+def add_repro_facts(page: Page, repro: Repro, label: str) -> None:
+    if repro.replayed:
+        state = "In a fresh process it fails, and passes with compilation off."
+    else:
+        state = (
+            "It was not confirmed in a fresh process." if repro.finished else "Unfinished: run minify again to go on."
+        )
+    data = f" Its inputs are in {', '.join(repro.data)}, and are your real values." if repro.data else ""
+    page.row(label, f"{describe_size(repro)}, after {count(repro.trials, 'trial')}. {state}{data}")
+    page.rows("", [f"The bug comes and goes: {repro.rate:.0%} of calls had it."] * (repro.rate < 1) + repro.notes)
+    page.rows("Depends on", ["; ".join(repro.depends_on) + "."] * bool(repro.depends_on))
+
+
+def add_details(page: Page, finding: Finding) -> None:
+    """Too long for the report itself."""
+    if finding.repro and finding.repro.nearest_passing:
+        page.gap()
+        page.code("But passes", finding.repro.nearest_passing)
+    if finding.analysis is None:
+        return
+    for culprit in finding.analysis.culprits:
+        if culprit.generated_code:
+            page.gap()
+            page.code("Generated", culprit.generated_code)
+    if finding.analysis.trace:
+        page.gap()
+        add_table(page, finding.analysis.trace)
+
+
+def add_table(page: Page, trace: Trace) -> None:
+    page.table([_HEADINGS, *(_cells(page, row) for row in trace.intermediates)])
+    page.row("", _LEGEND)
+
+
+def _add_cause(page: Page, finding: Finding, analysis: Analysis, culprit: Culprit) -> None:
+    is_bug = finding.verdict is Verdict.BUG
+    if culprit.source:
+        page.row("Place" if is_bug else "Began", _located(page, culprit.source, culprit.ops))
+        page.rows("", [culprit.source_text] if culprit.source_text else [], is_code=True)
+    page.row("Cause", culprit.cause + (f" (Stage: {culprit.stage}.)" if culprit.stage else ""))
+    if not is_bug and analysis.trace:
+        page.rows("Growth", _about_growth(page, analysis, analysis.trace.intermediates))
+
+
+def add_experiments(page: Page, finding: Finding, culprit: Culprit) -> None:
+    analysis, is_bug = finding.analysis or Analysis(), finding.verdict is Verdict.BUG
+    by_effect = {effect: [each for each in culprit.experiments if each.effect is effect] for effect in Effect}
+    if is_bug:
+        page.rows("Cured by", _changes(by_effect[Effect.CURES]))
+    else:
+        changing = by_effect[Effect.EXACT] + by_effect[Effect.CURES] + by_effect[Effect.CHANGES]
+        own = [f"As compiled, the error against float64 is {_times_eagers(analysis.error)}."] if analysis.error else []
+        page.rows("Tried", [*own, *map(_about_experiment, changing)])
+    page.rows("Ruled out", _changes(by_effect[Effect.NONE]))
+    page.rows("Not settled", _changes(by_effect[Effect.UNKNOWN]))
+    if analysis.exact_settings:
+        page.rows("Bit for bit", analysis.exact_settings, is_code=True)
+    elif not is_bug and culprit.experiments:
+        page.row("Bit for bit", "None of the settings tried, alone or together, makes the two sides equal.")
+
+
+def _changes(experiments: list[Experiment]) -> list[str]:
+    return ["; ".join(each.change for each in experiments) + "."] if experiments else []
+
+
+def _about_experiment(experiment: Experiment) -> str:
+    if experiment.effect is Effect.EXACT:
+        return f"{experiment.change}: equal to eager, bit for bit."
+    if experiment.effect is Effect.CURES:
+        return f"{experiment.change}: the same random numbers as eager."
+    left = "" if experiment.remaining is None else f"the difference is {_percent(experiment.remaining)} of what it was"
+    error = "" if experiment.error is None else f"error {_times_eagers(experiment.error)}"
+    return f"{experiment.change}: {', '.join(filter(None, (left, error))) or 'other values'}."
+
+
+def _percent(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.01 else "under 1%"
+
+
+def _times_eagers(ratio: float) -> str:
+    return f"{ratio:.2f} times eager's" if ratio < 100 else f"{ratio:,.0f} times eager's"
+
+
+def _about_growth(page: Page, analysis: Analysis, rows: list[Intermediate]) -> list[str]:
+    differing = [row for row in rows if row.difference and row.size and math.isfinite(row.difference)]
+    if len(differing) < 2:
+        return []
+    ends = (
+        f"{number(row.difference or 0)} on values of {number(row.size or 0)}" for row in (differing[0], differing[-1])
+    )
+    sentence = "The difference (RMS) goes from {} to {}.".format(*ends)
+    most = _row_at(rows, analysis.amplified)
+    if most is None:
+        return [f"{sentence} No step amplifies it: it follows the size of the values."]
+    return [f"{sentence} It grows most, {most.growth:,.0f} times, at {_row_located(page, most)}."]
+
+
+def _about_trace(page: Page, trace: Trace) -> list[str]:
+    if not (rows := trace.intermediates):
+        return []
+    compared = [row for row in rows if row.local_verdict is not None]
+    wrong = [row for row in compared if row.local_verdict is Verdict.BUG]
+    unclear = sum(row.local_verdict is Verdict.INCONCLUSIVE for row in compared)
+    sentences = [f"Compared {len(compared):,} of {count(len(rows), 'intermediate')} with eager and float64."]
+    partial = sum(row.is_partial_result for row in rows if row.local_verdict is None)
+    if partial:
+        sentences.append(f"Partial results, checked as part of the kernels that use them: {partial:,}.")
+    if unchecked := len(rows) - len(compared) - partial:
+        sentences.append(f"Not checked: {unchecked:,}.")
+    if wrong:
+        worst = max(wrong, key=lambda row: row.local_excess)
+        sentences.append(
+            f"Outside the allowance on their own inputs: {len(wrong)}, the worst ending at {_row_located(page, worst)}."
+        )
+    elif compared:
+        doubt = f", though {unclear} could not be judged" if unclear else ""
+        sentences.append(f"No kernel computes anything but what it was asked to{doubt}.")
+    if trace.matches_real_run:
+        sentences.append("Watching them did not change the result.")
+    else:
+        sentences.append("The watched run gave other bits than the real one, so these may not be the real values.")
+    changed = [
+        f"Two {side} runs first differ at {_row_located(page, row)}."
+        for side, position in trace.first_unrepeatable.items()
+        if (row := _row_at(rows, position))
+    ]
+    return [" ".join(sentences), *(changed or ["A second run gives the same values."])]
+
+
+def _row_at(rows: list[Intermediate], position: int | None) -> Intermediate | None:
+    return rows[position] if position is not None and 0 <= position < len(rows) else None
+
+
+def _row_located(page: Page, row: Intermediate) -> str:
+    return f"{_located(page, row.source, row.ops)} ({row.graph}, {row.buffer})"
+
+
+def _located(page: Page, source: Source | None, ops: list[str]) -> str:
+    return ", ".join([*([page.place_in_module(source)] if source else []), *_few(ops)])
+
+
+def _few(ops: list[str]) -> list[str]:
+    return ops if len(ops) <= _MOST_OPS else [*ops[-_MOST_OPS:], f"+{len(ops) - _MOST_OPS} more"]
+
+
+def add_workaround(page: Page, finding: Finding, patch_command: str | None) -> None:
+    if (workaround := finding.workaround) is None:
+        return
+    page.row("Fix", workaround.description)
+    page.code("", workaround.code, indent=4)
+    page.row("Verified" if workaround.verified else "Unverified", workaround.result)
+    page.rows("Cost", _cost(workaround.before, workaround.after))
+    if patch_command:
+        page.row("Patch", patch_command, is_code=True)
+
+
+def _cost(before: Timing | None, after: Timing | None) -> list[str]:
+    if after:
+        without = f"{_duration(before.compiled)} without it, " if before else ""
+        return [
+            f"A call takes {_duration(after.compiled)} with it, {without}and {_duration(after.eager)} in eager mode."
+        ]
+    if before:
+        return [f"A call takes {_duration(before.compiled)} compiled, and {_duration(before.eager)} in eager mode."]
+    return []
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.3g} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"
+
+
+_FIGURES = ["size", "eager", "compiled", "local", "allowance"]
+_HEADINGS = ["graph", "buffer", "shape", *_FIGURES, "local ruling", "place", "operators"]
+_LEGEND = (
+    "Root mean squares. size: the float64 value. eager, compiled: error against float64, accumulated from the graph's "
+    "inputs. A fault of a kernel or of a post-grad pass shows there; one of an earlier stage is on all three sides. "
+    "local: the kernel's error on its own inputs. allowance: about how large rounding can make that. A dash: no node "
+    "of the graph has this buffer's value, or it could not be computed."
+)
+
+
+def _cells(page: Page, row: Intermediate) -> list[str]:
+    figures = (row.size, row.eager_error, row.compiled_error, row.local_error, row.allowance)
+    place = _located(page, row.source, []).replace(" in module ", " ")
+    ops = ",".join(op.removeprefix("aten.") for op in _few(row.ops))
+    shown = ["-" if each is None else number(each) for each in figures]
+    return [row.graph, row.buffer, f"{row.dtype}{row.shape}", *shown, str(row.local_verdict or "-"), place, ops]

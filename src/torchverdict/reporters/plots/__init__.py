@@ -1,0 +1,1 @@
+"""Charts as SVG paths, for the HTML page."""

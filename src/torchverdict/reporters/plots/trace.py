@@ -1,0 +1,110 @@
+"""Local and accumulated error along the model, against the allowance."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from operator import attrgetter
+
+from torchverdict.reporters.page import Page
+from torchverdict.reporters.plots.charts import Chart, LinearScale, LogScale, Point, Series, Tick, dots, line
+from torchverdict.results import Analysis, Finding, Intermediate, Source, Verdict
+
+_FEW, _MOST_COLUMNS = 16, 250
+# A position in the trace, and an error as a share of the size of the values.
+Figure = tuple[int, float]
+
+
+def plot_trace(page: Page, finding: Finding, analysis: Analysis) -> Chart | None:
+    rows = analysis.trace.intermediates if analysis.trace else []
+    stride = max(1, math.ceil(len(rows) / _MOST_COLUMNS))
+    eager, compiled, allowance, local = (
+        _largest(_figures(rows, attrgetter(name)), stride)
+        for name in ("eager_error", "compiled_error", "allowance", "local_error")
+    )
+    wrong = _largest(_figures(rows, lambda row: row.local_error if row.local_verdict is Verdict.BUG else None), stride)
+    if not (compiled or local):
+        return None
+    x = LinearScale([0.5, len(rows) + 0.5], is_whole=True)
+    y = LogScale(value for figures in (eager, compiled, allowance, local, wrong) for _, value in figures)
+
+    def curve(points: list[Point]) -> str:
+        """Among few intermediates each gets a level of its own, or a lone one would hardly show."""
+        reach = 30 / len(rows)
+        levels = [(at + side, height) for at, height in points for side in (-reach, reach)]
+        return line(levels if len(rows) <= _FEW else points)
+
+    series = [
+        Series(name, style, draw([(x(position + 1), y(value)) for position, value in figures]))
+        for name, style, draw, figures in (
+            ("allowance for the local error", "allowance", curve, allowance),
+            ("accumulated, eager", "eager", curve, eager),
+            ("accumulated, compiled", "compiled", curve, compiled),
+            ("local, on the kernel's own inputs", "local dots", dots, local),
+            ("local, ruled wrong", "wrong dots", dots, wrong),
+        )
+        if figures
+    ]
+    caption = (
+        "RMS error against float64, as a share of the size of the values; those that are zero but for rounding are "
+        "left out. The allowance is estimated for a whole buffer, and rulings go element by element."
+    )
+    if stride > 1:
+        caption += f" Each point is the largest of {stride} neighbours."
+    marks = [Tick(x(position + 1), label) for position, label in _marks(page, finding, analysis, rows)]
+    if marks and finding.verdict is Verdict.BUG and not wrong:
+        caption += " A fault that is in the graph before any kernel is generated leaves the local errors small."
+    return Chart("Relative error", caption, series, "intermediate, in order", x.ticks(), y.ticks(), marks)
+
+
+def _figures(rows: list[Intermediate], error_of: Callable[[Intermediate], float | None]) -> list[Figure]:
+    figures = []
+    for position, row in enumerate(rows):
+        size, rounding = row.size or 0.0, row.allowance or 0.0
+        # The mean of normalised values, for one, is nothing but rounding, and would tower over a real fault.
+        if (error := error_of(row)) is not None and (size >= rounding or row.local_verdict is Verdict.BUG):
+            share = error / (max(size, rounding) or 1)
+            figures.append((position, math.inf if math.isnan(share) else share))
+    return figures
+
+
+def _largest(figures: list[Figure], stride: int) -> list[Figure]:
+    """Of each stretch, so that one bad kernel among thousands is not lost."""
+    best: dict[int, Figure] = {}
+    for position, value in figures:
+        if position // stride not in best or value > best[position // stride][1]:
+            best[position // stride] = position, value
+    return list(best.values())
+
+
+def _marks(page: Page, finding: Finding, analysis: Analysis, rows: list[Intermediate]) -> list[tuple[int, str]]:
+    if finding.verdict is not Verdict.BUG:
+        named = ((analysis.began, "begins"), (analysis.amplified, "grows most"))
+        return [
+            (position, f"{what} at {page.place_in_module(source)}" if (source := rows[position].source) else what)
+            for position, what in named
+            if position is not None and 0 <= position < len(rows)
+        ]
+    marks = []
+    for source in filter(None, (culprit.source for culprit in analysis.culprits)):
+        if (position := _nearest(rows, source, finding.phase)) is not None:
+            is_exact = rows[position].source == source
+            marks.append((position, ("" if is_exact else "near ") + page.place_in_module(source)))
+    return marks
+
+
+def _nearest(rows: list[Intermediate], source: Source, phase: str) -> int | None:
+    """A line that was fused into another's kernel has no buffer of its own, and is in one that comes just after."""
+    distances = [
+        (
+            not row.graph.startswith(phase),
+            row.source.module != source.module,
+            row.local_verdict is not Verdict.BUG,
+            row.source.line < source.line,
+            abs(row.source.line - source.line),
+            position,
+        )
+        for position, row in enumerate(rows)
+        if row.source and row.source.file == source.file
+    ]
+    return min(distances)[-1] if distances else None

@@ -1,0 +1,1 @@
+"""Hooks a program's compiled calls, picks those to check, and collects the findings in a report."""

@@ -1,0 +1,70 @@
+"""Where a harmless difference began, what amplified it, and which settings remove it."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from planted import effects, investigate, line_of
+from torch._inductor.exc import InductorError
+
+
+def test_skipped_casts_are_shown_to_be_the_cause():
+    def program(x, y):
+        return x * y + x
+
+    x, y = torch.randn(2, 64).bfloat16()
+    try:
+        emulated = torch.compile(program, options={"emulate_precision_casts": True})(x, y)
+    except InductorError:
+        pytest.skip("this torch cannot emulate the casts in C++")
+    assert torch.equal(emulated, program(x, y))
+    torch._dynamo.reset()
+    finding, lead = investigate(lambda: torch.compile(program)(x, y))
+    (culprit,) = lead.analysis.culprits
+    assert finding.verdict == "rounding"
+    assert "emulate_precision_casts=True removes all" in culprit.cause
+    assert effects(culprit)["batch_fusion=False"] == effects(culprit)["epilogue_fusion=False"] == "none"
+    assert lead.analysis.exact_settings == ["torch._inductor.config.emulate_precision_casts = True"]
+    assert lead.analysis.error < 1
+
+
+def test_the_origin_and_the_amplifier_are_told_apart():
+    def program(table, nearly_singular):
+        totals = table.sum(0)
+        return nearly_singular @ totals
+
+    table = torch.rand(3000, 1).expand(-1, 2) + 1e-3 * torch.rand(3000, 2)
+    _, lead = investigate(lambda: torch.compile(program)(table, torch.tensor([[1.0, -1.0], [-2.0, 2.0]])))
+    rows = lead.analysis.trace.intermediates
+    assert rows[lead.analysis.began].source.line == line_of(program, "table.sum")
+    assert rows[lead.analysis.amplified].source.line == line_of(program, "nearly_singular @")
+    assert rows[lead.analysis.amplified].growth > 1000
+
+
+def test_another_random_stream():
+    finding, lead = investigate(lambda: torch.compile(lambda x: x + torch.rand_like(x))(torch.ones(8)))
+    assert finding.verdict == "unspecified"
+    assert "random number generator of its own" in lead.analysis.culprits[0].cause
+    assert lead.analysis.exact_settings == ["torch._inductor.config.fallback_random = True"]
+
+
+def test_tf32_is_named_where_convolutions_use_it():
+    def in_tf32(x):
+        return (x.view(torch.int32) & -(1 << 13)).view(torch.float32)
+
+    def conv2d(x, weight):
+        allowed = torch.backends.mkldnn.conv.fp32_precision == "tf32"
+        return F.conv2d(*(map(in_tf32, (x, weight)) if allowed else (x, weight)))
+
+    def backend(graph, _):
+        return lambda *inputs: [conv2d(*inputs)]
+
+    torch.backends.mkldnn.conv.fp32_precision = "tf32"
+    compiled = torch.compile(lambda x, weight: F.conv2d(x, weight), backend=backend)
+    _, lead = investigate(lambda: compiled(torch.randn(2, 3, 8, 8), torch.randn(4, 3, 3, 3)))
+    assert "TF32 turned off removes all" in lead.analysis.culprits[0].cause
+
+
+def test_max_autotune_is_compared_with_the_default_mode_and_with_eager():
+    _, lead = investigate(lambda: torch.compile(lambda x: x.sum(0), mode="max-autotune")(torch.rand(300, 2)))
+    expected = f"max-autotune gives the same bits as the default mode, with {lead.analysis.error:.2f} times eager's"
+    assert expected in lead.analysis.culprits[0].cause

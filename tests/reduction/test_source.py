@@ -1,0 +1,164 @@
+"""Reducing Python source, against faults that are predicates on what a program does. Imports no torch of its own."""
+
+import dataclasses
+import textwrap
+import types
+
+import pytest
+from support import write
+
+from torchverdict.diagnosis.remedies import Reduction
+from torchverdict.experiments.journal import Answer, Journal
+from torchverdict.experiments.symptom import Result, Symptom
+from torchverdict.processes.rerun import Rerun
+from torchverdict.reduction import command, replay
+from torchverdict.reduction.checkpoints import Checkpoints
+from torchverdict.reduction.reducer import Reducer
+from torchverdict.reduction.source import passes, single_file
+from torchverdict.reduction.source.search import SourceReduction
+from torchverdict.results import Difference, Ending, Finding, Report, Repro, Sign, Stop, Verdict
+from torchverdict.rundir.directory import JOURNAL, RunDirectory
+
+PROGRAM = textwrap.dedent("""\
+    import math, os
+
+    def unused():
+        return os.sep
+
+    def faulty(value, scale=1):
+        return math.hypot(value, 1000)
+
+    with open(os.devnull):
+        for size in (1, 2):
+            result = faulty(size + 100, scale=3)
+""")
+
+
+def calls_hypot(source):
+    namespace = {}
+    try:
+        exec(source, namespace)
+    except Exception:
+        return Answer(Result.INVALID)
+    has_bug = "hypot(value, " in source and "faulty(" in source and isinstance(namespace.get("result"), float)
+    return Answer(Result.SAME_BUG if has_bug else Result.PASS)
+
+
+def reducer_with(journal, asked, limit=None):
+    def test(sources):
+        for source in sources:
+            if len(asked) == limit:
+                raise KeyboardInterrupt
+            asked.append(source)
+            yield calls_hypot(source)
+
+    return Reducer(PROGRAM, passes.fingerprint, test, journal)
+
+
+def test_every_pass_fires_and_the_minimum_is_reached():
+    asked = []
+    reducer = reducer_with(Journal(), asked)
+    best = reducer.run(passes.PASSES)
+    assert list(filter(None, best.splitlines())) == [
+        "import math",
+        "def faulty(value, scale=1):",
+        "    return math.hypot(value, 2)",
+        "size = 2",
+        "result = faulty(size)",
+    ]
+    assert set(reducer.successes) == set(passes.PASSES)
+    assert len(asked) == len(set(asked))
+
+
+def test_a_stopped_reduction_resumes_without_repeating_a_trial(tmp_path):
+    whole, first, second = [], [], []
+    expected = reducer_with(Journal(), whole).run(passes.PASSES)
+    directory = RunDirectory(tmp_path)
+    with pytest.raises(KeyboardInterrupt):
+        reducer_with(Journal(directory, "topic"), first, limit=9).run(passes.PASSES)
+    with (tmp_path / JOURNAL).open("ab") as log:
+        log.write(b'\n["topic", "cut sho')
+    assert reducer_with(Journal(directory, "topic"), second).run(passes.PASSES) == expected
+    assert first + second == whole
+    assert Journal(directory, "another topic").get(passes.fingerprint(whole[0])) is None
+
+
+def test_the_users_modules_are_gathered_into_one_file(tmp_path):
+    write(tmp_path, "parts/scale.py", "import math\nFACTOR = math.floor(2.5)\nif __name__ == '__main__':\n    1 / 0")
+    write(tmp_path, "parts/__init__.py", "from .scale import FACTOR")
+    write(tmp_path, "model.py", "from parts import FACTOR as K\ndef double(x):\n    return K * x")
+    write(
+        tmp_path,
+        "main.py",
+        "import sys, model\nif __name__ == '__main__':\n    result = model.double(int(sys.argv[1]))",
+    )
+    text = single_file.as_text(Report(command=["main.py", "21"], cwd=str(tmp_path)))
+    namespace = {}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("sys.argv", ["repro.py"])
+        exec(text, namespace)
+    assert namespace["result"] == 42
+    assert "model" not in text
+
+
+@pytest.mark.parametrize("is_set", [True, False])
+def test_a_repro_never_fails_merely_for_its_random_numbers(tmp_path, is_set):
+    setting = "torch._inductor.config.fallback_random = True\n"
+    write(tmp_path, "main.py", f"import torch\n{setting * is_set}unrelated = 1\nassert torch.faulty\n")
+
+    def rerun(_, __, edited, compiling=True, **___):
+        (source,) = edited.values()
+        bug = dataclasses.replace(finding(WRONG), drew_other_numbers=setting not in source)
+        fails = compiling and "faulty" in source
+        report = Report([bug] * fails, ending=Ending(Stop.ASSERTION if fails else Stop.FINISHED))
+        return Rerun(report, {}, 0, False)
+
+    original = Report(command=["main.py"], cwd=str(tmp_path), ending=Ending(Stop.ASSERTION))
+    bug, directory = dataclasses.replace(finding(WRONG), drew_other_numbers=not is_set), RunDirectory(tmp_path)
+    task, saved = Reduction("", "", 0, False, True, False), Checkpoints(directory, "", 0, lambda _: None)
+    assert SourceReduction(original, bug, task, types.SimpleNamespace(run=rerun), Journal(), saved).run()
+    text = (tmp_path / "repro/repro.py").read_text()
+    assert (setting in text, "unrelated" in text) == (True, False)
+
+
+def test_a_larger_repro_is_taken_if_the_smallest_does_not_hold_up(tmp_path, monkeypatch):
+    def reduce_graph(*_):
+        for size in (40, 30, 20, 10):
+            data = {f"data-{size}.pt": bytes(size)}
+            minifier.checkpoints.save(str(size), data, Repro(finished=size == 10, ops=1, largest_input=size))
+
+    monkeypatch.setattr(command._Minifier, "_reduce_graph", reduce_graph)
+    monkeypatch.setattr(replay, "problem_with", lambda repro, *_: "it passes" if repro.largest_input < 30 else None)
+    reruns, task = types.SimpleNamespace(prepare_fresh_process=lambda: None), Reduction("", "", 0, False, True, False)
+    minifier = command._Minifier(RunDirectory(tmp_path), Report(), finding(WRONG), reruns, task, lambda _: None)
+    minifier.run("whole program")
+    files = {file.name: file.read_bytes() for file in (tmp_path / "repro").iterdir()}
+    assert (files, minifier.checkpoints.read().replayed) == ({"repro.py": b"30", "data-30.pt": bytes(30)}, True)
+
+
+def finding(reason, verdict=Verdict.BUG):
+    sign = {"raises": Sign.ERROR, "has dt": Sign.FORM}.get(reason[:6], Sign.VALUES)
+    return Finding(verdict, "", differences=[Difference("output", verdict, reason, sign=sign)])
+
+
+WRONG = "has 3 of 9 elements outside what float32 rounding can explain"
+RAISES = "raises RuntimeError: size 12 of buf3 is not valid here, where eager mode does not"
+
+
+@pytest.mark.parametrize(
+    ("original", "seen", "strict", "expected"),
+    [
+        (WRONG, finding(WRONG.replace("3 of 9", "1 of 1")), False, Result.SAME_BUG),
+        (WRONG, finding("differs", Verdict.ROUNDING), False, Result.PASS),
+        (WRONG, finding("differs", Verdict.ROUNDING), True, Result.SAME_BUG),
+        (WRONG, None, True, Result.PASS),
+        (WRONG, finding("differs a lot", Verdict.INCONCLUSIVE), False, Result.INVALID),
+        (WRONG, finding(RAISES), False, Result.OTHER_FAILURE),
+        (WRONG, finding("has dtype bool where eager mode gives uint8"), False, Result.OTHER_FAILURE),
+        (WRONG, Finding(Verdict.BUG, "crashes the process"), False, Result.OTHER_FAILURE),
+        (RAISES, finding(RAISES.replace("12 of buf3", "2 of buf0")), False, Result.SAME_BUG),
+        (RAISES, finding("raises RuntimeError: out of luck, where eager mode does not"), False, Result.OTHER_FAILURE),
+    ],
+)
+def test_what_counts_as_the_same_bug(original, seen, strict, expected):
+    assert Symptom.of(finding(original), strict).match(seen)[0] is expected
