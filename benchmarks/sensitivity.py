@@ -13,10 +13,10 @@ import statistics
 import models
 import torch
 
+from torchverdict.candidates.recipes import Variant
 from torchverdict.checking.runs.twins import Buffers
 from torchverdict.compat import inductor, taps
 from torchverdict.compat.dynamo import same
-from torchverdict.compat.recipes import Variant
 from torchverdict.compat.redirect import Redirects
 from torchverdict.judge.pairs import Pair
 from torchverdict.judge.rulings import can_be_settled, judge_tensors, settle
@@ -110,7 +110,7 @@ def measure(name, dtype, faults, grid):
             recorded = main(model(**inputs))
     ref = recorder.ref(recorded)
     for ruling in judge(recorder.tape, [Pair("output", eager, compiled, ref)], intermediates).values():
-        assert ruling.verdict.harmless, ruling.reason
+        assert ruling.verdict.harmless, ruling.reasons
     # The judge's replays are shared by all the pairs that it is given at once.
     for group in [[fault] for fault in faults] if eager.numel() > 100_000 else [faults]:
         trials = {fault: [planted(compiled, fault, size) for size in grid] for fault in group}

@@ -1,4 +1,4 @@
-"""Puts a call in front of the lab without rerunning a program, and plants faults in Inductor's stages."""
+"""Puts a call in front of the experiments without rerunning a program, and plants faults in Inductor's stages."""
 
 import contextlib
 import functools
@@ -10,6 +10,7 @@ from torch._inductor import config, decomposition
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
 from torchverdict import Report, Verdict
+from torchverdict.candidates.candidate import DEFAULT
 from torchverdict.compat import inductor
 from torchverdict.compat.redirect import Redirects
 from torchverdict.diagnosis.causes import bugs, harmless
@@ -24,15 +25,15 @@ WRONG_RELU = {"cpp.inject_relu_bug_TESTING_ONLY": "accuracy"}
 
 
 def investigate(program, phase="forward", thorough=False):
-    """The finding of the first call of `program` that differs in `phase`, and the lead about it."""
+    """The finding of the first call of `program` that differs in `phase`, and its diagnosis."""
     found = []
 
     class Curious(Collector):
-        def record(self, site, seen_phase, outcome, check=None, backward_pass=None):
-            super().record(site, seen_phase, outcome, check, backward_pass)
+        def judged(self, site, seen_phase, outcome, check, real_pass):
+            super().judged(site, seen_phase, outcome, check, real_pass)
             if seen_phase == phase and outcome.verdict is not Verdict.IDENTICAL and not found:
                 finding = next(each for each in self.report.findings if each.phase == phase)
-                call = Call(finding, check, backward_pass, outcome, lambda _: None)
+                call = Call(finding, check, real_pass, outcome, lambda _: None)
                 is_bug = finding.verdict is Verdict.BUG
                 found.extend([finding, bugs.explain_bug(call, thorough) if is_bug else harmless.explain_harmless(call)])
 
@@ -100,7 +101,7 @@ def draft_of(function, *args, settings=None, backward=False, **options):
     programs = []
 
     def backend(module, _):
-        origin = types.SimpleNamespace(module=module, backend="inductor")
+        origin = types.SimpleNamespace(module=module, candidate=DEFAULT)
         return functools.partial(keep, origin)
 
     def keep(origin, *inputs):

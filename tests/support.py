@@ -10,8 +10,7 @@ import torch
 from torch._inductor.compile_fx import compile_fx
 
 import torchverdict
-from torchverdict import Verdict
-from torchverdict.judge.pairs import Pair, Ruling
+from torchverdict.judge.pairs import Pair
 from torchverdict.judge.rulings import judge_tensors, settle
 from torchverdict.tape.recorder import Recorder
 
@@ -25,9 +24,12 @@ def rule(function, *args, compiled, intermediates=None):
         eager = function(*args)
     pair = Pair("output", eager.detach(), compiled, recorder.ref(eager))
     rulings = judge_tensors(recorder.tape, [pair])
-    if intermediates is not None:
-        rulings = settle(recorder.tape, rulings, intermediates)
-    return rulings[0] if rulings else Ruling(pair, Verdict.IDENTICAL, "")
+    (ruling,) = rulings if intermediates is None else settle(recorder.tape, rulings, intermediates)
+    return ruling
+
+
+def codes(thing):
+    return [reason.code for reason in thing.reasons]
 
 
 def in_float64(function, *args):

@@ -3,6 +3,6 @@
 from torchverdict.api import analyze, assert_compiles_correctly, check, minify, watch
 from torchverdict.errors import TorchVerdictError
 from torchverdict.reporters.shown import Report
-from torchverdict.results import Verdict
+from torchverdict.verdict import Verdict
 
 __all__ = ["Report", "TorchVerdictError", "Verdict", "analyze", "assert_compiles_correctly", "check", "minify", "watch"]

@@ -6,12 +6,16 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from torchverdict import sentences
 from torchverdict.compat import probes
-from torchverdict.diagnosis import command as analysis
-from torchverdict.reduction import command as minification
+from torchverdict.diagnosis import command as diagnosis
+from torchverdict.errors import CannotRepeat, TorchVerdictError
+from torchverdict.policy import FIRST_CALLS
+from torchverdict.reduction import command as reduction
+from torchverdict.reduction.request import Options
 from torchverdict.reporters.shown import Report, shown
+from torchverdict.results import Schedule
 from torchverdict.rundir.directory import RunDirectory
-from torchverdict.watching.schedule import FIRST_CALLS, Schedule
 from torchverdict.watching.session import Session
 
 
@@ -42,12 +46,15 @@ def check(
     probes.verify()
     from torchverdict.checking.single_call import SingleCall
 
-    trial = SingleCall(model, args, kwargs, compile_options)
+    call = SingleCall(model, args, kwargs, compile_options)
     with watch(check_every=1) as session:
-        trial.run()
-    if trial.error is not None and not session.report.findings:
+        try:
+            call.run()
+        except CannotRepeat as refusal:
+            raise TorchVerdictError(f"This call cannot be checked: {sentences.wording(refusal.reason)}.") from None
+    if call.error is not None and not session.report.findings:
         # Eager mode raises too, so the mistake is in the call.
-        raise trial.error
+        raise call.error
     return session.report
 
 
@@ -61,7 +68,7 @@ def analyze(
     instead compares the compiled loss curve with those of eager runs that are one rounding apart.
     """
     other = None if python is None else os.fspath(python)
-    return shown(analysis.analyze(RunDirectory(directory), other, None, drift))
+    return shown(diagnosis.analyze(RunDirectory(directory), other, None, drift))
 
 
 def minify(
@@ -76,8 +83,8 @@ def minify(
 
     The program is run again in other processes. The arguments are those of the command; `budget` is in seconds.
     """
-    options = minification.Options(strict_accuracy, isolate, offload_to_disk, budget)
-    return shown(minification.minify(RunDirectory(directory), options, None))
+    options = Options(strict_accuracy, isolate, offload_to_disk, budget)
+    return shown(reduction.minify(RunDirectory(directory), options, None))
 
 
 def assert_compiles_correctly(

@@ -11,15 +11,17 @@ from collections.abc import Callable, Sequence
 
 from torchverdict.diagnosis.command import analyze
 from torchverdict.errors import TorchVerdictError
+from torchverdict.policy import FIRST_CALLS
 from torchverdict.processes.child import progress
 from torchverdict.processes.launch import launch
 from torchverdict.processes.ranks import Rank, launch_rank
-from torchverdict.reduction.command import Options, finding_to_minify, minify
+from torchverdict.reduction.command import finding_to_minify, minify
+from torchverdict.reduction.request import Options
 from torchverdict.reporters.command import FORMS, show
 from torchverdict.reporters.text import print_report
-from torchverdict.results import Report, Stop, Verdict
+from torchverdict.results import Report, Schedule, Stop
 from torchverdict.rundir.directory import DEFAULT_PARENT, RunDirectory
-from torchverdict.watching.schedule import FIRST_CALLS, Schedule
+from torchverdict.verdict import Verdict
 
 Command = Callable[[argparse.Namespace], int]
 

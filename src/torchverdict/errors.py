@@ -1,5 +1,21 @@
-"""The one exception type that users are meant to read."""
+"""The exception that users are meant to read, and the two by which a check gives up."""
+
+from torchverdict.reasons import Reason
 
 
 class TorchVerdictError(Exception):
     """torchverdict could not do its job. The message says why and what to do; it is never a verdict."""
+
+
+class CannotRepeat(BaseException):
+    """The call does something that must happen only once. Not an Exception, so that user code cannot swallow it."""
+
+    def __init__(self, reason: Reason) -> None:
+        self.reason = reason
+
+
+class NoReference(Exception):
+    """The tape cannot be replayed."""
+
+    def __init__(self, reason: Reason) -> None:
+        self.reason = reason

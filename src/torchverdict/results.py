@@ -1,36 +1,24 @@
-"""What a run found. These classes are `report.json`, field for field, and import no torch."""
+"""What a run found. These classes are `report.json`, field for field, and import no torch.
+
+A field that is added goes after `KW_ONLY`, with a default. A stored report may lack those, and no others.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from enum import Enum
-from typing import Literal
+from typing import Any, Literal
 
-from torchverdict.watching.schedule import Schedule
-
-# How a cause or a piece of advice begins when the fault is the program's own.
-OWN_FAULT = "This is yours to fix, not PyTorch's"
-
-
-class Verdict(str, Enum):
-    """Declared from best to worst."""
-
-    IDENTICAL = "identical"
-    ROUNDING = "rounding"
-    UNSPECIFIED = "unspecified"
-    INCONCLUSIVE = "inconclusive"
-    BUG = "bug"
-
-    def __str__(self) -> str:
-        return self.value
-
-    @property
-    def severity(self) -> int:
-        return list(Verdict).index(self)
-
-    @property
-    def harmless(self) -> bool:
-        return self.severity < Verdict.INCONCLUSIVE.severity
+from torchverdict import policy, sentences
+from torchverdict.errors import TorchVerdictError
+from torchverdict.reasons import (
+    Doubt,
+    Fault,
+    Reason,
+    Same,
+    error_outline,
+)
+from torchverdict.verdict import Evidence, Verdict, decide
 
 
 @dataclass(frozen=True)
@@ -127,6 +115,14 @@ class Sign(str, Enum):
     CRASH = "crash"
 
 
+_SIGNS = {
+    Sign.FORM: [Fault.OTHER_FORM],
+    Sign.SHARING: [Fault.SHARES, Fault.DOES_NOT_SHARE, Fault.REUSES_RESULT],
+    Sign.DETACHED: [Fault.DETACHED],
+    Sign.ERROR: [Fault.RAISES, Fault.RAISES_ANOTHER],
+}
+
+
 @dataclass
 class Difference:
     """One thing that a caller can observe and that is not the same on both sides."""
@@ -136,6 +132,23 @@ class Difference:
     reason: str
     measurements: Measurements | None = None
     sign: Sign = Sign.VALUES
+    _: KW_ONLY
+    reasons: list[Reason] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, evidence: Evidence, measurements: Measurements | None = None) -> Difference:
+        reasons = evidence.reasons
+        sign = next((sign for sign, codes in _SIGNS.items() if reasons[0].is_a(*codes)), Sign.VALUES)
+        text = sentences.about_difference(reasons)
+        return cls(evidence.name, evidence.verdict, text, measurements, sign, reasons=reasons)
+
+    @property
+    def error(self) -> str:
+        """The same for two failures with the same message, whatever their sizes and names."""
+        return error_outline(self.fact("error"))
+
+    def fact(self, name: str) -> str:
+        return next((str(each.facts[name]) for each in self.reasons if name in each.facts), "")
 
 
 @dataclass
@@ -195,6 +208,9 @@ class Experiment:
     # For a harmless difference: how much of it is left, and the error against float64 in units of eager mode's.
     remaining: float | None = None
     error: float | None = None
+    _: KW_ONLY
+    # Where the change was to stop the compiler early: "dynamo", "aot", "decomposed" or "passes".
+    stopped_after: str | None = None
 
 
 @dataclass
@@ -211,6 +227,12 @@ class Culprit:
     # Where `minify` starts: which of the call's runs of a graph, and the names of the nodes that fail alone.
     graph_run: int | None = None
     nodes: list[str] = field(default_factory=list)
+    _: KW_ONLY
+    reasons: list[Reason] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, stage: str | None, *reasons: Reason, **fields: Any) -> Culprit:
+        return cls(stage, sentences.say(*reasons), **fields, reasons=list(reasons))
 
 
 @dataclass
@@ -319,6 +341,9 @@ class Finding:
     analysis: Analysis | None = None
     repro: Repro | None = None
     other_torches: list[OtherTorch] = field(default_factory=list)
+    _: KW_ONLY
+    # Those behind `summary` and `advice`.
+    reasons: list[Reason] = field(default_factory=list)
 
 
 @dataclass
@@ -362,6 +387,11 @@ class Ending:
     source: Source | None = None
     exit_status: int | None = None
 
+    @property
+    def is_regular(self) -> bool:
+        """A failed assertion is how most programs that show a mismatch end."""
+        return self.kind in (Stop.FINISHED, Stop.ASSERTION)
+
 
 @dataclass
 class Drift:
@@ -374,6 +404,20 @@ class Drift:
     # Whether compiled strays from eager no more than those do. None if that cannot be told.
     is_ordinary: bool | None
     summary: str
+
+
+@dataclass(frozen=True)
+class Schedule:
+    first: int = policy.FIRST_CALLS
+    # Without it, the sample is as dense as its share of the time allows.
+    every: int | None = None
+
+    @classmethod
+    def from_options(cls, first: int, every: int | None) -> Schedule:
+        for name, value in (("first", first), ("every", 1 if every is None else every)):
+            if type(value) is not int or value < 1:
+                raise TorchVerdictError(f"check-{name} must be a whole number of calls, 1 or more, not {value!r}.")
+        return cls(first, every)
 
 
 @dataclass
@@ -397,14 +441,18 @@ class Report:
     schedule: Schedule = field(default_factory=Schedule)
     # What to report should the process die now: a crash leaves no chance to write anything.
     if_crashed: Finding | None = None
+    _: KW_ONLY
+    # Position for position with `not_checked` and `doubts`.
+    not_checked_reasons: list[Reason] = field(default_factory=list)
+    doubt_reasons: list[Reason] = field(default_factory=list)
 
     @property
     def verdict(self) -> Verdict:
-        return self._conclusion()[0]
+        return decide((reason for reason, _ in self._about_the_run()), (each.verdict for each in self.findings))
 
     @property
     def summary(self) -> str:
-        return self._conclusion()[1]
+        return self.grounds()[1]
 
     def total(self, count: Literal["calls", "calls_checked", "calls_left_out"]) -> int:
         return sum(getattr(region, count) for region in self.regions)
@@ -413,18 +461,31 @@ class Report:
         self.findings.append(finding)
         self.findings.sort(key=lambda each: (-each.verdict.severity, each.order))
 
-    def _conclusion(self) -> tuple[Verdict, str]:
-        worst = self.findings[0] if self.findings else None
-        if worst and worst.verdict is Verdict.BUG:
-            return worst.verdict, worst.summary
-        if self.ending.kind not in (Stop.FINISHED, Stop.ASSERTION):
-            return Verdict.INCONCLUSIVE, "No bug was found, but the program did not run to its end."
-        if self.doubts and not (worst and worst.verdict is Verdict.INCONCLUSIVE):
-            return Verdict.INCONCLUSIVE, self.doubts[0]
-        if worst:
-            return worst.verdict, worst.summary
-        if not self.total("calls_checked"):
-            return Verdict.INCONCLUSIVE, "No compiled code ran, so there was nothing to compare."
-        if self.ending.kind is Stop.ASSERTION:
-            return Verdict.INCONCLUSIVE, "An assertion failed although nothing that was compared differed."
-        return Verdict.IDENTICAL, "Compiled and eager agree bit for bit on everything that was compared."
+    def note(self, reason: Reason) -> None:
+        if reason not in self.not_checked_reasons:
+            self.not_checked_reasons.append(reason)
+            self.not_checked.append(sentences.say(reason))
+
+    def set_doubts(self, reasons: list[Reason]) -> None:
+        self.doubt_reasons, self.doubts = reasons, [sentences.say(each) for each in reasons]
+
+    def grounds(self) -> tuple[list[Reason], str]:
+        """What the verdict rests on most."""
+        verdict, own = self.verdict, self._about_the_run()
+        worst = next((each for each in self.findings if each.verdict is verdict), None)
+        if worst and (verdict is Verdict.BUG or self.ending.is_regular):
+            return worst.reasons, worst.summary
+        return [own[0][0]], own[0][1]
+
+    def _about_the_run(self) -> list[tuple[Reason, str]]:
+        """The evidence that is in no finding."""
+        if not self.ending.is_regular:
+            reason = Doubt.UNFINISHED()
+        elif self.doubts or self.findings:
+            reasons = [each for each in self.doubt_reasons if each.is_a(Doubt)] + [Doubt.UNCODED()] * len(self.doubts)
+            return list(zip(reasons, self.doubts, strict=False))
+        elif not self.total("calls_checked"):
+            reason = Doubt.NOTHING_COMPILED()
+        else:
+            reason = Doubt.ASSERTION() if self.ending.kind is Stop.ASSERTION else Same.RUN()
+        return [(reason, sentences.say(reason))]

@@ -60,6 +60,12 @@ def excerpt_at(source: Source | None) -> Excerpt | None:
     return Excerpt(first, [line.rstrip()[:300] for line in lines[first - 1 : source.line + _LINES_AROUND]])
 
 
+def is_own_error(error: BaseException) -> bool:
+    """Raised by torchverdict's own code, and not merely passed through it."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return bool(files) and is_own_file(files[-1])
+
+
 def describe_error(error: BaseException) -> str:
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__

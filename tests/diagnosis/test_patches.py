@@ -8,7 +8,8 @@ import pytest
 from torchverdict.diagnosis import patches
 from torchverdict.diagnosis.other_torch import fate_of
 from torchverdict.diagnosis.remedies import Remedy, RemedyKind
-from torchverdict.results import Ending, Finding, Region, Report, Source, Stop, Verdict
+from torchverdict.results import Ending, Finding, Region, Report, Source, Stop
+from torchverdict.verdict import Verdict
 
 PROGRAM = textwrap.dedent("""\
     import torch

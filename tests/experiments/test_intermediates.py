@@ -6,8 +6,8 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from torchverdict.compat import taps
+from torchverdict.errors import NoReference
 from torchverdict.experiments import intermediates
-from torchverdict.judge.reference.replay import NoReference
 
 aten = torch.ops.aten
 

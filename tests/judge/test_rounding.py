@@ -7,6 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import changed, in_float64, rule
 
+from torchverdict.sentences import about_difference
+
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 PROGRAMS = {
     "pointwise": lambda x, w: torch.tanh(x * 0.3 + 1) * torch.exp(-x.abs()),
@@ -40,7 +42,7 @@ def test_one_wrong_element_is_a_bug(name, dtype, size):
     compiled.view(-1)[5] += size * compiled.abs().max()
     ruling = rule(PROGRAMS[name], *args, compiled=compiled)
     assert ruling.verdict == "bug"
-    assert ruling.reason.startswith("has 1 of")
+    assert about_difference(ruling.reasons).startswith("has 1 of")
 
 
 @settings(max_examples=25, deadline=None, derandomize=True, database=None)
@@ -108,7 +110,7 @@ def test_autocast_sets_the_precision():
             return (x @ w).float()
 
     ruling = rule(program, x, w, compiled=x @ w)
-    assert (ruling.verdict, "bfloat16" in ruling.reason) == ("rounding", True)
+    assert (ruling.verdict, "bfloat16" in about_difference(ruling.reasons)) == ("rounding", True)
 
 
 def test_precision_that_the_program_did_not_ask_for_is_a_bug():
@@ -171,7 +173,7 @@ def test_overflow_in_eager_mode_alone_is_rounding():
 def test_the_sign_of_zero_is_reported_and_is_a_bug_once_it_matters():
     x = torch.tensor([-0.0, 1.0])
     ruling = rule(lambda x: x + 0, x, compiled=x.clone())
-    assert (ruling.verdict, "sign of zeros" in ruling.reason) == ("rounding", True)
+    assert (ruling.verdict, "sign of zeros" in about_difference(ruling.reasons)) == ("rounding", True)
     assert rule(lambda x: 1 / (x + 0), x, compiled=1 / x).verdict == "bug"
 
 
@@ -189,7 +191,7 @@ def test_a_number_that_python_read_carries_its_rounding_error():
 def test_no_reference_is_inconclusive():
     x = torch.eye(3)
     ruling = rule(lambda x: x.to_sparse().mul(2).to_dense(), x, compiled=x * 2 + 1e-7)
-    assert (ruling.verdict, "no float64 reference" in ruling.reason) == ("inconclusive", True)
+    assert (ruling.verdict, "no float64 reference" in about_difference(ruling.reasons)) == ("inconclusive", True)
 
 
 def test_a_scalar_factor_may_keep_its_float64_digits():

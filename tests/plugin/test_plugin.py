@@ -8,9 +8,8 @@ import re
 import pytest
 from support import ROOT, flat, python, write
 
-from torchverdict import TorchVerdictError
+from torchverdict import TorchVerdictError, policy
 from torchverdict.compat import probes
-from torchverdict.watching import schedule
 from torchverdict.watching.watcher import watcher
 
 PLUGIN = re.search(r'pytest11\]\ntorchverdict = "(.*)"', (ROOT / "pyproject.toml").read_text())[1]
@@ -136,7 +135,7 @@ def test_only_a_bug_fails_a_test_and_the_hooks_are_installed_once(run, monkeypat
 
 
 def test_every_call_is_judged_however_long_that_takes(run, monkeypatch):
-    monkeypatch.setattr(schedule, "_HEAD_START_SECONDS", -1.0)
+    monkeypatch.setattr(policy, "HEAD_START_SECONDS", -1.0)
     tests = """
         def test_loop():
             function = compiled(lambda y: y.clamp(max=100))

@@ -9,7 +9,8 @@ from planted import draft_of
 
 from torchverdict.reduction.graph.function_text import Unprintable
 from torchverdict.reduction.graph.script_text import Setup, script_text
-from torchverdict.results import Difference, Distance, Element, Measurements, Verdict
+from torchverdict.results import Difference, Distance, Element, Measurements
+from torchverdict.verdict import Verdict
 
 WRONG = Difference("output[0]", Verdict.BUG, "is wrong")
 

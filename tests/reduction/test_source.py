@@ -7,17 +7,19 @@ import types
 import pytest
 from support import write
 
-from torchverdict.diagnosis.remedies import Reduction
-from torchverdict.experiments.journal import Answer, Journal
-from torchverdict.experiments.symptom import Result, Symptom
+from torchverdict.experiments.journal import Journal
+from torchverdict.experiments.symptom import Result, Symptom, Tried
 from torchverdict.processes.rerun import Rerun
+from torchverdict.reasons import Doubt, Fault, Rounding
 from torchverdict.reduction import command, replay
 from torchverdict.reduction.checkpoints import Checkpoints
 from torchverdict.reduction.reducer import Reducer
+from torchverdict.reduction.request import Options, Request
 from torchverdict.reduction.source import passes, single_file
 from torchverdict.reduction.source.search import SourceReduction
-from torchverdict.results import Difference, Ending, Finding, Report, Repro, Sign, Stop, Verdict
+from torchverdict.results import Difference, Ending, Finding, Report, Repro, Stop
 from torchverdict.rundir.directory import JOURNAL, RunDirectory
+from torchverdict.verdict import Evidence, Verdict
 
 PROGRAM = textwrap.dedent("""\
     import math, os
@@ -39,9 +41,9 @@ def calls_hypot(source):
     try:
         exec(source, namespace)
     except Exception:
-        return Answer(Result.INVALID)
+        return Tried(Result.INVALID)
     has_bug = "hypot(value, " in source and "faulty(" in source and isinstance(namespace.get("result"), float)
-    return Answer(Result.SAME_BUG if has_bug else Result.PASS)
+    return Tried(Result.SAME_BUG if has_bug else Result.PASS)
 
 
 def reducer_with(journal, asked, limit=None):
@@ -106,7 +108,7 @@ def test_a_repro_never_fails_merely_for_its_random_numbers(tmp_path, is_set):
     setting = "torch._inductor.config.fallback_random = True\n"
     write(tmp_path, "main.py", f"import torch\n{setting * is_set}unrelated = 1\nassert torch.faulty\n")
 
-    def rerun(_, __, edited, compiling=True, **___):
+    def rerun(_, edited, compiling=True, **___):
         (source,) = edited.values()
         bug = dataclasses.replace(finding(WRONG), drew_other_numbers=setting not in source)
         fails = compiling and "faulty" in source
@@ -115,8 +117,9 @@ def test_a_repro_never_fails_merely_for_its_random_numbers(tmp_path, is_set):
 
     original = Report(command=["main.py"], cwd=str(tmp_path), ending=Ending(Stop.ASSERTION))
     bug, directory = dataclasses.replace(finding(WRONG), drew_other_numbers=not is_set), RunDirectory(tmp_path)
-    task, saved = Reduction("", "", 0, False, True, False), Checkpoints(directory, "", 0, lambda _: None)
-    assert SourceReduction(original, bug, task, types.SimpleNamespace(run=rerun), Journal(), saved).run()
+    request = Request(Options(), directory, "", 0)
+    saved = Checkpoints(request, lambda _: None)
+    assert SourceReduction(original, bug, request, types.SimpleNamespace(run=rerun), saved).run()
     text = (tmp_path / "repro/repro.py").read_text()
     assert (setting in text, "unrelated" in text) == (True, False)
 
@@ -129,35 +132,43 @@ def test_a_larger_repro_is_taken_if_the_smallest_does_not_hold_up(tmp_path, monk
 
     monkeypatch.setattr(command._Minifier, "_reduce_graph", reduce_graph)
     monkeypatch.setattr(replay, "problem_with", lambda repro, *_: "it passes" if repro.largest_input < 30 else None)
-    reruns, task = types.SimpleNamespace(prepare_fresh_process=lambda: None), Reduction("", "", 0, False, True, False)
-    minifier = command._Minifier(RunDirectory(tmp_path), Report(), finding(WRONG), reruns, task, lambda _: None)
+    reruns, request = (
+        types.SimpleNamespace(prepare_fresh_process=lambda: None),
+        Request(Options(), RunDirectory(tmp_path), "", 0),
+    )
+    minifier = command._Minifier(Report(), finding(WRONG), reruns, request, lambda _: None)
     minifier.run("whole program")
     files = {file.name: file.read_bytes() for file in (tmp_path / "repro").iterdir()}
     assert (files, minifier.checkpoints.read().replayed) == ({"repro.py": b"30", "data-30.pt": bytes(30)}, True)
 
 
-def finding(reason, verdict=Verdict.BUG):
-    sign = {"raises": Sign.ERROR, "has dt": Sign.FORM}.get(reason[:6], Sign.VALUES)
-    return Finding(verdict, "", differences=[Difference("output", verdict, reason, sign=sign)])
+def finding(reason):
+    difference = Difference.of(Evidence("output", [reason]))
+    return Finding(difference.verdict, "", differences=[difference])
 
 
-WRONG = "has 3 of 9 elements outside what float32 rounding can explain"
-RAISES = "raises RuntimeError: size 12 of buf3 is not valid here, where eager mode does not"
+WRONG = Fault.EXACT_VALUES(outside=3, elements=9)
+RAISES = Fault.RAISES(error="RuntimeError: size 12 of buf3 is not valid here")
 
 
 @pytest.mark.parametrize(
     ("original", "seen", "strict", "expected"),
     [
-        (WRONG, finding(WRONG.replace("3 of 9", "1 of 1")), False, Result.SAME_BUG),
-        (WRONG, finding("differs", Verdict.ROUNDING), False, Result.PASS),
-        (WRONG, finding("differs", Verdict.ROUNDING), True, Result.SAME_BUG),
+        (WRONG, finding(WRONG.adding(outside=1, elements=1)), False, Result.SAME_BUG),
+        (WRONG, finding(Rounding.ZERO_SIGNS()), False, Result.PASS),
+        (WRONG, finding(Rounding.ZERO_SIGNS()), True, Result.SAME_BUG),
         (WRONG, None, True, Result.PASS),
-        (WRONG, finding("differs a lot", Verdict.INCONCLUSIVE), False, Result.INVALID),
+        (WRONG, finding(Doubt.AMPLIFIED(cause="conditioning")), False, Result.INVALID),
         (WRONG, finding(RAISES), False, Result.OTHER_FAILURE),
-        (WRONG, finding("has dtype bool where eager mode gives uint8"), False, Result.OTHER_FAILURE),
+        (
+            WRONG,
+            finding(Fault.OTHER_FORM(quality="dtype", compiled="bool", eager="uint8")),
+            False,
+            Result.OTHER_FAILURE,
+        ),
         (WRONG, Finding(Verdict.BUG, "crashes the process"), False, Result.OTHER_FAILURE),
-        (RAISES, finding(RAISES.replace("12 of buf3", "2 of buf0")), False, Result.SAME_BUG),
-        (RAISES, finding("raises RuntimeError: out of luck, where eager mode does not"), False, Result.OTHER_FAILURE),
+        (RAISES, finding(Fault.RAISES(error="RuntimeError: size 2 of buf0 is not valid here")), False, Result.SAME_BUG),
+        (RAISES, finding(Fault.RAISES(error="RuntimeError: out of luck")), False, Result.OTHER_FAILURE),
     ],
 )
 def test_what_counts_as_the_same_bug(original, seen, strict, expected):

@@ -29,10 +29,10 @@ from torchverdict.results import (
     Stop,
     Timing,
     Trace,
-    Verdict,
     Workaround,
 )
 from torchverdict.rundir.directory import PATCH, REPRO, RunDirectory
+from torchverdict.verdict import Verdict
 
 FILE = "/home/ada/project/model.py"
 

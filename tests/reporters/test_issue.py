@@ -9,10 +9,9 @@ from markdown_it import MarkdownIt
 from support import flat
 
 from torchverdict import Verdict, check
-from torchverdict.compat.recipes import Level
-from torchverdict.diagnosis.causes.piece_cause import rung
-from torchverdict.experiments.symptom import Result
-from torchverdict.experiments.trials import Tried
+from torchverdict.candidates.recipes import Level
+from torchverdict.diagnosis.causes.piece_cause import stopping_after
+from torchverdict.experiments.symptom import Result, Tried
 from torchverdict.reporters import issue
 from torchverdict.reporters.privacy import Scrubber
 from torchverdict.rundir.directory import REPRO
@@ -36,7 +35,9 @@ def test_a_draft_has_what_the_template_asks_for(report, directory):
 
 def test_the_ablation_claims_only_what_was_tried(report, directory):
     def table(*tried):
-        report.findings[0].analysis.culprits[0].experiments = [rung(level, Tried(result)) for level, result in tried]
+        report.findings[0].analysis.culprits[0].experiments = [
+            stopping_after(level, Tried(result)) for level, result in tried
+        ]
         rows = (
             issue.render(report, directory).partition("| Backend | Result |\n| --- | --- |\n")[2].partition("\n\n")[0]
         )

@@ -16,7 +16,7 @@ from torchverdict.results import Source
 
 def measured(eager, compiled, reference=None):
     return measure(
-        Ruling(Pair("output", eager, compiled, None), Verdict.BUG, "", eager if reference is None else reference)
+        Ruling.on(Pair("output", eager, compiled, None), reference=eager if reference is None else reference)
     )
 
 

@@ -11,8 +11,9 @@ from support import ScaleGradient, backend_with, first_output, flat
 from torch._dynamo.backends.common import aot_autograd
 
 import torchverdict
+from torchverdict.results import Schedule
 from torchverdict.rundir import inputs
-from torchverdict.watching.schedule import Outline, Planner, Schedule
+from torchverdict.watching.schedule import Outline, Planner
 
 
 def checked_calls(schedule, visits, call_seconds=1.0, check_seconds=50.0):

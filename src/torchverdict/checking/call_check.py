@@ -8,9 +8,10 @@ import dataclasses
 import torch
 from torch.autograd.graph import Node
 
+from torchverdict import policy
 from torchverdict.checking import failures
 from torchverdict.checking.comparison.compare import Comparison
-from torchverdict.checking.forward_check import ForwardCheck, Named
+from torchverdict.checking.forward_check import ForwardCheck, Named, add_caveat
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.runs.backward_tap import BackwardPass, BackwardTap
 from torchverdict.checking.runs.backward_writes import Values
@@ -19,9 +20,16 @@ from torchverdict.checking.state import peers
 from torchverdict.checking.state.snapshot import Snapshot
 from torchverdict.compat import autograd, tensors
 from torchverdict.compat.redirect import Call
-from torchverdict.results import Difference, Verdict
-from torchverdict.tape.recorder import CannotRepeat
+from torchverdict.errors import CannotRepeat
+from torchverdict.reasons import (
+    Caveat,
+    Fault,
+    Gap,
+    Refusal,
+    Skipped,
+)
 from torchverdict.user_code import describe_error
+from torchverdict.verdict import Evidence
 
 
 class CallCheck(ForwardCheck):
@@ -38,7 +46,7 @@ class CallCheck(ForwardCheck):
         results, self.real = self.real.tensors, Run(self.snapshot)
         inputs = [each for each in self.snapshot.tensors.values() if each.requires_grad and each.name in results]
         if len({id(each.copy) for each in inputs}) < len(inputs):
-            tap.problem = "it modifies inputs that share memory and need gradients"
+            tap.problem = Refusal.SHARED_INPUTS()
         written = {key: each for key, each in self.snapshot.tensors.items() if each.copy and each.name in results}
         tap.aliases = self.snapshot.aliases
         nodes = tap.attach(results)
@@ -53,92 +61,100 @@ class CallCheck(ForwardCheck):
         # Copied, because the compiled backward pass may reuse their memory.
         self._saved = [tensor.detach().clone() for tensor in saved if tensors.storage_key(tensor) not in known]
 
-    def judge_backward(self, backward_pass: BackwardPass, error: Exception | None) -> Outcome:
+    def judge_backward(self, real_pass: BackwardPass, error: Exception | None) -> Outcome:
         """Raises CannotRepeat if the pass cannot be replayed on the twins."""
-        if backward_pass.problem:
-            raise CannotRepeat(backward_pass.problem)
-        self._follow_later_writes(backward_pass)
+        if real_pass.problem:
+            raise CannotRepeat(real_pass.problem)
+        self._follow_later_writes(real_pass)
         try:
-            expected = self._eager.gradients(backward_pass)
+            expected = self._eager.gradients(real_pass)
         except Exception as eager_error:
             if error is None:
-                raise CannotRepeat(f"its eager backward pass raises {describe_error(eager_error)}") from None
-            return Outcome()
+                raise CannotRepeat(Refusal.EAGER_BACKWARD(error=describe_error(eager_error))) from None
+            return failures.judge_errors("the backward pass", eager_error, error, may_trace=False)
         if error is not None:
-            return self._doubting(failures.judge_errors("the backward pass", None, error))
+            outcome = failures.judge_errors("the backward pass", None, error)
+            add_caveat(outcome.evidence, self._caveat)
+            return outcome
         self._require_same_collectives()
-        comparison = self._compare_gradients(expected, backward_pass)
-        self._compare_writes(comparison, backward_pass)
-        return self._rule(comparison, lambda: self._tapped_backward(backward_pass))
+        comparison = self._compare_gradients(expected, real_pass)
+        self._compare_writes(comparison, real_pass)
+        self._skipped += comparison.skipped
+        return self._rule(comparison, lambda: self._tapped_backward(real_pass))
 
-    def _compare_writes(self, comparison: Comparison, backward_pass: BackwardPass) -> None:
+    def _compare_writes(self, comparison: Comparison, real_pass: BackwardPass) -> None:
         compiled = self._aligned or self.real
-        expected, actual = self._eager.writes, self._aligned.writes if self._aligned else backward_pass.writes
+        expected, actual = self._eager.writes, self._aligned.writes if self._aligned else real_pass.writes
+        if actual is None or not actual.saw_all:
+            self._skipped.append(
+                Skipped.LATE_WRITES(most=policy.MOST_FULL_LOOKS) if actual else Skipped.HOOKED_WRITES()
+            )
         for key in expected.made.keys() | (actual.made.keys() if actual else set()):
             reached = self.snapshot.tensors[key]
             name, left = f"{reached.name} after the backward pass", self._left.get(key)
-            starts_alike = left is None or tensors.same_values(backward_pass.at_start.get(key, reached.before), left)
+            starts_alike = left is None or tensors.same_values(real_pass.at_start.get(key, reached.before), left)
             if actual is None or not starts_alike:
-                self.not_compared.append(f"`{name}`, which other calls write to as well")
+                self._skipped.append(Skipped.SHARED_WRITE(name=name))
             elif reached.name in self._eager.tensors and key not in actual.made:
-                self.not_compared.append(f"`{name}`, which eager mode updates again when it recomputes")
+                self._skipped.append(Skipped.RECOMPUTED_WRITE(name=name))
             else:
                 eager, recorded, now = (run.stand_in(reached.live) for run in (self._eager, self._recorded, compiled))
                 # Hooks on tensors run outside the nodes that are watched.
                 comparison.add_tensors(name, eager, actual.made.get(key, now), recorded, self._recorded.recorder)
         for name in set(actual.clobbered if actual else ()) - set(expected.clobbered):
-            reason = "is overwritten by the backward pass, although other nodes may share it"
-            comparison.mismatches.append(Difference(f"the gradient that arrives at {name}", Verdict.BUG, reason))
+            comparison.mismatches.append(
+                Evidence(f"the gradient that arrives at {name}", [Fault.OVERWRITES_GRADIENT()])
+            )
 
-    def _follow_later_writes(self, backward_pass: BackwardPass) -> None:
+    def _follow_later_writes(self, real_pass: BackwardPass) -> None:
         """A write through `.data` since the call reaches what eager mode saved for backward, unseen by autograd."""
-        for key, values in backward_pass.at_start.items():
+        for key, values in real_pass.at_start.items():
             if (reached := self.snapshot.tensors[key]).name not in self._eager.tensors:
-                self._rewritten[self._recorded.recorder.ref(self._recorded.stand_in(reached.live)).storage] = (
-                    reached.name
-                )
+                ref = self._recorded.recorder.ref(self._recorded.stand_in(reached.live))
+                self._rewritten[ref.storage] = reached.name
                 for twin in filter(None, (self._eager, self._recorded, self._aligned)):
                     twin.overwrite(reached.live, values)
 
-    def _compare_gradients(self, expected: dict[int, torch.Tensor], backward_pass: BackwardPass) -> Comparison:
+    def _compare_gradients(self, expected: dict[int, torch.Tensor], real_pass: BackwardPass) -> Comparison:
         sides = (
             expected,
-            self._aligned.gradients(backward_pass) if self._aligned else backward_pass.gradients,
-            self._record_backward(backward_pass),
+            self._aligned.gradients(real_pass) if self._aligned else real_pass.gradients,
+            self._record_backward(real_pass),
         )
         comparison = Comparison()
         for key, present in (sides[0] | sides[1]).items():
             eager, compiled, taped = (side[key] if key in side else torch.zeros_like(present) for side in sides)
             comparison.add_tensors(self._gradient_name(key), eager, compiled, taped, self._recorded.recorder)
-        sent = self._aligned.sent if self._aligned else peers.sent_in(backward_pass.exchanges)
+        sent = self._aligned.sent if self._aligned else peers.sent_in(real_pass.exchanges)
         for name, eager in self._eager.sent.items():
             comparison.add_tensors(name, eager, sent[name], self._recorded.sent.get(name), self._recorded.recorder)
         return comparison
 
-    def _record_backward(self, backward_pass: BackwardPass) -> dict[int, torch.Tensor]:
+    def _record_backward(self, real_pass: BackwardPass) -> dict[int, torch.Tensor]:
         tape, recorded = self._recorded.tape, {}
         forward_steps = len(tape.steps)
         self._recorded.recorder.values_are_unread = True
-        for exchange in backward_pass.exchanges:
+        for exchange in real_pass.exchanges:
             self._recorded.recorder.given(exchange.received)
         try:
-            recorded = self._recorded.gradients(backward_pass)
+            recorded = self._recorded.gradients(real_pass)
         except Exception as error:
-            tape.gap = tape.gap or f"recording its backward pass failed ({describe_error(error)})"
+            tape.gap = tape.gap or Gap.RECORDING_BACKWARD(error=describe_error(error))
         drawn = [step.random_state for step in tape.steps[:forward_steps] if step.random_state is not None]
         for step in tape.steps[forward_steps:]:
             # Activation checkpointing draws the forward pass's numbers again.
             if step.random_state is not None and not any(torch.equal(step.random_state, each) for each in drawn):
-                self._doubt = "its backward pass draws random numbers"
+                self._caveat = Caveat.BACKWARD_DRAWS()
             for name in filter(None, (self._rewritten.get(ref.storage) for ref in step.inputs)):
-                self._doubt = f"`{name}` was modified between the call and its backward pass"
+                self._caveat = Caveat.MODIFIED(name=name)
         return recorded
 
-    def _tapped_backward(self, backward_pass: BackwardPass) -> tuple[Named, list[torch.Tensor]] | None:
+    def _tapped_backward(self, real_pass: BackwardPass) -> tuple[Named, list[torch.Tensor]] | None:
         if (twin := self._tapped_twin(buffers := Buffers())) is None:
             return None
+        # Without the intermediates, what they were to settle stays inconclusive.
         with contextlib.suppress(RuntimeError):
-            gradients = twin.gradients(dataclasses.replace(backward_pass, keeps_graph=False))
+            gradients = twin.gradients(dataclasses.replace(real_pass, keeps_graph=False))
             return {self._gradient_name(key): value for key, value in gradients.items()}, buffers.values
         return None
 

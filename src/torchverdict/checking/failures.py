@@ -8,13 +8,23 @@ import torch
 
 from torchverdict.checking.outcome import Outcome
 from torchverdict.compat import dynamo
+from torchverdict.compat.builds import CannotRun
 from torchverdict.errors import TorchVerdictError
-from torchverdict.results import Difference, Sign, Verdict
-from torchverdict.user_code import describe_error
+from torchverdict.reasons import (
+    Advice,
+    Doubt,
+    Fault,
+    Refusal,
+    Same,
+    error_outline,
+)
+from torchverdict.user_code import describe_error, is_own_error
 
 
-def reject_broken_setup(error: BaseException) -> None:
+def reject_broken_setup(error: BaseException | None) -> None:
     """Failures of the machine say nothing about the compiler."""
+    if error is None:
+        return
     if dynamo.is_missing_compiler(error):
         raise TorchVerdictError(
             "torch.compile found no working C++ compiler. Install g++ or clang++, or name one in the CXX variable."
@@ -25,33 +35,32 @@ def reject_broken_setup(error: BaseException) -> None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    cause = dynamo.underlying_error(error)
-    return isinstance(cause, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(cause)
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
 
 
-def judge_errors(what: str, eager: Exception | None, compiled: Exception | None) -> Outcome:
-    """At least one side raised."""
-    for error in filter(None, (eager, compiled)):
-        if is_out_of_memory(error):
-            return Outcome.plain(what, Verdict.INCONCLUSIVE, "ran out of memory", "Try a smaller batch.")
+def judge_errors(what: str, eager: Exception | None, compiled: Exception | None, may_trace: bool = True) -> Outcome:
+    """At least one side raised. With `may_trace`, the compiled side's error may be one of the tracer's own."""
+    errors = [dynamo.underlying_error(each) for each in (eager, compiled) if each is not None]
+    expected, actual = describe_error(errors[0]), describe_error(errors[-1])
+    if any(map(is_out_of_memory, errors)):
+        return Outcome.of(what, Doubt.OUT_OF_MEMORY(), Advice.SMALLER_BATCH())
+    is_alike = len(errors) == 2 and error_outline(expected) == error_outline(actual)
+    if not is_alike and (own := next(filter(is_own, errors), None)):
+        return Outcome.of(what, Refusal.FAILED(error=describe_error(own)))
     if compiled is None:
-        assert eager is not None
         if isinstance(eager, NotImplementedError):
-            reason = f"has nothing to be compared with: eager mode raises {describe_error(eager)}"
-            return Outcome.plain(what, Verdict.INCONCLUSIVE, reason, "Try a dtype that eager mode supports.")
-        return Outcome.plain(what, Verdict.BUG, f"succeeds where eager mode raises {describe_error(eager)}")
-    described = describe_error(dynamo.underlying_error(compiled))
+            return Outcome.of(what, Doubt.NOT_IN_EAGER(eager=expected), Advice.OTHER_DTYPE())
+        return Outcome.of(what, Fault.SUCCEEDS(eager=expected))
     if eager is None:
         if dynamo.is_refusal(compiled):
-            advice = "The compiler declined this code. Drop fullgraph=True, or rewrite the line that it names."
-            return Outcome.plain(what, Verdict.INCONCLUSIVE, f"was not compiled: {described}", advice)
-        return _raises(what, described.rstrip("."), "does not")
-    # Tracing meets an invalid program first, and reports it with errors of its own.
-    if isinstance(compiled, type(eager) | RuntimeError):
-        return Outcome()
-    return _raises(what, described, f"raises {describe_error(eager)}")
+            return Outcome.of(what, Doubt.DECLINED(error=actual), Advice.ALLOW_BREAKS())
+        return Outcome.of(what, Fault.RAISES(error=actual.rstrip(".")))
+    if not isinstance(compiled, type(eager) | RuntimeError):
+        return Outcome.of(what, Fault.RAISES_ANOTHER(error=actual, eager=expected))
+    # Tracing meets an invalid program first, and reports it in words of its own.
+    return Outcome.of(what, Same.ERROR() if may_trace or is_alike else Doubt.OTHER_ERROR(error=actual, eager=expected))
 
 
-def _raises(what: str, error: str, eager_mode: str) -> Outcome:
-    reason = f"raises {error}, where eager mode {eager_mode}"
-    return Outcome(differences=[Difference(what, Verdict.BUG, reason, sign=Sign.ERROR)])
+def is_own(error: BaseException) -> bool:
+    """torchverdict's failure, which says nothing about either side."""
+    return isinstance(error, CannotRun) or is_own_error(error)

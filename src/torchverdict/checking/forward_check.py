@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable
-from typing import TypeVar
 
 import torch
 
+from torchverdict import policy
+from torchverdict.candidates.recipes import Recipe, Variant
 from torchverdict.checking import failures, random_streams
 from torchverdict.checking.comparison.compare import Comparison, compare
 from torchverdict.checking.comparison.earlier_results import overwritten_results
@@ -17,20 +17,27 @@ from torchverdict.checking.random_streams import same_state
 from torchverdict.checking.runs.twins import Buffers, CompiledTwin, RecordedTwin, Run, Twin
 from torchverdict.checking.state.snapshot import Snapshot
 from torchverdict.compat import inductor
-from torchverdict.compat.recipes import Recipe, Variant
 from torchverdict.compat.redirect import Call
+from torchverdict.errors import CannotRepeat
 from torchverdict.judge.alternatives import branches, streams
-from torchverdict.judge.pairs import Ruling, same_bits
+from torchverdict.judge.pairs import same_bits
 from torchverdict.judge.rulings import can_be_settled, judge_tensors, settle
-from torchverdict.results import OWN_FAULT, Difference, Verdict
+from torchverdict.reasons import (
+    Advice,
+    Caveat,
+    Doubt,
+    Gap,
+    Reason,
+    Refusal,
+    Rounding,
+    Same,
+    Skipped,
+)
 from torchverdict.tape.model import Tape
-from torchverdict.tape.recorder import CannotRepeat
 from torchverdict.user_code import describe_error
+from torchverdict.verdict import Evidence, Verdict
 
-Found = TypeVar("Found", Ruling, Difference)
 Named = dict[str, torch.Tensor]
-
-_MOST_BRANCHES = 32
 
 
 class ForwardCheck:
@@ -38,18 +45,22 @@ class ForwardCheck:
         self.snapshot = snapshot
         self.eager_function, self.compiled_function = eager, compiled
         self.real = Run(snapshot)
-        self.not_compared: list[str] = []
+        self._skipped: list[Reason] = []
         # The compiled side with eager's random numbers, where the real call drew others.
         self._aligned: CompiledTwin | None = None
-        self._ran_inductor = self._own_random = False
+        self._has_kernels = self._own_random = False
         # Why a wrong-looking result would prove nothing about the compiler.
-        self._doubt: str | None = None
+        self._caveat: Reason | None = None
         self._saved: list[torch.Tensor] = []
         self._recipe: Recipe | None = None
 
     @property
     def tape(self) -> Tape:
         return self._recorded.tape
+
+    @property
+    def skipped(self) -> list[Reason]:
+        return [*self._skipped, *self.tape.reduced.values()]
 
     @property
     def needed_eager_random(self) -> bool:
@@ -65,22 +76,22 @@ class ForwardCheck:
         self._eager: Twin = Twin(self.snapshot, self._recorded.untracked)
         self._eager.call(self.eager_function)
         if self._recorded.error is not None and self._eager.error is None:
-            self._recorded.tape.gap = f"recording its operators failed ({describe_error(self._recorded.error)})"
+            self._recorded.tape.gap = Gap.RECORDING(error=describe_error(self._recorded.error))
         if after_real_call and self._recorded.untracked:
-            self._doubt = "it uses tensors that could not be copied before the compiled call ran"
+            self._caveat = Caveat.UNCOPIED()
         if self._eager.error is None:
             self._require_same_collectives()
 
     def _require_same_collectives(self) -> None:
         # FSDP's own collectives are no part of a twin.
         if self._eager.peers.unanswered and not self.snapshot.aliases:
-            raise CannotRepeat("the compiled code calls a collective that eager mode does not")
+            raise CannotRepeat(Refusal.EXTRA_COLLECTIVE())
 
-    def run_compiled(self) -> None:
+    def run_compiled(self, function: Call) -> None:
         graphs: list[inductor.Graph] = []
         with inductor.listening(lambda graph, _: graphs.append(graph)):
-            self.real.call(self.compiled_function)
-        self._ran_inductor = any(graph.backend == "inductor" for graph in graphs)
+            self.real.call(function)
+        self._has_kernels = any(graph.candidate.has_kernels for graph in graphs)
         self._own_random = not all(graph.draws_like_eager for graph in graphs)
 
     def judge_forward(self, check_distribution: bool) -> Outcome:
@@ -104,17 +115,17 @@ class ForwardCheck:
 
     def _notice_unrepeatable(self) -> None:
         if not same_state(self.snapshot.numpy_random, self.snapshot, self._eager):
-            self._doubt = "it draws from numpy.random, which compiled code may replace with another stream"
+            self._caveat = Caveat.NUMPY_DRAWS()
         if self.snapshot.arrays_alias_tensors():
-            self._doubt = "it uses a NumPy array and a tensor that share memory, which the eager twin keeps apart"
+            self._caveat = Caveat.NUMPY_SHARES()
         for key, leaf in self._eager.copy.leaves.items():
             if not self.snapshot.tensors[key].is_leaf and leaf.grad is not None:
-                self._doubt = "its own backward pass runs on into code outside it, where the eager twin cannot follow"
+                self._caveat = Caveat.OWN_BACKWARD()
 
     def _compare(self, compiled: Run) -> Comparison:
         eager, recorded, actual = observe([self._eager, self._recorded, compiled])
         comparison = compare(eager, recorded, actual, self._recorded.recorder)
-        self.not_compared = comparison.not_compared
+        self._skipped += comparison.skipped
         return comparison
 
     def _rerun(self, eager_random: bool, buffers: Buffers | None = None) -> CompiledTwin:
@@ -134,18 +145,18 @@ class ForwardCheck:
         if not steered:
             aligned.require_every_graph()
         if aligned.error is not None:
-            self._doubt = f"it could not be rerun with eager mode's random numbers ({describe_error(aligned.error)})"
-            rerun = Outcome.plain(changed or "the result", Verdict.INCONCLUSIVE, f"is random, and {self._doubt}")
+            self._caveat = Caveat.OTHER_DRAWS()
+            rerun = Outcome.of(changed or "the result", Doubt.NO_RERUN(error=describe_error(aligned.error)))
             return random_streams.combine(outcome, rerun, changed)
         self._aligned = aligned
         if not lined_up:
-            self._doubt = "it could not be made to draw eager mode's random numbers"
+            self._caveat = Caveat.OTHER_DRAWS()
         rerun = self._rule(random_streams.split(self._compare(aligned), random, steered)[1], self._tapped_forward)
         if len(aligned.graphs) < len(self.snapshot.graphs):
-            self.not_compared.append("a branch that only the compiled code's own random numbers took")
+            self._skipped.append(Skipped.RANDOM_BRANCH())
         if rerun.verdict.harmless and check_distribution and not steered:
             with self._recorded.isolated():
-                rerun.differences += streams.implausible(tape, drawn.pairs)
+                rerun.evidence += streams.implausible(tape, drawn.pairs)
         return random_streams.combine(outcome, rerun, changed)
 
     def _on_another_branch(self) -> Outcome | None:
@@ -153,13 +164,12 @@ class ForwardCheck:
         with self._recorded.isolated():
             alternatives = branches.close_calls(self._recorded.tape).alternatives
         first = self._eager, self._recorded
-        for alternative in alternatives[:_MOST_BRANCHES]:
+        for alternative in alternatives[: policy.MOST_BRANCHES]:
             self._eager, self._recorded = (RecordedTwin(self.snapshot, alternative) for _ in range(2))
             for twin in (self._eager, self._recorded):
                 twin.call(self.eager_function)
             if self._eager.error is None and self._rule(self._compare(self.real), lambda: None).verdict.harmless:
-                reason = "took another Python branch on a value that was too close to call, and is right for that one"
-                return Outcome.plain("the call", Verdict.ROUNDING, reason)
+                return Outcome.of("the call", Rounding.OTHER_BRANCH())
         self._eager, self._recorded = first
         return None
 
@@ -169,27 +179,25 @@ class ForwardCheck:
         # A replay calls the user's custom operators, which may print or change state.
         with self._recorded.isolated():
             rulings = judge_tensors(tape, comparison.pairs, self._saved)
-            if divergences and branches.close_calls(tape).vary:
-                divergences = [_doubted(each, "rounding can change a Python branch or a shape") for each in divergences]
+            if divergences:
+                add_caveat(divergences, branches.close_calls(tape).caveat)
         unsettled = [ruling.pair for ruling in rulings if can_be_settled(ruling)]
-        if unsettled and not self._doubt and Outcome(rulings).verdict is not Verdict.BUG and (tapped := tap()):
+        is_open = unsettled and not self._caveat and all(each.verdict is not Verdict.BUG for each in rulings)
+        if is_open and (tapped := tap()):
             results, intermediates = tapped
             # Otherwise the intermediates are those of another computation.
             if all(pair.name in results and same_bits(results[pair.name], pair.compiled) for pair in unsettled):
                 with self._recorded.isolated():
                     rulings = settle(tape, rulings, intermediates)
-        outcome = self._doubting(Outcome(rulings, list(divergences)))
-        outcome.differences += comparison.mismatches
+        add_caveat([*divergences, *rulings], self._caveat)
+        # This is the evidence that a call is identical: all of it was compared, and only these things differ.
+        outcome = Outcome([*divergences, *comparison.mismatches, *rulings, Evidence("the rest", [Same.BITS()])])
         if outcome.verdict is Verdict.BUG and tape.misdeclared:
-            name, fault = next(iter(tape.misdeclared.items()))
-            outcome.advice = (
-                f"{OWN_FAULT}: the custom operator {name} {fault}. "
-                "Correct its declaration, and test it with torch.library.opcheck."
-            )
+            outcome.advice = [next(iter(tape.misdeclared.values())), Advice.OPCHECK()]
         return outcome
 
     def _tapped_twin(self, buffers: Buffers) -> CompiledTwin | None:
-        if not self._ran_inductor:
+        if not self._has_kernels:
             return None
         twin = self._rerun(self._aligned is not None or not self._own_random, buffers)
         if twin.error is not None:
@@ -201,14 +209,8 @@ class ForwardCheck:
         twin = self._tapped_twin(buffers := Buffers())
         return (twin.tensors, buffers.values) if twin else None
 
-    def _doubting(self, outcome: Outcome) -> Outcome:
-        if self._doubt:
-            outcome.rulings = [_doubted(each, self._doubt) for each in outcome.rulings]
-            outcome.differences = [_doubted(each, self._doubt) for each in outcome.differences]
-        return outcome
 
-
-def _doubted(found: Found, why: str) -> Found:
-    if found.verdict is not Verdict.BUG:
-        return found
-    return dataclasses.replace(found, verdict=Verdict.INCONCLUSIVE, reason=f"differs, but {why}")
+def add_caveat(evidence: list[Evidence], caveat: Reason | None) -> None:
+    for each in evidence:
+        if caveat and each.verdict is Verdict.BUG:
+            each.reasons.append(caveat)

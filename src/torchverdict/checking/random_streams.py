@@ -10,10 +10,14 @@ from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.runs.twins import Run
 from torchverdict.checking.state.holders import Holder
 from torchverdict.checking.state.snapshot import Snapshot
-from torchverdict.results import Difference, Verdict
+from torchverdict.reasons import (
+    Advice,
+    Detail,
+    Doubt,
+    Free,
+)
 from torchverdict.tape.model import Tape
-
-ADVICE = "To get eager mode's random numbers, set torch._inductor.config.fallback_random = True."
+from torchverdict.verdict import Evidence, Verdict
 
 
 def same_state(generator: Holder, first: Snapshot | Run, second: Run) -> bool:
@@ -21,7 +25,7 @@ def same_state(generator: Holder, first: Snapshot | Run, second: Run) -> bool:
     return all(np.array_equal(mine, theirs) for mine, theirs in zip(*states, strict=False))
 
 
-def stuck(comparison: Comparison, random: set[int], tape: Tape, eager: Run, compiled: Run) -> list[Difference]:
+def stuck(comparison: Comparison, random: set[int], tape: Tape, eager: Run, compiled: Run) -> list[Evidence]:
     """Each call would be right by itself, and all would get the same numbers."""
     snapshot, generators = eager.snapshot, eager.snapshot.torch_random
     drawn = next((pair.name for pair in comparison.pairs if pair.ref and pair.ref.storage in random), None)
@@ -31,8 +35,7 @@ def stuck(comparison: Comparison, random: set[int], tape: Tape, eager: Run, comp
     # A call that sets a seed may well end where the one before it did.
     if not any(torch.equal(first, state) for state in snapshot.contents[generators][0][1]):
         return []
-    reason = "is random, but the generator did not advance, so the next call may get the same numbers"
-    return [Difference(drawn, Verdict.INCONCLUSIVE, reason)]
+    return [Evidence(drawn, [Doubt.STUCK_GENERATOR()])]
 
 
 def split(comparison: Comparison, random: set[int], draws_steer: bool) -> tuple[Comparison, Comparison]:
@@ -48,13 +51,10 @@ def combine(fixed: Outcome, rerun: Outcome, changed: str | None) -> Outcome:
     """`rerun` judged the random part on eager's draws. `changed` names something that the real draws changed."""
     for ruling in rerun.rulings:
         if ruling.verdict is not Verdict.INCONCLUSIVE:
-            ruling.reason += ", when both sides are given the same random numbers"
-    outcome = Outcome(
-        fixed.rulings + rerun.rulings, fixed.differences + rerun.differences, fixed.advice or rerun.advice
-    )
+            ruling.reasons.append(Detail.SAME_DRAWS())
+    outcome = Outcome(fixed.evidence + rerun.evidence, fixed.advice or rerun.advice)
     if changed and rerun.verdict.harmless:
-        reason = "comes from another random stream; given the same random numbers, the two sides agree"
-        outcome.differences.append(Difference(changed, Verdict.UNSPECIFIED, reason))
+        outcome.evidence.append(Evidence(changed, [Free.RANDOM()]))
     if outcome.verdict in (Verdict.UNSPECIFIED, Verdict.INCONCLUSIVE):
-        outcome.advice = outcome.advice or ADVICE
+        outcome.advice = outcome.advice or [Advice.EAGER_RANDOM()]
     return outcome

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
+from torchverdict.candidates.recipes import Variant
 from torchverdict.checking import failures
 from torchverdict.checking.call_check import CallCheck
 from torchverdict.checking.comparison.compare import Comparison
@@ -11,7 +12,6 @@ from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.runs.backward_tap import BackwardPass
 from torchverdict.checking.runs.twins import CompiledTwin
 from torchverdict.compat import autograd, taps
-from torchverdict.compat.recipes import Variant
 from torchverdict.compat.redirect import Call
 
 
@@ -19,33 +19,33 @@ class Retry(CallCheck):
     def __init__(
         self,
         first: CallCheck,
-        backward_pass: BackwardPass | None,
+        real_pass: BackwardPass | None,
         variant: Variant | None,
         sink: taps.Sink | None = None,
         compiled: Call | None = None,
     ) -> None:
-        """With `backward_pass` it is about that pass. `compiled` is another function, which takes no variant."""
+        """With `real_pass` it is about that pass. `compiled` is another function, which takes no variant."""
         super().__init__(first.snapshot, first.eager_function, compiled or first.compiled_function)
         self.run_eager()
-        self._backward_pass = backward_pass and dataclasses.replace(backward_pass, keeps_graph=False)
+        self._real_pass = real_pass and dataclasses.replace(real_pass, keeps_graph=False)
         self._recipe = variant.recipe if variant else None
         self.real = self._twin = CompiledTwin(self.snapshot, self._recorded.untracked, variant, sink)
-        self.run_compiled()
+        self.run_compiled(self.compiled_function)
         self._own_random &= not (variant and variant.eager_random)
 
     def judge(self) -> Outcome:
-        if self._backward_pass is None or self.real.error or self._eager.error:
+        if self._real_pass is None or self.real.error or self._eager.error:
             return self.judge_forward(check_distribution=False)
         self._compare(self.real)
         self._keep_saved(autograd.nodes_behind(self.real.tensors.values()))
         try:
-            gradients = self._twin.gradients(self._backward_pass)
+            gradients = self._twin.gradients(self._real_pass)
         except Exception as error:
             failures.reject_broken_setup(error)
             self.real.error = error
-            return self.judge_backward(self._backward_pass, error)
+            return self.judge_backward(self._real_pass, error)
         return self.judge_backward(
-            dataclasses.replace(self._backward_pass, gradients=gradients, writes=self._twin.writes), None
+            dataclasses.replace(self._real_pass, gradients=gradients, writes=self._twin.writes), None
         )
 
     def compare(self) -> Comparison:
@@ -53,7 +53,7 @@ class Retry(CallCheck):
         if self.real.error:
             raise self.real.error
         forward = self._compare(self.real)
-        if self._backward_pass is None:
+        if self._real_pass is None:
             return forward
-        backward_pass = dataclasses.replace(self._backward_pass, gradients=self._twin.gradients(self._backward_pass))
-        return self._compare_gradients(self._eager.gradients(backward_pass), backward_pass)
+        real_pass = dataclasses.replace(self._real_pass, gradients=self._twin.gradients(self._real_pass))
+        return self._compare_gradients(self._eager.gradients(real_pass), real_pass)

@@ -12,7 +12,10 @@ from torchverdict.checking.state.snapshot import Snapshot
 from torchverdict.compat import collectives, dynamo
 from torchverdict.compat.parallel import Shards
 from torchverdict.compat.redirect import Call
-from torchverdict.tape.recorder import CannotRepeat
+from torchverdict.errors import CannotRepeat
+from torchverdict.reasons import (
+    Refusal,
+)
 
 
 class RunOrder:
@@ -20,24 +23,24 @@ class RunOrder:
 
     def __init__(self, compiled: dynamo.Compiled, real: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if context := dynamo.untraceable_context():
-            raise CannotRepeat(f"it is made inside {context}")
+            raise CannotRepeat(Refusal.CONTEXT(context=context))
         self._shards = Shards.of(compiled.subject, args)
         with self._shards.as_plain() if self._shards else contextlib.nullcontext():
             self.check = CallCheck(Snapshot(compiled.subject, args, kwargs), compiled.eager, real)
         self.eager_went_first = False
         if self._shards is None:
-            with contextlib.suppress(peers.Communicates):
+            with contextlib.suppress(peers.Communicates):  # `catch_up` runs them then
                 self.check.run_eager()
                 self.eager_went_first = True
 
-    def run_compiled(self) -> None:
+    def run_compiled(self, function: Call) -> None:
         with contextlib.ExitStack() as stack:
             if not self.eager_went_first:
                 recording = functools.partial(peers.record, self.check.snapshot.exchanges)
                 stack.enter_context(collectives.intercepting(recording))
             if self._shards:
                 stack.enter_context(self._shards.gathering())
-            self.check.run_compiled()
+            self.check.run_compiled(function)
 
     def catch_up(self) -> None:
         """Raises CannotRepeat."""

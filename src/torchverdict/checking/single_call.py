@@ -13,7 +13,6 @@ from torchverdict.checking.state.snapshot import Snapshot
 from torchverdict.compat import dynamo
 from torchverdict.compat.redirect import Call
 from torchverdict.errors import TorchVerdictError
-from torchverdict.tape.recorder import CannotRepeat
 
 
 class SingleCall:
@@ -29,11 +28,8 @@ class SingleCall:
         self.error: Exception | None = None
 
     def run(self, backward: bool = True, from_sum: bool = False) -> None:
-        """With `from_sum`, the cotangents are ones."""
-        try:
-            copy = PrivateCopy(Snapshot(self._model, self._args, self._kwargs))
-        except CannotRepeat as refusal:
-            raise TorchVerdictError(f"This call cannot be checked: {refusal}.") from None
+        """With `from_sum`, the cotangents are ones. Raises CannotRepeat."""
+        copy = PrivateCopy(Snapshot(self._model, self._args, self._kwargs))
         args = map(copy.stand_in, self._args)
         kwargs = {name: copy.stand_in(value) for name, value in self._kwargs.items()}
         try:
@@ -41,12 +37,10 @@ class SingleCall:
                 result = self._compiled(*args, **kwargs)
                 if backward:
                     _backward_from(result, copy, from_sum)
-        except CannotRepeat as refusal:
-            raise TorchVerdictError(f"This call cannot be checked: {refusal}.") from None
         except TorchVerdictError:
             raise
         except Exception as error:
-            self.error = error
+            self.error = error  # the watcher has judged it, and the caller decides what else it means
 
 
 def _backward_from(result: Any, copy: PrivateCopy, from_sum: bool) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-import pkgutil
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,15 +12,15 @@ from torch._dynamo.backends.registry import lookup_backend
 from torch._functorch import config as aot_config
 from torch._inductor import compile_fx, decomposition, graph, lowering
 
-from torchverdict.compat import passes, probes, taps
-from torchverdict.compat.recipes import INDUCTOR, Level, Recipe
+from torchverdict.candidates.recipes import INDUCTOR, Level, Recipe
+from torchverdict.compat import dispatch, passes, probes, taps
 from torchverdict.compat.redirect import Call, Redirects
 
 _BACKENDS = {Level.AOT: "aot_eager", Level.DECOMPOSED: "aot_eager_decomp_partition"}
 
 
 class CannotRun(Exception):
-    """At this level the graph holds something that only generated code can do, or torch cannot stop there."""
+    """At this level the graph holds something that only generated code can do."""
 
 
 def build(
@@ -37,8 +36,8 @@ def build(
         return module.forward
     patches = (options.get("config_patches") or {}) | {"fx_graph_cache": False} | inductor_settings(recipe)
     inner = options.get("inner_compile", compile_fx.compile_fx_inner)
-    if probes.missing(probes.LOWERING) and (recipe.level is Level.PASSES or recipe.fallbacks):
-        raise CannotRun(probes.missing(probes.LOWERING))
+    if recipe.level is Level.PASSES or recipe.fallbacks:
+        probes.require(probes.LOWERING)
     if recipe.level is Level.PASSES:
         patches["fx_graph_cache"] = False
         inner = _stopping_before_kernels(inner)
@@ -112,11 +111,10 @@ def _falling_back(names: frozenset[str]) -> Iterator[None]:
     before = [table.copy() for table in tables]
     try:
         for name in names:
-            packet = pkgutil.resolve_name(f"torch:ops.{name}")
-            for overload in packet.overloads():
+            for op in dispatch.overloads_of(name):
                 for table in tables[:2]:
-                    table.pop(getattr(packet, overload), None)
-            lowering.make_fallback(packet, warn=False, override_decomp=True)
+                    table.pop(op, None)
+            lowering.make_fallback(op.overloadpacket, warn=False, override_decomp=True)
         yield
     finally:
         for table, contents in zip(tables, before, strict=True):

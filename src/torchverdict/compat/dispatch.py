@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import pkgutil
 from types import CodeType
 from typing import Any
 
@@ -17,14 +18,12 @@ Operator = OpOverload
 without_modes = _disable_current_modes
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-# Their schemas do not say that they update the running statistics.
-_BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
 
 
-@functools.cache
-def base_name(op: Operator) -> str:
-    """`add` for add.Tensor, add_.Scalar and _foreach_add_.List alike."""
-    return str(op.overloadpacket.__name__).removeprefix("_foreach_").rstrip("_")
+def overloads_of(name: str) -> list[Operator]:
+    """`name` is as in aten.add."""
+    packet = pkgutil.resolve_name(f"torch:ops.{name}")
+    return [getattr(packet, overload) for overload in packet.overloads()]
 
 
 def is_builtin(op: Operator) -> bool:
@@ -70,14 +69,8 @@ def call(op: Operator, arguments: dict[str, Any]) -> Any:
 
 
 @functools.cache
-def _declared_writes(op: Operator) -> tuple[str, ...]:
+def declared_writes(op: Operator) -> tuple[str, ...]:
     return tuple(each.name for each in op._schema.arguments if each.alias_info and each.alias_info.is_write)
-
-
-def written_arguments(op: Operator, arguments: dict[str, Any]) -> tuple[str, ...]:
-    if base_name(op) in _BATCH_NORMS and arguments["training"]:
-        return ("running_mean", "running_var")
-    return tuple(name for name in _declared_writes(op) if name in arguments)
 
 
 @functools.cache
@@ -117,18 +110,15 @@ def dense_implementation(op: HigherOrderOperator) -> Any:
 
 
 class OperatorLog(TorchDispatchMode):
-    """Lists the operators that run, and whether any writes to an argument or draws random numbers."""
+    """Lists the operators that run."""
 
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
         super().__init__()
         self.operators: list[Operator] = []
-        self.wrote = self.drew = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if isinstance(func, Operator):
             self.operators.append(func)
-            self.wrote |= bool(_declared_writes(func))
-            self.drew |= torch.Tag.nondeterministic_seeded in func.tags and "attention" not in func.name()
         return func(*args, **kwargs or {})

@@ -10,7 +10,7 @@ import copy
 import dataclasses
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch._dynamo.utils import counters
@@ -19,12 +19,13 @@ from torch._inductor import compile_fx, config
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from torchverdict.candidates.candidate import DEFAULT, Candidate, candidate_named
+from torchverdict.candidates.recipes import INDUCTOR, Level, Recipe, Variant
 from torchverdict.compat import builds, settings
-from torchverdict.compat.recipes import INDUCTOR, Level, Recipe, Variant
 from torchverdict.compat.redirect import Call, Redirects
+from torchverdict.context import holding
 
 Listener = Callable[["Graph", tuple[Any, ...]], None]
-Value = TypeVar("Value")
 
 _variant: ContextVar[Variant | None] = ContextVar("variant", default=None)
 _recipe: ContextVar[Recipe | None] = ContextVar("recipe", default=None)
@@ -35,7 +36,7 @@ _compiling: ContextVar[bool] = ContextVar("compiling", default=False)
 class Graph:
     """Stands in for what `compile_fx` returned."""
 
-    backend = "inductor"
+    candidate: Candidate = DEFAULT
 
     def __init__(self, compile_graph: Call, module: torch.fx.GraphModule, inputs: list[Any], **options: Any) -> None:
         patches = options.get("config_patches") or {}
@@ -61,7 +62,7 @@ class Graph:
     def draws_like_eager(self) -> bool:
         recipe = self._recipe or Recipe()
         changed = self.settings | builds.inductor_settings(recipe)
-        return recipe.level <= Level.AOT or bool(changed.get("fallback_random"))
+        return recipe.level <= Level.AOT or self.candidate.draws_like_eager(changed)
 
     def _fake(self, inputs: list[Any]) -> list[Any] | None:
         context = self._context
@@ -93,7 +94,7 @@ class Graph:
             fake_mode = self._context.fake_mode
             inputs = [_refake(fake_mode, value) for value in self._symbolic_inputs]
         with (
-            _holding(_compiling, True),
+            holding(_compiling, True),
             torch.utils._python_dispatch._disable_current_modes(),
             torch.random.fork_rng(devices=[]),
             tracing(TracingContext(fake_mode)),
@@ -113,13 +114,9 @@ class ForeignGraph(Graph):
     """Of a backend other than Inductor. If that calls Inductor in turn, the inner graph follows the recipe."""
 
     def __init__(self, original: Call, wrapper: Any, module: torch.fx.GraphModule, inputs: list[Any]) -> None:
-        self.backend = wrapper.compiler_name
+        self.candidate = candidate_named(wrapper.compiler_name)
         super().__init__(lambda module, inputs, **_: original(wrapper, module, inputs), module, inputs)
         self.compile_options = {"backend": wrapper.compiler_fn, **wrapper.kwargs}
-
-    @property
-    def draws_like_eager(self) -> bool:
-        return True
 
     def _rebuild(self, inputs: list[Any], variant: Variant) -> Call:
         return self.real if variant.recipe is None else super()._rebuild(inputs, variant)
@@ -138,15 +135,6 @@ def _copy_graph(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
     return torch.fx.GraphModule(module, copy.deepcopy(module.graph))
 
 
-@contextlib.contextmanager
-def _holding(variable: ContextVar[Value], value: Value) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
-
-
 def _runner(graph: Graph) -> Call:
     def run(*inputs: Any) -> Any:
         return graph.run(*inputs)
@@ -162,7 +150,7 @@ def keep_graphs(redirects: Redirects) -> None:
         # compile_fx calls itself, and has callers other than Dynamo.
         if _compiling.get() or len(args) != 2 or TracingContext.try_get() is None:
             return original(*args, **kwargs)
-        with _holding(_compiling, True):
+        with holding(_compiling, True):
             return _runner(Graph(original, *args, **kwargs))
 
     redirects.add(compile_fx.compile_fx, on_compile)
@@ -175,18 +163,18 @@ def keep_foreign_graphs(redirects: Redirects) -> None:
     redirects.add(torch._TorchCompileWrapper.__call__, on_compile)
 
 
-def building(recipe: Recipe | None) -> contextlib.AbstractContextManager[None]:
+def building(recipe: Recipe | None) -> contextlib.AbstractContextManager[Any]:
     """Graphs that Dynamo hands over meanwhile are built from `recipe`."""
-    return _holding(_recipe, recipe)
+    return holding(_recipe, recipe)
 
 
 @contextlib.contextmanager
 def running(variant: Variant) -> Iterator[None]:
     """Compiled functions pick among their existing graphs as usual, and run this variant of them."""
-    with _holding(_variant, variant), torch.compiler.set_stance("eager_on_recompile"):
+    with holding(_variant, variant), torch.compiler.set_stance("eager_on_recompile"):
         yield
 
 
-def listening(listener: Listener) -> contextlib.AbstractContextManager[None]:
+def listening(listener: Listener) -> contextlib.AbstractContextManager[Any]:
     """`listener` is told of each graph, with its arguments, just before it runs."""
-    return _holding(_listeners, (*_listeners.get(), listener))
+    return holding(_listeners, (*_listeners.get(), listener))

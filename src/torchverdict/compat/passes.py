@@ -13,6 +13,7 @@ from torch.fx.passes import graph_transform_observer
 
 from torchverdict.compat import probes
 from torchverdict.compat.redirect import Call, Redirects
+from torchverdict.context import holding
 
 _ENTRIES = ("GraphPatternEntry", "LoweringPatternEntry", "ReplacementPatternEntry")
 # These turn higher-order operators into something that can run at all.
@@ -21,15 +22,9 @@ _INDISPENSABLE = ("decompose_", "fix_auto_functionalized")
 _fired: ContextVar[list[str] | None] = ContextVar("fired", default=None)
 
 
-@contextlib.contextmanager
-def noting() -> Iterator[list[str]]:
+def noting() -> contextlib.AbstractContextManager[Any]:
     """Collects, in order, "pass NAME" and "pattern NAME" for each one that changes a graph built from a recipe."""
-    fired: list[str] = []
-    token = _fired.set(fired)
-    try:
-        yield fired
-    finally:
-        _fired.reset(token)
+    return holding(_fired, [])
 
 
 @contextlib.contextmanager

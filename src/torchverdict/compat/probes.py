@@ -58,34 +58,34 @@ class MissingHook(Exception):
 class Feature:
     """Without one of its names, torchverdict still works, and says what it cannot do."""
 
-    loss: str
+    term: str
     names: tuple[str, ...]
 
 
 TAPS = Feature(
-    "kernels cannot be checked one by one, so a strongly amplified difference stays inconclusive",
+    "taps",
     tuple(
         f"torch._inductor.scheduler:Scheduler.{name}"
         for name in ("_codegen", "can_buffer_be_removed_through_fusion", "enter_context", "free_buffers")
     ),
 )
 PASSES = Feature(
-    "analyze cannot name a graph pass or a pattern",
+    "named_passes",
     (
         *(f"torch._inductor.pattern_matcher:{kind}PatternEntry.apply" for kind in ("Graph", "Lowering", "Replacement")),
         "torch.fx.passes.graph_transform_observer:GraphTransformObserver.apply_graph_pass",
     ),
 )
 LOWERING = Feature(
-    "analyze cannot tell a pass from a kernel, or try eager mode's kernel for one operator",
+    "lowering",
     ("torch._inductor.graph:GraphLowering.run", "torch._inductor.lowering:make_fallback"),
 )
 DDP = Feature(
-    "a compiled DistributedDataParallel cannot be checked",
+    "ddp",
     ("torch.nn.parallel:DistributedDataParallel._run_ddp_forward",),
 )
 FSDP = Feature(
-    "a compiled module that FSDP shards cannot be checked",
+    "fsdp",
     (
         "torch.distributed.fsdp._fully_shard._fsdp_param:unsafe_setattr_param",
         "torch.distributed.fsdp:FSDPModule._get_fsdp_state",
@@ -95,14 +95,13 @@ FSDP = Feature(
 
 @functools.cache
 def missing(feature: Feature) -> str | None:
-    """A sentence, if this torch lacks part of it."""
-    name = _first_missing(feature.names)
-    return name and f"This torch has no {name}, so {feature.loss}. Upgrade torchverdict."
+    """The first of its names that this torch lacks."""
+    return _first_missing(feature.names)
 
 
 def require(feature: Feature) -> None:
-    if sentence := missing(feature):
-        raise MissingHook(sentence)
+    if name := missing(feature):
+        raise MissingHook(f"This torch has no {name}. Upgrade torchverdict.")
 
 
 def _first_missing(names: tuple[str, ...]) -> str | None:

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import math
-import pkgutil
 import re
 from typing import Any
 
 import torch
 from torch.fx import Node
 
+from torchverdict.compat import dispatch
 from torchverdict.results import Source
 from torchverdict.user_code import is_user_file
 
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in ', re.M)
-_VIEWS_IN_ALL_BUT_NAME = ("aten._unsafe_view", "aten.lift_fresh")
 _MODULE_ROOT = re.compile(r"^[LG]\['(\w+)'\]")
 _MODULE_STEP = re.compile(r"\._modules\['([^']*)'\]|\[(\d+)\]")
 
@@ -63,11 +62,6 @@ def is_view(node: Node) -> bool:
     return bool(getattr(node.target, "is_view", False))
 
 
-def is_view_op(name: str) -> bool:
-    packet = pkgutil.resolve_name(f"torch:ops.{name}")
-    return name in _VIEWS_IN_ALL_BUT_NAME or any(getattr(packet, each).is_view for each in packet.overloads())
-
-
 def example_of(node: Node) -> Any:
     return node.meta.get("example_value")
 
@@ -89,9 +83,7 @@ def name_of(node: Node) -> str:
 
 def is_traced_through_python(name: str) -> bool:
     """AOTAutograd runs a decomposition in this operator's place, whatever the backend asks for."""
-    packet = pkgutil.resolve_name(f"torch:ops.{name}")
-    keys = (key for overload in packet.overloads() for key in getattr(packet, overload).py_kernels)
-    return any("Autograd" in str(key) for key in keys)
+    return any("Autograd" in str(key) for op in dispatch.overloads_of(name) for key in op.py_kernels)
 
 
 def shape_of(node: Node) -> tuple[Any, ...]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from torchverdict.compat.recipes import AOT
+from torchverdict.candidates.recipes import AOT
 
 _CONFIG_MODULES = ("torch._dynamo.config", "torch._functorch.config", "torch._inductor.config")
 

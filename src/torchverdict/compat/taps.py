@@ -10,14 +10,14 @@ import copy
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 import torch
 from torch._inductor import ir
 from torch._inductor import scheduler as scheduling
 from torch._inductor.virtualized import V
 
-from torchverdict.compat import probes
+from torchverdict.compat import dispatch, probes
 from torchverdict.compat.redirect import Call, Redirects
 
 # One fused kernel may otherwise write a result over another before either can be tapped.
@@ -53,8 +53,11 @@ class Lowered:
     kernels: list[Kernel] = field(default_factory=list)
 
 
-class Sink(Protocol):
-    def start(self, lowered: Lowered, inputs: list[Any]) -> None: ...
+class Sink:
+    """No dispatch mode sees what it does."""
+
+    def start(self, lowered: Lowered, inputs: list[Any]) -> None:
+        """A graph is about to run."""
 
     def take(self, kernel: Kernel, buffer: str, value: torch.Tensor) -> None:
         """`value` is live memory, which the next kernel may overwrite."""
@@ -70,7 +73,8 @@ def tap(number: int, variables: dict[str, Any]) -> None:
         kernel = _running[-1].kernels[number]
         for name in kernel.buffers:
             if isinstance(value := variables.get(name), torch.Tensor):
-                _sinks[-1].take(kernel, name, value.detach())
+                with dispatch.without_modes():
+                    _sinks[-1].take(kernel, name, value.detach())
 
 
 @contextlib.contextmanager
@@ -95,7 +99,8 @@ def with_taps(compile_graph: Call, owner: object) -> Call:
 
         def run(inputs: list[Any]) -> Any:
             if _sinks:
-                _sinks[-1].start(lowered, inputs)
+                with dispatch.without_modes():
+                    _sinks[-1].start(lowered, inputs)
             _running.append(lowered)
             try:
                 return compiled(inputs)

@@ -64,6 +64,10 @@ def still_equals(tensor: torch.Tensor, data: torch.Tensor) -> bool:
     return torch._C._data_address(now) == torch._C._data_address(data) or same_bytes(now, data)  # type: ignore[attr-defined]
 
 
+def layout_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset()
+
+
 def end_of(tensor: torch.Tensor) -> int:
     """The position in its storage just after its last element."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
+from typing import Any
 
 from torchverdict.diagnosis import patches
 from torchverdict.diagnosis.drift import measure_drift
 from torchverdict.diagnosis.other_torch import OtherPython
-from torchverdict.diagnosis.remedies import STAKEOUT, Brief, Diagnosis
+from torchverdict.diagnosis.remedies import Diagnosis
 from torchverdict.diagnosis.workarounds import Attempt, Search
 from torchverdict.processes.rerun import Rerun, Reruns, compile_cache
-from torchverdict.results import Analysis, Culprit, Finding, Report, Source, Stop, Verdict, Workaround
-from torchverdict.rundir import codec
+from torchverdict.processes.worker import Task
+from torchverdict.reasons import Cause
+from torchverdict.results import Analysis, Culprit, Finding, Report, Source, Workaround
 from torchverdict.rundir.directory import PATCH, RunDirectory
 from torchverdict.user_code import excerpt_at
+from torchverdict.verdict import Verdict
 
 _MOST_BUGS, _MOST_OTHERS = 4, 2
 
@@ -82,14 +86,14 @@ class _Analyst:
     def _diagnoses(self, findings: list[Finding]) -> list[Diagnosis]:
         self._say("running the program again, up to the calls that differ")
         # The graphs that `run` left in the cache spare a compile, and are the very ones that it judged.
-        rerun = self._reruns.run(STAKEOUT, Brief([_bare(each) for each in findings]), users_caches=True)
-        diagnoses = {number: codec.typed(Diagnosis, result, "diagnosis") for number, result in rerun.results.items()}
+        rerun = self._reruns.run(investigating(findings), users_caches=True)
+        diagnoses: dict[int, Diagnosis] = rerun.results
         if cached := [number for number, diagnosis in diagnoses.items() if diagnosis.blames_a_cache]:
             self._say("running it again with empty graph caches")
-            fresh = self._reruns.run(STAKEOUT, Brief([_bare(findings[number]) for number in cached]))
+            fresh = self._reruns.run(investigating([findings[number] for number in cached]))
             for n, number in enumerate(cached):
                 if n in fresh.results:
-                    diagnoses[number] = codec.typed(Diagnosis, fresh.results[n], "diagnosis")
+                    diagnoses[number] = fresh.results[n]
                 elif _was_right(findings[number], fresh):
                     diagnoses[number] = _from_stale_cache(diagnoses[number])
         ending = rerun.report.ending
@@ -109,8 +113,8 @@ class _Analyst:
         attempt = search.by_remedies(placed, diagnosis)
         if attempt is None and finding.ops:
             self._say("looking for further faults in the same call")
-            again = self._reruns.run(STAKEOUT, Brief([_bare(placed)], thorough=True), users_caches=True).results
-            if again and (further := codec.typed(Diagnosis, again[0], "diagnosis")).analysis.culprits:
+            again = self._reruns.run(investigating([placed], thorough=True), users_caches=True).results
+            if again and (further := again[0]).analysis.culprits:
                 _adopt(finding, diagnosis := further)
                 attempt = search.by_remedies(placed, diagnosis)
         attempt = attempt or search.by_bisection(placed, diagnosis)
@@ -143,8 +147,15 @@ class _Analyst:
                     finding.analysis.notes.append("No patch was written: a file lies outside the folder of the run.")
 
 
-def _bare(finding: Finding) -> Finding:
-    return dataclasses.replace(finding, analysis=None, workaround=None)
+def investigating(findings: list[Finding], thorough: bool = False) -> Task:
+    """With `thorough`, it looks for every fault in a large graph, and not only the first."""
+    return functools.partial(_investigator, findings, thorough)
+
+
+def _investigator(*arguments: Any) -> Any:
+    from torchverdict.diagnosis.causes.investigation import investigator
+
+    return investigator(*arguments)
 
 
 def _adopt(finding: Finding, diagnosis: Diagnosis) -> None:
@@ -159,19 +170,14 @@ def _adopt(finding: Finding, diagnosis: Diagnosis) -> None:
 
 
 def _was_right(finding: Finding, rerun: Rerun) -> bool:
-    """The stakeout handed in nothing, which it also does if the program dies first."""
+    """The rerun handed in nothing, which it also does if the program dies first."""
     regions = rerun.report.regions[finding.region_number :][:1]
     judged = any(each.calls_checked if finding.phase == "forward" else each.gradients_checked for each in regions)
-    return judged and rerun.report.ending.kind in (Stop.FINISHED, Stop.ASSERTION)
+    return judged and rerun.report.ending.is_regular
 
 
 def _from_stale_cache(diagnosis: Diagnosis) -> Diagnosis:
-    cause = (
-        "A graph in the compile cache on disk, left by an earlier program or an earlier version of this one, is "
-        "reused where it does not fit. With empty graph caches the program is right: delete the folders fxgraph and "
-        f"aotautograd in {compile_cache()}."
-    )
-    diagnosis.analysis.culprits = [Culprit("aot_autograd", cause)]
+    diagnosis.analysis.culprits = [Culprit.of("aot_autograd", Cause.STALE_CACHE(folder=str(compile_cache())))]
     return Diagnosis(diagnosis.analysis, needs_patch=False)
 
 

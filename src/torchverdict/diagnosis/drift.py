@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
-from torchverdict.diagnosis.remedies import LOSS_CURVE, Brief, Curve
+from torchverdict import policy
+from torchverdict.diagnosis.remedies import Curve
 from torchverdict.processes.rerun import Reruns
-from torchverdict.results import Drift, Report, Stop, Verdict
-from torchverdict.rundir import codec
-
-_NUDGED_RUNS = 3
-# Compiled code differs by a rounding in every operator of every step, and a nudged run only once.
-_MARGIN = 10
+from torchverdict.results import Drift, Report, Stop
+from torchverdict.verdict import Verdict
 
 
 class _StoppedEarly(Exception):
@@ -29,19 +28,27 @@ def measure_drift(report: Report, reruns: Reruns, say: Callable[[str], None]) ->
 def _measure(report: Report, reruns: Reruns, say: Callable[[str], None]) -> Drift:
     def curve(how: str, eager: bool = True, nudge: int | None = None) -> Curve:
         say(f"running the whole program {how}")
-        rerun = reruns.run(LOSS_CURVE, Brief([], eager=eager, nudge=nudge))
+        rerun = reruns.run(functools.partial(_loss_curve, eager, nudge))
         if (ending := rerun.report.ending).kind not in (Stop.FINISHED, Stop.ASSERTION, report.ending.kind):
             raise _StoppedEarly(f"The curves cannot be compared: run {how}, the program stopped with {ending.detail}.")
-        return codec.typed(Curve | None, rerun.results.get(0), "curve") or Curve()
+        return rerun.results.get(0) or Curve()
 
     eager = curve("in eager mode")
     if not eager.losses:
         return Drift([], [], [], None, "There is no loss curve: the program ran no backward pass from a single number.")
     again, compiled = curve("in eager mode again"), curve("compiled", eager=False)
-    nudged = [curve(f"one rounding away, {n} of {_NUDGED_RUNS}", nudge=n) for n in range(1, _NUDGED_RUNS + 1)]
+    nudged = [
+        curve(f"one rounding away, {n} of {policy.NUDGED_RUNS}", nudge=n) for n in range(1, policy.NUDGED_RUNS + 1)
+    ]
     is_ordinary, sentence = compare_curves(eager, again, compiled, nudged)
     curves = [each.losses for each in nudged]
     return Drift(eager.losses, compiled.losses, curves, is_ordinary, f"{sentence} {_about_steps(report)}")
+
+
+def _loss_curve(*arguments: Any) -> Any:
+    from torchverdict.diagnosis.loss_curve import LossCurve
+
+    return LossCurve(*arguments)
 
 
 def compare_curves(eager: Curve, again: Curve, compiled: Curve, nudged: list[Curve]) -> tuple[bool | None, str]:
@@ -60,7 +67,7 @@ def compare_curves(eager: Curve, again: Curve, compiled: Curve, nudged: list[Cur
     )
     if math.isinf(yardstick):
         return None, f"Training is unstable in eager mode too, so the drift says nothing. {figures}."
-    if drift <= _MARGIN * yardstick:
+    if drift <= policy.DRIFT_MARGIN * yardstick:
         return True, f"Rounding accounts for the drift. {figures}."
     return False, f"The drift is more than rounding accounts for. {figures}."
 

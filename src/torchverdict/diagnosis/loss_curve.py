@@ -6,33 +6,34 @@ from typing import Any
 
 import torch
 
+from torchverdict.candidates.recipes import INDUCTOR, Recipe
 from torchverdict.checking.state.snapshot import Snapshot
 from torchverdict.compat import settings, tensors
-from torchverdict.compat.recipes import INDUCTOR, Recipe
 from torchverdict.diagnosis.remedies import Curve
-from torchverdict.experiments.awaited import Briefed
+from torchverdict.experiments.awaited import InRerun
 from torchverdict.judge.reference.precision import REDUCED
 from torchverdict.watching.collector import CallSite
 
 
-class LossCurve(Briefed):
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self._curve = Curve()
+class LossCurve(InRerun):
+    def __init__(self, eager: bool, seed: int | None, *context: Any) -> None:
+        """With `eager` it compiles nothing, and with a `seed` it moves the weights by one rounding."""
+        super().__init__([], None, *context)
+        self._curve, self._seed = Curve(), seed
         self._nudged: dict[int, torch.Tensor] = {}
-        if self.brief.eager:
+        if eager:
             torch.compiler.set_stance("force_eager")
         # Another dropout mask would move the loss far more than any rounding.
         self.build_from(Recipe(settings=((f"{INDUCTOR}fallback_random", True),)))
 
     def wants(self, site: CallSite) -> bool:
-        if self.brief.nudge is not None and site.numbers[self] == 1:
+        if self._seed is not None and site.numbers[self] == 1:
             self._nudge(Snapshot.reachable_tensors(*site.call))
         return False
 
     def _nudge(self, reached: list[torch.Tensor]) -> None:
         """By one rounding, at the precision in which each weight is about to be used."""
-        generator = torch.Generator().manual_seed(self.brief.nudge or 0)
+        generator = torch.Generator().manual_seed(self._seed or 0)
         for weight in reached:
             is_weight = weight.is_leaf and weight.requires_grad and weight.is_floating_point()
             if is_weight and tensors.is_dense(weight) and id(weight) not in self._nudged:

@@ -12,10 +12,11 @@ import tempfile
 from pathlib import Path
 
 from torchverdict.compat import probes
-from torchverdict.diagnosis.remedies import STOPWATCH, Brief
 from torchverdict.errors import TorchVerdictError
+from torchverdict.experiments.tasks import verifying
 from torchverdict.processes.rerun import Reruns
-from torchverdict.results import Finding, OtherTorch, Report, Verdict
+from torchverdict.results import Finding, OtherTorch, Report
+from torchverdict.verdict import Verdict
 
 _PROBE = (
     "import importlib.metadata as m, importlib.util as u, json, sys;"
@@ -54,7 +55,7 @@ class OtherPython:
                 for each in (folder, *folder.parent.glob(f"{package}.libs")):
                     Path(lent, each.name).symlink_to(each)
             with Reruns(report, loud=False, python=self._python, path=lent) as reruns:
-                there = reruns.run(STOPWATCH, Brief(findings)).report
+                there = reruns.run(verifying(findings)).report
         for finding in findings:
             earlier = [each for each in finding.other_torches if each.python != self._given]
             finding.other_torches = [*earlier, OtherTorch(self._given, self.torch, *fate_of(finding, there))]

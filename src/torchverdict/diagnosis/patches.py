@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from torchverdict.compat.recipes import INDUCTOR
+from torchverdict.candidates.recipes import INDUCTOR
 from torchverdict.diagnosis.remedies import Remedy, RemedyKind
 from torchverdict.results import Finding, Source
 from torchverdict.source_file import Edit, Function, SourceFile, called_name, first_line, own_statements, value_of

@@ -1,51 +1,11 @@
-"""What passes between a command and the experiments that it has made inside the user's program. Imports no torch."""
+"""What the experiments hand back to `analyze`. Imports no torch."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 from enum import Enum
 
-from torchverdict.compat.recipes import Level
-from torchverdict.results import Analysis, Finding, Source, Timing
-
-# The collectors that a rerun can be given. They import torch, so commands know them only by name.
-STAKEOUT = "torchverdict.experiments.awaited:Stakeout"
-STOPWATCH = "torchverdict.experiments.awaited:Stopwatch"
-LOSS_CURVE = "torchverdict.diagnosis.loss_curve:LossCurve"
-SHRINKER = "torchverdict.reduction.graph.search:Shrinker"
-
-
-@dataclass
-class Reduction:
-    directory: str
-    # Names the question, so that answers from an earlier command are reused only for the same one.
-    topic: str
-    # Seconds since the epoch.
-    started: float
-    strict: bool
-    isolate: bool
-    offload: bool
-    # Do not save time by stopping each trial at the stage that has the bug.
-    only_real_builds: bool = False
-
-
-@dataclass
-class Brief:
-    """The findings whose calls are awaited."""
-
-    findings: list[Finding]
-    # Look for every fault in a large graph, and not only the first.
-    thorough: bool = False
-    # Build every graph only this far.
-    level: Level | None = None
-    reduction: Reduction | None = None
-    # For a loss curve: compile nothing, and the seed with which to move the weights by one rounding.
-    eager: bool = False
-    nudge: int | None = None
-
-    @staticmethod
-    def result_file(number: int) -> str:
-        return f"result-{number}.json"
+from torchverdict.results import Analysis, Source, Timing
 
 
 @dataclass

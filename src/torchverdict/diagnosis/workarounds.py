@@ -8,10 +8,11 @@ from dataclasses import dataclass
 
 from torchverdict.diagnosis import patches
 from torchverdict.diagnosis.patches import Patch, Patcher
-from torchverdict.diagnosis.remedies import STOPWATCH, Brief, Diagnosis
+from torchverdict.diagnosis.remedies import Diagnosis
+from torchverdict.experiments.tasks import verifying
 from torchverdict.processes.rerun import Reruns
-from torchverdict.results import Finding, Report, Stop, Timing, Verdict
-from torchverdict.rundir import codec
+from torchverdict.results import Finding, Report, Stop, Timing
+from torchverdict.verdict import Verdict
 
 _MOST_TRIES = 8
 # After a cure that leaves the program's own assertion failing, as harmless rounding can.
@@ -122,9 +123,8 @@ class Search:
             self._progress(
                 f"running the program with a workaround: {'; '.join(each.description for each in candidate)}"
             )
-            rerun = self._reruns.run(STOPWATCH, Brief([finding]), edited)
-            timing = codec.typed(Timing | None, rerun.results.get(0), "timing")
-            self._attempts[key] = Attempt(candidate, rerun.report, timing)
+            rerun = self._reruns.run(verifying([finding]), edited)
+            self._attempts[key] = Attempt(candidate, rerun.report, rerun.results.get(0))
             self._unreported.append(self._attempts[key])
         return self._attempts[key]
 

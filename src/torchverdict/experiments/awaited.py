@@ -1,44 +1,45 @@
-"""Ledgers that wait, inside a rerun of the user's program, for the calls that findings are about."""
+"""Collectors that wait, inside a rerun of the user's program, for the calls that findings are about."""
 
-from __future__ import annotations
-
-import json
 import os
+import pickle
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from torchverdict.candidates.recipes import Level, Recipe
 from torchverdict.checking.call_check import CallCheck
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.runs.backward_tap import BackwardPass
 from torchverdict.compat import inductor
-from torchverdict.compat.recipes import Level, Recipe
 from torchverdict.compat.redirect import Redirects
-from torchverdict.diagnosis.causes import bugs, harmless
-from torchverdict.diagnosis.remedies import Brief, Diagnosis
 from torchverdict.experiments import timing
 from torchverdict.experiments.call import Call
-from torchverdict.experiments.symptom import Symptom
 from torchverdict.judge.allowance import noise
-from torchverdict.processes import forks
-from torchverdict.results import Analysis, Finding, Report, Verdict
-from torchverdict.rundir import codec
+from torchverdict.processes.worker import RESULT
+from torchverdict.results import Finding, Report
 from torchverdict.rundir.directory import RunDirectory
-from torchverdict.tape import free_memory
+from torchverdict.verdict import Verdict
 from torchverdict.watching.collector import CallSite, Collector
 
 
-class Briefed(Collector):
+class InRerun(Collector):
+    keeps_inputs = False
+
     def __init__(
-        self, brief: dict[str, Any], report: Report, directory: RunDirectory, progress: Callable[[str], None]
+        self,
+        findings: list[Finding],
+        level: Level | None,
+        report: Report,
+        out: RunDirectory,
+        say: Callable[[str], None],
     ) -> None:
-        super().__init__(report, directory, lambda _: None, keeps_inputs=False)
-        self.brief: Brief = codec.typed(Brief, brief, "brief")
-        self.say, self.results = progress, directory
-        self._waiting = dict(enumerate(self.brief.findings))
-        if self.brief.level is not None:
-            self.build_from(Recipe(self.brief.level))
+        """With `level`, every graph is built only that far."""
+        super().__init__(report, out, lambda _: None)
+        self.findings, self.say, self._out = findings, say, out
+        self._waiting = dict(enumerate(findings))
+        if level is not None:
+            self.build_from(Recipe(level))
 
     def build_from(self, recipe: Recipe) -> None:
         """For the rest of the program."""
@@ -51,23 +52,18 @@ class Briefed(Collector):
 
     def hand_in(self, number: int, result: Any) -> None:
         self._waiting.pop(number, None)
-        self.results.write(Brief.result_file(number), json.dumps(codec.plain(result)).encode())
+        self._out.write(RESULT.format(number), pickle.dumps((number, result)))
 
 
-class Stakeout(Briefed):
-    """Checks only the awaited calls, looks into each, and ends the program after the last."""
+class Experimenter(InRerun):
+    """Checks only the awaited calls, hands in what `work` makes of each, and ends the program after the last."""
 
-    always_defers = False
-
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
+    def __init__(self, work: Callable[[Call], Any], defers: bool, findings: list[Finding], *context: Any) -> None:
+        """If it `defers`, eager mode runs Dynamo's graphs, and only experiments go further."""
+        super().__init__(findings, Level.DYNAMO if defers else None, *context)
+        self._work, self._defers = work, defers
         noise.pool_on(torch.device("cpu"))  # once, and not in every fork
         inductor.keep_foreign_graphs(Redirects())
-        symptoms = [Symptom.of(finding) for finding in self.brief.findings]
-        # Such a call would end the program before it could be looked into, so eager mode runs its graphs for now.
-        self._deferred = self.always_defers or any(symptom.ends_the_call for symptom in symptoms)
-        if self._deferred:
-            self.build_from(Recipe(Level.DYNAMO))
 
     def awaited(self, site: CallSite) -> dict[int, Finding]:
         found = super().awaited(site)
@@ -76,55 +72,24 @@ class Stakeout(Briefed):
     def wants(self, site: CallSite) -> bool:
         return bool(self.awaited(site))
 
-    def record(
-        self,
-        site: CallSite,
-        phase: str,
-        outcome: Outcome,
-        check: CallCheck | None = None,
-        backward_pass: BackwardPass | None = None,
-    ) -> None:
+    def judged(self, site: CallSite, phase: str, outcome: Outcome, check: CallCheck, real: BackwardPass | None) -> None:
         for number, finding in self.awaited(site).items():
-            if finding.phase == phase and check and (self._deferred or outcome.verdict is finding.verdict):
-                self.hand_in(number, self.look_into(Call(finding, check, backward_pass, outcome, self.say)))
+            if finding.phase == phase and (self._defers or outcome.verdict is finding.verdict):
+                self.hand_in(number, self._work(Call(finding, check, real, outcome, self.say)))
         if not self._waiting:
             os._exit(0)
 
-    def look_into(self, call: Call) -> Any:
-        free_memory.give_back()
-        # In a fork, so that the program goes on to its next call as if nothing had happened.
-        diagnosis = forks.start(lambda: self._explain(call))()
-        return (
-            diagnosis
-            if isinstance(diagnosis, Diagnosis)
-            else Diagnosis(Analysis(notes=[f"The analysis failed: {diagnosis.reason}."]))
-        )
 
-    def _explain(self, call: Call) -> Diagnosis:
-        if call.finding.verdict is not Verdict.BUG:
-            return harmless.explain_harmless(call)
-        diagnosis = bugs.explain_bug(call, self.brief.thorough)
-        diagnosis.timing = None if self._deferred else timing.time_call(call.check, call.backward_pass is not None)
-        return diagnosis
-
-
-class Stopwatch(Briefed):
+class Verifier(InRerun):
     """Judges calls as `run` does, and times the awaited ones. If none is awaited, it judges all up to a bug."""
 
     def wants(self, site: CallSite) -> bool:
-        if not self.brief.findings:
+        if not self.findings:
             return self.report.verdict is not Verdict.BUG
         return super().wants(site) or bool(self.awaited(site))
 
-    def record(
-        self,
-        site: CallSite,
-        phase: str,
-        outcome: Outcome,
-        check: CallCheck | None = None,
-        backward_pass: BackwardPass | None = None,
-    ) -> None:
-        super().record(site, phase, outcome, check, backward_pass)
+    def judged(self, site: CallSite, phase: str, outcome: Outcome, check: CallCheck, real: BackwardPass | None) -> None:
+        super().judged(site, phase, outcome, check, real)
         for number, finding in self.awaited(site).items():
-            if finding.phase == phase and check and outcome.verdict.harmless:
-                self.hand_in(number, timing.time_call(check, backward_pass is not None))
+            if finding.phase == phase and outcome.verdict.harmless:
+                self.hand_in(number, timing.time_call(check, real is not None))

@@ -2,43 +2,54 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from types import FrameType
 from typing import Any
 
 import torch
 
+from torchverdict.candidates.candidate import Candidate
+from torchverdict.candidates.recipes import Level, Recipe, Variant
 from torchverdict.checking.call_check import CallCheck
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.retry import Retry
 from torchverdict.checking.runs.backward_tap import BackwardPass
 from torchverdict.checking.runs.twins import CompiledTwin, Twin
 from torchverdict.compat import dynamo, inductor, passes, taps
-from torchverdict.compat.recipes import Level, Recipe, Variant
 from torchverdict.experiments.program import Program
-from torchverdict.experiments.symptom import Symptom
-from torchverdict.experiments.trials import Tried
+from torchverdict.experiments.symptom import Symptom, Tried
+from torchverdict.experiments.trials import answer_from
 from torchverdict.judge.reference.precision import is_narrow
 from torchverdict.processes import forks
 from torchverdict.results import Finding, Sign, Source
-from torchverdict.user_code import is_user_file
+from torchverdict.user_code import describe_error, is_user_file
+from torchverdict.watching.findings import finding_of
 
 # A graph that runs once for each layer is the same program each time, on other values.
 _MOST_RUNS_OF_A_GRAPH = 4
+_MOST_REASONS = 2
 
 
 @dataclass
 class Call:
     finding: Finding
     check: CallCheck
-    backward_pass: BackwardPass | None
+    real_pass: BackwardPass | None
     outcome: Outcome
     progress: Callable[[str], None]
+    # For each experiment that gave no result, why not.
+    unanswered: list[str] = field(default_factory=list)
+
+    @property
+    def notes(self) -> list[str]:
+        why = "; ".join(list(dict.fromkeys(self.unanswered))[:_MOST_REASONS])
+        return [f"{len(self.unanswered)} of the experiments gave no result, so this may be less exact: {why}."] * bool(
+            why
+        )
 
     @property
     def symptom(self) -> Symptom:
@@ -55,26 +66,26 @@ class Call:
 
     def retry(self, recipe: Recipe | None, sink: taps.Sink | None = None) -> Retry:
         variant = Variant(self.check.needed_eager_random, sink is not None, recipe)
-        return Retry(self.check, self.backward_pass, variant, sink)
+        return Retry(self.check, self.real_pass, variant, sink)
 
     def attempts(self, recipes: Iterable[Recipe]) -> Iterator[Tried]:
         """Whether the whole call still has the bug when its graphs are built from each recipe."""
         works = (functools.partial(self._judge, functools.partial(self.retry, recipe)) for recipe in recipes)
-        return (Tried.of_lost(self.symptom, tried) for tried in forks.each(works))
+        return (answer_from(tried, self.symptom, self.unanswered) for tried in forks.each(works))
 
     def attempt_without_history(self) -> Tried:
         """Dynamo traces the function anew for this call, and eager mode runs its graphs."""
 
         def retry() -> Retry:
             fresh = torch.compile(self.check.eager_function, backend=lambda graph, _: graph.forward)
-            return Retry(self.check, self.backward_pass, None, compiled=fresh)
+            return Retry(self.check, self.real_pass, None, compiled=fresh)
 
-        return Tried.of_lost(self.symptom, forks.run(functools.partial(self._judge, retry)))
+        return answer_from(forks.run(functools.partial(self._judge, retry)), self.symptom, self.unanswered)
 
     def _judge(self, retry: Callable[[], Retry]) -> Tried:
         with passes.noting() as fired:
             outcome = retry().judge()
-        return Tried.of(self.symptom, None if outcome.verdict.harmless else outcome.finding(""), fired)
+        return Tried(*self.symptom.match(None if outcome.verdict.harmless else finding_of(outcome, "")), fired=fired)
 
     @cached_property
     def _graph_runs(self) -> list[Program]:
@@ -97,13 +108,19 @@ class Call:
     def graphs(self) -> list[inductor.Graph]:
         return list(dict.fromkeys(run.origin for run in self._graph_runs))
 
+    @property
+    def candidate(self) -> Candidate:
+        return self.graphs[0].candidate if self.graphs else Candidate("unknown")
+
     @cached_property
     def programs(self) -> list[Program]:
         """Each run of a graph that can stand alone, in order."""
         programs = []
         for run in self._graph_runs:
-            with contextlib.suppress(Exception):
+            try:
                 programs.append(run.surveyed())
+            except Exception as error:
+                self.unanswered.append(f"a graph could not be run alone ({describe_error(error)})")
         return programs
 
     def user_functions(self) -> list[Source]:

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from torchverdict.compat.recipes import Level, Recipe
+from torchverdict.candidates.recipes import Level, Recipe
 from torchverdict.experiments import narrowing
 from torchverdict.experiments.narrowing import Names
 from torchverdict.experiments.program import Kind, Program, facts_of, line_key
-from torchverdict.experiments.symptom import Result
+from torchverdict.experiments.symptom import Result, Tried
 from torchverdict.experiments.tracing import KernelOutline, outline_kernels
-from torchverdict.experiments.trials import Trials, Tried
+from torchverdict.experiments.trials import Trials
+from torchverdict.operators.table import rule_named
 
 # Up to here, a trial of the whole graph costs about as much as one of a part.
 SMALL_GRAPH = 24
@@ -21,7 +22,6 @@ _MOST_CULPRITS = 3
 _MOST_SUSPECTS = 3
 _MOST_BLAMED = 10
 Suspects = Callable[[Program], list[set[str]]]
-_LIBRARY_OPS = ("mm", "convolution", "attention")
 
 
 @dataclass
@@ -31,6 +31,7 @@ class Piece:
     program: Program
     level: Level
     failure: Tried
+    # Of the phase that fails.
     kernels: list[KernelOutline]
     blamed: Node
     # The nodes whose move out of the graph cures it.
@@ -77,9 +78,11 @@ class Search:
         failure = self._trials.attempt(smallest, Recipe(level))
         if not failure.fails:
             smallest, failure = part, self._trials.attempt(part, Recipe(level))
-        kernels = outline_kernels(smallest, self._trials.shortcut, self._trials.symptom.phase == "backward")
+        is_backward = self._trials.symptom.phase == "backward"
+        kernels = outline_kernels(smallest, self._trials.shortcut, is_backward)
         curing = self._curing(smallest, level)
         blamed = max(curing or smallest.units, key=lambda node: (_does_own_work(node, kernels), node))
+        kernels = [kernel for kernel in kernels if kernel.is_backward == is_backward]
         return Piece(smallest, level, failure, kernels, blamed, curing, self._trials.shortcut)
 
     def part_around(self, program: Program, seeds: set[str]) -> Program | None:
@@ -94,7 +97,7 @@ class Search:
                 if part := self.part_around(program, seeds):
                     return part
             # Before kernels, a trial needs no C++ compiler.
-            level = Level.PASSES if program.origin.backend == "inductor" else Level.KERNELS
+            level = Level.PASSES if Level.PASSES in program.origin.candidate.stops else Level.KERNELS
             self._progress(f"halving a graph of {len(program.units)} operators")
             names = narrowing.halve(program.names, self._first_failing(program, level))
             if names != program.names:
@@ -114,7 +117,7 @@ class Search:
         return first_failing
 
     def first_failing_level(self, program: Program) -> Level:
-        levels = levels_before_kernels(program.origin.backend)
+        levels = program.origin.candidate.stops
         tried = self._trials.attempts((program, Recipe(level)) for level in levels)
         return next((level for level, each in zip(levels, tried, strict=True) if each.fails), Level.KERNELS)
 
@@ -126,15 +129,6 @@ class Search:
         return [node for node, each in zip(nodes, tried, strict=True) if each.result is Result.PASS]
 
 
-def levels_before_kernels(backend: str) -> list[Level]:
-    """Those that a backend is known to go through."""
-    if backend == "inductor":
-        return [Level.AOT, Level.DECOMPOSED, Level.PASSES]
-    if backend.startswith("aot_eager"):
-        return [Level.AOT, Level.DECOMPOSED] if "decomp" in backend else [Level.AOT]
-    return []
-
-
 def _does_own_work(node: Node, kernels: list[KernelOutline]) -> bool:
     """A matmul that stays a library call runs eager mode's kernel. It shows a fault rather than makes it."""
     in_library = any(kernel.is_library_call and _any_library_op(kernel.ops) for kernel in kernels)
@@ -142,4 +136,4 @@ def _does_own_work(node: Node, kernels: list[KernelOutline]) -> bool:
 
 
 def _any_library_op(ops: list[str]) -> bool:
-    return any(part in op for op in ops for part in _LIBRARY_OPS)
+    return any(rule_named(op).precision_setting for op in ops)

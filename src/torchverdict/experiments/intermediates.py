@@ -17,21 +17,27 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Interpreter, Node
 
+from torchverdict import policy
 from torchverdict.checking.state import reach
-from torchverdict.compat import dispatch, provenance, taps, tensors
+from torchverdict.compat import provenance, taps, tensors
+from torchverdict.errors import NoReference
 from torchverdict.judge.allowance.rounding import RoundingModel
-from torchverdict.judge.allowance.spread import MOST_SAMPLES, distance, threshold
+from torchverdict.judge.allowance.spread import distance, threshold
 from torchverdict.judge.end_to_end import rule_end_to_end
 from torchverdict.judge.local.cuts import CutTape, Place, in_batches
-from torchverdict.judge.pairs import Pair, Ruling, as_real, same_bits
-from torchverdict.judge.reference.evaluate import Arguments, evaluate_as_eager
+from torchverdict.judge.pairs import Pair, as_real, same_bits
+from torchverdict.judge.reference.evaluate import evaluate_as_eager
 from torchverdict.judge.reference.pieces import PIECE
 from torchverdict.judge.reference.precision import dtype_name, is_narrow
-from torchverdict.judge.reference.replay import NoReference, Replay, Variation, plain_arithmetic
-from torchverdict.results import Intermediate, Source, Verdict
+from torchverdict.judge.reference.replay import Replay, Variation, plain_arithmetic
+from torchverdict.operators.rule import Arguments
+from torchverdict.reasons import Gap, Same
+from torchverdict.results import Intermediate, Source
 from torchverdict.tape.model import Step, Tape
 from torchverdict.tape.recorder import Recorder
 from torchverdict.tape.spool import Spool, release_pages
+from torchverdict.user_code import describe_error
+from torchverdict.verdict import Verdict, decide
 
 _MOST_ORIGINALS = 32
 _HUGE = 1 << 24
@@ -49,7 +55,7 @@ class GraphRun:
     buffers: dict[str, tuple[taps.Kernel, torch.Tensor]] = field(default_factory=dict)
 
 
-class Recording:
+class Recording(taps.Sink):
     """A sink that spools everything."""
 
     def __init__(self) -> None:
@@ -59,23 +65,21 @@ class Recording:
     def start(self, lowered: taps.Lowered, inputs: list[Any]) -> None:
         kept: list[tuple[Any, torch.Tensor | None]] = []
         storages: dict[tensors.StorageKey, torch.Tensor] = {}
-        with dispatch.without_modes():
-            for value in inputs:
-                if not (isinstance(value, torch.Tensor) and tensors.is_dense(value)):
-                    kept.append((value, None))
-                    continue
-                if (key := tensors.storage_key(value)) not in storages:
-                    storages[key] = self._spool.keep_storage(value)
-                kept.append(((tensors.on_storage(storages[key], value), value.device), storages[key]))
-            self.runs.append(GraphRun(lowered, kept, reach.torch_random_state()))
+        for value in inputs:
+            if not (isinstance(value, torch.Tensor) and tensors.is_dense(value)):
+                kept.append((value, None))
+                continue
+            if (key := tensors.storage_key(value)) not in storages:
+                storages[key] = self._spool.keep_storage(value)
+            kept.append(((tensors.on_storage(storages[key], value), value.device), storages[key]))
+        self.runs.append(GraphRun(lowered, kept, reach.torch_random_state()))
 
     def take(self, kernel: taps.Kernel, buffer: str, value: torch.Tensor) -> None:
-        with dispatch.without_modes():
-            self.runs[-1].buffers.pop(buffer, None)
-            self.runs[-1].buffers[buffer] = kernel, self._spool.keep(value)
+        self.runs[-1].buffers.pop(buffer, None)
+        self.runs[-1].buffers[buffer] = kernel, self._spool.keep(value)
 
 
-class Checksums:
+class Checksums(taps.Sink):
     """A sink that keeps only enough to tell whether a second run was the same."""
 
     def __init__(self) -> None:
@@ -85,8 +89,7 @@ class Checksums:
         self.runs.append({})
 
     def take(self, kernel: taps.Kernel, buffer: str, value: torch.Tensor) -> None:
-        with dispatch.without_modes():
-            self.runs[-1][buffer] = checksum(value)
+        self.runs[-1][buffer] = checksum(value)
 
 
 def checksum(value: torch.Tensor) -> int:
@@ -150,7 +153,7 @@ def _on_first_that_runs(
 ) -> bool:
     """Before and after the passes alike, a graph can hold something that eager mode or float64 cannot run."""
     for module, rows in graphs:
-        with contextlib.suppress(NoReference):
+        with contextlib.suppress(NoReference):  # if neither runs, the report counts the rows as not checked
             add(*_record(run, module, rows))
             return True
     return False
@@ -209,7 +212,7 @@ def _record(run: GraphRun, module: GraphModule, rows: dict[str, Row]) -> tuple[T
     try:
         interpreter.boxed_run(inputs)
     except Exception as error:
-        raise NoReference(str(error)) from error
+        raise NoReference(Gap.RECORDING(error=describe_error(error))) from error
     return interpreter.recorder.tape, interpreter.places
 
 
@@ -254,15 +257,13 @@ def _add_local(tape: Tape, rows: dict[Place, Row]) -> None:
     cut = CutTape(tape, {place: row.value for place, row in rows.items()}, lambda ref: is_narrow(ref.dtype))
     for batch in in_batches(rows, lambda place: place[1].numel):
         pairs = dict(_measure_locally(cut, batch, rows))
-        rulings = {ruling.pair: ruling for ruling in rule_end_to_end(cut.tape, list(pairs))}
-        for pair, shown in pairs.items():
-            ruling = rulings.get(pair) or Ruling(pair, Verdict.IDENTICAL, "")
+        for ruling, shown in zip(rule_end_to_end(cut.tape, list(pairs)), pairs.values(), strict=True):
             shown.local_verdict, shown.local_excess = ruling.verdict, ruling.excess
     _add_growth(cut, rows)
 
 
 def _measure_locally(cut: CutTape, batch: list[Place], rows: dict[Place, Row]) -> Iterator[tuple[Pair, Intermediate]]:
-    model, spreads = RoundingModel(), threshold(MOST_SAMPLES, sum(ref.numel for _, ref in batch))
+    model, spreads = RoundingModel(), threshold(policy.MOST_SAMPLES, sum(ref.numel for _, ref in batch))
     for are_few, samples in (False, 1), (True, _SAMPLES_FOR_FEW):
         places = [place for place in batch if (place[1].numel < _FEW_ELEMENTS) is are_few]
         variations = (_AsEager(), Variation(), *map(model.sample, range(samples)))
@@ -302,7 +303,7 @@ def _add_copies(run: GraphRun, rows: list[Row]) -> None:
                 shown.size = _size(value)
                 errors = (known.eager_error, known.compiled_error, known.difference) if known else (0.0, 0.0, 0.0)
                 shown.eager_error, shown.compiled_error, shown.difference = errors
-                shown.local_error, shown.local_verdict = 0.0, Verdict.IDENTICAL
+                shown.local_error, shown.local_verdict = 0.0, decide([Same.BITS()])
                 break
         release_pages()
 

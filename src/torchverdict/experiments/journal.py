@@ -3,45 +3,35 @@
 from __future__ import annotations
 
 import contextlib
-from dataclasses import dataclass
 
-from torchverdict.experiments.symptom import Result
-from torchverdict.results import Difference
+from torchverdict.experiments.symptom import Result, Tried
 from torchverdict.rundir import codec
 from torchverdict.rundir.directory import JOURNAL, RunDirectory
-
-
-@dataclass
-class Answer:
-    result: Result
-    difference: Difference | None = None
-    # The share of the calls that had the bug.
-    rate: float = 1.0
 
 
 class Journal:
     def __init__(self, directory: RunDirectory | None = None, topic: str = "") -> None:
         """Answers hold for one `topic`: the same question, with the same torch."""
         self._directory, self._topic = directory, topic
-        self._answers: dict[str, Answer] = {}
+        self._answers: dict[str, Tried] = {}
         # Those that this reduction has needed, in this process or an earlier one.
         self._used: set[str] = set()
         for entry in directory.logged(JOURNAL, topic) if directory else ():
-            with contextlib.suppress(ValueError, TypeError):
+            with contextlib.suppress(ValueError, TypeError):  # a damaged answer is asked for again
                 key, answer = entry
-                self._answers[key] = codec.typed(Answer, answer, "answer")
+                self._answers[key] = codec.typed(Tried, answer, "answer")
 
     @property
     def trials(self) -> int:
         return len(self._used)
 
-    def get(self, key: str) -> Answer | None:
+    def get(self, key: str) -> Tried | None:
         if key in self._answers:
             self._used.add(key)
         return self._answers.get(key)
 
-    def add(self, key: str, answer: Answer) -> None:
+    def add(self, key: str, answer: Tried, is_final: bool = True) -> None:
         self._answers[key] = answer
         self._used.add(key)
-        if self._directory and answer.result is not Result.TIMEOUT:
+        if self._directory and is_final and answer.result is not Result.TIMEOUT:
             self._directory.log(JOURNAL, self._topic, [key, codec.plain(answer)])

@@ -20,6 +20,7 @@ from torchverdict.checking.runs.quiet import quiet
 from torchverdict.checking.state.modes import Modes
 from torchverdict.checking.state.private_copy import with_history
 from torchverdict.compat import dispatch, dynamo, inductor, provenance, tensors
+from torchverdict.operators import table
 from torchverdict.tape import free_memory
 from torchverdict.tape.spool import Spool
 
@@ -106,7 +107,7 @@ class Program:
         try:
             with quiet(), self.modes.restored(), _saving_nothing(), torch.random.fork_rng(devices=[]):
                 results = self.module(*self.arguments())
-        except Exception:
+        except Exception:  # this is the question: a proposal that eager mode rejects is dropped
             return False
         return all(each.numel() for each in results if isinstance(each, torch.Tensor))
 
@@ -298,8 +299,9 @@ class _Survey(Interpreter):
         with dispatch.OperatorLog() as log:
             value = super().run_node(node)
         if node.op.startswith("call"):
-            names = filter(None, map(provenance.op_name, log.operators))
-            node.meta[_FACTS] = Facts(_kind_of(node, value), tuple(dict.fromkeys(names)), log.wrote, log.drew)
+            names = tuple(dict.fromkeys(filter(None, map(provenance.op_name, log.operators))))
+            writes = any(map(dispatch.declared_writes, log.operators))
+            node.meta[_FACTS] = Facts(_kind_of(node, value), names, writes, any(map(table.draws, names)))
         return value
 
 

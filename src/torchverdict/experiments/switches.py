@@ -7,8 +7,11 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
+from torchverdict import sentences
+from torchverdict.candidates.recipes import AOT, INDUCTOR, Level, Recipe
 from torchverdict.compat import builds, inductor, settings
-from torchverdict.compat.recipes import AOT, INDUCTOR, Level, Recipe
+from torchverdict.operators.rule import Kind, Rule
+from torchverdict.operators.table import rule_named
 from torchverdict.results import Effect, Experiment
 
 DEFAULT_MODE = "the default mode instead of max-autotune"
@@ -24,8 +27,8 @@ class Switch:
     doing: str = ""
     # The stage at which it acts.
     level: Level = Level.KERNELS
-    # Parts of the names of the operators that it can affect. None: any.
-    ops: tuple[str, ...] = ()
+    # Which operators it can affect. None: any.
+    affects: Callable[[Rule], bool] | None = None
     device: str | None = None
     # It can change the last bits of a correct result, and so gets an experiment of its own.
     rounds: bool = False
@@ -33,6 +36,13 @@ class Switch:
     often_blamed: bool = False
     # It turns off much more than one thing.
     broad: bool = False
+
+    def experiment(self, result: Experiment) -> Experiment:
+        stop = self.recipe.level.term if self.recipe.level < Level.KERNELS else None
+        return replace(result, change=self.label, stopped_after=stop)
+
+    def affects_any(self, ops: list[str]) -> bool:
+        return self.affects is not None and any(self.affects(rule_named(op)) for op in ops)
 
     @property
     def assignments(self) -> dict[str, str]:
@@ -48,7 +58,7 @@ LAYOUT = setting(
     "layout_optimization",
     False,
     "Inductor changes the layout of convolutions to channels-last, for which the library has other algorithms",
-    ops=("conv",),
+    affects=lambda rule: rule.kind is Kind.CONVOLUTION,
     rounds=True,
 )
 CASTS = setting(
@@ -81,9 +91,15 @@ _SWITCHES = (
     LAYOUT,
     CASTS,
     setting("epilogue_fusion", False, "Inductor fuses operators into the end of a matmul", often_blamed=True),
-    setting("inplace_padding", False, "Inductor pads a buffer in place", ops=("pad",)),
+    setting("inplace_padding", False, "Inductor pads a buffer in place", affects=lambda rule: rule.pads),
     setting("comprehensive_padding", False, "Inductor pads strides for alignment"),
-    setting("shape_padding", False, "Inductor pads the operands of matmuls", ops=("mm",), device="cuda"),
+    setting(
+        "shape_padding",
+        False,
+        "Inductor pads the operands of matmuls",
+        affects=lambda rule: rule.kind is Kind.MATMUL,
+        device="cuda",
+    ),
     setting("inplace_buffers", False, "kernels write over their inputs"),
     setting("allow_buffer_reuse", False, "freed buffers are reused"),
     setting("constant_and_index_propagation", False, "Inductor simplifies constants and indices inside kernels"),
@@ -92,27 +108,19 @@ _SWITCHES = (
     setting("triton.persistent_reductions", False, "short reductions stay in registers", device="cuda", rounds=True),
     setting("cpp.enable_tiling_heuristics", False, "C++ loops are tiled", device="cpu"),
     setting("cpp.enable_loop_tail_vec", False, "the tails of C++ loops are vectorised", device="cpu"),
-    setting(
-        "cpp.simdlen",
-        1,
-        "loops are vectorised",
-        device="cpu",
-        rounds=True,
-        broad=True,
-    ),
+    setting("cpp.simdlen", 1, "loops are vectorised", device="cpu", rounds=True, broad=True),
 )
 
 
-def that_bear_on(graph: inductor.Graph, ops: Iterable[str], device: str, has_narrow: bool) -> list[Switch]:
+def that_bear_on(graph: inductor.Graph, ops: list[str], device: str, has_narrow: bool) -> list[Switch]:
     """Known switches that would change something here, then the undoing of the user's own settings."""
-    names = " ".join(ops)
     known = [
         switch
         for switch in _SWITCHES
         if switch.device in (None, device)
-        and (not switch.ops or any(part in names for part in switch.ops))
+        and (switch.affects is None or switch.affects_any(ops))
         and (switch is not CASTS or has_narrow)
-        and (graph.backend == "inductor" or switch.level <= Level.AOT)
+        and graph.candidate.stage_at(switch.level) is not None
         and _would_change(switch, graph)
     ]
     return [*_undoing_users(graph), *known]
@@ -138,6 +146,10 @@ def _undoing_users(graph: inductor.Graph) -> Iterator[Switch]:
             yield setting(name, default, f"the program sets {name} = {value!r}", level=level, rounds=True)
 
 
+def stopping_after(level: Level) -> Switch:
+    return Switch(f"stopping after {sentences.TERMS[level.term]}", Recipe(level), level=level)
+
+
 def leaving_out(fired: str) -> Switch:
     return Switch(
         f"without the {fired}", Recipe(skipped=frozenset({fired})), f"Inductor applies its {fired}", Level.PASSES
@@ -145,7 +157,7 @@ def leaving_out(fired: str) -> Switch:
 
 
 def falling_back(op: str) -> Switch:
-    return Switch(f"eager mode's kernel for {op}", Recipe(fallbacks=frozenset({op})), ops=(op,))
+    return Switch(f"eager mode's kernel for {op}", Recipe(fallbacks=frozenset({op})))
 
 
 def together(switches: Iterable[Switch]) -> Recipe:
@@ -162,7 +174,7 @@ def sift(
         results, remaining = attempt([together(group) for group in groups]), []
         for group, result in zip(groups, results, strict=True):
             if len(group) == 1 or result.effect is Effect.NONE:
-                found |= {switch: replace(result, change=switch.label) for switch in group}
+                found |= {switch: switch.experiment(result) for switch in group}
             else:
                 remaining += [group[: len(group) // 2], group[len(group) // 2 :]]
         groups = remaining

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import re
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from enum import Enum
 
-from torchverdict.results import Difference, Finding, Sign, Verdict
-
-_NEVER_RUN = "CannotRun"
+from torchverdict.results import Difference, Effect, Finding, Sign
+from torchverdict.verdict import Verdict
 
 
 class Result(str, Enum):
@@ -34,7 +32,7 @@ class Symptom:
     phase: str
     signs: frozenset[Sign]
     # The start of the message, without its numbers, if the compiled code raises.
-    error: str | None = None
+    error: str = ""
     # Any difference counts, and not only a bug.
     strict: bool = False
 
@@ -42,7 +40,7 @@ class Symptom:
     def of(cls, finding: Finding, strict: bool = False) -> Symptom:
         wrong = [each for each in finding.differences if each.verdict is finding.verdict]
         signs = frozenset(map(sign_of, wrong)) or frozenset({Sign.CRASH})
-        return cls(finding.phase, signs, error_of(wrong[0]) if Sign.ERROR in signs else None, strict)
+        return cls(finding.phase, signs, wrong[0].error if Sign.ERROR in signs else "", strict)
 
     @property
     def ends_the_call(self) -> bool:
@@ -50,7 +48,7 @@ class Symptom:
 
     def widened(self, signs: frozenset[Sign] | set[Sign]) -> Symptom:
         """Cut out of its surroundings, a fault can show in another way: a wrong dtype makes wrong values later."""
-        return self if self.error else Symptom(self.phase, self.signs | signs, None, self.strict)
+        return self if self.error else Symptom(self.phase, self.signs | signs, "", self.strict)
 
     def match(self, finding: Finding | None) -> tuple[Result, Difference | None]:
         """`finding` is the worst of the right phase, if anything differed."""
@@ -61,16 +59,35 @@ class Symptom:
             return Result.SAME_BUG if is_same else Result.OTHER_FAILURE, None
         first = finding.differences[0]
         wrong = [each for each in finding.differences if each.verdict is Verdict.BUG or self.strict]
-        if not wrong or (error_of(first) or "").startswith(_NEVER_RUN):
+        if not wrong:
             return Result.INVALID, first
-        alike = [each for each in wrong if sign_of(each) in self.signs and error_of(each) == self.error]
+        alike = [each for each in wrong if sign_of(each) in self.signs and each.error == self.error]
         alike.sort(key=lambda each: list(Sign).index(sign_of(each)))
         return (Result.SAME_BUG, alike[0]) if alike else (Result.OTHER_FAILURE, first)
 
 
-def error_of(difference: Difference) -> str | None:
-    if difference.sign is not Sign.ERROR:
-        return None
-    message = difference.reason.removeprefix("raises ").partition(", where eager")[0]
-    # Sizes, buffer names and paths change as a program shrinks.
-    return " ".join(re.sub(r"\S*[\d/\[(]\S*", "", message).split()[:8])
+@dataclass(frozen=True)
+class Tried:
+    """The answer of one trial."""
+
+    result: Result
+    difference: Difference | None = None
+    # The share of the calls that had the bug.
+    rate: float = 1.0
+    _: KW_ONLY
+    # The graph passes and patterns that changed something.
+    fired: list[str] = field(default_factory=list)
+    # Why there is no difference to show.
+    reason: str = ""
+
+    @property
+    def fails(self) -> bool:
+        return self.result is Result.SAME_BUG
+
+    @property
+    def detail(self) -> str:
+        return f"{self.difference.name} {self.difference.reason}" if self.difference else self.reason
+
+    @property
+    def effect(self) -> Effect:
+        return {Result.SAME_BUG: Effect.NONE, Result.PASS: Effect.CURES}.get(self.result, Effect.UNKNOWN)

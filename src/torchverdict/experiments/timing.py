@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from torchverdict.candidates.recipes import Variant
 from torchverdict.checking.call_check import CallCheck
 from torchverdict.checking.comparison.observe import tensors_in_result
 from torchverdict.checking.runs.twins import CompiledTwin, Twin
-from torchverdict.compat.recipes import Variant
 from torchverdict.compat.redirect import Call
 from torchverdict.processes import forks
 from torchverdict.results import Timing

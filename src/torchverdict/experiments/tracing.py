@@ -11,17 +11,19 @@ from typing import Any
 
 import torch
 
+from torchverdict.candidates.recipes import Level, Recipe, Variant
 from torchverdict.checking.runs.quiet import quiet
-from torchverdict.checking.runs.twins import Role, acting_as
+from torchverdict.checking.runs.twins import Role, role
 from torchverdict.compat import dynamo, inductor, passes, provenance, taps
-from torchverdict.compat.recipes import Level, Recipe, Variant
+from torchverdict.context import holding
 from torchverdict.experiments import intermediates
 from torchverdict.experiments.call import Call
 from torchverdict.experiments.program import Program
 from torchverdict.processes import forks
 from torchverdict.processes.forks import Lost
-from torchverdict.results import Trace, Verdict
+from torchverdict.results import Trace
 from torchverdict.tape import free_memory
+from torchverdict.verdict import Verdict
 
 
 @dataclass
@@ -45,7 +47,7 @@ class Traced:
 
 def start_tracing(call: Call) -> Callable[[], Traced | Lost]:
     """It goes on in the background, and the function that is returned waits for it."""
-    if not any(graph.backend == "inductor" for graph in call.graphs):
+    if not any(graph.candidate.has_kernels for graph in call.graphs):
         return lambda: Lost("no graph went through Inductor")
     return forks.start(lambda: _trace(call))
 
@@ -103,26 +105,23 @@ class KernelOutline:
 
 
 def outline_kernels(program: Program, recipe: Recipe, backward: bool) -> list[KernelOutline]:
-    """Empty if they cannot be generated."""
-    outlines = forks.run(lambda: _outline(program, recipe, backward)) if program.origin.backend == "inductor" else []
+    """Empty if they cannot be generated. They only refine a cause, and the report then shows no code."""
+    outlines = forks.run(lambda: _outline(program, recipe, backward)) if program.origin.candidate.has_kernels else []
     return [] if isinstance(outlines, Lost) else outlines
 
 
-class _Graphs:
+class _Graphs(taps.Sink):
     def __init__(self) -> None:
         self.lowered: list[taps.Lowered] = []
 
     def start(self, lowered: taps.Lowered, inputs: list[Any]) -> None:
         self.lowered.append(lowered)
 
-    def take(self, kernel: taps.Kernel, buffer: str, value: torch.Tensor) -> None:
-        pass
-
 
 def _outline(program: Program, recipe: Recipe, backward: bool) -> list[KernelOutline]:
     graphs = _Graphs()
     compiled = dynamo.compile_apart(program.function(), program.origin.compile_options)
-    with quiet(), acting_as(Role.COMPILED_TWIN), program.modes.restored():
+    with quiet(), holding(role, Role.COMPILED_TWIN), program.modes.restored():
         with inductor.building(Recipe(Level.DYNAMO)):
             compiled(*program.arguments())
         with inductor.running(Variant(tapped=True, recipe=recipe)), taps.collecting(graphs):

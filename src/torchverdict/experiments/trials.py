@@ -7,61 +7,34 @@ import functools
 import hashlib
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+from torchverdict.candidates.recipes import Recipe
 from torchverdict.checking.runs.quiet import quiet
 from torchverdict.checking.single_call import SingleCall
 from torchverdict.compat import builds, inductor, passes
-from torchverdict.compat.recipes import INDUCTOR, Recipe
-from torchverdict.experiments.journal import Answer, Journal
+from torchverdict.experiments.journal import Journal
 from torchverdict.experiments.program import Program
-from torchverdict.experiments.symptom import Result, Symptom
+from torchverdict.experiments.symptom import Result, Symptom, Tried
 from torchverdict.processes import forks
 from torchverdict.processes.forks import Known, Lost
-from torchverdict.results import Difference, Effect, Finding, Report, Sign, Verdict
+from torchverdict.results import Ending, Report, Schedule, Sign, Stop
+from torchverdict.verdict import Verdict
 from torchverdict.watching.collector import Collector
-from torchverdict.watching.schedule import Schedule
 from torchverdict.watching.watcher import watcher
 
-SCALAR = Recipe(settings=((f"{INDUCTOR}cpp.simdlen", 1),))
 # A trial has hung once it takes this many times as long as the slowest that ended, and at least this long.
 _PATIENCE, _FEWEST_SECONDS = 10, 60.0
 
 
-@dataclass(frozen=True)
-class Tried:
-    result: Result
-    difference: Difference | None = None
-    # The graph passes and patterns that changed something.
-    fired: list[str] = field(default_factory=list)
-    # Why there is no difference to show.
-    reason: str = ""
-    # The share of the calls that had the bug.
-    rate: float = 1.0
-
-    @classmethod
-    def of(cls, symptom: Symptom, finding: Finding | None, fired: list[str]) -> Tried:
-        return cls(*symptom.match(finding), fired)
-
-    @classmethod
-    def of_lost(cls, symptom: Symptom, tried: Tried | Lost) -> Tried:
-        if not isinstance(tried, Lost):
-            return tried
-        if tried.crashed:
-            return cls(Result.SAME_BUG if Sign.CRASH in symptom.signs else Result.OTHER_FAILURE, reason=tried.reason)
-        return cls(Result.TIMEOUT if tried.timed_out else Result.INVALID, reason=tried.reason)
-
-    @property
-    def fails(self) -> bool:
-        return self.result is Result.SAME_BUG
-
-    @property
-    def detail(self) -> str:
-        return f"{self.difference.name} {self.difference.reason}" if self.difference else self.reason
-
-    @property
-    def effect(self) -> Effect:
-        return {Result.SAME_BUG: Effect.NONE, Result.PASS: Effect.CURES}.get(self.result, Effect.UNKNOWN)
+def answer_from(result: Tried | Lost, symptom: Symptom, unanswered: list[str]) -> Tried:
+    """A trial that gave no result is noted in `unanswered`, since a search may go another way for the lack of it."""
+    if not isinstance(result, Lost):
+        return result
+    if result.crashed:
+        return Tried(Result.SAME_BUG if Sign.CRASH in symptom.signs else Result.OTHER_FAILURE, reason=result.reason)
+    unanswered.append(result.reason)
+    return Tried(Result.TIMEOUT if result.timed_out else Result.INVALID, reason=result.reason)
 
 
 @dataclass(frozen=True)
@@ -80,26 +53,29 @@ class Job:
 
 
 class Trials:
-    def __init__(self, symptom: Symptom, journal: Journal | None = None, fork: bool = True) -> None:
-        self.symptom, self.calls, self.may_go_scalar = symptom, 1, True
-        self._journal, self._fork = journal, fork
+    def __init__(
+        self, symptom: Symptom, unanswered: list[str], journal: Journal | None = None, fork: bool = True
+    ) -> None:
+        self.symptom, self.calls, self.may_be_quick = symptom, 1, True
+        self._unanswered, self._journal, self._fork = unanswered, journal, fork
         self._slowest: float | None = None
         # Part of every recipe.
         self.shortcut = Recipe()
 
     def shows(self, program: Program) -> bool:
-        """Whether it has the bug. If scalar code has it too, trials use that: it can be ten times quicker to make."""
-        if program.origin.backend != "inductor" or not program.is_on_cpu or self.symptom.strict or self.is_scalar:
+        """Whether it has the bug. If the candidate's quick build has it too, later trials use that."""
+        quick = program.origin.candidate.quick
+        if (
+            not program.is_on_cpu
+            or self.symptom.strict
+            or all(each in self.shortcut.settings for each in quick.settings)
+        ):
             return self.attempt(program, Recipe()).fails
-        tried = self.attempts([(program, SCALAR), (program, Recipe())])
-        if next(tried).fails and self.may_go_scalar:
-            self.shortcut |= SCALAR
+        tried = self.attempts([(program, quick), (program, Recipe())])
+        if next(tried).fails and self.may_be_quick:
+            self.shortcut |= quick
             return True
         return next(tried).fails
-
-    @property
-    def is_scalar(self) -> bool:
-        return SCALAR.settings[0] in self.shortcut.settings
 
     def attempt(self, program: Program, recipe: Recipe) -> Tried:
         return next(self.attempts([(program, recipe)]))
@@ -115,18 +91,18 @@ class Trials:
                 job = dataclasses.replace(job, recipe=job.recipe | self.shortcut)
                 keys.append(self._key(job))
                 if self._journal and (known := self._journal.get(keys[-1])):
-                    yield Known(Tried(known.result, known.difference, rate=known.rate))
+                    yield Known(known)
                 else:
                     yield functools.partial(self._judge, job)
 
         seconds = max(_FEWEST_SECONDS, _PATIENCE * self._slowest) if self._slowest else forks.SECONDS
         start = time.monotonic()
         for result in forks.each(works(), seconds, self._fork):
-            tried, key = Tried.of_lost(self.symptom, result), keys.pop(0)
+            tried, key = answer_from(result, self.symptom, self._unanswered), keys.pop(0)
             if tried.result is not Result.TIMEOUT:
                 self._slowest = max(self._slowest or 0.0, time.monotonic() - start)
             if self._journal and self._journal.get(key) is None:
-                self._journal.add(key, Answer(tried.result, tried.difference, tried.rate))
+                self._journal.add(key, tried, is_final=tried is result or tried.result is not Result.INVALID)
             yield tried
             start = time.monotonic()
 
@@ -151,14 +127,19 @@ class Trials:
         failing = [each for each in results if each.fails]
         if not failing:
             return results[-1]
-        return Tried(Result.SAME_BUG, failing[0].difference, fired, rate=len(failing) / len(results))
+        return Tried(Result.SAME_BUG, failing[0].difference, len(failing) / len(results), fired=fired)
 
     def _call_once(self, trial: SingleCall, job: Job, fired: list[str]) -> Tried:
-        report, phase = Report(schedule=Schedule(every=1)), self.symptom.phase
+        report, phase = Report(ending=Ending(Stop.FINISHED), schedule=Schedule(every=1)), self.symptom.phase
         with watcher.reporting_only_to(Collector(report, None, lambda _: None)):
             trial.run(backward=phase == "backward", from_sum=job.from_sum)
         if trial.error is not None and not report.findings:
             return Tried(Result.INVALID, reason="it raises in eager mode too")
         if any(each.phase != phase and each.verdict is Verdict.BUG for each in report.findings):
-            return Tried(Result.OTHER_FAILURE, report.findings[0].differences[0], fired)
-        return Tried.of(self.symptom, next((each for each in report.findings if each.phase == phase), None), fired)
+            return Tried(Result.OTHER_FAILURE, report.findings[0].differences[0], fired=fired)
+        finding = next((each for each in report.findings if each.phase == phase), None)
+        # A check that failed earlier may have kept this phase from being looked at.
+        is_unseen = phase == "backward" and not any(each.gradients_checked for each in report.regions)
+        if finding is None and (report.doubts or (is_unseen and report.findings and not report.verdict.harmless)):
+            return Tried(Result.INVALID, reason=report.summary)
+        return Tried(*self.symptom.match(finding), fired=fired)

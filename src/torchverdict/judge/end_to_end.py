@@ -8,39 +8,49 @@ from collections.abc import Iterator
 
 import torch
 
+from torchverdict import policy
+from torchverdict.errors import NoReference
 from torchverdict.judge.allowance import dependencies
-from torchverdict.judge.allowance.open_elements import CLEAR_EXCESS, OpenElements
+from torchverdict.judge.allowance.open_elements import OpenElements
 from torchverdict.judge.allowance.rounding import RoundingModel
-from torchverdict.judge.allowance.spread import MOST_SAMPLES, Spread, distance, gap_norm, threshold
+from torchverdict.judge.allowance.spread import Spread, distance, gap_norm, threshold
 from torchverdict.judge.alternatives.choice_search import try_choices
 from torchverdict.judge.alternatives.choices import Garbage
 from torchverdict.judge.alternatives.flips import Flips
 from torchverdict.judge.pairs import Pair, Ruling
 from torchverdict.judge.reference.precision import precision_of
-from torchverdict.judge.reference.replay import NoReference, Replay, Variation
-from torchverdict.results import Verdict
+from torchverdict.judge.reference.replay import Replay, Variation
+from torchverdict.reasons import (
+    Caveat,
+    Detail,
+    Doubt,
+    Fault,
+    Free,
+    Gap,
+    Reason,
+    Rounding,
+    Same,
+)
 from torchverdict.tape.model import Ref, Step, Tape
 from torchverdict.tape.spool import Spool, release_pages
-
-_UNINITIALISED = "it holds memory that was allocated and never written"
-_CLOSE_CALL = "a comparison, rounding or ranking was too close to call"
+from torchverdict.verdict import Verdict
 
 
 def rule_end_to_end(tape: Tape, pairs: list[Pair]) -> list[Ruling]:
-    """One ruling for each pair that is not both identical and fully specified."""
+    """One ruling for each pair, in order. Even equal bits may be unspecified, if they are those of unwritten memory."""
     allocations = dependencies.uninitialised_steps(tape)
     unwritten = tape.storages_after(allocations.__contains__) if allocations else set()
-    differing = {pair for pair in pairs if pair.differs}
-    pairs = [pair for pair in pairs if pair in differing or (pair.ref and pair.ref.storage in unwritten)]
-    on_tape = [pair for pair in pairs if pair.ref]
+    on_tape = [pair for pair in pairs if pair.ref and (pair.differs or pair.ref.storage in unwritten)]
     try:
-        rulings = _EndToEnd(tape, allocations).climb(on_tape) if on_tape else {}
-        failure = tape.gap or "it is not an ordinary dense tensor"
+        rulings = _EndToEnd(tape, allocations).rule(on_tape) if on_tape else {}
+        gap = tape.gap or Gap.NOT_DENSE()
     except NoReference as error:
-        rulings, failure = {}, str(error)
-    reason = f"differs, and there is no float64 reference to judge it by: {failure}"
-    ruled = [rulings.get(pair) or Ruling(pair, Verdict.INCONCLUSIVE, reason) for pair in pairs]
-    return [ruling for ruling in ruled if ruling.pair in differing or ruling.verdict is Verdict.UNSPECIFIED]
+        rulings, gap = {}, error.reason
+    ruled = (rulings.get(pair) or Ruling.on(pair, gap) for pair in pairs)
+    return [
+        each if each.pair.differs or each.verdict is Verdict.UNSPECIFIED else Ruling.on(each.pair, Same.BITS())
+        for each in ruled
+    ]
 
 
 class _EndToEnd:
@@ -48,10 +58,9 @@ class _EndToEnd:
         self.tape, self.allocations = tape, allocations
         self.replay = Replay(tape)
         self.model = RoundingModel()
-        self.large = tape.is_large
         self.elements = 0
 
-    def climb(self, pairs: list[Pair]) -> dict[Pair, Ruling]:
+    def rule(self, pairs: list[Pair]) -> dict[Pair, Ruling]:
         coarsest = dependencies.coarsest_precisions(self.tape)
         refs = [pair.ref for pair in pairs if pair.ref]
         self.elements = sum(ref.numel for ref in set(refs))
@@ -62,9 +71,9 @@ class _EndToEnd:
         ]
         self._set_aside_uninitialised(tensors)
         self._sample_rounding(tensors)
-        for rung in (functools.partial(try_choices, self.replay), self._try_flips, self._try_strict_arithmetic):
+        for explain in (functools.partial(try_choices, self.replay), self._try_flips, self._try_strict_arithmetic):
             if still_open := [elements for elements in tensors if len(elements.open)]:
-                rung(still_open)
+                explain(still_open)
         return {elements.pair: self._ruling(elements) for elements in tensors}
 
     def _each(self, variation: Variation, tensors: list[OpenElements]) -> Iterator[tuple[OpenElements, torch.Tensor]]:
@@ -75,16 +84,15 @@ class _EndToEnd:
     def _set_aside_uninitialised(self, tensors: list[OpenElements]) -> None:
         if self.allocations.isdisjoint(self.tape.steps_behind(_refs(tensors))):
             return
-        for filler in (math.nan, 12345.678, -12345.678):
+        for filler in policy.GARBAGE:
             for elements, values in self._each(Garbage(self.allocations, filler), tensors):
                 if (free := distance(values, elements.spread.centre) > 0).any():
                     elements.ignore(free)
-                    elements.unspecified = [_UNINITIALISED]
+                    elements.freedoms = ["unwritten"]
 
     def _sample_rounding(self, tensors: list[OpenElements]) -> None:
-        """Few samples are enough to clear a result. Accusing one takes more."""
-        drawn = 0
-        for target in (3, 6, 12, MOST_SAMPLES) if self.large else (12, MOST_SAMPLES):
+        drawn, first = 0, self.tape.tries(policy.FIRST_SAMPLES)
+        for target in (each for each in policy.SAMPLE_ROUNDS if each >= first):
             for seed in range(drawn, target):
                 for elements, values in self._each(self.model.sample(seed), tensors):
                     elements.spread.add(values)
@@ -94,7 +102,7 @@ class _EndToEnd:
                 terms = functools.partial(dependencies.terms_of_elements, self.tape, self.model, elements.ref)
                 elements.reassess(self.elements, sizes[elements.ref.storage], terms)
                 release_pages()
-            beyond_help = 1000 if self.large and drawn >= 6 else math.inf
+            beyond_help = policy.HOPELESS_EXCESS if first < policy.HOPELESS_AFTER <= drawn else math.inf
             tensors = [each for each in tensors if 1 < each.worst <= beyond_help]
             if not tensors:
                 return
@@ -107,7 +115,7 @@ class _EndToEnd:
         spreads = {each: Spread(each.centre) for each in tensors}
         pooled = dict.fromkeys(tensors, 0.0)
         active = tensors
-        for seed in range(8 if self.large else 256):
+        for seed in range(self.tape.tries(policy.FLIPS)):
             for n, value in flips.run(seed, _refs(active)):
                 elements, flat = active[n], active[n].flatten(value)
                 spreads[elements].add(flat[elements.open])
@@ -121,19 +129,20 @@ class _EndToEnd:
             own = (spread.squares / len(spread.norms)).sqrt()
             # After a sum, an element may hang on several flips at once, which no sample need have had.
             own = own.clamp(min=pooled[elements]) if elements.ref.storage in mixed else own
-            if count := int(matched[elements].sum()):
-                elements.explanations.append(f"{count} of its elements jumped because {_CLOSE_CALL}")
-            elements.close_or_doubt(matched[elements], threshold(MOST_SAMPLES, self.elements) * own, _CLOSE_CALL)
+            elements.jumped = int(matched[elements].sum())
+            elements.close_or_doubt(
+                matched[elements], threshold(policy.MOST_SAMPLES, self.elements) * own, "close_call"
+            )
 
     def _try_strict_arithmetic(self, tensors: list[OpenElements]) -> None:
         """A wide allowance is no excuse where it comes from steps that both sides must round alike."""
-        tensors = [each for each in tensors if not each.doubt and each.worst <= CLEAR_EXCESS]
+        tensors = [each for each in tensors if not each.doubt and each.worst <= policy.CLEAR_EXCESS]
         settled = dependencies.settled_steps(self.tape).intersection(self.tape.steps_behind(_refs(tensors)))
         if not tensors or not settled:
             return
         model = RoundingModel(settled)
         spreads = {each: Spread(values[each.open]) for each, values in self._each(model.centre(), tensors)}
-        samples = 8 if self.large else MOST_SAMPLES
+        samples = self.tape.tries(policy.STRICT_SAMPLES)
         for seed in range(samples):
             for elements, values in self._each(model.sample(seed), tensors):
                 spreads[elements].add(values[elements.open])
@@ -143,46 +152,38 @@ class _EndToEnd:
             elements.excess = torch.maximum(elements.excess, elements.excess_over(spread.centre, allowance))
 
     def _ruling(self, elements: OpenElements) -> Ruling:
-        verdict, reason = self._accuse(elements) if len(elements.open) else _acquit(elements)
-        smooth = verdict is Verdict.ROUNDING and not elements.explanations and elements.ref.inexact
+        reasons = self._against(elements) if len(elements.open) else _in_favour(elements)
+        smooth = reasons[-1].is_a(Rounding) and elements.ref.inexact
         release_pages()
         excess = elements.worst if elements.worst > 1 else 0.0
-        return Ruling(elements.pair, verdict, reason, elements.reference, excess, smooth)
+        return Ruling.on(elements.pair, *reasons, reference=elements.reference, excess=excess, smooth=smooth)
 
-    def _accuse(self, elements: OpenElements) -> tuple[Verdict, str]:
-        precision, worst = elements.precision.name, elements.worst
-        if self.replay.control_flow_varies:
-            return Verdict.INCONCLUSIVE, "differs, but rounding can also change a Python branch or a shape before it"
-        if worst <= 1:
-            cause = elements.doubt or "an ill-conditioned step amplifies rounding"
-            return (
-                Verdict.INCONCLUSIVE,
-                f"differs a lot. Here {cause}, which can explain that but could also hide a bug",
-            )
-        parts = 2 if elements.ref.dtype.is_complex else 1
+    def _against(self, elements: OpenElements) -> list[Reason]:
+        worst, parts = elements.worst, 2 if elements.ref.dtype.is_complex else 1
         outside = len((elements.open[elements.excess > 1] // parts).unique_consecutive())
-        counted = f"{outside:,} of {elements.ref.numel:,} elements"
-        if worst <= CLEAR_EXCESS:
-            return Verdict.INCONCLUSIVE, f"has {counted} just outside what {precision} rounding explains"
+        facts = {"outside": outside, "elements": elements.ref.numel, "precision": elements.precision.name}
+        caveats = [Caveat.BRANCH()] if self.replay.control_flow_varies else []
+        if worst <= 1:
+            return [Doubt.AMPLIFIED(cause=elements.doubt or "conditioning"), *caveats]
+        if worst <= policy.CLEAR_EXCESS:
+            return [Doubt.NEAR_ALLOWANCE(**facts), *caveats]
         if self._python_took_part(elements) and elements.is_ordinary_from(elements.eager).all():
-            return Verdict.INCONCLUSIVE, "differs slightly after arithmetic in Python or NumPy, which is not modelled"
-        if not elements.precision.unit or not elements.ref.inexact:
-            return Verdict.BUG, f"is wrong in {counted}, and no rounding can change them"
-        size = f" (worst: {float(f'{worst:.2g}'):,g} times the allowance)" if worst < 1e6 else ""
-        return Verdict.BUG, f"has {counted} outside what {precision} rounding can explain{size}"
+            caveats.append(Caveat.PYTHON_ARITHMETIC())
+        rounds = elements.precision.unit and elements.ref.inexact
+        return [Fault.OUTSIDE_ALLOWANCE(**facts, excess=worst) if rounds else Fault.EXACT_VALUES(**facts), *caveats]
 
     def _python_took_part(self, elements: OpenElements) -> bool:
         steps = self.tape.steps_behind([elements.ref])
         return self.tape.storages[elements.ref.storage].derived or any(step.after_python_read for step in steps)
 
 
-def _acquit(elements: OpenElements) -> tuple[Verdict, str]:
-    if elements.unspecified:
-        return Verdict.UNSPECIFIED, "may differ: " + "; ".join(elements.unspecified)
+def _in_favour(elements: OpenElements) -> list[Reason]:
+    if elements.freedoms:
+        return [Free.CHOICE(freedoms=elements.freedoms)]
     if elements.only_zero_signs_differ:
-        return Verdict.ROUNDING, "differs only in the sign of zeros, which compare equal"
-    found = f"differs by no more than {elements.precision.name} rounding explains"
-    return Verdict.ROUNDING, "; ".join([found, *elements.explanations])
+        return [Rounding.ZERO_SIGNS()]
+    jumps = [Detail.CLOSE_CALLS(count=elements.jumped)] if elements.jumped else []
+    return [Rounding.WITHIN_ALLOWANCE(precision=elements.precision.name), *jumps]
 
 
 def _refs(tensors: list[OpenElements]) -> list[Ref]:
@@ -192,11 +193,11 @@ def _refs(tensors: list[OpenElements]) -> list[Ref]:
 def _reproduces(elements: OpenElements, values: torch.Tensor) -> torch.Tensor:
     """The open elements that this flip gives to the last bits, or roughly but along with their whole row."""
     gap, moved = distance(elements.compiled, values), distance(values, elements.centre)
-    rough = gap <= elements.ordinary_gap(values).minimum(moved / 4)
+    rough = gap <= elements.ordinary_gap(values).minimum(moved * policy.ROUGH_SHARE)
     rows = elements.open // (elements.ref.shape[-1] if elements.ref.shape else 1)
     return (moved > 0) & ((gap <= elements.last_bits(values)) | ~torch.isin(rows, rows[~rough]))
 
 
 def _worth_another_flip(matched: torch.Tensor, spread: Spread) -> bool:
-    untouched = len(spread.norms) >= 12 and not spread.squares[~matched].any()
+    untouched = len(spread.norms) >= policy.FRUITLESS_FLIPS and not spread.squares[~matched].any()
     return not matched.all() and not untouched

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 
-from torchverdict.results import Verdict
+from torchverdict.reasons import Reason
 from torchverdict.tape.model import Ref
 from torchverdict.tape.spool import release_pages
+from torchverdict.verdict import Evidence
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -31,15 +33,19 @@ class Pair:
 
 
 @dataclass
-class Ruling:
+class Ruling(Evidence):
+    """The judge's evidence about a pair."""
+
     pair: Pair
-    verdict: Verdict
-    reason: str
     reference: torch.Tensor | None = None
     # The worst element's error in allowances, where that is more than one.
     excess: float = 0.0
     # Nothing jumped, so that a tolerance makes sense.
     smooth: bool = False
+
+    @classmethod
+    def on(cls, pair: Pair, *reasons: Reason, **figures: Any) -> Ruling:
+        return cls(pair.name, list(reasons), pair, **figures)
 
 
 def as_real(value: torch.Tensor) -> torch.Tensor:

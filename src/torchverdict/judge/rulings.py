@@ -8,22 +8,23 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
+from torchverdict.errors import NoReference
 from torchverdict.judge.end_to_end import rule_end_to_end
 from torchverdict.judge.local.cuts import in_batches
 from torchverdict.judge.local.stretches import rule_locally
 from torchverdict.judge.pairs import Pair, Ruling
 from torchverdict.judge.reference import placement
-from torchverdict.judge.reference.replay import NoReference, Replay, Variation, plain_arithmetic
-from torchverdict.results import Verdict
+from torchverdict.judge.reference.replay import Replay, Variation, plain_arithmetic
 from torchverdict.tape.model import Tape
 from torchverdict.tape.spool import Spool
+from torchverdict.verdict import Verdict
 
 # Each batch repeats the replay of the activations, so they are as large as memory reasonably allows.
 _ELEMENTS_AT_ONCE = 1 << 27
 
 
 def judge_tensors(tape: Tape, pairs: list[Pair], saved: list[torch.Tensor] | None = None) -> list[Ruling]:
-    """One ruling for each pair that is not both identical and fully specified.
+    """One ruling for each pair.
 
     `saved` is what the compiled forward pass kept for its backward pass. Gradients are judged from those where
     possible: end to end, some ReLU is nearly always on the other side of zero, and errors grow with depth.
@@ -73,6 +74,7 @@ def can_be_settled(ruling: Ruling) -> bool:
 
 def _add_references(tape: Tape, rulings: list[Ruling]) -> None:
     spool = Spool()
+    # They have their verdicts, and the references are only for the report's figures.
     with contextlib.suppress(NoReference):
         for n, value in Replay(tape).run(Variation(), [ruling.pair.ref for ruling in rulings if ruling.pair.ref]):
             rulings[n].reference = spool.shelve(value)

@@ -14,7 +14,8 @@ from torchverdict.plugin.summary import TOOL_ERROR, Summary, attach
 from torchverdict.plugin.watching import Watching, made_compiled_calls
 from torchverdict.reporters.page import printable
 from torchverdict.reporters.shown import Report
-from torchverdict.results import Ending, Stop, Verdict
+from torchverdict.results import Ending, Stop
+from torchverdict.verdict import Verdict
 
 # The older kind of wrapper, because the newer would stop an old pytest from starting at all.
 Wrapper = Generator[None, Any, None]

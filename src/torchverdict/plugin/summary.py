@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import pytest
 
 from torchverdict.reporters.page import count, printable
-from torchverdict.results import Verdict
+from torchverdict.verdict import Verdict
 
 TOOL_ERROR = "tool error"
 _WORST_FIRST = [TOOL_ERROR, *(verdict.value for verdict in reversed(Verdict)), None]

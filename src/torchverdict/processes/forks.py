@@ -19,8 +19,9 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
+from torchverdict import sentences
 from torchverdict.compat import autograd, caches
-from torchverdict.errors import TorchVerdictError
+from torchverdict.errors import CannotRepeat, TorchVerdictError
 from torchverdict.user_code import describe_error
 
 Value = TypeVar("Value")
@@ -83,6 +84,8 @@ def _guarded(work: Callable[[], Value]) -> Value | Lost:
         return work()
     except TorchVerdictError:
         raise
+    except CannotRepeat as refusal:
+        return Lost(sentences.wording(refusal.reason))
     except Exception as error:
         traceback.print_exc(file=sys.__stderr__)
         return Lost(describe_error(error))

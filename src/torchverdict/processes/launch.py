@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterator
 
 from torchverdict.errors import TorchVerdictError
 from torchverdict.processes.child import CANNOT_WRITE_REPORT
-from torchverdict.results import Ending, Report, Stop, Verdict
+from torchverdict.results import Ending, Report, Schedule, Stop
 from torchverdict.rundir.directory import RunDirectory
-from torchverdict.watching.schedule import Schedule
+from torchverdict.verdict import Verdict
 
 _CHILD = "__import__('torchverdict.processes.child').processes.child.main()"
 # The program brought these on itself. Any other signal was sent to it, and proves nothing.

@@ -77,16 +77,10 @@ def _reject_unrunnable_module(name: str) -> None:
 
 
 def hide_own_frames(error: BaseException) -> None:
-    kept = [entry for entry in _entries(error.__traceback__) if not is_own_file(entry.tb_frame.f_code.co_filename)]
-    trimmed = None
-    for entry in reversed(kept):
-        trimmed = TracebackType(trimmed, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
-    error.__traceback__ = trimmed
-
-
-def _entries(entry: TracebackType | None) -> list[TracebackType]:
-    entries = []
+    kept, entry = [], error.__traceback__
     while entry is not None:
-        entries.append(entry)
+        kept += [entry] * (not is_own_file(entry.tb_frame.f_code.co_filename))
         entry = entry.tb_next
-    return entries
+    error.__traceback__ = None
+    for each in reversed(kept):
+        error.__traceback__ = TracebackType(error.__traceback__, each.tb_frame, each.tb_lasti, each.tb_lineno)

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from torchverdict.errors import TorchVerdictError
 from torchverdict.processes.launch import launch, reject_unrunnable
 from torchverdict.processes.merging import merged
-from torchverdict.results import Ending, Report, Stop
+from torchverdict.reasons import Skipped
+from torchverdict.results import Ending, Report, Schedule, Stop
 from torchverdict.rundir import codec
 from torchverdict.rundir.directory import RANKS, RunDirectory
-from torchverdict.watching.schedule import Schedule
 
 # torchrun would stop the others at once. They may be about to find the bug that made one rank fail.
 _SECONDS_AFTER_A_FAILURE = 120.0
@@ -68,9 +68,7 @@ def launch_rank(
 
 def _launch_alone(rank: Rank, command: list[str], out: str | None, schedule: Schedule) -> tuple[RunDirectory, Report]:
     directory, report = launch(command, out and os.path.join(out, RANKS, str(rank.number)), schedule)
-    report.not_checked.append(
-        f"The other ranks: this is rank {rank.number} of {rank.of}, and only torchrun merges them."
-    )
+    report.note(Skipped.OTHER_RANKS(rank=rank.number, of=rank.of))
     directory.write_report(report)
     return directory, report
 
@@ -80,7 +78,7 @@ def _collect(store: _SharedStore, ranks: int, interrupted: bool) -> list[Report 
     deadline = time.monotonic() + (_SECONDS_AFTER_AN_INTERRUPT if interrupted else float("inf"))
     # torchrun sends this when it has lost a rank.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with contextlib.suppress(KeyboardInterrupt):
+    with contextlib.suppress(KeyboardInterrupt):  # a rank without a report makes the job inconclusive
         while not all(map(store.has, keys)) and time.monotonic() < deadline:
             time.sleep(0.1)
     return [codec.decode(json.loads(store.read(key))) if store.has(key) else None for key in keys]

@@ -6,8 +6,8 @@ import contextlib
 import functools
 import getpass
 import itertools
-import json
 import os
+import pickle
 import select
 import shutil
 import signal
@@ -19,14 +19,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torchverdict.diagnosis.remedies import Brief
 from torchverdict.errors import TorchVerdictError
 from torchverdict.processes.launch import finish_report, reject_unrunnable
-from torchverdict.processes.worker import LOG, Job
+from torchverdict.processes.worker import LOG, RESULT, Job, Task
 from torchverdict.results import Report, Stop
-from torchverdict.rundir import codec
 from torchverdict.rundir.directory import RunDirectory
 
+# The worker may be another release of Python.
+_PROTOCOL = 4
 _WORKER = "__import__('torchverdict.processes.worker').processes.worker.serve()"
 _STANDBY = "__import__('torch._inductor.compile_fx');__import__('runpy').run_path(input(), run_name='__main__')"
 # Trials run side by side, and OpenMP threads that spin while they wait would starve each other.
@@ -45,7 +45,7 @@ class OutOfTime(Exception):
 @dataclass
 class Rerun:
     report: Report
-    # What the collector handed in, by the number of the finding in the brief.
+    # What the collector handed in, by the number of the finding in the task.
     results: dict[int, Any]
     seconds: float
     timed_out: bool
@@ -102,8 +102,7 @@ class Reruns:
 
     def run(
         self,
-        collector: str | None,
-        brief: Brief,
+        task: Task | None,
         edited: dict[str, str] | None = None,
         *,
         users_caches: bool = False,
@@ -111,22 +110,18 @@ class Reruns:
         compiling: bool = True,
         seconds: float | None = None,
     ) -> Rerun:
-        """`collector` is the full name of a class. `edited` maps real paths to the text to run in their place."""
+        """`edited` maps real paths to the text to run in their place."""
         directory = RunDirectory.create(self._scratch / str(next(self._numbers)))
         command, start = command or self._original.command, time.monotonic()
         directory.write_report(Report(command=command, cwd=self._original.cwd, schedule=self._original.schedule))
-        job = Job(
-            str(directory.path), command, edited or {}, collector, codec.plain(brief), users_caches, compiling, seconds
-        )
-        status = self._ask(job)
+        status = self._ask(Job(str(directory.path), command, edited or {}, task, users_caches, compiling, seconds))
         report, elapsed = directory.read_report(), time.monotonic() - start
         finish_report(report, status)
         if os.environ.get("TORCHVERDICT_DEBUG") == "2":
             print(_tail(directory.path / LOG), file=sys.stderr, end="")
         if report.ending.kind is Stop.TOOL_ERROR:
             raise TorchVerdictError(report.ending.detail)
-        files = {number: directory.path / Brief.result_file(number) for number in range(len(brief.findings) or 1)}
-        results = {number: json.loads(file.read_bytes()) for number, file in files.items() if file.exists()}
+        results = dict(pickle.loads(file.read_bytes()) for file in directory.path.glob(RESULT.format("*")))
         shutil.rmtree(directory.path, ignore_errors=True)
         return Rerun(report, results, elapsed, timed_out=seconds is not None and elapsed > seconds)
 
@@ -168,7 +163,7 @@ class Reruns:
     def _ask(self, job: Job) -> int:
         assert self._worker.stdin is not None and self._worker.stdout is not None
         with contextlib.suppress(BrokenPipeError):
-            print(json.dumps(codec.plain(job)), file=self._worker.stdin, flush=True)
+            print(pickle.dumps(job, _PROTOCOL).hex(), file=self._worker.stdin, flush=True)
             if not select.select([self._worker.stdout], [], [], self._time_left())[0]:
                 raise OutOfTime
             if answer := self._worker.stdout.readline():
@@ -190,7 +185,7 @@ def compile_cache() -> Path:
 def _kernels_only(folder: Path) -> str:
     """A compile cache that shares the user's kernels and has no graphs."""
     folder.mkdir()
-    with contextlib.suppress(OSError, KeyError):
+    with contextlib.suppress(OSError, KeyError):  # without them the kernels are only compiled again
         for entry in compile_cache().iterdir():
             if entry.name not in ("fxgraph", "aotautograd"):
                 (folder / entry.name).symlink_to(entry)

@@ -3,30 +3,35 @@
 from __future__ import annotations
 
 import atexit
-import functools
 import gc
-import importlib
-import json
 import math
 import os
-import pkgutil
+import pickle
 import select
 import shutil
 import signal
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING
 
 from torchverdict.compat import probes
 from torchverdict.errors import TorchVerdictError
 from torchverdict.processes import child
 from torchverdict.results import Report
-from torchverdict.rundir import codec
 from torchverdict.rundir.directory import RunDirectory
 from torchverdict.watching.session import Session
 
+if TYPE_CHECKING:
+    from torchverdict.watching.collector import Collector
+
 LOG = "output.log"
+
+
+# Makes, inside the rerun, the collector that does a command's work. It is pickled, and imports torch only when called.
+Task = Callable[[Report, RunDirectory, Callable[[str], None]], "Collector"]
+RESULT = "result-{}.pickle"
 
 
 @dataclass
@@ -34,9 +39,7 @@ class Job:
     directory: str
     command: list[str]
     edited: dict[str, str]
-    # The full name of a Collector class, and the first argument to make it with.
-    collector: str | None
-    brief: Any
+    task: Task | None
     # Start from a copy of the user's graph caches, and not from empty ones.
     users_caches: bool
     compiling: bool
@@ -53,7 +56,7 @@ def serve() -> None:
     if temperature == "warm":
         _warm_up()
     for line in jobs:
-        job = codec.typed(Job, json.loads(line), "job")
+        job = pickle.loads(bytes.fromhex(line))
         if (process := os.fork()) == 0:
             jobs.close()
             answers.close()
@@ -77,8 +80,10 @@ def _warm_up() -> None:
     except TorchVerdictError:
         gc.enable()
         return  # The first job meets the same error, and reports it.
-    importlib.import_module("torchverdict.reduction.graph.search")
-    importlib.import_module("torchverdict.compat.caches").warm_up()
+    from torchverdict.compat import caches
+    from torchverdict.watching import watcher  # noqa: F401  once, and not in every fork
+
+    caches.warm_up()
     # A collection in a fork would touch, and so copy, every page that holds an object.
     gc.freeze()
     gc.enable()
@@ -110,11 +115,11 @@ def _do(job: Job, progress: IO[str] | None) -> None:
 
     def make_session(report: Report, directory: RunDirectory) -> Session:
         probes.verify()
-        importlib.import_module("torchverdict.compat.autograd").start_without_threads()
-        caches = importlib.import_module("torchverdict.compat.caches")
+        from torchverdict.compat import autograd, caches
+
+        autograd.start_without_threads()
         caches.keep_graphs_in(os.path.join(job.directory, "caches"), job.users_caches)
-        collector = pkgutil.resolve_name(job.collector) if job.collector else None
-        return Session(report, directory, say, collector and functools.partial(collector, job.brief))
+        return Session(report, directory, say, job.task)
 
     _send_output_to(os.path.join(job.directory, LOG))
     if not job.compiling:

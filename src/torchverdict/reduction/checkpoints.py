@@ -7,20 +7,21 @@ import json
 import time
 from collections.abc import Callable
 
+from torchverdict.reduction.request import Request
 from torchverdict.reporters.figures import describe_size
 from torchverdict.results import Repro
 from torchverdict.rundir import codec
-from torchverdict.rundir.directory import EARLIER, REPRO, REPRO_FOLDER, REPRO_STATE, RunDirectory
+from torchverdict.rundir.directory import EARLIER, REPRO, REPRO_FOLDER, REPRO_STATE
 
 _MOST_BYTES_REMEMBERED = 1 << 18
 
 
 class Checkpoints:
-    def __init__(self, directory: RunDirectory, topic: str, started: float, say: Callable[[str], None]) -> None:
-        self._directory, self._topic, self._started, self._say = directory, topic, started, say
+    def __init__(self, request: Request, say: Callable[[str], None]) -> None:
+        self._directory, self._topic, self._started, self._say = request.directory, request.topic, request.started, say
 
     def read(self) -> Repro | None:
-        with contextlib.suppress(OSError, ValueError, TypeError):
+        with contextlib.suppress(OSError, ValueError, TypeError):  # then the reduction starts again
             topic, state = json.loads((self._directory.path / REPRO_STATE).read_bytes())
             if topic == self._topic and (self._directory.path / REPRO).is_file():
                 repro: Repro = codec.typed(Repro, state, "repro")
@@ -51,7 +52,7 @@ class Checkpoints:
         """What `save` was given, the smallest first, and one for each size."""
         found = {}
         for entry in self._directory.logged(EARLIER, self._topic):
-            with contextlib.suppress(ValueError, TypeError):
+            with contextlib.suppress(ValueError, TypeError):  # a damaged entry is one repro fewer to fall back on
                 text, encoded, state = entry
                 repro = codec.typed(Repro, state, "repro")
                 found[_size(repro)[:3]] = text, {name: bytes.fromhex(each) for name, each in encoded.items()}, repro

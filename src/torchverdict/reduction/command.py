@@ -4,32 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import Any
 
-from torchverdict.diagnosis.remedies import SHRINKER, Brief, Reduction
 from torchverdict.errors import TorchVerdictError
-from torchverdict.experiments.journal import Journal
 from torchverdict.processes.rerun import OutOfTime, Reruns
 from torchverdict.reduction import replay
 from torchverdict.reduction.checkpoints import Checkpoints
+from torchverdict.reduction.request import Options, Request
 from torchverdict.reduction.source import single_file
 from torchverdict.reduction.source.search import SourceReduction
-from torchverdict.results import Finding, Report, Repro, Verdict
+from torchverdict.results import Finding, Report, Repro
 from torchverdict.rundir.directory import RunDirectory
+from torchverdict.verdict import Verdict
 
 _STEPS_BACK = (0, 1, 2, 3, 5, 8)
-
-
-@dataclass(frozen=True)
-class Options:
-    strict_accuracy: bool = False
-    isolate: bool = True
-    offload_to_disk: bool = False
-    # In seconds.
-    budget: float | None = None
 
 
 def finding_to_minify(report: Report, strict: bool) -> Finding | None:
@@ -47,12 +39,11 @@ def minify(directory: RunDirectory, options: Options, progress: Callable[[str], 
     with directory.locked(), Reruns(report, loud=progress is not None, deadline=deadline) as reruns:
         source = single_file.as_text(report)
         topic = hashlib.sha256(repr((options.strict_accuracy, source, report.environment)).encode()).hexdigest()[:16]
-        task = Reduction(
-            str(directory.path), topic, started, options.strict_accuracy, options.isolate, options.offload_to_disk
+        minifier = _Minifier(
+            report, finding, reruns, Request(options, directory, topic, started), progress or (lambda _: None)
         )
-        minifier = _Minifier(directory, report, finding, reruns, task, progress or (lambda _: None))
         try:
-            with contextlib.suppress(OutOfTime):
+            with contextlib.suppress(OutOfTime):  # the repro stays marked as unfinished
                 minifier.run(source)
         finally:
             finding.repro = minifier.checkpoints.read()
@@ -60,19 +51,18 @@ def minify(directory: RunDirectory, options: Options, progress: Callable[[str], 
     return report
 
 
+def _graph_reducer(*arguments: Any) -> Any:
+    from torchverdict.reduction.graph.search import reducer
+
+    return reducer(*arguments)
+
+
 class _Minifier:
     def __init__(
-        self,
-        directory: RunDirectory,
-        report: Report,
-        finding: Finding,
-        reruns: Reruns,
-        task: Reduction,
-        say: Callable[[str], None],
+        self, report: Report, finding: Finding, reruns: Reruns, request: Request, say: Callable[[str], None]
     ) -> None:
-        self._directory, self._report, self._finding, self._reruns = directory, report, finding, reruns
-        self._task, self._say = task, say
-        self.checkpoints = Checkpoints(directory, task.topic, task.started, say)
+        self._report, self._finding, self._reruns, self._request, self._say = report, finding, reruns, request, say
+        self.checkpoints = Checkpoints(request, say)
 
     def run(self, source: str) -> None:
         earlier = self.checkpoints.read()
@@ -87,7 +77,7 @@ class _Minifier:
         for reduce in (self._reduce_graph, self._reduce_source):
             # Trials stop at the stage that has the bug. Later stages could hide what that leads to.
             for only_real_builds in (False, True):
-                if reason := reduce(dataclasses.replace(self._task, only_real_builds=only_real_builds)):
+                if reason := reduce(dataclasses.replace(self._request, only_real_builds=only_real_builds)):
                     self._say(reason)
                     problems.append(f"{reason[0].upper()}{reason[1:]}.")
                     break
@@ -101,23 +91,22 @@ class _Minifier:
             repro.notes += dict.fromkeys(problems)
             self.checkpoints.update(repro)
 
-    def _reduce_graph(self, task: Reduction) -> str | None:
-        if self._finding.stage == "dynamo" and not task.strict:
+    def _reduce_graph(self, request: Request) -> str | None:
+        if self._finding.stage == "dynamo" and not request.options.strict_accuracy:
             return "no graph holds the bug: it is in Dynamo"
         self._say("running the program again, up to the call")
-        rerun = self._reruns.run(SHRINKER, Brief([self._finding], reduction=task))
+        rerun = self._reruns.run(functools.partial(_graph_reducer, self._finding, request))
         if 0 not in rerun.results:
             ending = rerun.report.ending
-            hint = " Leave out --no-isolate." if not task.isolate and (ending.exit_status or 0) < 0 else ""
+            hint = " Leave out --no-isolate." if not request.options.isolate and (ending.exit_status or 0) < 0 else ""
             raise TorchVerdictError(
                 f"The program stopped before the reduction ended ({ending.detail or 'no such call'}).{hint}"
             )
         return rerun.results[0] and f"no graph can be the repro: {rerun.results[0]}"
 
-    def _reduce_source(self, task: Reduction) -> str | None:
+    def _reduce_source(self, request: Request) -> str | None:
         self._say("reducing the program's source")
-        journal = Journal(self._directory, task.topic)
-        reduction = SourceReduction(self._report, self._finding, task, self._reruns, journal, self.checkpoints)
+        reduction = SourceReduction(self._report, self._finding, request, self._reruns, self.checkpoints)
         return None if reduction.run() else "the program could not be made into one file that asserts the difference"
 
     def _step_back(self, problem: str) -> bool:
@@ -134,9 +123,9 @@ class _Minifier:
         self._say("replaying the repro in a fresh process")
         repro = self.checkpoints.read()
         assert repro is not None
-        problem = replay.problem_with(repro, self._directory, self._reruns)
+        problem = replay.problem_with(repro, self._request.directory, self._reruns)
         if self._finding.analysis and len(self._finding.analysis.culprits) > 1:
             repro.notes = list(dict.fromkeys([*repro.notes, "It shows only the first of this call's faults."]))
-        repro.replayed, repro.seconds = problem is None, time.time() - self._task.started
+        repro.replayed, repro.seconds = problem is None, time.time() - self._request.started
         self.checkpoints.update(repro)
         return problem

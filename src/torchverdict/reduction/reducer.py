@@ -8,8 +8,8 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from torchverdict.experiments.journal import Answer, Journal
-from torchverdict.experiments.symptom import Result
+from torchverdict.experiments.journal import Journal
+from torchverdict.experiments.symptom import Result, Tried
 
 Case = TypeVar("Case")
 
@@ -34,9 +34,9 @@ class Reducer(Generic[Case]):
         self,
         best: Case,
         fingerprint: Callable[[Case], str],
-        test: Callable[[Iterable[Case]], Iterator[Answer]],
+        test: Callable[[Iterable[Case]], Iterator[Tried]],
         journal: Journal,
-        on_improvement: Callable[[Case, Answer], None] = lambda *_: None,
+        on_improvement: Callable[[Case, Tried], None] = lambda *_: None,
     ) -> None:
         """`test` answers in order, and may read ahead."""
         self.best = best
@@ -76,7 +76,7 @@ class Reducer(Generic[Case]):
                 self.near_misses.append(proposal)
         return False
 
-    def answers(self, cases: Iterable[Case]) -> Generator[Answer, None, None]:
+    def answers(self, cases: Iterable[Case]) -> Generator[Tried, None, None]:
         """In order. Nothing is tested beyond a case that is known to have the bug."""
         waiting: list[str] = []
         remaining = iter(cases)
@@ -100,7 +100,7 @@ class Reducer(Generic[Case]):
                 return
             remaining = itertools.chain([following], remaining)
 
-    def _known(self, waiting: list[str]) -> Iterator[Answer]:
+    def _known(self, waiting: list[str]) -> Iterator[Tried]:
         while waiting and (answer := self._journal.get(waiting[0])) is not None:
             waiting.pop(0)
             yield answer

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 
-from torchverdict.diagnosis.remedies import Brief
 from torchverdict.processes.rerun import Reruns
 from torchverdict.results import Repro, Sign, Stop
 from torchverdict.rundir.directory import REPRO, REPRO_FOLDER, RunDirectory
@@ -12,7 +11,7 @@ from torchverdict.rundir.directory import REPRO, REPRO_FOLDER, RunDirectory
 
 def problem_with(repro: Repro, directory: RunDirectory, reruns: Reruns) -> str | None:
     """None if it fails as it should, and passes with compilation off."""
-    plain = reruns.run(None, Brief([]), command=[str(directory.path / REPRO)], compiling=False).report.ending
+    plain = reruns.run(None, command=[str(directory.path / REPRO)], compiling=False).report.ending
     if plain.kind is not Stop.FINISHED:
         return f"it fails with compilation off too ({plain.detail})"
     status, errors = reruns.run_freshly(directory.path / REPRO_FOLDER, "repro.py")

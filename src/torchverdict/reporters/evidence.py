@@ -6,7 +6,8 @@ import os
 
 from torchverdict.reporters import figures
 from torchverdict.reporters.page import Page, count
-from torchverdict.results import Difference, Ending, Finding, Region, Report, Stop, Verdict
+from torchverdict.results import Difference, Ending, Finding, Region, Report, Stop
+from torchverdict.verdict import Verdict
 
 MEANINGS = {
     Verdict.IDENTICAL: "Harmless.",
@@ -135,7 +136,7 @@ def _advice(report: Report) -> list[str]:
         return ["Your assertion may be about a call that was left out. Run again with --check-every 1."]
     if report.verdict is not Verdict.INCONCLUSIVE:
         return []
-    if report.ending.kind not in (Stop.FINISHED, Stop.ASSERTION):
+    if not report.ending.is_regular:
         return ["Get the program to run to its end, or to its own comparison, and run it again."]
     if report.summary in report.doubts and report.total("calls_left_out"):
         return ["Run again with --check-every 1."]

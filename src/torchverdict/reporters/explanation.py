@@ -20,9 +20,9 @@ from torchverdict.results import (
     Source,
     Timing,
     Trace,
-    Verdict,
 )
 from torchverdict.rundir.directory import REPRO
+from torchverdict.verdict import Verdict
 
 _FATES = {True: "Gone", False: "Still there", None: "Cannot tell"}
 _MOST_OPS = 4

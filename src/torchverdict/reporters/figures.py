@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 
-from torchverdict.results import Difference, Element, Measurements, Repro, Verdict
+from torchverdict.results import Difference, Element, Measurements, Repro
+from torchverdict.verdict import Verdict
 
 _EPSILON = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "float64": 2.0**-52}
 

@@ -4,23 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from torchverdict.candidates.candidate import candidate_named
+from torchverdict.reasons import Misdeclared
 from torchverdict.reporters import evidence, explanation, files, markdown
 from torchverdict.reporters.figures import number
 from torchverdict.reporters.page import Page, count
 from torchverdict.reporters.privacy import Scrubber, what_a_repro_reveals
 from torchverdict.reporters.terminal import lay_out
-from torchverdict.results import OWN_FAULT, Culprit, Effect, Finding, Report, Sign, Verdict
+from torchverdict.results import Culprit, Effect, Finding, Report, Sign
 from torchverdict.rundir.directory import REPRO, RunDirectory
+from torchverdict.verdict import Verdict
 
 # GitHub takes 65,536 characters in all.
 _MOST_CHARACTERS = 20_000
-_STOCK_BACKENDS = ("inductor", "eager", "aot_eager", "cudagraphs")
 # The experiments that stop the compiler early, in order, and the backends that do the same.
-_RUNGS = {
-    "stopping after Dynamo": "`eager`",
-    "stopping after AOTAutograd": "`aot_eager`",
-    "stopping after the decompositions": "`aot_eager_decomp_partition`",
-    "stopping after Inductor's graph passes": "Inductor's graph passes, with eager kernels",
+_STOPS = {
+    "dynamo": "`eager`",
+    "aot": "`aot_eager`",
+    "decomposed": "`aot_eager_decomp_partition`",
+    "passes": "Inductor's graph passes, with eager kernels",
 }
 _OUTCOMES = {Effect.CURES: "right", Effect.NONE: "**wrong**"}
 
@@ -33,8 +35,8 @@ def render(report: Report, directory: RunDirectory) -> str:
 
 
 def _is_own_fault(finding: Finding) -> bool:
-    causes = [culprit.cause for culprit in _culprits(finding)] or [finding.advice or ""]
-    return all(cause.startswith(OWN_FAULT) for cause in causes)
+    causes = [culprit.reasons for culprit in _culprits(finding)] or [finding.reasons]
+    return all(any(reason.is_a(Misdeclared) for reason in reasons) for reasons in causes)
 
 
 def _culprits(finding: Finding) -> list[Culprit]:
@@ -121,7 +123,7 @@ class _Draft:
                 yield from (f"Run `torchverdict {name} DIR` for {gain}, and draft again." for name, gain in missing)
             else:
                 yield "Add a repro and an ablation. With `torchverdict run --analyze --minify`, the draft has both."
-        if not self._backend(finding).startswith(_STOCK_BACKENDS) and finding.stage is None:
+        if not candidate_named(self._backend(finding)).is_pytorchs and finding.stage is None:
             yield f"The backend {self._span(self._backend(finding))} may be at fault. If so, tell its authors instead."
         if others:
             yield f"The run has {count(others, 'more finding')} of a bug, which this draft leaves out."
@@ -152,7 +154,7 @@ class _Draft:
             yield f"*Not made.* The backend was {self._span(self._backend(finding))}."
         for culprit in _culprits(finding):
             as_run = [f"{self._span(self._backend(finding))}, as the program ran", _OUTCOMES[Effect.NONE]]
-            yield markdown.table(["Backend", "Result"], [*_rungs(culprit), as_run])
+            yield markdown.table(["Backend", "Result"], [*_stops(culprit), as_run])
             explanation.add_experiments(page := self._page(), finding, culprit)
             yield from self._rows(page)
             if 0 < len(culprit.generated_code) <= _MOST_CHARACTERS:
@@ -197,13 +199,13 @@ class _Draft:
         yield from self._rows(page)
 
 
-def _rungs(culprit: Culprit) -> list[list[str]]:
+def _stops(culprit: Culprit) -> list[list[str]]:
     """The stages are tried in order, and only the last before the fault may have been kept as an experiment."""
-    effects = {each.change: each.effect for each in culprit.experiments}
+    effects = {each.stopped_after: each.effect for each in culprit.experiments}
     rows: list[list[str]] = []
-    for change, backend in reversed(_RUNGS.items()):
-        if change in effects:
-            rows.insert(0, [backend, _OUTCOMES.get(effects[change], "not settled")])
+    for stop, backend in reversed(_STOPS.items()):
+        if stop in effects:
+            rows.insert(0, [backend, _OUTCOMES.get(effects[stop], "not settled")])
         elif rows:
             rows.insert(0, [backend, "did not have the bug"])
     return rows

@@ -6,7 +6,8 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from torchverdict.results import Source, Verdict
+from torchverdict.results import Source
+from torchverdict.verdict import Verdict
 
 
 @dataclass

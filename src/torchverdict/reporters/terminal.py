@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterator
 
 from torchverdict.reporters.page import Heading, Page, Row, Table
-from torchverdict.results import Verdict
+from torchverdict.verdict import Verdict
 
 WIDTH = 100
 

@@ -11,6 +11,7 @@ import typing
 from typing import Any
 
 from torchverdict.results import Report
+from torchverdict.rundir.migration import with_codes
 
 FORMAT = 1
 _NOT_FINITE = ("nan", "inf", "-inf")
@@ -18,7 +19,9 @@ _hints = functools.cache(typing.get_type_hints)
 
 
 def encode(report: Report) -> dict[str, Any]:
-    return {"format": FORMAT, "verdict": report.verdict.value, "summary": report.summary, **plain(report)}
+    reasons, summary = report.grounds()
+    opening = {"format": FORMAT, "verdict": report.verdict.value, "summary": summary, "reasons": plain(reasons)}
+    return {**opening, **plain(report)}
 
 
 def decode(data: dict[str, Any]) -> Report:
@@ -32,6 +35,8 @@ def plain(value: Any) -> Any:
         return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
     if isinstance(value, enum.Enum):
         return value.value
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list):
         return [plain(item) for item in value]
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
@@ -48,10 +53,11 @@ def typed(kind: Any, value: Any, where: str) -> Any:
     if origin is dict and isinstance(value, dict):
         return {key: typed(parameters[1], item, f"{where}[{key!r}]") for key, item in value.items()}
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
-        hints = _hints(kind)
-        if missing := hints.keys() - value.keys():
+        # A report that had lost its findings must not read as one that has none, so only later fields may be absent.
+        if missing := [each.name for each in dataclasses.fields(kind) if not each.kw_only and each.name not in value]:
             raise ValueError(f"{where}.{min(missing)} is missing")
-        return kind(**{name: typed(hint, value[name], f"{where}.{name}") for name, hint in hints.items()})
+        names = [each.name for each in dataclasses.fields(kind) if each.name in value]
+        return with_codes(kind(**{name: typed(_hints(kind)[name], value[name], f"{where}.{name}") for name in names}))
     if kind is float and (type(value) in (int, float) or value in _NOT_FINITE):
         return float(value)
     if isinstance(kind, enum.EnumMeta) and value in [member.value for member in kind]:  # type: ignore[var-annotated]

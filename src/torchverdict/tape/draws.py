@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
+from torchverdict import policy
 from torchverdict.compat import dispatch
+from torchverdict.operators.table import rule_of
 from torchverdict.tape import generators
 from torchverdict.tape.model import Tape
 
@@ -30,28 +32,23 @@ class DrawLog(dispatch.TorchDispatchMode):
         returned = func(*args, **kwargs)
         results = [leaf for leaf in dispatch.tree_leaves(returned) if isinstance(leaf, torch.Tensor)]
         if results and not torch.equal(before, generator.get_state()):
-            self._draws.append(_drawn(dispatch.base_name(func), results).detach().clone())
+            self._draws.append(results[rule_of(func).drawn_result].detach().clone())
         return returned
 
     def matches(self, tape: Tape) -> bool:
         """Code between graphs is eager on both sides, so the tape may have more draws."""
         expected = (
-            _drawn(step.name, step.eager_results)
+            step.eager_results[step.rule.drawn_result]
             for step in tape.steps
             if step.random_state is not None and step.eager_results
         )
         return all(any(_alike(draw, candidate) for candidate in expected) for draw in self._draws)
 
 
-def _drawn(name: str, results: list[torch.Tensor]) -> torch.Tensor:
-    return results[1] if name == "native_dropout" else results[0]
-
-
 def _alike(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Loose, because a draw may have been scaled by a computed mean. Another stream is nowhere near."""
     if first.numel() != second.numel():
         return False
     first, second = (
         value.flatten().to(torch.complex128 if value.is_complex() else torch.float64) for value in (first, second)
     )
-    return torch.allclose(first, second, rtol=1e-2, atol=1e-3, equal_nan=True)
+    return torch.allclose(first, second, *policy.SAME_DRAWS, equal_nan=True)

@@ -8,13 +8,18 @@ import gc
 import math
 import re
 from pathlib import Path
+from typing import Any
 
 import torch
+
+from torchverdict.errors import CannotRepeat
+from torchverdict.reasons import Refusal
 
 CPU = torch.device("cpu")
 # Smaller requests are not worth the time that asking takes.
 NEGLIGIBLE = 32 << 20
 _RESERVE = 256 << 20
+_KILO, _GIGA = 1024, 1e9
 # Files of a container's limit and its use, in the two versions of cgroups.
 _CGROUPS = (("memory.max", "memory.current"), ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"))
 
@@ -26,7 +31,7 @@ def available(device: torch.device = CPU) -> float:
         return torch.cuda.mem_get_info(device)[0] + cached
     amounts = [math.inf]
     with contextlib.suppress(OSError, ValueError):
-        amounts.append(1024 * _figure(Path("/proc/meminfo"), "MemAvailable:"))
+        amounts.append(_KILO * _figure(Path("/proc/meminfo"), "MemAvailable:"))
     for names in _CGROUPS:
         limit, used = (Path("/sys/fs/cgroup", name) for name in names)
         with contextlib.suppress(OSError, ValueError):
@@ -35,11 +40,16 @@ def available(device: torch.device = CPU) -> float:
     return min(amounts)
 
 
-def shortage(needed: float, device: torch.device) -> str | None:
-    """None if that many bytes more will fit."""
+def shortage(needed: float, device: torch.device) -> dict[str, Any] | None:
+    """None if that many bytes more will fit. Otherwise the facts, in gigabytes."""
     if needed < NEGLIGIBLE or needed + _RESERVE <= (free := available(device)):
         return None
-    return f"about {(needed + _RESERVE) / 1e9:.2g} GB more of {device.type} memory, and {free / 1e9:.2g} GB is free"
+    return {"needed": (needed + _RESERVE) / _GIGA, "free": free / _GIGA, "device": device.type}
+
+
+def require(needed: float, device: torch.device) -> None:
+    if facts := shortage(needed, device):
+        raise CannotRepeat(Refusal.MEMORY(**facts))
 
 
 def give_back() -> None:

@@ -9,7 +9,14 @@ from typing import Any
 
 import torch
 
+from torchverdict import policy
 from torchverdict.compat import dispatch
+from torchverdict.operators.rule import Arguments, Freedom, Jump, Kind, Rule
+from torchverdict.operators.table import rule_of
+from torchverdict.reasons import (
+    Reason,
+    Skipped,
+)
 
 
 @dataclass(frozen=True)
@@ -51,7 +58,7 @@ class Step:
     """One operator call. With no operator, Python code read the tensor `self` (`item`, `tolist`, `numpy`)."""
 
     op: dispatch.Operator | None
-    arguments: dict[str, Any]
+    arguments: Arguments
     # Names of the arguments that it writes to.
     written: tuple[str, ...] = ()
     # One for each leaf of what the operator returned; None unless that is a tensor on a new storage.
@@ -66,8 +73,40 @@ class Step:
     after_python_read: bool = False
 
     @cached_property
-    def name(self) -> str:
-        return dispatch.base_name(self.op) if self.op else "python_read"
+    def rule(self) -> Rule:
+        return rule_of(self.op) if self.op else Rule()
+
+    @cached_property
+    def kind(self) -> Kind:
+        """Of the rounding error that this very call may make."""
+        rule = self.rule
+        if self.op is None or not any(ref.inexact for ref in self.outputs):
+            return Kind.EXACT
+        if rule.kind:
+            return rule.unless[1] if rule.unless and rule.unless[0](self.arguments) else rule.kind
+        if self.random_state is not None or torch.Tag.view_copy in self.op.tags:
+            return Kind.EXACT
+        return Kind.FORMULA if torch.Tag.pointwise in self.op.tags else Kind.OTHER
+
+    @cached_property
+    def decides(self) -> bool:
+        """A change in the last bit of an input can make the result, or its gradient, jump."""
+        if self.op is None or self.random_state is not None or not any(ref.inexact for ref in self.inputs):
+            return False
+        if self.rule.jump is Jump.KINK:
+            return isinstance(self.arguments["self"], Ref) and self.arguments["self"].inexact
+        jumps = self.rule.jump not in (None, Jump.COMPARISON) or bool(self.arguments.get("rounding_mode"))
+        return jumps or not any(ref.inexact for ref in self.outputs)
+
+    @property
+    def freedom(self) -> Freedom | None:
+        """What PyTorch leaves open in this very call."""
+        freedom, arguments = self.rule.freedom, self.arguments
+        if freedom is Freedom.WRITER and arguments.keys() & {"value", "reduce"}:
+            return None
+        if freedom in (Freedom.RANKING, Freedom.ORDER) and len(self.outputs) != 2:
+            return None
+        return None if arguments.get("stable") or arguments.get("accumulate") else freedom
 
     @property
     def steers(self) -> bool:
@@ -81,7 +120,7 @@ class Step:
     @cached_property
     def sources(self) -> list[Ref]:
         """The inputs whose values matter, and not only their shapes."""
-        return [] if self.name.endswith("_like") or self.name.startswith("new_") else self.inputs
+        return [] if self.rule.takes_only_shapes else self.inputs
 
     @cached_property
     def outputs(self) -> list[Ref]:
@@ -94,14 +133,17 @@ class Tape:
     storages: list[Storage] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     # Why the steps do not describe the run, if they do not.
-    gap: str | None = None
+    gap: Reason | None = None
     # Custom operators that did something their schema denies, and what they did.
-    misdeclared: dict[str, str] = field(default_factory=dict)
+    misdeclared: dict[str, Reason] = field(default_factory=dict)
+    # By the name of the limit, where it was replayed less often than a small one would be.
+    reduced: dict[str, Reason] = field(default_factory=dict)
 
-    @property
-    def is_large(self) -> bool:
-        """Large enough for replays to be rationed."""
-        return sum(ref.numel for step in self.steps for ref in (*step.inputs, *step.outputs)) > 1 << 20
+    def tries(self, limit: policy.Tries) -> int:
+        if sum(ref.numel for step in self.steps for ref in (*step.inputs, *step.outputs)) <= policy.LARGE_TAPE:
+            return limit.usual
+        self.reduced[limit.name] = Skipped.FEWER_TRIES(limit=limit.name, tries=limit.when_large, usual=limit.usual)
+        return limit.when_large
 
     def steps_behind(self, wanted: Iterable[Ref]) -> list[Step]:
         """The steps that can affect `wanted`. Any value that Python read can, through branches and scalars."""

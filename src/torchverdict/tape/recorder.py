@@ -9,24 +9,16 @@ from typing import Any
 import torch
 
 from torchverdict.compat import collectives, dispatch, settings, tensors
+from torchverdict.operators.rule import PRODUCTS, Freedom
+from torchverdict.operators.table import rule_of
+from torchverdict.reasons import (
+    Gap,
+    Misdeclared,
+)
 from torchverdict.tape import free_memory, generators
 from torchverdict.tape.model import Ref, Step, Storage, Tape, map_nested
 
-MATMULS = frozenset({"mm", "bmm", "addmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "vdot", "_addmm_activation"})
-CONVOLUTIONS = frozenset({"convolution", "_convolution", "convolution_backward"})
-# Their results are defined only up to signs or a basis, so a replay has to be shown which ones eager mode took.
-FACTORISATIONS = frozenset({"_linalg_eigh", "_linalg_svd", "linalg_qr", "linalg_eig"})
-
 _PYTHON_READS = ("tolist", "numpy", "__dlpack__")
-
-
-class CannotRepeat(BaseException):
-    """The call does something that must happen only once. Not an Exception, so that user code cannot swallow it."""
-
-
-def require_room(needed: float, device: torch.device) -> None:
-    if shortage := free_memory.shortage(needed, device):
-        raise CannotRepeat(f"that would need {shortage}. Try a smaller batch, or compile the model block by block")
 
 
 class Recorder(dispatch.TorchDispatchMode):
@@ -134,7 +126,7 @@ class Recorder(dispatch.TorchDispatchMode):
             return func(*args, **kwargs)
         for operand in operands:
             if not self._knows(operand) and not tensors.is_zero_placeholder(operand):
-                self._meet_untracked(operand, is_new=dispatch.base_name(func).startswith("lift_fresh"))
+                self._meet_untracked(operand, is_new=rule_of(func).is_constant)
         return self._record(func, args, kwargs)
 
     def _meet_untracked(self, tensor: torch.Tensor, is_new: bool) -> None:
@@ -146,20 +138,22 @@ class Recorder(dispatch.TorchDispatchMode):
     def _all_dense(self, values: list[torch.Tensor], op: dispatch.Operator) -> bool:
         if all(map(tensors.is_dense, values)):
             return True
-        self.tape.gap = self.tape.gap or f"{op} works on sparse, nested, quantized or subclassed tensors"
+        self.tape.gap = self.tape.gap or Gap.LAYOUT(op=str(op))
         return False
 
     def _record(self, op: dispatch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         arguments = dispatch.by_name(op, args, kwargs)
         step = Step(op, {name: self._as_refs(value) for name, value in arguments.items()})
-        step.written = dispatch.written_arguments(op, arguments)
+        step.written = tuple(name for name in dispatch.declared_writes(op) if name in arguments)
+        if step.rule.updates_statistics and arguments["training"]:
+            step.written = ("running_mean", "running_var")
         step.after_python_read = self._python_has_read
         device = generators.device_of(arguments)
         generator = generators.generator_for(arguments, device) if generators.may_draw(op) else None
         state_before = generator.get_state() if generator else None
         before = {} if dispatch.is_builtin(op) else _copy_unwritten(arguments, step.written)
 
-        is_slow = self.values_are_unread and device.type == "cpu" and step.name in MATMULS | CONVOLUTIONS
+        is_slow = self.values_are_unread and device.type == "cpu" and step.rule.kind in PRODUCTS
         returned = _in_float32(op, args, kwargs) if is_slow and not step.written else op(*args, **kwargs)
 
         leaves = dispatch.tree_leaves(returned)
@@ -177,12 +171,8 @@ class Recorder(dispatch.TorchDispatchMode):
         step.results = tuple(map(self._as_new_result, leaves))
         if step.outputs:
             _note_precision(step, device)
-            if (
-                step.name in FACTORISATIONS
-                or step.random_state is not None
-                or torch.Tag.dynamic_output_shape in op.tags
-            ):
-                step.eager_results = None if step.name == "index" and not _masks(step) else _copies(results)
+            if _needs_eager_results(step, op):
+                step.eager_results = [value.detach().clone() for value in results]
             self.tape.steps.append(step)
         elif torch.Tag.data_dependent_output in op.tags:
             self._note_scalar(step, arguments)
@@ -191,12 +181,10 @@ class Recorder(dispatch.TorchDispatchMode):
         return returned
 
     def _note_scalar(self, step: Step, arguments: dict[str, Any]) -> None:
-        if step.name == "equal" and arguments["self"].shape == arguments["other"].shape:
-            with self:
-                outcome = torch.eq(arguments["self"], arguments["other"]).all()
-            self._note_read(outcome)
-        elif step.name == "_local_scalar_dense":
-            self._note_read(arguments["self"])
+        with self:
+            told = step.rule.tells_python(arguments) if step.rule.tells_python else None
+        if told is not None:
+            self._note_read(told)
 
     def _as_refs(self, value: Any) -> Any:
         return map_nested(lambda item: self.ref(item) if isinstance(item, torch.Tensor) else item, value)
@@ -215,12 +203,13 @@ class Recorder(dispatch.TorchDispatchMode):
         self._bytes_since_look += size
         if self._bytes_since_look >= free_memory.NEGLIGIBLE:
             self._made, self._bytes_since_look = [each for each in self._made if not each[0].expired()], 0
-            require_room(2 * sum(size for _, size in self._made), result.device)
+            free_memory.require(2 * sum(size for _, size in self._made), result.device)
 
     def _check_declaration(
         self, step: Step, arguments: dict[str, Any], before: dict[str, list[torch.Tensor]], results: list[torch.Tensor]
     ) -> None:
         assert step.op is not None
+        op = step.op.name().partition(".")[0]
         for name, copies in before.items():
             now = map(tensors.storage_bytes, _tensors_in(arguments[name]))
             shares_with_written = any(
@@ -230,9 +219,9 @@ class Recorder(dispatch.TorchDispatchMode):
             )
             if not shares_with_written and not all(map(tensors.same_bytes, now, copies)):
                 step.written += (name,)
-                self.tape.misdeclared[step.op.name()] = f"writes to its argument `{name}` without declaring that"
+                self.tape.misdeclared[op] = Misdeclared.WRITE(op=op, argument=name)
         if not dispatch.declares_aliasing(step.op) and any(map(self._knows, results)):
-            self.tape.misdeclared[step.op.name()] = "returns a view of an argument without declaring that"
+            self.tape.misdeclared[op] = Misdeclared.VIEW(op=op)
 
     def _higher_order(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op.name() == "cond":
@@ -246,9 +235,10 @@ class Recorder(dispatch.TorchDispatchMode):
                     carried = body(*carried, *extra)
             return tuple(carried)
         if implementation := dispatch.dense_implementation(op):
-            with contextlib.suppress(AssertionError), self:  # some refuse to run under any mode
+            # Some refuse to run under any mode. They leave the gap below.
+            with contextlib.suppress(AssertionError), self:
                 return implementation(*args, **kwargs)
-        self.tape.gap = self.tape.gap or f"the operator {op.name()} cannot be replayed"
+        self.tape.gap = self.tape.gap or Gap.OPERATOR(op=op.name())
         return op(*args, **kwargs)
 
 
@@ -268,12 +258,11 @@ def _tensors_in(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in dispatch.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
-def _copies(values: list[torch.Tensor]) -> list[torch.Tensor]:
-    return [value.detach().clone() for value in values]
-
-
-def _masks(step: Step) -> bool:
-    return any(ref.dtype in (torch.bool, torch.uint8) for ref in step.inputs[1:])
+def _needs_eager_results(step: Step, op: dispatch.Operator) -> bool:
+    """A replay has to be shown which signs, draws or shape eager mode got."""
+    if step.rule.is_sized_by_masks:
+        return any(ref.dtype in (torch.bool, torch.uint8) for ref in step.inputs[1:])
+    return step.freedom is Freedom.SIGNS or step.random_state is not None or torch.Tag.dynamic_output_shape in op.tags
 
 
 def _copy_unwritten(arguments: dict[str, Any], written: tuple[str, ...]) -> dict[str, list[torch.Tensor]]:
@@ -285,8 +274,7 @@ def _copy_unwritten(arguments: dict[str, Any], written: tuple[str, ...]) -> dict
 
 
 def _note_precision(step: Step, device: torch.device) -> None:
-    operation = "matmul" if step.name in MATMULS or "attention" in step.name else "conv"
-    if operation == "conv" and step.name not in CONVOLUTIONS:
+    if (operation := step.rule.precision_setting) is None:
         return
     dtype = step.outputs[0].dtype
     if dtype in (torch.float32, torch.complex64):

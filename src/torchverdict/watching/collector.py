@@ -10,19 +10,28 @@ from typing import Any
 
 import torch
 
+from torchverdict import sentences
 from torchverdict.checking.call_check import CallCheck
-from torchverdict.checking.outcome import Outcome, wider
+from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.runs.backward_tap import BackwardPass
 from torchverdict.checking.runs.quiet import quiet
 from torchverdict.checking.state.snapshot import Snapshot
 from torchverdict.compat import probes, settings
-from torchverdict.results import Finding, Region, Report, Source, Tolerance, Verdict
+from torchverdict.reasons import (
+    Doubt,
+    Reason,
+    Skipped,
+)
+from torchverdict.results import Finding, Region, Report, Source, Tolerance
 from torchverdict.rundir.directory import RunDirectory
 from torchverdict.rundir.inputs import InputStore
-from torchverdict.user_code import describe_error, excerpt_at
+from torchverdict.user_code import excerpt_at
+from torchverdict.verdict import Verdict, decide
+from torchverdict.watching import findings
 from torchverdict.watching.schedule import Outline, Planner
 
-_MOST_CAUSES = 4
+_MOST_KINDS, _MOST_NOTES = 4, 100
+Cotangents = dict[str, torch.Tensor]
 
 
 @dataclass
@@ -40,31 +49,29 @@ class CallSite:
     snapshot: Snapshot | None = None
     # The numbers of the graphs that it ran, in order.
     graphs: list[int] = field(default_factory=list)
-    # What a call that was left out raised.
-    unchecked_error: str | None = None
     # Which call of its region this is, by the count of each collector that saw it.
     numbers: dict[Collector, int] = field(default_factory=dict)
 
 
 class Collector:
-    def __init__(
-        self, report: Report, directory: RunDirectory | None, progress: Callable[[str], None], keeps_inputs: bool = True
-    ) -> None:
+    keeps_inputs = True
+
+    def __init__(self, report: Report, directory: RunDirectory | None, progress: Callable[[str], None]) -> None:
         self.report = report
         self.failure: str | None = None
         self._directory, self._progress = directory, progress
-        self._store = InputStore(directory) if directory and keeps_inputs else None
+        self._store = InputStore(directory) if directory and self.keeps_inputs else None
         self._regions: dict[str, Region] = {}
-        self._groups: dict[tuple[str, str, Verdict], dict[frozenset[str], Finding]] = {}
+        self._groups: dict[tuple[str, str, Verdict], dict[frozenset[object], Finding]] = {}
         self._planner = Planner(report.schedule)
-        self._errors: dict[str | None, str] = {}
+        # The first of each kind, for each region.
+        self._doubts: dict[tuple[str, str], Reason] = {}
         self._outcomes = 0
-        report.environment = {
-            "python": platform.python_version(),
-            "machine": platform.machine(),
-        } | settings.environment()
-        for sentence in filter(None, map(probes.missing, (probes.TAPS, probes.PASSES, probes.LOWERING))):
-            self.note(sentence)
+        machine = {"python": platform.python_version(), "machine": platform.machine()}
+        report.environment = machine | settings.environment()
+        for feature in (probes.TAPS, probes.PASSES, probes.LOWERING):
+            if name := probes.missing(feature):
+                self.note(Skipped.MISSING_HOOK(name=name, feature=feature.term))
 
     def region(self, site: CallSite) -> Region:
         key = site.region.key
@@ -92,76 +99,71 @@ class Collector:
         if self.report.doubts:
             self._review_doubts()
 
-    def left_out(self, site: CallSite) -> None:
-        region, call, error = self.region(site), site.numbers[self], site.unchecked_error
+    def left_out(self, site: CallSite, error: str | None) -> None:
+        region, call = self.region(site), site.numbers[self]
         region.calls_left_out += 1
         if error:
-            self._doubt_error(region.key, f"Call {call} of {region.name}", error)
+            self.doubt(Doubt.LEFT_OUT_RAISED(call=call, region=region.name, error=error.rstrip(".")), region.key)
         if self._planner.left_out(region.key, call, site.outline, set(site.graphs), raised=error is not None):
             self._review_doubts()
 
-    def unchecked_backward_raised(self, error: Exception) -> None:
+    def unchecked_backward_raised(self, error: str) -> None:
         if self.report.total("calls_left_out"):
-            self._doubt_error(None, "A compiled backward pass", describe_error(error))
-            self._review_doubts()
+            self.doubt(Doubt.LEFT_OUT_BACKWARD(error=error.rstrip(".")))
 
-    def _doubt_error(self, key: str | None, what: str, error: str) -> None:
-        doubt = f"{what} was left out by the schedule and raised {error.rstrip('.')}. Eager mode may not have."
-        self._errors.setdefault(key, doubt)
+    def doubt(self, reason: Reason, region_key: str = "") -> None:
+        """From now on the run cannot be harmless."""
+        self._doubts.setdefault((reason.code, region_key), reason)
+        self._review_doubts()
 
     def _review_doubts(self) -> None:
-        doubts = [*self._errors.values()] + [
-            f"Call {call} of {region.name} was left out by the schedule, and ran a new graph that no checked call ran."
-            for key, region in self._regions.items()
-            if (call := self._planner.last_miss(key))
+        misses = ((region.name, self._planner.last_miss(key)) for key, region in self._regions.items())
+        doubts = [
+            *self._doubts.values(),
+            *(Doubt.LEFT_OUT_GRAPH(call=call, region=name) for name, call in misses if call),
         ]
-        if doubts != self.report.doubts:
-            self.report.doubts = doubts
+        if doubts != self.report.doubt_reasons:
+            self.report.set_doubts(doubts)
             self.save()
 
     def saw_backward(self, roots: list[torch.Tensor]) -> None:
         """The program is starting a backward pass from these."""
 
-    def note(self, text: str) -> None:
-        if text not in self.report.not_checked and len(self.report.not_checked) < 100:
-            self.report.not_checked.append(text)
+    def note(self, reason: Reason) -> None:
+        self.report.note(reason if len(self.report.not_checked) < _MOST_NOTES else Skipped.MORE(most=_MOST_NOTES))
 
-    def expect_crash(self, site: CallSite, phase: str, verdict: Verdict, summary: str) -> None:
-        finding = self._placed(Finding(verdict, summary), site, phase)
-        if verdict is Verdict.BUG and finding.call == 1:
+    def expect_crash(self, site: CallSite, phase: str, reason: Reason) -> None:
+        finding = self._placed(Finding(decide([reason]), sentences.say(reason), reasons=[reason]), site, phase)
+        if finding.verdict is Verdict.BUG and finding.call == 1:
             finding.inputs = self._save_inputs(site, {})
         self.report.if_crashed = finding
         self.save()
 
-    def record(
-        self,
-        site: CallSite,
-        phase: str,
-        outcome: Outcome,
-        check: CallCheck | None = None,
-        backward_pass: BackwardPass | None = None,
-    ) -> None:
+    def judged(self, site: CallSite, phase: str, outcome: Outcome, check: CallCheck, real: BackwardPass | None) -> None:
+        if finding := self.record(site, phase, outcome, real.cotangents if real else {}):
+            finding.drew_other_numbers |= check.needed_eager_random
+
+    def record(self, site: CallSite, phase: str, outcome: Outcome, cotangents: Cotangents) -> Finding | None:
         self._outcomes += 1
-        if outcome.verdict is not Verdict.IDENTICAL:
-            finding = self._group(site, phase, outcome, backward_pass.cotangents if backward_pass else {})
-            finding.drew_other_numbers |= bool(check and check.needed_eager_random)
+        finding = None if outcome.verdict is Verdict.IDENTICAL else self._group(site, phase, outcome, cotangents)
         number = site.numbers[self]
         if number & (number - 1) == 0:
             self._progress(f"{site.region.name}, call {number}, {phase}: {outcome.verdict}")
+        return finding
 
-    def _group(self, site: CallSite, phase: str, outcome: Outcome, cotangents: dict[str, torch.Tensor]) -> Finding:
-        causes = self._groups.setdefault((site.region.key, phase, outcome.verdict), {})
-        key = outcome.cause
-        if key not in causes and len(causes) >= _MOST_CAUSES:
-            key = next(reversed(causes))
-        finding, tolerance = causes.get(key), outcome.tolerance()
+    def _group(self, site: CallSite, phase: str, outcome: Outcome, cotangents: Cotangents) -> Finding:
+        kinds = self._groups.setdefault((site.region.key, phase, outcome.verdict), {})
+        key = findings.kind_of(outcome)
+        if key not in kinds and len(kinds) >= _MOST_KINDS:
+            key = next(reversed(kinds))
+        finding, tolerance = kinds.get(key), findings.tolerance_of(outcome)
         if finding is None or _needs_much_more(tolerance, finding.tolerance):
-            finding = causes[key] = self._show(site, phase, outcome, instead_of=finding)
+            finding = kinds[key] = self._show(site, phase, outcome, instead_of=finding)
             # The verdict is on disk before the inputs are, which may be large.
             self.save()
             finding.inputs = self._save_inputs(site, cotangents)
-        finding.tolerance = wider(finding.tolerance, tolerance) if finding.calls else tolerance
-        rows, changed = outcome.top1_changes()
+        finding.tolerance = findings.wider(finding.tolerance, tolerance) if finding.calls else tolerance
+        rows, changed = findings.top1_changes(outcome)
         finding.calls += 1
         finding.top1_rows += rows
         finding.top1_changed += changed
@@ -170,7 +172,7 @@ class Collector:
     def _show(self, site: CallSite, phase: str, outcome: Outcome, instead_of: Finding | None) -> Finding:
         """Makes this call the one that stands for its group. It is not counted yet."""
         with quiet():
-            finding = self._placed(outcome.finding(site.region.name), site, phase)
+            finding = self._placed(findings.finding_of(outcome, site.region.name), site, phase)
         finding.calls = 0
         if instead_of is not None:
             self.report.findings.remove(instead_of)
@@ -186,7 +188,7 @@ class Collector:
         finding.region_number, finding.excerpt = self.region_number(site), excerpt_at(finding.source)
         return finding
 
-    def _save_inputs(self, site: CallSite, cotangents: dict[str, torch.Tensor]) -> str | None:
+    def _save_inputs(self, site: CallSite, cotangents: Cotangents) -> str | None:
         if self._store is None or site.snapshot is None:
             return None
         reached = {each.name: (each.before, each.requires_grad) for each in site.snapshot.tensors.values()}

@@ -1,22 +1,33 @@
-"""Sums up a call for the schedule. It runs on every call of a long job, so it reads no values."""
+"""Sums up a call for the report and the schedule. It runs on every call of a long job, so it reads no values."""
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 import torch
 
+from torchverdict import policy
 from torchverdict.checking.state.modes import Modes
+from torchverdict.compat.dynamo import Compiled
+from torchverdict.results import Region, Source
 from torchverdict.watching.schedule import Outline
 
-# Deep enough for the tensors in a KV cache.
-_DEPTH, _MOST_ITEMS = 5, 16
+
+def region_of(compiled: Compiled) -> Region:
+    subject = compiled.subject
+    name = getattr(subject, "__qualname__", None) or getattr(subject, "__name__", None) or type(subject).__name__
+    code = getattr(
+        inspect.unwrap(subject.forward if isinstance(subject, torch.nn.Module) else subject), "__code__", None
+    )
+    source = Source(code.co_filename, code.co_firstlineno) if code else None
+    return Region(str(name).rpartition("<locals>.")[2], source, compiled.options)
 
 
 def outline_of(subject: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outline:
     numbers: list[str] = []
     parts = (getattr(subject, "__self__", subject), *args, *kwargs.values())
-    outlines = tuple(_outline(part, numbers, _DEPTH) for part in parts)
+    outlines = tuple(_outline(part, numbers, policy.OUTLINE_DEPTH) for part in parts)
     return Outline((id(subject), Modes.current(), tuple(kwargs), outlines), tuple(numbers))
 
 
@@ -36,7 +47,7 @@ def _outline(value: Any, numbers: list[str], depth: int) -> object:
         return kind
     holder = value if issubclass(kind, dict | list | tuple) else _attributes(value)
     items = list(holder.values() if isinstance(holder, dict) else holder)
-    return kind, len(items), tuple(_outline(item, numbers, depth - 1) for item in items[:_MOST_ITEMS])
+    return kind, len(items), tuple(_outline(item, numbers, depth - 1) for item in items[: policy.OUTLINE_ITEMS])
 
 
 def _attributes(value: Any) -> dict[str, Any]:

@@ -7,25 +7,8 @@ from collections import deque
 from collections.abc import Callable, Hashable, Set
 from dataclasses import dataclass, field
 
-from torchverdict.errors import TorchVerdictError
-
-FIRST_CALLS = 2
-# What the sample may cost: enough to cover a short script whole, and then a share of the time that passes.
-_HEAD_START_SECONDS, _SHARE_OF_TIME = 3.0, 0.02
-
-
-@dataclass(frozen=True)
-class Schedule:
-    first: int = FIRST_CALLS
-    # Without it, the sample is as dense as its share of the time allows.
-    every: int | None = None
-
-    @classmethod
-    def from_options(cls, first: int, every: int | None) -> Schedule:
-        for name, value in (("first", first), ("every", 1 if every is None else every)):
-            if type(value) is not int or value < 1:
-                raise TorchVerdictError(f"check-{name} must be a whole number of calls, 1 or more, not {value!r}.")
-        return cls(first, every)
+from torchverdict import policy
+from torchverdict.results import Schedule
 
 
 @dataclass(eq=False)
@@ -121,6 +104,8 @@ class Planner:
     def _samples(self, history: History, call: int) -> bool:
         if self._schedule.every:
             return call % self._schedule.every == 0
-        allowed = _HEAD_START_SECONDS + _SHARE_OF_TIME * (self._clock() - self._start) / len(self._histories)
+        allowed = policy.HEAD_START_SECONDS + policy.SHARE_OF_TIME * (self._clock() - self._start) / len(
+            self._histories
+        )
         # The least, because some checks also pay for a compile.
         return history.spent + min(outline.seconds for outline in history.checked) <= allowed

@@ -11,9 +11,10 @@ from torchverdict import results
 from torchverdict.compat import probes
 from torchverdict.errors import TorchVerdictError
 from torchverdict.reporters.shown import shown
-from torchverdict.results import Ending, Stop, Verdict
+from torchverdict.results import Ending, Stop
 from torchverdict.rundir.directory import RunDirectory
 from torchverdict.user_code import describe_error, raising_line
+from torchverdict.verdict import Verdict
 
 if TYPE_CHECKING:
     from torchverdict.watching.collector import Collector

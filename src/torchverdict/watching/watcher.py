@@ -1,6 +1,8 @@
-"""The process-wide hooks, and the order of events in a watched call and a watched backward pass."""
+"""The process-wide hooks, and the order of events in a watched call and a watched backward pass.
 
-from __future__ import annotations
+The program's own call is made exactly once, whatever happens around it. All else runs under `_guarded`, so a failure
+of ours neither reaches the program nor lets the run pass.
+"""
 
 import contextlib
 import dataclasses
@@ -11,30 +13,55 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
+from torchverdict import policy
 from torchverdict.checking import failures
 from torchverdict.checking.call_check import CallCheck
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.run_order import RunOrder
 from torchverdict.checking.runs.backward_tap import BackwardPass, BackwardTap
-from torchverdict.checking.runs.twins import Role, acting_as, around_graphs, graph_log, logging_graphs, role
+from torchverdict.checking.runs.twins import Role, around_graphs, graph_log, role
 from torchverdict.checking.state import peers
 from torchverdict.compat import autograd, collectives, dynamo, inductor, parallel, settings
 from torchverdict.compat.redirect import Call, Handler, Redirects
-from torchverdict.errors import TorchVerdictError
-from torchverdict.results import Verdict
-from torchverdict.tape.recorder import CannotRepeat
+from torchverdict.context import holding
+from torchverdict.errors import CannotRepeat, NoReference, TorchVerdictError
+from torchverdict.reasons import Code, Doubt, Fault, Refusal, Skipped
 from torchverdict.user_code import calling_line, describe_error
-from torchverdict.watching import naming
+from torchverdict.verdict import Verdict
 from torchverdict.watching.collector import CallSite, Collector
-from torchverdict.watching.outlines import outline_of
+from torchverdict.watching.outlines import outline_of, region_of
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
-# Each call that waits for its backward pass holds two eager graphs.
-_MOST_WAITING = 256
+
+@dataclass
+class _Once:
+    """A call of the program's. Calling it again only repeats what it returned or raised."""
+
+    function: Call
+    is_made: bool = False
+    result: Any = None
+    error: Exception | None = None
+    graphs: list[int] = field(default_factory=list)
+
+    def make(self) -> None:
+        if not self.is_made:
+            with holding(role, Role.REAL_CALL), holding(graph_log, self.graphs):
+                self.is_made = True
+                try:
+                    self.result = self.function()
+                except Exception as error:
+                    self.error = error
+
+    def __call__(self, /, *_: Any, **__: Any) -> Any:
+        self.make()
+        if self.error is not None:
+            raise self.error
+        return self.result
 
 
 class Watcher:
@@ -42,6 +69,7 @@ class Watcher:
 
     def __init__(self) -> None:
         self._collectors: list[Collector] = []
+        self._users = 0
         self._redirects = Redirects()
         self._process = os.getpid()
         # Twins swap the contents of shared objects, so other threads' compiled calls have to wait.
@@ -50,17 +78,20 @@ class Watcher:
         self._waiting: weakref.WeakKeyDictionary[BackwardTap, tuple[CallSite, CallCheck]] = weakref.WeakKeyDictionary()
         self._in_backward: list[BackwardTap] = []
 
-    def open(self, collector: Collector) -> None:
-        if not self._collectors:
+    def open(self, *collectors: Collector) -> None:
+        """With no collector, it only keeps the hooks in place until `close`."""
+        if not self._users:
             self._process = os.getpid()
             dynamo.intercept(self._redirects, self._handler_for, self._handler_for_graph)
             inductor.keep_graphs(self._redirects)
             autograd.intercept_backward(self._redirects, self._on_backward)
-        self._collectors.append(collector)
+        self._users += 1
+        self._collectors += collectors
 
-    def close(self, collector: Collector) -> None:
-        self._collectors.remove(collector)
-        if not self._collectors:
+    def close(self, *collectors: Collector) -> None:
+        self._collectors = [each for each in self._collectors if each not in collectors]
+        self._users -= 1
+        if not self._users:
             self._redirects.undo()
             self._waiting.clear()
 
@@ -70,7 +101,7 @@ class Watcher:
         others, self._collectors = self._collectors, [collector]
         process, self._process = self._process, os.getpid()
         try:
-            with acting_as(Role.PROGRAM):
+            with holding(role, Role.PROGRAM):
                 yield
         finally:
             self._collectors, self._process = others, process
@@ -88,169 +119,161 @@ class Watcher:
             return graph(*args, **kwargs)
 
     def _on_call(self, compiled: dynamo.Compiled, real: Call, args: Args, kwargs: Kwargs) -> Any:
-        now = role.get()
+        now, is_watched, inner = role.get(), False, None
         if now is Role.RECORDED_TWIN or (now is Role.EAGER_TWIN and not compiled.is_operator):
             return compiled.eager(*args, **kwargs)
-        if now is not Role.PROGRAM or compiled.is_operator or autograd.is_recomputing() or os.getpid() != self._process:
-            return real(*args, **kwargs)
-        if (inner := parallel.replicated_module(compiled.subject)) is not None:
+        if now is Role.PROGRAM and os.getpid() == self._process:
+            with self._guarded():
+                inner = parallel.replicated_module(compiled.subject)
+                is_watched = not (compiled.is_operator or autograd.is_recomputing())
+        if is_watched and inner is not None:
             with parallel.around_replicated_module(self._handler_for(dataclasses.replace(compiled, eager=inner))):
                 return real(*args, **kwargs)
-        # On a GPU, a twin's backward pass runs on a thread of the engine's, while the lock's owner waits for it.
-        if not self._lock.acquire(blocking=not autograd.in_backward()):
+        if not is_watched:
             return real(*args, **kwargs)
-        try:
-            with self._reporting_tool_errors():
-                return self._watch_call(compiled, real, args, kwargs)
-        finally:
-            self._lock.release()
+        once = _Once(functools.partial(real, *args, **kwargs))
+        with self._guarded():
+            # On a GPU, a twin's backward pass runs on a thread of the engine's, while the lock's owner waits for it.
+            if self._lock.acquire(blocking=not autograd.in_backward()):
+                try:
+                    self._watch_call(compiled, real, args, kwargs, once)
+                finally:
+                    self._lock.release()
+        return once()
 
-    def _watch_call(self, compiled: dynamo.Compiled, real: Call, args: Args, kwargs: Kwargs) -> Any:
+    def _watch_call(self, compiled: dynamo.Compiled, real: Call, args: Args, kwargs: Kwargs, once: _Once) -> None:
         call = compiled.subject, args, kwargs
-        site = CallSite(naming.region_of(compiled), compiled.made_at, call, outline_of(*call))
+        site = CallSite(region_of(compiled), compiled.made_at, call, outline_of(*call), graphs=once.graphs)
         for collector in self._collectors:
             collector.begin(site)
         if any([collector.wants(site) for collector in self._collectors]):  # noqa: C419  each keeps its own schedule
             site.called_from, site.settings = calling_line(), settings.non_default_settings()
-            try:
-                return self._check_call(site, compiled, real, args, kwargs)
-            finally:
-                for collector in self._collectors_of(site):
-                    collector.checked(site)
-        try:
-            with acting_as(Role.REAL_CALL), logging_graphs(site.graphs):
-                return real(*args, **kwargs)
-        except Exception as error:
-            site.unchecked_error = describe_error(dynamo.underlying_error(error))
-            failures.reject_broken_setup(error)
-            raise
-        finally:
+            self._check_call(site, compiled, real, once)
             for collector in self._collectors_of(site):
-                collector.left_out(site)
+                collector.checked(site)
+            return
+        once.make()
+        for collector in self._collectors_of(site):
+            collector.left_out(
+                site, None if once.error is None else describe_error(dynamo.underlying_error(once.error))
+            )
+        failures.reject_broken_setup(once.error)
 
-    def _check_call(self, site: CallSite, compiled: dynamo.Compiled, real: Call, args: Args, kwargs: Kwargs) -> Any:
-        name, order = site.region.name, None
-        self._expect_crash(site, "forward", Verdict.INCONCLUSIVE, f"The process died while {name} ran in eager mode.")
+    def _check_call(self, site: CallSite, compiled: dynamo.Compiled, real: Call, once: _Once) -> None:
+        order = None
+        self._expect_crash(site, "forward", Doubt.DIED_IN_EAGER)
         with self._checking(site, "forward"):
-            order = RunOrder(compiled, real, args, kwargs)
+            order = RunOrder(compiled, real, *site.call[1:])
         if order is None:
             self._settle(site)
-            with acting_as(Role.REAL_CALL), logging_graphs(site.graphs):
-                return real(*args, **kwargs)
-
+            once.make()
+            return
         check, site.snapshot = order.check, order.check.snapshot
-        blame = Verdict.BUG if order.eager_went_first else Verdict.INCONCLUSIVE
-        but = ", where eager mode does not" * order.eager_went_first
-        self._expect_crash(site, "forward", blame, f"Compiled {name} crashes the process{but}.")
+        self._expect_crash(site, "forward", Fault.CRASHES if order.eager_went_first else Doubt.DIED_IN_CALL)
         tap = BackwardTap(check.snapshot, self._on_backward_start)
-        with logging_graphs(site.graphs):
-            order.run_compiled()
+        order.run_compiled(once)
         check.snapshot.graphs = site.graphs
-        result, error = check.real.result, check.real.error
-        if error is not None:
-            failures.reject_broken_setup(error)
+        failures.reject_broken_setup(once.error)
         # A kernel that writes out of bounds is often found out only by the next allocations.
-        damage = f"Compiled {name} seems to corrupt memory: the process crashed just after it{but}."
-        self._expect_crash(site, "forward", blame, damage)
+        self._expect_crash(site, "forward", Fault.CORRUPTS if order.eager_went_first else Doubt.DIED_AFTER_CALL)
         with self._checking(site, "forward"):
             order.catch_up()
             self._judge_forward(site, check, tap)
         self._settle(site)
-        if error is not None:
-            raise error
-        return result
 
     def _judge_forward(self, site: CallSite, check: CallCheck, tap: BackwardTap) -> None:
         outcome = check.judge_forward(check_distribution=min(site.numbers.values()) == 1)
         both_raised = check.real.error is not None and outcome.verdict is Verdict.IDENTICAL
         counts = bool(site.graphs) or not outcome.verdict.harmless
         has_gradients = counts and check.real.error is None and check.listen_for_backward(tap)
+        skipped = [Skipped.BOTH_RAISED(what="call")] * both_raised + check.skipped
+        if not counts and not both_raised and type(site.call[0]).__module__.startswith("torch.nn."):
+            skipped.insert(0, Skipped.TORCH_MODULE())
         for collector in self._collectors_of(site):
             region = collector.region(site)
             region.calls_checked += counts
             region.calls_not_compiled += not counts and not both_raised
             region.calls_with_gradients += has_gradients
-            if both_raised:
-                collector.note(f"A call of {region.name} raised both in eager mode and compiled, and left no results.")
-            if not counts and not both_raised and type(site.call[0]).__module__.startswith("torch.nn."):
-                collector.note(
-                    f"{region.name} is one of torch.nn's own modules. Dynamo does not compile those inside DDP or "
-                    "FSDP, or after their compile(). Give it to torch.compile itself, or call it from one of yours."
-                )
-            for what in check.not_compared:
-                collector.note(f"In {region.name}: {what}.")
+            for reason in skipped:
+                collector.note(reason.adding(region=region.name))
             if counts:
-                collector.record(site, "forward", outcome, check)
+                collector.judged(site, "forward", outcome, check, None)
         if has_gradients:
             self._waiting[tap] = site, check
-            if len(self._waiting) > _MOST_WAITING:
+            if len(self._waiting) > policy.MOST_WAITING:
                 del self._waiting[next(iter(self._waiting))]
 
     def _on_backward(self, engine: Call, args: Args, kwargs: Kwargs) -> Any:
         if role.get() not in (Role.PROGRAM, Role.REAL_CALL) or os.getpid() != self._process:
             return engine(*args, **kwargs)
-        for collector in self._collectors:
-            collector.saw_backward(autograd.roots_of(args))
         first = len(self._in_backward)
         result = error = None
-        try:
-            with collectives.intercepting(self._on_backward_message) if self._waiting else contextlib.nullcontext():
-                result = engine(*args, **kwargs)
-        except Exception as raised:
-            error = raised
-        finally:
-            passes = [(tap, tap.take()) for tap in self._in_backward[first:]]
-            del self._in_backward[first:]
-        with self._lock, self._reporting_tool_errors():
-            for tap, backward_pass in passes:
-                backward_pass.keeps_graph = autograd.keeps_graph(args, kwargs)
-                self._judge_backward(tap, backward_pass, error)
-            was_judged = any(backward_pass.running for _, backward_pass in passes)
-            if error is not None and not was_judged and autograd.came_from_compiled_backward(error):
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._in_backward.__delitem__, slice(first, None))
+            with self._guarded():
                 for collector in self._collectors:
-                    collector.unchecked_backward_raised(error)
+                    collector.saw_backward(autograd.roots_of(args))
+                if self._waiting:
+                    stack.enter_context(collectives.intercepting(self._on_backward_message))
+            try:
+                result = engine(*args, **kwargs)
+            except Exception as raised:
+                error = raised
+            taps = self._in_backward[first:]
+        with self._lock, self._guarded():
+            self._judge_passes([(tap, tap.take()) for tap in taps], autograd.keeps_graph(args, kwargs), error)
         if error is not None:
             raise error
         return result
 
     def _on_backward_message(self, message: collectives.Message) -> Any:
         """Those that reduce gradients for DDP come after the call's own nodes, and pass untouched."""
-        inside = [tap.backward_pass for tap in self._in_backward if tap.backward_pass and tap.backward_pass.running]
+        inside = [tap.real_pass for tap in self._in_backward if tap.real_pass and tap.real_pass.running]
         return peers.record(inside[-1].exchanges, message) if inside else message.send()
 
     def _on_backward_start(self, tap: BackwardTap) -> None:
         self._in_backward.append(tap)
         if tap in self._waiting:
-            site = self._waiting[tap][0]
-            summary = f"The process died in a backward pass through compiled {site.region.name}."
-            self._expect_crash(site, "backward", Verdict.INCONCLUSIVE, summary)
+            self._expect_crash(self._waiting[tap][0], "backward", Doubt.DIED_IN_BACKWARD)
 
-    def _judge_backward(self, tap: BackwardTap, backward_pass: BackwardPass, error: Exception | None) -> None:
-        if tap not in self._waiting:
-            return
-        site, check = self._waiting[tap] if backward_pass.keeps_graph else self._waiting.pop(tap)
-        if error is not None:
-            failures.reject_broken_setup(error)
-            if not backward_pass.running:
-                # The pass failed elsewhere, and left this call's gradients incomplete.
+    def _judge_passes(
+        self, passes: list[tuple[BackwardTap, BackwardPass]], keeps_graph: bool, error: Exception | None
+    ) -> None:
+        for tap, real_pass in passes:
+            real_pass.keeps_graph = keeps_graph
+            if tap in self._waiting:
+                site, check = self._waiting[tap] if keeps_graph else self._waiting.pop(tap)
+                failures.reject_broken_setup(error)
+                # A pass that failed elsewhere has left this call's gradients incomplete, and they count as not checked.
+                if error is None or real_pass.running:
+                    self._judge_backward(site, check, real_pass, error)
                 self._settle(site)
-                return
+        if error is None or any(real_pass.running for _, real_pass in passes):
+            return
+        if failures.is_own(error):
+            raise error
+        for collector in self._collectors if autograd.came_from_compiled_backward(error) else ():
+            collector.unchecked_backward_raised(describe_error(error))
+
+    def _judge_backward(
+        self, site: CallSite, check: CallCheck, real_pass: BackwardPass, error: Exception | None
+    ) -> None:
         with self._checking(site, "backward"):
-            outcome = check.judge_backward(backward_pass, error)
+            outcome = check.judge_backward(real_pass, error)
+            both_raised = error is not None and outcome.verdict is Verdict.IDENTICAL
             for collector in self._collectors_of(site):
-                collector.region(site).gradients_checked += not check.gradients_checked
-                for what in check.not_compared:
-                    collector.note(f"In {site.region.name}: {what}.")
-                collector.record(site, "backward", outcome, check, backward_pass)
-            check.gradients_checked = True
-        self._settle(site)
+                collector.region(site).gradients_checked += not (check.gradients_checked or both_raised)
+                for reason in [Skipped.BOTH_RAISED(what="backward pass")] * both_raised + check.skipped:
+                    collector.note(reason.adding(region=site.region.name))
+                collector.judged(site, "backward", outcome, check, real_pass)
+            check.gradients_checked |= not both_raised
 
     def _collectors_of(self, site: CallSite) -> list[Collector]:
         return [collector for collector in self._collectors if collector in site.numbers]
 
-    def _expect_crash(self, site: CallSite, phase: str, verdict: Verdict, summary: str) -> None:
+    def _expect_crash(self, site: CallSite, phase: str, code: Code) -> None:
         for collector in self._collectors_of(site):
-            collector.expect_crash(site, phase, verdict, summary)
+            collector.expect_crash(site, phase, code(region=site.region.name))
 
     def _settle(self, site: CallSite) -> None:
         for collector in self._collectors_of(site):
@@ -258,34 +281,37 @@ class Watcher:
 
     @contextlib.contextmanager
     def _checking(self, site: CallSite, phase: str) -> Iterator[None]:
-        """A check that cannot be made must neither stop the program nor pass for one that was."""
+        """A check that cannot be made becomes an inconclusive finding about its call."""
         start = time.monotonic()
         try:
             yield
             return
-        except CannotRepeat as refusal:
-            reason = f"could not be checked: {refusal}"
-        except TorchVerdictError:
-            raise
+        except (CannotRepeat, NoReference) as refusal:
+            reason = refusal.reason
         except Exception as error:
-            if os.environ.get("TORCHVERDICT_DEBUG"):
+            if isinstance(error, TorchVerdictError) or os.environ.get("TORCHVERDICT_DEBUG"):
                 raise
-            reason = f"could not be checked: torchverdict failed with {describe_error(error)}"
+            reason = Refusal.FAILED(error=describe_error(error))
         finally:
             site.outline.charge(time.monotonic() - start)
-        what = "a call" if phase == "forward" else "a backward pass"
         for collector in self._collectors_of(site):
-            collector.record(site, phase, Outcome.plain(what, Verdict.INCONCLUSIVE, reason))
+            collector.record(site, phase, Outcome.of("a call" if phase == "forward" else "a backward pass", reason), {})
 
     @contextlib.contextmanager
-    def _reporting_tool_errors(self) -> Iterator[None]:
-        """The program may well catch the exception, and the session has to fail all the same."""
+    def _guarded(self) -> Iterator[None]:
+        """Any other failure becomes a doubt about the run. The program may catch a tool error, so that is noted too."""
         try:
             yield
         except TorchVerdictError as error:
             for collector in self._collectors:
                 collector.failure = collector.failure or str(error)
             raise
+        except Exception as error:
+            for collector in self._collectors:
+                collector.doubt(Doubt.FAILED(error=describe_error(error)))
+                collector.settle()
+            if os.environ.get("TORCHVERDICT_DEBUG"):
+                raise
 
 
 watcher = Watcher()

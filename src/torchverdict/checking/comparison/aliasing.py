@@ -7,14 +7,13 @@ from collections import defaultdict
 
 import torch
 
+from torchverdict import policy
 from torchverdict.checking.comparison.observe import Observation
 from torchverdict.compat import tensors
 
-# Pairs grow with the square of this, and `unbind` can return thousands of views.
-_MOST_COMPARED = 64
 
-
-def overlapping_names(observation: Observation) -> set[tuple[str, str]]:
+def overlapping_names(observation: Observation) -> tuple[set[tuple[str, str]], bool]:
+    """The pairs, and whether every view was looked at."""
     run = observation.run
     observed = {name: value for name, value in observation.tensors.items() if not name.startswith("the storage behind")}
     earlier = {each.name: run.stand_in(each.live) for each in run.snapshot.tensors.values()}
@@ -22,14 +21,16 @@ def overlapping_names(observation: Observation) -> set[tuple[str, str]]:
     for name, tensor in (observed | {name: value for name, value in earlier.items() if name not in observed}).items():
         if tensors.is_dense(tensor) and tensor.numel():
             by_storage[tensors.storage_key(tensor)].append((name, tensor))
-    return {
+    pairs = {
         (min(first, second), max(first, second))
         for group in by_storage.values()
         for (first, a), (second, b) in itertools.combinations(
-            sorted(group, key=lambda each: (each[0] not in observed, each[0]))[:_MOST_COMPARED], 2
+            sorted(group, key=lambda each: (each[0] not in observed, each[0]))[: policy.MOST_VIEWS], 2
         )
         if first in observed and _overlap(a, b)
     }
+    seen = (group for group in by_storage.values() if any(name in observed for name, _ in group))
+    return pairs, all(len(group) <= policy.MOST_VIEWS for group in seen)
 
 
 def _extent(tensor: torch.Tensor) -> tuple[int, int]:

@@ -8,14 +8,20 @@ from typing import Any
 
 import torch
 
+from torchverdict import policy
 from torchverdict.checking.comparison.aliasing import overlapping_names
 from torchverdict.checking.comparison.observe import Numbers, Observation, Shape
 from torchverdict.checking.comparison.optimizers import overlook_capturing
 from torchverdict.compat import collectives, tensors
 from torchverdict.judge.pairs import Pair, same_bits
 from torchverdict.judge.reference.precision import dtype_name
-from torchverdict.results import Difference, Sign, Verdict
+from torchverdict.reasons import (
+    Fault,
+    Reason,
+    Skipped,
+)
 from torchverdict.tape.recorder import Recorder
+from torchverdict.verdict import Evidence
 
 _ABSENT = Shape("absent")
 
@@ -24,10 +30,10 @@ _ABSENT = Shape("absent")
 class Comparison:
     pairs: list[Pair] = field(default_factory=list)
     # Another dtype, or other aliasing: no value of any tensor can cause these.
-    mismatches: list[Difference] = field(default_factory=list)
+    mismatches: list[Evidence] = field(default_factory=list)
     # Another shape, structure or Python value: a branch on a tensor's value could cause these.
-    divergences: list[Difference] = field(default_factory=list)
-    not_compared: list[str] = field(default_factory=list)
+    divergences: list[Evidence] = field(default_factory=list)
+    skipped: list[Reason] = field(default_factory=list)
 
     def first_change(self) -> str | None:
         changed = (pair.name for pair in self.pairs if pair.differs)
@@ -38,14 +44,14 @@ class Comparison:
     ) -> None:
         eager, compiled, recorded = map(collectives.delivered, (eager, compiled, recorded))
         if eager.is_nested or compiled.is_nested or eager.is_meta:
-            self.not_compared.append(f"`{name}`, a nested or meta tensor")
+            self.skipped.append(Skipped.OPAQUE(name=name, type="nested or meta tensor"))
             return
         for quality in ("dtype", "device", "layout", "shape"):
             expected, actual = getattr(eager, quality), getattr(compiled, quality)
             if expected != actual:
-                reason = f"has {quality} {_show(actual)} where eager mode gives {_show(expected)}"
+                reason = Fault.OTHER_FORM(quality=quality, compiled=_show(actual), eager=_show(expected))
                 found = self.divergences if quality == "shape" else self.mismatches
-                found.append(Difference(name, Verdict.BUG, reason, sign=Sign.FORM))
+                found.append(Evidence(name, [reason]))
                 return
         on_tape = isinstance(recorded, torch.Tensor) and tensors.is_dense(recorded) and recorded.shape == eager.shape
         self.pairs.append(Pair(name, _plain(eager), _plain(compiled), recorder.ref(recorded) if on_tape else None))
@@ -53,7 +59,7 @@ class Comparison:
 
 def compare(eager: Observation, recorded: Observation, compiled: Observation, recorder: Recorder) -> Comparison:
     overlook_capturing(eager, compiled)
-    comparison = Comparison(not_compared=list(eager.opaque))
+    comparison = Comparison(skipped=list(eager.opaque))
     reported: list[str] = []
     for name in eager.values | compiled.values:
         if any(name.startswith((f"{parent}[", f"{parent}.")) for parent in reported):
@@ -62,33 +68,29 @@ def compare(eager: Observation, recorded: Observation, compiled: Observation, re
         if isinstance(expected, torch.Tensor) and isinstance(actual, torch.Tensor):
             comparison.add_tensors(name, expected, actual, again, recorder)
             if expected.requires_grad and not actual.requires_grad:
-                reason = "is cut off from autograd, where in eager mode it requires grad"
-                comparison.mismatches.append(Difference(name, Verdict.BUG, reason, sign=Sign.DETACHED))
+                comparison.mismatches.append(Evidence(name, [Fault.DETACHED()]))
         elif not isinstance(expected, torch.Tensor) and recorded.run.error is None and not _equal(expected, again):
-            comparison.not_compared.append(f"`{name}`, which differs between two eager runs")
+            comparison.skipped.append(Skipped.UNREPEATABLE(name=name))
         elif _comparable_numbers(expected, actual):
             recorder.derived(expected.values)
             comparison.add_tensors(name, expected.values, actual.values, expected.values, recorder)
         elif not _equal(expected, actual):
-            reason = f"is {_show(actual)} where in eager mode it is {_show(expected)}"
-            comparison.divergences.append(Difference(name, Verdict.BUG, reason))
+            reason = Fault.OTHER_OBJECT(compiled=_show(actual), eager=_show(expected))
+            comparison.divergences.append(Evidence(name, [reason]))
             reported.append(name)
     if not comparison.divergences:
-        comparison.mismatches += _aliasing_differences(eager, compiled)
+        _compare_aliasing(comparison, eager, compiled)
     return comparison
 
 
-def _aliasing_differences(eager: Observation, compiled: Observation) -> list[Difference]:
-    expected, actual = overlapping_names(eager), overlapping_names(compiled)
-    differences = []
+def _compare_aliasing(comparison: Comparison, eager: Observation, compiled: Observation) -> None:
+    (expected, saw_all_eager), (actual, saw_all) = overlapping_names(eager), overlapping_names(compiled)
+    if not (saw_all_eager and saw_all):
+        comparison.skipped.append(Skipped.MANY_VIEWS(most=policy.MOST_VIEWS))
     for pair in sorted(expected ^ actual):
         name, other = sorted(pair, key=lambda each: not each.startswith("output"))
-        if pair in actual:
-            reason = f"shares memory with `{other}`, where in eager mode it does not"
-        else:
-            reason = f"does not share memory with `{other}`, where in eager mode it does"
-        differences.append(Difference(name, Verdict.BUG, reason, sign=Sign.SHARING))
-    return differences
+        code = Fault.SHARES if pair in actual else Fault.DOES_NOT_SHARE
+        comparison.mismatches.append(Evidence(name, [code(other=other)]))
 
 
 def _comparable_numbers(first: Any, second: Any) -> bool:

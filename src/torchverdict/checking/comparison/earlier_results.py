@@ -6,16 +6,19 @@ import weakref
 
 import torch
 
+from torchverdict import policy
 from torchverdict.checking.runs.twins import Run
 from torchverdict.compat import tensors
-from torchverdict.results import Difference, Sign, Verdict
+from torchverdict.reasons import (
+    Fault,
+)
+from torchverdict.verdict import Evidence
 
-_SAMPLE = 256
 # For the storage of each result that eager mode would have allocated anew, some of its bytes.
 _returned: weakref.WeakKeyDictionary[torch.UntypedStorage, torch.Tensor] = weakref.WeakKeyDictionary()
 
 
-def overwritten_results(eager: Run, real: Run) -> list[Difference]:
+def overwritten_results(eager: Run, real: Run) -> list[Evidence]:
     """A constant may be returned again and again, because nothing then changes."""
     reached = (each.live for each in real.snapshot.tensors.values() if each.copy)
     known = {tensors.storage_key(each) for live in reached for each in (live, eager.stand_in(live))}
@@ -32,9 +35,8 @@ def overwritten_results(eager: Run, real: Run) -> list[Difference]:
         if is_own and result.is_cpu and is_new(eager.tensors.get(name)):
             data, storage = tensors.storage_bytes(result), result.untyped_storage()
             # An odd step comes to every byte of an element in turn.
-            sample = samples[storage] = data[:: len(data) // _SAMPLE | 1].clone()
+            sample = samples[storage] = data[:: len(data) // policy.RESULT_PROBES | 1].clone()
             if storage in _returned and not torch.equal(_returned[storage], sample):
-                reason = "is written over the result of an earlier call, where eager mode makes a new tensor"
-                found.append(Difference(name, Verdict.BUG, reason, sign=Sign.SHARING))
+                found.append(Evidence(name, [Fault.REUSES_RESULT()]))
     _returned.update(samples)
     return found

@@ -16,6 +16,10 @@ from torchverdict.checking.state import holders
 from torchverdict.checking.state.holders import Hidden, Holder, same_entries
 from torchverdict.checking.state.snapshot import Reached, Snapshot
 from torchverdict.compat import tensors
+from torchverdict.reasons import (
+    Reason,
+    Skipped,
+)
 
 REPLACED = "the tensor that was"
 _VALUE_TYPES = (enum.Enum, torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format, slice)
@@ -45,8 +49,8 @@ class Observation:
     def __init__(self, run: Run, changes: dict[Holder, set[Any]], changed_tensors: list[Reached]) -> None:
         self.run = run
         self.values: dict[str, Any] = {}
-        # Names of results whose contents cannot be looked at.
-        self.opaque: list[str] = []
+        # For results whose contents cannot be looked at.
+        self.opaque: list[Reason] = []
         self._seen: dict[int, str] = {}
         self._add("output", run.result)
         if run.modes_after:
@@ -118,7 +122,7 @@ class Observation:
             for n, item in enumerate(value):
                 self._add(f"{name}.{fields[n]}" if fields else f"{name}[{n}]", item)
         elif not containers:
-            self.opaque.append(f"`{name}`, a {kind}")
+            self.opaque.append(Skipped.OPAQUE(name=name, type=kind))
         mirrored = dict(containers[0].read()) if isinstance(value, dict) else {}
         for holder in containers:
             for item_name, key, item in holder.named(holder.read()):
@@ -129,7 +133,7 @@ class Observation:
     def _add_array(self, name: str, value: Any) -> None:
         array = np.array(value)
         description = f"a {type(value).__name__}" + (f" of {array.dtype}" if isinstance(value, np.ndarray) else "")
-        if array.dtype.kind in "biufc" and array.dtype.itemsize <= (16 if array.dtype.kind == "c" else 8):
+        if array.dtype.kind in "biufc" and np.can_cast(array.dtype, np.complex128):
             self.values[name] = Numbers(torch.from_numpy(array.astype(array.dtype.newbyteorder("="))), description)
         else:
             self.values[name] = Shape(f"{description}: {array!r}")
@@ -193,11 +197,7 @@ def _has_changed(run: Run, reached: Reached, written: dict[tensors.StorageKey, b
         return True
     if reached.copy is None:
         return tensor.is_sparse and not torch.equal(tensor.detach().to_dense(), before.to_dense())
-    if (tensor.shape, tensor.stride(), tensor.storage_offset()) != (
-        before.shape,
-        before.stride(),
-        before.storage_offset(),
-    ):
+    if tensors.layout_of(tensor) != tensors.layout_of(before):
         return True
     key = tensors.storage_key(tensor)
     if key not in written:

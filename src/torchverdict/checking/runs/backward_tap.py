@@ -18,6 +18,10 @@ from torchverdict.checking.runs.backward_writes import Values, Writes, WriteWatc
 from torchverdict.checking.state.peers import Exchange
 from torchverdict.checking.state.snapshot import Snapshot
 from torchverdict.compat import autograd, parallel, tensors
+from torchverdict.reasons import (
+    Reason,
+    Refusal,
+)
 from torchverdict.tape.spool import Spool
 
 Gradients = tuple[torch.Tensor | None, ...]
@@ -39,7 +43,7 @@ class BackwardPass:
     running: int = 0
     keeps_graph: bool = False
     leaves: dict[int, torch.Tensor] = field(default_factory=dict)
-    problem: str | None = None
+    problem: Reason | None = None
     exchanges: list[Exchange] = field(default_factory=list)
     internal: dict[tuple[int, int], torch.Tensor] = field(default_factory=dict)
     # The call's tensors that had other values than before it, when the pass came to it.
@@ -74,8 +78,8 @@ class BackwardTap:
         self.aliases: dict[int, torch.Tensor] = {}
         self._boundary: dict[int, Node] = {}
         self._leaves: dict[int, torch.Tensor] = {}
-        self.problem: str | None = None
-        self.backward_pass: BackwardPass | None = None
+        self.problem: Reason | None = None
+        self.real_pass: BackwardPass | None = None
         self._on_start = on_start
 
     def attach(self, results: dict[str, torch.Tensor]) -> list[Node]:
@@ -86,7 +90,7 @@ class BackwardTap:
                 assert tensor.grad_fn is not None
                 entries[tensor.grad_fn].setdefault(tensor.output_nr, name)
                 if not all(map(parallel.is_fsdp_hook, autograd.hooks_of(tensor))):
-                    self.problem = f"it puts a hook on `{name}`, which it also returns"
+                    self.problem = Refusal.HOOKED_RESULT(name=name)
         for base in filter(lambda base: base is not None, map(tensors.view_base, results.values())):
             # Writing to a view reroutes its gradient to its base.
             if base is not None and base.grad_fn is not None and self._is_inside(base.grad_fn):
@@ -113,15 +117,15 @@ class BackwardTap:
                 node.register_prehook(functools.partial(self._before_writes, names))
                 node.register_hook(self._after_writes)
             if autograd.is_reentrant_checkpoint(node):
-                self.problem = "it leaves reentrant checkpointing to eager mode, where gradients pass unseen"
+                self.problem = Refusal.EAGER_CHECKPOINT()
             node.register_hook(functools.partial(self._after, inner, outer))
         self._earlier.clear()
         return list(nodes)
 
     def take(self) -> BackwardPass:
-        assert self.backward_pass is not None
-        backward_pass, self.backward_pass, self._watch = self.backward_pass, None, None
-        return backward_pass
+        assert self.real_pass is not None
+        real_pass, self.real_pass, self._watch = self.real_pass, None, None
+        return real_pass
 
     def _is_inside(self, node: Node | None) -> bool:
         return node is not None and autograd.leaf_of(node) is None and autograd.node_number(node) >= self._first_node
@@ -132,36 +136,34 @@ class BackwardTap:
             leaf = self.aliases.get(id(leaf), leaf)
             self._leaves[id(leaf)] = leaf
         elif (node, index) not in self._earlier:
-            self.problem = "gradients leave it through a tensor that is not one of its inputs"
+            self.problem = Refusal.OTHER_INPUT()
         key = id(leaf) if leaf is not None else self._earlier.get((node, index), 0)
         self._boundary[key] = node
         return key
 
     def _before(self, number: Any, names: dict[int, str | None], arriving: Gradients) -> None:
-        if self.backward_pass is None:
+        if self.real_pass is None:
             wanted = autograd.will_receive_gradient
             not_wanted = {key for key, node in self._boundary.items() if not wanted(node)}
-            self.backward_pass = BackwardPass(not_wanted=not_wanted, leaves=self._leaves, problem=self.problem)
+            self.real_pass = BackwardPass(not_wanted=not_wanted, leaves=self._leaves, problem=self.problem)
             self._watch = WriteWatch(self._snapshot)
-            self.backward_pass.at_start = self._watch.at_start
-            self.backward_pass.writes = self._watch.writes if self._sees_writes else None
+            self.real_pass.at_start = self._watch.at_start
+            self.real_pass.writes = self._watch.writes if self._sees_writes else None
             if torch.is_grad_enabled():
-                self.problem = "an earlier pass with create_graph=True leads into it by another way than its results"
+                self.problem = Refusal.SECOND_ORDER()
             self._on_start(self)
-        backward_pass = self.backward_pass
-        backward_pass.running += 1
+        real_pass = self.real_pass
+        real_pass.running += 1
         for index, name in names.items():
             if (total := arriving[index]) is None:
                 continue
-            internal = backward_pass.internal.pop((number, index), None)
+            internal = real_pass.internal.pop((number, index), None)
             if internal is not None and torch.allclose(total, internal, rtol=0, atol=0, equal_nan=True):
                 continue
             if name is None:
-                backward_pass.problem = "a view that it returns was then modified in place"
+                real_pass.problem = Refusal.MODIFIED_VIEW()
             else:
-                backward_pass.cotangents[name] = (
-                    total.detach().clone() if internal is None else total.detach() - internal
-                )
+                real_pass.cotangents[name] = total.detach().clone() if internal is None else total.detach() - internal
 
     def _before_writes(self, names: dict[int, str | None], arriving: Gradients) -> None:
         if self._watch:
@@ -172,8 +174,8 @@ class BackwardTap:
             self._watch.leave_node()
 
     def _after(self, inner: dict[int, Any], outer: dict[int, int], leaving: Gradients, _: Gradients) -> None:
-        if self.backward_pass is None:
+        if self.real_pass is None:
             return
-        self.backward_pass.running -= 1
-        self.backward_pass.add(self.backward_pass.internal, inner, leaving)
-        self.backward_pass.add(self.backward_pass.gradients, outer, leaving)
+        self.real_pass.running -= 1
+        self.real_pass.add(self.real_pass.internal, inner, leaving)
+        self.real_pass.add(self.real_pass.gradients, outer, leaving)

@@ -8,11 +8,9 @@ from typing import TypeGuard
 
 import torch
 
+from torchverdict import policy
 from torchverdict.checking.state.snapshot import Snapshot
 from torchverdict.compat import tensors
-
-# Each look reads every tensor. Beyond this many nodes, weights are left out of it.
-_MOST_FULL_LOOKS = 8
 
 # By the id of the real tensor.
 Values = dict[int, torch.Tensor]
@@ -23,6 +21,7 @@ class Writes:
     made: Values = field(default_factory=dict)
     # The names of results whose arriving gradient was overwritten.
     clobbered: list[str] = field(default_factory=list)
+    saw_all: bool = True
 
 
 class WriteWatch:
@@ -42,7 +41,8 @@ class WriteWatch:
     def enter_node(self, names: dict[int, str | None], arriving: Sequence[torch.Tensor | None]) -> None:
         given = ((name, arriving[n]) for n, name in names.items())
         self._given = {name: (each, each.detach().clone()) for name, each in given if name and has_values(each)}
-        if self._looks == _MOST_FULL_LOOKS:
+        if self._looks == policy.MOST_FULL_LOOKS:
+            self.writes.saw_all = not any(each.requires_grad for each in self._watched.values())
             self._watched = {key: each for key, each in self._watched.items() if not each.requires_grad}
         self._looks += 1
         self._before_node = self._changed()

@@ -1,4 +1,4 @@
-"""Mutes what the current thread prints, logs and warns, so that a twin is not backward_pass."""
+"""Mutes what the current thread prints, logs and warns, so that a twin is not real_pass."""
 
 from __future__ import annotations
 
@@ -52,5 +52,5 @@ def quiet() -> Iterator[None]:
             yield
     finally:
         logging.Logger.handle = handle  # type: ignore[method-assign]
-        with contextlib.suppress(ValueError):
+        with contextlib.suppress(ValueError):  # the call may have reset the filters
             filters.remove(ignore_all)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from torchverdict.candidates.recipes import Variant
 from torchverdict.checking.runs.backward_tap import BackwardPass
 from torchverdict.checking.runs.backward_writes import Writes, has_values
 from torchverdict.checking.runs.quiet import quiet
@@ -18,12 +19,16 @@ from torchverdict.checking.state.modes import Modes
 from torchverdict.checking.state.peers import Peers, sent_in
 from torchverdict.checking.state.private_copy import PrivateCopy
 from torchverdict.checking.state.snapshot import Snapshot
-from torchverdict.compat import autograd, collectives, dispatch, inductor, taps, tensors
+from torchverdict.compat import autograd, collectives, inductor, taps, tensors
 from torchverdict.compat.builds import CannotRun
-from torchverdict.compat.recipes import Variant
 from torchverdict.compat.redirect import Call
+from torchverdict.context import holding
+from torchverdict.errors import CannotRepeat
+from torchverdict.reasons import (
+    Refusal,
+)
 from torchverdict.tape.draws import DrawLog
-from torchverdict.tape.recorder import CannotRepeat, Recorder
+from torchverdict.tape.recorder import Recorder
 from torchverdict.tape.spool import Spool
 
 # Live bytes and first bytes of each.
@@ -43,26 +48,8 @@ class Role(Enum):
 role: ContextVar[Role] = ContextVar("role", default=Role.PROGRAM)
 # A dispatch mode around a whole compiled function would stop Dynamo, so it goes around each graph.
 around_graphs: ContextVar[DrawLog | None] = ContextVar("around_graphs", default=None)
+# Gets the number of each graph that runs.
 graph_log: ContextVar[list[int] | None] = ContextVar("graph_log", default=None)
-
-
-@contextlib.contextmanager
-def logging_graphs(log: list[int]) -> Iterator[None]:
-    """The number of each graph that runs is added to `log`."""
-    token = graph_log.set(log)
-    try:
-        yield
-    finally:
-        graph_log.reset(token)
-
-
-@contextlib.contextmanager
-def acting_as(new_role: Role) -> Iterator[None]:
-    token = role.set(new_role)
-    try:
-        yield
-    finally:
-        role.reset(token)
 
 
 class Run:
@@ -79,8 +66,7 @@ class Run:
 
     def call(self, function: Call) -> None:
         try:
-            with acting_as(Role.REAL_CALL):
-                self.result = function(*self.snapshot.args, **self.snapshot.kwargs)
+            self.result = function(*self.snapshot.args, **self.snapshot.kwargs)
             self.modes_after = Modes.current()
         except Exception as error:
             self.error = error
@@ -143,43 +129,41 @@ class Twin(Run):
         with self._observed():
             self.stand_in(live).data.copy_(values)
 
-    def gradients(self, backward_pass: BackwardPass) -> dict[int, torch.Tensor]:
+    def gradients(self, real_pass: BackwardPass) -> dict[int, torch.Tensor]:
         """Repeats the user's backward pass. The keys are the ids of the real inputs."""
-        self.peers = Peers(backward_pass.exchanges)
-        names = [name for name in backward_pass.cotangents if name in self.tensors and self.tensors[name].requires_grad]
+        self.peers = Peers(real_pass.exchanges)
+        names = [name for name in real_pass.cotangents if name in self.tensors and self.tensors[name].requires_grad]
         leaves = {
-            key: leaf
-            for key, leaf in (backward_pass.leaves | self.copy.leaves).items()
-            if key not in backward_pass.not_wanted
+            key: leaf for key, leaf in (real_pass.leaves | self.copy.leaves).items() if key not in real_pass.not_wanted
         }
         if not names or not leaves:
             return {}
-        # The real gradients were backward_pass before the inputs' hooks ran.
+        # The real gradients were real_pass before the inputs' hooks ran.
         self.copy.clear_hooks()
-        outputs, cotangents = [self.tensors[name] for name in names], self._own_cotangents(backward_pass, names)
+        outputs, cotangents = [self.tensors[name] for name in names], self._own_cotangents(real_pass, names)
         before = self.copy.contents_of_tensors()
         with self.isolated(), self._observed():
             if any(map(autograd.is_reentrant_checkpoint, autograd.nodes_behind(outputs))):
-                found = self._accumulated(outputs, cotangents, leaves, backward_pass.keeps_graph)
+                found = self._accumulated(outputs, cotangents, leaves, real_pass.keeps_graph)
             else:
                 found = torch.autograd.grad(
-                    outputs, list(leaves.values()), cotangents, backward_pass.keeps_graph, allow_unused=True
+                    outputs, list(leaves.values()), cotangents, real_pass.keeps_graph, allow_unused=True
                 )
         given = ((name, each) for name, each in zip(names, cotangents, strict=True) if has_values(each))
-        clobbered = [name for name, each in given if not tensors.same_values(each, backward_pass.cotangents[name])]
+        clobbered = [name for name, each in given if not tensors.same_values(each, real_pass.cotangents[name])]
         self.writes = Writes(self.copy.written_since(before), clobbered)
         spool = Spool()
         return {key: self._set_aside(each, spool) for key, each in zip(leaves, found, strict=True) if each is not None}
 
-    def _own_cotangents(self, backward_pass: BackwardPass, names: list[str]) -> list[torch.Tensor]:
-        return [backward_pass.cotangents[name].clone() for name in names]
+    def _own_cotangents(self, real_pass: BackwardPass, names: list[str]) -> list[torch.Tensor]:
+        return [real_pass.cotangents[name].clone() for name in names]
 
     def _accumulated(
         self, outputs: list[torch.Tensor], cotangents: list[torch.Tensor], leaves: dict[int, torch.Tensor], keep: bool
     ) -> tuple[torch.Tensor | None, ...]:
         """Reentrant checkpointing works only with `backward`, which writes to every leaf that it reaches."""
         if not leaves.keys() <= self.copy.leaves.keys() or self.untracked:
-            raise CannotRepeat("it uses reentrant checkpointing on tensors that could not be copied")
+            raise CannotRepeat(Refusal.UNCOPIED_CHECKPOINT())
         earlier = [(leaf, leaf.grad) for leaf in self.copy.leaves.values()]
         try:
             for leaf, _ in earlier:
@@ -198,7 +182,7 @@ class Twin(Run):
         current = [live.clone() for live, _ in self.untracked]
         try:
             with (
-                acting_as(self.role),
+                holding(role, self.role),
                 self.copy.entered(),
                 quiet(),
                 autograd.without_saved_tensor_hooks(),
@@ -234,8 +218,8 @@ class RecordedTwin(Twin):
     def _observed(self) -> contextlib.AbstractContextManager[Any]:
         return self.recorder.recording()
 
-    def _own_cotangents(self, backward_pass: BackwardPass, names: list[str]) -> list[torch.Tensor]:
-        cotangents = super()._own_cotangents(backward_pass, names)
+    def _own_cotangents(self, real_pass: BackwardPass, names: list[str]) -> list[torch.Tensor]:
+        cotangents = super()._own_cotangents(real_pass, names)
         for tensor in cotangents:
             self.recorder.given(tensor)
         return cotangents
@@ -263,13 +247,10 @@ class CompiledTwin(Twin):
             # Dynamo has built calls of FSDP's hooks into the compiled code.
             self.error = CannotRun("compiled code that FSDP shards cannot run twice")
             return
-        token = around_graphs.set(self.draws if self._variant and self._variant.eager_random else None)
-        try:
-            building = inductor.running(self._variant) if self._variant else contextlib.nullcontext()
-            with building, logging_graphs(self.graphs):
-                super().call(function)
-        finally:
-            around_graphs.reset(token)
+        building = inductor.running(self._variant) if self._variant else contextlib.nullcontext()
+        draws = self.draws if self._variant and self._variant.eager_random else None
+        with holding(around_graphs, draws), building, holding(graph_log, self.graphs):
+            super().call(function)
         if self._variant and not self.graphs:
             self.require_every_graph()
 
@@ -282,17 +263,13 @@ class CompiledTwin(Twin):
         return taps.collecting(self._sink) if self._sink else contextlib.nullcontext()
 
 
-class Buffers:
+class Buffers(taps.Sink):
     """Keeps what tapped kernels write."""
 
     def __init__(self) -> None:
         self.values: list[torch.Tensor] = []
         self._spool = Spool()
 
-    def start(self, lowered: taps.Lowered, inputs: list[Any]) -> None:
-        pass
-
     def take(self, kernel: taps.Kernel, buffer: str, value: torch.Tensor) -> None:
         if tensors.is_dense(value):
-            with dispatch.without_modes():
-                self.values.append(self._spool.keep(value))
+            self.values.append(self._spool.keep(value))

@@ -13,7 +13,10 @@ import torch
 
 from torchverdict.compat import dispatch, tensors
 from torchverdict.compat.collectives import Message
-from torchverdict.tape.recorder import CannotRepeat
+from torchverdict.errors import CannotRepeat
+from torchverdict.reasons import (
+    Refusal,
+)
 
 
 class Communicates(CannotRepeat):
@@ -54,12 +57,12 @@ class Peers:
 
     def answer(self, message: Message) -> Any:
         if message.family is None:
-            raise CannotRepeat(f"it talks to a single other rank ({message.op})")
+            raise CannotRepeat(Refusal.POINT_TO_POINT(op=str(message.op)))
         address, sent = message.address, _joined(message.outgoing)
         if not (alike := [each for each in self.unanswered if each.address == address]):
             is_called = any(each.family == message.family for each in self.unanswered)
-            how = "with another group, reduction, root, size or split than" if is_called else "more often than"
-            raise Communicates(f"eager mode calls {message.family} {how} the compiled code does")
+            code = Refusal.OTHER_COLLECTIVE if is_called else Refusal.MISSING_COLLECTIVE
+            raise Communicates(code(family=message.family))
         with dispatch.without_modes():
             # The compiler may reorder collectives.
             exchange = min(alike, key=lambda each: _gap(each.sent, sent))

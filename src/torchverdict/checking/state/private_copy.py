@@ -25,7 +25,11 @@ from torchverdict.checking.state.holders import Entries, Hidden, Holder, is_atom
 from torchverdict.checking.state.reach import SEQUENCE_ITERATORS
 from torchverdict.checking.state.snapshot import Reached, Snapshot
 from torchverdict.compat import autograd, tensors
-from torchverdict.tape.recorder import CannotRepeat
+from torchverdict.errors import CannotRepeat
+from torchverdict.reasons import (
+    Reason,
+    Refusal,
+)
 
 
 class PrivateCopy:
@@ -114,11 +118,11 @@ class PrivateCopy:
             return value
         if issubclass(kind, io.IOBase):
             if value.closed or not value.writable():
-                return value if value.closed else _Refusing(f"it reads from the open file `{name}`")
+                return value if value.closed else _Refusing(Refusal.READS_FILE(name=name))
             return _Sink(value)
         if any(base.__module__ == "tqdm.std" and base.__name__ == "tqdm" for base in kind.__mro__):
             silent = object.__new__(kind)
-            vars(silent).update(vars(value), disable=True, iterable=_Refusing(f"it iterates over `{name}`"))
+            vars(silent).update(vars(value), disable=True, iterable=_Refusing(Refusal.ITERATES(name=name)))
             return silent
         if kind is type(iter(range(1))):
             return copy.copy(value)
@@ -126,13 +130,13 @@ class PrivateCopy:
             return iter([self.stand_in(item) for item in copy.copy(value)])
         if kind is itertools.count:
             start, _, step = repr(value).removeprefix("count(").removesuffix(")").partition(", ")
-            with contextlib.suppress(ValueError):
+            with contextlib.suppress(ValueError):  # a count of floats is refused below
                 return itertools.count(int(start), int(step or 1))
         is_foreign_iterator = hasattr(kind, "__next__") and (
             not isinstance(kind.__next__, types.FunctionType) or kind.__module__.startswith("torch.")
         )
         if is_foreign_iterator or issubclass(kind, queue.Queue | queue.SimpleQueue | socket.socket):
-            return _Refusing(f"it uses `{name}`, a {kind.__name__} that cannot be rewound")
+            return _Refusing(Refusal.CANNOT_REWIND(name=name, type=kind.__name__))
         return value
 
     def _tensor(self, reached: Reached) -> torch.Tensor:
@@ -183,7 +187,7 @@ class _WithHistory(torch.autograd.Function):
 
 
 class _Refusing:
-    def __init__(self, reason: str) -> None:
+    def __init__(self, reason: Reason) -> None:
         self._reason = reason
 
     def _trip(self, *_: Any) -> NoReturn:
@@ -211,4 +215,4 @@ class _Sink:
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("__"):
             raise AttributeError(name)
-        raise CannotRepeat(f"it calls `{name}` on the open file {self.name}")
+        raise CannotRepeat(Refusal.USES_FILE(method=name, name=str(self.name)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import random
 import sys
 import types
@@ -13,18 +14,22 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchverdict import policy
 from torchverdict.checking.state import holders, reach
 from torchverdict.checking.state.holders import Entries, Holder
 from torchverdict.checking.state.modes import Modes
 from torchverdict.checking.state.peers import Exchange
 from torchverdict.compat import autograd, parallel, tensors
 from torchverdict.compat.function_modes import FunctionModes
-from torchverdict.tape.recorder import CannotRepeat, require_room
+from torchverdict.errors import CannotRepeat
+from torchverdict.reasons import (
+    Refusal,
+)
+from torchverdict.tape import free_memory
 from torchverdict.user_code import is_user_file
-from torchverdict.watching.naming import argument_names
 
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
-_MOST_OBJECTS = 500_000
+_MOST_CHARACTERS = 200
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 # The values, the program's own gradient, our copy of that, and a twin's.
 _COPIES_WITH_GRADIENTS = 4
@@ -66,8 +71,10 @@ class Snapshot:
     def __init__(self, subject: Any, args: tuple[Any, ...], kwargs: dict[str, Any], copying: bool = True) -> None:
         self.args, self.kwargs = args, kwargs
         self.modes, self.function_modes = Modes.current(), FunctionModes()
-        arguments = [*zip(argument_names(subject, len(args)), args, strict=True), *kwargs.items()]
-        self.plain_arguments = {name: repr(value)[:200] for name, value in arguments if holders.is_atom(value)}
+        arguments = [*zip(_argument_names(subject, len(args)), args, strict=True), *kwargs.items()]
+        self.plain_arguments = {
+            name: repr(value)[:_MOST_CHARACTERS] for name, value in arguments if holders.is_atom(value)
+        }
         self.contents: dict[Holder, Entries] = {}
         self.tensors: dict[int, Reached] = {}
         self._arrays: list[np.ndarray[Any, Any]] = []
@@ -100,6 +107,7 @@ class Snapshot:
         try:
             return [tensor for tensor, _ in cls(subject, args, kwargs, copying=False)._found]
         except CannotRepeat:
+            # The caller, which wants to nudge weights, reports that it found none.
             return []
 
     def adopt_gathered(self, aliases: dict[int, torch.Tensor]) -> None:
@@ -114,8 +122,8 @@ class Snapshot:
     def _visit(self, value: Any, name: str) -> None:
         if holders.is_atom(value) or id(value) in self.objects:
             return
-        if len(self.objects) > _MOST_OBJECTS:
-            raise CannotRepeat(f"it can reach more than {_MOST_OBJECTS:,} Python objects")
+        if len(self.objects) > policy.MOST_OBJECTS:
+            raise CannotRepeat(Refusal.TOO_MANY_OBJECTS(most=policy.MOST_OBJECTS))
         self.objects[id(value)] = name, value
         kind = type(value)
         if issubclass(kind, torch.Tensor):
@@ -140,7 +148,7 @@ class Snapshot:
             self._visit_function(value)
         if isinstance(value, torch.nn.Module):
             if wrapper := parallel.wrapper_of(value):
-                raise CannotRepeat(f"it runs {wrapper}, which must not run twice. Compile the model itself instead")
+                raise CannotRepeat(Refusal.WRAPPER(wrapper=wrapper))
             for part in filter(lambda part: isinstance(part, dict), map(vars(value).get, _MODULE_PARTS)):
                 self.objects[id(part)] = name, part
                 self._hold(holders.Attributes(part, name))
@@ -198,7 +206,7 @@ class Snapshot:
 
     def _visit_tensor(self, tensor: torch.Tensor, name: str) -> None:
         if not (tensors.is_dense(tensor) or type(tensor) in _PLAIN_TYPES):
-            raise CannotRepeat(f"`{name}` is a {type(tensor).__name__}, which cannot be copied")
+            raise CannotRepeat(Refusal.SUBCLASS(name=name, type=type(tensor).__name__))
         # Results are paired by name, so two tensors must never share one.
         self._times_named[name] += 1
         name += f" ({self._times_named[name]})" * (self._times_named[name] > 1)
@@ -214,7 +222,7 @@ class Snapshot:
             copies = _COPIES_WITH_GRADIENTS if tensor.requires_grad and self.modes.grad else 1
             needed[tensor.device] += copies * tensor.untyped_storage().nbytes()
         for device, size in needed.items():
-            require_room(size, device)
+            free_memory.require(size, device)
         for tensor, name in found:
             copy = self._copy_storage(tensor) if tensors.is_dense(tensor) else None
             before = tensors.on_storage(copy.data, tensor) if copy else tensor.detach().clone()
@@ -238,3 +246,12 @@ class Snapshot:
         python_random = holders.Hidden(random, "random", random.getstate, random.setstate)
         for holder in (self.torch_random, self.numpy_random, python_random):
             self.contents[holder] = holder.read()
+
+
+def _argument_names(subject: Any, count: int) -> list[str]:
+    try:
+        parameters = inspect.signature(subject.forward if isinstance(subject, torch.nn.Module) else subject).parameters
+    except (TypeError, ValueError):
+        return [f"args[{n}]" for n in range(count)]
+    names = [name for name, each in parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    return names[:count] + [f"args[{n}]" for n in range(count - len(names))]

@@ -12,16 +12,14 @@ from torchverdict.checking.runs.quiet import quiet
 from torchverdict.compat import dispatch, provenance
 from torchverdict.experiments.program import Program
 from torchverdict.processes import forks
+from torchverdict.reasons import Misdeclared, Reason
 from torchverdict.tape.model import Tape
 from torchverdict.user_code import describe_error
 
-_CHECKS = {
-    "test_schema": "does not write and alias as its schema declares",
-    "test_faketensor": "returns other shapes, strides or dtypes than its fake implementation",
-}
+_CHECKS = {"test_schema": Misdeclared.SCHEMA, "test_faketensor": Misdeclared.FAKE}
 
 
-def misdeclared(program: Program) -> tuple[Node, str, str] | None:
+def misdeclared(program: Program) -> tuple[Node, str, Reason] | None:
     """The first node whose operator fails `torch.library.opcheck`, the operator's name, and what it does wrong."""
     if not any(map(_custom_op_of, program.units)):
         return None
@@ -43,14 +41,15 @@ def _custom_op_of(node: Node) -> str | None:
     return name if name and not dispatch.is_builtin_name(name) else None
 
 
-def _described(check: str, error: Any, op: Any) -> str:
+def _described(check: str, error: Any, op: Any) -> Reason:
     fake = dispatch.fake_implementation(op) if check == "test_faketensor" else None
     where = f" at {os.path.basename(fake.co_filename)}:{fake.co_firstlineno}" if fake else ""
-    return f"{_CHECKS[check]}{where} ({describe_error(error.__cause__ or error)})"
+    name = str(provenance.op_name(op)).replace(".", "::")
+    return _CHECKS[check](op=name, where=where, error=describe_error(error.__cause__ or error))
 
 
-def _first_fault(program: Program) -> tuple[str, str] | None:
-    faults: list[tuple[str, str]] = []
+def _first_fault(program: Program) -> tuple[str, Reason] | None:
+    faults: list[tuple[str, Reason]] = []
 
     class Checker(Interpreter):
         def run_node(self, node: Node) -> Any:

@@ -9,22 +9,21 @@ from dataclasses import dataclass
 
 import torch
 
+from torchverdict.candidates.recipes import Recipe
 from torchverdict.compat import provenance, settings
-from torchverdict.compat.recipes import Recipe
 from torchverdict.diagnosis.causes import harmless_cause
-from torchverdict.diagnosis.causes.piece_cause import STAGES
 from torchverdict.diagnosis.remedies import Diagnosis
 from torchverdict.experiments import intermediates, switches, tracing
 from torchverdict.experiments.call import Call
-from torchverdict.experiments.culprits import levels_before_kernels
 from torchverdict.experiments.switches import Switch
 from torchverdict.judge.allowance.spread import gap_norm
 from torchverdict.judge.pairs import as_real
 from torchverdict.judge.reference.precision import REDUCED
 from torchverdict.processes import forks
 from torchverdict.processes.forks import Lost
-from torchverdict.results import Analysis, Effect, Experiment, Verdict
+from torchverdict.results import Analysis, Effect, Experiment
 from torchverdict.tape.spool import release_pages
+from torchverdict.verdict import Verdict
 
 # Below this, growth is the ordinary give and take between one step and the next.
 _AMPLIFYING = 8.0
@@ -98,7 +97,6 @@ def _flat(value: torch.Tensor) -> torch.Tensor:
 class _Experiments:
     def __init__(self, call: Call, baseline: _Measured) -> None:
         self._call, self._baseline = call, baseline
-        self._graph = call.graphs[0]
 
     def on_each_switch(self, fired: list[str]) -> dict[Switch, Experiment]:
         call, found = self._call, {}
@@ -108,12 +106,9 @@ class _Experiments:
         if self._baseline.is_exact:
             return found
         ops = [name for step in call.check.tape.steps if (name := provenance.op_name(step.op))]
-        candidates = switches.that_bear_on(self._graph, ops, call.device, call.has_narrow_floats)
+        candidates = switches.that_bear_on(call.graphs[0], ops, call.device, call.has_narrow_floats)
         patterns = [switches.leaving_out(name) for name in fired if name.startswith("pattern")][:_MOST_PATTERNS]
-        levels = [
-            Switch(f"stopping after {STAGES[level][1]}", Recipe(level), level=level)
-            for level in levels_before_kernels(self._graph.backend)
-        ]
+        levels = map(switches.stopping_after, call.candidate.stops)
         solo = [*levels, *self._full_precision(), *(switch for switch in candidates if switch.rounds), *patterns]
         groups = [*([switch] for switch in solo), [switch for switch in candidates if switch.often_blamed]]
         return found | switches.sift(groups, self._attempts)
@@ -133,7 +128,7 @@ class _Experiments:
     def _exact_together(self, helpful: list[Switch]) -> list[list[Switch]]:
         narrow = [switch for switch in helpful if not switch.broad]
         sets = [each for each in (narrow, helpful if helpful != narrow else []) if len(each) > 1]
-        if self._graph.backend == "inductor" and (uncompiled := settings.for_eager_kernels()):
+        if self._call.candidate.has_kernels and (uncompiled := settings.for_eager_kernels()):
             sets.append([*narrow, *(switches.setting(name, value) for name, value in uncompiled.items())])
         tried = self._attempts([switches.together(each) for each in sets])
         exact = next((each for each, result in zip(sets, tried, strict=True) if result.effect is Effect.EXACT), None)

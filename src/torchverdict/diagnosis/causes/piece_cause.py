@@ -7,39 +7,34 @@ import re
 import torch
 from torch.fx import Node
 
+from torchverdict.candidates.recipes import Level, Recipe
 from torchverdict.compat import provenance
-from torchverdict.compat.recipes import Level, Recipe
 from torchverdict.diagnosis.remedies import Remedy, RemedyKind
 from torchverdict.experiments import switches
 from torchverdict.experiments.call import Call
-from torchverdict.experiments.culprits import SMALL_GRAPH, Piece, levels_before_kernels
+from torchverdict.experiments.culprits import SMALL_GRAPH, Piece
 from torchverdict.experiments.program import facts_of
 from torchverdict.experiments.switches import Switch
-from torchverdict.experiments.trials import Trials, Tried
+from torchverdict.experiments.symptom import Tried
+from torchverdict.experiments.trials import Trials
+from torchverdict.operators import table
+from torchverdict.reasons import Cause, Reason
 from torchverdict.results import Culprit, Effect, Experiment
 
-# The name in report.json, and in a sentence.
-STAGES = {
-    Level.DYNAMO: ("dynamo", "Dynamo"),
-    Level.AOT: ("aot_autograd", "AOTAutograd"),
-    Level.DECOMPOSED: ("decomposition", "the decompositions"),
-    Level.PASSES: ("inductor", "Inductor's graph passes"),
-    Level.KERNELS: ("inductor", "the generated kernels"),
-}
 _MOST_FALLBACKS = 4
 
 
-def rung(level: Level, tried: Tried) -> Experiment:
-    change = "building the graphs anew" if level is Level.KERNELS else f"stopping after {STAGES[level][1]}"
-    return Experiment(change, tried.effect, "" if tried.fails else tried.detail)
+def stopping_after(level: Level, tried: Tried) -> Experiment:
+    result = Experiment("building the graphs anew", tried.effect, "" if tried.fails else tried.detail)
+    return result if level is Level.KERNELS else switches.stopping_after(level).experiment(result)
 
 
 def explain_piece(call: Call, trials: Trials, piece: Piece) -> tuple[Culprit, list[Remedy]]:
     program, level = piece.program, piece.level
-    backend, trials.shortcut = program.origin.backend, piece.shortcut
+    candidate, trials.shortcut = program.origin.candidate, piece.shortcut
     settings = switches.that_bear_on(program.origin, program.ops, call.device, call.has_narrow_floats)
     settings = [switch for switch in settings if switch.level <= level]
-    earlier = max(each for each in (Level.DYNAMO, *levels_before_kernels(backend)) if each < level)
+    earlier = max(each for each in (Level.DYNAMO, *candidate.stops) if each < level)
     before = trials.attempt(program, Recipe(earlier))
     # A wrongly rewritten graph may not run in eager mode at all. Then only leaving passes out can tell.
     may_be_a_pass = Level.PASSES in (level, earlier) and (level is Level.PASSES or before.effect is not Effect.CURES)
@@ -60,7 +55,7 @@ def explain_piece(call: Call, trials: Trials, piece: Piece) -> tuple[Culprit, li
         for group in (settings, left_out, fallbacks)
     )
     ops = _guilty_ops(piece, fallbacks)
-    experiments = [rung(earlier, before), *sifted.values()]
+    experiments = [stopping_after(earlier, before), *sifted.values()]
     # With a single node nothing would be left to compile, so that was not tried.
     tried = piece.curing if len(program.units) > 1 else []
     experiments += [Experiment(f"{provenance.name_of(node)} left to eager mode", Effect.CURES) for node in tried]
@@ -71,18 +66,18 @@ def explain_piece(call: Call, trials: Trials, piece: Piece) -> tuple[Culprit, li
         level = Level.DECOMPOSED
     elif left_out:
         level = Level.PASSES
-    is_foreign = backend != "inductor" and level is Level.KERNELS
-    what = (
-        f"The backend {backend} gets {_listed(ops)} wrong" if is_foreign else _what(piece, level, ops, left_out, call)
-    )
-    when = next((f", when {switch.doing}" for switch in settings if level is not Level.PASSES), "")
-    when = when.replace("when AOTAutograd", "when it") if level is Level.AOT else when
-    culprit = Culprit(
-        None if is_foreign else STAGES[level][0],
-        f"{what}{when}. Compiled alone, {_in_general(piece.failure.detail)}.{_needed_keywords(trials, piece)}",
-        ops,
-        provenance.source_of(piece.blamed, call.finding.called_from),
-        generated_code="\n\n".join(kernel.code for kernel in piece.kernels if _is_about(kernel.is_backward, call)),
+    stage = candidate.stage_at(level)
+    doing = next((switch.doing for switch in settings), "")
+    doing = re.sub("^AOTAutograd", "it", doing) if level is Level.AOT else doing
+    what = _what(piece, level, left_out, call) if stage else Cause.BACKEND(backend=candidate.name)
+    culprit = Culprit.of(
+        stage,
+        what.adding(ops=ops, doing=doing),
+        Cause.FAILS_ALONE(detail=_in_general(piece.failure.detail)),
+        *_needed_keywords(trials, piece),
+        ops=ops,
+        source=provenance.source_of(piece.blamed, call.finding.called_from),
+        generated_code="\n\n".join(kernel.code for kernel in piece.kernels),
         experiments=experiments,
     )
     is_small = sum(len(each.units) for each in call.programs) <= SMALL_GRAPH
@@ -96,12 +91,12 @@ def _is_one_decomposition(piece: Piece) -> bool:
     )
 
 
-def _needed_keywords(trials: Trials, piece: Piece) -> str:
+def _needed_keywords(trials: Trials, piece: Piece) -> list[Reason]:
     node = piece.blamed
     given = {key: value for key, value in node.kwargs.items() if key != "dim" and not isinstance(value, Node)}
     tried = trials.attempts((piece.program.without_keyword(node.name, key), Recipe(piece.level)) for key in given)
     needed = [f"{key}={given[key]!r}" for key, each in zip(given, tried, strict=True) if each.effect is Effect.CURES]
-    return f" Without {' or '.join(needed)} it is right." if needed else ""
+    return [Cause.KEYWORDS(keywords=" or ".join(needed))] if needed else []
 
 
 def _in_general(detail: str) -> str:
@@ -111,16 +106,11 @@ def _in_general(detail: str) -> str:
     return detail
 
 
-def _is_about(is_backward: bool, call: Call) -> bool:
-    return is_backward == (call.finding.phase == "backward")
-
-
 def _fallback_candidates(piece: Piece, phase: str) -> list[str]:
-    if piece.program.origin.backend != "inductor" or piece.level not in (Level.DECOMPOSED, Level.KERNELS):
+    if not piece.program.origin.candidate.has_kernels or piece.level not in (Level.DECOMPOSED, Level.KERNELS):
         return []
-    own = [op for op in facts_of(piece.blamed).ops if not provenance.is_view_op(op)]
-    kernels = [each for each in piece.kernels if each.is_backward == (phase == "backward") and not each.is_library_call]
-    generated = [op for kernel in kernels for op in kernel.ops]
+    own = [op for op in facts_of(piece.blamed).ops if not table.is_view(op)]
+    generated = [op for kernel in piece.kernels if not kernel.is_library_call for op in kernel.ops]
     related = [op for op in generated if any(op.startswith(each) for each in own)]
     ordered = [*related, *generated] if phase == "backward" else [*reversed(own), *related]
     return [op for op in dict.fromkeys(ordered) if op.startswith("aten.")][:_MOST_FALLBACKS]
@@ -128,39 +118,32 @@ def _fallback_candidates(piece: Piece, phase: str) -> list[str]:
 
 def _guilty_ops(piece: Piece, curing_fallbacks: list[Switch]) -> list[str]:
     if curing_fallbacks:
-        return [curing_fallbacks[0].ops[0]]
+        return [*curing_fallbacks[0].recipe.fallbacks]
     nodes = piece.curing if piece.level is Level.PASSES and piece.curing else [piece.blamed]
     return list(dict.fromkeys(map(_op_of, reversed(nodes))))
 
 
 def _op_of(node: Node) -> str:
     """A function that runs several operators, or none, goes by its own name."""
-    ops = [op for op in facts_of(node).ops if not provenance.is_view_op(op)] or list(facts_of(node).ops)
+    ops = [op for op in facts_of(node).ops if not table.is_view(op)] or list(facts_of(node).ops)
     name = provenance.name_of(node)
     return ops[0] if len(ops) == 1 else f"aten.{name}" if hasattr(torch.ops.aten, name) else name
 
 
-def _what(piece: Piece, level: Level, ops: list[str], left_out: list[Switch], call: Call) -> str:
-    names = _listed(ops)
+def _what(piece: Piece, level: Level, left_out: list[Switch], call: Call) -> Reason:
     if level is Level.KERNELS:
-        language = "C++" if call.device == "cpu" else "Triton"
-        return f"The {language} code that Inductor generates for {names} is wrong"
-    if level is Level.PASSES:
-        if not left_out:
-            return f"Inductor's graph passes rewrite {names} wrongly"
+        return Cause.KERNEL(language="C++" if call.device == "cpu" else "Triton")
+    if level is Level.PASSES and left_out:
         # Each of a chain of rewrites is needed. Only after the last is the graph wrong.
-        *before, last = (next(iter(switch.recipe.skipped)) for switch in left_out)
-        after = f" (after its {_listed(before)})" if before else ""
-        return f"Inductor's {last}{after} rewrites {names} wrongly"
-    if level is Level.DECOMPOSED:
-        return f"The decomposition of {names} into simpler operators is wrong"
+        *before, last = (name for switch in left_out for name in switch.recipe.skipped)
+        return Cause.LAST_REWRITE(rewrite=last, before=before) if before else Cause.REWRITE(rewrite=last)
+    if level > Level.AOT:
+        return Cause.PASSES() if level is Level.PASSES else Cause.DECOMPOSITION()
     if call.finding.phase == "backward":
-        return f"AOTAutograd derives the backward pass of {names}, or splits it from the forward pass, wrongly"
+        return Cause.DERIVATIVE()
     if piece.program.inputs_overlap:
-        return f"AOTAutograd mishandles inputs that share memory at {names}"
-    if any(facts_of(node).writes for node in piece.program.units):
-        return f"AOTAutograd, which replaces writes and views by copies, loses track of them at {names}"
-    return f"AOTAutograd traces {names} wrongly"
+        return Cause.SHARED_INPUTS()
+    return Cause.LOST_WRITE() if any(facts_of(node).writes for node in piece.program.units) else Cause.TRACING()
 
 
 def _remedies(
@@ -170,7 +153,7 @@ def _remedies(
     nodes = sorted(piece.curing, key=lambda node: node is not piece.blamed)[:2]
     placed = [(node, source) for node in nodes if (source := provenance.source_of(node))]
     expressions = [Remedy(RemedyKind.EXPRESSION, source=source, words=_words_for(node)) for node, source in placed]
-    kernels = [Remedy(RemedyKind.FALLBACK, name=switch.ops[0]) for switch in fallbacks[:1]]
+    kernels = [Remedy(RemedyKind.FALLBACK, name=op) for switch in fallbacks[:1] for op in switch.recipe.fallbacks]
     narrow, broad = (
         [Remedy(RemedyKind.SETTINGS, switch.assignments) for switch in settings if switch.broad is wanted][:2]
         for wanted in (False, True)
@@ -187,7 +170,3 @@ def _remedies(
 def _words_for(node: Node) -> list[str]:
     """What the expression that made this node may be called in the source."""
     return [provenance.name_of(node), *(provenance.module_of(node) or "").split(".")[-1:]]
-
-
-def _listed(names: list[str]) -> str:
-    return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))

@@ -6,33 +6,19 @@ import math
 
 import torch
 
-from torchverdict.judge.reference.evaluate import Arguments
-from torchverdict.judge.reference.op_kinds import REDUCTIONS
+from torchverdict.operators.rule import Arguments, Kind
 from torchverdict.tape.model import Step
-
-# Gradients that vanish when the incoming one is constant, and the arguments whose product sets their scale.
-_FACTORS = {
-    "_softmax_backward_data": ("grad_output", "output"),
-    "_log_softmax_backward_data": ("grad_output",),
-    "native_layer_norm_backward": ("grad_out", "rstd"),
-    "native_group_norm_backward": ("grad_out", "rstd"),
-    "native_batch_norm_backward": ("grad_out", "save_invstd"),
-}
-# Their last result is a mean.
-AVERAGES = frozenset(
-    {"var_mean", "std_mean", "avg_pool2d", "avg_pool3d", "_adaptive_avg_pool2d", "_adaptive_avg_pool3d"}
-)
 
 
 def size_of_terms(step: Step, arguments: Arguments) -> float:
     """Zero where nothing cancels, and for products, whose terms `sums` works out."""
-    if step.name in REDUCTIONS and step.outputs[0].numel:
+    if step.rule.kind is Kind.REDUCTION and step.outputs[0].numel:
         count = arguments["self"].numel() / step.outputs[0].numel
-        return mean_size(arguments["self"]) * (1 if step.name == "mean" else math.sqrt(count))
-    if step.name in AVERAGES:
+        return mean_size(arguments["self"]) * (1 if step.rule.averages else math.sqrt(count))
+    if step.rule.averages:
         return mean_size(arguments["self"])
-    if step.name in _FACTORS:
-        factors = (arguments[name] for name in _FACTORS[step.name])
+    if step.rule.cancelling:
+        factors = (arguments[name] for name in step.rule.cancelling)
         return math.prod(mean_size(factor) for factor in factors if factor is not None and factor.numel())
     return 0.0
 
@@ -42,7 +28,7 @@ def terms_by_element(step: Step, arguments: Arguments) -> list[torch.Tensor | No
 
     A few channels of a trained network are far larger than the rest, even if their sums then cancel.
     """
-    if step.name != "native_layer_norm_backward":
+    if not step.rule.sums_rows:
         return [None] * len(step.outputs)
     shape, incoming = arguments["normalized_shape"], arguments["grad_out"]
     normalised = (arguments["input"] - arguments["mean"]) * arguments["rstd"]

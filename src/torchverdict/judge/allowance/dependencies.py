@@ -6,12 +6,10 @@ from collections import defaultdict
 
 import torch
 
-from torchverdict.judge.allowance.rounding import RoundingModel, is_power_of_two
-from torchverdict.judge.reference.op_kinds import UNINITIALISED, Kind, casts_with_rounding, kind_of
+from torchverdict.judge.allowance.rounding import RoundingModel, casts_with_rounding, is_power_of_two
 from torchverdict.judge.reference.precision import EXACT, REDUCED, Precision, is_narrow, precision_of
+from torchverdict.operators.rule import SUMS, Kind
 from torchverdict.tape.model import Ref, Step, Tape
-
-_OVERWRITES = frozenset({"copy", "fill", "zero", "bernoulli", "normal", "uniform", "random", "exponential"})
 
 
 def coarsest_precisions(tape: Tape) -> dict[int, Precision]:
@@ -25,8 +23,7 @@ def coarsest_precisions(tape: Tape) -> dict[int, Precision]:
             continue
         if step.reduced_precision:
             found.append(REDUCED[step.reduced_precision])
-        kind = kind_of(step)
-        if kind is not Kind.EXACT and (kind is not Kind.CAST or casts_with_rounding(step)):
+        if step.kind is not Kind.EXACT and (step.kind is not Kind.CAST or casts_with_rounding(step)):
             found.extend(precision_of(ref.dtype) for ref in step.outputs)
         for ref in step.outputs:
             coarsest[ref.storage] = max([coarsest[ref.storage], *found])
@@ -65,9 +62,9 @@ def terms_of_elements(tape: Tape, model: RoundingModel, ref: Ref) -> torch.Tenso
 
 def _gain(step: Step) -> float:
     other = step.arguments.get("other")
-    if step.name in ("mul", "div") and isinstance(other, int | float) and other:
-        return abs(other) if step.name == "mul" else 1 / abs(other)
-    return float(step.name in ("add", "sub", "neg", "clone", "cat", "stack", "copy", "_to_copy", "slice_backward"))
+    if step.rule.operation in ("*", "/") and isinstance(other, int | float) and other:
+        return abs(other) if step.rule.operation == "*" else 1 / abs(other)
+    return float(step.rule.keeps_size)
 
 
 def settled_steps(tape: Tape) -> set[Step]:
@@ -75,7 +72,7 @@ def settled_steps(tape: Tape) -> set[Step]:
     may_fuse = {
         ref.storage
         for step in tape.steps
-        if step.op and (step.name in ("add", "sub", "rsub") or kind_of(step) in (Kind.SUM, Kind.FORMULA))
+        if step.rule.operation == "+" or step.kind in (*SUMS, Kind.FORMULA)
         for ref in step.inputs
     }
     open_storages = {number for number, storage in enumerate(tape.storages) if storage.derived or storage.approximate}
@@ -86,7 +83,7 @@ def settled_steps(tape: Tape) -> set[Step]:
         agreed = not step.after_python_read and not any(ref.storage in open_storages for ref in step.inputs)
         if agreed and _is_ieee(step, step.outputs[0].storage in may_fuse):
             settled.add(step)
-        elif not agreed or kind_of(step) is not Kind.EXACT or is_narrow(step.outputs[0].dtype):
+        elif not agreed or step.kind is not Kind.EXACT or is_narrow(step.outputs[0].dtype):
             open_storages.update(ref.storage for ref in step.outputs)
     return settled
 
@@ -94,10 +91,10 @@ def settled_steps(tape: Tape) -> set[Step]:
 def _is_ieee(step: Step, feeds_addition: bool) -> bool:
     if step.outputs[0].dtype not in (torch.float32, torch.float64) or step.arguments.get("alpha", 1) != 1:
         return False
-    if step.name == "mul":
+    if step.rule.operation == "*":
         # An exact product is the same inside a fused multiply-add.
         return not feeds_addition or is_power_of_two(step.arguments.get("other"))
-    return step.name in ("add", "sub", "rsub")
+    return step.rule.operation == "+"
 
 
 def uninitialised_steps(tape: Tape) -> set[Step]:
@@ -109,21 +106,17 @@ def uninitialised_steps(tape: Tape) -> set[Step]:
             allocation = pending.pop(ref.storage, None)
             if allocation and not _overwrites(step, ref, allocation.outputs[0]):
                 exposed.add(allocation)
-        if step.name in UNINITIALISED and step.outputs[0].numel:
+        if step.rule.leaves_unwritten and step.outputs[0].numel:
             pending[step.outputs[0].storage] = step
     return exposed | set(pending.values())
 
 
 def _overwrites(step: Step, ref: Ref, allocated: Ref) -> bool:
-    replaces = step.name in _OVERWRITES or ref == step.arguments.get("out")
+    replaces = step.rule.overwrites or ref == step.arguments.get("out")
     return replaces and ref == allocated and ref in step.outputs
 
 
 def sums_over(tape: Tape, steps: set[Step]) -> set[int]:
     """The storages behind which the results of `steps` were added up."""
     after = tape.storages_after(steps.__contains__)
-    return tape.storages_after(
-        lambda step: (
-            step.op is not None and kind_of(step) is Kind.SUM and any(ref.storage in after for ref in step.inputs)
-        )
-    )
+    return tape.storages_after(lambda step: step.kind in SUMS and any(ref.storage in after for ref in step.inputs))

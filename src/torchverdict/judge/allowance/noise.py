@@ -8,19 +8,18 @@ import random
 
 import torch
 
+from torchverdict import policy
 from torchverdict.judge.reference.pieces import PIECE, in_memory_order, pieces
 from torchverdict.judge.reference.precision import real_dtype, unit
 
 _POOL_SIZE = 1 << 20
-# The standard deviation of a relative rounding error, in units of roundoff.
-ROUNDING_SPREAD = 0.42
 
 
 @functools.cache
 def pool_on(device: torch.device) -> torch.Tensor:
     """Slicing a fixed pool is many times faster than drawing."""
     values = torch.randn(2 * _POOL_SIZE, dtype=torch.float64, generator=torch.Generator().manual_seed(0), device="cpu")
-    return values.clamp_(-3.5, 3.5).to(device)
+    return values.clamp_(-policy.NOISE_LIMIT, policy.NOISE_LIMIT).to(device)
 
 
 class Noise:
@@ -96,8 +95,8 @@ class Noise:
 
 
 def chain_units(count: int) -> float:
-    """The error of adding `count` terms one by one, in units of the result. Kernels split longer chains."""
-    return 0.3 * math.sqrt(min(max(count, 1), 4096))
+    """The error of adding `count` terms one by one, in units of the result."""
+    return policy.CHAIN_UNITS * math.sqrt(min(max(count, 1), policy.LONGEST_CHAIN))
 
 
 def finite_size(values: torch.Tensor) -> torch.Tensor:

@@ -5,27 +5,27 @@ from __future__ import annotations
 import torch
 
 from torchverdict.judge.allowance.noise import Noise, chain_units, finite_size
-from torchverdict.judge.reference.evaluate import Arguments
 from torchverdict.judge.reference.precision import accumulator_unit
+from torchverdict.operators.rule import Arguments
 from torchverdict.tape.model import Step
 
 
 def with_shared_error(step: Step, arguments: Arguments, values: list[torch.Tensor], noise: Noise) -> list[torch.Tensor]:
-    if step.name.endswith("backward"):
-        source, inverse_std = arguments.get("grad_out"), _saved_inverse_std(arguments)
+    if step.rule.is_backward:
+        source, inverse_std = arguments.get("grad_out"), arguments.get("rstd", arguments.get("save_invstd"))
     else:
         source, inverse_std = arguments["input"], values[2] if len(values) > 2 else None
     # Without statistics of its own, it is a batch norm in eval mode.
-    uses_running = not arguments.get("training", arguments.get("train", "no_" not in step.name))
+    uses_running = not arguments.get("training", arguments.get("train", not step.rule.has_fixed_statistics))
     if source is None or inverse_std is None or uses_running or values[0].shape != source.shape or not source.numel():
         return values
 
-    by_channel = "batch_norm" in step.name
+    by_channel = step.rule.is_by_channel
     groups = inverse_std.numel()
     grouped = (source.transpose(0, 1) if by_channel else source).reshape(groups, -1)
     roundoff, chain = accumulator_unit(step.outputs[0].dtype), chain_units(grouped.shape[1])
     offset = finite_size(grouped.mean(1) * inverse_std.flatten())
-    shift = noise.like(offset) * roundoff * (chain * offset + (not step.name.endswith("backward")))
+    shift = noise.like(offset) * roundoff * (chain * offset + (not step.rule.is_backward))
     stretch = 1 + noise.like(offset) * roundoff * (1 + chain / 2)
     if (weight := arguments.get("weight")) is not None:
         shift = shift * (weight if by_channel else weight.square().mean().sqrt())
@@ -36,8 +36,3 @@ def with_shared_error(step: Step, arguments: Arguments, values: list[torch.Tenso
         return each.unsqueeze(1).expand(grouped.shape).reshape(source.shape)
 
     return [torch.addcmul(spread_out(shift), values[0], spread_out(stretch)), *values[1:]]
-
-
-def _saved_inverse_std(arguments: Arguments) -> torch.Tensor | None:
-    found: torch.Tensor | None = arguments.get("rstd", arguments.get("save_invstd"))
-    return found

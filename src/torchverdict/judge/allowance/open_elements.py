@@ -1,4 +1,4 @@
-"""The open questions about one tensor: which of its elements still need an explanation."""
+"""The elements of one tensor that still need an explanation."""
 
 from __future__ import annotations
 
@@ -7,20 +7,12 @@ from collections.abc import Callable
 
 import torch
 
-from torchverdict.judge.allowance.spread import MOST_SAMPLES, Spread, distance, from_row_and_column, gap_norm, threshold
+from torchverdict import policy
+from torchverdict.judge.allowance.spread import Spread, distance, from_row_and_column, gap_norm, threshold
 from torchverdict.judge.pairs import Pair, as_real
 from torchverdict.judge.reference.pieces import PIECE, pieces
 from torchverdict.judge.reference.precision import Precision, real_dtype, underflow_floor, unit
 from torchverdict.tape.spool import Spool
-
-# The rounding model is an estimate. Between one allowance and this many, the verdict is inconclusive.
-CLEAR_EXCESS = 2.0
-# When the error as a whole is too long, this many spreads mark the elements that make it so.
-_STRICT_THRESHOLD = 1.5
-# An allowance this many times the ordinary error vouches for nothing, and what passes unexamined shrinks as much.
-_WIDE = 16
-# Among a million elements, a few follow a cancellation by chance. That is no sign of an ill-conditioned step.
-_STRAY_SHARE = 1e-5
 
 
 class OpenElements:
@@ -39,10 +31,11 @@ class OpenElements:
         # Positions of the elements that are not yet explained, and for each its error in allowances.
         self.open = torch.empty(0, dtype=torch.long, device=reference.device)
         self.excess = self.allowance = self._size = self.spread.centre.new_empty(0)
-        self.explanations: list[str] = []
-        self.unspecified: list[str] = []
+        # How many elements a close call moved, the freedoms that moved any, and what else may have moved the open ones.
+        self.jumped = 0
+        self.freedoms: list[str] = []
         self.doubt: str | None = None
-        self._typical_size, self._wide = 0.0, float(_WIDE)
+        self._typical_size, self._wide = 0.0, float(policy.WIDE)
         self._ordinary_share = precision.ordinary_error if self.ref.inexact else 0.0
 
     def flatten(self, value: torch.Tensor) -> torch.Tensor:
@@ -82,15 +75,15 @@ class OpenElements:
     ) -> None:
         """Opens every element that the samples so far do not show to be ordinary rounding."""
         spread, samples = self.spread, len(self.spread.norms)
-        final = threshold(MOST_SAMPLES, elements)
+        final = threshold(policy.MOST_SAMPLES, elements)
         # The threshold grows with the other tensors of the call, which do not make this one's steps ill-conditioned.
-        self._wide = _WIDE * final / threshold(MOST_SAMPLES, min(elements, self.ref.numel))
+        self._wide = policy.WIDE * final / threshold(policy.MOST_SAMPLES, min(elements, self.ref.numel))
         understated = spread.understated_by(self._eager)
-        spreads = understated * (_STRICT_THRESHOLD if self._too_long(understated) else final)
+        spreads = understated * (policy.STRICT_THRESHOLD if self._too_long(understated) else final)
         self._typical_size = max(_typical_size(spread.centre), size_before_cancellation)
         self.open = self._screen(spreads**2 / samples)
         own = spread.at(self.open)
-        if samples < MOST_SAMPLES and len(self.open):
+        if samples < policy.MOST_SAMPLES and len(self.open):
             typical = spread.typical_at(self.open, self.ref.shape)
             own = torch.minimum(torch.maximum(own, typical), own * (threshold(samples, elements) / final))
         self.allowance = own * spreads
@@ -99,7 +92,7 @@ class OpenElements:
             self._enlarge_sizes(terms_of_elements())
         self._widen(0.0)
         self.keep(~self._overflows_like_eager())
-        if len(self.open) <= _STRAY_SHARE * self.ref.numel:
+        if len(self.open) <= policy.STRAY_SHARE * self.ref.numel:
             ordinary = distance(self.compiled, self.centre) <= self._plain_gap(self.centre)
             self.keep((self.excess > 1) | ~ordinary)
 
@@ -108,13 +101,14 @@ class OpenElements:
         shape = self.ref.shape
         if terms is not None:
             self._size = self._size.maximum(terms[self.open].double().nan_to_num_(0.0, 0.0))
-        if len(shape) > 1 and min(shape[-1], self.ref.numel // shape[-1]) >= 16:
+        if len(shape) > 1 and min(shape[-1], self.ref.numel // shape[-1]) >= policy.SHORTEST_ROW:
             self._size = self._size.maximum(from_row_and_column(self.spread.centre.abs(), self.open, shape))
 
     def _too_long(self, understated: float) -> bool:
         centre = self.spread.centre
         error = gap_norm(self._compiled, centre) - underflow_floor(self.ref.dtype) * len(centre)
-        return error > self.spread.norm_limit() * understated > 0 and error > 3 * gap_norm(self._eager, centre)
+        is_beyond_samples = error > self.spread.norm_limit() * understated > 0
+        return is_beyond_samples and error > policy.LENGTH_OVER_EAGER * gap_norm(self._eager, centre)
 
     def _screen(self, factor: float) -> torch.Tensor:
         """Nearly every element passes this test, so the rest works on few."""
@@ -122,7 +116,9 @@ class OpenElements:
         found = []
         for n, (eager, compiled, squares) in enumerate(pieces(self._eager, self._compiled, self.spread.squares)):
             allowed = squares * factor
-            allowed = torch.where(allowed > self._wide**2 * ordinary, ordinary / _WIDE**2, allowed.clamp(max=ordinary))
+            allowed = torch.where(
+                allowed > self._wide**2 * ordinary, ordinary / policy.WIDE**2, allowed.clamp(max=ordinary)
+            )
             passes = compiled.double().sub(eager.double()).square_() <= allowed
             found.append(passes.logical_not_().nonzero().flatten() + n * PIECE)
         return torch.cat(found)
@@ -153,7 +149,7 @@ class OpenElements:
     def ordinary_gap(self, values: torch.Tensor) -> torch.Tensor:
         """The most that unamplified rounding moves `values`, one for each open element."""
         gap = self._plain_gap(values)
-        return torch.where(self.allowance > self._wide * gap, gap / _WIDE, gap)
+        return torch.where(self.allowance > self._wide * gap, gap / policy.WIDE, gap)
 
     def _plain_gap(self, values: torch.Tensor) -> torch.Tensor:
         return values.abs().nan_to_num_(0.0, 0.0).maximum(self._size) * self._ordinary_share
@@ -162,7 +158,7 @@ class OpenElements:
         return distance(self.compiled, values) <= self.ordinary_gap(values)
 
     def last_bits(self, values: torch.Tensor) -> torch.Tensor:
-        return values.abs().nan_to_num_(0.0, 0.0) * (4 * unit(self.ref.dtype))
+        return values.abs().nan_to_num_(0.0, 0.0) * (policy.LAST_BITS * unit(self.ref.dtype))
 
     def _overflows_like_eager(self) -> torch.Tensor:
         """The exact value is finite, but neither side, or not the dtype, has room for it or for a step before it."""
@@ -174,8 +170,9 @@ class OpenElements:
 
 
 def _typical_size(values: torch.Tensor) -> float:
-    sample = values[:: max(1, len(values) // 65521)].abs()
+    sample = values[:: max(1, len(values) // policy.SIZE_PROBES)].abs()
     sample = sample[sample.isfinite() & (sample > 0)]
-    # The largest values may be masks or poles, which say nothing about the others.
-    typical = sample.clamp(max=sample.quantile(0.9, interpolation="lower")).mean().item() if len(sample) else 0.0
+    if not len(sample):
+        return 0.0
+    typical = sample.clamp(max=sample.quantile(policy.SIZE_QUANTILE, interpolation="lower")).mean().item()
     return typical if math.isfinite(typical) else 0.0

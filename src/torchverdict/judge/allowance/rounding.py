@@ -8,26 +8,21 @@ from typing import Any
 
 import torch
 
-from torchverdict.judge.allowance.cancellation import AVERAGES, size_of_terms, terms_by_element
-from torchverdict.judge.allowance.noise import ROUNDING_SPREAD, Noise, chain_units, finite_size, keep_unit_interval
+from torchverdict import policy
+from torchverdict.judge.allowance.cancellation import size_of_terms, terms_by_element
+from torchverdict.judge.allowance.noise import Noise, chain_units, finite_size, keep_unit_interval
 from torchverdict.judge.allowance.norms import with_shared_error
 from torchverdict.judge.allowance.sums import SumError, evaluate_product, is_heavy, sum_errors
-from torchverdict.judge.reference.evaluate import Arguments, evaluate
-from torchverdict.judge.reference.op_kinds import REDUCTIONS, Kind, casts_with_rounding, kind_of
+from torchverdict.judge.reference.evaluate import evaluate
 from torchverdict.judge.reference.precision import REDUCED, accumulator_unit, is_narrow, real_dtype, unit
 from torchverdict.judge.reference.replay import VALUE_ARGUMENTS, Variation
+from torchverdict.operators.rule import SUMS, Arguments, Kind
 from torchverdict.tape.model import Ref, Step, Storage
 from torchverdict.tape.spool import Spool, release_pages
 
 Outputs = list[torch.Tensor]
 
 _SUMS_KEPT_IN_MEMORY = 64 << 20
-# Maths libraries promise one to four units in the last place.
-_FUNCTION_UNITS = 3.0
-# The compiler may redo in float32 what eager mode's Python did in float64, cancellation included.
-_PYTHON_ARITHMETIC_UNITS = 64
-# These add 1 to a function that tends to -1, so their error follows an argument's size and not the result's.
-_ABSOLUTE_ERROR = {"gelu": "self", "gelu_backward": "grad_output"}
 _ATTENTION_OPERANDS = ("query", "key", "value", "grad_out", "grad_out_", "out")
 
 
@@ -81,18 +76,18 @@ class _Sample(_Settled):
             Kind.ARITHMETIC: self._arithmetic,
             Kind.FUNCTION: self._function,
             Kind.FORMULA: self._formula,
-            Kind.SUM: self._sum,
-            Kind.SOFTMAX: self._softmax,
+            **dict.fromkeys(SUMS, self._sum),
+            **dict.fromkeys((Kind.SOFTMAX, Kind.LOG_SOFTMAX), self._softmax),
             Kind.NORM: self._norm,
             Kind.ATTENTION: self._attention,
-            Kind.RANGE: self._range,
+            **dict.fromkeys((Kind.ARANGE, Kind.LINSPACE, Kind.LOGSPACE), self._range),
             Kind.OTHER: self._other,
         }
 
     def outputs(self, step: Step, arguments: Arguments) -> Outputs:
         if step in self.model.settled:
             return super().outputs(step, arguments)
-        kind = kind_of(step)
+        kind = step.kind
         scalars = {
             name: self._scalar(step, value, is_exact=kind is Kind.EXACT or value == step.arguments[name])
             for name, value in arguments.items()
@@ -112,12 +107,12 @@ class _Sample(_Settled):
             self._relative_read_error = max(self._relative_read_error, error / size if size else 0.0)
 
     def _python_error(self, dtype: torch.dtype) -> float:
-        return max(self._relative_read_error, _PYTHON_ARITHMETIC_UNITS * accumulator_unit(dtype))
+        return max(self._relative_read_error, policy.PYTHON_ARITHMETIC_UNITS * accumulator_unit(dtype))
 
     def constant(self, storage: Storage, values: torch.Tensor) -> torch.Tensor:
         if storage.approximate:
             return torch.where(
-                values.abs() == 1, values, self.noise.scale(values, ROUNDING_SPREAD * unit(storage.dtype))
+                values.abs() == 1, values, self.noise.scale(values, policy.ROUNDING_SPREAD * unit(storage.dtype))
             )
         if not storage.derived:
             return values
@@ -130,7 +125,7 @@ class _Sample(_Settled):
             value *= 1 + self._python_error(dtype) * self.noise.scalar()
         if not is_narrow(dtype):
             # Folded into a constant, it may be used as the float64 that Python had.
-            return value if is_exact else value * (1 + ROUNDING_SPREAD * unit(dtype) * self.noise.scalar())
+            return value if is_exact else value * (1 + policy.ROUNDING_SPREAD * unit(dtype) * self.noise.scalar())
         # Kernels differ on whether a scalar is first rounded to the tensor's dtype.
         rounded = self.noise.round(torch.tensor(value, dtype=torch.float64), real_dtype(dtype)).item()
         return rounded if math.isfinite(rounded) else value
@@ -156,7 +151,7 @@ class _Sample(_Settled):
         return {name: each(name, step.arguments[name], value) for name, value in arguments.items()}
 
     def _last_bit(self, _: str, value: torch.Tensor, ref: Ref) -> torch.Tensor:
-        return keep_unit_interval(value, self.noise.scale(value, ROUNDING_SPREAD * unit(ref.dtype)))
+        return keep_unit_interval(value, self.noise.scale(value, policy.ROUNDING_SPREAD * unit(ref.dtype)))
 
     def _cast(self, step: Step, arguments: Arguments) -> Outputs:
         values = evaluate(step, arguments)
@@ -168,13 +163,13 @@ class _Sample(_Settled):
 
     def _arithmetic(self, step: Step, arguments: Arguments) -> Outputs:
         if arguments.get("alpha", 1) != 1:
-            scaled = "self" if step.name == "rsub" else "other"
+            scaled = step.rule.scaled
             arguments = self._disturb_inputs(
                 step, arguments, lambda name, value, ref: self._last_bit(name, value, ref) if name == scaled else value
             )
         values = evaluate(step, arguments)
-        complex_product = step.outputs[0].dtype.is_complex and step.name not in ("add", "sub", "rsub")
-        if complex_product or (step.name == "div" and _may_use_reciprocal(arguments.get("other"))):
+        complex_product = step.outputs[0].dtype.is_complex and step.rule.operation != "+"
+        if complex_product or (step.rule.operation == "/" and _may_use_reciprocal(arguments.get("other"))):
             return self._library_result(step, values)
         return self._rounded(step, values)
 
@@ -182,7 +177,7 @@ class _Sample(_Settled):
         def disturb(value: torch.Tensor, ref: Ref) -> torch.Tensor:
             if is_narrow(ref.dtype):
                 return value
-            return keep_unit_interval(value, self.noise.round_always(value, ref.dtype, _FUNCTION_UNITS))
+            return keep_unit_interval(value, self.noise.round_always(value, ref.dtype, policy.FUNCTION_UNITS))
 
         return self._finish(step, values, disturb)
 
@@ -195,14 +190,14 @@ class _Sample(_Settled):
         def twice(_: str, value: torch.Tensor, ref: Ref) -> torch.Tensor:
             return keep_unit_interval(value, self.noise.scale(value, accumulator_unit(ref.dtype)))
 
-        if step.name in _ABSOLUTE_ERROR:
-            size = finite_size(arguments[_ABSOLUTE_ERROR[step.name]])
-            spread = size.mul_(2 * accumulator_unit(step.outputs[0].dtype))
+        if step.rule.error_follows:
+            size = finite_size(arguments[step.rule.error_follows])
+            spread = size.mul_(policy.OWN_UNITS * accumulator_unit(step.outputs[0].dtype))
             return self._finish(step, evaluate(step, arguments), lambda value, _: self.noise.add(value, spread))
         return self._library_result(step, evaluate(step, self._disturb_inputs(step, arguments, twice)))
 
     def _sum(self, step: Step, arguments: Arguments) -> Outputs:
-        bias = "self" if step.name.startswith(("add", "badd")) else "bias"
+        bias = step.rule.bias
         if is_narrow(step.outputs[0].dtype) and isinstance(arguments.get(bias), torch.Tensor):
             # The product may be rounded before the bias is added.
             arguments = arguments | {bias: self._last_bit(bias, arguments[bias], step.arguments[bias])}
@@ -213,7 +208,7 @@ class _Sample(_Settled):
         for value, ref, error in zip(values, step.outputs, self.model.sums[step], strict=True):
             if error.spread is not None:
                 value = self.noise.add_in_place(value, error.spread)
-            if error.spread is None or (step.name in REDUCTIONS and is_narrow(ref.dtype)):
+            if error.spread is None or (step.rule.kind is Kind.REDUCTION and is_narrow(ref.dtype)):
                 value = self.noise.round(value, ref.dtype)
             finished.append(value)
         release_pages()
@@ -223,11 +218,12 @@ class _Sample(_Settled):
         def disturb(value: torch.Tensor, ref: Ref) -> torch.Tensor:
             roundoff, dim = accumulator_unit(ref.dtype), arguments["dim"]
             row = value.narrow(dim, 0, 1) if value.dim() else value
-            denominator = self.noise.like(row) * (roundoff * (1 + 0.25 * math.sqrt(value.numel() / row.numel())))
-            if step.name == "_log_softmax":
+            chain = policy.SOFTMAX_CHAIN_UNITS * math.sqrt(value.numel() / row.numel())
+            denominator = self.noise.like(row) * (roundoff * (1 + chain))
+            if step.kind is Kind.LOG_SOFTMAX:
                 return self.noise.scale(value, roundoff).add_(denominator)
             # Subtracting the maximum rounds the exponent, which costs small probabilities more.
-            own = finite_size(value.log()).mul_(0.5 * roundoff).add_(2 * roundoff)
+            own = finite_size(value.log()).mul_(policy.EXPONENT_UNITS * roundoff).add_(policy.OWN_UNITS * roundoff)
             return own.mul_(self.noise.like(value)).add_(denominator).add_(1).mul_(value).clamp_(max=1)
 
         return self._finish(step, evaluate(step, arguments), disturb)
@@ -248,7 +244,7 @@ class _Sample(_Settled):
         def disturb(value: torch.Tensor, ref: Ref) -> torch.Tensor:
             roundoff = accumulator_unit(ref.dtype)
             chain = chain_units(largest // ref.numel)
-            return self._rowwise(value, roundoff * (2 + chain), roundoff * chain)
+            return self._rowwise(value, roundoff * (policy.OWN_UNITS + chain), roundoff * chain)
 
         values = evaluate(step, self._disturb_inputs(step, arguments, disturb_input))
         return self._finish(step, with_shared_error(step, arguments, values, self.noise), disturb)
@@ -258,25 +254,27 @@ class _Sample(_Settled):
         coarse = REDUCED[step.reduced_precision].unit if step.reduced_precision else 0.0
         in_scores = max(accumulator_unit(dtype) * (1 + chain_units(arguments["query"].shape[-1])), coarse)
         # Weights and their gradients are rounded to the tensors' dtype before the second matmul.
-        in_weights = max(ROUNDING_SPREAD * unit(dtype), in_scores)
+        in_weights = max(policy.ROUNDING_SPREAD * unit(dtype), in_scores)
 
         def disturb_input(name: str, value: torch.Tensor, _: Ref) -> torch.Tensor:
-            only_in_scores = name in ("query", "key") and "backward" not in step.name
+            only_in_scores = name in ("query", "key") and not step.rule.is_backward
             spread = in_scores if only_in_scores else in_weights
             return self.noise.scale(value, spread) if name in _ATTENTION_OPERANDS else value
 
         def disturb(value: torch.Tensor, ref: Ref) -> torch.Tensor:
             roundoff = accumulator_unit(ref.dtype)
-            return self._rowwise(value, 2 * roundoff, roundoff * chain_units(arguments["key"].shape[-2]))
+            return self._rowwise(value, policy.OWN_UNITS * roundoff, roundoff * chain_units(arguments["key"].shape[-2]))
 
         return self._finish(step, evaluate(step, self._disturb_inputs(step, arguments, disturb_input)), disturb)
 
     def _range(self, step: Step, arguments: Arguments) -> Outputs:
         def disturb(value: torch.Tensor, ref: Ref) -> torch.Tensor:
             roundoff = accumulator_unit(ref.dtype)
-            if step.name == "logspace":
-                return self.noise.add(value, finite_size(value) * finite_size(value.log()).max().add(2) * roundoff)
-            if step.name == "arange" and not value.is_complex() and torch.equal(value, value.round()):
+            if step.kind is Kind.LOGSPACE:
+                return self.noise.add(
+                    value, finite_size(value) * finite_size(value.log()).max().add(policy.OWN_UNITS) * roundoff
+                )
+            if step.kind is Kind.ARANGE and not value.is_complex() and torch.equal(value, value.round()):
                 return self.noise.round(value, ref.dtype)
             return self.noise.add(value, finite_size(value).max() * roundoff)
 
@@ -289,14 +287,22 @@ class _Sample(_Settled):
         def disturb(value: torch.Tensor, ref: Ref) -> torch.Tensor:
             roundoff = accumulator_unit(ref.dtype)
             chain = 1 + chain_units(largest // ref.numel)
-            if step.name in AVERAGES and ref is step.outputs[-1]:
+            if step.rule.averages and ref is step.outputs[-1]:
                 # Partial sums round at the size of the terms, however well those cancel in the end.
                 sizes = evaluate(step, arguments | {"self": finite_size(arguments["self"])})[-1]
                 value = self.noise.add(value, sizes * (roundoff / 2))
             # Some operators pass flags to their backward as ones and zeros.
-            return torch.where(value == 1, value, self._rowwise(value, 2 * roundoff, roundoff * chain))
+            return torch.where(value == 1, value, self._rowwise(value, policy.OWN_UNITS * roundoff, roundoff * chain))
 
         return self._finish(step, evaluate(step, self._disturb_inputs(step, arguments, self._last_bit)), disturb)
+
+
+def casts_with_rounding(step: Step) -> bool:
+    before = real_dtype(step.inputs[-1].dtype) if step.inputs else torch.float64
+    after = real_dtype(step.outputs[0].dtype)
+    if not after.is_floating_point or before in (after, torch.bool):
+        return False
+    return not before.is_floating_point or after.itemsize <= before.itemsize
 
 
 def _may_use_reciprocal(divisor: Any) -> bool:

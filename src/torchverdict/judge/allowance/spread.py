@@ -7,16 +7,13 @@ from statistics import NormalDist, fmean, pstdev
 
 import torch
 
+from torchverdict import policy
 from torchverdict.judge.reference.pieces import pieces
-
-MOST_SAMPLES = 32
-# The chance that a correct result has an element outside its allowance, if errors are as large as they legally may be.
-_FALSE_ALARM_RATE = 1e-3
 
 
 def threshold(samples: int, elements: int) -> float:
     """How many estimated standard deviations to allow: a quantile of Student's t, by Wallace's approximation."""
-    normal = -NormalDist().inv_cdf(_FALSE_ALARM_RATE / max(elements, 100) / 2)
+    normal = -NormalDist().inv_cdf(policy.FALSE_ALARM_RATE / max(elements, policy.FEWEST_ELEMENTS) / 2)
     return math.sqrt(samples * math.expm1(normal**2 / (samples - 0.5)))
 
 
@@ -49,24 +46,28 @@ class Spread:
     def norm_limit(self) -> float:
         """The longest error vector to allow. It is much tighter than all elements at their limits at once."""
         mean = fmean(self.norms)
-        return max(3 * mean, mean + 6 * pstdev(self.norms))
+        return max(policy.LENGTH_MEANS * mean, mean + policy.LENGTH_DEVIATIONS * pstdev(self.norms))
 
     def understated_by(self, eager: torch.Tensor) -> float:
         """Eager mode is one real legal execution. If it errs more than the samples do, the compiled code may too."""
-        stride = max(1, len(eager) // 4096)
+        stride = max(1, len(eager) // policy.EAGER_PROBES)
         spread = (self.squares[::stride] / len(self.norms)).sqrt_()
         scores = (eager[::stride].double() - self.centre[::stride]).abs_() / spread
         scores = scores[scores.isfinite() & (spread > 0)]
-        return min(8.0, max(1.0, scores.median().item() / 0.75)) if len(scores) >= 32 else 1.0
+        if len(scores) < policy.FEWEST_EAGER_PROBES:
+            return 1.0
+        return min(policy.MOST_UNDERSTATED, max(1.0, scores.median().item() / policy.EXPECTED_MEDIAN))
 
 
 def from_row_and_column(sizes: torch.Tensor, index: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
     """Estimates flat `sizes` at `index` from the means of their rows and columns, where those are long enough."""
-    columns = shape[-1] if len(shape) > 1 and shape[-1] >= 16 else len(sizes) // (shape[0] if shape else 1)
-    table = sizes.view(-1, columns if columns >= 16 else len(sizes))
+    columns = (
+        shape[-1] if len(shape) > 1 and shape[-1] >= policy.SHORTEST_ROW else len(sizes) // (shape[0] if shape else 1)
+    )
+    table = sizes.view(-1, columns if columns >= policy.SHORTEST_ROW else len(sizes))
     by_row = table.mean(1)
     estimate = by_row[index // table.shape[1]]
-    if len(table) >= 16:
+    if len(table) >= policy.SHORTEST_ROW:
         estimate = estimate * table.mean(0)[index % table.shape[1]] / by_row.mean()
     return estimate.nan_to_num_(0.0, 0.0)
 

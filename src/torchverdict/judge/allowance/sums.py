@@ -8,15 +8,11 @@ from typing import Any
 
 import torch
 
-from torchverdict.judge.allowance.noise import ROUNDING_SPREAD
-from torchverdict.judge.reference.evaluate import Arguments, call, evaluate
-from torchverdict.judge.reference.op_kinds import REDUCTIONS
+from torchverdict import policy
+from torchverdict.judge.reference.evaluate import call, evaluate
 from torchverdict.judge.reference.precision import REDUCED, accumulator_unit, is_narrow, unit
+from torchverdict.operators.rule import PRODUCTS, Arguments, Kind
 from torchverdict.tape.model import Step
-from torchverdict.tape.recorder import CONVOLUTIONS, MATMULS
-
-# How many terms a kernel adds in one chain. Matmuls work in blocks that fit a cache; direct convolutions do not.
-_MATMUL_CHAIN, _CONVOLUTION_CHAIN = 512, 8192
 
 
 @dataclass
@@ -33,10 +29,14 @@ def is_heavy(step: Step) -> bool:
     """A product whose arithmetic takes far longer than converting its operands to float32 does."""
     if not all(ref.dtype in (torch.float32, torch.float16, torch.bfloat16) for ref in (*step.inputs, *step.outputs)):
         return False
-    if step.name in CONVOLUTIONS:
-        return bool(step.arguments["input"].numel > 1 << 14)
+    if step.rule.kind is Kind.CONVOLUTION:
+        return bool(step.arguments["input"].numel > policy.HEAVY_CONVOLUTION)
     matrices = [ref for ref in step.inputs if len(ref.shape) >= 2]
-    return step.name in MATMULS and len(matrices) == 2 and all(min(ref.shape[-2:]) >= 128 for ref in matrices)
+    return (
+        step.rule.kind is Kind.MATMUL
+        and len(matrices) == 2
+        and all(min(ref.shape[-2:]) >= policy.HEAVY_MATRIX_SIDE for ref in matrices)
+    )
 
 
 def evaluate_product(step: Step, arguments: Arguments) -> list[torch.Tensor]:
@@ -46,33 +46,36 @@ def evaluate_product(step: Step, arguments: Arguments) -> list[torch.Tensor]:
 
 
 def sum_errors(step: Step, arguments: Arguments, results: list[torch.Tensor]) -> list[SumError]:
-    if step.name in REDUCTIONS:
+    if step.rule.kind is Kind.REDUCTION:
         return [_reduction_error(step, arguments, results[0])]
     squared = {name: _squared(name, value) for name, value in arguments.items()}
-    in_range = is_heavy(step) and all(1e-20 < value.max() < 1e15 for value in squared.values() if _is_inexact(value))
+    low, high = policy.FLOAT32_SQUARES
+    in_range = is_heavy(step) and all(low < value.max() < high for value in squared.values() if _is_inexact(value))
     squares = evaluate_product(step, squared) if in_range else evaluate(step, squared)
     counts = _term_counts(step, arguments, len(results))
     whole_numbers = all(map(_holds_whole_numbers, arguments.values()))
-    is_product = step.name in MATMULS or step.name in CONVOLUTIONS
+    is_product = step.rule.kind in PRODUCTS
     errors = []
     for ref, result, square, count in zip(step.outputs, results, squares, counts, strict=True):
         square = (square.abs() if square.is_complex() else square.abs_()).nan_to_num_(0.0, 0.0)
         # Scattered additions go straight into the result, so they round in its dtype.
         roundoff = accumulator_unit(ref.dtype) if is_product else unit(ref.dtype)
         on_squares, on_result = _chain_weights(step, count)
-        on_squares, on_result = ((ROUNDING_SPREAD * roundoff) ** 2 * weight for weight in (on_squares, on_result))
+        on_squares, on_result = (
+            (policy.ROUNDING_SPREAD * roundoff) ** 2 * weight for weight in (on_squares, on_result)
+        )
         if step.reduced_precision:
-            # Hardware may truncate instead of rounding, which also shrinks the whole result.
             coarse = REDUCED[step.reduced_precision].unit
-            on_squares, on_result = on_squares + (0.8 * coarse) ** 2, on_result + (0.5 * coarse) ** 2
+            on_squares = on_squares + (policy.TRUNCATED_TERMS * coarse) ** 2
+            on_result = on_result + (policy.TRUNCATED_RESULT * coarse) ** 2
         elif step.sums_in_low_precision:
             on_squares = on_squares + unit(ref.dtype) ** 2
-        if is_narrow(ref.dtype) and arguments.get("transposed") and step.name != "convolution_backward":
+        if is_narrow(ref.dtype) and arguments.get("transposed") and not step.rule.is_backward:
             # Its overlapping windows may each be rounded, and then be added up in the result's own dtype.
             windows = math.prod(arguments["weight"].shape[2:])
-            on_squares = on_squares + (ROUNDING_SPREAD * unit(ref.dtype)) ** 2 * (1 + windows / 2)
+            on_squares = on_squares + (policy.ROUNDING_SPREAD * unit(ref.dtype)) ** 2 * (1 + windows / 2)
         if is_narrow(ref.dtype):
-            on_result = on_result + (ROUNDING_SPREAD * unit(ref.dtype)) ** 2
+            on_result = on_result + (policy.ROUNDING_SPREAD * unit(ref.dtype)) ** 2
         terms = math.sqrt(square.mean().item()) if square.numel() else 0.0
         by_element = square.to(torch.bfloat16).sqrt_() if is_product else None
         exact = whole_numbers and not step.reduced_precision and _fits(square, count, roundoff)
@@ -80,7 +83,9 @@ def sum_errors(step: Step, arguments: Arguments, results: list[torch.Tensor]) ->
         variance = square.mul_(on_squares)
         variance = variance.addcmul_(size, size, value=on_result) if is_product else variance.add_(size**2 * on_result)
         spread = variance.sqrt_().nan_to_num_(0.0, 0.0)
-        errors.append(SumError(None if exact else spread.float() if roundoff > 1e-12 else spread, terms, by_element))
+        errors.append(
+            SumError(None if exact else spread if roundoff < unit(torch.float32) else spread.float(), terms, by_element)
+        )
     return errors
 
 
@@ -89,29 +94,28 @@ def _chain_weights(step: Step, count: Any) -> tuple[Any, Any]:
     if isinstance(count, torch.Tensor):
         additions = count.sub(1).clamp_(min=0)
         return additions / 6, additions / 2
-    # Neighbouring pixels are alike, so a short convolution's partial sums run larger than random ones.
-    as_if = min(count, _MATMUL_CHAIN) if step.name in MATMULS else min(4 * count, count + 512, _CONVOLUTION_CHAIN)
-    block = max(1, as_if)
+    window = min(policy.ALIKE_PIXELS * count, count + policy.MATMUL_CHAIN, policy.CONVOLUTION_CHAIN)
+    block = max(1, min(count, policy.MATMUL_CHAIN) if step.kind is Kind.MATMUL else window)
     blocks = max(1, count / block)
     return 1 + block * (1 / 2 - 1 / (3 * blocks)) + blocks / 6, 1 + min(block, count) / blocks / 3 + blocks / 3
 
 
 def _term_counts(step: Step, arguments: Arguments, outputs: int) -> list[Any]:
-    if step.name in MATMULS:
+    if step.rule.counts:
+        return [step.rule.counts(arguments)]
+    if step.rule.kind is Kind.MATMUL:
         left = next(arguments[name] for name in ("batch1", "mat1", "mat", "self") if name in arguments)
-        return [left.shape[-1] * (left.shape[0] if step.name == "addbmm" else 1)]
-    if step.name in CONVOLUTIONS:
+        return [left.shape[-1]]
+    if step.rule.kind is Kind.CONVOLUTION:
         weight = arguments["weight"]
         window = math.prod(weight.shape[2:])
         gathered, scattered = weight.shape[1] * window, weight.shape[0] // arguments["groups"] * window
         if arguments["transposed"]:
             gathered, scattered = scattered, gathered
-        if step.name != "convolution_backward":
+        if not step.rule.is_backward:
             return [gathered]
         positions = arguments["grad_output"].numel() // max(1, arguments["grad_output"].shape[1])
         return [count for count, ref in zip((scattered, positions, positions), step.results, strict=True) if ref]
-    if step.name == "embedding_dense_backward":
-        return [arguments["indices"].flatten().bincount(minlength=arguments["num_weights"]).double().unsqueeze(1)]
     ones = {name: torch.ones_like(value) if _is_inexact(value) else value for name, value in arguments.items()}
     return [count.abs() for count in evaluate(step, ones)][:outputs]
 
@@ -122,7 +126,7 @@ def _reduction_error(step: Step, arguments: Arguments, result: torch.Tensor) -> 
         return SumError(None, 0.0)
     terms = torch.where(terms.isfinite(), terms, 0)
     roundoff = accumulator_unit(step.outputs[0].dtype)
-    if step.name == "cumsum":
+    if step.rule.is_running:
         dim = arguments["dim"]
         count, square = terms.shape[dim], terms.abs().square().cumsum(dim)
         partials = terms.cumsum(dim).abs()
@@ -135,16 +139,14 @@ def _reduction_error(step: Step, arguments: Arguments, result: torch.Tensor) -> 
         # The worse of the order in memory, whose partial sums are large in sorted data, and a random order.
         variance = torch.maximum(rows.cumsum(-1).abs().square_().sum(-1), count * (square / 6 + total**2 / 3))
         runs = ((rows[..., 1:] == rows[..., :-1]) & (rows[..., 1:] != 0)).sum(-1) / count
-        # Terms too small to register are all lost, not lost on average.
-        absorbed = size.mul_(size < roundoff * total.unsqueeze(-1)).sum(-1) / 4  # type: ignore[assignment]
-    divisor = count if step.name == "mean" else 1
+        absorbed = size.mul_(size < roundoff * total.unsqueeze(-1)).sum(-1) * policy.ABSORBED_SHARE  # type: ignore[assignment]
+    divisor = count if step.rule.averages else 1
     typical = math.sqrt(square.mean().item()) / divisor
     if _holds_whole_numbers(terms) and _fits(square, count, roundoff):
-        spread = total * (roundoff if step.name == "mean" else 0.0)
+        spread = total * (roundoff if step.rule.averages else 0.0)
     else:
-        # Adding the same number over and over makes the same error over and over.
-        drift = runs.clamp(min=_share_repeated(terms)) * count / 16 * roundoff * total
-        spread = variance.sqrt_() * (ROUNDING_SPREAD * roundoff) + drift + absorbed
+        drift = runs.clamp(min=_share_repeated(terms)) * count * policy.REPEATED_UNITS * roundoff * total
+        spread = variance.sqrt_() * (policy.ROUNDING_SPREAD * roundoff) + drift + absorbed
     return SumError((spread / divisor).reshape(result.shape), typical, (square.sqrt() / divisor).reshape(result.shape))
 
 
@@ -155,7 +157,7 @@ def _rows(terms: torch.Tensor, dims: int | list[int] | None) -> torch.Tensor:
 
 
 def _share_repeated(terms: torch.Tensor) -> float:
-    sample = terms.flatten()[:: max(1, terms.numel() // 512)].abs()
+    sample = terms.flatten()[:: max(1, terms.numel() // policy.REPEAT_PROBES)].abs()
     sample = sample[sample != 0]
     if len(sample) < 2:
         return 0.0
@@ -179,7 +181,7 @@ def _holds_whole_numbers(value: Any) -> bool:
         return True
     if value.is_complex():
         return False
-    corner = value[tuple(slice(8) for _ in value.shape)]
+    corner = value[tuple(slice(2) for _ in value.shape)]
     return torch.equal(corner, corner.round()) and torch.equal(value, value.round())
 
 

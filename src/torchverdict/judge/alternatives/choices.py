@@ -6,38 +6,13 @@ import math
 
 import torch
 
+from torchverdict import policy
 from torchverdict.judge.allowance.noise import Noise
 from torchverdict.judge.reference import signs
-from torchverdict.judge.reference.evaluate import Arguments, evaluate
-from torchverdict.judge.reference.op_kinds import MAX_POOLS
+from torchverdict.judge.reference.evaluate import evaluate
 from torchverdict.judge.reference.replay import Variation
+from torchverdict.operators.rule import Arguments, Freedom
 from torchverdict.tape.model import Step
-from torchverdict.tape.recorder import FACTORISATIONS
-
-TIES = "equal values may be ranked in any order"
-DUPLICATES = "several values are written to one index, and any of them may win"
-SIGNS = "eigenvectors, singular vectors and QR factors are defined only up to sign"
-
-# argmax, argmin, max and min are missing on purpose: PyTorch documents that they return the first of equal values.
-_RANKINGS = frozenset({"sort", "topk", "kthvalue", "median", "nanmedian", "mode"})
-_PUTS = frozenset({"index_put", "_index_put_impl", "_unsafe_index_put"})
-# Where the options cannot be counted off, this many random ones are tried.
-_RANDOM_TRIES = 48
-
-
-def freedom_of(step: Step) -> str | None:
-    arguments = step.arguments
-    if step.name in FACTORISATIONS:
-        return SIGNS
-    if step.name in MAX_POOLS or (step.name in _RANKINGS and len(step.outputs) == 2 and not arguments.get("stable")):
-        return TIES
-    if step.name in _PUTS or step.name in ("put", "index_copy") or (step.name == "scatter" and "src" in arguments):
-        return None if arguments.get("accumulate") or arguments.get("reduce") else DUPLICATES
-    return None
-
-
-def ranks_distinct_positions(step: Step) -> bool:
-    return step.name in ("sort", "topk")
 
 
 class Choice(Variation):
@@ -50,14 +25,14 @@ class Choice(Variation):
 
     def outputs(self, step: Step, arguments: Arguments) -> list[torch.Tensor]:
         values = evaluate(step, arguments)
-        freedom = freedom_of(step)
+        freedom = step.freedom
         if freedom is None or not values[0].numel():
             return values
-        if freedom == SIGNS:
+        if freedom is Freedom.SIGNS:
             values, options = self._other_signs(step, values)
-        elif freedom == DUPLICATES:
+        elif freedom is Freedom.WRITER:
             values, options = self._other_writer(step, arguments, values[0])
-        elif step.name in MAX_POOLS:
+        elif freedom is Freedom.POOLING:
             values, options = self._other_maximum(step, arguments, values)
         else:
             values, options = self._other_ranking(step, arguments, values)
@@ -69,14 +44,15 @@ class Choice(Variation):
         columns = signs.columns_of(step, values)
         if columns is None:
             return values, 1
-        return signs.with_signs(step, values, self._noise.like(columns[..., 0, :]).sgn()), _RANDOM_TRIES
+        return signs.with_signs(step, values, self._noise.like(columns[..., 0, :]).sgn()), policy.RANDOM_CHOICES
 
     def _other_maximum(
         self, step: Step, arguments: Arguments, values: list[torch.Tensor]
     ) -> tuple[list[torch.Tensor], int]:
-        nudged = self._noise.add(self._noise.scale(arguments["self"].double(), 1e-15), 1e-300)
+        relative, absolute = policy.TIE_BREAKERS
+        nudged = self._noise.add(self._noise.scale(arguments["self"].double(), relative), absolute)
         indices = evaluate(step, arguments | {"self": nudged})[1]
-        return [values[0], indices], _RANDOM_TRIES
+        return [values[0], indices], policy.RANDOM_CHOICES
 
     def _other_ranking(
         self, step: Step, arguments: Arguments, values: list[torch.Tensor]
@@ -94,7 +70,9 @@ class Choice(Variation):
         return [chosen, indices], options
 
     def _other_writer(self, step: Step, arguments: Arguments, result: torch.Tensor) -> tuple[list[torch.Tensor], int]:
-        targets, written = _writes(step, arguments, result)
+        assert step.rule.writes is not None
+        positions = torch.arange(result.numel(), device=result.device).view(result.shape)
+        targets, written = (each.flatten() for each in step.rule.writes(positions, arguments))
         if not len(targets):
             return [result], 1
         swap, options = _rotate_equals(targets, self._turn)
@@ -103,23 +81,6 @@ class Choice(Variation):
         flat = result.flatten().clone()
         flat[targets] = written[swap[first[targets]]].to(flat.dtype)
         return [flat.view(result.shape)], options
-
-
-def _writes(step: Step, arguments: Arguments, result: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The flat position and the value of every single write."""
-    positions = torch.arange(result.numel(), device=result.device).view(result.shape)
-    if step.name in _PUTS:
-        targets = torch.ops.aten.index(positions, arguments["indices"])
-        values = arguments["values"]
-        written = values.reshape(values.shape[max(0, values.dim() - targets.dim()) :]).expand(targets.shape)
-    elif step.name == "scatter":
-        targets = positions.gather(arguments["dim"], arguments["index"])
-        written = arguments["src"][tuple(map(slice, targets.shape))]
-    elif step.name == "index_copy":
-        targets, written = positions.index_select(arguments["dim"], arguments["index"]), arguments["source"]
-    else:
-        targets, written = positions.take(arguments["index"]), arguments["source"]
-    return targets.flatten(), written.flatten()
 
 
 def _rotate_equals(values: torch.Tensor, turn: int) -> tuple[torch.Tensor, int]:

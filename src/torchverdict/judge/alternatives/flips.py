@@ -9,15 +9,12 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from torchverdict import policy
 from torchverdict.judge.allowance.rounding import RoundingModel
-from torchverdict.judge.reference.evaluate import Arguments, evaluate
-from torchverdict.judge.reference.op_kinds import GATED_GRADIENTS, KINKS, SELECTIONS, decides
+from torchverdict.judge.reference.evaluate import evaluate
 from torchverdict.judge.reference.replay import Replay, Variation
+from torchverdict.operators.rule import Arguments, Jump
 from torchverdict.tape.model import Ref, Step, Storage
-
-# Decisions see this multiple of a sample's error, so that a flip that is possible at all happens often.
-_BOOST = 3.0
-_COMPARISONS = ("eq", "ne", "ge", "gt", "le", "lt")
 
 
 class Flips:
@@ -25,7 +22,7 @@ class Flips:
 
     def __init__(self, replay: Replay, model: RoundingModel, wanted: Sequence[Ref]) -> None:
         self._replay, self._model = replay, model
-        self.steps = {step for step in replay.tape.steps_behind(wanted) if decides(step)}
+        self.steps = {step for step in replay.tape.steps_behind(wanted) if step.decides}
         self._exact = self._operands(Variation(), wanted) if self.steps else {}
 
     def run(self, seed: int, wanted: Sequence[Ref]) -> Iterator[tuple[int, torch.Tensor]]:
@@ -43,7 +40,7 @@ class Flips:
 
 
 def _boost(exact: torch.Tensor, sampled: torch.Tensor) -> torch.Tensor:
-    boosted = torch.lerp(exact, sampled, _BOOST)
+    boosted = torch.lerp(exact, sampled, policy.FLIP_BOOST)
     return torch.where(boosted.isfinite() & (sampled != exact), boosted, sampled)
 
 
@@ -54,7 +51,7 @@ class _Listener(Variation):
 
     def outputs(self, step: Step, arguments: Arguments) -> list[torch.Tensor]:
         if step in self._steps:
-            names = [GATED_GRADIENTS[step.name]] if step.name in GATED_GRADIENTS else arguments
+            names = ["self"] if step.rule.jump is Jump.GATE else arguments
             self.operands[step] = {
                 name: arguments[name].clone()
                 for name in names
@@ -77,14 +74,14 @@ class _Decided(Variation):
         if step not in self._operands:
             return evaluate(step, arguments)
         decided = evaluate(step, arguments | self._operands[step])
-        if step.name in _COMPARISONS:
+        if step.rule.jump is Jump.COMPARISON:
             # Flipping an exact tie is also just what mixing up > and >= would do, so that is not taken on trust.
             return [torch.where(arguments["self"] == arguments["other"], evaluate(step, arguments)[0], decided[0])]
-        if step.name in KINKS:
+        if step.rule.jump is Jump.KINK:
             exact = evaluate(step, arguments)[0]
             same_side = (decided[0] == self._operands[step]["self"]) == (exact == arguments["self"])
             return [torch.where(same_side, exact, decided[0])]
-        if step.name in SELECTIONS:
+        if step.rule.jump is Jump.SELECTION:
             exact_values = evaluate(step, arguments)
             return [a if a.is_floating_point() else b for a, b in zip(exact_values, decided, strict=True)]
         return decided

@@ -6,20 +6,22 @@ import math
 
 import torch
 
+from torchverdict import policy
 from torchverdict.judge.allowance.spread import threshold
 from torchverdict.judge.pairs import Pair
-from torchverdict.judge.reference.evaluate import Arguments, evaluate
+from torchverdict.judge.reference.evaluate import evaluate
 from torchverdict.judge.reference.precision import precision_of
 from torchverdict.judge.reference.replay import Replay, Variation, plain_arithmetic
-from torchverdict.results import Difference, Verdict
+from torchverdict.operators.rule import Arguments
+from torchverdict.reasons import (
+    Doubt,
+)
 from torchverdict.tape import generators
 from torchverdict.tape.model import Step, Tape
+from torchverdict.verdict import Evidence
 
-_DRAWS = 16
-# Below this, a mean says too little.
-_FEWEST_ELEMENTS = 256
-# Means of a few heavy-tailed draws are far from normal, so this test has to be blunt.
-_MARGIN = 2.0
+# Each draw of one replay gets a seed of its own.
+_SEED_BITS = 20
 
 
 def random_storages(tape: Tape) -> set[int]:
@@ -33,7 +35,7 @@ def draws_steer(tape: Tape, random: set[int]) -> bool:
 
 class _FreshDraws(Variation):
     def __init__(self, seed: int) -> None:
-        self._seed = seed << 20
+        self._seed = seed << _SEED_BITS
 
     def outputs(self, step: Step, arguments: Arguments) -> list[torch.Tensor]:
         if step.random_state is None:
@@ -43,13 +45,13 @@ class _FreshDraws(Variation):
         return evaluate(step, arguments, generator.get_state())
 
 
-def implausible(tape: Tape, pairs: list[Pair]) -> list[Difference]:
+def implausible(tape: Tape, pairs: list[Pair]) -> list[Evidence]:
     """The compiled results with a statistic that no fresh eager draw comes near."""
-    pairs = [pair for pair in pairs if pair.ref and pair.ref.numel >= _FEWEST_ELEMENTS]
+    pairs = [pair for pair in pairs if pair.ref and pair.ref.numel >= policy.FEWEST_RANDOM_ELEMENTS]
     drawn: list[list[dict[str, float]]] = [[] for _ in pairs]
     replay = Replay(tape)
     with plain_arithmetic():
-        for seed in range(_DRAWS if pairs else 0):
+        for seed in range(policy.FRESH_DRAWS if pairs else 0):
             for n, result in replay.run(_FreshDraws(seed), [pair.ref for pair in pairs if pair.ref]):
                 drawn[n].append(_statistics(result))
     found = []
@@ -59,9 +61,10 @@ def implausible(tape: Tape, pairs: list[Pair]) -> list[Difference]:
         for name, value in actual.items():
             expected = torch.tensor([draw[name] for draw in draws], dtype=torch.float64, device="cpu")
             mean, spread = expected.mean().item(), expected.std().item()
-            if math.isfinite(mean) and not abs(value - mean) <= _MARGIN * threshold(_DRAWS, 1) * spread + rounding:
-                reason = f"is random, but its {name} is {value:.4g} where eager mode gives {mean:.4g} ± {spread:.2g}"
-                found.append(Difference(pair.name, Verdict.INCONCLUSIVE, reason))
+            allowed = policy.RANDOM_MARGIN * threshold(policy.FRESH_DRAWS, 1) * spread + rounding
+            if math.isfinite(mean) and not abs(value - mean) <= allowed:
+                reason = Doubt.IMPLAUSIBLE(statistic=name, value=value, mean=mean, spread=spread)
+                found.append(Evidence(pair.name, [reason]))
                 break
     return found
 

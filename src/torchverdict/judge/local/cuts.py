@@ -26,7 +26,7 @@ class CutTape:
     def __init__(
         self, tape: Tape, given: dict[Place, torch.Tensor | None], is_approximate: Callable[[Ref], bool]
     ) -> None:
-        self.tape = Tape(list(tape.storages), gap=tape.gap)
+        self.tape = Tape(list(tape.storages), gap=tape.gap, reduced=tape.reduced)
         self.asides: dict[Place, Ref] = {}
         self.splices: dict[Place, Step] = {}
         after = defaultdict(list)

@@ -12,18 +12,18 @@ from collections.abc import Iterator
 
 import torch
 
+from torchverdict import policy
 from torchverdict.compat import tensors
 from torchverdict.judge.allowance.cancellation import mean_size, size_of_terms
 from torchverdict.judge.allowance.spread import distance
-from torchverdict.judge.reference.evaluate import Arguments
 from torchverdict.judge.reference.pieces import in_memory_order
 from torchverdict.judge.reference.precision import Precision
+from torchverdict.operators.rule import Arguments, Kind
 from torchverdict.tape import spool
 from torchverdict.tape.model import Ref, Step
 
-_PROBES = 96
-# The share of integers or booleans that may differ in a match.
-_DISCRETE_MISMATCH = 0.05
+# Knuth's multiplier, which spreads the probes over all rows and columns.
+_SCATTER = 2654435761
 
 
 class Matcher:
@@ -44,13 +44,16 @@ class Matcher:
         if ref.numel not in self._by_size or value.is_complex():
             return None
         # A mean is stored as its sum, and divided where it is used.
-        divisors = (1, arguments["self"].numel() / ref.numel) if step.name == "mean" else (1,)
+        divisors = (
+            (1, arguments["self"].numel() / ref.numel) if step.kind is Kind.REDUCTION and step.rule.averages else (1,)
+        )
         size = max(mean_size(value), size_of_terms(step, arguments))
-        limit = size * precision.ordinary_error / 8 if ref.inexact else _DISCRETE_MISMATCH
+        limit = size * precision.ordinary_error * policy.MATCH_GAP if ref.inexact else policy.DISCRETE_MISMATCH
+        probed = policy.PROBE_SLACK * limit
         candidates = [
             (stored, (arranged / divisor if divisor != 1 else arranged).to(ref.dtype).to(value.dtype))
             for divisor in divisors
-            for stored, arranged in self._nearest(value * divisor if divisor != 1 else value, 4 * limit * divisor)
+            for stored, arranged in self._nearest(value * divisor if divisor != 1 else value, probed * divisor)
         ]
         gaps = [_mean_gap(candidate, value) for _, candidate in candidates]
         if gaps:
@@ -59,15 +62,15 @@ class Matcher:
             if min(gaps) <= min(limit, self._closest.get(id(stored), math.inf)):
                 self._closest[id(stored)] = min(gaps)
                 return candidate
-        guess = self._from_mask(ref, value) if step.name == "relu" else None
+        guess = self._from_mask(ref, value) if step.rule.may_save_mask else None
         if guess is not None:
             self.guessed.add(step)
         return guess
 
     def _from_mask(self, ref: Ref, value: torch.Tensor) -> torch.Tensor | None:
         """For a ReLU's gradient the compiler may keep only which side each element was on."""
-        for _, is_off in self._nearest(value <= 0, _DISCRETE_MISMATCH):
-            if _mean_gap(is_off, value <= 0) <= _DISCRETE_MISMATCH:
+        for _, is_off in self._nearest(value <= 0, policy.DISCRETE_MISMATCH):
+            if _mean_gap(is_off, value <= 0) <= policy.DISCRETE_MISMATCH:
                 return torch.where(is_off.bool(), 0, value.clamp(min=torch.finfo(ref.dtype).tiny))
         return None
 
@@ -79,7 +82,7 @@ class Matcher:
         mine, theirs = _probe(value), self._probes[value.numel()]
         gaps = distance(theirs, mine.expand_as(theirs)) if value.is_floating_point() else (theirs != mine).double()
         closest = gaps.mean(-1).flatten().sort()
-        for gap, position in zip(closest.values[:4].tolist(), closest.indices[:4].tolist(), strict=True):
+        for gap, position in zip(*(each[: policy.MATCH_CANDIDATES].tolist() for each in closest), strict=True):
             stored = group[position // 2]
             if gap > limit or stored.is_floating_point() != value.is_floating_point():
                 continue
@@ -101,17 +104,9 @@ def _probe_spooled(stored: torch.Tensor) -> torch.Tensor:
 
 def _probe(values: torch.Tensor) -> torch.Tensor:
     count = values.numel()
-    places = torch.arange(min(count, _PROBES), device=values.device) * 2654435761 % count
-    return (
-        torch.stack(
-            [
-                each[torch.unravel_index(places, each.shape)]
-                for each in map(torch.atleast_1d, (values, in_memory_order(values)))
-            ]
-        )
-        .double()
-        .cpu()
-    )
+    places = torch.arange(min(count, policy.MATCH_PROBES), device=values.device) * _SCATTER % count
+    orders = map(torch.atleast_1d, (values, in_memory_order(values)))
+    return torch.stack([each[torch.unravel_index(places, each.shape)] for each in orders]).double().cpu()
 
 
 def _mean_gap(first: torch.Tensor, second: torch.Tensor) -> float:

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 
 import torch
 
+from torchverdict import policy
+from torchverdict.errors import NoReference
 from torchverdict.judge.allowance import dependencies
 from torchverdict.judge.allowance.spread import gap_norm
 from torchverdict.judge.allowance.sums import evaluate_product
@@ -18,17 +20,18 @@ from torchverdict.judge.end_to_end import rule_end_to_end
 from torchverdict.judge.local.cuts import CutTape, Place, in_batches
 from torchverdict.judge.local.matching import Matcher
 from torchverdict.judge.pairs import Pair, Ruling
-from torchverdict.judge.reference.evaluate import Arguments, evaluate_as_eager
-from torchverdict.judge.reference.op_kinds import UNINITIALISED, Kind, decides, kind_of
+from torchverdict.judge.reference.evaluate import evaluate_as_eager
 from torchverdict.judge.reference.precision import Precision, is_narrow, precision_of
-from torchverdict.judge.reference.replay import NoReference, Replay, Variation
-from torchverdict.results import Verdict
+from torchverdict.judge.reference.replay import Replay, Variation
+from torchverdict.operators.rule import PRODUCTS, Arguments, Kind
+from torchverdict.reasons import (
+    Detail,
+    Free,
+    Rounding,
+)
 from torchverdict.tape.model import Ref, Step, Tape
-from torchverdict.tape.recorder import CONVOLUTIONS, MATMULS
 from torchverdict.tape.spool import Spool, release_pages
-
-# Near enough for a tolerance to be worth suggesting.
-_CLOSE = 0.1
+from torchverdict.verdict import Verdict
 
 
 @dataclass
@@ -42,7 +45,7 @@ def rule_locally(tape: Tape, pairs: list[Pair], intermediates: list[torch.Tensor
     """Rulings for the pairs that the intermediates settle. They have no reference."""
     pairs = [pair for pair in pairs if pair.ref]
     rejected: set[Place] = set()
-    for _ in range(2 if tape.is_large else 3):
+    for _ in range(tape.tries(policy.MATCHINGS)):
         matcher = Matcher(intermediates)
         guide = _Guide(tape, matcher, rejected)
         try:
@@ -53,6 +56,7 @@ def rule_locally(tape: Tape, pairs: list[Pair], intermediates: list[torch.Tensor
                 for n, value in values
             }
         except NoReference:
+            # Nothing is settled, so the pairs are judged end to end, or stay inconclusive.
             return {}
         if not guide.cuts:
             return {}
@@ -66,13 +70,11 @@ def rule_locally(tape: Tape, pairs: list[Pair], intermediates: list[torch.Tensor
     after_illegal, after_free = (
         cut.tape.storages_after({cut.splices[place] for place in group}.__contains__) for group in (illegal, free)
     )
-    rulings = {ruling.pair: ruling for ruling in rule_end_to_end(cut.tape, list(finals))}
     after_guess = tape.storages_after(matcher.guessed.__contains__)
     settled = {}
-    for local, pair in finals.items():
+    for ruling, pair in zip(rule_end_to_end(cut.tape, list(finals)), finals.values(), strict=True):
         assert pair.ref is not None
         release_pages()
-        ruling = rulings.get(local) or Ruling(pair, Verdict.ROUNDING, "")
         # A guess hides the rounding that went before it, and so cannot convict of an error of that size.
         is_small = ruling.verdict is Verdict.BUG and _within(pair, guide.precision_of(pair.ref).ordinary_error)
         if is_small and pair.ref.storage in after_guess:
@@ -89,21 +91,20 @@ def _judge_cuts(cut: CutTape, cuts: dict[Place, _Cut]) -> dict[Place, Verdict]:
         for place in batch:
             device = cut.tape.storages[place[1].storage].device
             sides = cuts[place].eager.to(device), cuts[place].compiled.to(device)
-            places[Pair(place[0].name, *sides, cut.asides[place])] = place
+            places[Pair(str(place[0].op), *sides, cut.asides[place])] = place
         verdicts.update({places[ruling.pair]: ruling.verdict for ruling in rule_end_to_end(cut.tape, list(places))})
     return verdicts
 
 
 def _restated(pair: Pair, local: Ruling, precision: Precision, after_free_choice: bool) -> Ruling:
     if local.verdict is Verdict.BUG:
-        reason = f"{local.reason}, judged from the compiled code's own intermediate values"
-        return Ruling(pair, Verdict.BUG, reason, excess=local.excess)
+        return Ruling.on(pair, *local.reasons, Detail.INTERMEDIATES(), excess=local.excess)
     if local.verdict is Verdict.UNSPECIFIED:
-        return Ruling(pair, Verdict.UNSPECIFIED, local.reason)
+        return Ruling.on(pair, *local.reasons)
     if after_free_choice:
-        return Ruling(pair, Verdict.UNSPECIFIED, "may differ: it follows from a step with several legal results")
-    reason = f"differs only by {precision.name} rounding, amplified or not: each step is right on its own inputs"
-    return Ruling(pair, Verdict.ROUNDING, reason, smooth=pair.eager.is_floating_point() and _within(pair, _CLOSE))
+        return Ruling.on(pair, Free.AFTER_CHOICE())
+    smooth = pair.eager.is_floating_point() and _within(pair, policy.SMOOTH_SHARE)
+    return Ruling.on(pair, Rounding.STEP_BY_STEP(precision=precision.name), smooth=smooth)
 
 
 def _within(pair: Pair, share: float) -> bool:
@@ -124,13 +125,13 @@ class _Guide(Variation):
         return max(self._coarsest[ref.storage], precision_of(ref.dtype))
 
     def outputs(self, step: Step, arguments: Arguments) -> list[torch.Tensor]:
-        if step.name in MATMULS | CONVOLUTIONS and is_narrow(step.outputs[0].dtype):
+        if step.rule.kind in PRODUCTS and is_narrow(step.outputs[0].dtype):
             # As legal as eager mode's 16-bit kernel, which on many processors is tens of times slower.
             products = zip(evaluate_product(step, arguments), step.outputs, strict=True)
             values = [value.to(ref.dtype).double() for value, ref in products]
         else:
             values = evaluate_as_eager(step, arguments)
-        if step.name in UNINITIALISED or (kind_of(step) is Kind.EXACT and not decides(step)):
+        if step.rule.leaves_unwritten or (step.kind is Kind.EXACT and not step.decides):
             return values
         for n, (ref, value) in enumerate(zip(step.outputs, values, strict=True)):
             if (step, ref) not in self._rejected:

@@ -11,13 +11,10 @@ import torch
 
 from torchverdict.compat import dispatch
 from torchverdict.judge.reference import signs
-from torchverdict.judge.reference.op_kinds import UNINITIALISED
 from torchverdict.judge.reference.precision import wide_dtype
+from torchverdict.operators.rule import Arguments, Freedom
 from torchverdict.tape import generators
 from torchverdict.tape.model import Ref, Step, map_nested
-from torchverdict.tape.recorder import FACTORISATIONS
-
-Arguments = dict[str, Any]
 
 
 class ShapeChanged(Exception):
@@ -27,31 +24,27 @@ class ShapeChanged(Exception):
 def evaluate(step: Step, arguments: Arguments, random_state: torch.Tensor | None = None) -> list[torch.Tensor]:
     """One value for each of `step.outputs`."""
     assert step.op is not None
-    if step.name in UNINITIALISED:
+    if step.rule.leaves_unwritten:
         device = generators.device_of(arguments)
         return [torch.zeros(ref.shape, dtype=wide_dtype(ref.dtype), device=device) for ref in step.outputs]
     if step.random_state is not None:
         with _drawing_from(arguments, step.random_state if random_state is None else random_state):
             outputs = call(step, _narrowed(step, arguments))
-    elif (dispatch.is_builtin(step.op) and step.name not in ("nextafter", "nan_to_num")) or _defaults_fit(step):
+    elif dispatch.is_builtin(step.op) and not (step.rule.needs_own_dtype and step.rule.needs_own_dtype(step.arguments)):
         outputs = _call_wide(step, arguments)
     else:
         # A custom kernel may assume its dtype without checking, and a few operators mean something else in another.
         outputs = call(step, _narrowed(step, arguments))
     outputs = [_fit(value, ref) for value, ref in zip(outputs, step.outputs, strict=True)]
-    return signs.like_eager(step, outputs) if step.name in FACTORISATIONS else outputs
+    return signs.like_eager(step, outputs) if step.freedom is Freedom.SIGNS else outputs
 
 
 def evaluate_as_eager(step: Step, arguments: Arguments) -> list[torch.Tensor]:
     """With the very kernel that eager mode used, in its dtype."""
-    if step.name in UNINITIALISED or step.random_state is not None:
+    if step.rule.leaves_unwritten or step.random_state is not None:
         return evaluate(step, arguments)
     outputs = call(step, _narrowed(step, arguments))
     return [_fit(value, ref) for value, ref in zip(outputs, step.outputs, strict=True)]
-
-
-def _defaults_fit(step: Step) -> bool:
-    return step.name == "nan_to_num" and None not in (step.arguments.get("posinf"), step.arguments.get("neginf"))
 
 
 def _call_wide(step: Step, arguments: Arguments) -> list[torch.Tensor]:

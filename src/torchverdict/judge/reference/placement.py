@@ -10,6 +10,9 @@ from typing import Any
 import torch
 
 from torchverdict.judge.pairs import Pair
+from torchverdict.reasons import (
+    Gap,
+)
 from torchverdict.tape import free_memory
 from torchverdict.tape.model import Tape
 
@@ -26,13 +29,13 @@ def placed(tape: Tape, pairs: list[Pair]) -> Tape:
     if devices and all(has_float64(device) and not free_memory.shortage(needed, device) for device in devices):
         return tape
     if shortage := free_memory.shortage(needed, free_memory.CPU):
-        return dataclasses.replace(tape, gap=tape.gap or f"it would need {shortage}. Try a smaller batch")
+        return dataclasses.replace(tape, gap=tape.gap or Gap.MEMORY(**shortage))
     return on_cpu(tape) if devices else tape
 
 
 def bytes_needed(tape: Tape, pairs: list[Pair]) -> int:
     """A replay holds a value only until its last use, and widens each weight only when it is needed."""
-    sizes = [8 * storage.size_in_bytes // storage.dtype.itemsize for storage in tape.storages]
+    sizes = [torch.float64.itemsize * storage.size_in_bytes // storage.dtype.itemsize for storage in tape.storages]
     spans: dict[int, tuple[int, int]] = {}
     for position, step in enumerate(tape.steps):
         for number in (ref.storage for ref in (*step.inputs, *step.outputs)):
@@ -45,7 +48,7 @@ def bytes_needed(tape: Tape, pairs: list[Pair]) -> int:
     for position in sorted(changes):
         live += changes[position]
         peak = max(peak, live)
-    judged = sum(8 * pair.eager.numel() for pair in pairs)
+    judged = sum(torch.float64.itemsize * pair.eager.numel() for pair in pairs)
     return peak + _WORKING_COPIES * max(sizes, default=0) + _JUDGED_COPIES * judged
 
 
@@ -73,6 +76,6 @@ def on_cpu(tape: Tape) -> Tape:
         for step in tape.steps
     ]
     draws = any(step.random_state is not None for step in tape.steps)
-    gap = "it cannot be computed on its own device, and no other draws the same random numbers" if draws else None
+    gap = Gap.DEVICE() if draws else None
     storages = [dataclasses.replace(storage, device=free_memory.CPU) for storage in tape.storages]
     return dataclasses.replace(tape, storages=storages, steps=steps, gap=tape.gap or gap)

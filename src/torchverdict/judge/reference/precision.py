@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
+from torchverdict import policy
+
 
 @dataclass(frozen=True, order=True)
 class Precision:
@@ -16,11 +18,8 @@ class Precision:
 
     @property
     def ordinary_error(self) -> float:
-        """The largest difference, relative to a tensor's size, that rounding gives without being amplified.
-
-        Deep networks lose up to half their digits. The 16-bit formats have so few that they lose two bits more.
-        """
-        return math.sqrt(self.unit) * (4 if self.unit > 1e-6 else 1)
+        """The largest difference, relative to a tensor's size, that rounding gives without being amplified."""
+        return math.sqrt(self.unit) * (policy.COARSE_FACTOR if self.unit > policy.COARSE_UNIT else 1)
 
 
 EXACT = Precision(0.0, "exact arithmetic")

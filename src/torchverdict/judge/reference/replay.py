@@ -10,16 +10,18 @@ from typing import Any
 
 import torch
 
-from torchverdict.judge.reference.evaluate import Arguments, ShapeChanged, as_kernel_sees, evaluate
+from torchverdict.errors import NoReference
+from torchverdict.judge.reference.evaluate import ShapeChanged, as_kernel_sees, evaluate
 from torchverdict.judge.reference.precision import wide_dtype
 from torchverdict.judge.reference.storages import Memory, WideStorage
+from torchverdict.operators.rule import Arguments
+from torchverdict.reasons import (
+    Gap,
+)
 from torchverdict.tape.model import Ref, Step, Storage, Tape, map_nested
+from torchverdict.user_code import describe_error
 
 _MOST_CACHED_BYTES = 256 << 20
-
-
-class NoReference(Exception):
-    """The tape cannot be replayed, for the reason given."""
 
 
 @contextlib.contextmanager
@@ -115,11 +117,11 @@ class Replay:
             outputs = variation.outputs(step, arguments)
         except ShapeChanged:
             if not step.eager_results:
-                raise NoReference(f"{step.op} gives another shape in float64") from None
+                raise NoReference(Gap.SHAPE(op=str(step.op))) from None
             self.control_flow_varies = True
             outputs = [value.to(wide_dtype(value.dtype)) for value in step.eager_results]
         except (RuntimeError, IndexError, ValueError, TypeError) as error:
-            raise NoReference(f"{step.op} failed when it was replayed ({str(error).splitlines()[0][:120]})") from error
+            raise NoReference(Gap.REPLAY(op=str(step.op), error=describe_error(error))) from error
         for ref, value in zip(step.outputs, outputs, strict=True):
             memory.write(ref, value)
 

@@ -6,17 +6,14 @@ import torch
 
 from torchverdict.tape.model import Step
 
-# Which output has the free columns, and which output's rows must follow them.
-_FACTORS = {"_linalg_eigh": (1, None), "linalg_eig": (1, None), "_linalg_svd": (0, 2), "linalg_qr": (0, 1)}
-
 
 def columns_of(step: Step, outputs: list[torch.Tensor]) -> torch.Tensor | None:
-    columns = outputs[_FACTORS[step.name][0]]
+    columns = outputs[step.rule.factors[0]]
     return columns if columns.dim() >= 2 and columns.numel() else None
 
 
 def with_signs(step: Step, outputs: list[torch.Tensor], signs: torch.Tensor) -> list[torch.Tensor]:
-    columns, rows = _FACTORS[step.name]
+    columns, rows = step.rule.factors
     outputs = list(outputs)
     outputs[columns] = outputs[columns] * signs.unsqueeze(-2)
     if rows is not None:
@@ -30,5 +27,5 @@ def like_eager(step: Step, outputs: list[torch.Tensor]) -> list[torch.Tensor]:
     columns = columns_of(step, outputs)
     if columns is None or not step.eager_results:
         return outputs
-    overlap = (columns.conj() * step.eager_results[_FACTORS[step.name][0]]).sum(-2)
+    overlap = (columns.conj() * step.eager_results[step.rule.factors[0]]).sum(-2)
     return with_signs(step, outputs, torch.where(overlap == 0, 1, overlap.sgn()))

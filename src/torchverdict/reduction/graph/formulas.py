@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from torchverdict.compat import tensors
+
 SEED = 0
 MOST_INLINED = 64
 DIGITS = (1, 2, 4)
@@ -63,13 +65,13 @@ def written_out(values: torch.Tensor, rank: int = UNSIMPLIFIED, label: str = "")
     return Formula(rank, label, values, f"torch.tensor({text}{_keyword_unless_implied(values.dtype)}", then)
 
 
-def recognise(tensors: list[torch.Tensor]) -> Iterator[tuple[Formula | None, list[Formula]]]:
+def recognise(values: list[torch.Tensor]) -> Iterator[tuple[Formula | None, list[Formula]]]:
     """For each tensor in turn, the simplest formula that gives it, and those that are simpler still."""
     generator = torch.Generator().manual_seed(SEED)
-    for tensor in tensors:
+    for tensor in values:
         simpler, found = [], None
         for formula in formulas_like(tensor, generator):
-            if _identical(formula.values, tensor.cpu()):
+            if tensors.same_values(formula.values, tensor.cpu()):
                 found = formula
                 break
             simpler.append(formula)
@@ -92,8 +94,3 @@ def literal(value: Any, dtype: torch.dtype = torch.float64) -> str:
 
 def _keyword_unless_implied(dtype: torch.dtype) -> str:
     return "" if dtype in (torch.float32, torch.int64, torch.bool) else f", dtype={dtype}"
-
-
-def _identical(first: torch.Tensor, second: torch.Tensor) -> bool:
-    as_bytes = (each.resolve_conj().contiguous().flatten().view(torch.uint8) for each in (first, second))
-    return torch.equal(*as_bytes)

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 import torch
 
 from torchverdict.compat import settings
-from torchverdict.compat.recipes import INDUCTOR
 from torchverdict.experiments.program import facts_of
 from torchverdict.experiments.symptom import sign_of
 from torchverdict.judge.figures.measure import DEFAULT_TOLERANCES
@@ -76,16 +75,16 @@ def _imports(code: str, assignments: list[str]) -> list[str]:
 
 
 def _settings(draft: Draft) -> tuple[list[str], list[str]]:
-    backend = draft.program.origin.backend
-    if not settings.is_stock_backend(backend):
-        raise Unprintable(f"the backend {backend} is the program's own")
-    options = [f'backend="{backend}"'] * (backend != "inductor")
+    candidate = draft.program.origin.candidate
+    if not settings.is_stock_backend(candidate.name):
+        raise Unprintable(f"the backend {candidate.name} is the program's own")
+    options = candidate.keywords
     texts = {name: settings.as_literal(value) for name, value in draft.settings.items()}
     if unwritable := [name for name, text in texts.items() if text is None]:
         raise Unprintable(f"the setting {unwritable[0]} holds code")
-    own = {name: text for name, text in texts.items() if name.startswith(INDUCTOR) and backend == "inductor"}
+    own = {name: text for name, text in texts.items() if candidate.option_for(name)}
     if own:
-        entries = ", ".join(f'"{name.removeprefix(INDUCTOR)}": {text}' for name, text in own.items())
+        entries = ", ".join(f'"{candidate.option_for(name)}": {text}' for name, text in own.items())
         options.append(f"options={{{entries}}}")
     return options, [f"{name} = {text}" for name, text in texts.items() if name not in own]
 
@@ -115,10 +114,11 @@ def _call(draft: Draft, difference: Difference | None, sign: Sign) -> list[str]:
     if draft.backward:
         return lines + _backward(draft, names)
     if difference and sign in (Sign.SHARING, Sign.DETACHED):
-        first, *others = (_named(each, draft) for each in (difference.name, *re.findall(r"`(.*?)`", difference.reason)))
+        first = _named(difference.name, draft)
         if sign is Sign.DETACHED:
             return [*lines, f"return {first}.requires_grad"]
-        return [*lines, f"return {first}.untyped_storage().data_ptr() == {others[0]}.untyped_storage().data_ptr()"]
+        other = _named(difference.fact("other"), draft)
+        return [*lines, f"return {first}.untyped_storage().data_ptr() == {other}.untyped_storage().data_ptr()"]
     return [*lines, f"return {', '.join(['result', *names * writes])}"]
 
 

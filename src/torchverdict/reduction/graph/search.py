@@ -12,17 +12,16 @@ from typing import Any
 
 import torch
 
+from torchverdict.candidates.recipes import INDUCTOR, Level, Recipe
 from torchverdict.compat import settings
-from torchverdict.compat.recipes import INDUCTOR, Level, Recipe
-from torchverdict.diagnosis.remedies import Reduction
 from torchverdict.errors import TorchVerdictError
 from torchverdict.experiments import tracing
-from torchverdict.experiments.awaited import Stakeout
+from torchverdict.experiments.awaited import Experimenter
 from torchverdict.experiments.call import Call
 from torchverdict.experiments.culprits import Search
-from torchverdict.experiments.journal import Answer, Journal
+from torchverdict.experiments.journal import Journal
 from torchverdict.experiments.program import Program
-from torchverdict.experiments.symptom import Result, Symptom, sign_of
+from torchverdict.experiments.symptom import Result, Symptom, Tried, sign_of
 from torchverdict.experiments.trials import Job, Trials
 from torchverdict.reduction.checkpoints import Checkpoints
 from torchverdict.reduction.graph.draft import Draft
@@ -30,8 +29,8 @@ from torchverdict.reduction.graph.function_text import Unprintable
 from torchverdict.reduction.graph.passes import PASSES
 from torchverdict.reduction.graph.script_text import Setup, script_text
 from torchverdict.reduction.reducer import Reducer
-from torchverdict.results import Repro, Sign
-from torchverdict.rundir.directory import RunDirectory
+from torchverdict.reduction.request import Request
+from torchverdict.results import Finding, Repro, Sign
 from torchverdict.user_code import describe_error
 
 # Calls of one compiled program, to see whether a bug comes and goes.
@@ -39,42 +38,38 @@ _CALLS_FOR_RATE, _CALLS_FOR_RARE = 4, 24
 _MOST_REPEATS = 100
 
 
-class Shrinker(Stakeout):
-    """Hands in why no repro could be made from a graph, or None if one was."""
+def reducer(finding: Finding, request: Request, *context: Any) -> Experimenter:
+    return Experimenter(functools.partial(_reduce, request), True, [finding], *context)
 
-    always_defers = True
 
-    def look_into(self, call: Call) -> Any:
-        assert self.brief.reduction is not None
-        if not (call.outcome.verdict.harmless or self.brief.reduction.strict):
-            return "it is in Dynamo, before any graph"
-        try:
-            return _Session(call, self.brief.reduction).run()
-        except Unprintable as problem:
-            return str(problem)
-        except TorchVerdictError:
+def _reduce(request: Request, call: Call) -> str | None:
+    """Why no repro could be made from a graph, or None if one was."""
+    if not (call.outcome.verdict.harmless or request.options.strict_accuracy):
+        return "it is in Dynamo, before any graph"
+    try:
+        return _GraphReduction(call, request).run()
+    except Unprintable as problem:
+        return str(problem)
+    except Exception as error:
+        if isinstance(error, TorchVerdictError) or os.environ.get("TORCHVERDICT_DEBUG"):
             raise
-        except Exception as error:
-            if os.environ.get("TORCHVERDICT_DEBUG"):
-                raise
-            return f"torchverdict failed with {describe_error(error)}"
+        return f"torchverdict failed with {describe_error(error)}"
 
 
-class _Session:
-    def __init__(self, call: Call, task: Reduction) -> None:
-        self._call, self._task = call, task
-        directory = RunDirectory(task.directory)
-        self._journal = Journal(directory, task.topic)
-        self._checkpoints = Checkpoints(directory, task.topic, task.started, call.progress)
-        symptom = Symptom.of(call.finding, task.strict).widened({Sign.VALUES, Sign.FORM})
-        self._trials = Trials(symptom, self._journal, fork=task.isolate)
-        self._trials.may_go_scalar = not task.only_real_builds
+class _GraphReduction:
+    def __init__(self, call: Call, request: Request) -> None:
+        self._call, self._request = call, request
+        self._journal = Journal(request.directory, request.topic)
+        self._checkpoints = Checkpoints(request, call.progress)
+        symptom = Symptom.of(call.finding, request.options.strict_accuracy).widened({Sign.VALUES, Sign.FORM})
+        self._trials = Trials(symptom, call.unanswered, self._journal, fork=request.options.isolate)
+        self._trials.may_be_quick = not request.only_real_builds
         # The cache is this process's own. It spares the trials that change only values a whole compile.
         self._trials.shortcut = Recipe(settings=((f"{INDUCTOR}fx_graph_cache", True),))
         self._level, self._rate = Level.KERNELS, 1.0
-        self._setup = Setup(tuple(settings.setup_statements()), task.strict)
+        self._setup = Setup(tuple(settings.setup_statements()), request.options.strict_accuracy)
         self._original: dict[str, Any] = {}
-        self._answer = Answer(Result.SAME_BUG)
+        self._answer = Tried(Result.SAME_BUG)
 
     def run(self) -> str | None:
         if (program := self._start()) is None:
@@ -92,13 +87,13 @@ class _Session:
         nearest = min(reducer.near_misses, key=lambda each: each.distance, default=None)
         needs = list(dict.fromkeys(each.needs for each in sorted(reducer.near_misses, key=lambda x: x.distance)))
         passing = script_text(nearest.case, self._answer.difference, self._setup)[0] if nearest else None
-        self._save(best, Repro(finished=True, depends_on=needs, nearest_passing=passing))
+        self._save(best, Repro(finished=True, depends_on=needs, nearest_passing=passing, notes=self._call.notes))
         return None
 
     def _start(self) -> Program | None:
         call = self._call
         search = Search(self._trials, call.progress)
-        programs = [each.offloaded(self._task.offload) for each in call.programs]
+        programs = [each.offloaded(self._request.options.offload_to_disk) for each in call.programs]
         culprits = call.finding.analysis.culprits if call.finding.analysis else []
         for culprit in culprits[:1]:
             known = [each for number, each in enumerate(programs) if number == culprit.graph_run]
@@ -126,8 +121,8 @@ class _Session:
         # Wrong values may come of a wrong dtype further up, which shows by itself once the rest is cut.
         signs = {sign, Sign.FORM} if sign is Sign.VALUES else {sign}
         self._trials.symptom = dataclasses.replace(self._trials.symptom, signs=frozenset(signs))
-        self._improved(draft, Answer(tried.result, tried.difference))
-        if not self._task.only_real_builds and not self._task.strict:
+        self._improved(draft, tried)
+        if not self._request.only_real_builds and not self._request.options.strict_accuracy:
             self._level = Search(self._trials, self._call.progress).first_failing_level(draft.program)
         return True
 
@@ -139,10 +134,10 @@ class _Session:
     def _fingerprint(self, draft: Draft) -> str:
         return self._job(draft).fingerprint()
 
-    def _test(self, drafts: Iterable[Draft]) -> Iterator[Answer]:
-        return (Answer(tried.result, tried.difference) for tried in self._trials.run(map(self._job, drafts)))
+    def _test(self, drafts: Iterable[Draft]) -> Iterator[Tried]:
+        return self._trials.run(map(self._job, drafts))
 
-    def _improved(self, draft: Draft, answer: Answer) -> None:
+    def _improved(self, draft: Draft, answer: Tried) -> None:
         self._answer = answer
         self._save(draft, Repro())
 

@@ -7,13 +7,14 @@ import itertools
 import sys
 from collections.abc import Iterable, Iterator
 
-from torchverdict.compat.recipes import Level
-from torchverdict.diagnosis.remedies import STOPWATCH, Brief, Reduction
-from torchverdict.experiments.journal import Answer, Journal
-from torchverdict.experiments.symptom import Result, Symptom, sign_of
+from torchverdict.candidates.recipes import Level
+from torchverdict.experiments.journal import Journal
+from torchverdict.experiments.symptom import Result, Symptom, Tried, sign_of
+from torchverdict.experiments.tasks import verifying
 from torchverdict.processes.rerun import Reruns
 from torchverdict.reduction.checkpoints import Checkpoints
 from torchverdict.reduction.reducer import Reducer
+from torchverdict.reduction.request import Request
 from torchverdict.reduction.source import harness, passes, single_file
 from torchverdict.results import Finding, Report, Repro, Sign, Stop
 
@@ -24,12 +25,10 @@ _ENDINGS = {Sign.ERROR: Stop.EXCEPTION, Sign.CRASH: Stop.CRASH}
 
 
 class SourceReduction:
-    def __init__(
-        self, report: Report, finding: Finding, task: Reduction, reruns: Reruns, journal: Journal, saved: Checkpoints
-    ) -> None:
-        self._report, self._finding, self._task = report, finding, task
-        self._reruns, self._journal, self._checkpoints = reruns, journal, saved
-        self._symptom = Symptom.of(finding, task.strict)
+    def __init__(self, report: Report, finding: Finding, request: Request, reruns: Reruns, saved: Checkpoints) -> None:
+        self._report, self._finding, self._request = report, finding, request
+        self._reruns, self._journal, self._checkpoints = reruns, Journal(request.directory, request.topic), saved
+        self._symptom = Symptom.of(finding, request.options.strict_accuracy)
         self._path = single_file.main_file(report)
         self._level = Level.KERNELS
         self._seconds: float | None = None
@@ -41,7 +40,7 @@ class SourceReduction:
         reducer = self._reducer(start)
         (answer,) = reducer.answers([start])
         self._save(start, answer)
-        if not (self._task.only_real_builds or self._task.strict):
+        if not (self._request.only_real_builds or self._request.options.strict_accuracy):
             self._lower_level(reducer)
         best = reducer.run(passes.PASSES, to_fixed_point=False)
         self._save(best, answer, finished=True)
@@ -55,7 +54,7 @@ class SourceReduction:
 
     def _start(self) -> str | None:
         tree = single_file.gathered(self._report)
-        if self._finding.drew_other_numbers and not self._task.strict:
+        if self._finding.drew_other_numbers and not self._request.options.strict_accuracy:
             futures = sum(getattr(each, "module", None) == "__future__" for each in tree.body)
             tree.body[futures:futures] = ast.parse(_EAGER_RANDOM).body
         checked = itertools.islice(harness.with_checks(tree, self._finding), _MOST_HARNESSES)
@@ -72,18 +71,18 @@ class SourceReduction:
             if next(reducer.answers([reducer.best])).result is Result.SAME_BUG:
                 return
 
-    def _test(self, sources: Iterable[str]) -> Iterator[Answer]:
+    def _test(self, sources: Iterable[str]) -> Iterator[Tried]:
         return map(self._answer, sources)
 
-    def _answer(self, source: str) -> Answer:
+    def _answer(self, source: str) -> Tried:
         edited, command = {self._path: source}, [self._path]
-        plain = self._reruns.run(None, Brief([]), edited, command=command, compiling=False, seconds=self._seconds)
+        plain = self._reruns.run(None, edited, command=command, compiling=False, seconds=self._seconds)
         if plain.report.ending.kind is not Stop.FINISHED:
-            return Answer(Result.TIMEOUT if plain.timed_out else Result.INVALID)
-        brief = Brief([], level=None if self._level is Level.KERNELS else self._level)
-        rerun = self._reruns.run(STOPWATCH, brief, edited, command=command, seconds=self._seconds)
+            return Tried(Result.TIMEOUT if plain.timed_out else Result.INVALID)
+        task = verifying([], None if self._level is Level.KERNELS else self._level)
+        rerun = self._reruns.run(task, edited, command=command, seconds=self._seconds)
         if rerun.timed_out:
-            return Answer(Result.TIMEOUT)
+            return Tried(Result.TIMEOUT)
         self._seconds = max(self._seconds or _FEWEST_SECONDS, _PATIENCE * rerun.seconds)
         report = rerun.report
         result, difference = self._symptom.match(
@@ -91,12 +90,14 @@ class SourceReduction:
         )
         ending = _ENDINGS.get(sign_of(difference), Stop.ASSERTION)
         # Two random streams would fail the assertion with or without the bug.
-        is_random = not self._task.strict and any(each.drew_other_numbers for each in report.findings)
+        is_random = not self._request.options.strict_accuracy and any(
+            each.drew_other_numbers for each in report.findings
+        )
         if result is Result.SAME_BUG and (report.ending.kind is not ending or is_random):
-            return Answer(Result.INVALID)
-        return Answer(result, difference)
+            return Tried(Result.INVALID)
+        return Tried(result, difference)
 
-    def _save(self, source: str, answer: Answer, finished: bool = False) -> None:
+    def _save(self, source: str, answer: Tried, finished: bool = False) -> None:
         sign = sign_of(answer.difference)
         repro = Repro(finished=finished, trials=self._journal.trials, sign=sign)
         if packages := _foreign_packages(source):

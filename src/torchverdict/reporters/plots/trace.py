@@ -8,7 +8,8 @@ from operator import attrgetter
 
 from torchverdict.reporters.page import Page
 from torchverdict.reporters.plots.charts import Chart, LinearScale, LogScale, Point, Series, Tick, dots, line
-from torchverdict.results import Analysis, Finding, Intermediate, Source, Verdict
+from torchverdict.results import Analysis, Finding, Intermediate, Source
+from torchverdict.verdict import Verdict
 
 _FEW, _MOST_COLUMNS = 16, 250
 # A position in the trace, and an error as a share of the size of the values.

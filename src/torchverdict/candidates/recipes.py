@@ -21,6 +21,10 @@ class Level(IntEnum):
     PASSES = 3
     KERNELS = 4
 
+    @property
+    def term(self) -> str:
+        return self.name.lower()
+
 
 @dataclass(frozen=True)
 class Recipe:

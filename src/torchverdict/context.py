@@ -1,0 +1,17 @@
+"""Sets a context variable for the length of a `with` block."""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import TypeVar
+
+Value = TypeVar("Value")
+
+
+@contextlib.contextmanager
+def holding(variable: ContextVar[Value], value: Value) -> Iterator[Value]:
+    token = variable.set(value)
+    try:
+        yield value
+    finally:
+        variable.reset(token)

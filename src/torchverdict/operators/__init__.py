@@ -1,0 +1,1 @@
+"""All that torchverdict knows about particular operators. No other package names one."""

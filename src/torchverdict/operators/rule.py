@@ -1,0 +1,110 @@
+"""What can be said about an operator."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import torch
+
+# By the names in the operator's schema.
+Arguments = dict[str, Any]
+
+
+class Kind(Enum):
+    """The rounding error that a correct kernel may make. `judge.allowance.rounding` has a model for each."""
+
+    EXACT = auto()  # moves, selects or compares values, or is specified to the last bit
+    CAST = auto()
+    ARITHMETIC = auto()  # one correctly rounded operation
+    FUNCTION = auto()  # a maths library call, good to a few units of its own result
+    FORMULA = auto()  # several operations an element, which may cancel
+    MATMUL = auto()
+    CONVOLUTION = auto()
+    REDUCTION = auto()
+    SCATTERED_SUM = auto()
+    SOFTMAX = auto()
+    LOG_SOFTMAX = auto()
+    NORM = auto()
+    ATTENTION = auto()
+    ARANGE = auto()
+    LINSPACE = auto()
+    LOGSPACE = auto()
+    OTHER = auto()  # taken to be backward stable
+
+
+PRODUCTS = (Kind.MATMUL, Kind.CONVOLUTION)
+SUMS = (*PRODUCTS, Kind.REDUCTION, Kind.SCATTERED_SUM)
+
+
+class Jump(Enum):
+    """How a change in the last bit of an input can make the result jump."""
+
+    STAIRCASE = auto()
+    COMPARISON = auto()
+    SELECTION = auto()
+    KINK = auto()  # passes `self` on, or replaces it
+    GATE = auto()  # a piecewise gradient, whose piece `self` picks
+
+
+class Freedom(Enum):
+    """What PyTorch leaves open."""
+
+    RANKING = auto()  # which of equal values is picked
+    ORDER = auto()  # the same, for several picks that must all differ
+    POOLING = auto()  # which of a window's equal maxima is picked
+    WRITER = auto()  # which of several writes to one position wins
+    SIGNS = auto()  # of the vectors of a factorisation
+
+
+@dataclass(frozen=True)
+class Rule:
+    # None leaves it to the operator's tags. `unless` tests the recorded arguments, and gives the kind if that holds.
+    kind: Kind | None = None
+    unless: tuple[Callable[[Arguments], Any], Kind] | None = None
+    jump: Jump | None = None
+    freedom: Freedom | None = None
+    # For WRITER: given the flat positions of the result, the position and the value of every write.
+    writes: Callable[[torch.Tensor, Arguments], tuple[torch.Tensor, torch.Tensor]] | None = None
+    # For SIGNS: the result that has the free columns, and the one whose rows follow them.
+    factors: tuple[int, int | None] = (0, None)
+
+    # Memory and recording.
+    is_view: bool = False  # although its schema may not say so
+    is_constant: bool = False  # its argument is a tensor that Python has just made
+    takes_only_shapes: bool = False
+    leaves_unwritten: bool = False
+    overwrites: bool = False  # all of `self`, without reading it
+    updates_statistics: bool = False  # in training, although its schema does not say so
+    is_sized_by_masks: bool = False  # only a boolean index makes its shape depend on values
+    drawn_result: int = 0  # the result that holds its random numbers
+    tells_python: Callable[[Arguments], torch.Tensor | None] | None = None  # what it hands over as a Python value
+    needs_own_dtype: Callable[[Arguments], bool] | None = None  # whether it means something else in float64
+
+    # Details of its rounding.
+    operation: str = ""  # for ARITHMETIC: "+", "*" or "/"
+    scaled: str = "other"  # the argument that `alpha` multiplies
+    bias: str = "bias"  # the argument that is added to a product
+    counts: Callable[[Arguments], Any] | None = None  # the terms in each sum, where its kind does not tell
+    error_follows: str = ""  # it adds 1 to what tends to -1, so its error has this argument's size
+    cancelling: tuple[str, ...] = ()  # it vanishes for a constant gradient, and their product sets its scale
+    keeps_size: bool = False  # its result is about as large as its largest input
+    averages: bool = False  # its last result is a mean
+    is_running: bool = False  # it returns every partial sum
+    is_backward: bool = False
+    is_by_channel: bool = False
+    has_fixed_statistics: bool = False
+    sums_rows: bool = False  # the gradients of its weight and bias are sums over rows
+    may_save_mask: bool = False  # for its gradient the compiler may keep only which elements are zero
+
+    # For naming a cause.
+    is_attention: bool = False
+    pads: bool = False
+    adds_terms: bool = False  # although it is not one of the SUMS
+
+    @property
+    def precision_setting(self) -> str | None:
+        """Which of torch's fp32_precision settings applies. These are the operators that a library runs."""
+        if self.kind is Kind.CONVOLUTION:
+            return "conv"
+        return "matmul" if self.kind is Kind.MATMUL or self.is_attention else None

@@ -1,0 +1,191 @@
+"""The rule for each operator. An operator stands in one row, and one that has none is judged by its tags.
+
+Names are those of aten and prims, without overload, trailing underscore or `_foreach_`. A name with a * is a pattern.
+The first that fits applies to an operator that is not named in full.
+"""
+
+import fnmatch
+import functools
+from numbers import Number
+
+import torch
+
+from torchverdict.compat import dispatch
+from torchverdict.operators.rule import SUMS, Arguments, Freedom, Jump, Kind, Rule
+
+Writes = tuple[torch.Tensor, torch.Tensor]
+
+
+def _indexed(positions: torch.Tensor, given: Arguments) -> Writes:
+    targets, values = torch.ops.aten.index(positions, given["indices"]), given["values"]
+    return targets, values.reshape(values.shape[max(0, values.dim() - targets.dim()) :]).expand(targets.shape)
+
+
+def _scattered(positions: torch.Tensor, given: Arguments) -> Writes:
+    targets = positions.gather(given["dim"], given["index"])
+    return targets, given["src"][tuple(map(slice, targets.shape))]
+
+
+def _copied(positions: torch.Tensor, given: Arguments) -> Writes:
+    return positions.index_select(given["dim"], given["index"]), given["source"]
+
+
+def _taken(positions: torch.Tensor, given: Arguments) -> Writes:
+    return positions.take(given["index"]), given["source"]
+
+
+def _all_equal(given: Arguments) -> torch.Tensor | None:
+    return torch.eq(given["self"], given["other"]).all() if given["self"].shape == given["other"].shape else None
+
+
+def _times_looked_up(given: Arguments) -> torch.Tensor:
+    looked_up: torch.Tensor = given["indices"].flatten().bincount(minlength=given["num_weights"])
+    return looked_up.double().unsqueeze(1)
+
+
+def _is_complex(given: Arguments) -> bool:
+    return bool(given["self"].dtype.is_complex)
+
+
+_ACCUMULATES = (lambda given: given.get("accumulate"), Kind.SCATTERED_SUM)
+
+ROWS: dict[str, Rule] = {
+    # Making, moving and picking values.
+    """flip roll rot90 repeat repeat_interleave _unsafe_index index_select gather take embedding masked_select
+    masked_fill masked_scatter index_fill where tril triu diag_embed block_diag reflection_pad1d reflection_pad2d
+    reflection_pad3d replication_pad1d replication_pad2d replication_pad3d pixel_shuffle pixel_unshuffle channel_shuffle
+    im2col slice_scatter select_scatter diagonal_scatter as_strided_scatter select_backward diagonal_backward
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
+    _upsample_nearest_exact3d max_unpool2d max_unpool3d zeros ones full eye scalar_tensor conj_physical _conj_physical
+    complex maximum minimum fmax fmin amax amin aminmax frexp _unique2 unique_dim unique_consecutive histc
+    """: Rule(Kind.EXACT),
+    "clone cat stack neg slice_backward": Rule(Kind.EXACT, keeps_size=True),
+    "zeros_like ones_like full_like new_zeros new_ones new_full": Rule(Kind.EXACT, takes_only_shapes=True),
+    "empty empty_strided empty_permuted": Rule(Kind.EXACT, leaves_unwritten=True),
+    "empty_like new_empty new_empty_strided": Rule(Kind.EXACT, leaves_unwritten=True, takes_only_shapes=True),
+    "fill zero": Rule(Kind.EXACT, overwrites=True),
+    "constant_pad_nd": Rule(Kind.EXACT, pads=True),
+    "index": Rule(Kind.EXACT, is_sized_by_masks=True),
+    "_unsafe_view": Rule(is_view=True),
+    "lift_fresh": Rule(is_view=True, is_constant=True),
+    "lift_fresh_copy": Rule(Kind.EXACT, is_constant=True),
+    "_to_copy": Rule(Kind.CAST, keeps_size=True),
+    "copy": Rule(Kind.CAST, keeps_size=True, overwrites=True),
+    "nextafter": Rule(Kind.EXACT, needs_own_dtype=lambda _: True),
+    "nan_to_num": Rule(Kind.EXACT, needs_own_dtype=lambda given: None in (given.get("posinf"), given.get("neginf"))),
+    "arange": Rule(Kind.ARANGE),
+    "linspace": Rule(Kind.LINSPACE),
+    "logspace": Rule(Kind.LOGSPACE),
+    "_local_scalar_dense": Rule(tells_python=lambda given: given["self"]),
+    "equal": Rule(tells_python=_all_equal),
+    # Writing by index.
+    "index_put _index_put_impl _unsafe_index_put": Rule(Kind.EXACT, _ACCUMULATES, None, Freedom.WRITER, _indexed),
+    "put": Rule(Kind.EXACT, _ACCUMULATES, freedom=Freedom.WRITER, writes=_taken),
+    "index_copy": Rule(Kind.EXACT, freedom=Freedom.WRITER, writes=_copied),
+    "scatter": Rule(Kind.EXACT, (lambda given: given.get("reduce"), Kind.OTHER), None, Freedom.WRITER, _scattered),
+    "index_add scatter_add": Rule(Kind.SCATTERED_SUM),
+    "embedding_dense_backward": Rule(Kind.SCATTERED_SUM, counts=_times_looked_up),
+    # Jumps. PyTorch documents that max, min, argmax and argmin return the first of equal values.
+    "floor ceil trunc frac sign heaviside floor_divide remainder fmod copysign": Rule(Kind.EXACT, jump=Jump.STAIRCASE),
+    "round": Rule(Kind.EXACT, (lambda given: given.get("decimals"), Kind.FORMULA), Jump.STAIRCASE),
+    "sgn": Rule(Kind.EXACT, (_is_complex, Kind.FORMULA), Jump.STAIRCASE),
+    "eq ne ge gt le lt": Rule(jump=Jump.COMPARISON),
+    "max min cummax cummin": Rule(Kind.EXACT, jump=Jump.SELECTION),
+    "kthvalue median nanmedian mode": Rule(Kind.EXACT, jump=Jump.SELECTION, freedom=Freedom.RANKING),
+    "sort topk": Rule(Kind.EXACT, jump=Jump.SELECTION, freedom=Freedom.ORDER),
+    """max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d fractional_max_pool2d
+    fractional_max_pool3d""": Rule(Kind.EXACT, jump=Jump.SELECTION, freedom=Freedom.POOLING),
+    "relu": Rule(Kind.EXACT, jump=Jump.KINK, may_save_mask=True),
+    "threshold hardtanh hardshrink clamp clamp_min clamp_max": Rule(Kind.EXACT, jump=Jump.KINK),
+    "threshold_backward hardtanh_backward hardshrink_backward softshrink_backward": Rule(Kind.EXACT, jump=Jump.GATE),
+    "leaky_relu_backward": Rule(Kind.ARITHMETIC, jump=Jump.GATE),
+    "hardsigmoid_backward hardswish_backward": Rule(Kind.FORMULA, jump=Jump.GATE),
+    # Arithmetic on each element.
+    "add sub": Rule(Kind.ARITHMETIC, operation="+", keeps_size=True),
+    "rsub": Rule(Kind.ARITHMETIC, operation="+", scaled="self"),
+    "mul": Rule(Kind.ARITHMETIC, operation="*"),
+    "div": Rule(Kind.ARITHMETIC, (lambda given: given.get("rounding_mode"), Kind.EXACT), operation="/"),
+    "sqrt leaky_relu": Rule(Kind.ARITHMETIC),
+    "abs": Rule(Kind.EXACT, (_is_complex, Kind.FUNCTION)),
+    "pow": Rule(Kind.FORMULA, (lambda given: isinstance(given["exponent"], Number), Kind.FUNCTION)),
+    """exp expm1 log log2 log10 log1p sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh erf erfc erfinv
+    rsqrt reciprocal sigmoid hypot angle deg2rad rad2deg""": Rule(Kind.FUNCTION),
+    """hardswish elu_backward softplus_backward mish_backward glu glu_backward log_sigmoid_forward log_sigmoid_backward
+    _prelu_kernel polar mse_loss_backward lerp addcmul addcdiv""": Rule(Kind.FORMULA),
+    "gelu": Rule(Kind.FORMULA, error_follows="self"),
+    "gelu_backward": Rule(Kind.FORMULA, error_follows="grad_output"),
+    # Sums.
+    "sum nansum": Rule(Kind.REDUCTION),
+    "mean": Rule(Kind.REDUCTION, averages=True),
+    "cumsum": Rule(Kind.REDUCTION, is_running=True),
+    "var_mean std_mean avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d": Rule(averages=True),
+    "mm bmm mv dot vdot _addmm_activation": Rule(Kind.MATMUL),
+    "addmm baddbmm addmv": Rule(Kind.MATMUL, bias="self"),
+    "addbmm": Rule(Kind.MATMUL, bias="self", counts=lambda given: len(given["batch1"]) * given["batch1"].shape[-1]),
+    "convolution _convolution": Rule(Kind.CONVOLUTION),
+    "convolution_backward": Rule(Kind.CONVOLUTION, is_backward=True),
+    "_softmax _safe_softmax": Rule(Kind.SOFTMAX, adds_terms=True),
+    "_log_softmax": Rule(Kind.LOG_SOFTMAX, adds_terms=True),
+    "_softmax_backward_data": Rule(cancelling=("grad_output", "output")),
+    "_log_softmax_backward_data": Rule(cancelling=("grad_output",)),
+    # Normalisations.
+    "native_layer_norm native_group_norm _fused_rms_norm": Rule(Kind.NORM),
+    "native_layer_norm_backward": Rule(Kind.NORM, is_backward=True, cancelling=("grad_out", "rstd"), sums_rows=True),
+    "native_group_norm_backward": Rule(Kind.NORM, is_backward=True, cancelling=("grad_out", "rstd")),
+    "_fused_rms_norm_backward": Rule(Kind.NORM, is_backward=True),
+    "native_batch_norm cudnn_batch_norm": Rule(Kind.NORM, is_by_channel=True, updates_statistics=True),
+    "miopen_batch_norm": Rule(updates_statistics=True),
+    "_native_batch_norm_legit _batch_norm_with_update": Rule(Kind.NORM, is_by_channel=True),
+    "_native_batch_norm_legit_no_training _batch_norm_no_update": Rule(Kind.NORM, has_fixed_statistics=True),
+    "batch_norm_backward cudnn_batch_norm_backward": Rule(Kind.NORM, is_by_channel=True, is_backward=True),
+    "native_batch_norm_backward": Rule(
+        Kind.NORM, is_by_channel=True, is_backward=True, cancelling=("grad_out", "save_invstd")
+    ),
+    # Factorisations.
+    "_linalg_eigh linalg_eig": Rule(freedom=Freedom.SIGNS, factors=(1, None)),
+    "_linalg_svd": Rule(freedom=Freedom.SIGNS, factors=(0, 2)),
+    "linalg_qr": Rule(freedom=Freedom.SIGNS, factors=(0, 1)),
+    # Random numbers. Without a kind, the result is the draws themselves.
+    "bernoulli uniform random exponential": Rule(overwrites=True),
+    "normal": Rule(Kind.OTHER, overwrites=True),
+    "native_dropout": Rule(Kind.FORMULA, drawn_result=1),
+    "rrelu_with_noise *rnn*": Rule(Kind.OTHER),
+    # Families.
+    "*scaled_dot_product*backward*": Rule(Kind.ATTENTION, is_attention=True, is_backward=True),
+    "*scaled_dot_product*": Rule(Kind.ATTENTION, is_attention=True),
+    "*attention*": Rule(is_attention=True),
+    "*_like new_*": Rule(takes_only_shapes=True),
+    "*sum* var* std* *norm* *softmax* *_mm* *prod *pool* *loss*": Rule(adds_terms=True),
+}
+_BY_NAME = {name: rule for names, rule in ROWS.items() for name in names.split()}
+_CUSTOM = Rule(Kind.OTHER)
+
+
+@functools.cache
+def rule_named(name: str) -> Rule:
+    """`name` is as in aten.add_. Nothing is known about a custom operator, whatever it is called."""
+    if not dispatch.is_builtin_name(name):
+        return _CUSTOM
+    base = name.partition(".")[2].removeprefix("_foreach_").rstrip("_")
+    fitting = (rule for pattern, rule in _BY_NAME.items() if fnmatch.fnmatchcase(base, pattern))
+    return _BY_NAME.get(base) or next(fitting, Rule())
+
+
+def rule_of(op: dispatch.Operator) -> Rule:
+    return rule_named(str(op.overloadpacket))
+
+
+def is_view(name: str) -> bool:
+    return rule_named(name).is_view or any(op.is_view for op in dispatch.overloads_of(name))
+
+
+def draws(name: str) -> bool:
+    """Attention is tagged as drawing, for a dropout that it seldom has."""
+    is_tagged = any(torch.Tag.nondeterministic_seeded in op.tags for op in dispatch.overloads_of(name))
+    return is_tagged and not rule_named(name).is_attention
+
+
+def adds_terms(name: str) -> bool:
+    rule = rule_named(name)
+    is_known_sum = rule.kind in (*SUMS, Kind.NORM) or rule.averages or bool(rule.cancelling)
+    return is_known_sum or rule.is_attention or rule.adds_terms

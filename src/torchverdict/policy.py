@@ -1,0 +1,146 @@
+"""Every number that can move a verdict, with its reason. u is the unit roundoff. docs/method.md has the whole picture.
+
+Sizes that only trade time for memory stand beside the code that they tune.
+"""
+
+from typing import NamedTuple
+
+
+class Tries(NamedTuple):
+    """How often to replay. A large tape gets fewer tries, and `Tape.tries` then has the report say so."""
+
+    name: str
+    usual: int
+    when_large: int
+
+
+# In elements that a tape's steps read and write. Beyond it, the usual numbers of replays take minutes.
+LARGE_TAPE = 1 << 20
+FIRST_SAMPLES = Tries("rounding samples", 12, 3)
+STRICT_SAMPLES = Tries("samples of strict arithmetic", 32, 8)
+FLIPS = Tries("flips of close calls", 256, 8)
+CHOICES = Tries("tries of free choices", 256, 16)
+FRUITLESS_CHOICES = Tries("tries of choices that change nothing", 16, 2)
+BRANCH_FLIPS = Tries("flips of Python's branches", 192, 12)
+MATCHINGS = Tries("rounds of matching intermediates", 3, 2)
+
+# The allowance.
+# Few samples are enough to clear a result. Accusing one takes all of them.
+SAMPLE_ROUNDS = (3, 6, 12, 32)
+MOST_SAMPLES = SAMPLE_ROUNDS[-1]
+# The chance that a correct result has an element outside its allowance, if errors are as large as they legally may be.
+FALSE_ALARM_RATE = 1e-3
+# A smaller tensor counts as this large, because a run has many of them.
+FEWEST_ELEMENTS = 100
+# The rounding model is an estimate. Between one allowance and this many, an error proves nothing.
+CLEAR_EXCESS = 2.0
+# After this many samples, more will not bring an error of this many allowances within one.
+HOPELESS_AFTER, HOPELESS_EXCESS = 6, 1000
+# A small scale or shift hides in each element, but not in the length of the whole error. That is too long beyond all
+# of: this many mean lengths of a sample's error, this many deviations above that mean, this many times eager mode's.
+LENGTH_MEANS, LENGTH_DEVIATIONS, LENGTH_OVER_EAGER = 3, 6, 3
+# When it is too long, this many spreads mark the elements that make it so.
+STRICT_THRESHOLD = 1.5
+# Eager mode is a legal execution, so where its median error is above this many spreads, the samples understate.
+# That is measured on some elements, if there are enough, and corrected by no more than this factor.
+EXPECTED_MEDIAN, EAGER_PROBES, FEWEST_EAGER_PROBES, MOST_UNDERSTATED = 0.75, 4096, 32, 8.0
+# A shorter row or column says too little about the elements in it.
+SHORTEST_ROW = 16
+
+# What is ordinarily close. Deep networks lose up to half their digits, so that is the root of u.
+# Formats with a larger u than this have so few digits that they lose two bits more.
+COARSE_UNIT, COARSE_FACTOR = 1e-6, 4
+# An allowance this many times the ordinary error vouches for nothing, and what passes unexamined shrinks as much.
+WIDE = 16
+# Among a million elements, a few follow a cancellation by chance. That is no sign of an ill-conditioned step.
+STRAY_SHARE = 1e-5
+# A typical size is the mean of about this many values, a prime so as to meet every column. It is capped at a quantile,
+# because the largest may be masks or poles.
+SIZE_PROBES, SIZE_QUANTILE = 65521, 0.9
+# In u. A value this near to one that a flip or a choice gives is that value.
+LAST_BITS = 4
+
+# The legal error of one operator, in u.
+# The standard deviation of the relative error of rounding to nearest.
+ROUNDING_SPREAD = 0.42
+# Real errors are bounded, so the noise is cut off at this many deviations.
+NOISE_LIMIT = 3.5
+# Maths libraries promise one to four units in the last place.
+FUNCTION_UNITS = 3.0
+# The few roundings of its own that each element of a softmax, norm, attention, GELU or unknown operator goes through.
+OWN_UNITS = 2
+# The compiler may redo in float32 what eager mode's Python did in float64, cancellation included.
+PYTHON_ARITHMETIC_UNITS = 64
+# Adding n terms one by one errs by this times the root of n. Kernels split longer chains than this.
+CHAIN_UNITS, LONGEST_CHAIN = 0.3, 4096
+# The same factor for a softmax's denominator, and the share of an exponent's size that subtracting the maximum costs.
+SOFTMAX_CHAIN_UNITS, EXPONENT_UNITS = 0.25, 0.5
+# How many terms a kernel adds in one chain. Matmuls work in blocks that fit a cache; direct convolutions do not.
+MATMUL_CHAIN, CONVOLUTION_CHAIN = 512, 8192
+# Neighbouring pixels are alike, so a short convolution's partial sums run as if it were this many times longer.
+ALIKE_PIXELS = 4
+# TF32 hardware may truncate its inputs instead of rounding them, which also shrinks the whole result.
+TRUNCATED_TERMS, TRUNCATED_RESULT = 0.8, 0.5
+# Terms too small to register are all lost, not lost on average. This share of them counts as one deviation.
+ABSORBED_SHARE = 1 / 4
+# Adding one number over and over makes one error over and over: this much for each term. Some values tell how often.
+REPEATED_UNITS, REPEAT_PROBES = 1 / 16, 512
+# Larger products are sampled in float32, one more legal execution, if their squared terms lie in this range.
+HEAVY_CONVOLUTION, HEAVY_MATRIX_SIDE, FLOAT32_SQUARES = 1 << 14, 128, (1e-20, 1e15)
+
+# Close calls and free choices.
+# Decisions see this multiple of a sample's error, so that a flip that is possible at all happens often.
+FLIP_BOOST = 3.0
+# What this many flips have not moved, more will not.
+FRUITLESS_FLIPS = 12
+# A flip reproduces a whole row roughly if it leaves no more than this share of the distance that it moved it.
+ROUGH_SHARE = 1 / 4
+# A basis vector has changed its sign where an element moved by this many ordinary errors.
+SIGN_CHANGE = 4
+# Where the options cannot be counted off, this many random ones are tried.
+RANDOM_CHOICES = 48
+# A relative and an absolute nudge that break ties in float64 and reorder nothing else.
+TIE_BREAKERS = 1e-15, 1e-300
+# Each reruns the twins, so only this many other branches of Python's are followed.
+MOST_BRANCHES = 32
+# For unwritten memory. NaN passes through arithmetic, and the two signs through comparisons.
+GARBAGE = (float("nan"), 12345.678, -12345.678)
+
+# Matching the compiled code's intermediates. A wrong match cannot acquit, since each is judged itself.
+# They are sifted at this many places, and this many of the nearest are compared whole.
+MATCH_PROBES, MATCH_CANDIDATES = 96, 4
+# The mean gap of a match, in ordinary errors. The probes, being few, may show this many times as much.
+MATCH_GAP, PROBE_SLACK = 1 / 8, 4
+# The share of integers or booleans that may differ in a match.
+DISCRETE_MISMATCH = 0.05
+# Beyond this relative difference, a tolerance is not worth suggesting.
+SMOOTH_SHARE = 0.1
+
+# Random numbers.
+# rtol and atol for the same draws. Loose, because a draw may have been scaled by a computed mean.
+SAME_DRAWS = 1e-2, 1e-3
+# Another stream is compared with this many of eager mode's, if its result is large enough for a mean to say anything.
+FRESH_DRAWS, FEWEST_RANDOM_ELEMENTS = 16, 256
+# Means of a few heavy-tailed draws are far from normal, so that test has to be blunt.
+RANDOM_MARGIN = 2.0
+
+# How much of a call is looked at. The report names what the first four leave out.
+MOST_OBJECTS = 500_000
+# Pairs grow with the square of this, and `unbind` can return thousands of views.
+MOST_VIEWS = 64
+# Each look at a backward pass reads every tensor. Beyond this many nodes, weights are left out of it.
+MOST_FULL_LOOKS = 8
+# Each call that waits for its backward pass holds two eager graphs.
+MOST_WAITING = 256
+# Of a result's bytes, to notice when a later call writes over it.
+RESULT_PROBES = 256
+
+# Which calls are checked. The first runs a new graph, and the second is the first to reuse one.
+FIRST_CALLS = 2
+# What the sample may cost: enough to cover a short script whole, and then a share of the time that passes.
+HEAD_START_SECONDS, SHARE_OF_TIME = 3.0, 0.02
+# How far into its arguments a call's shapes are read. Deep enough for the tensors in a KV cache.
+OUTLINE_DEPTH, OUTLINE_ITEMS = 5, 16
+
+# Loss curves. Compiled code differs by a rounding in every operator of every step, and a nudged run only once.
+NUDGED_RUNS, DRIFT_MARGIN = 3, 10

@@ -1,0 +1,291 @@
+"""Every reason that a report can give, as a code with facts. Its class says what it does to a verdict.
+
+`Fault.RAISES(error=...)` makes a `Reason`. Only `sentences` reads the wording here, which may change. Codes are in
+report.json, so they keep their names. `sentences` defines the conversions, such as !t.
+"""
+
+import dataclasses
+import re
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Reason:
+    code: str
+    facts: dict[str, Any] = field(default_factory=dict)
+
+    def is_a(self, *kinds: "type[Code] | Code") -> bool:
+        return any(
+            self.code == kind.code if isinstance(kind, Code) else self.code.startswith(f"{kind.__name__.lower()}.")
+            for kind in kinds
+        )
+
+    def adding(self, **facts: Any) -> "Reason":
+        return dataclasses.replace(self, facts=self.facts | facts)
+
+
+def error_outline(described: str) -> str:
+    """The start of a message. Sizes, buffer names and paths change from call to call, and as a program shrinks."""
+    return " ".join(re.sub(r"\S*[\d/\[(]\S*", "", described).split()[:8])
+
+
+class Code(Enum):
+    @property
+    def code(self) -> str:
+        return f"{type(self).__name__}.{self.name}".lower()
+
+    def __call__(self, **facts: Any) -> Reason:
+        return Reason(self.code, facts)
+
+
+class Same(Code):
+    """A comparison was made, and found no difference."""
+
+    BITS = "is the same, bit for bit"
+    ERROR = "raises as eager mode does"
+    RUN = "Compiled and eager agree bit for bit on everything that was compared."
+
+
+class Rounding(Code):
+    """Rounding explains the difference."""
+
+    WITHIN_ALLOWANCE = "differs by no more than {precision} rounding explains"
+    ZERO_SIGNS = "differs only in the sign of zeros, which compare equal"
+    STEP_BY_STEP = "differs only by {precision} rounding, amplified or not: each step is right on its own inputs"
+    OTHER_BRANCH = "took another Python branch on a value that was too close to call, and is right for that one"
+
+
+class Free(Code):
+    """PyTorch allows both results."""
+
+    CHOICE = "may differ: {freedoms!t}"
+    AFTER_CHOICE = "may differ: it follows from a step with several legal results"
+    RANDOM = "comes from another random stream; given the same random numbers, the two sides agree"
+
+
+class Fault(Code):
+    """The compiled code is wrong, unless a Caveat stands beside this."""
+
+    OUTSIDE_ALLOWANCE = (
+        "has {outside:,} of {elements:,} elements outside what {precision} rounding can explain{excess!x}"
+    )
+    EXACT_VALUES = "is wrong in {outside:,} of {elements:,} elements, and no rounding can change them"
+    OTHER_FORM = "has {quality} {compiled} where eager mode gives {eager}"
+    OTHER_OBJECT = "is {compiled} where in eager mode it is {eager}"
+    DETACHED = "is cut off from autograd, where in eager mode it requires grad"
+    SHARES = "shares memory with `{other}`, where in eager mode it does not"
+    DOES_NOT_SHARE = "does not share memory with `{other}`, where in eager mode it does"
+    REUSES_RESULT = "is written over the result of an earlier call, where eager mode makes a new tensor"
+    OVERWRITES_GRADIENT = "is overwritten by the backward pass, although other nodes may share it"
+    SUCCEEDS = "succeeds where eager mode raises {eager}"
+    RAISES = "raises {error}, where eager mode does not"
+    RAISES_ANOTHER = "raises {error}, where eager mode raises {eager}"
+    CRASHES = "Compiled {region} crashes the process, where eager mode does not."
+    CORRUPTS = (
+        "Compiled {region} seems to corrupt memory: the process crashed just after it, where eager mode does not."
+    )
+
+
+class Caveat(Code):
+    """What looks wrong proves nothing about the compiler."""
+
+    BRANCH = "rounding can also change a Python branch or a shape before it"
+    BRANCH_UNKNOWN = "it could not be told whether rounding can change a Python branch or a shape before it"
+    PYTHON_ARITHMETIC = "only slightly, and after arithmetic in Python or NumPy, which is not modelled"
+    UNCOPIED = "it uses tensors that could not be copied before the compiled call ran"
+    NUMPY_DRAWS = "it draws from numpy.random, which compiled code may replace with another stream"
+    NUMPY_SHARES = "it uses a NumPy array and a tensor that share memory, which the eager twin keeps apart"
+    OWN_BACKWARD = "its own backward pass runs on into code outside it, where the eager twin cannot follow"
+    OTHER_DRAWS = "it could not be made to draw eager mode's random numbers"
+    BACKWARD_DRAWS = "its backward pass draws random numbers"
+    MODIFIED = "`{name}` was modified between the call and its backward pass"
+
+
+class Doubt(Code):
+    """A check was made, and settles nothing."""
+
+    AMPLIFIED = "differs a lot. Here {cause!t}, which can explain that but could also hide a bug"
+    NEAR_ALLOWANCE = "has {outside:,} of {elements:,} elements just outside what {precision} rounding explains"
+    OUT_OF_MEMORY = "ran out of memory"
+    NOT_IN_EAGER = "has nothing to be compared with: eager mode raises {eager}"
+    DECLINED = "was not compiled: {error}"
+    OTHER_ERROR = "raises {error}, where eager mode fails in another way, with {eager}"
+    STUCK_GENERATOR = "is random, but the generator did not advance, so the next call may get the same numbers"
+    IMPLAUSIBLE = "is random, but its {statistic} is {value:.4g} where eager mode gives {mean:.4g} ± {spread:.2g}"
+    NO_RERUN = "is random, and it could not be rerun with eager mode's random numbers ({error})"
+    DIED_IN_EAGER = "The process died while {region} ran in eager mode."
+    DIED_IN_CALL = "Compiled {region} crashes the process."
+    DIED_AFTER_CALL = "Compiled {region} seems to corrupt memory: the process crashed just after it."
+    DIED_IN_BACKWARD = "The process died in a backward pass through compiled {region}."
+    LEFT_OUT_RAISED = (
+        "Call {call} of {region} was left out by the schedule and raised {error}. Eager mode may not have."
+    )
+    LEFT_OUT_BACKWARD = (
+        "A compiled backward pass was left out by the schedule and raised {error}. Eager mode may not have."
+    )
+    LEFT_OUT_GRAPH = (
+        "Call {call} of {region} was left out by the schedule, and ran a new graph that no checked call ran."
+    )
+    FAILED = "A check may have been lost: torchverdict failed with {error}."
+    UNFINISHED = "No bug was found, but the program did not run to its end."
+    NOTHING_COMPILED = "No compiled code ran, so there was nothing to compare."
+    ASSERTION = "An assertion failed although nothing that was compared differed."
+    ASSERTION_ON_RANK = "An assertion failed although nothing that was compared there differed."
+    UNCODED = "The report gives the reason only in words."
+
+
+class Refusal(Code):
+    """A check could not be made."""
+
+    FAILED = "torchverdict failed with {error}"
+    MEMORY = (
+        "that would need about {needed:.2g} GB more of {device} memory, and {free:.2g} GB is free. "
+        "Try a smaller batch, or compile the model block by block"
+    )
+    CONTEXT = "it is made inside {context}"
+    TOO_MANY_OBJECTS = "it can reach more than {most:,} Python objects"
+    WRAPPER = "it runs {wrapper}, which must not run twice. Compile the model itself instead"
+    SUBCLASS = "`{name}` is a {type}, which cannot be copied"
+    READS_FILE = "it reads from the open file `{name}`"
+    USES_FILE = "it calls `{method}` on the open file {name}"
+    ITERATES = "it iterates over `{name}`"
+    CANNOT_REWIND = "it uses `{name}`, a {type} that cannot be rewound"
+    POINT_TO_POINT = "it talks to a single other rank ({op})"
+    OTHER_COLLECTIVE = (
+        "eager mode calls {family} with another group, reduction, root, size or split than the compiled code does"
+    )
+    MISSING_COLLECTIVE = "eager mode calls {family} more often than the compiled code does"
+    EXTRA_COLLECTIVE = "the compiled code calls a collective that eager mode does not"
+    EAGER_BACKWARD = "its eager backward pass raises {error}"
+    SHARED_INPUTS = "it modifies inputs that share memory and need gradients"
+    HOOKED_RESULT = "it puts a hook on `{name}`, which it also returns"
+    MODIFIED_VIEW = "a view that it returns was then modified in place"
+    OTHER_INPUT = "gradients leave it through a tensor that is not one of its inputs"
+    SECOND_ORDER = "an earlier pass with create_graph=True leads into it by another way than its results"
+    EAGER_CHECKPOINT = "it leaves reentrant checkpointing to eager mode, where gradients pass unseen"
+    UNCOPIED_CHECKPOINT = "it uses reentrant checkpointing on tensors that could not be copied"
+
+
+class Gap(Code):
+    """The tape gives no float64 reference."""
+
+    NOT_DENSE = "it is not an ordinary dense tensor"
+    LAYOUT = "{op} works on sparse, nested, quantized or subclassed tensors"
+    OPERATOR = "the operator {op} cannot be replayed"
+    RECORDING = "recording its operators failed ({error})"
+    RECORDING_BACKWARD = "recording its backward pass failed ({error})"
+    REPLAY = "{op} failed when it was replayed ({error})"
+    SHAPE = "{op} gives another shape in float64"
+    MEMORY = (
+        "it would need about {needed:.2g} GB more of {device} memory, and {free:.2g} GB is free. Try a smaller batch"
+    )
+    DEVICE = "it cannot be computed on its own device, and no other draws the same random numbers"
+
+
+# The classes from here on take no part in a verdict.
+
+
+class Detail(Code):
+    """How a finding was arrived at."""
+
+    CLOSE_CALLS = "; {count} of its elements jumped because a comparison, rounding or ranking was too close to call"
+    INTERMEDIATES = ", judged from the compiled code's own intermediate values"
+    SAME_DRAWS = ", when both sides are given the same random numbers"
+
+
+class Skipped(Code):
+    """What a verdict does not cover."""
+
+    OPAQUE = "In {region}: `{name}`, a {type}."
+    UNREPEATABLE = "In {region}: `{name}`, which differs between two eager runs."
+    RANDOM_BRANCH = "In {region}: a branch that only the compiled code's own random numbers took."
+    SHARED_WRITE = "In {region}: `{name}`, which other calls write to as well."
+    RECOMPUTED_WRITE = "In {region}: `{name}`, which eager mode updates again when it recomputes."
+    HOOKED_WRITES = "In {region}: what its backward pass writes to, which hooks on saved tensors hide."
+    LATE_WRITES = "In {region}: what its backward pass writes to weights after its first {most} graphs."
+    MANY_VIEWS = "In {region}: which views of one storage overlap, beyond the first {most}."
+    FEWER_TRIES = "In {region}: it is large, so it got as few as {tries} {limit}, in place of {usual}."
+    BOTH_RAISED = "A {what} of {region} raised both in eager mode and compiled, and left no results."
+    TORCH_MODULE = (
+        "{region} is one of torch.nn's own modules. Dynamo does not compile those inside DDP or FSDP, or after their "
+        "compile(). Give it to torch.compile itself, or call it from one of yours."
+    )
+    MISSING_HOOK = "This torch has no {name}, so {feature!t}. Upgrade torchverdict."
+    MORE = "Further things, beyond these {most}."
+    IDLE_RANKS = "No compiled call was checked."
+    STOPPED_RANK = "Another rank stopped early too ({detail})."
+    OTHER_RANKS = "The other ranks: this is rank {rank} of {of}, and only torchrun merges them."
+
+
+class Advice(Code):
+    SMALLER_BATCH = "Try a smaller batch."
+    OTHER_DTYPE = "Try a dtype that eager mode supports."
+    ALLOW_BREAKS = "The compiler declined this code. Drop fullgraph=True, or rewrite the line that it names."
+    EAGER_RANDOM = "To get eager mode's random numbers, set torch._inductor.config.fallback_random = True."
+    OPCHECK = "Correct its declaration, and test it with torch.library.opcheck."
+
+
+class Misdeclared(Code):
+    """A custom operator does not do what it declares, so the fault is the program's own."""
+
+    WRITE = "{op} writes to its argument `{argument}` without declaring that"
+    VIEW = "{op} returns a view of an argument without declaring that"
+    SCHEMA = "{op} does not write and alias as its schema declares ({error})"
+    FAKE = "{op} returns other shapes, strides or dtypes than its fake implementation{where} ({error})"
+    UNCODED = "is described only in words"
+
+
+class Cause(Code):
+    """What `analyze` found. `doing` is what the compiler does that a curing setting turns off."""
+
+    MISSING_GUARD = (
+        "Dynamo reuses code that it traced for an earlier call, although something that the code depends on has "
+        "changed since: a guard is missing. Traced anew for this call, it is right."
+    )
+    TRANSLATION = (
+        "Dynamo's translation of the Python code does something else than Python does. The result is wrong even "
+        "when eager mode runs Dynamo's graphs, so no backend is involved."
+    )
+    DECLARATION = "The compiler relies on the declaration. torch.library.opcheck fails for it."
+    BACKEND = "The backend {backend} gets {ops!l} wrong{doing!w}."
+    KERNEL = "The {language} code that Inductor generates for {ops!l} is wrong{doing!w}."
+    PASSES = "Inductor's graph passes rewrite {ops!l} wrongly."
+    REWRITE = "Inductor's {rewrite} rewrites {ops!l} wrongly."
+    LAST_REWRITE = "Inductor's {rewrite} (after its {before!l}) rewrites {ops!l} wrongly."
+    DECOMPOSITION = "The decomposition of {ops!l} into simpler operators is wrong{doing!w}."
+    DERIVATIVE = (
+        "AOTAutograd derives the backward pass of {ops!l}, or splits it from the forward pass, wrongly{doing!w}."
+    )
+    SHARED_INPUTS = "AOTAutograd mishandles inputs that share memory at {ops!l}{doing!w}."
+    LOST_WRITE = "AOTAutograd, which replaces writes and views by copies, loses track of them at {ops!l}{doing!w}."
+    TRACING = "AOTAutograd traces {ops!l} wrongly{doing!w}."
+    FAILS_ALONE = "Compiled alone, {detail}."
+    KEYWORDS = "Without {keywords} it is right."
+    CALL_SETTING = "It goes wrong in {stage!t}{doing!w}."
+    CALL_SHARING = "It goes wrong in {stage!t}, which has to rebuild writes to, and views of, inputs that share memory."
+    CALL_ONLY = "It goes wrong in {stage!t}, but no part of a graph shows it when compiled alone."
+    NOT_FOUND = "The cause was not found: rebuilding the call settled nothing ({detail})."
+    CACHE_KEY = "AOTAutograd's cache returned code that was compiled for other values: its key misses one."
+    STALE_CACHE = (
+        "A graph in the compile cache on disk, left by an earlier program or an earlier version of this one, is "
+        "reused where it does not fit. With empty graph caches the program is right: delete the folders fxgraph and "
+        "aotautograd in {folder}."
+    )
+    UNGUARDED_SHARING = (
+        "AOTAutograd compiled the graph for an earlier call, whose inputs shared no memory or shared it in another "
+        "way, and no guard notices that these overlap."
+    )
+    UNGUARDED = "The backend assumed something about the inputs of an earlier call that no guard checks."
+    RIGHT_ANEW = "Built anew for this call, the same graph is right."
+    COMES_AND_GOES = "So the fault comes and goes, as a race or a read of unwritten memory does."
+    ALLOWED = "PyTorch allows both results: {why}."
+    UNDECIDED_KERNEL = "Still undecided, but the kernel for {ops!l} is outside the allowance on its own inputs."
+    UNDECIDED = "Still undecided: {right} of {rows} intermediates are shown to be right on their own inputs."
+    SETTING = "{why}; {setting} removes {share} of the difference."
+    STAGE_ROUNDS = "{rounding!t}."
+    STAGE_ROUNDS_TOO = "Besides, {rounding!t}."
+    KERNEL_ROUNDS = "It begins in the kernel for {ops!l}, where {rounding!t}. No single setting accounts for it."
+    SAME_TUNED = "max-autotune gives the same bits as the default mode, with {error:.2f} times eager's error."
+    TUNED = "With max-autotune the error is {error:.2f} times eager's, and in the default mode {default:.2f}."

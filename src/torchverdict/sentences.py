@@ -1,0 +1,80 @@
+"""Turns reasons into the text of a report. Nothing that checks or judges imports this, or reads what it writes."""
+
+import string
+from collections.abc import Iterable
+from typing import Any
+
+from torchverdict.reasons import Cause, Caveat, Code, Detail, Gap, Misdeclared, Reason, Refusal
+
+_CODES = {member.code: member for kind in Code.__subclasses__() for member in kind}
+_FRAMES = {
+    Caveat: "differs, but {}",
+    Refusal: "could not be checked: {}",
+    Gap: "differs, and there is no float64 reference to judge it by: {}",
+    Misdeclared: "This is yours to fix, not PyTorch's: the custom operator {}.",
+}
+# Facts that are codes themselves.
+TERMS = {
+    "ties": "equal values may be ranked in any order",
+    "duplicates": "several values are written to one index, and any of them may win",
+    "signs": "eigenvectors, singular vectors and QR factors are defined only up to sign",
+    "unwritten": "it holds memory that was allocated and never written",
+    "close_call": "a comparison, rounding or ranking was too close to call",
+    "conditioning": "an ill-conditioned step amplifies rounding",
+    "taps": "kernels cannot be checked one by one, so a strongly amplified difference stays inconclusive",
+    "named_passes": "analyze cannot name a graph pass or a pattern",
+    "lowering": "analyze cannot tell a pass from a kernel, or try eager mode's kernel for one operator",
+    "dynamo": "Dynamo",
+    "aot": "AOTAutograd",
+    "decomposed": "the decompositions",
+    "passes": "Inductor's graph passes",
+    "kernels": "the generated kernels",
+    "backend": "the backend",
+    "in_aot": "AOTAutograd traces some operators into other ones than eager mode runs",
+    "in_decomposed": "operators are decomposed into simpler ones, which round at other points",
+    "in_passes": "Inductor's graph passes replace operators by equivalent ones, which round at other points",
+    "in_kernels": "the backend rounds at other points than eager mode",
+    "in_fusion": "fused 16-bit operators round at other points than eager mode's separate ones",
+    "in_sums": "the compiled code adds the same terms in another order",
+    "in_formulas": "the compiled code evaluates the same formula with other roundings",
+    "in_both": "the compiled code adds the same terms in another order, or evaluates a formula with other roundings",
+}
+
+
+class _Formatter(string.Formatter):
+    def convert_field(self, value: Any, conversion: str | None) -> Any:
+        match conversion:
+            case "t":  # a term, or several
+                return "; ".join(TERMS.get(each, each) for each in ([value] if isinstance(value, str) else value))
+            case "l":  # a list
+                return " and ".join(filter(None, (", ".join(value[:-1]), *value[-1:])))
+            case "w":  # when it happens, if that is known
+                return f", when {value}" if value else ""
+            case "x":  # an excess, if it is small enough to mean something
+                return f" (worst: {float(f'{value:.2g}'):,g} times the allowance)" if value < 1e6 else ""
+        return value
+
+
+def wording(reason: Reason) -> str:
+    return _Formatter().format(_CODES[reason.code].value, **reason.facts)
+
+
+def say(*reasons: Reason) -> str:
+    """One sentence for each."""
+    return " ".join(map(_framed, reasons))
+
+
+def about_difference(reasons: Iterable[Reason]) -> str:
+    """What follows the name of the thing that differs. A caveat replaces the finding that it undoes."""
+    first, *others = sorted(reasons, key=lambda reason: not reason.is_a(Caveat))
+    return say(first) + "".join(wording(each) for each in others if each.is_a(Detail) and not first.is_a(Caveat))
+
+
+def on_ranks(ranks: list[int], sentence: str) -> str:
+    return f"On rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}: {sentence[:1].lower()}{sentence[1:]}"
+
+
+def _framed(reason: Reason) -> str:
+    text = _FRAMES.get(type(_CODES[reason.code]), "{}").format(wording(reason))
+    text = text[0].upper() + text[1:] if reason.is_a(Cause.SETTING, Cause.STAGE_ROUNDS) else text
+    return on_ranks(reason.facts["ranks"], text) if "ranks" in reason.facts else text

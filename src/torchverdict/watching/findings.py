@@ -1,0 +1,60 @@
+"""Turns the evidence about one phase of one call into a finding, with its figures and its text."""
+
+import functools
+import math
+
+from torchverdict import sentences
+from torchverdict.checking.outcome import Outcome
+from torchverdict.judge.figures import measure
+from torchverdict.judge.pairs import Ruling
+from torchverdict.results import Difference, Finding, Sign, Tolerance
+from torchverdict.verdict import Verdict
+
+_MOST_SHOWN = 4
+
+
+def finding_of(outcome: Outcome, region: str) -> Finding:
+    """Something differs."""
+    found = sorted(outcome.differences, key=lambda each: (-each.verdict.severity, -getattr(each, "excess", math.inf)))
+    shown = [
+        Difference.of(each, measure.measure(each) if isinstance(each, Ruling) else None) for each in found[:_MOST_SHOWN]
+    ]
+    return Finding(
+        verdict=outcome.verdict,
+        summary=f"In compiled {region}, {shown[0].name} {shown[0].reason}.",
+        differences=shown,
+        differences_omitted=len(found) - len(shown),
+        excess=max((ruling.excess for ruling in outcome.rulings), default=0.0),
+        torch_same=measure.torch_same(outcome.rulings),
+        advice=sentences.say(*outcome.advice) or None,
+        reasons=shown[0].reasons + outcome.advice,
+    )
+
+
+def kind_of(outcome: Outcome) -> frozenset[object]:
+    """Equal for calls that seem to have gone wrong in the same way."""
+    verdict = outcome.verdict
+    if verdict.harmless:
+        return frozenset()
+    worst = [
+        Difference.of(each) for each in outcome.evidence if each.verdict is verdict and not isinstance(each, Ruling)
+    ]
+    kinds = {(each.sign if verdict is Verdict.BUG else each.reasons[-1].code, each.error) for each in worst}
+    return frozenset(kinds or {(Sign.VALUES, "")})
+
+
+def tolerance_of(outcome: Outcome) -> Tolerance | None:
+    if outcome.verdict is not Verdict.ROUNDING or len(outcome.rulings) < len(outcome.differences):
+        return None
+    return functools.reduce(wider, map(measure.tolerance, outcome.rulings))
+
+
+def wider(first: Tolerance | None, second: Tolerance | None) -> Tolerance | None:
+    """None means that no tolerance would do."""
+    return first and second and Tolerance(max(first.rtol, second.rtol), max(first.atol, second.atol))
+
+
+def top1_changes(outcome: Outcome) -> tuple[int, int]:
+    """For the first output that has rows, which by convention is the prediction."""
+    counts = (measure.top1_changes(ruling) for ruling in outcome.rulings if ruling.name.startswith("output"))
+    return next((count for count in counts if count[0]), (0, 0))
