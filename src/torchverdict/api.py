@@ -1,7 +1,5 @@
 """The functions that programs call."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

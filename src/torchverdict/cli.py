@@ -1,7 +1,5 @@
 """The `torchverdict` command. Only the process that runs the user's program imports torch."""
 
-from __future__ import annotations
-
 import argparse
 import importlib.metadata
 import os
@@ -139,7 +137,7 @@ def _run(options: argparse.Namespace) -> int:
     finally:
         # The verdict is shown even if what follows it fails or is interrupted.
         print_report(directory.read_report(), directory)
-    return _exit_status(report)
+    return _EXIT_STATUS.get(report.verdict, 0)
 
 
 def _analyze(options: argparse.Namespace) -> int:
@@ -164,15 +162,10 @@ def _then_report(directory: RunDirectory, work: Callable[[], Report]) -> int:
         print_report(directory.read_report(), directory)
         raise
     print_report(report, directory)
-    return _exit_status(report)
+    return _EXIT_STATUS.get(report.verdict, 0)
 
 
 def _report(options: argparse.Namespace) -> int:
-    directory: RunDirectory = options.directory
-    report = directory.read_report()
-    show(report, directory, options.form, options.output)
-    return _exit_status(report)
-
-
-def _exit_status(report: Report) -> int:
+    report = options.directory.read_report()
+    show(report, options.directory, options.form, options.output)
     return _EXIT_STATUS.get(report.verdict, 0)

@@ -1,4 +1,4 @@
-"""Sets a context variable for the length of a `with` block."""
+"""Changes that last for the length of a `with` block."""
 
 import contextlib
 from collections.abc import Iterator
@@ -15,3 +15,13 @@ def holding(variable: ContextVar[Value], value: Value) -> Iterator[Value]:
         yield value
     finally:
         variable.reset(token)
+
+
+@contextlib.contextmanager
+def pushed(stack: list[Value], value: Value) -> Iterator[None]:
+    """For what other threads have to see too."""
+    stack.append(value)
+    try:
+        yield
+    finally:
+        stack.pop()

@@ -11,13 +11,7 @@ from typing import Any, Literal
 
 from torchverdict import policy, sentences
 from torchverdict.errors import TorchVerdictError
-from torchverdict.reasons import (
-    Doubt,
-    Fault,
-    Reason,
-    Same,
-    error_outline,
-)
+from torchverdict.reasons import Doubt, Fault, Reason, Same, error_outline
 from torchverdict.verdict import Evidence, Verdict, decide
 
 
@@ -44,6 +38,10 @@ class Element:
     eager: float
     compiled: float
     reference: float
+
+    @property
+    def gap(self) -> float:
+        return abs(self.eager - self.compiled)
 
 
 @dataclass

@@ -1,7 +1,5 @@
 """Telling the user's code from libraries, and finding it on the stack."""
 
-from __future__ import annotations
-
 import functools
 import linecache
 import os

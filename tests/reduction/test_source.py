@@ -11,7 +11,7 @@ from torchverdict.experiments.journal import Journal
 from torchverdict.experiments.symptom import Result, Symptom, Tried
 from torchverdict.processes.rerun import Rerun
 from torchverdict.reasons import Doubt, Fault, Rounding
-from torchverdict.reduction import command, replay
+from torchverdict.reduction import command
 from torchverdict.reduction.checkpoints import Checkpoints
 from torchverdict.reduction.reducer import Reducer
 from torchverdict.reduction.request import Options, Request
@@ -131,7 +131,7 @@ def test_a_larger_repro_is_taken_if_the_smallest_does_not_hold_up(tmp_path, monk
             minifier.checkpoints.save(str(size), data, Repro(finished=size == 10, ops=1, largest_input=size))
 
     monkeypatch.setattr(command._Minifier, "_reduce_graph", reduce_graph)
-    monkeypatch.setattr(replay, "problem_with", lambda repro, *_: "it passes" if repro.largest_input < 30 else None)
+    monkeypatch.setattr(command, "_problem_with", lambda repro, *_: "it passes" if repro.largest_input < 30 else None)
     reruns, request = (
         types.SimpleNamespace(prepare_fresh_process=lambda: None),
         Request(Options(), RunDirectory(tmp_path), "", 0),

@@ -79,7 +79,8 @@ def test_without_taps_an_amplified_difference_is_inconclusive(monkeypatch):
     x = torch.randn(64, 300)
     assert torchverdict.check(chaotic, x).verdict == "rounding"
     torch._dynamo.reset()
-    monkeypatch.setattr(probes, "TAPS", probes.Feature(probes.TAPS.term, ("torch._inductor.scheduler:Moved",)))
+    monkeypatch.setitem(probes.FEATURES, "taps", {"torch._inductor.scheduler": "Moved"})
+    monkeypatch.setattr(probes, "missing", probes.missing.__wrapped__)
     report = torchverdict.check(chaotic, x)
     assert (report.verdict, "This torch has no torch._inductor.scheduler.Moved" in flat(report)) == (
         "inconclusive",

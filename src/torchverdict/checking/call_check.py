@@ -1,7 +1,5 @@
 """Checks one compiled call: its results now, and its gradients when the user's backward pass comes through."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 
@@ -21,13 +19,7 @@ from torchverdict.checking.state.snapshot import Snapshot
 from torchverdict.compat import autograd, tensors
 from torchverdict.compat.redirect import Call
 from torchverdict.errors import CannotRepeat
-from torchverdict.reasons import (
-    Caveat,
-    Fault,
-    Gap,
-    Refusal,
-    Skipped,
-)
+from torchverdict.reasons import Caveat, Fault, Gap, Refusal, Skipped
 from torchverdict.user_code import describe_error
 from torchverdict.verdict import Evidence
 

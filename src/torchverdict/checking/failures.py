@@ -1,7 +1,5 @@
 """What it means when eager mode, the compiled code, or both raise."""
 
-from __future__ import annotations
-
 import errno
 
 import torch
@@ -10,14 +8,7 @@ from torchverdict.checking.outcome import Outcome
 from torchverdict.compat import dynamo
 from torchverdict.compat.builds import CannotRun
 from torchverdict.errors import TorchVerdictError
-from torchverdict.reasons import (
-    Advice,
-    Doubt,
-    Fault,
-    Refusal,
-    Same,
-    error_outline,
-)
+from torchverdict.reasons import Advice, Doubt, Fault, Refusal, Same, error_outline
 from torchverdict.user_code import describe_error, is_own_error
 
 

@@ -1,7 +1,5 @@
 """Checks the results of one compiled call."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import torch
@@ -9,8 +7,8 @@ import torch
 from torchverdict import policy
 from torchverdict.candidates.recipes import Recipe, Variant
 from torchverdict.checking import failures, random_streams
+from torchverdict.checking.comparison.aliasing import overwritten_results
 from torchverdict.checking.comparison.compare import Comparison, compare
-from torchverdict.checking.comparison.earlier_results import overwritten_results
 from torchverdict.checking.comparison.observe import observe
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.random_streams import same_state
@@ -19,20 +17,10 @@ from torchverdict.checking.state.snapshot import Snapshot
 from torchverdict.compat import inductor
 from torchverdict.compat.redirect import Call
 from torchverdict.errors import CannotRepeat
-from torchverdict.judge.alternatives import branches, streams
+from torchverdict.judge.alternatives import flips, streams
 from torchverdict.judge.pairs import same_bits
 from torchverdict.judge.rulings import can_be_settled, judge_tensors, settle
-from torchverdict.reasons import (
-    Advice,
-    Caveat,
-    Doubt,
-    Gap,
-    Reason,
-    Refusal,
-    Rounding,
-    Same,
-    Skipped,
-)
+from torchverdict.reasons import Advice, Caveat, Doubt, Gap, Reason, Refusal, Rounding, Same, Skipped
 from torchverdict.tape.model import Tape
 from torchverdict.user_code import describe_error
 from torchverdict.verdict import Evidence, Verdict
@@ -162,7 +150,7 @@ class ForwardCheck:
     def _on_another_branch(self) -> Outcome | None:
         """If Python read a close call, the compiled code may be right about the way that eager mode did not go."""
         with self._recorded.isolated():
-            alternatives = branches.close_calls(self._recorded.tape).alternatives
+            alternatives = flips.close_calls(self._recorded.tape).alternatives
         first = self._eager, self._recorded
         for alternative in alternatives[: policy.MOST_BRANCHES]:
             self._eager, self._recorded = (RecordedTwin(self.snapshot, alternative) for _ in range(2))
@@ -180,7 +168,7 @@ class ForwardCheck:
         with self._recorded.isolated():
             rulings = judge_tensors(tape, comparison.pairs, self._saved)
             if divergences:
-                add_caveat(divergences, branches.close_calls(tape).caveat)
+                add_caveat(divergences, flips.close_calls(tape).caveat)
         unsettled = [ruling.pair for ruling in rulings if can_be_settled(ruling)]
         is_open = unsettled and not self._caveat and all(each.verdict is not Verdict.BUG for each in rulings)
         if is_open and (tapped := tap()):

@@ -1,7 +1,5 @@
 """Combines what is known about a call whose compiled code drew other random numbers than eager mode."""
 
-from __future__ import annotations
-
 import numpy as np
 import torch
 
@@ -10,12 +8,7 @@ from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.runs.twins import Run
 from torchverdict.checking.state.holders import Holder
 from torchverdict.checking.state.snapshot import Snapshot
-from torchverdict.reasons import (
-    Advice,
-    Detail,
-    Doubt,
-    Free,
-)
+from torchverdict.reasons import Advice, Detail, Doubt, Free
 from torchverdict.tape.model import Tape
 from torchverdict.verdict import Evidence, Verdict
 

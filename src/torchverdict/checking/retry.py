@@ -1,7 +1,5 @@
 """A checked call made again from the same state, with its graphs built another way. The program sees none of it."""
 
-from __future__ import annotations
-
 import dataclasses
 
 from torchverdict.candidates.recipes import Variant

@@ -1,7 +1,5 @@
 """Runs both sides of a call, in whichever order the call allows."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from typing import Any
@@ -13,9 +11,7 @@ from torchverdict.compat import collectives, dynamo
 from torchverdict.compat.parallel import Shards
 from torchverdict.compat.redirect import Call
 from torchverdict.errors import CannotRepeat
-from torchverdict.reasons import (
-    Refusal,
-)
+from torchverdict.reasons import Refusal
 
 
 class RunOrder:

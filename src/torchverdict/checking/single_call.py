@@ -1,7 +1,6 @@
 """The one call that `check` makes, in a private copy of the program's state, with a made-up backward pass."""
 
-from __future__ import annotations
-
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -49,11 +48,7 @@ def _backward_from(result: Any, copy: PrivateCopy, from_sum: bool) -> None:
         return
     # Random, because a constant gives gradients of nearly zero through a norm or a softmax.
     generator = torch.Generator().manual_seed(0)
-    cotangents = [
-        torch.randn(
-            each.shape, dtype=torch.promote_types(each.dtype, torch.float32), generator=generator, device="cpu"
-        ).to(each)
-        for each in outputs
-    ]
-    cotangents = list(map(torch.ones_like, outputs)) if from_sum else cotangents
+    draw = functools.partial(torch.randn, generator=generator, device="cpu")
+    drawn = (draw(each.shape, dtype=torch.promote_types(each.dtype, torch.float32)).to(each) for each in outputs)
+    cotangents = list(map(torch.ones_like, outputs) if from_sum else drawn)
     torch.autograd.grad(outputs, list(copy.leaves.values()), cotangents, allow_unused=True)

@@ -1,7 +1,5 @@
 """Private parts of the autograd engine."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 import traceback

@@ -1,7 +1,5 @@
 """Builds one of Dynamo's graphs from a recipe. Unless the recipe says so, no graph cache is read or written."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 from collections.abc import Iterator
@@ -14,7 +12,7 @@ from torch._inductor import compile_fx, decomposition, graph, lowering
 
 from torchverdict.candidates.recipes import INDUCTOR, Level, Recipe
 from torchverdict.compat import dispatch, passes, probes, taps
-from torchverdict.compat.redirect import Call, Redirects
+from torchverdict.compat.redirect import Call, redirected
 
 _BACKENDS = {Level.AOT: "aot_eager", Level.DECOMPOSED: "aot_eager_decomp_partition"}
 
@@ -37,7 +35,7 @@ def build(
     patches = (options.get("config_patches") or {}) | {"fx_graph_cache": False} | inductor_settings(recipe)
     inner = options.get("inner_compile", compile_fx.compile_fx_inner)
     if recipe.level is Level.PASSES or recipe.fallbacks:
-        probes.require(probes.LOWERING)
+        probes.require("lowering")
     if recipe.level is Level.PASSES:
         patches["fx_graph_cache"] = False
         inner = _stopping_before_kernels(inner)
@@ -131,14 +129,11 @@ def _stopping_before_kernels(inner: Call) -> Call:
         raise _Reached(args[0].module)
 
     def compile_passes(*args: Any, **kwargs: Any) -> Any:
-        redirects = Redirects()
-        redirects.add(graph.GraphLowering.run, stop)
         try:
-            return inner(*args, **kwargs)
+            with redirected({graph.GraphLowering.run: stop}):
+                return inner(*args, **kwargs)
         except _Reached as reached:
             module = reached.args[0]
-        finally:
-            redirects.undo()
         if any(hasattr(node.target, "_inductor_lowering_function") for node in module.graph.nodes):
             raise CannotRun("a pattern left a node that has no eager implementation")
 

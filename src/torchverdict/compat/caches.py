@@ -1,7 +1,5 @@
 """The compile caches. A cached graph can carry a bug from one program to another; a cached kernel cannot."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os

@@ -1,7 +1,5 @@
 """Stands between a process and the other ranks. Functional and compiled collectives all end in these operators."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import sys
@@ -13,6 +11,7 @@ from typing import Any
 import torch
 
 from torchverdict.compat import autograd, dispatch
+from torchverdict.context import pushed
 
 # For each operator, its family and the position of what it sends. All receive into their first argument.
 _COLLECTIVES = {
@@ -110,9 +109,8 @@ def intercepting(handler: Handler) -> Iterator[None]:
             for name in filter(functools.partial(hasattr, torch.ops.c10d), (*_COLLECTIVES, *_OTHERS)):
                 kernel = functools.partial(_on_message, getattr(torch.ops.c10d, name).default)
                 library.impl(name, kernel, _KEY.name, with_keyset=True)
-        _handlers.append((threading.get_ident(), handler))
-        stack.callback(_handlers.pop)
-        yield
+        with pushed(_handlers, (threading.get_ident(), handler)):
+            yield
 
 
 def _on_message(op: dispatch.Operator, keys: Any, *args: Any) -> Any:

@@ -1,7 +1,5 @@
 """Private parts of the dispatcher: operators, their schemas, and the mode that sees them."""
 
-from __future__ import annotations
-
 import functools
 import pkgutil
 from types import CodeType

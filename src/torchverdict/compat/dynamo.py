@@ -1,17 +1,18 @@
 """Where torchverdict meets Dynamo: the functions that `torch.compile` returns and the graphs that they run."""
 
-from __future__ import annotations
-
+import contextlib
 import gc
 import inspect
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch._dynamo import compiled_autograd, eval_frame, exc
+from torch._dynamo.utils import get_torch_function_mode_stack, set_torch_function_mode_stack
 from torch._inductor.exc import InvalidCxxCompiler
+from torch.utils import _device
 
 from torchverdict.compat.redirect import Call, Handler, Redirects
 from torchverdict.results import Source
@@ -146,3 +147,26 @@ def same(eager: torch.Tensor, compiled: torch.Tensor, reference: torch.Tensor, t
     from torch._dynamo.utils import same as torch_same
 
     return bool(torch_same(eager, compiled, reference, tol=tol, equal_nan=True))
+
+
+class FunctionModes:
+    """The torch function modes, such as a default device, as they are now. Dynamo guards on them.
+
+    In a backward pass they are off, because `backward` itself went through them.
+    """
+
+    def __init__(self) -> None:
+        self._stack, self._device = get_torch_function_mode_stack(), _device.CURRENT_DEVICE
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        outside = FunctionModes()
+        self._install()
+        try:
+            yield
+        finally:
+            outside._install()
+
+    def _install(self) -> None:
+        set_torch_function_mode_stack(self._stack)
+        _device.CURRENT_DEVICE = self._device

@@ -1,7 +1,5 @@
 """Waits, without importing torch, for the moment when a program first compiles something."""
 
-from __future__ import annotations
-
 import importlib.abc
 import importlib.util
 import sys

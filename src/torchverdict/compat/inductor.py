@@ -3,8 +3,6 @@
 Calling the same function again, rather than compiling a copy, keeps Dynamo's guards and call history in the picture.
 """
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import dataclasses
@@ -15,7 +13,7 @@ from typing import Any
 import torch
 from torch._dynamo.utils import counters
 from torch._guards import TracingContext, tracing
-from torch._inductor import compile_fx, config
+from torch._inductor import compile_fx
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
@@ -39,10 +37,10 @@ class Graph:
     candidate: Candidate = DEFAULT
 
     def __init__(self, compile_graph: Call, module: torch.fx.GraphModule, inputs: list[Any], **options: Any) -> None:
-        patches = options.get("config_patches") or {}
+        changed, patches = settings.changed_in(INDUCTOR), options.get("config_patches") or {}
         self.module = _copy_graph(module)
         # The Inductor settings that are not at their default, and what `torch.compile` needs to build another alike.
-        self.settings = settings.changed_in(config) | patches
+        self.settings = {name.removeprefix(INDUCTOR): value for name, value in changed.items()} | patches
         self.compile_options: dict[str, Any] = {"options": self.settings}
         self.runs = 0
         self._compile, self._options = compile_graph, options | {"config_patches": self.settings}

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 
 from torchverdict.compat import probes, tensors
-from torchverdict.compat.redirect import Call, Handler, Redirects
+from torchverdict.compat.redirect import Call, Handler, redirected
 
 _FSDP = "torch.distributed.fsdp._fully_shard"
 
@@ -21,7 +21,7 @@ _FSDP = "torch.distributed.fsdp._fully_shard"
 def replicated_module(subject: Any) -> torch.nn.Module | None:
     """What a DistributedDataParallel wraps, if Dynamo compiles only that."""
     is_wrapper = isinstance(subject, DistributedDataParallel) and not getattr(subject, "_use_python_reducer", False)
-    return subject.module if is_wrapper and not probes.missing(probes.DDP) else None
+    return subject.module if is_wrapper and not probes.missing("ddp") else None
 
 
 @contextlib.contextmanager
@@ -32,12 +32,8 @@ def around_replicated_module(handler: Handler) -> Iterator[None]:
         redirects.undo()
         return handler(functools.partial(original, args[0]), args[1:], kwargs)
 
-    redirects = Redirects()
-    redirects.add(DistributedDataParallel._run_ddp_forward, on_forward)
-    try:
+    with redirected({DistributedDataParallel._run_ddp_forward: on_forward}) as redirects:
         yield
-    finally:
-        redirects.undo()
 
 
 def wrapper_of(module: torch.nn.Module) -> str | None:
@@ -70,25 +66,19 @@ class Shards:
 
     @classmethod
     def of(cls, subject: Any, args: tuple[Any, ...]) -> Shards | None:
-        if _FSDP not in sys.modules or probes.missing(probes.FSDP):
+        if _FSDP not in sys.modules or probes.missing("fsdp"):
             return None
         is_method = getattr(subject, "__name__", "") == "forward" and args
         model = getattr(subject, "__self__", args[0] if is_method else subject)
         is_sharded = isinstance(model, torch.nn.Module) and "FSDP" in map(wrapper_of, model.modules())
         return cls(model) if is_sharded else None
 
-    @contextlib.contextmanager
-    def gathering(self) -> Iterator[None]:
+    def gathering(self) -> contextlib.AbstractContextManager[Any]:
         def on_assign(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             self._keep(*args)
             return original(*args, **kwargs)
 
-        redirects = Redirects()
-        redirects.add(sys.modules[f"{_FSDP}._fsdp_param"].unsafe_setattr_param, on_assign)
-        try:
-            yield
-        finally:
-            redirects.undo()
+        return redirected({sys.modules[f"{_FSDP}._fsdp_param"].unsafe_setattr_param: on_assign})
 
     def _keep(self, module: torch.nn.Module, name: str, parameter: torch.Tensor | None) -> None:
         plain = self._plain.get((module, name))
@@ -114,10 +104,7 @@ class Shards:
                 # FSDP adds to these in its first call.
                 put(vars(module), "_state_dict_pre_hooks", self._no_hooks)
                 put(vars(module), "_load_state_dict_pre_hooks", self._no_hooks)
-                for hooks, casting in (
-                    (module._forward_pre_hooks, _cast_inputs),
-                    (module._forward_hooks, _cast_output),
-                ):
+                for hooks, casting in (module._forward_pre_hooks, _cast_inputs), (module._forward_hooks, _cast_output):
                     for key in [key for key, hook in hooks.items() if is_fsdp_hook(hook)]:
                         put(hooks, key, casting)
             yield

@@ -1,9 +1,6 @@
 """Inductor's graph passes and patterns: notes which of them change a graph, and leaves chosen ones out."""
 
-from __future__ import annotations
-
 import contextlib
-from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -12,7 +9,7 @@ from torch._inductor import pattern_matcher
 from torch.fx.passes import graph_transform_observer
 
 from torchverdict.compat import probes
-from torchverdict.compat.redirect import Call, Redirects
+from torchverdict.compat.redirect import Call, redirected
 from torchverdict.context import holding
 
 _ENTRIES = ("GraphPatternEntry", "LoweringPatternEntry", "ReplacementPatternEntry")
@@ -27,8 +24,7 @@ def noting() -> contextlib.AbstractContextManager[Any]:
     return holding(_fired, [])
 
 
-@contextlib.contextmanager
-def skipping(skipped: frozenset[str]) -> Iterator[None]:
+def skipping(skipped: frozenset[str]) -> contextlib.AbstractContextManager[Any]:
     fired = _fired.get()
     # Patterns are found by passes, and may run passes on their replacements. Only the pattern is named.
     patterns_applied = depth = 0
@@ -66,17 +62,12 @@ def skipping(skipped: frozenset[str]) -> Iterator[None]:
                 patterns_applied += 1
                 note(name)
 
-    redirects = Redirects()
-    if skipped or (fired is not None and not probes.missing(probes.PASSES)):
-        probes.require(probes.PASSES)
-        redirects.add(graph_transform_observer.GraphTransformObserver.apply_gm_pass, on_pass)
-        redirects.add(graph_transform_observer.GraphTransformObserver.apply_graph_pass, on_pass)
-        for entry in _ENTRIES:
-            redirects.add(getattr(pattern_matcher, entry).apply, on_pattern)
-    try:
-        yield
-    finally:
-        redirects.undo()
+    if not skipped and (fired is None or probes.missing("named_passes")):
+        return contextlib.nullcontext()
+    probes.require("named_passes")
+    observer = graph_transform_observer.GraphTransformObserver
+    patterns = {getattr(pattern_matcher, entry).apply: on_pattern for entry in _ENTRIES}
+    return redirected({observer.apply_gm_pass: on_pass, observer.apply_graph_pass: on_pass, **patterns})
 
 
 def _pattern_name(entry: Any) -> str:

@@ -1,111 +1,72 @@
 """Notices when torch is too old, or has moved something private: either nothing can be judged, or less."""
 
-from __future__ import annotations
-
 import functools
 import pkgutil
 import re
-from dataclasses import dataclass
 
 from torchverdict.errors import TorchVerdictError
 
 OLDEST_TORCH = (2, 10)
 
-PRIVATE_NAMES = (
-    "torch._C:_current_graph_task_id",
-    "torch._C:_data_address",
-    "torch._C:_dispatch_has_kernel_for_dispatch_key",
-    "torch._C:_get_fp32_precision_getter",
-    "torch._C:_len_torch_dispatch_stack",
-    "torch._C:_will_engine_execute_node",
-    "torch._C:_autograd._get_sequence_nr",
-    "torch._C:_autograd._top_saved_tensors_default_hooks",
-    "torch._C:_dynamo.eval_frame.set_eval_frame",
-    "torch._C:_functorch.peek_interpreter_stack",
-    "torch:_TorchCompileWrapper",
-    "torch:_lazy_clone",
-    "torch._dynamo.compiled_autograd:_disable",
-    "torch._dynamo.compiled_autograd:compiled_autograd_enabled",
-    "torch._dynamo.compiled_autograd:in_compiled_autograd_region",
-    "torch._dynamo.eval_frame:DisableContext",
-    "torch._dynamo.eval_frame:OptimizeContext",
-    "torch._dynamo.eval_frame:skip_code",
-    "torch._dynamo.exc:Unsupported",
-    "torch._dynamo.utils:get_torch_function_mode_stack",
-    "torch._dynamo.utils:same",
-    "torch._dynamo.utils:set_torch_function_mode_stack",
-    "torch._functorch._aot_autograd.autograd_cache:AOTAutogradCache._get_tmp_dir",
-    "torch._functorch.config:enable_autograd_cache",
-    "torch._guards:TracingContext",
-    "torch._inductor.async_compile:AsyncCompile.pool",
-    "torch._inductor.codecache:FxGraphCache._get_tmp_dir",
-    "torch._inductor.compile_fx:compile_fx",
-    "torch._inductor.config:fallback_random",
-    "torch._inductor.config:fx_graph_cache",
-    "torch._inductor.exc:InvalidCxxCompiler",
-    "torch.autograd.graph:_engine_run_backward",
-    "torch.utils._device:CURRENT_DEVICE",
-    "torch.utils._python_dispatch:TorchDispatchMode",
-    "torch.utils._pytree:tree_leaves",
-)
+# By module, what nothing works without.
+PRIVATE_NAMES = {
+    "torch": "_TorchCompileWrapper _lazy_clone",
+    "torch._C": """_current_graph_task_id _data_address _dispatch_has_kernel_for_dispatch_key _get_fp32_precision_getter
+        _len_torch_dispatch_stack _will_engine_execute_node _autograd._get_sequence_nr _dynamo.eval_frame.set_eval_frame
+        _autograd._top_saved_tensors_default_hooks _functorch.peek_interpreter_stack""",
+    "torch._dynamo.compiled_autograd": "_disable compiled_autograd_enabled in_compiled_autograd_region",
+    "torch._dynamo.eval_frame": "DisableContext OptimizeContext skip_code",
+    "torch._dynamo.exc": "Unsupported",
+    "torch._dynamo.utils": "get_torch_function_mode_stack set_torch_function_mode_stack same",
+    "torch._functorch._aot_autograd.autograd_cache": "AOTAutogradCache._get_tmp_dir",
+    "torch._functorch.config": "enable_autograd_cache",
+    "torch._guards": "TracingContext",
+    "torch._inductor.async_compile": "AsyncCompile.pool",
+    "torch._inductor.codecache": "FxGraphCache._get_tmp_dir",
+    "torch._inductor.compile_fx": "compile_fx",
+    "torch._inductor.config": "fallback_random fx_graph_cache",
+    "torch._inductor.exc": "InvalidCxxCompiler",
+    "torch.autograd.graph": "_engine_run_backward",
+    "torch.utils._device": "CURRENT_DEVICE",
+    "torch.utils._python_dispatch": "TorchDispatchMode",
+    "torch.utils._pytree": "tree_leaves",
+}
 
 
 class MissingHook(Exception):
     pass
 
 
-@dataclass(frozen=True)
-class Feature:
-    """Without one of its names, torchverdict still works, and says what it cannot do."""
-
-    term: str
-    names: tuple[str, ...]
-
-
-TAPS = Feature(
-    "taps",
-    tuple(
-        f"torch._inductor.scheduler:Scheduler.{name}"
-        for name in ("_codegen", "can_buffer_be_removed_through_fusion", "enter_context", "free_buffers")
-    ),
-)
-PASSES = Feature(
-    "named_passes",
-    (
-        *(f"torch._inductor.pattern_matcher:{kind}PatternEntry.apply" for kind in ("Graph", "Lowering", "Replacement")),
-        "torch.fx.passes.graph_transform_observer:GraphTransformObserver.apply_graph_pass",
-    ),
-)
-LOWERING = Feature(
-    "lowering",
-    ("torch._inductor.graph:GraphLowering.run", "torch._inductor.lowering:make_fallback"),
-)
-DDP = Feature(
-    "ddp",
-    ("torch.nn.parallel:DistributedDataParallel._run_ddp_forward",),
-)
-FSDP = Feature(
-    "fsdp",
-    (
-        "torch.distributed.fsdp._fully_shard._fsdp_param:unsafe_setattr_param",
-        "torch.distributed.fsdp:FSDPModule._get_fsdp_state",
-    ),
-)
+# Without one of these, torchverdict still works, and says what it cannot do.
+FEATURES = {
+    "taps": {
+        "torch._inductor.scheduler": """Scheduler._codegen Scheduler.enter_context Scheduler.free_buffers
+            Scheduler.can_buffer_be_removed_through_fusion"""
+    },
+    "named_passes": {
+        "torch._inductor.pattern_matcher": """GraphPatternEntry.apply LoweringPatternEntry.apply
+            ReplacementPatternEntry.apply""",
+        "torch.fx.passes.graph_transform_observer": "GraphTransformObserver.apply_graph_pass",
+    },
+    "lowering": {"torch._inductor.graph": "GraphLowering.run", "torch._inductor.lowering": "make_fallback"},
+    "ddp": {"torch.nn.parallel": "DistributedDataParallel._run_ddp_forward"},
+    "fsdp": {"torch.distributed.fsdp": "_fully_shard._fsdp_param.unsafe_setattr_param FSDPModule._get_fsdp_state"},
+}
 
 
 @functools.cache
-def missing(feature: Feature) -> str | None:
+def missing(feature: str) -> str | None:
     """The first of its names that this torch lacks."""
-    return _first_missing(feature.names)
+    return _first_missing(FEATURES[feature])
 
 
-def require(feature: Feature) -> None:
+def require(feature: str) -> None:
     if name := missing(feature):
         raise MissingHook(f"This torch has no {name}. Upgrade torchverdict.")
 
 
-def _first_missing(names: tuple[str, ...]) -> str | None:
-    for name in names:
+def _first_missing(names: dict[str, str]) -> str | None:
+    for name in (f"{module}:{each}" for module, listed in names.items() for each in listed.split()):
         try:
             pkgutil.resolve_name(name)
         except (ImportError, AttributeError):

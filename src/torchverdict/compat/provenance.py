@@ -1,7 +1,5 @@
 """What the nodes of Dynamo's and Inductor's graphs remember of the user's program."""
 
-from __future__ import annotations
-
 import math
 import re
 from typing import Any

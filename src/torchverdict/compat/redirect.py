@@ -7,10 +7,11 @@ keeps its identity and gets new code, which hands the call to a handler.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch._C._dynamo.eval_frame import set_eval_frame
@@ -46,6 +47,17 @@ class Redirects:
         for function, original in list(self._originals.items()):
             function.__code__, function.__defaults__, function.__kwdefaults__ = original
         self._originals.clear()
+
+
+@contextlib.contextmanager
+def redirected(handlers: dict[Any, Handler]) -> Iterator[Redirects]:
+    redirects = Redirects()
+    try:
+        for function, handler in handlers.items():
+            redirects.add(function, handler)
+        yield redirects
+    finally:
+        redirects.undo()
 
 
 def _route(target: tuple[Handler, Call], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

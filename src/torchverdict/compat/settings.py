@@ -1,7 +1,5 @@
 """Reads the settings that bear on compiled results, as text that a person can read and paste."""
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import importlib
@@ -10,9 +8,9 @@ from typing import Any
 
 import torch
 
-from torchverdict.candidates.recipes import AOT
+from torchverdict.candidates.recipes import AOT, DYNAMO, INDUCTOR
 
-_CONFIG_MODULES = ("torch._dynamo.config", "torch._functorch.config", "torch._inductor.config")
+_CONFIGS = (DYNAMO, AOT, INDUCTOR)
 
 # Expression and its default.
 _FLAGS: dict[str, Any] = {
@@ -51,26 +49,22 @@ _SETTERS = {
 
 
 def non_default_settings() -> dict[str, str]:
-    settings = {}
-    for expression, default in _FLAGS.items():
-        if (value := _read(expression, default)) != default:
-            settings[expression] = repr(value)
-    for device in ("cpu", "cuda"):
-        if torch.is_autocast_enabled(device):
-            settings[f"torch.autocast({device!r})"] = repr(torch.get_autocast_dtype(device))
-    for module in _CONFIG_MODULES:
-        for name, value in changed_in(importlib.import_module(module)).items():
-            settings[f"{module}.{name}"] = repr(value)
-    return settings
+    autocast = {
+        f"torch.autocast({device!r})": torch.get_autocast_dtype(device)
+        for device in ("cpu", "cuda")
+        if torch.is_autocast_enabled(device)
+    }
+    return {name: repr(value) for name, value in (_changed_flags() | autocast | changed_in(*_CONFIGS)).items()}
 
 
-def changed_in(config: Any) -> dict[str, Any]:
-    changed: dict[str, Any] = config._get_dict(skip_default=True)
-    return changed
+def changed_in(*prefixes: str) -> dict[str, Any]:
+    """The settings of these config modules that were given another value than their default, by their full names."""
+    changed = ((prefix, importlib.import_module(prefix[:-1])._get_dict(skip_default=True)) for prefix in prefixes)
+    return {prefix + name: value for prefix, settings in changed for name, value in settings.items()}
 
 
-def changed_in_aot() -> dict[str, Any]:
-    return {AOT + name: value for name, value in changed_in(importlib.import_module(AOT.rstrip("."))).items()}
+def _changed_flags() -> dict[str, Any]:
+    return {name: value for name, default in _FLAGS.items() if (value := _read(name, default)) != default}
 
 
 def default_of(name: str) -> Any:
@@ -81,16 +75,13 @@ def default_of(name: str) -> Any:
 
 def named_changes() -> dict[str, Any]:
     """The settings that are not at their default and that an assignment sets, by their full names."""
-    flags = {name: _read(name, default) for name, default in _FLAGS.items() if not name.endswith("()")}
-    configs = ((module, changed_in(importlib.import_module(module))) for module in _CONFIG_MODULES)
-    found = flags | {f"{module}.{name}": value for module, changed in configs for name, value in changed.items()}
+    found = {name: value for name, value in _changed_flags().items() if not name.endswith("()")} | changed_in(*_CONFIGS)
     return {name: value for name, value in found.items() if value != default_of(name)}
 
 
 def setup_statements() -> list[str]:
     """For those that only a call sets."""
-    values = {getter: _read(getter, _FLAGS[getter]) for getter in _SETTERS}
-    lines = [f"{_SETTERS[getter]}({value!r})" for getter, value in values.items() if value != _FLAGS[getter]]
+    lines = [f"{_SETTERS[getter]}({value!r})" for getter, value in _changed_flags().items() if getter in _SETTERS]
     # A race between threads can hide a fault that one thread shows every time.
     return lines + ["torch.set_num_threads(1)"] * (torch.get_num_threads() == 1)
 

@@ -1,7 +1,5 @@
 """Makes the repro.py and minifier_launcher.py files that PyTorch writes into ordinary programs that compile once."""
 
-from __future__ import annotations
-
 from types import ModuleType
 from typing import Any
 

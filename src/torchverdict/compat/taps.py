@@ -3,12 +3,9 @@
 The taps are lines in the Python wrapper, written after scheduling, so fusion stays as it was.
 """
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -18,7 +15,8 @@ from torch._inductor import scheduler as scheduling
 from torch._inductor.virtualized import V
 
 from torchverdict.compat import dispatch, probes
-from torchverdict.compat.redirect import Call, Redirects
+from torchverdict.compat.redirect import Call, redirected
+from torchverdict.context import pushed
 
 # One fused kernel may otherwise write a result over another before either can be tapped.
 SETTINGS = {"inplace_buffers": False, "triton.cudagraphs": False, "cpp_wrapper": False}
@@ -77,18 +75,13 @@ def tap(number: int, variables: dict[str, Any]) -> None:
                     _sinks[-1].take(kernel, name, value.detach())
 
 
-@contextlib.contextmanager
-def collecting(sink: Sink) -> Iterator[None]:
-    _sinks.append(sink)
-    try:
-        yield
-    finally:
-        _sinks.pop()
+def collecting(sink: Sink) -> contextlib.AbstractContextManager[None]:
+    return pushed(_sinks, sink)
 
 
 def with_taps(compile_graph: Call, owner: object) -> Call:
     """Wraps the function that compiles one forward or backward graph."""
-    probes.require(probes.TAPS)
+    probes.require("taps")
 
     def compile_with_taps(module: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         earlier = torch.fx.GraphModule(module, copy.deepcopy(module.graph))
@@ -101,11 +94,8 @@ def with_taps(compile_graph: Call, owner: object) -> Call:
             if _sinks:
                 with dispatch.without_modes():
                     _sinks[-1].start(lowered, inputs)
-            _running.append(lowered)
-            try:
+            with pushed(_running, lowered):
                 return compiled(inputs)
-            finally:
-                _running.pop()
 
         run._boxed_call = True  # type: ignore[attr-defined]
         return run
@@ -113,8 +103,7 @@ def with_taps(compile_graph: Call, owner: object) -> Call:
     return compile_with_taps
 
 
-@contextlib.contextmanager
-def _writing_taps(lowered: Lowered) -> Iterator[None]:
+def _writing_taps(lowered: Lowered) -> contextlib.AbstractContextManager[Any]:
     pending: list[Any] = []
 
     def finish_pending(scheduler: Any) -> None:
@@ -150,15 +139,9 @@ def _writing_taps(lowered: Lowered) -> Iterator[None]:
         is_sum = isinstance(buffer, ir.ComputedBuffer) and buffer.get_reduction_type() is not None
         return not (is_sum and ir.is_triton(buffer)) and original(*args, **kwargs)
 
-    redirects = Redirects()
-    redirects.add(scheduling.Scheduler.can_buffer_be_removed_through_fusion, keeping_reductions)
-    redirects.add(scheduling.Scheduler.enter_context, before_node)
-    redirects.add(scheduling.Scheduler.free_buffers, not_before_the_tap)
-    redirects.add(scheduling.Scheduler._codegen, around_nodes)
-    try:
-        yield
-    finally:
-        redirects.undo()
+    hooks = {"enter_context": before_node, "free_buffers": not_before_the_tap, "_codegen": around_nodes}
+    hooks["can_buffer_be_removed_through_fusion"] = keeping_reductions
+    return redirected({getattr(scheduling.Scheduler, name): handler for name, handler in hooks.items()})
 
 
 def _describe(scheduler: Any, node: Any) -> Kernel:

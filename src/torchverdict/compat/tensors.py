@@ -1,7 +1,5 @@
 """Private parts of tensors and their storages."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

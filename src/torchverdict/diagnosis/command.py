@@ -1,7 +1,5 @@
 """The order of events in `analyze`. The report is saved after each step, so an interrupt loses little."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Does the compiled loss curve stray further from eager mode's than rounding alone would carry it?"""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """A collector that checks nothing, and notes the loss of each backward pass in a whole run of the program."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

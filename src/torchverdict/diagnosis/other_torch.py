@@ -1,7 +1,5 @@
 """Runs the program under another environment's Python and torch, to see whether a finding is gone there."""
 
-from __future__ import annotations
-
 import importlib.util
 import json
 import os

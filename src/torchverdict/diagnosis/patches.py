@@ -1,7 +1,5 @@
 """Turns remedies into changes to the user's source. Nothing here writes a file."""
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import functools

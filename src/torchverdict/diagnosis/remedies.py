@@ -1,7 +1,5 @@
 """What the experiments hand back to `analyze`. Imports no torch."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from enum import Enum
 

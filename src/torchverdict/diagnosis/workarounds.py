@@ -1,7 +1,5 @@
 """Tries patches on the whole program, the narrowest first, until a rerun is judged to be free of the bug."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

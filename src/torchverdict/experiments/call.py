@@ -1,7 +1,5 @@
 """The call that a finding is about, as it happens again, with the means to repeat it in other ways."""
 
-from __future__ import annotations
-
 import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator

@@ -1,7 +1,5 @@
 """Finds the few nodes of a graph that have a bug on their own, the stage where they get it, and the one to blame."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 

@@ -4,8 +4,6 @@ A kernel is judged by the very graph that Inductor lowered, in which each buffer
 accumulated along the graph as it was before the post-grad passes, so that a wrong rewrite shows as a jump.
 """
 
-from __future__ import annotations
-
 import contextlib
 import math
 import zlib
@@ -21,7 +19,7 @@ from torchverdict import policy
 from torchverdict.checking.state import reach
 from torchverdict.compat import provenance, taps, tensors
 from torchverdict.errors import NoReference
-from torchverdict.judge.allowance.rounding import RoundingModel
+from torchverdict.judge.allowance.rounding import RoundingModel, Sample
 from torchverdict.judge.allowance.spread import distance, threshold
 from torchverdict.judge.end_to_end import rule_end_to_end
 from torchverdict.judge.local.cuts import CutTape, Place, in_batches
@@ -266,7 +264,7 @@ def _measure_locally(cut: CutTape, batch: list[Place], rows: dict[Place, Row]) -
     model, spreads = RoundingModel(), threshold(policy.MOST_SAMPLES, sum(ref.numel for _, ref in batch))
     for are_few, samples in (False, 1), (True, _SAMPLES_FOR_FEW):
         places = [place for place in batch if (place[1].numel < _FEW_ELEMENTS) is are_few]
-        variations = (_AsEager(), Variation(), *map(model.sample, range(samples)))
+        variations = (_AsEager(), Variation(), *(Sample(model, seed) for seed in range(samples)))
         for place, (eager, wide, *rounded) in _in_lockstep(cut, places, *variations):
             shown, compiled = rows[place].shown, rows[place].value.to(wide.device)
             if shown.size is None:

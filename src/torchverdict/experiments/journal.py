@@ -1,7 +1,5 @@
 """The answer to every trial so far, on disk. Reduction is deterministic, so replaying these answers resumes it."""
 
-from __future__ import annotations
-
 import contextlib
 
 from torchverdict.experiments.symptom import Result, Tried

@@ -1,7 +1,5 @@
 """Finds a few of a graph's nodes that fail on their own. It only proposes sets of names, and compiles nothing."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 

@@ -1,7 +1,5 @@
 """The settings that can bear on a result, and when each is worth an experiment."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -133,7 +131,7 @@ def _would_change(switch: Switch, graph: inductor.Graph) -> bool:
 
 
 def _undoing_users(graph: inductor.Graph) -> Iterator[Switch]:
-    changed = {INDUCTOR + name: value for name, value in graph.settings.items()} | settings.changed_in_aot()
+    changed = {INDUCTOR + name: value for name, value in graph.settings.items()} | settings.changed_in(AOT)
     tuning = [INDUCTOR + name for name in _AUTOTUNING if changed.pop(INDUCTOR + name, None)]
     if tuning:
         recipe = Recipe(settings=tuple((name, False) for name in tuning))

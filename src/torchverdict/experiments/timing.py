@@ -1,7 +1,5 @@
 """How long a call takes once it is compiled, beside the same call in eager mode."""
 
-from __future__ import annotations
-
 import time
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Runs a call, or a cut-down program, with its kernels tapped, and boils that down to plain data."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 from collections import Counter

@@ -1,7 +1,5 @@
 """Asks whether a program, built from a recipe, still has the bug."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import hashlib

@@ -1,7 +1,5 @@
 """Tries one explanation after another on the elements that differ, and rules on what is left."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Iterator
@@ -12,7 +10,7 @@ from torchverdict import policy
 from torchverdict.errors import NoReference
 from torchverdict.judge.allowance import dependencies
 from torchverdict.judge.allowance.open_elements import OpenElements
-from torchverdict.judge.allowance.rounding import RoundingModel
+from torchverdict.judge.allowance.rounding import RoundingModel, Sample, Settled
 from torchverdict.judge.allowance.spread import Spread, distance, gap_norm, threshold
 from torchverdict.judge.alternatives.choice_search import try_choices
 from torchverdict.judge.alternatives.choices import Garbage
@@ -20,17 +18,7 @@ from torchverdict.judge.alternatives.flips import Flips
 from torchverdict.judge.pairs import Pair, Ruling
 from torchverdict.judge.reference.precision import precision_of
 from torchverdict.judge.reference.replay import Replay, Variation
-from torchverdict.reasons import (
-    Caveat,
-    Detail,
-    Doubt,
-    Fault,
-    Free,
-    Gap,
-    Reason,
-    Rounding,
-    Same,
-)
+from torchverdict.reasons import Caveat, Detail, Doubt, Fault, Free, Gap, Reason, Rounding, Same
 from torchverdict.tape.model import Ref, Step, Tape
 from torchverdict.tape.spool import Spool, release_pages
 from torchverdict.verdict import Verdict
@@ -94,7 +82,7 @@ class _EndToEnd:
         drawn, first = 0, self.tape.tries(policy.FIRST_SAMPLES)
         for target in (each for each in policy.SAMPLE_ROUNDS if each >= first):
             for seed in range(drawn, target):
-                for elements, values in self._each(self.model.sample(seed), tensors):
+                for elements, values in self._each(Sample(self.model, seed), tensors):
                     elements.spread.add(values)
             drawn = target
             sizes = dependencies.sizes_before_cancellation(self.tape, self.model)
@@ -141,10 +129,10 @@ class _EndToEnd:
         if not tensors or not settled:
             return
         model = RoundingModel(settled)
-        spreads = {each: Spread(values[each.open]) for each, values in self._each(model.centre(), tensors)}
+        spreads = {each: Spread(values[each.open]) for each, values in self._each(Settled(model), tensors)}
         samples = self.tape.tries(policy.STRICT_SAMPLES)
         for seed in range(samples):
-            for elements, values in self._each(model.sample(seed), tensors):
+            for elements, values in self._each(Sample(model, seed), tensors):
                 spreads[elements].add(values[elements.open])
         for elements, spread in spreads.items():
             allowance = threshold(samples, self.elements) * (spread.squares / samples).sqrt()

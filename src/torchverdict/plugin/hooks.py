@@ -47,14 +47,10 @@ class Policy:
     def for_test(self, item: pytest.Item) -> Policy:
         if (marker := item.get_closest_marker("torchverdict")) is None:
             return self
-        try:
-            return self._marked(*marker.args, **marker.kwargs)
-        except TypeError:
-            raise TorchVerdictError(f"The marker is {_MARKER}, and takes only True and False.") from None
-
-    def _marked(self, enabled: object = True, *, strict: object = None) -> Policy:
-        if not (isinstance(enabled, bool) and isinstance(strict, bool | None)):
-            raise TypeError
+        given = dict(zip(["enabled"], marker.args, strict=False)) | dict(marker.kwargs)
+        enabled, strict = given.pop("enabled", True), given.pop("strict", None)
+        if given or len(marker.args) > 1 or not (isinstance(enabled, bool) and isinstance(strict, bool | None)):
+            raise TorchVerdictError(f"The marker is {_MARKER}, and takes only True and False.")
         return Policy(enabled, self.strict if strict is None else strict)
 
     def fails_on(self, verdict: Verdict) -> bool:

@@ -1,7 +1,5 @@
 """One session after another, under hooks that are installed once."""
 
-from __future__ import annotations
-
 import contextlib
 
 from torchverdict.api import watch

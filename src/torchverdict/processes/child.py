@@ -3,8 +3,6 @@
 torch is left for the program to import, because programs set environment variables that torch reads on import.
 """
 
-from __future__ import annotations
-
 import atexit
 import functools
 import os

@@ -104,23 +104,19 @@ def _shares_our_terminal() -> bool:
 
 def finish_report(report: Report, status: int, interrupted: bool = False) -> None:
     """Adds the exit status, and says how the program ended if it died before it could."""
-    if report.ending.kind is Stop.RUNNING:
-        _finish_for_dead_child(report, status, interrupted)
-    report.ending.exit_status = status
-
-
-def _finish_for_dead_child(report: Report, status: int, interrupted: bool) -> None:
+    if report.ending.kind is not Stop.RUNNING:
+        report.ending.exit_status = status
+        return
     pending, report.if_crashed = report.if_crashed, None
     where = pending.called_from if pending else None
     if interrupted:
-        report.ending = Ending(Stop.INTERRUPT, "a signal", where)
+        report.ending = Ending(Stop.INTERRUPT, "a signal", where, status)
     elif status >= 0:
-        report.ending = Ending(
-            Stop.FINISHED if status == 0 and not pending else Stop.EXIT, f"os._exit({status})", where
-        )
+        kind = Stop.FINISHED if status == 0 and not pending else Stop.EXIT
+        report.ending = Ending(kind, f"os._exit({status})", where, status)
     else:
         name = signal.Signals(-status).name if -status in set(signal.Signals) else f"signal {-status}"
-        report.ending = Ending(Stop.CRASH, name, where)
+        report.ending = Ending(Stop.CRASH, name, where, status)
         if pending and report.verdict is not Verdict.BUG and (name in _FAULTS or pending.verdict is not Verdict.BUG):
             pending.summary = f"{pending.summary.removesuffix('.')} ({name})."
             report.add(pending)

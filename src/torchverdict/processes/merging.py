@@ -1,7 +1,5 @@
 """Makes one report of those of a job's ranks."""
 
-from __future__ import annotations
-
 import dataclasses
 
 from torchverdict.reasons import Doubt, Skipped

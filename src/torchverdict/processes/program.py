@@ -1,7 +1,5 @@
 """Runs a script or module in this process as plain Python would, perhaps with other text for some of its files."""
 
-from __future__ import annotations
-
 import builtins
 import importlib.machinery
 import linecache

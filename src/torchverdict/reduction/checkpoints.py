@@ -1,7 +1,5 @@
 """The best repro so far, on disk. At every moment repro.py and the data that it names are both whole."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import time

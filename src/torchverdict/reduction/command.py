@@ -1,24 +1,22 @@
 """The order of events in `minify`: a graph if one holds the bug, otherwise the source, and then a replay."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools
 import hashlib
+import re
 import time
 from collections.abc import Callable
 from typing import Any
 
 from torchverdict.errors import TorchVerdictError
 from torchverdict.processes.rerun import OutOfTime, Reruns
-from torchverdict.reduction import replay
 from torchverdict.reduction.checkpoints import Checkpoints
 from torchverdict.reduction.request import Options, Request
 from torchverdict.reduction.source import single_file
 from torchverdict.reduction.source.search import SourceReduction
-from torchverdict.results import Finding, Report, Repro
-from torchverdict.rundir.directory import RunDirectory
+from torchverdict.results import Finding, Report, Repro, Sign, Stop
+from torchverdict.rundir.directory import REPRO, REPRO_FOLDER, RunDirectory
 from torchverdict.verdict import Verdict
 
 _STEPS_BACK = (0, 1, 2, 3, 5, 8)
@@ -123,9 +121,26 @@ class _Minifier:
         self._say("replaying the repro in a fresh process")
         repro = self.checkpoints.read()
         assert repro is not None
-        problem = replay.problem_with(repro, self._request.directory, self._reruns)
+        problem = _problem_with(repro, self._request.directory, self._reruns)
         if self._finding.analysis and len(self._finding.analysis.culprits) > 1:
             repro.notes = list(dict.fromkeys([*repro.notes, "It shows only the first of this call's faults."]))
         repro.replayed, repro.seconds = problem is None, time.time() - self._request.started
         self.checkpoints.update(repro)
         return problem
+
+
+def _problem_with(repro: Repro, directory: RunDirectory, reruns: Reruns) -> str | None:
+    """None if it fails as it should when its reader runs it, and passes with compilation off."""
+    plain = reruns.run(None, command=[str(directory.path / REPRO)], compiling=False).report.ending
+    if plain.kind is not Stop.FINISHED:
+        return f"it fails with compilation off too ({plain.detail})"
+    status, errors = reruns.run_freshly(directory.path / REPRO_FOLDER, "repro.py")
+    if status == 0:
+        return "it passes"
+    asserted = bool(re.search(r"^AssertionError", errors, re.M))
+    expected = {Sign.CRASH: status < 0, Sign.ERROR: status > 0}.get(repro.sign, asserted)
+    return None if expected else f"it fails in another way ({_last_error(errors) or f'exit status {status}'})"
+
+
+def _last_error(errors: str) -> str:
+    return next(iter(reversed(re.findall(r"^[\w.]*(?:Error|Exception)\b.*", errors, re.M))), "")[:200]

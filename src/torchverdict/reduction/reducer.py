@@ -1,7 +1,5 @@
 """Tests what passes propose, keeps the best, and never asks the same question twice. It knows nothing of torch."""
 
-from __future__ import annotations
-
 import itertools
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping

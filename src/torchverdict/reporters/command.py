@@ -1,7 +1,5 @@
 """The `report` command: which form to show, and where it goes."""
 
-from __future__ import annotations
-
 import os
 
 from torchverdict.reporters import files, html, issue, text

@@ -1,7 +1,5 @@
 """The lines that `analyze` and `minify` add to a finding: place, cause, experiments, workaround and repro."""
 
-from __future__ import annotations
-
 import math
 import os
 import shlex

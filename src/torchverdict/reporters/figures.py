@@ -1,10 +1,9 @@
 """Sentences about the numbers of one difference."""
 
-from __future__ import annotations
-
 import math
 
-from torchverdict.results import Difference, Element, Measurements, Repro
+from torchverdict.reporters.page import count
+from torchverdict.results import Difference, Measurements, Repro
 from torchverdict.verdict import Verdict
 
 _EPSILON = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "float64": 2.0**-52}
@@ -43,7 +42,7 @@ def reassurances(difference: Difference) -> list[str]:
         return []
     epsilon = _EPSILON.get(measured.dtype, 0.0)
     sentences = []
-    element, gap = measured.largest_relative, _gap(measured.largest_relative)
+    element, gap = measured.largest_relative, measured.largest_relative.gap
     relative = gap / abs(element.eager) if element.eager else math.inf
     if gap and relative > max(1e-4, 4 * epsilon) and abs(element.eager) < measured.typical_size / 20:
         sentences.append(
@@ -51,7 +50,7 @@ def reassurances(difference: Difference) -> list[str]:
             f"among values of about {number(measured.typical_size)}), where a difference of {number(gap)} looks huge."
         )
     size = max(abs(measured.largest_absolute.eager), measured.typical_size)
-    gap = _gap(measured.largest_absolute)
+    gap = measured.largest_absolute.gap
     if 1e-5 < gap <= size * max(1e-4, 8 * epsilon) and size > 1:
         sentences.append(
             f"The largest absolute difference, {number(gap)}, comes with large values (about {number(size)}): "
@@ -61,13 +60,7 @@ def reassurances(difference: Difference) -> list[str]:
 
 
 def describe_size(repro: Repro) -> str:
-    ops = f"{repro.ops} op{'s' * (repro.ops != 1)}"
-    return f"{repro.lines} lines" + (
-        ""
-        if repro.ops is None
-        else f", {ops} on up to {repro.largest_input or 0:,} element{'s' * (repro.largest_input != 1)}"
+    graph = (
+        "" if repro.ops is None else f", {count(repro.ops, 'op')} on up to {count(repro.largest_input or 0, 'element')}"
     )
-
-
-def _gap(element: Element) -> float:
-    return abs(element.eager - element.compiled)
+    return f"{repro.lines} lines{graph}"

@@ -1,16 +1,13 @@
 """The files that showing a report touches. The folder may be someone else's, so no link in it is followed."""
 
-from __future__ import annotations
-
 import contextlib
 import os
-import secrets
 import shlex
 from pathlib import Path
 
 from torchverdict.errors import TorchVerdictError
 from torchverdict.results import Report
-from torchverdict.rundir.directory import PATCH, REPORT, REPRO, RunDirectory
+from torchverdict.rundir.directory import PATCH, REPORT, REPRO, RunDirectory, replace_file
 
 NO_REPRO_TEXT = f"{REPRO} is not shown: it is missing, too large, or not a plain file in the run directory."
 _MOST_BYTES = 1 << 20
@@ -47,17 +44,6 @@ def write(path: str, text: str, directory: RunDirectory) -> None:
         elif target.name == REPORT:
             raise TorchVerdictError(f"{path} is the run itself. Name another file; nothing was overwritten.")
         else:
-            _replace(target, text.encode())
+            replace_file(target, text.encode())
     except OSError as error:
         raise TorchVerdictError(f"Cannot write {path}: {error.strerror or error}.") from error
-
-
-def _replace(target: Path, content: bytes) -> None:
-    """Neither creating a file exclusively nor renaming it goes through a link."""
-    partial = target.parent / f".{secrets.token_hex(8)}.partial"
-    try:
-        with partial.open("xb") as file:
-            file.write(content)
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)

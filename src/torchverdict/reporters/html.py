@@ -77,13 +77,8 @@ class _Document:
     def fill(self, template: str) -> str:
         report = self._report
         findings = [(each.verdict, _not_empty(self._about(each))) for each in report.findings[:_MOST_FINDINGS]]
-        return (
-            _templates()
-            .get_template(template)
-            .render(
-                report=report, meaning=evidence.MEANINGS[report.verdict], findings=findings, closing=self._closing()
-            )
-        )
+        facts = {"report": report, "meaning": evidence.MEANINGS[report.verdict], "findings": findings}
+        return _templates().get_template(template).render(facts, closing=self._closing())
 
     def _page(self, add: Callable[..., None], *arguments: Any) -> Page:
         add(page := Page(self._report.cwd), *arguments)

@@ -1,7 +1,5 @@
 """A draft of a PyTorch issue, with what the torch.compile bug template asks for. A person reads it and files it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from torchverdict.candidates.candidate import candidate_named
@@ -10,7 +8,7 @@ from torchverdict.reporters import evidence, explanation, files, markdown
 from torchverdict.reporters.figures import number
 from torchverdict.reporters.page import Page, count
 from torchverdict.reporters.privacy import Scrubber, what_a_repro_reveals
-from torchverdict.reporters.terminal import lay_out
+from torchverdict.reporters.text import lay_out
 from torchverdict.results import Culprit, Effect, Finding, Report, Sign
 from torchverdict.rundir.directory import REPRO, RunDirectory
 from torchverdict.verdict import Verdict
@@ -116,9 +114,8 @@ class _Draft:
             if not finding.repro.replayed:
                 yield "The repro has not been seen to fail in a fresh process. Run it."
         if not (finding.repro and finding.analysis):
-            missing = [("analyze", "the ablation")] * (not finding.analysis) + [("minify", "a repro")] * (
-                not finding.repro
-            )
+            gains = (("analyze", "the ablation", finding.analysis), ("minify", "a repro", finding.repro))
+            missing = [(name, gain) for name, gain, done in gains if not done]
             if self._report.command:
                 yield from (f"Run `torchverdict {name} DIR` for {gain}, and draft again." for name, gain in missing)
             else:

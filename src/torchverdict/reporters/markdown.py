@@ -1,7 +1,5 @@
 """Markdown in which the user's text is always code, where it cannot link, mention, embed or format."""
 
-from __future__ import annotations
-
 import re
 
 from torchverdict.reporters.page import printable, printable_code

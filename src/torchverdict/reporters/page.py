@@ -1,7 +1,5 @@
 """What a report says, as labelled rows that a terminal, a browser and an issue each lay out in their own way."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The report that programs get: the data, which also knows how to show itself."""
 
-from __future__ import annotations
-
 from torchverdict import results
 from torchverdict.reporters.text import render
 

@@ -1,19 +1,19 @@
 """The report for a terminal or a log: verdict, place, evidence, what was not checked."""
 
-from __future__ import annotations
-
 import os
 import shlex
 import shutil
 import sys
+import textwrap
+from collections.abc import Iterator
 
 from torchverdict.reporters import evidence, explanation, files
-from torchverdict.reporters.page import Page
-from torchverdict.reporters.terminal import WIDTH, lay_out
+from torchverdict.reporters.page import Heading, Page, Row, Table
 from torchverdict.results import Report
 from torchverdict.rundir.directory import RunDirectory
+from torchverdict.verdict import Verdict
 
-_MOST_FINDINGS = 6
+WIDTH, _MOST_FINDINGS = 100, 6
 
 
 def print_report(report: Report, directory: RunDirectory, details: bool = False) -> None:
@@ -57,3 +57,39 @@ def render(
         page.row("Saved", f"torchverdict report {shlex.quote(directory.given)}{flag}", is_code=True)
         explanation.add_next_commands(page, report, directory.given)
     return lay_out(page, width, colour)
+
+
+_COLOURS = {Verdict.BUG: "1;31", Verdict.INCONCLUSIVE: "1;33"}
+_HARMLESS_COLOUR = "1;32"
+
+
+def lay_out(page: Page, width: int = WIDTH, colour: bool = False) -> str:
+    return "\n".join(line for entry in page.entries for line in _lines(entry, max(width, 40), colour)).rstrip()
+
+
+def _lines(entry: Heading | Row | Table | None, width: int, colour: bool) -> Iterator[str]:
+    match entry:
+        case Heading(verdict, text):
+            label = verdict.value.upper()
+            first, *rest = _wrapped(text, width, f"{label}  ", "  ")
+            if colour:
+                first = f"\x1b[{_COLOURS.get(verdict, _HARMLESS_COLOUR)}m{label}\x1b[0m{first[len(label) :]}"
+            yield from (first, *rest)
+        case Row(label, text, is_code=False):
+            yield from _wrapped(text, width, _margin(label), _margin(""))
+        case Row(label, text, indent=indent):
+            for n, line in enumerate(text.split("\n")):
+                yield f"{_margin('' if n else label)}{' ' * indent}{line}".rstrip()
+        case Table(rows):
+            widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+            yield from ("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        case None:
+            yield ""
+
+
+def _margin(label: str) -> str:
+    return f"  {label:<12}"
+
+
+def _wrapped(text: str, width: int, first: str, rest: str) -> list[str]:
+    return textwrap.TextWrapper(width, first, rest, break_long_words=False, break_on_hyphens=False).wrap(text)

@@ -1,7 +1,5 @@
 """A report as strict JSON, and back. Reading checks every type, because the file may be damaged."""
 
-from __future__ import annotations
-
 import dataclasses
 import enum
 import functools

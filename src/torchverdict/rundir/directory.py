@@ -7,6 +7,7 @@ import datetime
 import itertools
 import json
 import os
+import secrets
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -55,29 +56,25 @@ class RunDirectory:
         return cls(path)
 
     def write(self, name: str, content: bytes | memoryview) -> None:
-        """Readers see the old file or the new one, never a part."""
-        target = self.path / name
-        partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
-        with _explaining(f"write {os.path.join(self.given, name)}"):
-            try:
-                target.parent.mkdir(exist_ok=True)
-                partial.write_bytes(content)
-                partial.replace(target)
-            finally:
-                partial.unlink(missing_ok=True)
+        with self._writing(name) as target:
+            replace_file(target, content)
 
     def log(self, name: str, topic: str, entry: list[Any]) -> None:
         # The newline goes first, so that a line which a kill cut short spoils no other.
         content = b"\n" + json.dumps([topic, *entry]).encode()
+        with self._writing(name) as target, target.open("ab") as file:
+            file.write(content)
+
+    @contextlib.contextmanager
+    def _writing(self, name: str) -> Iterator[Path]:
         with _explaining(f"write {os.path.join(self.given, name)}"):
             (self.path / name).parent.mkdir(exist_ok=True)
-            with (self.path / name).open("ab") as file:
-                file.write(content)
+            yield self.path / name
 
     def logged(self, name: str, topic: str) -> Iterator[list[Any]]:
         file = self.path / name
         for line in file.read_bytes().splitlines() if file.is_file() else ():
-            with contextlib.suppress(ValueError, TypeError):
+            with contextlib.suppress(ValueError, TypeError):  # a line that a kill cut short
                 line_topic, *entry = json.loads(line)
                 if line_topic == topic:
                     yield entry
@@ -150,6 +147,17 @@ class RunDirectory:
                 for file in (self.path / folder).glob("*"):
                     if f"{folder}/{file.name}" not in used:
                         file.unlink()
+
+
+def replace_file(target: Path, content: bytes | memoryview) -> None:
+    """Readers see the old file or the new one, never a part. Neither step goes through a link."""
+    partial = target.parent / f".{secrets.token_hex(8)}.partial"
+    try:
+        with partial.open("xb") as file:
+            file.write(content)
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def report_json(report: Report) -> str:

@@ -1,7 +1,5 @@
 """The tensors that a call started from. Storages are stored once, by content, so strides and aliasing survive."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from typing import Any

@@ -1,6 +1,4 @@
-"""Confirms that a compiled run drew the very random numbers that are on a tape."""
-
-from __future__ import annotations
+"""The generator that an operator draws from, and whether a compiled run drew the very numbers that are on a tape."""
 
 from typing import Any
 
@@ -8,9 +6,28 @@ import torch
 
 from torchverdict import policy
 from torchverdict.compat import dispatch
+from torchverdict.compat.dispatch import Operator
 from torchverdict.operators.table import rule_of
-from torchverdict.tape import generators
 from torchverdict.tape.model import Tape
+
+
+def may_draw(op: Operator) -> bool:
+    return torch.Tag.nondeterministic_seeded in op.tags or op.namespace != "aten"
+
+
+def generator_for(arguments: dict[str, Any], device: torch.device) -> torch.Generator:
+    given: torch.Generator | None = arguments.get("generator")
+    if given is not None:
+        return given
+    if device.type == "cuda":
+        torch.cuda.init()
+        return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
+    return torch.default_generator
+
+
+def device_of(arguments: dict[str, Any]) -> torch.device:
+    tensors = (value for value in arguments.values() if isinstance(value, torch.Tensor))
+    return torch.device(arguments.get("device") or next((tensor.device for tensor in tensors), "cpu"))
 
 
 class DrawLog(dispatch.TorchDispatchMode):
@@ -24,10 +41,10 @@ class DrawLog(dispatch.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not isinstance(func, dispatch.Operator) or not generators.may_draw(func):
+        if not isinstance(func, dispatch.Operator) or not may_draw(func):
             return func(*args, **kwargs)
         arguments = dispatch.by_name(func, args, kwargs)
-        generator = generators.generator_for(arguments, generators.device_of(arguments))
+        generator = generator_for(arguments, device_of(arguments))
         before = generator.get_state()
         returned = func(*args, **kwargs)
         results = [leaf for leaf in dispatch.tree_leaves(returned) if isinstance(leaf, torch.Tensor)]

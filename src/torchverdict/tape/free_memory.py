@@ -1,7 +1,5 @@
 """How much memory is left, so that a check can be refused before the system kills the program."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import gc

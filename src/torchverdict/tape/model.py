@@ -1,7 +1,5 @@
 """The tape. Tensors are windows on numbered storages, so views need no steps and aliasing needs no special code."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,10 +11,7 @@ from torchverdict import policy
 from torchverdict.compat import dispatch
 from torchverdict.operators.rule import Arguments, Freedom, Jump, Kind, Rule
 from torchverdict.operators.table import rule_of
-from torchverdict.reasons import (
-    Reason,
-    Skipped,
-)
+from torchverdict.reasons import Reason, Skipped
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """Writes a tape while eager code runs."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 from typing import Any
@@ -11,11 +9,8 @@ import torch
 from torchverdict.compat import collectives, dispatch, settings, tensors
 from torchverdict.operators.rule import PRODUCTS, Freedom
 from torchverdict.operators.table import rule_of
-from torchverdict.reasons import (
-    Gap,
-    Misdeclared,
-)
-from torchverdict.tape import free_memory, generators
+from torchverdict.reasons import Gap, Misdeclared
+from torchverdict.tape import draws, free_memory
 from torchverdict.tape.model import Ref, Step, Storage, Tape, map_nested
 
 _PYTHON_READS = ("tolist", "numpy", "__dlpack__")
@@ -30,7 +25,8 @@ class Recorder(dispatch.TorchDispatchMode):
         self._forced_read, self._reads = forced_read, 0
         self.tape = Tape()
         self._numbers: dict[tensors.StorageKey, int] = {}
-        self._python_has_read = False
+        # From here on the run may compute on numbers outside of torch, where no tape can follow.
+        self.python_has_read = False
         self._made: list[tuple[tensors.StorageKey, int]] = []
         self._bytes_since_look = 0
         # Only the steps are wanted from here on, so any legal values will do.
@@ -42,17 +38,13 @@ class Recorder(dispatch.TorchDispatchMode):
         """Say what the storage of `tensor` holds at the start, which saves copying it."""
         self._add_storage(tensor, initial)
 
-    def assume_python_reads(self) -> None:
-        """The run computes on numbers outside of torch, where no tape can follow."""
-        self._python_has_read = True
-
     def ref(self, tensor: torch.Tensor) -> Ref:
         if tensors.is_zero_placeholder(tensor):
             tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
         number = self._numbers.get(tensors.storage_key(tensor))
         if number is None:
             number = self._add_storage(tensor, tensors.storage_bytes(tensor).clone())
-            self.tape.storages[number].derived = self._python_has_read
+            self.tape.storages[number].derived = self.python_has_read
         storage = self.tape.storages[number]
         storage.size_in_bytes = max(storage.size_in_bytes, tensor.untyped_storage().nbytes())
         offset = int(tensor.storage_offset())
@@ -97,7 +89,7 @@ class Recorder(dispatch.TorchDispatchMode):
     def _note_read(self, tensor: torch.Tensor) -> None:
         self.tape.steps.append(Step(None, {"self": self.ref(tensor)}, eager_results=[tensor.detach().clone()]))
         self._reads += 1
-        self._python_has_read |= tensor.is_floating_point() or tensor.is_complex()
+        self.python_has_read |= tensor.is_floating_point() or tensor.is_complex()
 
     def _add_storage(self, tensor: torch.Tensor, initial: torch.Tensor | None) -> int:
         number = self._numbers[tensors.storage_key(tensor)] = len(self.tape.storages)
@@ -147,9 +139,9 @@ class Recorder(dispatch.TorchDispatchMode):
         step.written = tuple(name for name in dispatch.declared_writes(op) if name in arguments)
         if step.rule.updates_statistics and arguments["training"]:
             step.written = ("running_mean", "running_var")
-        step.after_python_read = self._python_has_read
-        device = generators.device_of(arguments)
-        generator = generators.generator_for(arguments, device) if generators.may_draw(op) else None
+        step.after_python_read = self.python_has_read
+        device = draws.device_of(arguments)
+        generator = draws.generator_for(arguments, device) if draws.may_draw(op) else None
         state_before = generator.get_state() if generator else None
         before = {} if dispatch.is_builtin(op) else _copy_unwritten(arguments, step.written)
 
@@ -175,16 +167,13 @@ class Recorder(dispatch.TorchDispatchMode):
                 step.eager_results = [value.detach().clone() for value in results]
             self.tape.steps.append(step)
         elif torch.Tag.data_dependent_output in op.tags:
-            self._note_scalar(step, arguments)
+            with self:
+                told = step.rule.tells_python(arguments) if step.rule.tells_python else None
+            if told is not None:
+                self._note_read(told)
             if self._forced_read and self._forced_read[0] == self._reads - 1:
                 return type(returned)(self._forced_read[1])
         return returned
-
-    def _note_scalar(self, step: Step, arguments: dict[str, Any]) -> None:
-        with self:
-            told = step.rule.tells_python(arguments) if step.rule.tells_python else None
-        if told is not None:
-            self._note_read(told)
 
     def _as_refs(self, value: Any) -> Any:
         return map_nested(lambda item: self.ref(item) if isinstance(item, torch.Tensor) else item, value)

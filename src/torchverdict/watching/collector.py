@@ -17,11 +17,7 @@ from torchverdict.checking.runs.backward_tap import BackwardPass
 from torchverdict.checking.runs.quiet import quiet
 from torchverdict.checking.state.snapshot import Snapshot
 from torchverdict.compat import probes, settings
-from torchverdict.reasons import (
-    Doubt,
-    Reason,
-    Skipped,
-)
+from torchverdict.reasons import Doubt, Reason, Skipped
 from torchverdict.results import Finding, Region, Report, Source, Tolerance
 from torchverdict.rundir.directory import RunDirectory
 from torchverdict.rundir.inputs import InputStore
@@ -69,9 +65,9 @@ class Collector:
         self._outcomes = 0
         machine = {"python": platform.python_version(), "machine": platform.machine()}
         report.environment = machine | settings.environment()
-        for feature in (probes.TAPS, probes.PASSES, probes.LOWERING):
+        for feature in ("taps", "named_passes", "lowering"):
             if name := probes.missing(feature):
-                self.note(Skipped.MISSING_HOOK(name=name, feature=feature.term))
+                self.note(Skipped.MISSING_HOOK(name=name, feature=feature))
 
     def region(self, site: CallSite) -> Region:
         key = site.region.key

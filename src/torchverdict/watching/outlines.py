@@ -1,7 +1,5 @@
 """Sums up a call for the report and the schedule. It runs on every call of a long job, so it reads no values."""
 
-from __future__ import annotations
-
 import inspect
 from typing import Any
 

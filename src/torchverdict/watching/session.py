@@ -82,6 +82,5 @@ def ending_after(error: BaseException | None) -> Ending:
         return Ending(Stop.EXIT, f"sys.exit({error.code!r})", source)
     if isinstance(error, KeyboardInterrupt):
         return Ending(Stop.INTERRUPT, "KeyboardInterrupt", source)
-    return Ending(
-        Stop.ASSERTION if isinstance(error, AssertionError) else Stop.EXCEPTION, describe_error(error), source
-    )
+    kind = Stop.ASSERTION if isinstance(error, AssertionError) else Stop.EXCEPTION
+    return Ending(kind, describe_error(error), source)

@@ -1,15 +1,19 @@
-"""Which observed tensors share memory, so that writing to one would change another."""
+"""Which results share memory: with other tensors that were observed, or with those of an earlier call."""
 
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections import defaultdict
 
 import torch
 
 from torchverdict import policy
 from torchverdict.checking.comparison.observe import Observation
+from torchverdict.checking.runs.twins import Run
 from torchverdict.compat import tensors
+from torchverdict.reasons import Fault
+from torchverdict.verdict import Evidence
 
 
 def overlapping_names(observation: Observation) -> tuple[set[tuple[str, str]], bool]:
@@ -47,3 +51,31 @@ def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
     marks = torch.zeros(max(end, other_end) // first.element_size(), dtype=torch.bool, device=first.device)
     marks.as_strided(first.shape, first.stride(), first.storage_offset()).fill_(True)
     return bool(marks.as_strided(second.shape, second.stride(), second.storage_offset()).any())
+
+
+# For the storage of each result that eager mode would have allocated anew, some of its bytes.
+_returned: weakref.WeakKeyDictionary[torch.UntypedStorage, torch.Tensor] = weakref.WeakKeyDictionary()
+
+
+def overwritten_results(eager: Run, real: Run) -> list[Evidence]:
+    """A constant may be returned again and again, because nothing then changes."""
+    reached = (each.live for each in real.snapshot.tensors.values() if each.copy)
+    known = {tensors.storage_key(each) for live in reached for each in (live, eager.stand_in(live))}
+    # A twin returns the real tensor where the snapshot missed it.
+    shared = {tensors.storage_key(each) for each in eager.tensors.values() if tensors.is_dense(each)}
+
+    def is_new(tensor: torch.Tensor | None) -> bool:
+        return tensor is not None and tensors.is_dense(tensor) and tensors.storage_key(tensor) not in known
+
+    found, samples = [], {}
+    for name, result in real.tensors.items():
+        is_own = is_new(result) and tensors.storage_key(result) not in shared
+        # On a GPU, CUDA graphs do this by design.
+        if is_own and result.is_cpu and is_new(eager.tensors.get(name)):
+            data, storage = tensors.storage_bytes(result), result.untyped_storage()
+            # An odd step comes to every byte of an element in turn.
+            sample = samples[storage] = data[:: len(data) // policy.RESULT_PROBES | 1].clone()
+            if storage in _returned and not torch.equal(_returned[storage], sample):
+                found.append(Evidence(name, [Fault.REUSES_RESULT()]))
+    _returned.update(samples)
+    return found

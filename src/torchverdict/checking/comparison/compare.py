@@ -1,7 +1,5 @@
 """Lines up two observations: differences that need no judge, and pairs of tensors that do."""
 
-from __future__ import annotations
-
 import reprlib
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,16 +8,11 @@ import torch
 
 from torchverdict import policy
 from torchverdict.checking.comparison.aliasing import overlapping_names
-from torchverdict.checking.comparison.observe import Numbers, Observation, Shape
-from torchverdict.checking.comparison.optimizers import overlook_capturing
+from torchverdict.checking.comparison.observe import REPLACED, Numbers, Observation, Shape
 from torchverdict.compat import collectives, tensors
 from torchverdict.judge.pairs import Pair, same_bits
 from torchverdict.judge.reference.precision import dtype_name
-from torchverdict.reasons import (
-    Fault,
-    Reason,
-    Skipped,
-)
+from torchverdict.reasons import Fault, Reason, Skipped
 from torchverdict.tape.recorder import Recorder
 from torchverdict.verdict import Evidence
 
@@ -58,7 +51,7 @@ class Comparison:
 
 
 def compare(eager: Observation, recorded: Observation, compiled: Observation, recorder: Recorder) -> Comparison:
-    overlook_capturing(eager, compiled)
+    _overlook_capturing(eager, compiled)
     comparison = Comparison(skipped=list(eager.opaque))
     reported: list[str] = []
     for name in eager.values | compiled.values:
@@ -120,3 +113,17 @@ def _show(value: Any) -> str:
     if isinstance(value, Numbers | Shape):
         return value.description
     return str(value) if isinstance(value, torch.device | torch.layout) else reprlib.repr(value)
+
+
+def _overlook_capturing(eager: Observation, compiled: Observation) -> None:
+    """On a GPU, Dynamo by design makes an optimizer capturable and moves its step counts, which are still compared."""
+    objects = (value for _, value in eager.run.snapshot.objects.values())
+    if not any(issubclass(type(value), torch.optim.Optimizer) for value in objects):
+        return
+    for name, actual in list(compiled.values.items()):
+        expected = eager.values.get(name)
+        if name.endswith("['capturable']") and expected is False and actual is True:
+            compiled.values[name] = False
+        elif name.endswith("['step']") and getattr(expected, "is_cpu", False) and not getattr(actual, "is_cpu", True):
+            compiled.values[name] = actual.cpu()
+            compiled.values.pop(f"{REPLACED} {name}", None)

@@ -1,7 +1,5 @@
 """Lists everything that a caller can see after a run, under names that are the same for every run of one call."""
 
-from __future__ import annotations
-
 import enum
 import types
 from collections.abc import Sequence
@@ -16,10 +14,7 @@ from torchverdict.checking.state import holders
 from torchverdict.checking.state.holders import Hidden, Holder, same_entries
 from torchverdict.checking.state.snapshot import Reached, Snapshot
 from torchverdict.compat import tensors
-from torchverdict.reasons import (
-    Reason,
-    Skipped,
-)
+from torchverdict.reasons import Reason, Skipped
 
 REPLACED = "the tensor that was"
 _VALUE_TYPES = (enum.Enum, torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format, slice)

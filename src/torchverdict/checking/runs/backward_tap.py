@@ -18,10 +18,7 @@ from torchverdict.checking.runs.backward_writes import Values, Writes, WriteWatc
 from torchverdict.checking.state.peers import Exchange
 from torchverdict.checking.state.snapshot import Snapshot
 from torchverdict.compat import autograd, parallel, tensors
-from torchverdict.reasons import (
-    Reason,
-    Refusal,
-)
+from torchverdict.reasons import Reason, Refusal
 from torchverdict.tape.spool import Spool
 
 Gradients = tuple[torch.Tensor | None, ...]

@@ -1,7 +1,5 @@
 """What a backward pass does besides giving gradients: it may write to the program's tensors, and to those it gets."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TypeGuard

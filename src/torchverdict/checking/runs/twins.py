@@ -1,7 +1,5 @@
 """One execution of a call, and what it left behind. The user's own call and its twins look alike from here."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -24,9 +22,7 @@ from torchverdict.compat.builds import CannotRun
 from torchverdict.compat.redirect import Call
 from torchverdict.context import holding
 from torchverdict.errors import CannotRepeat
-from torchverdict.reasons import (
-    Refusal,
-)
+from torchverdict.reasons import Refusal
 from torchverdict.tape.draws import DrawLog
 from torchverdict.tape.recorder import Recorder
 from torchverdict.tape.spool import Spool
@@ -209,8 +205,7 @@ class RecordedTwin(Twin):
         self.recorder = Recorder(forced_read)
         self.tape = self.recorder.tape
         super().__init__(snapshot, self.recorder.untracked)
-        if snapshot.uses_numpy:
-            self.recorder.assume_python_reads()
+        self.recorder.python_has_read = snapshot.uses_numpy
         for reached in snapshot.tensors.values():
             if reached.copy is not None:
                 self.recorder.declare(self.stand_in(reached.live), reached.copy.data)

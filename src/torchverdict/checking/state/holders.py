@@ -1,7 +1,5 @@
 """Mutable Python objects behind one interface: read the contents as (key, value) pairs, and write them back."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import re
@@ -9,7 +7,8 @@ import threading
 import types
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 Entries = list[tuple[Any, Any]]
 
@@ -17,13 +16,12 @@ Entries = list[tuple[Any, Any]]
 _NOT_THE_PROGRAMS = re.compile(r"__|_\d+_c\d+$")
 
 
+@dataclass(eq=False)
 class Holder:
+    target: Any
+    name: str
     # Whether keys are positions or attribute names, rather than objects of the program.
-    plain_keys = True
-
-    def __init__(self, target: Any, name: str) -> None:
-        self.target = target
-        self.name = name
+    plain_keys: ClassVar[bool] = True
 
     def read(self) -> Entries:
         raise NotImplementedError
@@ -38,7 +36,10 @@ class Holder:
         """Each key and value with its name. A key that has no name of its own goes by its position."""
         for position, (key, value) in enumerate(entries):
             is_plain = self.plain_keys or isinstance(key, str | int)
-            yield self.name_of(key) if is_plain else f"{self.name}[<{type(key).__name__} {position}>]", key, value
+            yield self.name_of(key) if is_plain else self.name_at(position, key), key, value
+
+    def name_at(self, position: int, key: Any) -> str:
+        return f"{self.name}[<{type(key).__name__} {position}>]"
 
     def restore(self, entries: Entries) -> None:
         if not same_entries(self.read(), entries):
@@ -82,13 +83,12 @@ class Attributes(Items):
     name_of = Holder.name_of
 
 
+@dataclass(eq=False)
 class Globals(Holder):
     """The names of a module that reachable code mentions. The others are Dynamo's, or out of that code's reach."""
 
-    def __init__(self, target: dict[str, Any], name: str) -> None:
-        super().__init__(target, name)
-        self.names: dict[str, None] = {}
-        self.everything = False
+    names: dict[str, None] = field(default_factory=dict)
+    everything: bool = False
 
     def read(self) -> Entries:
         names = self.target if self.everything else self.names
@@ -131,10 +131,8 @@ class Members(Holder):
     def name_of(self, key: Any) -> str:
         return f"{key!r} in {self.name}"
 
-    def named(self, entries: Entries) -> Iterator[tuple[str, Any, Any]]:
-        """Positions in a set differ from run to run."""
-        for key, value in entries:
-            yield self.name_of(key) if isinstance(key, str | int) else f"a member of {self.name}", key, value
+    def name_at(self, position: int, key: Any) -> str:
+        return f"a member of {self.name}"  # positions in a set differ from run to run
 
 
 class Cell(Holder):
@@ -158,7 +156,7 @@ class Slots(Holder):
     def read(self) -> Entries:
         entries = []
         for name, slot in slots_of(type(self.target)).items():
-            with contextlib.suppress(AttributeError):
+            with contextlib.suppress(AttributeError):  # an empty slot
                 entries.append((name, slot.__get__(self.target)))
         return entries
 
@@ -194,18 +192,18 @@ class ClassAttributes(Holder):
                 type.__setattr__(self.target, name, value)
 
 
+@dataclass(eq=False)
 class Hidden(Holder):
     """State that only a getter and a setter reach. It is put back, but its effects are what gets compared."""
 
-    def __init__(self, target: Any, name: str, get: Callable[[], Any], put: Callable[[Any], Any]) -> None:
-        super().__init__(target, name)
-        self._get, self._put = get, put
+    get: Callable[[], Any]
+    put: Callable[[Any], Any]
 
     def read(self) -> Entries:
-        return [(0, self._get())]
+        return [(0, self.get())]
 
     def write(self, entries: Entries) -> None:
-        self._put(entries[0][1])
+        self.put(entries[0][1])
 
 
 def memory_file(file: io.StringIO | io.BytesIO, name: str) -> Holder:
@@ -225,7 +223,7 @@ def containers_of(value: Any, name: str) -> list[Holder]:
     for kinds, holder in ((dict, Items), ((list, deque, bytearray), Sequence), (set, Members)):
         if issubclass(type(value), kinds):
             found.append(holder(value, name))
-    with contextlib.suppress(AttributeError):
+    with contextlib.suppress(AttributeError):  # it has no __dict__
         base: Any = threading.local if issubclass(type(value), threading.local) else object
         attributes = base.__getattribute__(value, "__dict__")
         if type(attributes) is dict:

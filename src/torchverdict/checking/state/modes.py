@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-_DEVICES = ("cpu", "cuda")
+DEVICES = ("cpu", "cuda")
 
 
 @dataclass(frozen=True)
@@ -18,13 +18,13 @@ class Modes:
 
     @classmethod
     def current(cls) -> Modes:
-        dtypes = (torch.get_autocast_dtype(each) if torch.is_autocast_enabled(each) else None for each in _DEVICES)
+        dtypes = (torch.get_autocast_dtype(each) if torch.is_autocast_enabled(each) else None for each in DEVICES)
         return cls(torch.is_grad_enabled(), tuple(dtypes))
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
         with torch.set_grad_enabled(self.grad), contextlib.ExitStack() as stack:
-            for device, wanted, now in zip(_DEVICES, self.autocast, Modes.current().autocast, strict=True):
+            for device, wanted, now in zip(DEVICES, self.autocast, Modes.current().autocast, strict=True):
                 if wanted != now:
                     stack.enter_context(torch.autocast(device, wanted, enabled=wanted is not None))
             yield

@@ -3,8 +3,6 @@
 So checking adds no communication: ranks need not check the same calls, and no gradient is reduced twice.
 """
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -14,9 +12,7 @@ import torch
 from torchverdict.compat import dispatch, tensors
 from torchverdict.compat.collectives import Message
 from torchverdict.errors import CannotRepeat
-from torchverdict.reasons import (
-    Refusal,
-)
+from torchverdict.reasons import Refusal
 
 
 class Communicates(CannotRepeat):

@@ -4,8 +4,6 @@ Python objects keep their identity, so closures, globals and `is` work as usual:
 Tensors are replaced by stand-ins, so that a twin never touches real memory, version counters or autograd history.
 """
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import functools
@@ -26,10 +24,7 @@ from torchverdict.checking.state.reach import SEQUENCE_ITERATORS
 from torchverdict.checking.state.snapshot import Reached, Snapshot
 from torchverdict.compat import autograd, tensors
 from torchverdict.errors import CannotRepeat
-from torchverdict.reasons import (
-    Reason,
-    Refusal,
-)
+from torchverdict.reasons import Reason, Refusal
 
 
 class PrivateCopy:
@@ -206,11 +201,10 @@ class _Sink:
     def write(self, data: Any) -> int:
         return len(data)
 
-    def writelines(self, _: Any) -> None:
+    def flush(self, *_: Any) -> None:
         pass
 
-    def flush(self) -> None:
-        pass
+    writelines = flush
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("__"):

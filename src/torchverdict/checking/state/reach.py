@@ -1,7 +1,5 @@
 """What the search for a call's state knows about particular kinds of object."""
 
-from __future__ import annotations
-
 import enum
 import functools
 import io

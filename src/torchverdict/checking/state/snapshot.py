@@ -20,11 +20,9 @@ from torchverdict.checking.state.holders import Entries, Holder
 from torchverdict.checking.state.modes import Modes
 from torchverdict.checking.state.peers import Exchange
 from torchverdict.compat import autograd, parallel, tensors
-from torchverdict.compat.function_modes import FunctionModes
+from torchverdict.compat.dynamo import FunctionModes
 from torchverdict.errors import CannotRepeat
-from torchverdict.reasons import (
-    Refusal,
-)
+from torchverdict.reasons import Refusal
 from torchverdict.tape import free_memory
 from torchverdict.user_code import is_user_file
 

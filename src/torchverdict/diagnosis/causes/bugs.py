@@ -1,7 +1,5 @@
 """Works out the stage, the place and the cause of a bug, and what might get round it."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Tells whether a custom operator does what its declaration says. If not, the fault is the user's to fix."""
 
-from __future__ import annotations
-
 import os
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Puts the evidence about a harmless difference into a stage, a place and a cause."""
 
-from __future__ import annotations
-
 import linecache
 
 from torchverdict.candidates.recipes import Level

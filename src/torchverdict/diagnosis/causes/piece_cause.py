@@ -1,7 +1,5 @@
 """Experiments on the smallest failing piece of a graph, and the cause and the remedies that follow from them."""
 
-from __future__ import annotations
-
 import re
 
 import torch

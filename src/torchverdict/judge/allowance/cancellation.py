@@ -1,7 +1,5 @@
 """The size of what an operator adds up. Where those terms cancel, the result is all error and no yardstick."""
 
-from __future__ import annotations
-
 import math
 
 import torch

@@ -1,7 +1,5 @@
 """What the steps behind a tensor say about it, read off the tape without running anything."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 
 import torch

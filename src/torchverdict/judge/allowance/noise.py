@@ -1,7 +1,5 @@
 """Ways to disturb float64 values by as much as rounding would. Never touches the user's random state."""
 
-from __future__ import annotations
-
 import functools
 import math
 import random

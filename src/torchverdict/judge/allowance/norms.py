@@ -1,7 +1,5 @@
 """The error of a normalisation's statistics. All elements of a group share it, so it does not average out."""
 
-from __future__ import annotations
-
 import torch
 
 from torchverdict.judge.allowance.noise import Noise, chain_units, finite_size

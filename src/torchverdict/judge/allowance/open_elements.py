@@ -1,7 +1,5 @@
 """The elements of one tensor that still need an explanation."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 

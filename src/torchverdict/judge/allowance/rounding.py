@@ -1,7 +1,5 @@
 """A replay in which every step makes a random error of the size that it legally may in its real dtype."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Collection
 from typing import Any
@@ -46,14 +44,10 @@ class RoundingModel:
                     setattr(error, name, self._spool.shelve(value))
         self.sums[step], self.terms_by_element[step] = errors, [error.terms_by_element for error in errors]
 
-    def centre(self) -> Variation:
-        return _Settled(self)
 
-    def sample(self, seed: int) -> Variation:
-        return _Sample(self, seed)
+class Settled(Variation):
+    """The reference, but for the steps that have one legal result."""
 
-
-class _Settled(Variation):
     def __init__(self, model: RoundingModel) -> None:
         self.model = model
 
@@ -64,7 +58,7 @@ class _Settled(Variation):
         return values
 
 
-class _Sample(_Settled):
+class Sample(Settled):
     def __init__(self, model: RoundingModel, seed: int) -> None:
         super().__init__(model)
         self.noise = Noise(seed)

@@ -1,7 +1,5 @@
 """Turns samples of legal executions into an allowance for each element."""
 
-from __future__ import annotations
-
 import math
 from statistics import NormalDist, fmean, pstdev
 

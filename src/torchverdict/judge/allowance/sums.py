@@ -1,7 +1,5 @@
 """How far a correct sum, matmul or convolution may be from the exact one, whatever order it adds in."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """Excuses an element for being what one of the legal choices gives, never for lying somewhere among them."""
 
-from __future__ import annotations
-
 import math
 import random
 

@@ -1,7 +1,5 @@
 """Replays that take another of the results that PyTorch allows for one and the same input."""
 
-from __future__ import annotations
-
 import math
 
 import torch

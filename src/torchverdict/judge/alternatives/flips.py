@@ -1,20 +1,22 @@
-"""Replays in which close calls go the other way: a comparison, a floor, an argmax, the side of a ReLU.
+"""Replays in which close calls go the other way: a comparison, a floor, an argmax, the side of a ReLU, a branch.
 
 Ordinary samples flip too rarely to be relied on, because each flips other elements than the compiled code did.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 
 from torchverdict import policy
-from torchverdict.judge.allowance.rounding import RoundingModel
+from torchverdict.errors import NoReference
+from torchverdict.judge.allowance.rounding import RoundingModel, Sample
+from torchverdict.judge.alternatives.choices import Choice
 from torchverdict.judge.reference.evaluate import evaluate
-from torchverdict.judge.reference.replay import Replay, Variation
+from torchverdict.judge.reference.replay import Replay, Variation, plain_arithmetic
 from torchverdict.operators.rule import Arguments, Jump
-from torchverdict.tape.model import Ref, Step, Storage
+from torchverdict.reasons import Caveat, Reason
+from torchverdict.tape.model import Ref, Step, Storage, Tape
 
 
 class Flips:
@@ -28,7 +30,7 @@ class Flips:
     def run(self, seed: int, wanted: Sequence[Ref]) -> Iterator[tuple[int, torch.Tensor]]:
         boosted = {
             step: {name: _boost(self._exact[step][name], value) for name, value in operands.items()}
-            for step, operands in self._operands(self._model.sample(seed), wanted).items()
+            for step, operands in self._operands(Sample(self._model, seed), wanted).items()
         }
         return self._replay.run(_Decided(boosted), wanted)
 
@@ -85,3 +87,32 @@ class _Decided(Variation):
             exact_values = evaluate(step, arguments)
             return [a if a.is_floating_point() else b for a, b in zip(exact_values, decided, strict=True)]
         return decided
+
+
+@dataclass(frozen=True)
+class Branches:
+    # None if the tape takes its branches, and gets its shapes, however it is rounded.
+    caveat: Reason | None
+    # Other legal outcomes of the first close call: which of the tape's reads, and the number that it gives.
+    alternatives: list[tuple[int, int]]
+
+
+def close_calls(tape: Tape) -> Branches:
+    replay = Replay(tape)
+    shaped = [step.outputs[0] for step in tape.steps if step.op and step.steers]
+    reads = {step: n for n, step in enumerate(step for step in tape.steps if step.op is None)}
+    if not reads and not shaped:
+        return Branches(None, [])
+    try:
+        with plain_arithmetic():
+            flips = Flips(replay, RoundingModel(), shaped)
+            for seed in range(tape.tries(policy.BRANCH_FLIPS)):
+                if seed >= policy.FRUITLESS_FLIPS and not replay.other_reads:
+                    break
+                list(flips.run(seed, shaped))
+                list(replay.run(Choice(seed), shaped))
+    except NoReference:
+        caveat: Reason | None = Caveat.BRANCH_UNKNOWN()
+    else:
+        caveat = Caveat.BRANCH() if replay.control_flow_varies else None
+    return Branches(caveat, sorted((reads[step], value) for step, value in replay.other_reads))

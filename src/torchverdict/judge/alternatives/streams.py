@@ -1,7 +1,5 @@
 """Asks whether a result from another random stream could have come from the eager program."""
 
-from __future__ import annotations
-
 import math
 
 import torch
@@ -13,10 +11,8 @@ from torchverdict.judge.reference.evaluate import evaluate
 from torchverdict.judge.reference.precision import precision_of
 from torchverdict.judge.reference.replay import Replay, Variation, plain_arithmetic
 from torchverdict.operators.rule import Arguments
-from torchverdict.reasons import (
-    Doubt,
-)
-from torchverdict.tape import generators
+from torchverdict.reasons import Doubt
+from torchverdict.tape import draws
 from torchverdict.tape.model import Step, Tape
 from torchverdict.verdict import Evidence
 
@@ -41,7 +37,7 @@ class _FreshDraws(Variation):
         if step.random_state is None:
             return evaluate(step, arguments)
         self._seed += 1
-        generator = torch.Generator(generators.device_of(arguments)).manual_seed(self._seed)
+        generator = torch.Generator(draws.device_of(arguments)).manual_seed(self._seed)
         return evaluate(step, arguments, generator.get_state())
 
 
@@ -55,11 +51,11 @@ def implausible(tape: Tape, pairs: list[Pair]) -> list[Evidence]:
             for n, result in replay.run(_FreshDraws(seed), [pair.ref for pair in pairs if pair.ref]):
                 drawn[n].append(_statistics(result))
     found = []
-    for pair, draws in zip(pairs, drawn, strict=True):
+    for pair, fresh in zip(pairs, drawn, strict=True):
         actual = _statistics(pair.compiled)
         rounding = precision_of(pair.compiled.dtype).ordinary_error * actual["root mean square"]
         for name, value in actual.items():
-            expected = torch.tensor([draw[name] for draw in draws], dtype=torch.float64, device="cpu")
+            expected = torch.tensor([draw[name] for draw in fresh], dtype=torch.float64, device="cpu")
             mean, spread = expected.mean().item(), expected.std().item()
             allowed = policy.RANDOM_MARGIN * threshold(policy.FRESH_DRAWS, 1) * spread + rounding
             if math.isfinite(mean) and not abs(value - mean) <= allowed:

@@ -1,7 +1,5 @@
 """Where a tensor's errors lie and how large they are, in summaries whose size does not depend on the tensor's."""
 
-from __future__ import annotations
-
 import itertools
 import math
 

@@ -1,7 +1,5 @@
 """A tape cut at values that the compiled code really had, so that each stretch between them can be judged alone."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar

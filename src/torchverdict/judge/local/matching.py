@@ -4,8 +4,6 @@ Matching goes by value, so it needs no knowledge of how the compiler rewrote the
 whatever is matched still has to pass the judge as a legal result of its step.
 """
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Iterator

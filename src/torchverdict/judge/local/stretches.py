@@ -4,8 +4,6 @@ End to end, an ill-conditioned step or a flipped branch widens the allowance unt
 compiled code's own intermediates, nothing is amplified: each stretch is either legal rounding or it is not.
 """
 
-from __future__ import annotations
-
 import dataclasses
 from dataclasses import dataclass
 
@@ -24,11 +22,7 @@ from torchverdict.judge.reference.evaluate import evaluate_as_eager
 from torchverdict.judge.reference.precision import Precision, is_narrow, precision_of
 from torchverdict.judge.reference.replay import Replay, Variation
 from torchverdict.operators.rule import PRODUCTS, Arguments, Kind
-from torchverdict.reasons import (
-    Detail,
-    Free,
-    Rounding,
-)
+from torchverdict.reasons import Detail, Free, Rounding
 from torchverdict.tape.model import Ref, Step, Tape
 from torchverdict.tape.spool import Spool, release_pages
 from torchverdict.verdict import Verdict
@@ -41,7 +35,7 @@ class _Cut:
     compiled: torch.Tensor
 
 
-def rule_locally(tape: Tape, pairs: list[Pair], intermediates: list[torch.Tensor]) -> dict[Pair, Ruling]:
+def rule_locally(tape: Tape, pairs: list[Pair], intermediates: list[torch.Tensor]) -> list[Ruling]:
     """Rulings for the pairs that the intermediates settle. They have no reference."""
     pairs = [pair for pair in pairs if pair.ref]
     rejected: set[Place] = set()
@@ -57,9 +51,9 @@ def rule_locally(tape: Tape, pairs: list[Pair], intermediates: list[torch.Tensor
             }
         except NoReference:
             # Nothing is settled, so the pairs are judged end to end, or stay inconclusive.
-            return {}
+            return []
         if not guide.cuts:
-            return {}
+            return []
         cut = CutTape(tape, {place: each.compiled for place, each in guide.cuts.items()}, lambda _: True)
         verdicts = _judge_cuts(cut, guide.cuts)
         illegal = {place for place, verdict in verdicts.items() if not verdict.harmless}
@@ -81,7 +75,7 @@ def rule_locally(tape: Tape, pairs: list[Pair], intermediates: list[torch.Tensor
             continue
         if pair.ref.storage not in after_illegal and ruling.verdict is not Verdict.INCONCLUSIVE:
             settled[pair] = _restated(pair, ruling, guide.precision_of(pair.ref), pair.ref.storage in after_free)
-    return {pair: settled[pair] for pair in pairs if pair in settled}
+    return [settled[pair] for pair in pairs if pair in settled]
 
 
 def _judge_cuts(cut: CutTape, cuts: dict[Place, _Cut]) -> dict[Place, Verdict]:

@@ -1,7 +1,5 @@
 """Runs one step on float64 values, as a pure function: arguments in, outputs out, nothing modified."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections.abc import Iterator
@@ -13,7 +11,7 @@ from torchverdict.compat import dispatch
 from torchverdict.judge.reference import signs
 from torchverdict.judge.reference.precision import wide_dtype
 from torchverdict.operators.rule import Arguments, Freedom
-from torchverdict.tape import generators
+from torchverdict.tape import draws
 from torchverdict.tape.model import Ref, Step, map_nested
 
 
@@ -25,7 +23,7 @@ def evaluate(step: Step, arguments: Arguments, random_state: torch.Tensor | None
     """One value for each of `step.outputs`."""
     assert step.op is not None
     if step.rule.leaves_unwritten:
-        device = generators.device_of(arguments)
+        device = draws.device_of(arguments)
         return [torch.zeros(ref.shape, dtype=wide_dtype(ref.dtype), device=device) for ref in step.outputs]
     if step.random_state is not None:
         with _drawing_from(arguments, step.random_state if random_state is None else random_state):
@@ -105,7 +103,7 @@ def _fit(value: torch.Tensor | None, ref: Ref) -> torch.Tensor:
 
 @contextlib.contextmanager
 def _drawing_from(arguments: Arguments, state: torch.Tensor) -> Iterator[None]:
-    generator = generators.generator_for(arguments, generators.device_of(arguments))
+    generator = draws.generator_for(arguments, draws.device_of(arguments))
     before = generator.get_state()
     generator.set_state(state)
     try:

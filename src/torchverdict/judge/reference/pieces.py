@@ -1,7 +1,5 @@
 """Large tensors are worked on in pieces, so that temporaries stay in cache and are never paged in."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import torch

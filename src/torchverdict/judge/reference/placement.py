@@ -1,7 +1,5 @@
 """Where a tape is replayed: on its own device if that has float64 and room, and otherwise on the CPU."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections import Counter
@@ -10,9 +8,7 @@ from typing import Any
 import torch
 
 from torchverdict.judge.pairs import Pair
-from torchverdict.reasons import (
-    Gap,
-)
+from torchverdict.reasons import Gap
 from torchverdict.tape import free_memory
 from torchverdict.tape.model import Tape
 

@@ -1,7 +1,5 @@
 """What each number format can hold."""
 
-from __future__ import annotations
-
 import functools
 import math
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Runs a tape in float64. Left alone that gives the reference; a `Variation` gives another legal execution."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections import defaultdict
@@ -15,9 +13,7 @@ from torchverdict.judge.reference.evaluate import ShapeChanged, as_kernel_sees, 
 from torchverdict.judge.reference.precision import wide_dtype
 from torchverdict.judge.reference.storages import Memory, WideStorage
 from torchverdict.operators.rule import Arguments
-from torchverdict.reasons import (
-    Gap,
-)
+from torchverdict.reasons import Gap
 from torchverdict.tape.model import Ref, Step, Storage, Tape, map_nested
 from torchverdict.user_code import describe_error
 

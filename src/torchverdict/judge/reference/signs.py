@@ -1,7 +1,5 @@
 """Eigenvectors, singular vectors and QR factors are defined only up to a sign for each column."""
 
-from __future__ import annotations
-
 import torch
 
 from torchverdict.tape.model import Step

@@ -1,7 +1,5 @@
 """Tensors that a short expression gives, from the simplest to the most involved."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass

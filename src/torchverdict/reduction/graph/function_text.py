@@ -1,7 +1,5 @@
 """Writes a graph as a Python function, in the public names that a person would use."""
 
-from __future__ import annotations
-
 import builtins
 import functools
 import math

@@ -1,7 +1,5 @@
 """Writes a program's inputs as Python: small ones inline, large ones in a file that the repro can do without."""
 
-from __future__ import annotations
-
 import hashlib
 import io
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """The passes that shrink a draft. Each only proposes, and what it proposes is strictly simpler and valid."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator

@@ -1,7 +1,5 @@
 """Writes a draft as repro.py: it needs only torch, and its last line fails unless compilation is off."""
 
-from __future__ import annotations
-
 import math
 import re
 import textwrap
@@ -9,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from torchverdict.checking.state.modes import DEVICES
 from torchverdict.compat import settings
 from torchverdict.experiments.program import facts_of
 from torchverdict.experiments.symptom import sign_of
@@ -17,10 +16,9 @@ from torchverdict.reduction.graph import formulas
 from torchverdict.reduction.graph.draft import Draft
 from torchverdict.reduction.graph.function_text import Unprintable, function_text, input_names
 from torchverdict.reduction.graph.inputs_text import InputsText, inputs_text
-from torchverdict.results import Difference, Element, Sign
+from torchverdict.results import Difference, Sign
 
 _WIDTH = 116
-_DEVICES = ("cpu", "cuda")
 
 
 @dataclass(frozen=True)
@@ -56,11 +54,7 @@ def script_text(
         sections[-1][-1:] = [f"for _ in range({setup.repeats}):  # it comes and goes", f"    {sections[-1][-1]}"]
     sections = [each for each in (inputs.helper, function_text(draft.program), *sections) if each]
     code = "\n\n\n".join("\n".join(map(_wrapped, section)) for section in sections)
-    header = [
-        line
-        for comment in comments
-        for line in textwrap.wrap(comment, _WIDTH, initial_indent="# ", subsequent_indent="# ")
-    ]
+    header = [f"# {line}" for comment in comments for line in textwrap.wrap(comment, _WIDTH - 2)]
     preamble = "\n\n".join(
         filter(None, ("\n".join([*header, *_imports(code, assignments)]), "\n".join([*setup.setup, *assignments])))
     )
@@ -102,11 +96,8 @@ def _call(draft: Draft, difference: Difference | None, sign: Sign) -> list[str]:
     ]
     call = f"function({', '.join(copies)})"
     contexts = ["torch.no_grad()"] * (not program.modes.grad)
-    contexts += [
-        f'torch.autocast("{device}", {dtype})'
-        for device, dtype in zip(_DEVICES, program.modes.autocast, strict=True)
-        if dtype
-    ]
+    casting = zip(DEVICES, program.modes.autocast, strict=True)
+    contexts += [f'torch.autocast("{device}", {dtype})' for device, dtype in casting if dtype]
     writes = any(facts_of(node).writes for node in program.units)
     if not (contexts or draft.backward or writes or sign in (Sign.SHARING, Sign.DETACHED)):
         return [f"return {call}"]
@@ -139,12 +130,8 @@ def _backward(draft: Draft, names: list[str]) -> list[str]:
     if len(draft.program.outputs) == 1:
         return [*seed, f"result.backward({cotangent.format('result')})", gradients]
     outputs = "outputs = [each for each in result if each.grad_fn]"
-    return [
-        outputs,
-        *seed,
-        f"torch.autograd.backward(outputs, [{cotangent.format('each')} for each in outputs])",
-        gradients,
-    ]
+    backward = f"torch.autograd.backward(outputs, [{cotangent.format('each')} for each in outputs])"
+    return [outputs, *seed, backward, gradients]
 
 
 def _tolerance(difference: Difference | None, strict: bool) -> str:
@@ -157,14 +144,10 @@ def _tolerance(difference: Difference | None, strict: bool) -> str:
     if strict:
         return f", rtol=0, atol=0{keywords}"
     rtol, atol = DEFAULT_TOLERANCES.get(getattr(torch, measured.dtype).to_real(), (0.0, 0.0))
-    if not rtol or any(not _gap(each) <= 2 * (atol + rtol * abs(each.eager)) for each in worst):
+    if not rtol or any(not each.gap <= 2 * (atol + rtol * abs(each.eager)) for each in worst):
         return keywords
-    relative = max(_gap(each) / abs(each.eager) if each.eager else math.inf for each in worst)
+    relative = max(each.gap / abs(each.eager) if each.eager else math.inf for each in worst)
     return f", rtol={min(relative / 4, 1e-2):.0e}, atol=0{keywords}"
-
-
-def _gap(element: Element) -> float:
-    return abs(element.eager - element.compiled)
 
 
 def _wrapped(line: str) -> str:

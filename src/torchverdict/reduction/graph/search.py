@@ -1,7 +1,5 @@
 """One reduction, from the call that has the bug to the last checkpoint."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import math

@@ -1,7 +1,5 @@
 """Proposes smaller shapes. Which sizes must change together is found by running the program in eager mode."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Gives a program that asserts nothing a check: it runs twice, once in eager mode, and one value is compared."""
 
-from __future__ import annotations
-
 import ast
 import copy
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """The passes that shrink Python source. Each proposes shorter programs that use no name that nothing binds."""
 
-from __future__ import annotations
-
 import ast
 import builtins
 import copy

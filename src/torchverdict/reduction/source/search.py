@@ -1,7 +1,5 @@
 """Reduces the program's own source, for bugs that no graph holds: guards, call history, Python's semantics."""
 
-from __future__ import annotations
-
 import ast
 import itertools
 import sys

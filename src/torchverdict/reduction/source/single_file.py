@@ -1,7 +1,5 @@
 """Gathers a program and the user's modules that it imports into one text."""
 
-from __future__ import annotations
-
 import ast
 import os
 

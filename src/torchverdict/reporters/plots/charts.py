@@ -1,7 +1,5 @@
 """The geometry of a chart. Positions are percentages, so that the plot stretches and its text does not."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """The loss curves of whole runs, and how far each strays from eager mode's."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """Pictures of one tensor: where its elements differ, and how far each side is from float64."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Local and accumulated error along the model, against the allowance."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from operator import attrgetter
