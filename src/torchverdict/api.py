@@ -10,7 +10,7 @@ from torchverdict.diagnosis import command as diagnosis
 from torchverdict.errors import CannotRepeat, TorchVerdictError
 from torchverdict.policy import FIRST_CALLS
 from torchverdict.reduction import command as reduction
-from torchverdict.reduction.request import Options
+from torchverdict.reduction.checkpoints import Options
 from torchverdict.reporters.shown import Report, shown
 from torchverdict.results import Schedule
 from torchverdict.rundir.directory import RunDirectory

@@ -13,8 +13,8 @@ from torchverdict.policy import FIRST_CALLS
 from torchverdict.processes.child import progress
 from torchverdict.processes.launch import launch
 from torchverdict.processes.ranks import Rank, launch_rank
+from torchverdict.reduction.checkpoints import Options
 from torchverdict.reduction.command import finding_to_minify, minify
-from torchverdict.reduction.request import Options
 from torchverdict.reporters.command import FORMS, show
 from torchverdict.reporters.text import print_report
 from torchverdict.results import Report, Schedule, Stop

@@ -51,7 +51,7 @@ class _Formatter(string.Formatter):
             case "w":  # when it happens, if that is known
                 return f", when {value}" if value else ""
             case "x":  # an excess, if it is small enough to mean something
-                return f" (worst: {float(f'{value:.2g}'):,g} times the allowance)" if value < 1e6 else ""
+                return f" (worst: {float(f'{value:.2g}'):,g} times the allowance)" if value and value < 1e6 else ""
         return value
 
 

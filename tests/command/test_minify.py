@@ -120,7 +120,7 @@ def minified_with(folder, fault):
     """
     planting = f"""\
     import itertools, os
-    from torchverdict.internals.first_use import after_import
+    from torchverdict.compat.first_use import after_import
 
     def plant(debugging):
         def boxed_nop(graph, _, honest=debugging.boxed_nop):

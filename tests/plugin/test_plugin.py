@@ -69,7 +69,7 @@ def run(tmp_path, monkeypatch, capsys):
         # That plugin collects garbage at the end, which with torch loaded takes a second.
         pytest.main([*map(str, words), "-p", "no:unraisableexception", *options], [results := Results()])
         results.summary = capsys.readouterr().out.rpartition("= torchverdict =")[2]
-        assert not watcher._ledgers
+        assert not watcher._users
         return results
 
     return run

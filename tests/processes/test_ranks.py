@@ -114,6 +114,7 @@ def test_a_job_with_a_real_miscompile_and_the_same_job_without(tmp_path, alpha, 
             return torch.add(x @ self.weight, x, alpha={alpha})
 
     torch.distributed.init_process_group("gloo")
+    torch.manual_seed(torch.distributed.get_rank())
     model = torch.nn.parallel.DistributedDataParallel(Block(8, 8, bias=False))
     torch.compile(model)(torch.randn(8, 8)).square().sum().backward()
     torch.distributed.destroy_process_group()

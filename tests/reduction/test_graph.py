@@ -12,8 +12,7 @@ from planted import draft_of
 
 from torchverdict.compat import provenance
 from torchverdict.experiments import narrowing
-from torchverdict.experiments.journal import Journal
-from torchverdict.experiments.symptom import Result, Tried
+from torchverdict.experiments.answers import Result, Tried
 from torchverdict.reduction.graph.passes import PASSES
 from torchverdict.reduction.reducer import Reducer
 
@@ -21,14 +20,11 @@ ORDINARY = [torch.sin, torch.cos, torch.tanh, torch.add, torch.mul, torch.maximu
 
 
 def reduce(draft, has_bug):
-    def test(sketches):
-        return (Tried(Result.SAME_BUG if has_bug(each.program, each) else Result.PASS) for each in sketches)
-
-    def fingerprint(each):
-        return repr((each.program.fingerprint, each.settings, each.from_sum))
+    def test(drafts):
+        return (Tried(Result.SAME_BUG if has_bug(each.program, each) else Result.PASS) for each in drafts)
 
     assert has_bug(draft.program, draft)
-    reducer = Reducer(draft, fingerprint, test, Journal())
+    reducer = Reducer(draft, test)
     reducer.run(PASSES)
     return reducer
 
@@ -139,9 +135,7 @@ def test_what_the_bug_depends_on_is_what_passes_when_changed():
 @pytest.mark.parametrize("outcome", [Result.OTHER_FAILURE, Result.INVALID, Result.TIMEOUT, Result.PASS])
 def test_only_the_same_bug_is_progress(outcome):
     draft = draft_of(lambda x: x.sin().cos(), torch.randn(4))
-    reducer = Reducer(
-        draft, lambda each: each.program.fingerprint, lambda all: (Tried(outcome) for _ in all), Journal()
-    )
+    reducer = Reducer(draft, lambda all: (Tried(outcome) for _ in all))
     assert reducer.run(PASSES) is draft
 
 

@@ -1,20 +1,19 @@
 """Reducing Python source, against faults that are predicates on what a program does. Imports no torch of its own."""
 
 import dataclasses
+import functools
 import textwrap
 import types
 
 import pytest
 from support import write
 
-from torchverdict.experiments.journal import Journal
-from torchverdict.experiments.symptom import Result, Symptom, Tried
+from torchverdict.experiments.answers import Journal, Result, Symptom, Tried
 from torchverdict.processes.rerun import Rerun
 from torchverdict.reasons import Doubt, Fault, Rounding
 from torchverdict.reduction import command
-from torchverdict.reduction.checkpoints import Checkpoints
+from torchverdict.reduction.checkpoints import Checkpoints, Options, Request
 from torchverdict.reduction.reducer import Reducer
-from torchverdict.reduction.request import Options, Request
 from torchverdict.reduction.source import passes, single_file
 from torchverdict.reduction.source.search import SourceReduction
 from torchverdict.results import Difference, Ending, Finding, Report, Repro, Stop
@@ -47,14 +46,16 @@ def calls_hypot(source):
 
 
 def reducer_with(journal, asked, limit=None):
-    def test(sources):
-        for source in sources:
-            if len(asked) == limit:
-                raise KeyboardInterrupt
-            asked.append(source)
-            yield calls_hypot(source)
+    def trial(source):
+        if len(asked) == limit:
+            raise KeyboardInterrupt
+        asked.append(source)
+        return calls_hypot(source)
 
-    return Reducer(PROGRAM, passes.fingerprint, test, journal)
+    def test(sources):
+        return (journal.ask(passes.fingerprint(each), functools.partial(trial, each)) for each in sources)
+
+    return Reducer(PROGRAM, test)
 
 
 def test_every_pass_fires_and_the_minimum_is_reached():

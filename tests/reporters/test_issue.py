@@ -11,7 +11,7 @@ from support import flat
 from torchverdict import Verdict, check
 from torchverdict.candidates.recipes import Level
 from torchverdict.diagnosis.causes.piece_cause import stopping_after
-from torchverdict.experiments.symptom import Result, Tried
+from torchverdict.experiments.answers import Result, Tried
 from torchverdict.reporters import issue
 from torchverdict.reporters.privacy import Scrubber
 from torchverdict.rundir.directory import REPRO

@@ -7,7 +7,7 @@ import torch
 from support import changed
 
 from torchverdict import Verdict
-from torchverdict.judge.figures.measure import measure
+from torchverdict.judge.measure import measure
 from torchverdict.judge.pairs import Pair, Ruling
 from torchverdict.reporters.page import Page
 from torchverdict.reporters.plots.trace import plot_trace

@@ -1,5 +1,7 @@
 """Checks one compiled call: its results now, and its gradients when the user's backward pass comes through."""
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 
@@ -7,16 +9,16 @@ import torch
 from torch.autograd.graph import Node
 
 from torchverdict import policy
+from torchverdict.candidates.recipes import Variant
 from torchverdict.checking import failures
 from torchverdict.checking.comparison.compare import Comparison
 from torchverdict.checking.forward_check import ForwardCheck, Named, add_caveat
 from torchverdict.checking.outcome import Outcome
-from torchverdict.checking.runs.backward_tap import BackwardPass, BackwardTap
-from torchverdict.checking.runs.backward_writes import Values
-from torchverdict.checking.runs.twins import Buffers, Run
+from torchverdict.checking.runs.backward_tap import BackwardPass, BackwardTap, Values
+from torchverdict.checking.runs.twins import Buffers, CompiledTwin, Run
 from torchverdict.checking.state import peers
 from torchverdict.checking.state.snapshot import Snapshot
-from torchverdict.compat import autograd, tensors
+from torchverdict.compat import autograd, taps, tensors
 from torchverdict.compat.redirect import Call
 from torchverdict.errors import CannotRepeat
 from torchverdict.reasons import Caveat, Fault, Gap, Refusal, Skipped
@@ -153,3 +155,49 @@ class CallCheck(ForwardCheck):
     def _gradient_name(self, key: int) -> str:
         reached = self.snapshot.tensors.get(key)
         return f"the gradient of {reached.name if reached else 'a tensor that it keeps out of sight'}"
+
+
+class Retry(CallCheck):
+    """A checked call made again from the same state, with its graphs built another way. The program sees none of it."""
+
+    def __init__(
+        self,
+        first: CallCheck,
+        real_pass: BackwardPass | None,
+        variant: Variant | None,
+        sink: taps.Sink | None = None,
+        compiled: Call | None = None,
+    ) -> None:
+        """With `real_pass` it is about that pass. `compiled` is another function, which takes no variant."""
+        super().__init__(first.snapshot, first.eager_function, compiled or first.compiled_function)
+        self.run_eager()
+        self._real_pass = real_pass and dataclasses.replace(real_pass, keeps_graph=False)
+        self._recipe = variant.recipe if variant else None
+        self.real = self._twin = CompiledTwin(self.snapshot, self._recorded.untracked, variant, sink)
+        self.run_compiled(self.compiled_function)
+        self._own_random &= not (variant and variant.eager_random)
+
+    def judge(self) -> Outcome:
+        if self._real_pass is None or self.real.error or self._eager.error:
+            return self.judge_forward(check_distribution=False)
+        self._compare(self.real)
+        self._keep_saved(autograd.nodes_behind(self.real.tensors.values()))
+        try:
+            gradients = self._twin.gradients(self._real_pass)
+        except Exception as error:
+            failures.reject_broken_setup(error)
+            self.real.error = error
+            return self.judge_backward(self._real_pass, error)
+        return self.judge_backward(
+            dataclasses.replace(self._real_pass, gradients=gradients, writes=self._twin.writes), None
+        )
+
+    def compare(self) -> Comparison:
+        """Lines the two sides up without judging them. Raises what the compiled side raised."""
+        if self.real.error:
+            raise self.real.error
+        forward = self._compare(self.real)
+        if self._real_pass is None:
+            return forward
+        real_pass = dataclasses.replace(self._real_pass, gradients=self._twin.gradients(self._real_pass))
+        return self._compare_gradients(self._eager.gradients(real_pass), real_pass)

@@ -49,11 +49,8 @@ _SETTERS = {
 
 
 def non_default_settings() -> dict[str, str]:
-    autocast = {
-        f"torch.autocast({device!r})": torch.get_autocast_dtype(device)
-        for device in ("cpu", "cuda")
-        if torch.is_autocast_enabled(device)
-    }
+    casting = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
+    autocast = {f"torch.autocast({device!r})": torch.get_autocast_dtype(device) for device in casting}
     return {name: repr(value) for name, value in (_changed_flags() | autocast | changed_in(*_CONFIGS)).items()}
 
 

@@ -1,5 +1,6 @@
 """Tries patches on the whole program, the narrowest first, until a rerun is judged to be free of the bug."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -101,14 +102,8 @@ class Search:
 
     def _candidates(self, finding: Finding, diagnosis: Diagnosis) -> Iterator[list[Patch]]:
         """A patch for each culprit: the combinations of the narrowest first."""
-        choices = [
-            list(
-                dict.fromkeys(
-                    p for each in remedies for p in self._patcher.patches_for(each, finding, diagnosis.functions)
-                )
-            )
-            for remedies in diagnosis.remedies
-        ]
+        patches_for = functools.partial(self._patcher.patches_for, finding=finding, functions=diagnosis.functions)
+        choices = (dict.fromkeys(itertools.chain(*map(patches_for, remedies))) for remedies in diagnosis.remedies)
         ranked = [list(enumerate(each)) for each in choices if each]
         combinations = itertools.product(*ranked) if ranked else ()
         for combination in sorted(combinations, key=lambda each: sum(rank for rank, _ in each)):
@@ -118,9 +113,8 @@ class Search:
         candidate = self._patcher.allowing_breaks(candidate, finding)
         edited = patches.edited_texts([*self.accepted, *candidate])
         if (key := repr(edited)) not in self._attempts:
-            self._progress(
-                f"running the program with a workaround: {'; '.join(each.description for each in candidate)}"
-            )
+            changes = "; ".join(each.description for each in candidate)
+            self._progress(f"running the program with a workaround: {changes}")
             rerun = self._reruns.run(verifying([finding]), edited)
             self._attempts[key] = Attempt(candidate, rerun.report, rerun.results.get(0))
             self._unreported.append(self._attempts[key])

@@ -12,14 +12,13 @@ import torch
 
 from torchverdict.candidates.candidate import Candidate
 from torchverdict.candidates.recipes import Level, Recipe, Variant
-from torchverdict.checking.call_check import CallCheck
+from torchverdict.checking.call_check import CallCheck, Retry
 from torchverdict.checking.outcome import Outcome
-from torchverdict.checking.retry import Retry
 from torchverdict.checking.runs.backward_tap import BackwardPass
 from torchverdict.checking.runs.twins import CompiledTwin, Twin
 from torchverdict.compat import dynamo, inductor, passes, taps
+from torchverdict.experiments.answers import Symptom, Tried
 from torchverdict.experiments.program import Program
-from torchverdict.experiments.symptom import Symptom, Tried
 from torchverdict.experiments.trials import answer_from
 from torchverdict.judge.reference.precision import is_narrow
 from torchverdict.processes import forks

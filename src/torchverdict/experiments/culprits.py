@@ -7,9 +7,9 @@ from torch.fx import Node
 
 from torchverdict.candidates.recipes import Level, Recipe
 from torchverdict.experiments import narrowing
+from torchverdict.experiments.answers import Result, Tried
 from torchverdict.experiments.narrowing import Names
 from torchverdict.experiments.program import Kind, Program, facts_of, line_key
-from torchverdict.experiments.symptom import Result, Tried
 from torchverdict.experiments.tracing import KernelOutline, outline_kernels
 from torchverdict.experiments.trials import Trials
 from torchverdict.operators.table import rule_named

@@ -11,11 +11,10 @@ from torchverdict.candidates.recipes import Recipe
 from torchverdict.checking.runs.quiet import quiet
 from torchverdict.checking.single_call import SingleCall
 from torchverdict.compat import builds, inductor, passes
-from torchverdict.experiments.journal import Journal
+from torchverdict.experiments.answers import Journal, Result, Symptom, Tried
 from torchverdict.experiments.program import Program
-from torchverdict.experiments.symptom import Result, Symptom, Tried
 from torchverdict.processes import forks
-from torchverdict.processes.forks import Known, Lost
+from torchverdict.processes.forks import Lost
 from torchverdict.results import Ending, Report, Schedule, Sign, Stop
 from torchverdict.verdict import Verdict
 from torchverdict.watching.collector import Collector
@@ -84,14 +83,12 @@ class Trials:
     def run(self, jobs: Iterable[Job]) -> Iterator[Tried]:
         keys: list[str] = []
 
-        def works() -> Iterator[Known[Tried] | Callable[[], Tried]]:
+        def works() -> Iterator[Callable[[], Tried]]:
             for job in jobs:
                 job = dataclasses.replace(job, recipe=job.recipe | self.shortcut)
                 keys.append(self._key(job))
-                if self._journal and (known := self._journal.get(keys[-1])):
-                    yield Known(known)
-                else:
-                    yield functools.partial(self._judge, job)
+                known = self._journal and self._journal.get(keys[-1])
+                yield forks.Known(known) if known else functools.partial(self._judge, job)
 
         seconds = max(_FEWEST_SECONDS, _PATIENCE * self._slowest) if self._slowest else forks.SECONDS
         start = time.monotonic()

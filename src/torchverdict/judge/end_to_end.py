@@ -12,8 +12,7 @@ from torchverdict.judge.allowance import dependencies
 from torchverdict.judge.allowance.open_elements import OpenElements
 from torchverdict.judge.allowance.rounding import RoundingModel, Sample, Settled
 from torchverdict.judge.allowance.spread import Spread, distance, gap_norm, threshold
-from torchverdict.judge.alternatives.choice_search import try_choices
-from torchverdict.judge.alternatives.choices import Garbage
+from torchverdict.judge.alternatives.choices import Garbage, try_choices
 from torchverdict.judge.alternatives.flips import Flips
 from torchverdict.judge.pairs import Pair, Ruling
 from torchverdict.judge.reference.precision import precision_of
@@ -158,7 +157,8 @@ class _EndToEnd:
         if self._python_took_part(elements) and elements.is_ordinary_from(elements.eager).all():
             caveats.append(Caveat.PYTHON_ARITHMETIC())
         rounds = elements.precision.unit and elements.ref.inexact
-        return [Fault.OUTSIDE_ALLOWANCE(**facts, excess=worst) if rounds else Fault.EXACT_VALUES(**facts), *caveats]
+        excess = worst if math.isfinite(worst) else None
+        return [Fault.OUTSIDE_ALLOWANCE(**facts, excess=excess) if rounds else Fault.EXACT_VALUES(**facts), *caveats]
 
     def _python_took_part(self, elements: OpenElements) -> bool:
         steps = self.tape.steps_behind([elements.ref])

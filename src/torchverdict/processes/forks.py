@@ -57,26 +57,29 @@ def start(work: Callable[[], Value]) -> Callable[[], Value | Lost]:
     return functools.cache(_Fork(work, _LONGEST).result if can_fork() else functools.partial(_guarded, work))
 
 
-def each(
-    works: Iterable[Callable[[], Value] | Known[Value]], seconds: float = SECONDS, fork: bool = True
-) -> Iterator[Value | Lost]:
+def each(works: Iterable[Callable[[], Value]], seconds: float = SECONDS, fork: bool = True) -> Iterator[Value | Lost]:
     """Results in order. Later work starts early, and is stopped if the caller stops reading."""
     if not (fork and can_fork()):
-        yield from (_guarded(work) if callable(work) else work.value for work in works)
+        yield from map(_guarded, works)
         return
-    running: list[_Fork[Value] | Known[Value]] = []
-    try:
+    running: list[Callable[[], Value | Lost]] = []
+    with contextlib.ExitStack() as stack:
         for work in works:
-            running.append(_Fork(work, seconds) if callable(work) else work)
+            started = None if isinstance(work, Known) else stack.enter_context(contextlib.closing(_Fork(work, seconds)))
+            running.append(started.result if started else work)
             while running and (len(running) == width() or isinstance(running[0], Known)):
-                yield running[0].result()
-                running.pop(0)
-        while running:
-            yield running[0].result()
-            running.pop(0)
-    finally:
-        for unwanted in running:
-            unwanted.stop()
+                yield running.pop(0)()
+        yield from (result() for result in running)
+
+
+@dataclass
+class Known(Generic[Value]):
+    """Stands in line for work that need not be done again."""
+
+    value: Value
+
+    def __call__(self) -> Value:
+        return self.value
 
 
 def _guarded(work: Callable[[], Value]) -> Value | Lost:
@@ -89,19 +92,6 @@ def _guarded(work: Callable[[], Value]) -> Value | Lost:
     except Exception as error:
         traceback.print_exc(file=sys.__stderr__)
         return Lost(describe_error(error))
-
-
-@dataclass
-class Known(Generic[Value]):
-    """Stands in line for work that need not be done again."""
-
-    value: Value
-
-    def result(self) -> Value:
-        return self.value
-
-    def stop(self) -> None:
-        pass
 
 
 class _Fork(Generic[Value]):
@@ -140,7 +130,7 @@ class _Fork(Generic[Value]):
         status = self._status
         self._file.seek(0)
         content = self._file.read()
-        self.stop()
+        self.close()
         if status is None:
             return Lost("it did not finish in time", timed_out=True)
         if status < 0:
@@ -150,7 +140,7 @@ class _Fork(Generic[Value]):
             raise result
         return result
 
-    def stop(self) -> None:
+    def close(self) -> None:
         if self._status is None:
             os.kill(self._process, signal.SIGKILL)
             self._status = os.waitpid(self._process, 0)[1]
@@ -160,5 +150,5 @@ class _Fork(Generic[Value]):
 def _stop_openmp_threads() -> None:
     """A fork has none of them, and would wait for them for ever. They start again when they are needed."""
     soft_pause = 1
-    with contextlib.suppress(AttributeError):
+    with contextlib.suppress(AttributeError):  # this torch has no OpenMP
         ctypes.CDLL(None).omp_pause_resource_all(soft_pause)

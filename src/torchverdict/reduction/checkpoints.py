@@ -1,15 +1,39 @@
-"""The best repro so far, on disk. At every moment repro.py and the data that it names are both whole."""
+"""What a reduction is asked for, and its best repro so far. repro.py and the data that it names are always whole."""
+
+from __future__ import annotations
 
 import contextlib
 import json
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
-from torchverdict.reduction.request import Request
-from torchverdict.reporters.figures import describe_size
+from torchverdict.reporters.evidence import describe_size
 from torchverdict.results import Repro
 from torchverdict.rundir import codec
-from torchverdict.rundir.directory import EARLIER, REPRO, REPRO_FOLDER, REPRO_STATE
+from torchverdict.rundir.directory import EARLIER, REPRO, REPRO_FOLDER, REPRO_STATE, RunDirectory
+
+
+@dataclass(frozen=True)
+class Options:
+    strict_accuracy: bool = False
+    isolate: bool = True
+    offload_to_disk: bool = False
+    # In seconds.
+    budget: float | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    options: Options
+    directory: RunDirectory
+    # Names the question, so that answers from an earlier command are reused only for the same one.
+    topic: str
+    # Seconds since the epoch.
+    started: float
+    # Do not save time by stopping each trial at the stage that has the bug.
+    only_real_builds: bool = False
+
 
 _MOST_BYTES_REMEMBERED = 1 << 18
 

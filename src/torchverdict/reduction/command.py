@@ -11,8 +11,7 @@ from typing import Any
 
 from torchverdict.errors import TorchVerdictError
 from torchverdict.processes.rerun import OutOfTime, Reruns
-from torchverdict.reduction.checkpoints import Checkpoints
-from torchverdict.reduction.request import Options, Request
+from torchverdict.reduction.checkpoints import Checkpoints, Options, Request
 from torchverdict.reduction.source import single_file
 from torchverdict.reduction.source.search import SourceReduction
 from torchverdict.results import Finding, Report, Repro, Sign, Stop

@@ -4,7 +4,7 @@ import math
 import os
 import shlex
 
-from torchverdict.reporters.figures import describe_size, number
+from torchverdict.reporters.evidence import describe_size, number
 from torchverdict.reporters.page import Page, count
 from torchverdict.results import (
     Analysis,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torchverdict.candidates.candidate import candidate_named
 from torchverdict.reasons import Misdeclared
 from torchverdict.reporters import evidence, explanation, files, markdown
-from torchverdict.reporters.figures import number
+from torchverdict.reporters.evidence import number
 from torchverdict.reporters.page import Page, count
 from torchverdict.reporters.privacy import Scrubber, what_a_repro_reveals
 from torchverdict.reporters.text import lay_out

@@ -173,8 +173,8 @@ def refs_in(values: Iterable[Any]) -> Iterator[Ref]:
             yield from refs_in(value)
 
 
-def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
-    """Operator arguments nest only as lists."""
+def map_nested(function: Callable[..., Any], value: Any, *beside: Any) -> Any:
+    """Operator arguments nest only as lists. `function` also gets the matching items of those `beside`."""
     if isinstance(value, list | tuple):
-        return [map_nested(function, item) for item in value]
-    return function(value)
+        return [map_nested(function, *items) for items in zip(value, *beside, strict=True)]
+    return function(value, *beside)

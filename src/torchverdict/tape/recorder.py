@@ -200,12 +200,9 @@ class Recorder(dispatch.TorchDispatchMode):
         assert step.op is not None
         op = step.op.name().partition(".")[0]
         for name, copies in before.items():
+            written = set(map(tensors.storage_key, _tensors_in([arguments[other] for other in step.written])))
             now = map(tensors.storage_bytes, _tensors_in(arguments[name]))
-            shares_with_written = any(
-                tensors.storage_key(mine) == tensors.storage_key(theirs)
-                for mine in _tensors_in(arguments[name])
-                for theirs in _tensors_in([arguments[other] for other in step.written])
-            )
+            shares_with_written = not written.isdisjoint(map(tensors.storage_key, _tensors_in(arguments[name])))
             if not shares_with_written and not all(map(tensors.same_bytes, now, copies)):
                 step.written += (name,)
                 self.tape.misdeclared[op] = Misdeclared.WRITE(op=op, argument=name)
@@ -255,11 +252,8 @@ def _needs_eager_results(step: Step, op: dispatch.Operator) -> bool:
 
 
 def _copy_unwritten(arguments: dict[str, Any], written: tuple[str, ...]) -> dict[str, list[torch.Tensor]]:
-    return {
-        name: [tensors.storage_bytes(tensor).clone() for tensor in _tensors_in(value)]
-        for name, value in arguments.items()
-        if name not in written
-    }
+    unwritten = {name: _tensors_in(value) for name, value in arguments.items() if name not in written}
+    return {name: [tensors.storage_bytes(each).clone() for each in found] for name, found in unwritten.items()}
 
 
 def _note_precision(step: Step, device: torch.device) -> None:

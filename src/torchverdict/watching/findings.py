@@ -5,7 +5,7 @@ import math
 
 from torchverdict import sentences
 from torchverdict.checking.outcome import Outcome
-from torchverdict.judge.figures import measure
+from torchverdict.judge import measure
 from torchverdict.judge.pairs import Ruling
 from torchverdict.results import Difference, Finding, Sign, Tolerance
 from torchverdict.verdict import Verdict

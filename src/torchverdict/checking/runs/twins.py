@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 from torchverdict.candidates.recipes import Variant
-from torchverdict.checking.runs.backward_tap import BackwardPass
-from torchverdict.checking.runs.backward_writes import Writes, has_values
+from torchverdict.checking.runs.backward_tap import BackwardPass, Writes, has_values
 from torchverdict.checking.runs.quiet import quiet
 from torchverdict.checking.state.holders import Entries, Holder
 from torchverdict.checking.state.modes import Modes

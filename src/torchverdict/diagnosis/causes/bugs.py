@@ -12,10 +12,10 @@ from torchverdict.diagnosis.causes import custom_ops
 from torchverdict.diagnosis.causes.piece_cause import explain_piece, stopping_after
 from torchverdict.diagnosis.remedies import Diagnosis, Remedy, RemedyKind
 from torchverdict.experiments import switches, tracing
+from torchverdict.experiments.answers import Result, Tried
 from torchverdict.experiments.call import Call
 from torchverdict.experiments.culprits import Search
 from torchverdict.experiments.program import Program
-from torchverdict.experiments.symptom import Result, Tried
 from torchverdict.experiments.tracing import Traced
 from torchverdict.experiments.trials import Trials
 from torchverdict.processes.forks import Lost

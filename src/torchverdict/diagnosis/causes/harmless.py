@@ -1,15 +1,17 @@
 """Explains a difference that is not a bug: where it began, what made it grow, and which settings remove it."""
 
+from __future__ import annotations
+
 import functools
+import linecache
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 
-from torchverdict.candidates.recipes import Recipe
+from torchverdict.candidates.recipes import Level, Recipe
 from torchverdict.compat import provenance, settings
-from torchverdict.diagnosis.causes import harmless_cause
 from torchverdict.diagnosis.remedies import Diagnosis
 from torchverdict.experiments import intermediates, switches, tracing
 from torchverdict.experiments.call import Call
@@ -17,9 +19,11 @@ from torchverdict.experiments.switches import Switch
 from torchverdict.judge.allowance.spread import gap_norm
 from torchverdict.judge.pairs import as_real
 from torchverdict.judge.reference.precision import REDUCED
+from torchverdict.operators import table
 from torchverdict.processes import forks
 from torchverdict.processes.forks import Lost
-from torchverdict.results import Analysis, Effect, Experiment
+from torchverdict.reasons import Cause, Reason
+from torchverdict.results import Analysis, Culprit, Effect, Experiment, Intermediate
 from torchverdict.tape.spool import release_pages
 from torchverdict.verdict import Verdict
 
@@ -55,7 +59,7 @@ def explain_harmless(call: Call) -> Diagnosis:
         experiments = _Experiments(call, baseline)
         results = experiments.on_each_switch([] if isinstance(traced, Lost) else traced.fired)
         analysis.error, analysis.exact_settings = baseline.error, experiments.exact_settings(results)
-    analysis.culprits = [harmless_cause.describe(call, analysis, results)]
+    analysis.culprits = [describe(call, analysis, results)]
     return Diagnosis(analysis)
 
 
@@ -113,30 +117,24 @@ class _Experiments:
 
     def exact_settings(self, results: dict[Switch, Experiment]) -> list[str] | None:
         settable = [switch for switch in results if switch.recipe.settings and switch is not switches.RANDOM]
-        needed = [[switch] for switch in settable if results[switch].effect is Effect.EXACT][:1]
-        if self._baseline.is_exact:
-            needed = [[]] if switches.RANDOM in results else []
-        elif not needed:
+        needed = [switch for switch in settable if results[switch].effect is Effect.EXACT][:1]
+        if not (needed or self._baseline.is_exact):
             needed = self._exact_together([switch for switch in settable if results[switch].effect is Effect.CHANGES])
-        if not needed:
-            return None
-        chosen = [*([switches.RANDOM] if switches.RANDOM in results else []), *needed[0]]
-        return [f"{name} = {value}" for switch in chosen for name, value in switch.assignments.items()]
+        chosen = [switches.RANDOM] * (switches.RANDOM in results and (bool(needed) or self._baseline.is_exact)) + needed
+        return [f"{name} = {value}" for switch in chosen for name, value in switch.assignments.items()] or None
 
-    def _exact_together(self, helpful: list[Switch]) -> list[list[Switch]]:
+    def _exact_together(self, helpful: list[Switch]) -> list[Switch]:
         narrow = [switch for switch in helpful if not switch.broad]
         sets = [each for each in (narrow, helpful if helpful != narrow else []) if len(each) > 1]
         if self._call.candidate.has_kernels and (uncompiled := settings.for_eager_kernels()):
             sets.append([*narrow, *(switches.setting(name, value) for name, value in uncompiled.items())])
         tried = self._attempts([switches.together(each) for each in sets])
-        exact = next((each for each, result in zip(sets, tried, strict=True) if result.effect is Effect.EXACT), None)
-        if exact is None:
-            return []
+        exact = next((each for each, result in zip(sets, tried, strict=True) if result.effect is Effect.EXACT), [])
         for switch in list(exact):
             rest = [other for other in exact if other is not switch]
             if rest and next(self._attempts([switches.together(rest)])).effect is Effect.EXACT:
                 exact = rest
-        return [exact]
+        return exact
 
     def _full_precision(self) -> list[Switch]:
         steps = [step for step in self._call.check.tape.steps if step.reduced_precision]
@@ -145,9 +143,8 @@ class _Experiments:
         name = REDUCED[steps[0].reduced_precision or ""].name
         flags = settings.reduced_float32_flags(self._call.device)
         doing = f"the program allows {name}, in which matmuls or convolutions round their float32 inputs"
-        return [
-            Switch(f"{name} turned off", Recipe(settings=tuple((flag, "ieee") for flag in flags)), doing, rounds=True)
-        ]
+        recipe = Recipe(settings=tuple((flag, "ieee") for flag in flags))
+        return [Switch(f"{name} turned off", recipe, doing, rounds=True)]
 
     def _attempts(self, recipes: list[Recipe]) -> Iterator[Experiment]:
         for measured in forks.each(functools.partial(_measure, self._call, recipe) for recipe in recipes):
@@ -157,3 +154,70 @@ class _Experiments:
             effect = Effect.NONE if measured.checksums == self._baseline.checksums else Effect.CHANGES
             remaining = measured.difference / self._baseline.difference if self._baseline.difference else None
             yield Experiment("", Effect.EXACT if measured.is_exact else effect, "", remaining, measured.error)
+
+
+# A setting that leaves less of the difference than this is its main cause.
+_MOSTLY_GONE = 0.25
+
+
+def describe(call: Call, analysis: Analysis, results: dict[Switch, Experiment]) -> Culprit:
+    rows = analysis.trace.intermediates if analysis.trace else []
+    free = next((row for row in rows if row.local_verdict is Verdict.UNSPECIFIED), None)
+    began = rows[analysis.began] if analysis.began is not None else None
+    differing = (switch for switch, each in results.items() if each.effect in (Effect.NONE, Effect.CHANGES))
+    level = min((switch.recipe.level for switch in differing), default=Level.KERNELS)
+    if call.finding.verdict is Verdict.UNSPECIFIED:
+        first = call.finding.differences[0]
+        why = switches.RANDOM.doing if switches.RANDOM in results else f"{first.name} {first.reason}"
+        began, causes = free or _drawing(rows, results), [Cause.ALLOWED(why=why)]
+    elif call.finding.verdict is Verdict.INCONCLUSIVE:
+        wrong = next((row for row in rows if row.local_verdict is Verdict.BUG), None)
+        began, causes = wrong or began, [_undecided(wrong, rows)]
+    else:
+        causes = _rounding(began, level, results) + _about_autotuning(analysis.error, results)
+    source = began.source if began else None
+    text = linecache.getline(source.file, source.line).strip() if source else ""
+    stage, ops = call.candidate.stage_at(level), began.ops if began else []
+    return Culprit.of(stage, *causes, ops=ops, source=source, source_text=text, experiments=list(results.values()))
+
+
+def _drawing(rows: list[Intermediate], results: dict[Switch, Experiment]) -> Intermediate | None:
+    drawing = (row for row in rows if any(map(table.draws, row.ops)))
+    return next(drawing, None) if switches.RANDOM in results else None
+
+
+def _undecided(wrong: Intermediate | None, rows: list[Intermediate]) -> Reason:
+    right = sum(row.local_verdict is not None and row.local_verdict.harmless for row in rows)
+    return Cause.UNDECIDED_KERNEL(ops=wrong.ops) if wrong else Cause.UNDECIDED(right=right, rows=len(rows))
+
+
+def _rounding(began: Intermediate | None, level: Level, results: dict[Switch, Experiment]) -> list[Reason]:
+    measured = {switch: each for switch, each in results.items() if switch.doing and each.remaining is not None}
+    main = min(measured, key=lambda switch: (_left(measured[switch]), switch.broad), default=None)
+    if main and _left(measured[main]) < _MOSTLY_GONE:
+        share = "all" if measured[main].effect is Effect.EXACT else "most"
+        return [Cause.SETTING(why=main.doing, setting=main.label, share=share)]
+    if began is None:
+        return [Cause.STAGE_ROUNDS(rounding=f"in_{level.term}")]
+    acting = (switch for switch, each in measured.items() if each.effect is Effect.CHANGES)
+    why = next((switch.doing for switch in acting if switch.affects_any(began.ops)), _how_it_rounds(began, results))
+    earlier = [Cause.STAGE_ROUNDS_TOO(rounding=f"in_{level.term}")] if level < Level.KERNELS else []
+    return [Cause.KERNEL_ROUNDS(ops=began.ops, rounding=why), *earlier]
+
+
+def _about_autotuning(error: float | None, results: dict[Switch, Experiment]) -> list[Reason]:
+    default = next((each for switch, each in results.items() if switch.label == switches.DEFAULT_MODE), None)
+    if default is None or default.error is None or error is None:
+        return []
+    return [(Cause.SAME_TUNED if default.effect is Effect.NONE else Cause.TUNED)(error=error, default=default.error)]
+
+
+def _how_it_rounds(began: Intermediate, results: dict[Switch, Experiment]) -> str:
+    if len(began.ops) > 1 and switches.CASTS in results and began.dtype in ("float16", "bfloat16"):
+        return "in_fusion"
+    sums = set(map(table.adds_terms, began.ops))
+    return "in_both" if len(sums) > 1 else "in_sums" if True in sums else "in_formulas"
+
+
+def _left(experiment: Experiment) -> float:
+    return 0.0 if experiment.effect is Effect.EXACT else experiment.remaining or 1.0

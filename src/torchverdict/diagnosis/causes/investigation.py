@@ -6,9 +6,9 @@ from typing import Any
 from torchverdict.diagnosis.causes import bugs, harmless
 from torchverdict.diagnosis.remedies import Diagnosis
 from torchverdict.experiments import timing
+from torchverdict.experiments.answers import Symptom
 from torchverdict.experiments.awaited import Experimenter
 from torchverdict.experiments.call import Call
-from torchverdict.experiments.symptom import Symptom
 from torchverdict.processes import forks
 from torchverdict.results import Analysis, Finding
 from torchverdict.tape import free_memory

@@ -9,11 +9,11 @@ from torchverdict.candidates.recipes import Level, Recipe
 from torchverdict.compat import provenance
 from torchverdict.diagnosis.remedies import Remedy, RemedyKind
 from torchverdict.experiments import switches
+from torchverdict.experiments.answers import Tried
 from torchverdict.experiments.call import Call
 from torchverdict.experiments.culprits import SMALL_GRAPH, Piece
 from torchverdict.experiments.program import facts_of
 from torchverdict.experiments.switches import Switch
-from torchverdict.experiments.symptom import Tried
 from torchverdict.experiments.trials import Trials
 from torchverdict.operators import table
 from torchverdict.reasons import Cause, Reason
@@ -23,7 +23,7 @@ _MOST_FALLBACKS = 4
 
 
 def stopping_after(level: Level, tried: Tried) -> Experiment:
-    result = Experiment("building the graphs anew", tried.effect, "" if tried.fails else tried.detail)
+    result = tried.experiment("building the graphs anew")
     return result if level is Level.KERNELS else switches.stopping_after(level).experiment(result)
 
 
@@ -43,10 +43,7 @@ def explain_piece(call: Call, trials: Trials, piece: Piece) -> tuple[Culprit, li
     solo = [[switch] for switch in (*left_out, *fallbacks, *(switch for switch in settings if switch.broad))]
     sifted = switches.sift(
         [*solo, [switch for switch in settings if not switch.broad]],
-        lambda recipes: (
-            Experiment("", each.effect, "" if each.fails else each.detail)
-            for each in trials.attempts((program, recipe.at(level)) for recipe in recipes)
-        ),
+        lambda recipes: map(Tried.experiment, trials.attempts((program, recipe.at(level)) for recipe in recipes)),
     )
     settings, left_out, fallbacks = (
         [switch for switch in group if sifted[switch].effect is Effect.CURES]

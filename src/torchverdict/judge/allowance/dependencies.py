@@ -46,9 +46,8 @@ def sizes_before_cancellation(tape: Tape, model: RoundingModel) -> dict[int, flo
 
 def terms_of_elements(tape: Tape, model: RoundingModel, ref: Ref) -> torch.Tensor | None:
     """The size of each element's own terms, if `ref` is a view of a sum that nothing has changed since."""
-    step = next(
-        (step for step in reversed(tape.steps) if any(each.storage == ref.storage for each in step.outputs)), None
-    )
+    writers = (step for step in reversed(tape.steps) if any(each.storage == ref.storage for each in step.outputs))
+    step = next(writers, None)
     if step is None or step not in model.terms_by_element or ref.dtype.is_complex:
         return None
     for whole, terms in zip(step.outputs, model.terms_by_element[step], strict=True):
@@ -67,12 +66,8 @@ def _gain(step: Step) -> float:
 
 def settled_steps(tape: Tape) -> set[Step]:
     """IEEE arithmetic in float32 or float64 on values that both sides agree on. It has only one legal result."""
-    may_fuse = {
-        ref.storage
-        for step in tape.steps
-        if step.rule.operation == "+" or step.kind in (*SUMS, Kind.FORMULA)
-        for ref in step.inputs
-    }
+    adding = (step for step in tape.steps if step.rule.operation == "+" or step.kind in (*SUMS, Kind.FORMULA))
+    may_fuse = {ref.storage for step in adding for ref in step.inputs}
     open_storages = {number for number, storage in enumerate(tape.storages) if storage.derived or storage.approximate}
     settled = set()
     for step in tape.steps:

@@ -2,20 +2,20 @@
 
 import math
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 import torch
 
 from torchverdict import policy
-from torchverdict.judge.allowance.cancellation import size_of_terms, terms_by_element
+from torchverdict.judge.allowance.cancellation import size_of_terms, terms_by_element, with_shared_error
 from torchverdict.judge.allowance.noise import Noise, chain_units, finite_size, keep_unit_interval
-from torchverdict.judge.allowance.norms import with_shared_error
 from torchverdict.judge.allowance.sums import SumError, evaluate_product, is_heavy, sum_errors
 from torchverdict.judge.reference.evaluate import evaluate
 from torchverdict.judge.reference.precision import REDUCED, accumulator_unit, is_narrow, real_dtype, unit
 from torchverdict.judge.reference.replay import VALUE_ARGUMENTS, Variation
 from torchverdict.operators.rule import SUMS, Arguments, Kind
-from torchverdict.tape.model import Ref, Step, Storage
+from torchverdict.tape.model import Ref, Step, Storage, map_nested
 from torchverdict.tape.spool import Spool, release_pages
 
 Outputs = list[torch.Tensor]
@@ -138,11 +138,9 @@ class Sample(Settled):
         self, step: Step, arguments: Arguments, disturb: Callable[[str, torch.Tensor, Ref], torch.Tensor]
     ) -> Arguments:
         def each(name: str, ref: Any, value: Any) -> Any:
-            if isinstance(ref, list):
-                return [each(name, *pair) for pair in zip(ref, value, strict=True)]
             return disturb(name, value, ref) if isinstance(ref, Ref) and ref.inexact else value
 
-        return {name: each(name, step.arguments[name], value) for name, value in arguments.items()}
+        return {name: map_nested(partial(each, name), step.arguments[name], value) for name, value in arguments.items()}
 
     def _last_bit(self, _: str, value: torch.Tensor, ref: Ref) -> torch.Tensor:
         return keep_unit_interval(value, self.noise.scale(value, policy.ROUNDING_SPREAD * unit(ref.dtype)))

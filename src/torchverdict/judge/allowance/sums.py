@@ -30,11 +30,8 @@ def is_heavy(step: Step) -> bool:
     if step.rule.kind is Kind.CONVOLUTION:
         return bool(step.arguments["input"].numel > policy.HEAVY_CONVOLUTION)
     matrices = [ref for ref in step.inputs if len(ref.shape) >= 2]
-    return (
-        step.rule.kind is Kind.MATMUL
-        and len(matrices) == 2
-        and all(min(ref.shape[-2:]) >= policy.HEAVY_MATRIX_SIDE for ref in matrices)
-    )
+    is_large = len(matrices) == 2 and all(min(ref.shape[-2:]) >= policy.HEAVY_MATRIX_SIDE for ref in matrices)
+    return step.rule.kind is Kind.MATMUL and is_large
 
 
 def evaluate_product(step: Step, arguments: Arguments) -> list[torch.Tensor]:

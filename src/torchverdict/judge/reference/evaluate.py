@@ -1,5 +1,7 @@
 """Runs one step on float64 values, as a pure function: arguments in, outputs out, nothing modified."""
 
+from __future__ import annotations
+
 import contextlib
 import math
 from collections.abc import Iterator
@@ -8,7 +10,6 @@ from typing import Any
 import torch
 
 from torchverdict.compat import dispatch
-from torchverdict.judge.reference import signs
 from torchverdict.judge.reference.precision import wide_dtype
 from torchverdict.operators.rule import Arguments, Freedom
 from torchverdict.tape import draws
@@ -34,7 +35,7 @@ def evaluate(step: Step, arguments: Arguments, random_state: torch.Tensor | None
         # A custom kernel may assume its dtype without checking, and a few operators mean something else in another.
         outputs = call(step, _narrowed(step, arguments))
     outputs = [_fit(value, ref) for value, ref in zip(outputs, step.outputs, strict=True)]
-    return signs.like_eager(step, outputs) if step.freedom is Freedom.SIGNS else outputs
+    return _with_eagers_signs(step, outputs) if step.freedom is Freedom.SIGNS else outputs
 
 
 def evaluate_as_eager(step: Step, arguments: Arguments) -> list[torch.Tensor]:
@@ -86,11 +87,9 @@ def _narrowed(step: Step, arguments: Arguments) -> Arguments:
     """Copies in the dtypes and layouts that eager mode had; random operators fill memory in its order."""
 
     def narrow(ref: Any, value: Any) -> Any:
-        if isinstance(ref, list):
-            return [narrow(*pair) for pair in zip(ref, value, strict=True)]
         return value.to(ref.dtype, copy=True) if isinstance(ref, Ref) else value
 
-    return {name: narrow(step.arguments[name], value) for name, value in arguments.items()}
+    return {name: map_nested(narrow, step.arguments[name], value) for name, value in arguments.items()}
 
 
 def _fit(value: torch.Tensor | None, ref: Ref) -> torch.Tensor:
@@ -119,3 +118,28 @@ def as_kernel_sees(step: Step, scalar: float) -> float:
         return scalar
     rounded = torch.tensor(scalar, dtype=torch.float32).item()
     return rounded if math.isfinite(rounded) else scalar
+
+
+def columns_of(step: Step, outputs: list[torch.Tensor]) -> torch.Tensor | None:
+    columns = outputs[step.rule.factors[0]]
+    return columns if columns.dim() >= 2 and columns.numel() else None
+
+
+def with_signs(step: Step, outputs: list[torch.Tensor], signs: torch.Tensor) -> list[torch.Tensor]:
+    columns, rows = step.rule.factors
+    outputs = list(outputs)
+    outputs[columns] = outputs[columns] * signs.unsqueeze(-2)
+    if rows is not None:
+        count = min(signs.shape[-1], outputs[rows].shape[-2])
+        outputs[rows] = outputs[rows].clone()
+        outputs[rows][..., :count, :] *= signs[..., :count].conj().unsqueeze(-1)
+    return outputs
+
+
+def _with_eagers_signs(step: Step, outputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Eigenvectors, singular vectors and QR factors are defined only up to a sign for each column."""
+    columns = columns_of(step, outputs)
+    if columns is None or not step.eager_results:
+        return outputs
+    overlap = (columns.conj() * step.eager_results[step.rule.factors[0]]).sum(-2)
+    return with_signs(step, outputs, torch.where(overlap == 0, 1, overlap.sgn()))

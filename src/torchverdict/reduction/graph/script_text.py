@@ -9,9 +9,9 @@ import torch
 
 from torchverdict.checking.state.modes import DEVICES
 from torchverdict.compat import settings
+from torchverdict.experiments.answers import sign_of
 from torchverdict.experiments.program import facts_of
-from torchverdict.experiments.symptom import sign_of
-from torchverdict.judge.figures.measure import DEFAULT_TOLERANCES
+from torchverdict.judge.measure import DEFAULT_TOLERANCES
 from torchverdict.reduction.graph import formulas
 from torchverdict.reduction.graph.draft import Draft
 from torchverdict.reduction.graph.function_text import Unprintable, function_text, input_names

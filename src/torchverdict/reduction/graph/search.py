@@ -5,7 +5,6 @@ import functools
 import math
 import os
 import platform
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,20 +13,18 @@ from torchverdict.candidates.recipes import INDUCTOR, Level, Recipe
 from torchverdict.compat import settings
 from torchverdict.errors import TorchVerdictError
 from torchverdict.experiments import tracing
+from torchverdict.experiments.answers import Journal, Result, Symptom, Tried, sign_of
 from torchverdict.experiments.awaited import Experimenter
 from torchverdict.experiments.call import Call
 from torchverdict.experiments.culprits import Search
-from torchverdict.experiments.journal import Journal
 from torchverdict.experiments.program import Program
-from torchverdict.experiments.symptom import Result, Symptom, Tried, sign_of
 from torchverdict.experiments.trials import Job, Trials
-from torchverdict.reduction.checkpoints import Checkpoints
+from torchverdict.reduction.checkpoints import Checkpoints, Request
 from torchverdict.reduction.graph.draft import Draft
 from torchverdict.reduction.graph.function_text import Unprintable
 from torchverdict.reduction.graph.passes import PASSES
 from torchverdict.reduction.graph.script_text import Setup, script_text
 from torchverdict.reduction.reducer import Reducer
-from torchverdict.reduction.request import Request
 from torchverdict.results import Finding, Repro, Sign
 from torchverdict.user_code import describe_error
 
@@ -80,7 +77,7 @@ class _GraphReduction:
         draft = Draft(program, wanted, self._call.finding.phase == "backward")
         if not self._confirm(draft):
             return "no graph has it when compiled alone"
-        reducer = Reducer(draft, self._fingerprint, self._test, Journal(), self._improved)
+        reducer = Reducer(draft, lambda drafts: self._trials.run(map(self._job, drafts)), self._improved)
         best = reducer.run(PASSES)
         nearest = min(reducer.near_misses, key=lambda each: each.distance, default=None)
         needs = list(dict.fromkeys(each.needs for each in sorted(reducer.near_misses, key=lambda x: x.distance)))
@@ -128,12 +125,6 @@ class _GraphReduction:
         defaults = {name: settings.default_of(name) for name in self._original if name not in draft.settings}
         recipe = Recipe(self._level, tuple((defaults | draft.settings).items()))
         return Job(draft.program, recipe, self._trials.calls, from_sum=draft.from_sum)
-
-    def _fingerprint(self, draft: Draft) -> str:
-        return self._job(draft).fingerprint()
-
-    def _test(self, drafts: Iterable[Draft]) -> Iterator[Tried]:
-        return self._trials.run(map(self._job, drafts))
 
     def _improved(self, draft: Draft, answer: Tried) -> None:
         self._answer = answer

@@ -1,18 +1,17 @@
 """Reduces the program's own source, for bugs that no graph holds: guards, call history, Python's semantics."""
 
 import ast
+import functools
 import itertools
 import sys
 from collections.abc import Iterable, Iterator
 
 from torchverdict.candidates.recipes import Level
-from torchverdict.experiments.journal import Journal
-from torchverdict.experiments.symptom import Result, Symptom, Tried, sign_of
+from torchverdict.experiments.answers import Journal, Result, Symptom, Tried, sign_of
 from torchverdict.experiments.tasks import verifying
 from torchverdict.processes.rerun import Reruns
-from torchverdict.reduction.checkpoints import Checkpoints
+from torchverdict.reduction.checkpoints import Checkpoints, Request
 from torchverdict.reduction.reducer import Reducer
-from torchverdict.reduction.request import Request
 from torchverdict.reduction.source import harness, passes, single_file
 from torchverdict.results import Finding, Report, Repro, Sign, Stop
 
@@ -35,20 +34,16 @@ class SourceReduction:
         """False if no single file could be made to show the bug."""
         if (start := self._start()) is None:
             return False
-        reducer = self._reducer(start)
-        (answer,) = reducer.answers([start])
+        (answer,) = self._test([start])
         self._save(start, answer)
         if not (self._request.only_real_builds or self._request.options.strict_accuracy):
-            self._lower_level(reducer)
-        best = reducer.run(passes.PASSES, to_fixed_point=False)
+            # Trials that stop at the stage that has the bug are quicker, and cannot slide to a bug of a later one.
+            for self._level in (Level.DYNAMO, Level.AOT, Level.PASSES, Level.KERNELS):
+                if next(self._test([start])).fails:
+                    break
+        best = Reducer(start, self._test, self._save).run(passes.PASSES, to_fixed_point=False)
         self._save(best, answer, finished=True)
         return True
-
-    def _reducer(self, best: str) -> Reducer[str]:
-        def fingerprint(source: str) -> str:
-            return passes.fingerprint(f"{self._level} {source}")
-
-        return Reducer(best, fingerprint, self._test, self._journal, self._save)
 
     def _start(self) -> str | None:
         tree = single_file.gathered(self._report)
@@ -57,20 +52,13 @@ class SourceReduction:
             tree.body[futures:futures] = ast.parse(_EAGER_RANDOM).body
         checked = itertools.islice(harness.with_checks(tree, self._finding), _MOST_HARNESSES)
         fails_by_itself = self._report.ending.kind is Stop.ASSERTION or self._symptom.ends_the_call
-        sources, asked = itertools.tee(itertools.chain([passes.unparse(tree)] * fails_by_itself, checked))
-        answers = self._reducer("").answers(asked)
-        return next(
-            (text for answer, text in zip(answers, sources, strict=False) if answer.result is Result.SAME_BUG), None
-        )
-
-    def _lower_level(self, reducer: Reducer[str]) -> None:
-        """Trials that stop at the stage that has the bug are quicker, and cannot slide to a bug of a later one."""
-        for self._level in (Level.DYNAMO, Level.AOT, Level.PASSES, Level.KERNELS):
-            if next(reducer.answers([reducer.best])).result is Result.SAME_BUG:
-                return
+        sources = itertools.chain([passes.unparse(tree)] * fails_by_itself, checked)
+        return next((source for source in sources if next(self._test([source])).fails), None)
 
     def _test(self, sources: Iterable[str]) -> Iterator[Tried]:
-        return map(self._answer, sources)
+        for source in sources:
+            key = passes.fingerprint(f"{self._level} {source}")
+            yield self._journal.ask(key, functools.partial(self._answer, source))
 
     def _answer(self, source: str) -> Tried:
         edited, command = {self._path: source}, [self._path]

@@ -1,11 +1,15 @@
-"""The five outcomes of a trial, and what makes a failure the same bug. Imports no torch."""
+"""What a trial can answer, what makes a failure the same bug, and the answers so far. Imports no torch."""
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
 from enum import Enum
 
-from torchverdict.results import Difference, Effect, Finding, Sign
+from torchverdict.results import Difference, Effect, Experiment, Finding, Sign
+from torchverdict.rundir import codec
+from torchverdict.rundir.directory import JOURNAL, RunDirectory
 from torchverdict.verdict import Verdict
 
 
@@ -91,3 +95,41 @@ class Tried:
     @property
     def effect(self) -> Effect:
         return {Result.SAME_BUG: Effect.NONE, Result.PASS: Effect.CURES}.get(self.result, Effect.UNKNOWN)
+
+    def experiment(self, change: str = "") -> Experiment:
+        return Experiment(change, self.effect, "" if self.fails else self.detail)
+
+
+class Journal:
+    """On disk. Reduction is deterministic, so replaying these answers resumes it."""
+
+    def __init__(self, directory: RunDirectory | None = None, topic: str = "") -> None:
+        """Answers hold for one `topic`: the same question, with the same torch."""
+        self._directory, self._topic = directory, topic
+        self._answers: dict[str, Tried] = {}
+        # Those that this reduction has needed, in this process or an earlier one.
+        self._used: set[str] = set()
+        for entry in directory.logged(JOURNAL, topic) if directory else ():
+            with contextlib.suppress(ValueError, TypeError):  # a damaged answer is asked for again
+                key, answer = entry
+                self._answers[key] = codec.typed(Tried, answer, "answer")
+
+    @property
+    def trials(self) -> int:
+        return len(self._used)
+
+    def get(self, key: str) -> Tried | None:
+        if key in self._answers:
+            self._used.add(key)
+        return self._answers.get(key)
+
+    def ask(self, key: str, trial: Callable[[], Tried]) -> Tried:
+        if self.get(key) is None:
+            self.add(key, trial())
+        return self._answers[key]
+
+    def add(self, key: str, answer: Tried, is_final: bool = True) -> None:
+        self._answers[key] = answer
+        self._used.add(key)
+        if self._directory and is_final and answer.result is not Result.TIMEOUT:
+            self._directory.log(JOURNAL, self._topic, [key, codec.plain(answer)])
