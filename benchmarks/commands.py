@@ -26,13 +26,12 @@ class Workplace:
 
     def __init__(self, folder, script):
         self.folder = folder
-        self.start_over(script)
+        shutil.copyfile(script, folder / "program.py")
 
-    def start_over(self, script):
+    def forget_graphs(self):
         """Keeps compiled kernels. A cached graph could carry a bug from one program to the next."""
-        for name in ("out", "cache/fxgraph", "cache/aotautograd"):
-            shutil.rmtree(self.folder / name, ignore_errors=True)
-        shutil.copyfile(script, self.folder / "program.py")
+        for name in ("fxgraph", "aotautograd"):
+            shutil.rmtree(self.folder / "cache" / name, ignore_errors=True)
 
     def python(self, *words, **variables):
         env = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(self.folder / "cache")} | variables

@@ -1,7 +1,7 @@
 """The functions that programs call."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torchverdict import sentences
@@ -16,10 +16,10 @@ from torchverdict.results import Schedule
 from torchverdict.rundir.directory import RunDirectory
 from torchverdict.watching.session import Session
 
+Path = str | os.PathLike[str]
 
-def watch(
-    out: str | os.PathLike[str] | None = None, *, check_first: int = FIRST_CALLS, check_every: int | None = None
-) -> Session:
+
+def watch(out: Path | None = None, *, check_first: int = FIRST_CALLS, check_every: int | None = None) -> Session:
     """Check the compiled calls made inside a `with` block, and the backward passes through them.
 
     With `out`, a new or empty folder, the findings and their inputs are also written there as a run directory.
@@ -31,10 +31,7 @@ def watch(
 
 
 def check(
-    model: Callable[..., Any],
-    args: Sequence[Any] | Any = (),
-    kwargs: Mapping[str, Any] | None = None,
-    **compile_options: Any,
+    model: Callable[..., Any], args: Any = (), kwargs: Mapping[str, Any] | None = None, **compile_options: Any
 ) -> Report:
     """Compile `model`, call it once, and judge its results and, where there are any, its gradients.
 
@@ -56,9 +53,7 @@ def check(
     return session.report
 
 
-def analyze(
-    directory: str | os.PathLike[str], python: str | os.PathLike[str] | None = None, *, drift: bool = False
-) -> Report:
+def analyze(directory: Path, python: Path | None = None, *, drift: bool = False) -> Report:
     """Find the place, the cause and a workaround for the findings of a `torchverdict run`, and update its folder.
 
     The program is run again, several times, in other processes. With `python`, another interpreter or virtual
@@ -70,7 +65,7 @@ def analyze(
 
 
 def minify(
-    directory: str | os.PathLike[str],
+    directory: Path,
     *,
     strict_accuracy: bool = False,
     isolate: bool = True,
@@ -86,10 +81,7 @@ def minify(
 
 
 def assert_compiles_correctly(
-    model: Callable[..., Any],
-    args: Sequence[Any] | Any = (),
-    kwargs: Mapping[str, Any] | None = None,
-    **compile_options: Any,
+    model: Callable[..., Any], args: Any = (), kwargs: Mapping[str, Any] | None = None, **compile_options: Any
 ) -> Report:
     """Like `check`, but raises AssertionError, with the report as its message, on `bug` and on `inconclusive`."""
     __tracebackhide__ = True

@@ -68,10 +68,8 @@ class Free(Code):
 class Fault(Code):
     """The compiled code is wrong, unless a Caveat stands beside this."""
 
-    OUTSIDE_ALLOWANCE = (
-        "has {outside:,} of {elements:,} elements outside what {precision} rounding can explain{excess!x}"
-    )
-    EXACT_VALUES = "is wrong in {outside:,} of {elements:,} elements, and no rounding can change them"
+    OUTSIDE_ALLOWANCE = "has {outside:,} of {total:,} elements outside what {precision} rounding can explain{excess!x}"
+    EXACT_VALUES = "is wrong in {outside:,} of {total:,} elements, and no rounding can change them"
     OTHER_FORM = "has {quality} {compiled} where eager mode gives {eager}"
     OTHER_OBJECT = "is {compiled} where in eager mode it is {eager}"
     DETACHED = "is cut off from autograd, where in eager mode it requires grad"
@@ -83,9 +81,7 @@ class Fault(Code):
     RAISES = "raises {error}, where eager mode does not"
     RAISES_ANOTHER = "raises {error}, where eager mode raises {eager}"
     CRASHES = "Compiled {region} crashes the process, where eager mode does not."
-    CORRUPTS = (
-        "Compiled {region} seems to corrupt memory: the process crashed just after it, where eager mode does not."
-    )
+    CORRUPTS = "Compiled {region} seems to corrupt memory: the process crashed just after it, and not in eager mode."
 
 
 class Caveat(Code):
@@ -107,7 +103,7 @@ class Doubt(Code):
     """A check was made, and settles nothing."""
 
     AMPLIFIED = "differs a lot. Here {cause!t}, which can explain that but could also hide a bug"
-    NEAR_ALLOWANCE = "has {outside:,} of {elements:,} elements just outside what {precision} rounding explains"
+    NEAR_ALLOWANCE = "has {outside:,} of {total:,} elements just outside what {precision} rounding explains"
     OUT_OF_MEMORY = "ran out of memory"
     NOT_IN_EAGER = "has nothing to be compared with: eager mode raises {eager}"
     DECLINED = "was not compiled: {error}"
@@ -119,15 +115,9 @@ class Doubt(Code):
     DIED_IN_CALL = "Compiled {region} crashes the process."
     DIED_AFTER_CALL = "Compiled {region} seems to corrupt memory: the process crashed just after it."
     DIED_IN_BACKWARD = "The process died in a backward pass through compiled {region}."
-    LEFT_OUT_RAISED = (
-        "Call {call} of {region} was left out by the schedule and raised {error}. Eager mode may not have."
-    )
-    LEFT_OUT_BACKWARD = (
-        "A compiled backward pass was left out by the schedule and raised {error}. Eager mode may not have."
-    )
-    LEFT_OUT_GRAPH = (
-        "Call {call} of {region} was left out by the schedule, and ran a new graph that no checked call ran."
-    )
+    LEFT_OUT_RAISED = "Call {call} of {region} was left out by the schedule and raised {error}. Eager mode may not."
+    LEFT_OUT_BACKWARD = "A compiled backward pass was left out by the schedule and raised {error}. Eager mode may not."
+    LEFT_OUT_GRAPH = "Call {call} of {region} was left out by the schedule, and ran a graph that no checked call ran."
     FAILED = "A check may have been lost: torchverdict failed with {error}."
     UNFINISHED = "No bug was found, but the program did not run to its end."
     NOTHING_COMPILED = "No compiled code ran, so there was nothing to compare."
@@ -153,9 +143,7 @@ class Refusal(Code):
     ITERATES = "it iterates over `{name}`"
     CANNOT_REWIND = "it uses `{name}`, a {type} that cannot be rewound"
     POINT_TO_POINT = "it talks to a single other rank ({op})"
-    OTHER_COLLECTIVE = (
-        "eager mode calls {family} with another group, reduction, root, size or split than the compiled code does"
-    )
+    OTHER_COLLECTIVE = "the compiled code calls {family} with another group, reduction, root, size or split"
     MISSING_COLLECTIVE = "eager mode calls {family} more often than the compiled code does"
     EXTRA_COLLECTIVE = "the compiled code calls a collective that eager mode does not"
     EAGER_BACKWARD = "its eager backward pass raises {error}"
@@ -178,9 +166,7 @@ class Gap(Code):
     RECORDING_BACKWARD = "recording its backward pass failed ({error})"
     REPLAY = "{op} failed when it was replayed ({error})"
     SHAPE = "{op} gives another shape in float64"
-    MEMORY = (
-        "it would need about {needed:.2g} GB more of {device} memory, and {free:.2g} GB is free. Try a smaller batch"
-    )
+    MEMORY = "it needs about {needed:.2g} GB more of {device} memory, and {free:.2g} GB is free. Try a smaller batch"
     DEVICE = "it cannot be computed on its own device, and no other draws the same random numbers"
 
 
@@ -255,9 +241,7 @@ class Cause(Code):
     REWRITE = "Inductor's {rewrite} rewrites {ops!l} wrongly."
     LAST_REWRITE = "Inductor's {rewrite} (after its {before!l}) rewrites {ops!l} wrongly."
     DECOMPOSITION = "The decomposition of {ops!l} into simpler operators is wrong{doing!w}."
-    DERIVATIVE = (
-        "AOTAutograd derives the backward pass of {ops!l}, or splits it from the forward pass, wrongly{doing!w}."
-    )
+    DERIVATIVE = "AOTAutograd derives the backward pass of {ops!l}, or splits it off, wrongly{doing!w}."
     SHARED_INPUTS = "AOTAutograd mishandles inputs that share memory at {ops!l}{doing!w}."
     LOST_WRITE = "AOTAutograd, which replaces writes and views by copies, loses track of them at {ops!l}{doing!w}."
     TRACING = "AOTAutograd traces {ops!l} wrongly{doing!w}."

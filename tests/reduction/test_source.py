@@ -148,14 +148,14 @@ def finding(reason):
     return Finding(difference.verdict, "", differences=[difference])
 
 
-WRONG = Fault.EXACT_VALUES(outside=3, elements=9)
+WRONG = Fault.EXACT_VALUES(outside=3, total=9)
 RAISES = Fault.RAISES(error="RuntimeError: size 12 of buf3 is not valid here")
 
 
 @pytest.mark.parametrize(
     ("original", "seen", "strict", "expected"),
     [
-        (WRONG, finding(WRONG.adding(outside=1, elements=1)), False, Result.SAME_BUG),
+        (WRONG, finding(WRONG.adding(outside=1, total=1)), False, Result.SAME_BUG),
         (WRONG, finding(Rounding.ZERO_SIGNS()), False, Result.PASS),
         (WRONG, finding(Rounding.ZERO_SIGNS()), True, Result.SAME_BUG),
         (WRONG, None, True, Result.PASS),

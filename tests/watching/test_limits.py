@@ -5,6 +5,7 @@ import torch
 from support import ScaleGradient, first_output, flat, in_float64, rule
 
 import torchverdict
+from torchverdict import policy
 from torchverdict.compat import probes
 from torchverdict.judge import rulings
 from torchverdict.judge.allowance import rounding
@@ -94,3 +95,35 @@ def test_gradients_that_went_to_disk_are_judged_alike(monkeypatch, scale, verdic
     backend = first_output(lambda output: ScaleGradient.apply(output, scale))
     report = torchverdict.check(torch.nn.Linear(64, 48), torch.randn(40, 64), backend=backend)
     assert (report.verdict, report.findings[0].phase) == (verdict, "backward")
+
+
+@pytest.mark.parametrize(("elements", "limits"), [(1000, []), (MEGA, ["rounding samples"])])
+def test_a_large_call_says_where_it_got_fewer_tries(elements, limits):
+    backend = first_output(lambda output: output.nextafter(output + 1))
+    report = torchverdict.check(torch.exp, torch.rand(elements), backend=backend)
+    assert (report.verdict, [each.facts["limit"] for each in report.not_checked_reasons]) == ("rounding", limits)
+    assert ("as few as 3 rounding samples, in place of 12" in flat(report)) is bool(limits)
+
+
+def test_a_large_call_says_how_few_close_calls_it_flipped():
+    backend = first_output(lambda output: output + 1)
+    report = torchverdict.check(lambda x: (x * 1.1).floor(), torch.rand(MEGA), backend=backend)
+    assert "8 flips of close calls, in place of 256" in flat(report)
+
+
+def test_views_that_were_not_compared_are_named():
+    report = torchverdict.check(lambda x: (x + 1).unbind(), torch.ones(65), backend="eager")
+    assert (report.verdict, [each.code for each in report.not_checked_reasons]) == ("identical", ["skipped.many_views"])
+
+
+def test_backward_writes_that_were_not_watched_are_named():
+    compiled = torch.compile(torch.nn.Linear(3, 3), backend="aot_eager")
+    with torchverdict.watch() as session:
+        torch.utils.checkpoint.checkpoint(compiled, torch.ones(3), use_reentrant=False).sum().backward()
+    assert "skipped.hooked_writes" in [each.code for each in session.report.not_checked_reasons]
+
+
+def test_weights_that_were_not_watched_to_the_end_are_named(monkeypatch):
+    monkeypatch.setattr(policy, "MOST_FULL_LOOKS", 0)
+    report = torchverdict.check(torch.nn.Linear(3, 3), torch.ones(3), backend="aot_eager")
+    assert [each.code for each in report.not_checked_reasons] == ["skipped.late_writes"]

@@ -1,7 +1,5 @@
 """Checks one compiled call: its results now, and its gradients when the user's backward pass comes through."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 

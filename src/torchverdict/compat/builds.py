@@ -1,7 +1,6 @@
 """Builds one of Dynamo's graphs from a recipe. Unless the recipe says so, no graph cache is read or written."""
 
 import contextlib
-import importlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch._functorch import config as aot_config
 from torch._inductor import compile_fx, decomposition, graph, lowering
 
 from torchverdict.candidates.recipes import INDUCTOR, Level, Recipe
-from torchverdict.compat import dispatch, passes, probes, taps
+from torchverdict.compat import dispatch, passes, probes, settings, taps
 from torchverdict.compat.redirect import Call, redirected
 
 _BACKENDS = {Level.AOT: "aot_eager", Level.DECOMPOSED: "aot_eager_decomp_partition"}
@@ -71,26 +70,10 @@ def other_settings(recipe: Recipe) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for name, value in recipe.settings:
             if not name.startswith(INDUCTOR):
-                owner, attribute = _owner_of(name)
-                stack.callback(setattr, owner, attribute, getattr(owner, attribute))
-                setattr(owner, attribute, value)
+                path, _, attribute = name.rpartition(".")
+                stack.callback(setattr, settings.read(path), attribute, settings.read(name))
+                setattr(settings.read(path), attribute, value)
         yield
-
-
-def current_value(name: str, missing: Any = None) -> Any:
-    try:
-        return getattr(*_owner_of(name))
-    except AttributeError:
-        return missing
-
-
-def _owner_of(name: str) -> tuple[Any, str]:
-    module, found, rest = name.partition(".config.")
-    owner: Any = importlib.import_module(f"{module}.config") if found else torch
-    *path, attribute = (rest or name.removeprefix("torch.")).split(".")
-    for part in path:
-        owner = getattr(owner, part)
-    return owner, attribute
 
 
 @contextlib.contextmanager

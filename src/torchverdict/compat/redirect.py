@@ -5,8 +5,6 @@ began. It would also change identities that Dynamo relies on to unwrap nested co
 keeps its identity and gets new code, which hands the call to a handler.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import types

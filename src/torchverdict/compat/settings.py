@@ -2,11 +2,13 @@
 
 import ast
 import contextlib
-import importlib
 import json
+import operator
 from typing import Any
 
 import torch
+import torch._inductor.config
+from torch._dynamo.backends import registry
 
 from torchverdict.candidates.recipes import AOT, DYNAMO, INDUCTOR
 
@@ -56,18 +58,18 @@ def non_default_settings() -> dict[str, str]:
 
 def changed_in(*prefixes: str) -> dict[str, Any]:
     """The settings of these config modules that were given another value than their default, by their full names."""
-    changed = ((prefix, importlib.import_module(prefix[:-1])._get_dict(skip_default=True)) for prefix in prefixes)
+    changed = ((prefix, read(prefix[:-1])._get_dict(skip_default=True)) for prefix in prefixes)
     return {prefix + name: value for prefix, settings in changed for name, value in settings.items()}
 
 
 def _changed_flags() -> dict[str, Any]:
-    return {name: value for name, default in _FLAGS.items() if (value := _read(name, default)) != default}
+    return {name: value for name, default in _FLAGS.items() if (value := read(name, default)) != default}
 
 
 def default_of(name: str) -> Any:
     """`name` is in full, as in torch._inductor.config.cpp.simdlen."""
     module, found, key = name.partition(".config.")
-    return importlib.import_module(f"{module}.config")._config[key].default if found else _FLAGS[name]
+    return read(f"{module}.config")._config[key].default if found else _FLAGS[name]
 
 
 def named_changes() -> dict[str, Any]:
@@ -85,29 +87,27 @@ def setup_statements() -> list[str]:
 
 def as_literal(value: Any) -> str | None:
     """None if Python has no literal for it."""
-    with contextlib.suppress(ValueError, SyntaxError):
+    with contextlib.suppress(ValueError, SyntaxError):  # that is the answer
         if ast.literal_eval(repr(value)) == value:
             return json.dumps(value) if isinstance(value, str) and value.isascii() else repr(value)
     return None
 
 
 def is_stock_backend(name: str) -> bool:
-    registry = importlib.import_module("torch._dynamo.backends.registry")
     return name in registry.list_backends(()) and registry.lookup_backend(name).__module__.startswith("torch.")
 
 
 def for_eager_kernels() -> dict[str, Any]:
     """Inductor settings under which every operator runs eager mode's kernel, if this torch has them."""
     wanted = {"fallback_by_default": True, "selective_decompose": True, "pattern_matcher": False}
-    known = importlib.import_module("torch._inductor.config")._config
+    known = read(INDUCTOR[:-1])._config
     return wanted if wanted.keys() <= known.keys() else {}
 
 
-def _read(expression: str, default: Any) -> Any:
-    value: Any = torch
+def read(expression: str, default: Any = None) -> Any:
+    """`expression` is a dotted name that begins with torch, or a call of one without arguments."""
     try:
-        for part in expression.removesuffix("()").split(".")[1:]:
-            value = getattr(value, part)
+        value = operator.attrgetter(expression.removeprefix("torch.").removesuffix("()"))(torch)
         return value() if expression.endswith("()") else value
     except (AttributeError, RuntimeError):
         # Another release's flag, or the old TF32 getter, which refuses to answer once the new setters were used.
@@ -128,7 +128,7 @@ def reduced_float32_flags(device: str) -> list[str]:
     """The flags that allow it, each of which "ieee" turns off."""
     names = ("cuda.matmul", "cudnn.conv") if device == "cuda" else ("cuda.matmul", "mkldnn.matmul", "mkldnn.conv")
     flags = (f"torch.backends.{name}.fp32_precision" for name in names)
-    return [flag for flag in flags if _read(flag, "none") not in ("none", "ieee")]
+    return [flag for flag in flags if read(flag, "none") not in ("none", "ieee")]
 
 
 def sums_in_low_precision(dtype: torch.dtype, device: torch.device) -> bool:

@@ -241,7 +241,7 @@ def unified_diff(patches: Iterable[Patch], folder: str) -> bytes | None:
 
 def _user_file(path: str) -> SourceFile | None:
     if is_user_file(path):
-        with contextlib.suppress(OSError, SyntaxError, ValueError):
+        with contextlib.suppress(OSError, SyntaxError, ValueError):  # no patch is offered for such a file
             return SourceFile(path)
     return None
 

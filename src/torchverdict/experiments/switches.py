@@ -7,7 +7,7 @@ from typing import Any
 
 from torchverdict import sentences
 from torchverdict.candidates.recipes import AOT, INDUCTOR, Level, Recipe
-from torchverdict.compat import builds, inductor, settings
+from torchverdict.compat import inductor, settings
 from torchverdict.operators.rule import Kind, Rule
 from torchverdict.operators.table import rule_named
 from torchverdict.results import Effect, Experiment
@@ -126,7 +126,7 @@ def that_bear_on(graph: inductor.Graph, ops: list[str], device: str, has_narrow:
 
 def _would_change(switch: Switch, graph: inductor.Graph) -> bool:
     ((name, value),) = switch.recipe.settings
-    now = graph.settings.get(name.removeprefix(INDUCTOR), builds.current_value(name, _MISSING))
+    now = graph.settings.get(name.removeprefix(INDUCTOR), settings.read(name, _MISSING))
     return now is not _MISSING and now != value
 
 

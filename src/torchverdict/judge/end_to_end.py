@@ -148,7 +148,7 @@ class _EndToEnd:
     def _against(self, elements: OpenElements) -> list[Reason]:
         worst, parts = elements.worst, 2 if elements.ref.dtype.is_complex else 1
         outside = len((elements.open[elements.excess > 1] // parts).unique_consecutive())
-        facts = {"outside": outside, "elements": elements.ref.numel, "precision": elements.precision.name}
+        facts = {"outside": outside, "total": elements.ref.numel, "precision": elements.precision.name}
         caveats = [Caveat.BRANCH()] if self.replay.control_flow_varies else []
         if worst <= 1:
             return [Doubt.AMPLIFIED(cause=elements.doubt or "conditioning"), *caveats]

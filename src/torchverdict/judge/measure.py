@@ -1,7 +1,5 @@
 """The figures that a report gives about a difference. None of them takes part in the verdict."""
 
-from __future__ import annotations
-
 import itertools
 import math
 

@@ -1,7 +1,5 @@
 """Runs work in forks of this warm process, so that a crash, a hang or a changed setting costs only that work."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import functools

@@ -1,7 +1,5 @@
 """The parent's side: starts the program, waits for it, and finishes the report if the program could not."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import signal
@@ -13,12 +11,12 @@ import zipfile
 from collections.abc import Callable, Iterator
 
 from torchverdict.errors import TorchVerdictError
-from torchverdict.processes.child import CANNOT_WRITE_REPORT
+from torchverdict.processes.child import CANNOT_WRITE_REPORT, main
 from torchverdict.results import Ending, Report, Schedule, Stop
 from torchverdict.rundir.directory import RunDirectory
 from torchverdict.verdict import Verdict
 
-_CHILD = "__import__('torchverdict.processes.child').processes.child.main()"
+_CHILD = f"__import__('importlib').import_module({main.__module__!r}).main()"
 # The program brought these on itself. Any other signal was sent to it, and proves nothing.
 _FAULTS = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGTRAP")
 _SECONDS_TO_STOP = 3.0
@@ -36,7 +34,7 @@ def launch(
     child = subprocess.Popen([sys.executable, *flags, "-c", _CHILD, str(directory.path), *command], close_fds=False)
     with _passing_signals_to(child) as received:
         while should_stop and child.poll() is None:
-            with contextlib.suppress(subprocess.TimeoutExpired):
+            with contextlib.suppress(subprocess.TimeoutExpired):  # it is still running
                 child.wait(1)
             if should_stop():
                 child.kill()

@@ -21,13 +21,13 @@ from typing import Any
 
 from torchverdict.errors import TorchVerdictError
 from torchverdict.processes.launch import finish_report, reject_unrunnable
-from torchverdict.processes.worker import LOG, RESULT, Job, Task
+from torchverdict.processes.worker import LOG, RESULT, Job, Task, serve
 from torchverdict.results import Report, Stop
 from torchverdict.rundir.directory import RunDirectory
 
 # The worker may be another release of Python.
 _PROTOCOL = 4
-_WORKER = "__import__('torchverdict.processes.worker').processes.worker.serve()"
+_WORKER = f"__import__('importlib').import_module({serve.__module__!r}).serve()"
 _STANDBY = "__import__('torch._inductor.compile_fx');__import__('runpy').run_path(input(), run_name='__main__')"
 # Trials run side by side, and OpenMP threads that spin while they wait would starve each other.
 _SHORT_SPIN = {"GOMP_SPINCOUNT": "20000"}
@@ -91,9 +91,9 @@ class Reruns:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
+        with contextlib.suppress(ProcessLookupError, PermissionError):  # it has ended already
             os.killpg(self._worker.pid, signal.SIGKILL)
-        with contextlib.suppress(BrokenPipeError):
+        with contextlib.suppress(BrokenPipeError):  # it was killed just now
             self._worker.__exit__(None, None, None)
         self._worker.wait()
         if self._fresh:
@@ -162,7 +162,7 @@ class Reruns:
 
     def _ask(self, job: Job) -> int:
         assert self._worker.stdin is not None and self._worker.stdout is not None
-        with contextlib.suppress(BrokenPipeError):
+        with contextlib.suppress(BrokenPipeError):  # reported below
             print(pickle.dumps(job, _PROTOCOL).hex(), file=self._worker.stdin, flush=True)
             if not select.select([self._worker.stdout], [], [], self._time_left())[0]:
                 raise OutOfTime
@@ -206,7 +206,7 @@ def _reject_unrepeatable(report: Report) -> None:
 
 
 def _tail(path: Path, size: int = 1 << 16) -> str:
-    with contextlib.suppress(OSError), path.open("rb") as file:
+    with contextlib.suppress(OSError), path.open("rb") as file:  # a log only adds to a message
         file.seek(max(0, path.stat().st_size - size))
         return file.read().decode(errors="replace")
     return ""

@@ -1,7 +1,5 @@
 """What a reduction is asked for, and its best repro so far. repro.py and the data that it names are always whole."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import time

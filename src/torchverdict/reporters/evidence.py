@@ -1,7 +1,5 @@
 """The lines that every run has: the verdict, what differed, and what was and was not checked."""
 
-from __future__ import annotations
-
 import math
 import os
 

@@ -16,7 +16,7 @@ _MOST_BYTES = 1 << 20
 def patch_command(report: Report, directory: RunDirectory | None) -> str | None:
     if directory is None or not _is_plain_file(directory, PATCH):
         return None
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError):  # the present folder may be gone
         if report.cwd == os.getcwd():
             return f"git apply {shlex.quote(os.path.join(directory.given, PATCH))}"
     return f"cd {shlex.quote(report.cwd)} && git apply {shlex.quote(str(directory.path / PATCH))}"
@@ -24,6 +24,7 @@ def patch_command(report: Report, directory: RunDirectory | None) -> str | None:
 
 def repro_text(directory: RunDirectory | None) -> str | None:
     if directory and _is_plain_file(directory, REPRO):
+        # The caller says that it is not shown.
         with contextlib.suppress(OSError), (directory.path / REPRO).open("rb") as file:
             if len(content := file.read(_MOST_BYTES + 1)) <= _MOST_BYTES:
                 return content.decode(errors="backslashreplace")

@@ -1,7 +1,5 @@
 """What a report should not give away when it is published."""
 
-from __future__ import annotations
-
 import os
 import re
 import socket

@@ -50,7 +50,7 @@ class RunDirectory:
             Path(DEFAULT_PARENT).mkdir(exist_ok=True)
             for number in itertools.count(1):
                 path = Path(DEFAULT_PARENT, f"{datetime.date.today()}-{number}")
-                with contextlib.suppress(FileExistsError):
+                with contextlib.suppress(FileExistsError):  # the next number, then
                     path.mkdir()
                     break
         return cls(path)
@@ -128,7 +128,7 @@ class RunDirectory:
 
     def discard(self) -> None:
         """Takes back a run that never got going, so that the same folder can be named again."""
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # what is left over does no harm
             (self.path / REPORT).unlink()
             for folder in (self.path / INPUTS, self.path / TENSORS):
                 if folder.exists():

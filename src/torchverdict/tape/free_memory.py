@@ -28,11 +28,11 @@ def available(device: torch.device = CPU) -> float:
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     amounts = [math.inf]
-    with contextlib.suppress(OSError, ValueError):
+    with contextlib.suppress(OSError, ValueError):  # not Linux
         amounts.append(_KILO * _figure(Path("/proc/meminfo"), "MemAvailable:"))
     for names in _CGROUPS:
         limit, used = (Path("/sys/fs/cgroup", name) for name in names)
-        with contextlib.suppress(OSError, ValueError):
+        with contextlib.suppress(OSError, ValueError):  # no such limit
             files = sum(_figure(used.with_name("memory.stat"), f"{state}_file") for state in ("active", "inactive"))
             amounts.append(int(limit.read_text()) - int(used.read_text()) + files)
     return min(amounts)
@@ -53,7 +53,7 @@ def require(needed: float, device: torch.device) -> None:
 def give_back() -> None:
     """glibc keeps the memory of tensors up to 32 MB for itself, and larger ones cannot use it."""
     gc.collect()
-    with contextlib.suppress(AttributeError, OSError, TypeError):
+    with contextlib.suppress(AttributeError, OSError, TypeError):  # another C library
         ctypes.CDLL(None).malloc_trim(0)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -64,18 +65,9 @@ class Recorder(dispatch.TorchDispatchMode):
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         # These three hand values to Python without going through the dispatcher.
-        own = {name: vars(torch.Tensor).get(name) for name in _PYTHON_READS}
-        for name in _PYTHON_READS:
-            setattr(torch.Tensor, name, self._noting_read(getattr(torch.Tensor, name)))
-        try:
-            with self:
-                yield
-        finally:
-            for name, method in own.items():
-                if method is None:
-                    delattr(torch.Tensor, name)
-                else:
-                    setattr(torch.Tensor, name, method)
+        reads = {name: self._noting_read(getattr(torch.Tensor, name)) for name in _PYTHON_READS}
+        with mock.patch.multiple(torch.Tensor, **reads), self:
+            yield
 
     def _noting_read(self, method: Any) -> Any:
         def read(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:

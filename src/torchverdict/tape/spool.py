@@ -1,7 +1,5 @@
 """Keeps copies of tensors in a temporary file, so that a model's intermediates are never all in memory."""
 
-from __future__ import annotations
-
 import mmap
 import os
 import tempfile

@@ -1,7 +1,5 @@
 """Which results share memory: with other tensors that were observed, or with those of an earlier call."""
 
-from __future__ import annotations
-
 import itertools
 import weakref
 from collections import defaultdict

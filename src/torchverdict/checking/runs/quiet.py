@@ -9,6 +9,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 
 class _MutedStream:
@@ -43,14 +44,13 @@ def quiet() -> Iterator[None]:
     filters: Any = warnings.filters
     ignore_all = ("ignore", None, Warning, None, 0)
     filters.insert(0, ignore_all)
-    logging.Logger.handle = handle_other_threads  # type: ignore[method-assign, assignment]
     try:
         with (
+            mock.patch.object(logging.Logger, "handle", handle_other_threads),
             contextlib.redirect_stdout(_MutedStream(sys.stdout, thread)),
             contextlib.redirect_stderr(_MutedStream(sys.stderr, thread)),
         ):
             yield
     finally:
-        logging.Logger.handle = handle  # type: ignore[method-assign]
         with contextlib.suppress(ValueError):  # the call may have reset the filters
             filters.remove(ignore_all)

@@ -1,7 +1,5 @@
 """Finds the state that a call can reach, and keeps what it held before the call."""
 
-from __future__ import annotations
-
 import inspect
 import random
 import sys

@@ -81,7 +81,7 @@ def _module_attributes(call: Call) -> list[tuple[str, object]]:
 
 def _in_custom_op(call: Call) -> list[Found]:
     for program in call.programs:
-        if fault := custom_ops.misdeclared(program):
+        if fault := custom_ops.misdeclared(program, call.unanswered):
             node, op, wrong = fault
             if without := _trial_without(call, program, node):
                 return [_blame_custom_op(call, node, op, wrong, without)]

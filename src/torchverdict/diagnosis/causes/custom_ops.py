@@ -17,11 +17,12 @@ from torchverdict.user_code import describe_error
 _CHECKS = {"test_schema": Misdeclared.SCHEMA, "test_faketensor": Misdeclared.FAKE}
 
 
-def misdeclared(program: Program) -> tuple[Node, str, Reason] | None:
+def misdeclared(program: Program, unanswered: list[str]) -> tuple[Node, str, Reason] | None:
     """The first node whose operator fails `torch.library.opcheck`, the operator's name, and what it does wrong."""
     if not any(map(_custom_op_of, program.units)):
         return None
     found = forks.run(lambda: _first_fault(program))
+    unanswered += [found.reason] if isinstance(found, forks.Lost) else []
     if not isinstance(found, tuple):
         return None
     node = next(node for node in program.units if node.name == found[0])

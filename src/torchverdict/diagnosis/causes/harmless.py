@@ -1,7 +1,5 @@
 """Explains a difference that is not a bug: where it began, what made it grow, and which settings remove it."""
 
-from __future__ import annotations
-
 import functools
 import linecache
 import math

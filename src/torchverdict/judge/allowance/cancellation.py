@@ -1,7 +1,5 @@
 """Errors that do not follow the size of a result: of terms that cancel, and of statistics that a group shares."""
 
-from __future__ import annotations
-
 import math
 
 import torch

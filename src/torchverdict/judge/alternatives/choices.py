@@ -3,8 +3,6 @@
 An element is excused for being what one of those gives, never for lying somewhere among them.
 """
 
-from __future__ import annotations
-
 import math
 import random
 

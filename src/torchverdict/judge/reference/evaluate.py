@@ -1,7 +1,5 @@
 """Runs one step on float64 values, as a pure function: arguments in, outputs out, nothing modified."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections.abc import Iterator
