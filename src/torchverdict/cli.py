@@ -102,8 +102,8 @@ def _parser() -> argparse.ArgumentParser:
 
     report = on_a_run("report", _report, "show a finished run again", "Shows a saved run. It runs none of the program.")
     form = report.add_mutually_exclusive_group()
-    for name, meaning in FORMS.items():
-        form.add_argument(f"--{name}", dest="form", action="store_const", const=name, help=meaning)
+    for name, each in FORMS.items():
+        form.add_argument(f"--{name}", dest="form", action="store_const", const=name, help=each.help)
     report.add_argument("-o", "--output", metavar="FILE", help="write it to this file; - is standard output")
     return parser
 

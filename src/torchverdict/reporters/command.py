@@ -1,38 +1,40 @@
 """The `report` command: which form to show, and where it goes."""
 
+import functools
 import os
+from collections.abc import Callable
+from typing import NamedTuple
 
 from torchverdict.reporters import files, html, issue, text
 from torchverdict.reporters.page import printable
 from torchverdict.results import Report
 from torchverdict.rundir.directory import RunDirectory, report_json
 
+
+class Form(NamedTuple):
+    help: str
+    render: Callable[[Report, RunDirectory], str]
+    # In the run directory, unless -o names another. None is standard output.
+    file: str | None = None
+
+
+# Each is a flag of the command.
 FORMS = {
-    "json": "print the report as JSON",
-    "details": "add the generated code and every intermediate",
-    "html": "write DIR/report.html, with plots; it needs no network",
-    "issue": "print a draft of a PyTorch issue, in Markdown; nothing is sent",
+    "json": Form("print the report as JSON", lambda report, _: report_json(report).rstrip()),
+    "details": Form("add the generated code and every intermediate", functools.partial(text.render, details=True)),
+    "html": Form("write DIR/report.html, with plots; it needs no network", html.render, "report.html"),
+    "issue": Form("print a draft of a PyTorch issue, in Markdown; nothing is sent", issue.render),
 }
-_PAGE = "report.html"
 
 
-def show(report: Report, directory: RunDirectory, form: str | None, output: str | None) -> None:
+def show(report: Report, directory: RunDirectory, name: str | None, output: str | None) -> None:
+    form = FORMS[name] if name else Form("", text.render)
     if output is None:
-        output = os.path.join(directory.given, _PAGE) if form == "html" else "-"
+        output = os.path.join(directory.given, form.file) if form.file else "-"
     if output != "-":
-        files.write(output, _render(report, directory, form) + "\n", directory)
+        files.write(output, form.render(report, directory) + "\n", directory)
         text.print_safely(printable(output))
-    elif form in (None, "details"):
-        text.print_report(report, directory, form == "details")
+    elif name in (None, "details"):
+        text.print_report(report, directory, name == "details")
     else:
-        text.print_safely(_render(report, directory, form))
-
-
-def _render(report: Report, directory: RunDirectory, form: str | None) -> str:
-    if form == "json":
-        return report_json(report).rstrip()
-    if form == "html":
-        return html.render(report, directory)
-    if form == "issue":
-        return issue.render(report, directory)
-    return text.render(report, directory, details=form == "details")
+        text.print_safely(form.render(report, directory))
