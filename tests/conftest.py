@@ -12,6 +12,12 @@ pytest.register_assert_rewrite("support")
 autograd.start_without_threads()
 
 
+@pytest.fixture
+def rounding_processor(monkeypatch):
+    """One that uses TF32 and bfloat16 matmuls wherever they are allowed, which few do."""
+    monkeypatch.setattr("torchverdict.compat.settings._is_used", lambda *_: True)
+
+
 @pytest.fixture(autouse=True)
 def fresh_torch():
     torch.manual_seed(0)

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from support import watched
 
 from torchverdict import check
+from torchverdict.compat import settings
 
 
 def nearest(x):
@@ -40,32 +41,50 @@ def args():
     "allow",
     [
         lambda: torch.set_float32_matmul_precision("high"),
-        lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", True),
         lambda: setattr(torch.backends.mkldnn.matmul, "fp32_precision", "tf32"),
     ],
 )
-def test_tf32_is_rounding_when_allowed(args, allow, to_tf32):
+def test_tf32_is_rounding_when_allowed(args, allow, to_tf32, rounding_processor):
     allow()
     report = check(two_layers, args, backend=tf32_backend(to_tf32))
     assert (report.verdict, "TF32" in report.summary) == ("rounding", True)
 
 
-def test_tf32_is_a_bug_when_not_allowed(args):
+def test_tf32_is_a_bug_when_not_allowed(args, rounding_processor):
     assert check(two_layers, args, backend=tf32_backend()).verdict == "bug"
 
 
-def test_allowing_tf32_does_not_allow_more(args):
+def test_a_flag_for_gpus_excuses_nothing_on_a_cpu(args):
+    torch.backends.cuda.matmul.allow_tf32 = True
+    assert check(two_layers, args, backend=tf32_backend(lambda x: x, scale=1.0005)).verdict == "bug"
+
+
+@pytest.mark.parametrize("precision", ["tf32", "bf16"])
+@pytest.mark.parametrize("operation", ["matmul", "conv"])
+def test_the_probe_agrees_with_what_this_processor_does(operation, precision):
+    function, shapes = {
+        "matmul": (torch.matmul, [(512, 512)] * 2),
+        "conv": (F.conv2d, [(4, 32, 24, 24), (32, 32, 3, 3)]),
+    }[operation]
+    operands = [torch.randn(shape) for shape in shapes]
+    exact = function(*(each.double() for each in operands))
+    getattr(torch.backends.mkldnn, operation).fp32_precision = precision
+    rounds = (function(*operands) - exact).norm() > 1e-5 * exact.norm()
+    assert settings.reduced_float32(operation, torch.device("cpu")) == (precision if rounds else None)
+
+
+def test_allowing_tf32_does_not_allow_more(args, rounding_processor):
     torch.set_float32_matmul_precision("high")
     assert check(two_layers, args, backend=tf32_backend(scale=1.01)).verdict == "bug"
     assert check(two_layers, args, backend=tf32_backend(lambda x: x.bfloat16().float())).verdict == "bug"
 
 
-def test_medium_precision_allows_bfloat16(args):
+def test_medium_precision_allows_bfloat16(args, rounding_processor):
     torch.set_float32_matmul_precision("medium")
     assert check(two_layers, args, backend=tf32_backend(lambda x: x.bfloat16().float())).verdict.harmless
 
 
-def test_convolutions_have_their_own_switch():
+def test_convolutions_have_their_own_switch(rounding_processor):
     images, filters = torch.randn(2, 8, 9, 9), torch.randn(4, 8, 3, 3)
     torch.set_float32_matmul_precision("high")
     assert check(lambda x, w: F.conv2d(x, w), (images, filters), backend=tf32_backend()).verdict == "bug"
@@ -73,7 +92,7 @@ def test_convolutions_have_their_own_switch():
     assert check(lambda x, w: F.conv2d(x, w), (images, filters), backend=tf32_backend()).verdict == "rounding"
 
 
-def test_a_setting_changed_around_one_call_counts_for_that_call_alone(args):
+def test_a_setting_changed_around_one_call_counts_for_that_call_alone(args, rounding_processor):
     def program():
         compiled = torch.compile(two_layers, backend=tf32_backend())
         torch.set_float32_matmul_precision("high")

@@ -47,7 +47,7 @@ def test_another_random_stream():
     assert lead.analysis.exact_settings == ["torch._inductor.config.fallback_random = True"]
 
 
-def test_tf32_is_named_where_convolutions_use_it():
+def test_tf32_is_named_where_convolutions_use_it(rounding_processor):
     def in_tf32(x):
         return (x.view(torch.int32) & -(1 << 13)).view(torch.float32)
 

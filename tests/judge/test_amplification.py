@@ -173,3 +173,40 @@ def test_how_wide_an_allowance_is_does_not_depend_on_the_other_tensors(spreads, 
         elements.spread.add(exact + spreads * precision.ordinary_error)
     elements.reassess(elements_in_the_call, 0.0, lambda: None)
     assert len(elements.open) == still_open
+
+
+def buckets(times):
+    return (times / 0.1).floor()
+
+
+@pytest.mark.parametrize("error", [0.5, 3])
+@pytest.mark.parametrize("where", [slice(None), 3, 8])
+def test_a_close_call_excuses_only_the_values_that_it_can_give(error, where):
+    times = torch.arange(100_000, 100_064) * 0.1
+    wrong = buckets(times)
+    wrong[where] += error
+    assert not rule(buckets, times, compiled=wrong).verdict.harmless
+
+
+@pytest.mark.parametrize("after", [lambda x: x, lambda x: (x * 0.3 + 7).sqrt(), torch.Tensor.long])
+def test_both_sides_of_a_close_call_are_legal(after):
+    times = torch.arange(100_000, 100_064) * 0.1
+    other = after((times.double() / torch.tensor(0.1)).floor().float())
+    assert rule(lambda times: after(buckets(times)), times, compiled=other).verdict == "rounding"
+
+
+def test_close_calls_before_a_sum_do_not_excuse_a_scale():
+    def gate(x, w, v):
+        return (x @ w > 0.5).to(v.dtype) @ v
+
+    args = [each.bfloat16() for each in (torch.randn(64, 32), torch.randn(32, 64) / 32**0.5, torch.randn(64, 16) / 8)]
+    assert not rule(gate, *args, compiled=gate(*args) * 1.1).verdict.harmless
+
+
+def test_duplicate_indices_do_not_excuse_their_sum():
+    logits, index = torch.full((16,), -1e9), torch.tensor([0, 0, 1, 1, 2, 2, 3, 3])
+    values = torch.tensor([1.0, 2, 3, 5, -1, 2, 4, 7])
+    added = logits.index_put((index,), torch.zeros(())).index_put((index,), values, accumulate=True)
+    assert not rule(
+        lambda *xs: xs[0].index_put((xs[1],), xs[2]) / 2, logits, index, values, compiled=added / 2
+    ).verdict.harmless

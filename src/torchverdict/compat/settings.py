@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import functools
 import json
 import operator
 from typing import Any
@@ -11,6 +12,7 @@ import torch._inductor.config
 from torch._dynamo.backends import registry
 
 from torchverdict.candidates.recipes import AOT, DYNAMO, INDUCTOR
+from torchverdict.compat.dispatch import without_modes
 
 _CONFIGS = (DYNAMO, AOT, INDUCTOR)
 
@@ -115,18 +117,33 @@ def read(expression: str, default: Any = None) -> Any:
 
 
 def reduced_float32(operation: str, device: torch.device) -> str | None:
-    """The format ("tf32" or "bf16") to which a float32 "matmul" or "conv" may round its inputs, if any."""
-    backends = ["cuda"] if device.type == "cuda" else ["mkldnn"]
-    if operation == "matmul" and device.type == "cpu":
-        # allow_tf32 also makes get_float32_matmul_precision() answer "high", whatever the device.
-        backends.append("cuda")
-    allowed = [torch._C._get_fp32_precision_getter(backend, operation) for backend in backends]
-    return next((name for name in ("bf16", "tf32") if name in allowed), None)
+    """The format ("tf32" or "bf16") to which a float32 "matmul" or "conv" rounds its inputs, if any."""
+    backend = "cuda" if device.type == "cuda" else "mkldnn"
+    allowed = torch._C._get_fp32_precision_getter(backend, operation)
+    return allowed if allowed in ("bf16", "tf32") and _is_used(operation, device, allowed) else None
+
+
+@functools.cache
+def _is_used(operation: str, device: torch.device, allowed: str) -> bool:
+    """A flag only permits the format, and most processors ignore it. The cache is by `allowed`."""
+    if device.type == "cuda":
+        # cuDNN and Triton choose shape by shape, so no one product speaks for them.
+        with torch.cuda.device(device):
+            return torch.cuda.is_tf32_supported()
+    with torch.no_grad(), torch.autocast(device.type, enabled=False), without_modes():
+        # Each product has a single term, which only float32 holds exactly.
+        values = torch.full((2, 256, 16, 16), 1 + 2**-13, dtype=torch.float32, device=device)
+        identity = torch.eye(256, dtype=torch.float32, device=device)
+        if operation == "conv":
+            result = torch.conv2d(values, torch.nn.functional.pad(identity[..., None, None], (1, 1, 1, 1)), padding=1)
+        else:
+            result = (values.view(-1, 256) @ identity).view_as(values)
+        return not torch.equal(result, values)
 
 
 def reduced_float32_flags(device: str) -> list[str]:
     """The flags that allow it, each of which "ieee" turns off."""
-    names = ("cuda.matmul", "cudnn.conv") if device == "cuda" else ("cuda.matmul", "mkldnn.matmul", "mkldnn.conv")
+    names = ("cuda.matmul", "cudnn.conv") if device == "cuda" else ("mkldnn.matmul", "mkldnn.conv")
     flags = (f"torch.backends.{name}.fp32_precision" for name in names)
     return [flag for flag in flags if read(flag, "none") not in ("none", "ieee")]
 

@@ -13,7 +13,7 @@ from torchverdict.judge.allowance.open_elements import OpenElements
 from torchverdict.judge.allowance.rounding import RoundingModel, Sample, Settled
 from torchverdict.judge.allowance.spread import Spread, distance, gap_norm, threshold
 from torchverdict.judge.alternatives.choices import Garbage, try_choices
-from torchverdict.judge.alternatives.flips import Flips
+from torchverdict.judge.alternatives.flips import Flips, operands_of
 from torchverdict.judge.pairs import Pair, Ruling
 from torchverdict.judge.reference.precision import precision_of
 from torchverdict.judge.reference.replay import Replay, Variation
@@ -78,10 +78,16 @@ class _EndToEnd:
                     elements.freedoms = ["unwritten"]
 
     def _sample_rounding(self, tensors: list[OpenElements]) -> None:
+        # Samples that jumped would make all values between two legal ones look legal. Flips look at those jumps.
+        staircases = dependencies.lone_staircases(self.tape, _refs(tensors))
+        pinned = operands_of(staircases, self.replay, Variation(), _refs(tensors))
+        after = self.tape.storages_after(staircases.__contains__) if staircases else set()
+        for elements in tensors:
+            elements.may_jump = elements.ref.storage in after
         drawn, first = 0, self.tape.tries(policy.FIRST_SAMPLES)
         for target in (each for each in policy.SAMPLE_ROUNDS if each >= first):
             for seed in range(drawn, target):
-                for elements, values in self._each(Sample(self.model, seed), tensors):
+                for elements, values in self._each(Sample(self.model, seed, pinned), tensors):
                     elements.spread.add(values)
             drawn = target
             sizes = dependencies.sizes_before_cancellation(self.tape, self.model)
@@ -183,7 +189,9 @@ def _reproduces(elements: OpenElements, values: torch.Tensor) -> torch.Tensor:
     gap, moved = distance(elements.compiled, values), distance(values, elements.centre)
     rough = gap <= elements.ordinary_gap(values).minimum(moved * policy.ROUGH_SHARE)
     rows = elements.open // (elements.ref.shape[-1] if elements.ref.shape else 1)
-    return (moved > 0) & ((gap <= elements.last_bits(values)) | ~torch.isin(rows, rows[~rough]))
+    # Where the samples did not jump, the allowance is that of the steps around the jump.
+    slack = elements.allowance.minimum(moved * policy.ROUGH_SHARE) if elements.may_jump else 0
+    return (moved > 0) & ((gap <= elements.last_bits(values) + slack) | ~torch.isin(rows, rows[~rough]))
 
 
 def _worth_another_flip(matched: torch.Tensor, spread: Spread) -> bool:

@@ -33,6 +33,7 @@ class Kind(Enum):
     OTHER = auto()  # taken to be backward stable
 
 
+ELEMENTWISE = (Kind.EXACT, Kind.CAST, Kind.ARITHMETIC, Kind.FUNCTION, Kind.FORMULA)
 PRODUCTS = (Kind.MATMUL, Kind.CONVOLUTION)
 SUMS = (*PRODUCTS, Kind.REDUCTION, Kind.SCATTERED_SUM)
 
@@ -40,7 +41,8 @@ SUMS = (*PRODUCTS, Kind.REDUCTION, Kind.SCATTERED_SUM)
 class Jump(Enum):
     """How a change in the last bit of an input can make the result jump."""
 
-    STAIRCASE = auto()
+    STAIRCASE = auto()  # constant between its jumps
+    SAWTOOTH = auto()
     COMPARISON = auto()
     SELECTION = auto()
     KINK = auto()  # passes `self` on, or replaces it

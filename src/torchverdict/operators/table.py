@@ -86,7 +86,8 @@ ROWS: dict[str, Rule] = {
     "index_add scatter_add": Rule(Kind.SCATTERED_SUM),
     "embedding_dense_backward": Rule(Kind.SCATTERED_SUM, counts=_times_looked_up),
     # Jumps. PyTorch documents that max, min, argmax and argmin return the first of equal values.
-    "floor ceil trunc frac sign heaviside floor_divide remainder fmod copysign": Rule(Kind.EXACT, jump=Jump.STAIRCASE),
+    "floor ceil trunc sign heaviside floor_divide": Rule(Kind.EXACT, jump=Jump.STAIRCASE),
+    "frac remainder fmod copysign": Rule(Kind.EXACT, jump=Jump.SAWTOOTH),
     "round": Rule(Kind.EXACT, (lambda given: given.get("decimals"), Kind.FORMULA), Jump.STAIRCASE),
     "sgn": Rule(Kind.EXACT, (_is_complex, Kind.FORMULA), Jump.STAIRCASE),
     "eq ne ge gt le lt": Rule(jump=Jump.COMPARISON),

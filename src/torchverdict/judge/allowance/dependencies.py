@@ -6,7 +6,7 @@ import torch
 
 from torchverdict.judge.allowance.rounding import RoundingModel, casts_with_rounding, is_power_of_two
 from torchverdict.judge.reference.precision import EXACT, REDUCED, Precision, is_narrow, precision_of
-from torchverdict.operators.rule import SUMS, Kind
+from torchverdict.operators.rule import ELEMENTWISE, SUMS, Jump, Kind
 from torchverdict.tape.model import Ref, Step, Tape
 
 
@@ -107,6 +107,24 @@ def uninitialised_steps(tape: Tape) -> set[Step]:
 def _overwrites(step: Step, ref: Ref, allocated: Ref) -> bool:
     replaces = step.rule.overwrites or ref == step.arguments.get("out")
     return replaces and ref == allocated and ref in step.outputs
+
+
+def lone_staircases(tape: Tape, wanted: list[Ref]) -> set[Step]:
+    """Floors and the like whose results nothing adds up, so that each jump shows in an element of its own."""
+    summed: set[int] = set()
+    found = set()
+    for step in reversed(tape.steps_behind(wanted)):
+        is_summed = any(ref.storage in summed for ref in step.outputs)
+        if is_summed or step.kind not in ELEMENTWISE:
+            summed.update(ref.storage for ref in step.inputs)
+        elif step.decides and step.kind is Kind.EXACT and _is_staircase(step):
+            found.add(step)
+    return found
+
+
+def _is_staircase(step: Step) -> bool:
+    is_truncation = step.rule.kind is Kind.CAST
+    return step.rule.jump is Jump.STAIRCASE or is_truncation or bool(step.arguments.get("rounding_mode"))
 
 
 def sums_over(tape: Tape, steps: set[Step]) -> set[int]:

@@ -33,6 +33,8 @@ class OpenElements:
         self.jumped = 0
         self.freedoms: list[str] = []
         self.doubt: str | None = None
+        # It follows a floor that the samples hold still, so its legal values lie apart.
+        self.may_jump = False
         self._typical_size, self._wide = 0.0, float(policy.WIDE)
         self._ordinary_share = precision.ordinary_error if self.ref.inexact else 0.0
 
@@ -88,7 +90,9 @@ class OpenElements:
         self._size = torch.full_like(own, self._typical_size)
         if len(self.open):
             self._enlarge_sizes(terms_of_elements())
-        self._widen(0.0)
+        self.excess = self.excess_over(self.centre, self.allowance)
+        # An element is closed if it is within its allowance, and is also near eager's or the exact value.
+        self.keep((self.excess > 1) | ~(self.is_ordinary_from(self.eager) | self.is_ordinary_from(self.centre)))
         self.keep(~self._overflows_like_eager())
         if len(self.open) <= policy.STRAY_SHARE * self.ref.numel:
             ordinary = distance(self.compiled, self.centre) <= self._plain_gap(self.centre)
@@ -122,21 +126,19 @@ class OpenElements:
         return torch.cat(found)
 
     def close_or_doubt(self, explained: torch.Tensor, extra: torch.Tensor, doubt: str) -> None:
-        """The others get `extra` allowance, because what explained those may also have moved them."""
+        """What explained those may also have moved the others by `extra`. That spares them blame, and excuses none."""
         self.keep(~explained)
         if extra[~explained].any():
             self.doubt = self.doubt or doubt
-            self._widen(extra[~explained])
-
-    def _widen(self, extra: torch.Tensor | float) -> None:
-        """An element is closed if it is within its allowance, and is also near eager's or the exact value."""
-        self.allowance = self.allowance + extra
-        self.excess = self.excess_over(self.centre, self.allowance)
-        self.keep((self.excess > 1) | ~(self.is_ordinary_from(self.eager) | self.is_ordinary_from(self.centre)))
+            self.allowance = self.allowance + extra[~explained]
+            self.excess = self.excess_over(self.centre, self.allowance)
 
     def excess_over(self, centre: torch.Tensor, allowance: torch.Tensor) -> torch.Tensor:
         """The open elements' distance from `centre`, in allowances. Eager's own error is legal by definition."""
-        allowance = allowance + distance(self.eager, centre) + underflow_floor(self.ref.dtype)
+        # Where that error is a jump, it makes eager's value legal, and not those on the way there.
+        eagers = distance(self.eager, centre)
+        eagers = eagers.minimum(allowance) if self.may_jump else eagers
+        allowance = allowance + eagers + underflow_floor(self.ref.dtype)
         error = distance(self.compiled, centre)
         return (error / allowance).masked_fill_((error == 0) | allowance.isinf(), 0)
 

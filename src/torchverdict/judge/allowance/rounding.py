@@ -59,8 +59,10 @@ class Settled(Variation):
 
 
 class Sample(Settled):
-    def __init__(self, model: RoundingModel, seed: int) -> None:
+    def __init__(self, model: RoundingModel, seed: int, pinned: dict[Step, Arguments] | None = None) -> None:
+        """The `pinned` steps get these operands, and make no error."""
         super().__init__(model)
+        self._pinned = pinned or {}
         self.noise = Noise(seed)
         self._relative_read_error = 0.0
         self._absolute_read_error = 0.0
@@ -79,6 +81,8 @@ class Sample(Settled):
         }
 
     def outputs(self, step: Step, arguments: Arguments) -> Outputs:
+        if step in self._pinned:
+            return evaluate(step, arguments | self._pinned[step])
         if step in self.model.settled:
             return super().outputs(step, arguments)
         kind = step.kind

@@ -25,20 +25,21 @@ class Flips:
     def __init__(self, replay: Replay, model: RoundingModel, wanted: Sequence[Ref]) -> None:
         self._replay, self._model = replay, model
         self.steps = {step for step in replay.tape.steps_behind(wanted) if step.decides}
-        self._exact = self._operands(Variation(), wanted) if self.steps else {}
+        self._exact = operands_of(self.steps, replay, Variation(), wanted)
 
     def run(self, seed: int, wanted: Sequence[Ref]) -> Iterator[tuple[int, torch.Tensor]]:
         boosted = {
             step: {name: _boost(self._exact[step][name], value) for name, value in operands.items()}
-            for step, operands in self._operands(Sample(self._model, seed), wanted).items()
+            for step, operands in operands_of(self.steps, self._replay, Sample(self._model, seed), wanted).items()
         }
         return self._replay.run(_Decided(boosted), wanted)
 
-    def _operands(self, variation: Variation, wanted: Sequence[Ref]) -> dict[Step, Arguments]:
-        listener = _Listener(variation, self.steps)
-        for _ in self._replay.run(listener, wanted):
-            pass
-        return listener.operands
+
+def operands_of(steps: set[Step], replay: Replay, variation: Variation, wanted: Sequence[Ref]) -> dict[Step, Arguments]:
+    listener = _Listener(variation, steps)
+    for _ in replay.run(listener, wanted) if steps else ():
+        pass
+    return listener.operands
 
 
 def _boost(exact: torch.Tensor, sampled: torch.Tensor) -> torch.Tensor:
