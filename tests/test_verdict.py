@@ -5,7 +5,7 @@ import string
 
 import pytest
 
-from torchverdict import Report, sentences
+from torchverdict import Report, results, sentences
 from torchverdict.reasons import (
     Advice,
     Caveat,
@@ -62,6 +62,12 @@ def test_a_run_gets_its_worst_finding_in_whatever_order_they_stand():
     findings = [Finding(Verdict.ROUNDING, "Fine."), Finding(Verdict.BUG, "Wrong.")]
     report = Report(findings, [Region("f", calls=1, calls_checked=1)], ending=Ending(Stop.FINISHED))
     assert (report.verdict, report.summary) == ("bug", "Wrong.")
+
+
+def test_every_fault_says_how_it_shows():
+    assert sorted(code.code for codes in results._SIGNS.values() for code in codes) == sorted(
+        code.code for code in Fault
+    )
 
 
 def test_no_two_codes_share_a_wording():

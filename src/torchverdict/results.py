@@ -113,11 +113,20 @@ class Sign(str, Enum):
     CRASH = "crash"
 
 
+# Each Fault stands here. A repro asserts according to the sign.
 _SIGNS = {
+    Sign.VALUES: [
+        Fault.OUTSIDE_ALLOWANCE,
+        Fault.EXACT_VALUES,
+        Fault.OTHER_OBJECT,
+        Fault.SUCCEEDS,
+        Fault.OVERWRITES_GRADIENT,
+    ],
     Sign.FORM: [Fault.OTHER_FORM],
     Sign.SHARING: [Fault.SHARES, Fault.DOES_NOT_SHARE, Fault.REUSES_RESULT],
     Sign.DETACHED: [Fault.DETACHED],
     Sign.ERROR: [Fault.RAISES, Fault.RAISES_ANOTHER],
+    Sign.CRASH: [Fault.CRASHES, Fault.CORRUPTS],
 }
 
 

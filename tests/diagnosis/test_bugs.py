@@ -26,8 +26,8 @@ class Block(nn.Module):
 
 def test_a_wrong_kernel_is_traced_to_its_op_line_and_module():
     model = nn.Sequential(*(Block(is_odd=n == 4) for n in range(7))).requires_grad_(False)
-    _, lead = investigate(lambda: torch.compile(model, options=WRONG_RELU)(torch.randn(4, 8)))
-    (culprit,) = lead.analysis.culprits
+    _, diagnosis = investigate(lambda: torch.compile(model, options=WRONG_RELU)(torch.randn(4, 8)))
+    (culprit,) = diagnosis.analysis.culprits
     assert (culprit.stage, culprit.ops) == ("inductor", ["aten.relu"])
     assert (culprit.source.line, culprit.source.module) == (line_of(Block.forward, "torch.relu"), "4")
     assert "C++ code" in culprit.cause
@@ -35,7 +35,7 @@ def test_a_wrong_kernel_is_traced_to_its_op_line_and_module():
     assert effects(culprit)["stopping after Inductor's graph passes"] == "cures"
     assert effects(culprit)["epilogue_fusion=False"] == "none"
 
-    trace = lead.analysis.trace
+    trace = diagnosis.analysis.trace
     wrong = [row for row in trace.intermediates if row.local_verdict == "bug"]
     assert [row.source.module for row in wrong] == ["4"]
     assert (trace.matches_real_run, trace.first_unrepeatable) == (True, {})
@@ -53,11 +53,11 @@ def chain(x):
 
 def test_a_wrong_graph_pass_is_named():
     options = {"post_grad_custom_post_pass": SwappingPass(aten.sin.default, aten.cos.default)}
-    _, lead = investigate(lambda: torch.compile(chain, options=options)(torch.randn(8)))
-    (culprit,) = lead.analysis.culprits
+    _, diagnosis = investigate(lambda: torch.compile(chain, options=options)(torch.randn(8)))
+    (culprit,) = diagnosis.analysis.culprits
     assert (culprit.stage, culprit.source.line) == ("inductor", line_of(chain, "torch.sin"))
     assert "pass post_grad_custom_post_pass rewrites aten.sin" in culprit.cause
-    assert all(row.local_verdict.harmless for row in lead.analysis.trace.intermediates)
+    assert all(row.local_verdict.harmless for row in diagnosis.analysis.trace.intermediates)
 
 
 @pytest.mark.parametrize("context", [contextlib.nullcontext(), torch.device("cpu")], ids=["plain", "default device"])
@@ -68,19 +68,21 @@ def test_a_wrong_decomposition_of_a_backward_op(context):
 
     with context, decomposing(aten.tanh_backward.default, lambda gradient, y: gradient * (1 - y)):
         x = torch.randn(8, requires_grad=True)
-        _, lead = investigate(lambda: torch.compile(program)(x).sum().backward(), "backward")
-    (culprit,) = lead.analysis.culprits
+        _, diagnosis = investigate(lambda: torch.compile(program)(x).sum().backward(), "backward")
+    (culprit,) = diagnosis.analysis.culprits
     assert (culprit.stage, culprit.ops) == ("decomposition", ["aten.tanh_backward"])
     assert culprit.source.line == line_of(program, "torch.tanh")
-    assert [remedy.name for remedy in lead.remedies[0] if remedy.kind is RemedyKind.FALLBACK] == ["aten.tanh_backward"]
+    assert [remedy.name for remedy in diagnosis.remedies[0] if remedy.kind is RemedyKind.FALLBACK] == [
+        "aten.tanh_backward"
+    ]
 
 
 def test_a_fault_in_a_compiled_optimizer():
     weight = torch.nn.Parameter(torch.randn(8))
     weight.grad = torch.randn(8)
     options = {"post_grad_custom_post_pass": SwappingPass(aten.sqrt.default, aten.abs.default)}
-    _, lead = investigate(torch.compile(torch.optim.RMSprop([weight]).step, options=options))
-    (culprit,) = lead.analysis.culprits
+    _, diagnosis = investigate(torch.compile(torch.optim.RMSprop([weight]).step, options=options))
+    (culprit,) = diagnosis.analysis.culprits
     assert (culprit.stage, culprit.ops) == ("inductor", ["aten.sqrt"]), culprit
 
 
@@ -90,9 +92,9 @@ def test_a_fault_that_needs_dynamic_shapes():
         return swapping(torch.sin, torch.cos)(graph, inputs) if is_dynamic else graph.forward
 
     compiled = torch.compile(chain, backend=backend)
-    finding, lead = investigate(lambda: [compiled(torch.randn(size)) for size in (4, 5)])
-    assert (finding.call, lead.analysis.culprits[0].source.line) == (2, line_of(chain, "torch.sin"))
-    assert lead.analysis.culprits[0].stage is None
+    finding, diagnosis = investigate(lambda: [compiled(torch.randn(size)) for size in (4, 5)])
+    assert (finding.call, diagnosis.analysis.culprits[0].source.line) == (2, line_of(chain, "torch.sin"))
+    assert diagnosis.analysis.culprits[0].stage is None
 
 
 def test_the_faulty_graph_is_found_among_several():
@@ -101,8 +103,8 @@ def test_the_faulty_graph_is_found_among_several():
         torch._dynamo.graph_break()
         return torch.sin(x) * 3
 
-    _, lead = investigate(lambda: torch.compile(program, backend=swapping(torch.sin, torch.cos))(torch.randn(8)))
-    (culprit,) = lead.analysis.culprits
+    _, diagnosis = investigate(lambda: torch.compile(program, backend=swapping(torch.sin, torch.cos))(torch.randn(8)))
+    (culprit,) = diagnosis.analysis.culprits
     assert (culprit.source.line, culprit.graph_run) == (line_of(program, "torch.sin"), 1)
 
 
@@ -116,8 +118,8 @@ def test_two_bugs_in_one_call_are_both_found():
         swapping(torch.exp, torch.expm1)(graph, inputs)
         return swapping(torch.sin, torch.cos)(graph, inputs)
 
-    _, lead = investigate(lambda: torch.compile(program, backend=backend)(torch.randn(8)))
-    assert sorted(culprit.ops for culprit in lead.analysis.culprits) == [["aten.exp"], ["aten.sin"]]
+    _, diagnosis = investigate(lambda: torch.compile(program, backend=backend)(torch.randn(8)))
+    assert sorted(culprit.ops for culprit in diagnosis.analysis.culprits) == [["aten.exp"], ["aten.sin"]]
 
 
 def test_a_wrong_step_that_moves_no_result_is_not_blamed():
@@ -129,8 +131,8 @@ def test_a_wrong_step_that_moves_no_result_is_not_blamed():
         swapping(torch.exp, torch.expm1)(graph, inputs)
         return swapping(torch.sin, torch.cos)(graph, inputs)
 
-    _, lead = investigate(lambda: torch.compile(program, backend=backend)(torch.randn(8)))
-    assert [culprit.ops for culprit in lead.analysis.culprits] == [["aten.sin"]]
+    _, diagnosis = investigate(lambda: torch.compile(program, backend=backend)(torch.randn(8)))
+    assert [culprit.ops for culprit in diagnosis.analysis.culprits] == [["aten.sin"]]
 
 
 @pytest.mark.parametrize("noise", ["amplified rounding", "dropout"])
@@ -141,9 +143,9 @@ def test_a_bug_is_found_beside_a_large_harmless_difference(noise):
 
     angles = torch.randn(4000)
     angles += torch.pi / 2 - angles.double().mean()
-    finding, lead = investigate(lambda: torch.compile(program, options=WRONG_RELU)(angles, torch.randn(16)))
+    finding, diagnosis = investigate(lambda: torch.compile(program, options=WRONG_RELU)(angles, torch.randn(16)))
     assert finding.verdict == "bug"
-    assert [culprit.ops for culprit in lead.analysis.culprits] == [["aten.relu"]]
+    assert [culprit.ops for culprit in diagnosis.analysis.culprits] == [["aten.relu"]]
 
 
 def test_a_missing_guard_is_dynamos():
@@ -155,10 +157,10 @@ def test_a_missing_guard_is_dynamos():
         layer.register_forward_hook(lambda *hooked: hooked[2] * 2)
         compiled(torch.randn(4))
 
-    _, lead = investigate(program)
-    assert lead.analysis.culprits[0].stage == "dynamo"
-    assert "a guard is missing" in lead.analysis.culprits[0].cause
-    assert lead.remedies[0][0].settings == {"torch._dynamo.config.skip_nnmodule_hook_guards": "False"}
+    _, diagnosis = investigate(program)
+    assert diagnosis.analysis.culprits[0].stage == "dynamo"
+    assert "a guard is missing" in diagnosis.analysis.culprits[0].cause
+    assert diagnosis.remedies[0][0].settings == {"torch._dynamo.config.skip_nnmodule_hook_guards": "False"}
 
 
 def test_a_backend_that_remembers_its_first_inputs():
@@ -167,8 +169,8 @@ def test_a_backend_that_remembers_its_first_inputs():
         return lambda *inputs: graph(*(first or (first.extend(inputs), inputs)[1]))
 
     compiled = torch.compile(chain, backend=backend)
-    _, lead = investigate(lambda: [compiled(torch.randn(4)) for _ in range(2)])
-    assert "an earlier call" in lead.analysis.culprits[0].cause
+    _, diagnosis = investigate(lambda: [compiled(torch.randn(4)) for _ in range(2)])
+    assert "an earlier call" in diagnosis.analysis.culprits[0].cause
 
 
 @torch.library.custom_op("lab::shift", mutates_args=())
@@ -185,12 +187,12 @@ def test_a_misdeclared_custom_op_is_the_users_to_fix():
         shift(hidden, 1.0)
         return hidden + 1
 
-    _, lead = investigate(lambda: torch.compile(program, backend="aot_eager")(torch.randn(4)))
-    (culprit,) = lead.analysis.culprits
+    _, diagnosis = investigate(lambda: torch.compile(program, backend="aot_eager")(torch.randn(4)))
+    (culprit,) = diagnosis.analysis.culprits
     assert (culprit.ops, culprit.source.line) == (["lab.shift"], line_of(program, "shift("))
     assert "yours to fix" in culprit.cause
     assert "torch.library.opcheck" in culprit.cause
-    assert (lead.remedies[0][0].kind, lead.remedies[0][0].words) == (RemedyKind.DECLARATION, ["x"])
+    assert (diagnosis.remedies[0][0].kind, diagnosis.remedies[0][0].words) == (RemedyKind.DECLARATION, ["x"])
 
 
 _drift = itertools.count(1)
@@ -208,8 +210,8 @@ def test_the_first_intermediate_that_changes_between_runs_is_named():
     def program(x):
         return drifting(x.sin()).cos()
 
-    _, lead = investigate(lambda: torch.compile(program)(torch.randn(8)))
-    trace = lead.analysis.trace
+    _, diagnosis = investigate(lambda: torch.compile(program)(torch.randn(8)))
+    trace = diagnosis.analysis.trace
     changed = {side: trace.intermediates[row].ops for side, row in trace.first_unrepeatable.items()}
     assert changed == {side: ["lab.drifting"] for side in ("compiled", "eager", "float64")}
     assert not trace.matches_real_run

@@ -18,13 +18,13 @@ def test_skipped_casts_are_shown_to_be_the_cause():
         pytest.skip("this torch cannot emulate the casts in C++")
     assert torch.equal(emulated, program(x, y))
     torch._dynamo.reset()
-    finding, lead = investigate(lambda: torch.compile(program)(x, y))
-    (culprit,) = lead.analysis.culprits
+    finding, diagnosis = investigate(lambda: torch.compile(program)(x, y))
+    (culprit,) = diagnosis.analysis.culprits
     assert finding.verdict == "rounding"
     assert "emulate_precision_casts=True removes all" in culprit.cause
     assert effects(culprit)["batch_fusion=False"] == effects(culprit)["epilogue_fusion=False"] == "none"
-    assert lead.analysis.exact_settings == ["torch._inductor.config.emulate_precision_casts = True"]
-    assert lead.analysis.error < 1
+    assert diagnosis.analysis.exact_settings == ["torch._inductor.config.emulate_precision_casts = True"]
+    assert diagnosis.analysis.error < 1
 
 
 def test_the_origin_and_the_amplifier_are_told_apart():
@@ -33,18 +33,18 @@ def test_the_origin_and_the_amplifier_are_told_apart():
         return nearly_singular @ totals
 
     table = torch.rand(3000, 1).expand(-1, 2) + 1e-3 * torch.rand(3000, 2)
-    _, lead = investigate(lambda: torch.compile(program)(table, torch.tensor([[1.0, -1.0], [-2.0, 2.0]])))
-    rows = lead.analysis.trace.intermediates
-    assert rows[lead.analysis.began].source.line == line_of(program, "table.sum")
-    assert rows[lead.analysis.amplified].source.line == line_of(program, "nearly_singular @")
-    assert rows[lead.analysis.amplified].growth > 1000
+    _, diagnosis = investigate(lambda: torch.compile(program)(table, torch.tensor([[1.0, -1.0], [-2.0, 2.0]])))
+    rows = diagnosis.analysis.trace.intermediates
+    assert rows[diagnosis.analysis.began].source.line == line_of(program, "table.sum")
+    assert rows[diagnosis.analysis.amplified].source.line == line_of(program, "nearly_singular @")
+    assert rows[diagnosis.analysis.amplified].growth > 1000
 
 
 def test_another_random_stream():
-    finding, lead = investigate(lambda: torch.compile(lambda x: x + torch.rand_like(x))(torch.ones(8)))
+    finding, diagnosis = investigate(lambda: torch.compile(lambda x: x + torch.rand_like(x))(torch.ones(8)))
     assert finding.verdict == "unspecified"
-    assert "random number generator of its own" in lead.analysis.culprits[0].cause
-    assert lead.analysis.exact_settings == ["torch._inductor.config.fallback_random = True"]
+    assert "random number generator of its own" in diagnosis.analysis.culprits[0].cause
+    assert diagnosis.analysis.exact_settings == ["torch._inductor.config.fallback_random = True"]
 
 
 def test_tf32_is_named_where_convolutions_use_it(rounding_processor):
@@ -60,11 +60,13 @@ def test_tf32_is_named_where_convolutions_use_it(rounding_processor):
 
     torch.backends.mkldnn.conv.fp32_precision = "tf32"
     compiled = torch.compile(lambda x, weight: F.conv2d(x, weight), backend=backend)
-    _, lead = investigate(lambda: compiled(torch.randn(2, 3, 8, 8), torch.randn(4, 3, 3, 3)))
-    assert "TF32 turned off removes all" in lead.analysis.culprits[0].cause
+    _, diagnosis = investigate(lambda: compiled(torch.randn(2, 3, 8, 8), torch.randn(4, 3, 3, 3)))
+    assert "TF32 turned off removes all" in diagnosis.analysis.culprits[0].cause
 
 
 def test_max_autotune_is_compared_with_the_default_mode_and_with_eager():
-    _, lead = investigate(lambda: torch.compile(lambda x: x.sum(0), mode="max-autotune")(torch.rand(300, 2)))
-    expected = f"max-autotune gives the same bits as the default mode, with {lead.analysis.error:.2f} times eager's"
-    assert expected in lead.analysis.culprits[0].cause
+    _, diagnosis = investigate(lambda: torch.compile(lambda x: x.sum(0), mode="max-autotune")(torch.rand(300, 2)))
+    expected = (
+        f"max-autotune gives the same bits as the default mode, with {diagnosis.analysis.error:.2f} times eager's"
+    )
+    assert expected in diagnosis.analysis.culprits[0].cause

@@ -10,11 +10,12 @@ import pytest
 from support import flat, python
 
 from torchverdict.cli import main
+from torchverdict.reporters import command as report_command
 from torchverdict.reporters import files
 from torchverdict.results import Source
 from torchverdict.rundir.directory import PATCH, REPRO
 
-FORMS = [[], ["--details"], ["--json"], ["--html"], ["--issue"]]
+FORMS = [[], *([f"--{name}"] for name in report_command.FORMS)]
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
-"""The rule for each operator. An operator stands in one row, and one that has none is judged by its tags.
+"""The rule for each operator. An operator stands in one row.
 
+Without a kind, an operator that torch tags as pointwise is a FORMULA, and any other is OTHER (see `Step.kind`).
 Names are those of aten and prims, without overload, trailing underscore or `_foreach_`. A name with a * is a pattern.
 The first that fits applies to an operator that is not named in full.
 """
@@ -47,7 +48,8 @@ def _is_complex(given: Arguments) -> bool:
     return bool(given["self"].dtype.is_complex)
 
 
-_ACCUMULATES = (lambda given: given.get("accumulate"), Kind.SCATTERED_SUM)
+_ADDS = (lambda given: given.get("accumulate"), Kind.SCATTERED_SUM)
+_REDUCES = (lambda given: given.get("reduce"), Kind.OTHER)
 
 ROWS: dict[str, Rule] = {
     # Making, moving and picking values.
@@ -79,10 +81,10 @@ ROWS: dict[str, Rule] = {
     "_local_scalar_dense": Rule(tells_python=lambda given: given["self"]),
     "equal": Rule(tells_python=_all_equal),
     # Writing by index.
-    "index_put _index_put_impl _unsafe_index_put": Rule(Kind.EXACT, _ACCUMULATES, None, Freedom.WRITER, _indexed),
-    "put": Rule(Kind.EXACT, _ACCUMULATES, freedom=Freedom.WRITER, writes=_taken),
+    "index_put _index_put_impl _unsafe_index_put": Rule(Kind.EXACT, _ADDS, freedom=Freedom.WRITER, writes=_indexed),
+    "put": Rule(Kind.EXACT, _ADDS, freedom=Freedom.WRITER, writes=_taken),
     "index_copy": Rule(Kind.EXACT, freedom=Freedom.WRITER, writes=_copied),
-    "scatter": Rule(Kind.EXACT, (lambda given: given.get("reduce"), Kind.OTHER), None, Freedom.WRITER, _scattered),
+    "scatter": Rule(Kind.EXACT, _REDUCES, freedom=Freedom.WRITER, writes=_scattered),
     "index_add scatter_add": Rule(Kind.SCATTERED_SUM),
     "embedding_dense_backward": Rule(Kind.SCATTERED_SUM, counts=_times_looked_up),
     # Jumps. PyTorch documents that max, min, argmax and argmin return the first of equal values.

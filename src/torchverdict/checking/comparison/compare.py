@@ -8,7 +8,7 @@ import torch
 
 from torchverdict import policy
 from torchverdict.checking.comparison.aliasing import overlapping_names
-from torchverdict.checking.comparison.observe import REPLACED, Numbers, Observation, Shape
+from torchverdict.checking.comparison.observe import REPLACED, Described, Numbers, Observation
 from torchverdict.compat import collectives, tensors
 from torchverdict.judge.pairs import Pair, same_bits
 from torchverdict.judge.reference.precision import dtype_name
@@ -16,7 +16,7 @@ from torchverdict.reasons import Fault, Reason, Skipped
 from torchverdict.tape.recorder import Recorder
 from torchverdict.verdict import Evidence
 
-_ABSENT = Shape("absent")
+_ABSENT = Described("absent")
 
 
 @dataclass
@@ -110,7 +110,7 @@ def _show(value: Any) -> str:
         return str(list(value))
     if isinstance(value, torch.Tensor):
         return f"a {dtype_name(value.dtype)} tensor"
-    if isinstance(value, Numbers | Shape):
+    if isinstance(value, Numbers | Described):
         return value.description
     return str(value) if isinstance(value, torch.device | torch.layout) else reprlib.repr(value)
 

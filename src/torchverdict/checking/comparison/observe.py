@@ -23,7 +23,7 @@ _MISSING = object()
 
 
 @dataclass(frozen=True)
-class Shape:
+class Described:
     """What kind of thing is at a name, where its contents have names of their own or are not looked at."""
 
     description: str
@@ -49,8 +49,8 @@ class Observation:
         self._seen: dict[int, str] = {}
         self._add("output", run.result)
         if run.modes_after:
-            self.values["grad mode after the call"] = Shape("on" if run.modes_after.grad else "off")
-            self.values["autocast after the call"] = Shape("on" if any(run.modes_after.autocast) else "off")
+            self.values["grad mode after the call"] = Described("on" if run.modes_after.grad else "off")
+            self.values["autocast after the call"] = Described("on" if any(run.modes_after.autocast) else "off")
         for holder, keys in changes.items():
             for name, key, value in holder.named(run.contents[holder]):
                 if _identity(run, key) in keys:
@@ -89,9 +89,9 @@ class Observation:
         elif holders.is_atom(value) or isinstance(value, _VALUE_TYPES):
             self.values[name] = value
         elif not isinstance(value, tuple) and (known := self.run.snapshot.objects.get(id(self.run.original(value)))):
-            self.values[name] = Shape(f"the object `{known[0]}`")
+            self.values[name] = Described(f"the object `{known[0]}`")
         elif not isinstance(value, tuple) and id(value) in self._seen:
-            self.values[name] = Shape(f"the object `{self._seen[id(value)]}`")
+            self.values[name] = Described(f"the object `{self._seen[id(value)]}`")
         else:
             self._seen[id(value)] = name
             self._add_new_object(name, value)
@@ -101,7 +101,7 @@ class Observation:
         if type(value) in (list, tuple) and len(value) > 1 and all(type(item) is float for item in value):
             self.values[name] = Numbers(torch.tensor(value, dtype=torch.float64), f"a {kind} of {len(value)} floats")
             return
-        self.values[name] = Shape(
+        self.values[name] = Described(
             f"a {kind} of {len(value)}" if type(value) in (list, tuple, dict, set) else f"a {kind}"
         )
         if isinstance(value, types.FunctionType):
@@ -131,7 +131,7 @@ class Observation:
         if array.dtype.kind in "biufc" and np.can_cast(array.dtype, np.complex128):
             self.values[name] = Numbers(torch.from_numpy(array.astype(array.dtype.newbyteorder("="))), description)
         else:
-            self.values[name] = Shape(f"{description}: {array!r}")
+            self.values[name] = Described(f"{description}: {array!r}")
 
 
 def observe(runs: Sequence[Run]) -> list[Observation]:

@@ -1,4 +1,4 @@
-"""Mutes what the current thread prints, logs and warns, so that a twin is not real_pass."""
+"""Mutes what the current thread prints, logs and warns, so that a twin is not heard."""
 
 from __future__ import annotations
 

@@ -133,7 +133,7 @@ class Twin(Run):
         }
         if not names or not leaves:
             return {}
-        # The real gradients were real_pass before the inputs' hooks ran.
+        # The real gradients were heard before the inputs' hooks ran.
         self.copy.clear_hooks()
         outputs, cotangents = [self.tensors[name] for name in names], self._own_cotangents(real_pass, names)
         before = self.copy.contents_of_tensors()

@@ -1,4 +1,4 @@
-"""Float64 wide_storages of a tape's storages."""
+"""A tape's storages during a replay, widened to float64."""
 
 from __future__ import annotations
 
