@@ -88,6 +88,12 @@ REPEATED_UNITS, REPEAT_PROBES = 1 / 16, 512
 # Larger products are sampled in float32, one more legal execution, if their squared terms lie in this range.
 HEAVY_CONVOLUTION, HEAVY_MATRIX_SIDE, FLOAT32_SQUARES = 1 << 14, 128, (1e-20, 1e15)
 
+# Comparing the compiler's graph with eager mode's, both in float64.
+# Constants differ by a float32 rounding. Within this share of an element's and its tensor's size, nothing is sampled.
+SAME_MATHEMATICS = 2.0**-21
+# The real result follows the compiler's graph if it is no more than this many times as far from that as from eager's.
+FOLLOWS_GRAPH = 1.5
+
 # Close calls and free choices.
 # Decisions see this multiple of a sample's error, so that a flip that is possible at all happens often.
 FLIP_BOOST = 3.0

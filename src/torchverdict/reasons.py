@@ -69,6 +69,11 @@ class Fault(Code):
     """The compiled code is wrong, unless a Caveat stands beside this."""
 
     OUTSIDE_ALLOWANCE = "has {outside:,} of {total:,} elements outside what {precision} rounding can explain{excess!x}"
+    REWRITTEN = (
+        "comes from a graph that the compiler has turned into other mathematics: with no {precision} rounding on "
+        "either side, {outside:,} of {total:,} elements still differ. That moves it by {effect:.2g} of its size, where "
+        "eager mode's rounding moves it by {rounding:.2g}"
+    )
     EXACT_VALUES = "is wrong in {outside:,} of {total:,} elements, and no rounding can change them"
     OTHER_FORM = "has {quality} {compiled} where eager mode gives {eager}"
     OTHER_OBJECT = "is {compiled} where in eager mode it is {eager}"
@@ -192,6 +197,13 @@ class Skipped(Code):
     HOOKED_WRITES = "In {region}: what its backward pass writes to, which hooks on saved tensors hide."
     LATE_WRITES = "In {region}: what its backward pass writes to weights after its first {most} graphs."
     MANY_VIEWS = "In {region}: which views of one storage overlap, beyond the first {most}."
+    REWRITES = (
+        "In {region}: whether the compiler's graph is the same mathematics as eager mode's, because {why!t}. So a "
+        "fault below the {precision} allowance would be missed."
+    )
+    KERNELS = (
+        "In {region}: faults inside a kernel that stay below the {precision} allowance, which can be several percent."
+    )
     FEWER_TRIES = "In {region}: it is large, so it got as few as {tries} {limit}, in place of {usual}."
     BOTH_RAISED = "A {what} of {region} raised both in eager mode and compiled, and left no results."
     TORCH_MODULE = (

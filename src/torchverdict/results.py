@@ -117,6 +117,7 @@ class Sign(str, Enum):
 _SIGNS = {
     Sign.VALUES: [
         Fault.OUTSIDE_ALLOWANCE,
+        Fault.REWRITTEN,
         Fault.EXACT_VALUES,
         Fault.OTHER_OBJECT,
         Fault.SUCCEEDS,

@@ -58,3 +58,5 @@ class Variant:
     eager_random: bool = False
     tapped: bool = False
     recipe: Recipe | None = None
+    # Stop at the compiler's last graph, if the recipe goes further, and let eager mode's kernels run that.
+    without_kernels: bool = False

@@ -1,7 +1,7 @@
 """Checks one compiled call: its results now, and its gradients when the user's backward pass comes through."""
 
-import contextlib
 import dataclasses
+import functools
 
 import torch
 from torch.autograd.graph import Node
@@ -13,10 +13,11 @@ from torchverdict.checking.comparison.compare import Comparison
 from torchverdict.checking.forward_check import ForwardCheck, Named, add_caveat
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.runs.backward_tap import BackwardPass, BackwardTap, Values
-from torchverdict.checking.runs.twins import Buffers, CompiledTwin, Run
+from torchverdict.checking.runs.twins import CompiledTwin, Run, Twin
 from torchverdict.checking.state import peers
 from torchverdict.checking.state.snapshot import Snapshot
 from torchverdict.compat import autograd, taps, tensors
+from torchverdict.compat.builds import CannotRun
 from torchverdict.compat.redirect import Call
 from torchverdict.errors import CannotRepeat
 from torchverdict.reasons import Caveat, Fault, Gap, Refusal, Skipped
@@ -72,7 +73,7 @@ class CallCheck(ForwardCheck):
         comparison = self._compare_gradients(expected, real_pass)
         self._compare_writes(comparison, real_pass)
         self._skipped += comparison.skipped
-        return self._rule(comparison, lambda: self._tapped_backward(real_pass))
+        return self._rule(comparison, functools.partial(self._gradients_of, real_pass))
 
     def _compare_writes(self, comparison: Comparison, real_pass: BackwardPass) -> None:
         compiled = self._aligned or self.real
@@ -141,14 +142,12 @@ class CallCheck(ForwardCheck):
                 self._caveat = Caveat.MODIFIED(name=name)
         return recorded
 
-    def _tapped_backward(self, real_pass: BackwardPass) -> tuple[Named, list[torch.Tensor]] | None:
-        if (twin := self._tapped_twin(buffers := Buffers())) is None:
-            return None
-        # Without the intermediates, what they were to settle stays inconclusive.
-        with contextlib.suppress(RuntimeError):
+    def _gradients_of(self, real_pass: BackwardPass, twin: Twin) -> Named:
+        try:
             gradients = twin.gradients(dataclasses.replace(real_pass, keeps_graph=False))
-            return {self._gradient_name(key): value for key, value in gradients.items()}, buffers.values
-        return None
+        except (RuntimeError, CannotRun):
+            return {}  # as `_finished` does
+        return {self._gradient_name(key): value for key, value in gradients.items()} | twin.sent
 
     def _gradient_name(self, key: int) -> str:
         reached = self.snapshot.tensors.get(key)

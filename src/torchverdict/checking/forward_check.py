@@ -12,20 +12,34 @@ from torchverdict.checking.comparison.compare import Comparison, compare
 from torchverdict.checking.comparison.observe import observe
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.random_streams import same_state
-from torchverdict.checking.runs.twins import Buffers, CompiledTwin, RecordedTwin, Run, Twin
+from torchverdict.checking.runs.twins import Buffers, CompiledTwin, RecordedCompiledTwin, RecordedTwin, Run, Twin
 from torchverdict.checking.state.snapshot import Snapshot
-from torchverdict.compat import inductor
+from torchverdict.compat import inductor, tensors
 from torchverdict.compat.redirect import Call
 from torchverdict.errors import CannotRepeat
+from torchverdict.judge import rewrite
 from torchverdict.judge.alternatives import flips, streams
-from torchverdict.judge.pairs import same_bits
+from torchverdict.judge.pairs import Ruling, same_bits
 from torchverdict.judge.rulings import can_be_settled, judge_tensors, settle
-from torchverdict.reasons import Advice, Caveat, Doubt, Gap, Reason, Refusal, Rounding, Same, Skipped
-from torchverdict.tape.model import Tape
+from torchverdict.reasons import (
+    Advice,
+    Caveat,
+    Doubt,
+    Gap,
+    Reason,
+    Refusal,
+    Rounding,
+    Same,
+    Skipped,
+)
+from torchverdict.tape.model import Ref, Tape
+from torchverdict.tape.recorder import Recorder
 from torchverdict.user_code import describe_error
 from torchverdict.verdict import Evidence, Verdict
 
 Named = dict[str, torch.Tensor]
+# Takes a twin that has made the call through the phase that is being judged, and gives its tensors.
+Finish = Callable[[Twin], Named]
 
 
 class ForwardCheck:
@@ -57,7 +71,7 @@ class ForwardCheck:
 
     def run_eager(self, after_real_call: bool = False) -> None:
         """The recorded twin goes first: it can stop before doing what must not be done twice."""
-        self._recorded = RecordedTwin(self.snapshot)
+        self._recorded = RecordedTwin(self.snapshot, Recorder())
         for exchange in self.snapshot.exchanges:
             self._recorded.recorder.given(exchange.received)
         self._recorded.call(self.eager_function)
@@ -93,12 +107,13 @@ class ForwardCheck:
         comparison.mismatches += random_streams.stuck(comparison, random, self.tape, self._eager, self.real)
         drew_as_much = same_state(self.snapshot.torch_random, self._eager, self.real)
         if random and not (drew_as_much and comparison.first_change() is None):
-            aligned = self._rerun(eager_random=True)
+            aligned = CompiledTwin(self.snapshot, self._recorded.untracked, Variant(True, recipe=self._recipe))
+            aligned.call(self.compiled_function)
             lined_up = same_state(self.snapshot.torch_random, self._eager, aligned)
             lined_up = lined_up and aligned.draws.matches(self._recorded.tape)
             if self._own_random or not (lined_up and drew_as_much):
                 return self._judge_across_streams(comparison, aligned, lined_up, random, check_distribution)
-        outcome = self._rule(comparison, self._tapped_forward)
+        outcome = self._rule(comparison, self._results_of)
         return outcome if outcome.verdict is not Verdict.INCONCLUSIVE else self._on_another_branch() or outcome
 
     def _notice_unrepeatable(self) -> None:
@@ -116,12 +131,6 @@ class ForwardCheck:
         self._skipped += comparison.skipped
         return comparison
 
-    def _rerun(self, eager_random: bool, buffers: Buffers | None = None) -> CompiledTwin:
-        variant = Variant(eager_random, buffers is not None, self._recipe)
-        twin = CompiledTwin(self.snapshot, self._recorded.untracked, variant, buffers)
-        twin.call(self.compiled_function)
-        return twin
-
     def _judge_across_streams(
         self, direct: Comparison, aligned: CompiledTwin, lined_up: bool, random: set[int], check_distribution: bool
     ) -> Outcome:
@@ -129,7 +138,7 @@ class ForwardCheck:
         tape = self._recorded.tape
         steered = streams.draws_steer(tape, random)
         fixed, drawn = random_streams.split(direct, random, steered)
-        outcome, changed = self._rule(fixed, self._tapped_forward), drawn.first_change()
+        outcome, changed = self._rule(fixed, self._results_of), drawn.first_change()
         if not steered:
             aligned.require_every_graph()
         if aligned.error is not None:
@@ -139,7 +148,7 @@ class ForwardCheck:
         self._aligned = aligned
         if not lined_up:
             self._caveat = Caveat.OTHER_DRAWS()
-        rerun = self._rule(random_streams.split(self._compare(aligned), random, steered)[1], self._tapped_forward)
+        rerun = self._rule(random_streams.split(self._compare(aligned), random, steered)[1], self._results_of)
         if len(aligned.graphs) < len(self.snapshot.graphs):
             self._skipped.append(Skipped.RANDOM_BRANCH())
         if rerun.verdict.harmless and check_distribution and not steered:
@@ -153,30 +162,25 @@ class ForwardCheck:
             alternatives = flips.close_calls(self._recorded.tape).alternatives
         first = self._eager, self._recorded
         for alternative in alternatives[: policy.MOST_BRANCHES]:
-            self._eager, self._recorded = (RecordedTwin(self.snapshot, alternative) for _ in range(2))
+            self._eager, self._recorded = (RecordedTwin(self.snapshot, Recorder(alternative)) for _ in range(2))
             for twin in (self._eager, self._recorded):
                 twin.call(self.eager_function)
-            if self._eager.error is None and self._rule(self._compare(self.real), lambda: None).verdict.harmless:
+            if self._eager.error is None and self._rule(self._compare(self.real), None).verdict.harmless:
                 return Outcome.of("the call", Rounding.OTHER_BRANCH())
         self._eager, self._recorded = first
         return None
 
-    def _rule(self, comparison: Comparison, tap: Callable[[], tuple[Named, list[torch.Tensor]] | None]) -> Outcome:
-        """`tap` runs the compiled side again, and gives its results and every tensor that it made on the way."""
+    def _rule(self, comparison: Comparison, finish: Finish | None) -> Outcome:
+        """Without `finish`, the compiled side is not run again."""
         tape, divergences = self._recorded.tape, comparison.divergences
         # A replay calls the user's custom operators, which may print or change state.
         with self._recorded.isolated():
             rulings = judge_tensors(tape, comparison.pairs, self._saved)
             if divergences:
                 add_caveat(divergences, flips.close_calls(tape).caveat)
-        unsettled = [ruling.pair for ruling in rulings if can_be_settled(ruling)]
-        is_open = unsettled and not self._caveat and all(each.verdict is not Verdict.BUG for each in rulings)
-        if is_open and (tapped := tap()):
-            results, intermediates = tapped
-            # Otherwise the intermediates are those of another computation.
-            if all(pair.name in results and same_bits(results[pair.name], pair.compiled) for pair in unsettled):
-                with self._recorded.isolated():
-                    rulings = settle(tape, rulings, intermediates)
+        for look_closer in (self._look_for_rewrites, self._settle) if finish and not self._caveat else ():
+            if finish and all(each.verdict is not Verdict.BUG for each in rulings):
+                rulings = look_closer(rulings, finish)
         add_caveat([*divergences, *rulings], self._caveat)
         # This is the evidence that a call is identical: all of it was compared, and only these things differ.
         outcome = Outcome([*divergences, *comparison.mismatches, *rulings, Evidence("the rest", [Same.BITS()])])
@@ -184,18 +188,56 @@ class ForwardCheck:
             outcome.advice = [next(iter(tape.misdeclared.values())), Advice.OPCHECK()]
         return outcome
 
-    def _tapped_twin(self, buffers: Buffers) -> CompiledTwin | None:
-        if not self._has_kernels:
-            return None
-        twin = self._rerun(self._aligned is not None or not self._own_random, buffers)
-        if twin.error is not None:
-            return None
-        observe([self._eager, twin])
-        return twin
+    def _look_for_rewrites(self, rulings: list[Ruling], finish: Finish) -> list[Ruling]:
+        """Where rounding is coarse, it could hide a graph that computes something else."""
+        if not (precisions := rewrite.coarsely_judged(self.tape, rulings)):
+            return rulings
+        coarse, precision = [each for each in rulings if each.pair in precisions], max(precisions.values()).name
+        try:
+            compiled, refs = self._compiled_tape(coarse, finish)
+            with self._recorded.isolated():
+                rewrite.find_rewrites(self.tape, coarse, compiled, refs)
+        except rewrite.CannotCompare as failure:
+            self._skipped.append(Skipped.REWRITES(why=failure.why, precision=precision))
+        if self._has_kernels and all(each.verdict.harmless for each in coarse):
+            self._skipped.append(Skipped.KERNELS(precision=precision))
+        return rulings
 
-    def _tapped_forward(self) -> tuple[Named, list[torch.Tensor]] | None:
-        twin = self._tapped_twin(buffers := Buffers())
-        return (twin.tensors, buffers.values) if twin else None
+    def _compiled_tape(self, rulings: list[Ruling], finish: Finish) -> tuple[Tape, list[Ref]]:
+        if any(step.random_state is not None for step in self.tape.steps):
+            raise rewrite.CannotCompare("random")
+        twin = RecordedCompiledTwin(self.snapshot, self._recipe)
+        # Kernels that are run again might write to tensors that no twin has a copy of.
+        results = {} if self._recorded.untracked else self._finished(twin, finish)
+        found = [results[each.name] for each in rulings if each.name in results]
+        if len(found) < len(rulings) or not all(map(tensors.is_dense, found)):
+            raise rewrite.CannotCompare("not_rebuilt")
+        return twin.tape, list(map(twin.recorder.ref, found))
+
+    def _settle(self, rulings: list[Ruling], finish: Finish) -> list[Ruling]:
+        """Takes up what is inconclusive again, with every tensor that the compiled code makes on the way."""
+        unsettled = [ruling.pair for ruling in rulings if can_be_settled(ruling)]
+        if not (unsettled and self._has_kernels):
+            return rulings
+        buffers, variant = Buffers(), Variant(self._aligned is not None or not self._own_random, True, self._recipe)
+        results = self._finished(CompiledTwin(self.snapshot, self._recorded.untracked, variant, buffers), finish)
+        # Otherwise the intermediates are those of another computation.
+        if not all(pair.name in results and same_bits(results[pair.name], pair.compiled) for pair in unsettled):
+            return rulings
+        with self._recorded.isolated():
+            return settle(self.tape, rulings, buffers.values)
+
+    def _finished(self, twin: CompiledTwin, finish: Finish) -> Named:
+        """Nothing, if it fails. What it was to show then stays in doubt, or is listed as not checked."""
+        twin.call(self.compiled_function)
+        if twin.error is not None:
+            return {}
+        observe([self._eager, twin])
+        return finish(twin)
+
+    @staticmethod
+    def _results_of(twin: Twin) -> Named:
+        return twin.tensors
 
 
 def add_caveat(evidence: list[Evidence], caveat: Reason | None) -> None:

@@ -115,9 +115,13 @@ def without_recompile_limit() -> Any:
     return torch._dynamo.config.patch(recompile_limit=1 << 20, accumulated_recompile_limit=1 << 20)
 
 
+def is_tracing() -> bool:
+    return torch._guards.TracingContext.try_get() is not None
+
+
 def untraceable_context() -> str | None:
     """What is wrapped around the current call that would also see, or break, an eager twin."""
-    if torch._guards.TracingContext.try_get() or torch.compiler.is_exporting() or torch.jit.is_tracing():
+    if is_tracing() or torch.compiler.is_exporting() or torch.jit.is_tracing():
         return "a tracer"
     if torch._C._functorch.peek_interpreter_stack() is not None:
         return "a torch.func transform"

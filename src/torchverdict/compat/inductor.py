@@ -77,6 +77,8 @@ class Graph:
             return self.real(*args)
         if variant.recipe is None and self.draws_like_eager:
             variant = dataclasses.replace(variant, eager_random=False)
+        if (variant.recipe or self._recipe or Recipe()).level < Level.KERNELS:
+            variant = dataclasses.replace(variant, without_kernels=False)
         if variant not in self._variants:
             self._variants[variant] = self._rebuild(list(args), variant)
         with builds.other_settings(variant.recipe or Recipe()):
@@ -105,6 +107,8 @@ class Graph:
         recipe = variant.recipe or self._recipe or Recipe()
         if variant.eager_random:
             recipe |= Recipe(settings=((f"{INDUCTOR}fallback_random", True),))
+        if variant.without_kernels and type(self) is Graph:
+            recipe |= Recipe(Level.PASSES)
         return builds.build(self._compile, module, inputs, options, recipe, self if variant.tapped else None)
 
 

@@ -132,7 +132,8 @@ ROWS: dict[str, Rule] = {
     "_softmax_backward_data": Rule(cancelling=("grad_output", "output")),
     "_log_softmax_backward_data": Rule(cancelling=("grad_output",)),
     # Normalisations.
-    "native_layer_norm native_group_norm _fused_rms_norm": Rule(Kind.NORM),
+    "native_layer_norm native_group_norm": Rule(Kind.NORM),
+    "_fused_rms_norm": Rule(Kind.NORM, needs_own_dtype=lambda given: given.get("eps") is None),
     "native_layer_norm_backward": Rule(Kind.NORM, is_backward=True, cancelling=("grad_out", "rstd"), sums_rows=True),
     "native_group_norm_backward": Rule(Kind.NORM, is_backward=True, cancelling=("grad_out", "rstd")),
     "_fused_rms_norm_backward": Rule(Kind.NORM, is_backward=True),

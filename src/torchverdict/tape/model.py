@@ -46,6 +46,8 @@ class Storage:
     derived: bool = False
     # A stored copy of values that later steps may have used before they were rounded.
     approximate: bool = False
+    # What `initial` holds, if that is narrower than `dtype`.
+    initial_dtype: torch.dtype | None = None
 
 
 @dataclass(eq=False)

@@ -7,7 +7,7 @@ from unittest import mock
 
 import torch
 
-from torchverdict.compat import collectives, dispatch, settings, tensors
+from torchverdict.compat import collectives, dispatch, dynamo, settings, tensors
 from torchverdict.operators.rule import PRODUCTS, Freedom
 from torchverdict.operators.table import rule_of
 from torchverdict.reasons import Gap, Misdeclared
@@ -218,6 +218,23 @@ class Recorder(dispatch.TorchDispatchMode):
                 return implementation(*args, **kwargs)
         self.tape.gap = self.tape.gap or Gap.OPERATOR(op=op.name())
         return op(*args, **kwargs)
+
+
+class CompiledRecorder(Recorder):
+    """Writes the tape of compiled code whose graphs run eager mode's operators, and of the code between them."""
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise Dynamo leaves everything to eager mode."""
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # A backward graph is compiled when it is first needed.
+        return (
+            func(*args, **kwargs or {})
+            if dynamo.is_tracing()
+            else super().__torch_dispatch__(func, types, args, kwargs)
+        )
 
 
 def _in_float32(op: dispatch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

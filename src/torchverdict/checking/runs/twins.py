@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torchverdict.candidates.recipes import Variant
+from torchverdict.candidates.recipes import Recipe, Variant
 from torchverdict.checking.runs.backward_tap import BackwardPass, Writes, has_values
 from torchverdict.checking.runs.quiet import quiet
 from torchverdict.checking.state.holders import Entries, Holder
@@ -23,7 +23,7 @@ from torchverdict.context import holding
 from torchverdict.errors import CannotRepeat
 from torchverdict.reasons import Refusal
 from torchverdict.tape.draws import DrawLog
-from torchverdict.tape.recorder import Recorder
+from torchverdict.tape.recorder import CompiledRecorder, Recorder
 from torchverdict.tape.spool import Spool
 
 # Live bytes and first bytes of each.
@@ -200,8 +200,8 @@ class RecordedTwin(Twin):
 
     role = Role.RECORDED_TWIN
 
-    def __init__(self, snapshot: Snapshot, forced_read: tuple[int, int] | None = None) -> None:
-        self.recorder = Recorder(forced_read)
+    def __init__(self, snapshot: Snapshot, recorder: Recorder) -> None:
+        self.recorder = recorder
         self.tape = self.recorder.tape
         super().__init__(snapshot, self.recorder.untracked)
         self.recorder.python_has_read = snapshot.uses_numpy
@@ -229,7 +229,7 @@ class CompiledTwin(Twin):
     role = Role.COMPILED_TWIN
 
     def __init__(
-        self, snapshot: Snapshot, untracked: Untracked, variant: Variant | None, sink: taps.Sink | None = None
+        self, snapshot: Snapshot, untracked: Untracked, variant: Variant | None = None, sink: taps.Sink | None = None
     ) -> None:
         super().__init__(snapshot, untracked)
         self._variant, self._sink = variant, sink
@@ -255,6 +255,16 @@ class CompiledTwin(Twin):
 
     def _observed(self) -> contextlib.AbstractContextManager[Any]:
         return taps.collecting(self._sink) if self._sink else contextlib.nullcontext()
+
+
+class RecordedCompiledTwin(RecordedTwin, CompiledTwin):
+    """Writes the tape of the compiler's last graphs."""
+
+    role = Role.COMPILED_TWIN
+
+    def __init__(self, snapshot: Snapshot, recipe: Recipe | None) -> None:
+        super().__init__(snapshot, CompiledRecorder())
+        self._variant = Variant(recipe=recipe, without_kernels=True)
 
 
 class Buffers(taps.Sink):

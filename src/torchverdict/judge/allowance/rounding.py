@@ -14,7 +14,7 @@ from torchverdict.judge.allowance.sums import SumError, evaluate_product, is_hea
 from torchverdict.judge.reference.evaluate import evaluate
 from torchverdict.judge.reference.precision import REDUCED, accumulator_unit, is_narrow, real_dtype, unit
 from torchverdict.judge.reference.replay import VALUE_ARGUMENTS, Variation
-from torchverdict.operators.rule import SUMS, Arguments, Kind
+from torchverdict.operators.rule import RANGES, SUMS, Arguments, Kind
 from torchverdict.tape.model import Ref, Step, Storage, map_nested
 from torchverdict.tape.spool import Spool, release_pages
 
@@ -76,7 +76,7 @@ class Sample(Settled):
             **dict.fromkeys((Kind.SOFTMAX, Kind.LOG_SOFTMAX), self._softmax),
             Kind.NORM: self._norm,
             Kind.ATTENTION: self._attention,
-            **dict.fromkeys((Kind.ARANGE, Kind.LINSPACE, Kind.LOGSPACE), self._range),
+            **dict.fromkeys(RANGES, self._range),
             Kind.OTHER: self._other,
         }
 

@@ -27,13 +27,19 @@ def evaluate(step: Step, arguments: Arguments, random_state: torch.Tensor | None
     if step.random_state is not None:
         with _drawing_from(arguments, step.random_state if random_state is None else random_state):
             outputs = call(step, _narrowed(step, arguments))
-    elif dispatch.is_builtin(step.op) and not (step.rule.needs_own_dtype and step.rule.needs_own_dtype(step.arguments)):
-        outputs = _call_wide(step, arguments)
-    else:
-        # A custom kernel may assume its dtype without checking, and a few operators mean something else in another.
+    elif runs_in_own_dtype(step):
         outputs = call(step, _narrowed(step, arguments))
+    else:
+        outputs = _call_wide(step, arguments)
     outputs = [_fit(value, ref) for value, ref in zip(outputs, step.outputs, strict=True)]
     return _with_eagers_signs(step, outputs) if step.freedom is Freedom.SIGNS else outputs
+
+
+def runs_in_own_dtype(step: Step) -> bool:
+    """A custom kernel may assume its dtype without checking, and a few operators mean something else in another."""
+    assert step.op is not None
+    needs = step.rule.needs_own_dtype
+    return step.random_state is not None or not dispatch.is_builtin(step.op) or bool(needs and needs(step.arguments))
 
 
 def evaluate_as_eager(step: Step, arguments: Arguments) -> list[torch.Tensor]:

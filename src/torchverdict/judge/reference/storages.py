@@ -24,7 +24,7 @@ class WideStorage:
         count = storage.size_in_bytes // real.itemsize
         if storage.initial is None:
             return cls(torch.zeros(count, dtype=wide_dtype(real), device=storage.device), real)
-        values = _reinterpret(storage.initial, real).to(storage.device, wide_dtype(real))
+        values = _reinterpret(storage.initial, storage.initial_dtype or real).to(storage.device, wide_dtype(real))
         if len(values) < count:
             values = torch.cat([values, values.new_zeros(count - len(values))])
         return cls(values, real, shared=True)

@@ -1,0 +1,131 @@
+"""In 16 bits, a graph that computes something else is found however little that moves the result."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import ScaleGradient, codes, first_output, flat
+from torch._inductor import config
+from torch._inductor.custom_graph_pass import CustomGraphPass
+
+from torchverdict import check
+
+aten = torch.ops.aten
+
+
+def block(x, weight):
+    return F.gelu(F.layer_norm(x, x.shape[-1:]) @ weight) @ weight.T + x
+
+
+def broken_up(x, weight):
+    hidden = block(x, weight)
+    torch._dynamo.graph_break()
+    return block(torch.compiler.disable(torch.tanh)(hidden), weight)
+
+
+def arguments(dtype, requires_grad=False):
+    return [each.to(dtype).requires_grad_(requires_grad) for each in (torch.randn(32, 16), torch.randn(16, 16) / 4)]
+
+
+def in_float32(change=lambda result: result):
+    """A backend that rounds only at the end, as a fused kernel does."""
+
+    def backend(graph, _):
+        return lambda *inputs: [change(each).to(inputs[0].dtype) for each in graph(*(x.float() for x in inputs))]
+
+    return backend
+
+
+def skipped(report):
+    return {each.code: each.facts.get("why") for each in report.not_checked_reasons}
+
+
+@pytest.mark.parametrize("function", [block, broken_up])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("scale", "verdict"), [(1, "rounding"), (1.0002, "bug")])
+def test_a_scale_far_below_one_rounding(function, dtype, scale, verdict):
+    report = check(function, arguments(dtype), backend=in_float32(lambda result: result * scale))
+    assert (report.verdict, skipped(report)) == (verdict, {})
+
+
+def test_the_report_says_how_little_it_moves_the_result():
+    report = check(block, arguments(torch.bfloat16), backend=in_float32(lambda result: result * 1.0002))
+    (reason,) = report.findings[0].reasons
+    assert (reason.code, reason.facts["effect"]) == ("fault.rewritten", pytest.approx(2e-4, rel=0.01))
+    assert reason.facts["rounding"] > 5 * reason.facts["effect"]
+    assert "That moves it by 0.0002 of its size" in flat(report)
+
+
+@pytest.mark.parametrize(("scale", "verdict"), [(1, "rounding"), (1.0002, "bug")])
+def test_gradients(scale, verdict):
+    backend = in_float32(lambda result: ScaleGradient.apply(result, scale))
+    report = check(block, arguments(torch.bfloat16, requires_grad=True), backend=backend)
+    assert {each.phase: each.verdict for each in report.findings} == {"forward": "rounding", "backward": verdict}
+
+
+class Changing(CustomGraphPass):
+    """Replaces a constant of the last node that has it."""
+
+    def __init__(self, old, new):
+        self.old, self.new = old, new
+
+    def __call__(self, graph):
+        for node in [node for node in graph.nodes if self.old in node.args[1:]][-1:]:
+            node.args = tuple(self.new if each == self.old else each for each in node.args)
+
+    def uuid(self):
+        return None
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "verdict"), [(0.5, 0.5, "rounding"), (0.5, 0.5001, "bug"), (1e-5, 1e-4, "bug")], ids=str
+)
+def test_a_fault_in_the_last_pass_of_inductor_under_autocast(old, new, verdict):
+    with config.patch(post_grad_custom_post_pass=Changing(old, new), fx_graph_cache=False), torch.autocast("cpu"):
+        report = check(lambda x, weight: block(x.bfloat16() * 0.3, weight), arguments(torch.float32))
+    assert (report.verdict, "skipped.rewrites" in skipped(report)) == (verdict, False)
+    assert ("skipped.kernels" in skipped(report)) is (verdict == "rounding")
+
+
+def test_constants_that_the_compiler_folds_in_16_bits_are_legal():
+    def with_constants(x, mask):
+        third = torch.full_like(x, 0.7) / 3
+        scaled = (x * third * torch.tensor(0.3).to(x.dtype)).sin() * torch.full((), 257, dtype=x.dtype)
+        return scaled, (x.exp() * x).masked_fill(mask, 0.1)
+
+    x = torch.randn(16, 16).bfloat16()
+    report = check(with_constants, (x, x > 1))
+    assert (report.verdict, "skipped.rewrites" in skipped(report)) == ("rounding", False)
+
+
+def out_of_sight(result):
+    """As an extension's kernel does."""
+    return torch.from_numpy(result.half().numpy().copy()).float()
+
+
+@pytest.mark.parametrize(
+    ("function", "change", "why"),
+    [
+        (block, out_of_sight, "opaque"),
+        (block, lambda result: (result.view(torch.int32) & -(1 << 13)).view(torch.float32), "not_widened"),
+        (lambda x, weight: block(x, weight) + torch.rand(1).half(), torch.clone, "random"),
+    ],
+)
+def test_what_cannot_be_compared_is_not_accused_and_is_named(function, change, why):
+    report = check(function, arguments(torch.float16), backend=in_float32(change))
+    assert (report.verdict, skipped(report)) == ("rounding", {"skipped.rewrites": why})
+
+
+def test_memory_that_a_kernel_fills_out_of_sight_is_not_taken_for_zeros():
+    def filled(result):
+        copy = torch.empty_like(result)
+        copy.numpy()[:] = result.numpy()
+        return copy
+
+    report = check(block, arguments(torch.float16), backend=in_float32(filled))
+    assert (report.verdict, skipped(report)) == ("rounding", {"skipped.rewrites": "unlike_real"})
+
+
+def test_a_float32_program_is_not_run_again():
+    runs = []
+    report = check(block, arguments(torch.float32), backend=first_output(lambda x: runs.append(1) or x * (1 + 2**-23)))
+    assert (codes(report.findings[0]), runs) == (["rounding.within_allowance"], [1])
