@@ -94,6 +94,16 @@ SAME_MATHEMATICS = 2.0**-21
 # The real result follows the compiler's graph if it is no more than this many times as far from that as from eager's.
 FOLLOWS_GRAPH = 1.5
 
+# Bounds on what a kernel stores. It computes in float32, and these are multiples of that type's u.
+# One operation. Triton's division may be two steps off, a constant is rounded first, and so is the bound itself.
+OPERATION_UNITS = 8
+# A maths function, of its result, and of 1 unless its rule is relative. The fast exp on a CPU is good to 20 steps.
+FUNCTION_UNITS = 48
+# The search for where a kernel rounds gives up no sooner than the first, and accuses nothing if it needs the second.
+FEWEST_PLACEMENTS, MOST_PLACEMENTS = 48, 400
+# A stored tensor counts as checked if a fault of this share of its size would show. That is a float16 rounding.
+COARSEST_BOUNDS = 2.0**-11
+
 # Close calls and free choices.
 # Decisions see this multiple of a sample's error, so that a flip that is possible at all happens often.
 FLIP_BOOST = 3.0

@@ -74,6 +74,11 @@ class Fault(Code):
         "either side, {outside:,} of {total:,} elements still differ. That moves it by {effect:.2g} of its size, where "
         "eager mode's rounding moves it by {rounding:.2g}"
     )
+    KERNEL = (
+        "is within what rounding could do, but a kernel of this call is wrong. The one for {ops!l}{source!p} stores "
+        "{outside:,} of {total:,} {dtype} values that no rounding gives from its inputs, which puts them off by "
+        "{effect:.1g} of their size on average"
+    )
     EXACT_VALUES = "is wrong in {outside:,} of {total:,} elements, and no rounding can change them"
     OTHER_FORM = "has {quality} {compiled} where eager mode gives {eager}"
     OTHER_OBJECT = "is {compiled} where in eager mode it is {eager}"
@@ -202,7 +207,11 @@ class Skipped(Code):
         "fault below the {precision} allowance would be missed."
     )
     KERNELS = (
-        "In {region}: faults inside a kernel that stay below the {precision} allowance, which can be several percent."
+        "In {region}: its kernels one by one, because {why!t}. So a fault inside one that stays below the {precision} "
+        "allowance, which can be several percent, would be missed."
+    )
+    OPERATORS = (
+        "In {region}: faults in {ops!l} that stay below the {precision} allowance, which can be several percent."
     )
     FEWER_TRIES = "In {region}: it is large, so it got as few as {tries} {limit}, in place of {usual}."
     BOTH_RAISED = "A {what} of {region} raised both in eager mode and compiled, and left no results."

@@ -118,6 +118,7 @@ _SIGNS = {
     Sign.VALUES: [
         Fault.OUTSIDE_ALLOWANCE,
         Fault.REWRITTEN,
+        Fault.KERNEL,
         Fault.EXACT_VALUES,
         Fault.OTHER_OBJECT,
         Fault.SUCCEEDS,
@@ -311,6 +312,16 @@ class Repro:
 
 
 @dataclass
+class KernelCheck:
+    """How many floating-point operators of the compiler's graphs were checked from their kernel's real inputs."""
+
+    checked: int
+    operators: int
+    # The median, over the tensors that were checked, of the smallest relative fault that would show.
+    resolution: float
+
+
+@dataclass
 class Finding:
     """The calls of one compiled region that got one verdict in one phase, shown by one of the worst."""
 
@@ -352,6 +363,7 @@ class Finding:
     _: KW_ONLY
     # Those behind `summary` and `advice`.
     reasons: list[Reason] = field(default_factory=list)
+    kernels: KernelCheck | None = None
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """Turns reasons into the text of a report. Nothing that checks or judges imports this, or reads what it writes."""
 
+import os
 import string
 from collections.abc import Iterable
 from typing import Any
@@ -28,6 +29,8 @@ TERMS = {
     "branches": "rounding can change a Python branch or a shape",
     "unlike_real": "run without its kernels, it does not give the real result",
     "sensitive": "the two differ where float32 rounding is amplified too",
+    "not_tapped": "they could not be run again so that they hand over their buffers",
+    "other_bits": "run again so that they hand over their buffers, they give other bits",
     "taps": "kernels cannot be checked one by one, so a strongly amplified difference stays inconclusive",
     "named_passes": "analyze cannot name a graph pass or a pattern",
     "lowering": "analyze cannot tell a pass from a kernel, or try eager mode's kernel for one operator",
@@ -57,6 +60,8 @@ class _Formatter(string.Formatter):
                 return " and ".join(filter(None, (", ".join(value[:-1]), *value[-1:])))
             case "w":  # when it happens, if that is known
                 return f", when {value}" if value else ""
+            case "p":  # a place, if it is known
+                return f" at {os.path.basename(value['file'])}:{value['line']}" if value else ""
             case "x":  # an excess, if it is small enough to mean something
                 return f" (worst: {float(f'{value:.2g}'):,g} times the allowance)" if value and value < 1e6 else ""
         return value

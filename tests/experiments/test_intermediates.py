@@ -5,6 +5,7 @@ import copy
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from torchverdict.checking.runs.sinks import Recording
 from torchverdict.compat import taps
 from torchverdict.errors import NoReference
 from torchverdict.experiments import intermediates
@@ -32,7 +33,7 @@ def compare(rewrite=lambda graph: None, nameless=(), size=8):
     rewrite(module.graph)
     interpreter = torch.fx.Interpreter(module, garbage_collect_values=False)
     interpreter.run(*inputs)
-    recording = intermediates.Recording()
+    recording = Recording()
     recording.start(taps.Lowered(None, False, module, earlier), inputs)
     for node, value in interpreter.env.items():
         if node.op == "call_function":

@@ -12,26 +12,19 @@ from torchverdict.checking.comparison.compare import Comparison, compare
 from torchverdict.checking.comparison.observe import observe
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.random_streams import same_state
-from torchverdict.checking.runs.twins import Buffers, CompiledTwin, RecordedCompiledTwin, RecordedTwin, Run, Twin
+from torchverdict.checking.runs.sinks import Buffers, Recording
+from torchverdict.checking.runs.twins import CompiledTwin, RecordedCompiledTwin, RecordedTwin, Run, Twin
 from torchverdict.checking.state.snapshot import Snapshot
-from torchverdict.compat import inductor, tensors
+from torchverdict.compat import inductor, taps, tensors
 from torchverdict.compat.redirect import Call
 from torchverdict.errors import CannotRepeat
 from torchverdict.judge import rewrite
 from torchverdict.judge.alternatives import flips, streams
-from torchverdict.judge.pairs import Ruling, same_bits
+from torchverdict.judge.kernels.stored_values import check_kernels
+from torchverdict.judge.pairs import Pair, Ruling, same_bits
 from torchverdict.judge.rulings import can_be_settled, judge_tensors, settle
-from torchverdict.reasons import (
-    Advice,
-    Caveat,
-    Doubt,
-    Gap,
-    Reason,
-    Refusal,
-    Rounding,
-    Same,
-    Skipped,
-)
+from torchverdict.reasons import Advice, Caveat, Doubt, Gap, Reason, Refusal, Rounding, Same, Skipped
+from torchverdict.results import KernelCheck
 from torchverdict.tape.model import Ref, Tape
 from torchverdict.tape.recorder import Recorder
 from torchverdict.user_code import describe_error
@@ -178,20 +171,22 @@ class ForwardCheck:
             rulings = judge_tensors(tape, comparison.pairs, self._saved)
             if divergences:
                 add_caveat(divergences, flips.close_calls(tape).caveat)
-        for look_closer in (self._look_for_rewrites, self._settle) if finish and not self._caveat else ():
-            if finish and all(each.verdict is not Verdict.BUG for each in rulings):
-                rulings = look_closer(rulings, finish)
+        kernels = None
+        if finish and not self._caveat:
+            kernels = self._look_below_rounding(rulings, finish)
+            rulings = rulings if _has_bug(rulings) else self._settle(rulings, finish)
         add_caveat([*divergences, *rulings], self._caveat)
         # This is the evidence that a call is identical: all of it was compared, and only these things differ.
-        outcome = Outcome([*divergences, *comparison.mismatches, *rulings, Evidence("the rest", [Same.BITS()])])
+        rest = Evidence("the rest", [Same.BITS()])
+        outcome = Outcome([*divergences, *comparison.mismatches, *rulings, rest], kernels=kernels)
         if outcome.verdict is Verdict.BUG and tape.misdeclared:
             outcome.advice = [next(iter(tape.misdeclared.values())), Advice.OPCHECK()]
         return outcome
 
-    def _look_for_rewrites(self, rulings: list[Ruling], finish: Finish) -> list[Ruling]:
-        """Where rounding is coarse, it could hide a graph that computes something else."""
-        if not (precisions := rewrite.coarsely_judged(self.tape, rulings)):
-            return rulings
+    def _look_below_rounding(self, rulings: list[Ruling], finish: Finish) -> KernelCheck | None:
+        """Where rounding is coarse, it could hide a graph or a kernel that computes something else."""
+        if _has_bug(rulings) or not (precisions := rewrite.coarsely_judged(self.tape, rulings)):
+            return None
         coarse, precision = [each for each in rulings if each.pair in precisions], max(precisions.values()).name
         try:
             compiled, refs = self._compiled_tape(coarse, finish)
@@ -199,9 +194,32 @@ class ForwardCheck:
                 rewrite.find_rewrites(self.tape, coarse, compiled, refs)
         except rewrite.CannotCompare as failure:
             self._skipped.append(Skipped.REWRITES(why=failure.why, precision=precision))
-        if self._has_kernels and all(each.verdict.harmless for each in coarse):
-            self._skipped.append(Skipped.KERNELS(precision=precision))
-        return rulings
+        return self._check_kernels(coarse, finish, precision) if self._has_kernels and not _has_bug(coarse) else None
+
+    def _check_kernels(self, rulings: list[Ruling], finish: Finish, precision: str) -> KernelCheck | None:
+        recording = Recording()
+
+        def finish_last_phase(twin: Twin) -> Named:
+            forward = len(recording.runs)
+            results = finish(twin)
+            recording.runs = recording.runs[forward:] or recording.runs
+            return results
+
+        results, runs = self._tapped_results(recording, finish_last_phase), recording.runs
+        if not (runs and _reproduces(results, [each.pair for each in rulings])):
+            self._skipped.append(Skipped.KERNELS(why="other_bits" if runs else "not_tapped", precision=precision))
+            return None
+        found = check_kernels(runs)
+        if found.fault:
+            worst = max(rulings, key=lambda each: each.excess)
+            worst.reasons, worst.smooth = [found.fault], False
+        elif found.left:
+            self._skipped.append(Skipped.OPERATORS(ops=found.operators_left(), precision=precision))
+        return found.summary()
+
+    def _tapped_results(self, sink: taps.Sink, finish: Finish) -> Named:
+        variant = Variant(self._aligned is not None or not self._own_random, True, self._recipe)
+        return self._finished(CompiledTwin(self.snapshot, self._recorded.untracked, variant, sink), finish)
 
     def _compiled_tape(self, rulings: list[Ruling], finish: Finish) -> tuple[Tape, list[Ref]]:
         if any(step.random_state is not None for step in self.tape.steps):
@@ -219,10 +237,7 @@ class ForwardCheck:
         unsettled = [ruling.pair for ruling in rulings if can_be_settled(ruling)]
         if not (unsettled and self._has_kernels):
             return rulings
-        buffers, variant = Buffers(), Variant(self._aligned is not None or not self._own_random, True, self._recipe)
-        results = self._finished(CompiledTwin(self.snapshot, self._recorded.untracked, variant, buffers), finish)
-        # Otherwise the intermediates are those of another computation.
-        if not all(pair.name in results and same_bits(results[pair.name], pair.compiled) for pair in unsettled):
+        if not _reproduces(self._tapped_results(buffers := Buffers(), finish), unsettled):
             return rulings
         with self._recorded.isolated():
             return settle(self.tape, rulings, buffers.values)
@@ -238,6 +253,15 @@ class ForwardCheck:
     @staticmethod
     def _results_of(twin: Twin) -> Named:
         return twin.tensors
+
+
+def _has_bug(rulings: list[Ruling]) -> bool:
+    return any(each.verdict is Verdict.BUG for each in rulings)
+
+
+def _reproduces(results: Named, pairs: list[Pair]) -> bool:
+    """Otherwise the intermediates are those of another computation."""
+    return all(pair.name in results and same_bits(results[pair.name], pair.compiled) for pair in pairs)
 
 
 def add_caveat(evidence: list[Evidence], caveat: Reason | None) -> None:

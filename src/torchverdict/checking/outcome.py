@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from torchverdict.judge.pairs import Ruling
 from torchverdict.reasons import Reason
+from torchverdict.results import KernelCheck
 from torchverdict.verdict import Evidence, Verdict, decide
 
 
@@ -12,6 +13,7 @@ class Outcome:
     evidence: list[Evidence]
     # Codes of Advice, and of what a custom operator misdeclares.
     advice: list[Reason] = field(default_factory=list)
+    kernels: KernelCheck | None = None
 
     @classmethod
     def of(cls, name: str, reason: Reason, *advice: Reason) -> "Outcome":

@@ -45,7 +45,7 @@ def combine(fixed: Outcome, rerun: Outcome, changed: str | None) -> Outcome:
     for ruling in rerun.rulings:
         if ruling.verdict is not Verdict.INCONCLUSIVE:
             ruling.reasons.append(Detail.SAME_DRAWS())
-    outcome = Outcome(fixed.evidence + rerun.evidence, fixed.advice or rerun.advice)
+    outcome = Outcome(fixed.evidence + rerun.evidence, fixed.advice or rerun.advice, fixed.kernels or rerun.kernels)
     if changed and rerun.verdict.harmless:
         outcome.evidence.append(Evidence(changed, [Free.RANDOM()]))
     if outcome.verdict in (Verdict.UNSPECIFIED, Verdict.INCONCLUSIVE):

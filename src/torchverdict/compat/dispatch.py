@@ -47,6 +47,13 @@ def argument_names(op: Operator) -> tuple[str, ...]:
     return tuple(argument.name for argument in op._schema.arguments)
 
 
+@functools.cache
+def is_scalar(op: Operator, name: str) -> bool:
+    """A number given for it is a value, and not a size or a dimension."""
+    kind = next(str(each.type) for each in op._schema.arguments if each.name == name)
+    return "number" in kind or "Tensor" in kind
+
+
 def by_name(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     return dict(zip(argument_names(op), args, strict=False)) | kwargs
 

@@ -1,6 +1,7 @@
 """What the nodes of Dynamo's and Inductor's graphs remember of the user's program."""
 
 import math
+import operator
 import re
 from typing import Any
 
@@ -102,3 +103,50 @@ def varying_dims(node: Node) -> list[int]:
 def as_eager_function(target: Any) -> Any:
     """Inductor's primitives are thin wrappers around ordinary operators, whose rounding the judge knows."""
     return getattr(target, "impl_aten", target)
+
+
+def first_result(node: Node) -> torch.Tensor | None:
+    """A stand-in without values for the first tensor that a node of Inductor's graph gives."""
+    return next((each for each in dispatch.tree_leaves(node.meta.get("val")) if isinstance(each, torch.Tensor)), None)
+
+
+def could_be_value_of(node: Node, value: torch.Tensor) -> bool:
+    example = node.meta.get("val")
+    if not isinstance(example, torch.Tensor) or (example.dtype, example.dim()) != (value.dtype, value.dim()):
+        return False
+    return all(size == real for size, real in zip(example.shape, value.shape, strict=True) if isinstance(size, int))
+
+
+def constant_of(node: Node) -> Any:
+    return operator.attrgetter(str(node.target))(node.graph.owning_module)
+
+
+def is_plain_python(node: Node) -> bool:
+    """It picks one of several results, or works on sizes."""
+    return node.target is operator.getitem or (first_result(node) is None and "val" in node.meta)
+
+
+def works_on_floats(node: Node) -> bool:
+    is_work = node.op == "call_function" and not (is_view(node) or is_plain_python(node))
+    return is_work and (result := first_result(node)) is not None and result.is_floating_point()
+
+
+def written_by(node: Node) -> list[Node]:
+    """Of what is no operator, such as a Triton kernel of the user's, that may be any input."""
+    if isinstance(node.target, dispatch.HigherOrderOperator):
+        return node.all_input_nodes
+    if not isinstance(node.target, dispatch.Operator):
+        return []
+    arguments = dispatch.by_name(node.target, node.args, node.kwargs)
+    written = dispatch.tree_leaves([arguments.get(name) for name in dispatch.declared_writes(node.target)])
+    return [each for each in written if isinstance(each, Node)]
+
+
+def base_of(node: Node) -> Node:
+    """The node that made the storage which this one views or writes to."""
+    while node.args and isinstance(first := node.args[0], Node):
+        picks_view = node.target is operator.getitem and is_view(first)
+        if not (picks_view or (isinstance(node.target, dispatch.Operator) and dispatch.declares_aliasing(node.target))):
+            break
+        node = first
+    return node

@@ -22,6 +22,7 @@ from torchverdict.errors import NoReference
 from torchverdict.judge.allowance.rounding import RoundingModel, Sample
 from torchverdict.judge.allowance.spread import distance, threshold
 from torchverdict.judge.end_to_end import rule_end_to_end
+from torchverdict.judge.kernels.registers import GraphRun
 from torchverdict.judge.local.cuts import CutTape, Place, in_batches
 from torchverdict.judge.pairs import Pair, as_real, same_bits
 from torchverdict.judge.reference.evaluate import evaluate_as_eager
@@ -41,40 +42,6 @@ _MOST_ORIGINALS = 32
 _HUGE = 1 << 24
 # One sample of rounding gives a steady root mean square, unless the buffer has fewer elements than this.
 _FEW_ELEMENTS, _SAMPLES_FOR_FEW = 32, 6
-
-
-@dataclass
-class GraphRun:
-    lowered: taps.Lowered
-    # Each input, and for a tensor the bytes that its storage held.
-    inputs: list[tuple[Any, torch.Tensor | None]]
-    random_state: list[torch.Tensor]
-    # A buffer's last contents are the ones that its node stands for.
-    buffers: dict[str, tuple[taps.Kernel, torch.Tensor]] = field(default_factory=dict)
-
-
-class Recording(taps.Sink):
-    """A sink that spools everything."""
-
-    def __init__(self) -> None:
-        self.runs: list[GraphRun] = []
-        self._spool = Spool()
-
-    def start(self, lowered: taps.Lowered, inputs: list[Any]) -> None:
-        kept: list[tuple[Any, torch.Tensor | None]] = []
-        storages: dict[tensors.StorageKey, torch.Tensor] = {}
-        for value in inputs:
-            if not (isinstance(value, torch.Tensor) and tensors.is_dense(value)):
-                kept.append((value, None))
-                continue
-            if (key := tensors.storage_key(value)) not in storages:
-                storages[key] = self._spool.keep_storage(value)
-            kept.append(((tensors.on_storage(storages[key], value), value.device), storages[key]))
-        self.runs.append(GraphRun(lowered, kept, reach.torch_random_state()))
-
-    def take(self, kernel: taps.Kernel, buffer: str, value: torch.Tensor) -> None:
-        self.runs[-1].buffers.pop(buffer, None)
-        self.runs[-1].buffers[buffer] = kernel, self._spool.keep(value)
 
 
 class Checksums(taps.Sink):

@@ -11,6 +11,7 @@ import torch
 
 from torchverdict.candidates.recipes import Level, Recipe, Variant
 from torchverdict.checking.runs.quiet import quiet
+from torchverdict.checking.runs.sinks import Recording
 from torchverdict.checking.runs.twins import Role, role
 from torchverdict.compat import dynamo, inductor, passes, provenance, taps
 from torchverdict.context import holding
@@ -59,7 +60,7 @@ def suspects_from(call: Call, traced: Callable[[], Traced | Lost], program: Prog
 
 
 def _trace(call: Call) -> Traced:
-    first, second = intermediates.Recording(), intermediates.Checksums()
+    first, second = Recording(), intermediates.Checksums()
     with contextlib.ExitStack() as stack:
         # Noting costs time, and a bug's passes are found on a small part of the graph.
         fired = [] if call.finding.verdict is Verdict.BUG else stack.enter_context(passes.noting())

@@ -60,6 +60,19 @@ class Freedom(Enum):
     SIGNS = auto()  # of the vectors of a factorisation
 
 
+class Bounds(Enum):
+    """How bounds on the inputs give bounds on the result. `judge.kernels.intervals` has a function for each."""
+
+    RISING = auto()  # makes, moves or picks values, so no element falls when an input rises
+    MONOTONE = auto()  # elementwise, and moves one way with each argument
+    TURNS_AT_ZERO = auto()  # the same on each side of zero
+    GENTLE = auto()  # elementwise, with a slope of at most 1
+    EQUALITY = auto()
+    CAST = auto()
+    SUM = auto()
+    VARIANCE = auto()  # with the mean as its second result
+
+
 @dataclass(frozen=True)
 class Rule:
     # None leaves it to the operator's tags. `unless` tests the recorded arguments, and gives the kind if that holds.
@@ -67,6 +80,8 @@ class Rule:
     unless: tuple[Callable[[Arguments], Any], Kind] | None = None
     jump: Jump | None = None
     freedom: Freedom | None = None
+    # Only for what Inductor lowers as it stands, with no 16-bit rounding inside. Others are not checked in a kernel.
+    bounds: Bounds | None = None
     # For WRITER: given the flat positions of the result, the position and the value of every write.
     writes: Callable[[torch.Tensor, Arguments], tuple[torch.Tensor, torch.Tensor]] | None = None
     # For SIGNS: the result that has the free columns, and the one whose rows follow them.
@@ -91,6 +106,7 @@ class Rule:
     counts: Callable[[Arguments], Any] | None = None  # the terms in each sum, where its kind does not tell
     error_follows: str = ""  # it adds 1 to what tends to -1, so its error has this argument's size
     cancelling: tuple[str, ...] = ()  # it vanishes for a constant gradient, and their product sets its scale
+    is_relative: bool = False  # even a fast kernel's error stays small beside a result near zero
     keeps_size: bool = False  # its result is about as large as its largest input
     averages: bool = False  # its last result is a mean
     is_running: bool = False  # it returns every partial sum

@@ -12,7 +12,7 @@ from numbers import Number
 import torch
 
 from torchverdict.compat import dispatch
-from torchverdict.operators.rule import SUMS, Arguments, Freedom, Jump, Kind, Rule
+from torchverdict.operators.rule import SUMS, Arguments, Bounds, Freedom, Jump, Kind, Rule
 
 Writes = tuple[torch.Tensor, torch.Tensor]
 
@@ -50,28 +50,36 @@ def _is_complex(given: Arguments) -> bool:
 
 _ADDS = (lambda given: given.get("accumulate"), Kind.SCATTERED_SUM)
 _REDUCES = (lambda given: given.get("reduce"), Kind.OTHER)
+_ROUNDS = (lambda given: given.get("rounding_mode"), Kind.EXACT)
+_FIXED_POWER = (lambda given: isinstance(given["exponent"], Number), Kind.FUNCTION)
 
 ROWS: dict[str, Rule] = {
     # Making, moving and picking values.
-    """flip roll rot90 repeat repeat_interleave _unsafe_index index_select gather take embedding masked_select
-    masked_fill masked_scatter index_fill where tril triu diag_embed block_diag reflection_pad1d reflection_pad2d
-    reflection_pad3d replication_pad1d replication_pad2d replication_pad3d pixel_shuffle pixel_unshuffle channel_shuffle
-    im2col slice_scatter select_scatter diagonal_scatter as_strided_scatter select_backward diagonal_backward
-    upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
-    _upsample_nearest_exact3d max_unpool2d max_unpool3d zeros ones full eye scalar_tensor conj_physical _conj_physical
-    complex maximum minimum fmax fmin amax amin aminmax frexp _unique2 unique_dim unique_consecutive histc
-    """: Rule(Kind.EXACT),
-    "clone cat stack neg slice_backward": Rule(Kind.EXACT, keeps_size=True),
+    """flip repeat _unsafe_index index_select gather embedding slice_scatter select_scatter full scalar_tensor maximum
+    minimum amax amin""": Rule(Kind.EXACT, bounds=Bounds.RISING),
+    """roll rot90 repeat_interleave take masked_select masked_fill masked_scatter index_fill tril triu diag_embed
+    block_diag reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d
+    pixel_shuffle pixel_unshuffle channel_shuffle im2col diagonal_scatter as_strided_scatter select_backward
+    diagonal_backward upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d
+    _upsample_nearest_exact2d _upsample_nearest_exact3d max_unpool2d max_unpool3d zeros ones eye conj_physical
+    _conj_physical complex fmax fmin aminmax frexp _unique2 unique_dim unique_consecutive histc""": Rule(Kind.EXACT),
+    """view reshape permute transpose t expand squeeze unsqueeze slice select split split_with_sizes unbind diagonal
+    unfold alias rev iota any""": Rule(bounds=Bounds.RISING),
+    "clone cat": Rule(Kind.EXACT, bounds=Bounds.RISING, keeps_size=True),
+    "stack slice_backward": Rule(Kind.EXACT, keeps_size=True),
+    "neg": Rule(Kind.EXACT, bounds=Bounds.MONOTONE, keeps_size=True),
+    "where": Rule(Kind.EXACT, bounds=Bounds.MONOTONE),
     "zeros_like ones_like full_like new_zeros new_ones new_full": Rule(Kind.EXACT, takes_only_shapes=True),
     "empty empty_strided empty_permuted": Rule(Kind.EXACT, leaves_unwritten=True),
     "empty_like new_empty new_empty_strided": Rule(Kind.EXACT, leaves_unwritten=True, takes_only_shapes=True),
     "fill zero": Rule(Kind.EXACT, overwrites=True),
-    "constant_pad_nd": Rule(Kind.EXACT, pads=True),
-    "index": Rule(Kind.EXACT, is_sized_by_masks=True),
+    "constant_pad_nd": Rule(Kind.EXACT, bounds=Bounds.RISING, pads=True),
+    "index": Rule(Kind.EXACT, bounds=Bounds.RISING, is_sized_by_masks=True),
     "_unsafe_view": Rule(is_view=True),
     "lift_fresh": Rule(is_view=True, is_constant=True),
-    "lift_fresh_copy": Rule(Kind.EXACT, is_constant=True),
+    "lift_fresh_copy": Rule(Kind.EXACT, bounds=Bounds.RISING, is_constant=True),
     "_to_copy": Rule(Kind.CAST, keeps_size=True),
+    "convert_element_type": Rule(bounds=Bounds.CAST),
     "copy": Rule(Kind.CAST, keeps_size=True, overwrites=True),
     "nextafter": Rule(Kind.EXACT, needs_own_dtype=lambda _: True),
     "nan_to_num": Rule(Kind.EXACT, needs_own_dtype=lambda given: None in (given.get("posinf"), given.get("neginf"))),
@@ -88,40 +96,52 @@ ROWS: dict[str, Rule] = {
     "index_add scatter_add": Rule(Kind.SCATTERED_SUM),
     "embedding_dense_backward": Rule(Kind.SCATTERED_SUM, counts=_times_looked_up),
     # Jumps. PyTorch documents that max, min, argmax and argmin return the first of equal values.
-    "floor ceil trunc sign heaviside floor_divide": Rule(Kind.EXACT, jump=Jump.STAIRCASE),
+    "floor ceil trunc sign": Rule(Kind.EXACT, jump=Jump.STAIRCASE, bounds=Bounds.MONOTONE),
+    "heaviside floor_divide": Rule(Kind.EXACT, jump=Jump.STAIRCASE),
     "frac remainder fmod copysign": Rule(Kind.EXACT, jump=Jump.SAWTOOTH),
-    "round": Rule(Kind.EXACT, (lambda given: given.get("decimals"), Kind.FORMULA), Jump.STAIRCASE),
+    "round": Rule(
+        Kind.EXACT, (lambda given: given.get("decimals"), Kind.FORMULA), Jump.STAIRCASE, bounds=Bounds.MONOTONE
+    ),
     "sgn": Rule(Kind.EXACT, (_is_complex, Kind.FORMULA), Jump.STAIRCASE),
-    "eq ne ge gt le lt": Rule(jump=Jump.COMPARISON),
+    "ge gt le lt": Rule(jump=Jump.COMPARISON, bounds=Bounds.MONOTONE),
+    "eq ne": Rule(jump=Jump.COMPARISON, bounds=Bounds.EQUALITY),
     "max min cummax cummin": Rule(Kind.EXACT, jump=Jump.SELECTION),
     "kthvalue median nanmedian mode": Rule(Kind.EXACT, jump=Jump.SELECTION, freedom=Freedom.RANKING),
     "sort topk": Rule(Kind.EXACT, jump=Jump.SELECTION, freedom=Freedom.ORDER),
     """max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d fractional_max_pool2d
     fractional_max_pool3d""": Rule(Kind.EXACT, jump=Jump.SELECTION, freedom=Freedom.POOLING),
-    "relu": Rule(Kind.EXACT, jump=Jump.KINK, may_save_mask=True),
-    "threshold hardtanh hardshrink clamp clamp_min clamp_max": Rule(Kind.EXACT, jump=Jump.KINK),
+    "relu": Rule(Kind.EXACT, jump=Jump.KINK, bounds=Bounds.RISING, may_save_mask=True),
+    "clamp clamp_min clamp_max": Rule(Kind.EXACT, jump=Jump.KINK, bounds=Bounds.RISING),
+    "threshold hardtanh hardshrink": Rule(Kind.EXACT, jump=Jump.KINK),
     "threshold_backward hardtanh_backward hardshrink_backward softshrink_backward": Rule(Kind.EXACT, jump=Jump.GATE),
     "leaky_relu_backward": Rule(Kind.ARITHMETIC, jump=Jump.GATE),
     "hardsigmoid_backward hardswish_backward": Rule(Kind.FORMULA, jump=Jump.GATE),
     # Arithmetic on each element.
-    "add sub": Rule(Kind.ARITHMETIC, operation="+", keeps_size=True),
+    "add sub": Rule(Kind.ARITHMETIC, bounds=Bounds.MONOTONE, operation="+", keeps_size=True),
     "rsub": Rule(Kind.ARITHMETIC, operation="+", scaled="self"),
-    "mul": Rule(Kind.ARITHMETIC, operation="*"),
-    "div": Rule(Kind.ARITHMETIC, (lambda given: given.get("rounding_mode"), Kind.EXACT), operation="/"),
-    "sqrt leaky_relu": Rule(Kind.ARITHMETIC),
-    "abs": Rule(Kind.EXACT, (_is_complex, Kind.FUNCTION)),
-    "pow": Rule(Kind.FORMULA, (lambda given: isinstance(given["exponent"], Number), Kind.FUNCTION)),
-    """exp expm1 log log2 log10 log1p sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh erf erfc erfinv
-    rsqrt reciprocal sigmoid hypot angle deg2rad rad2deg""": Rule(Kind.FUNCTION),
+    "mul": Rule(Kind.ARITHMETIC, bounds=Bounds.MONOTONE, operation="*"),
+    "div": Rule(Kind.ARITHMETIC, _ROUNDS, bounds=Bounds.TURNS_AT_ZERO, operation="/"),
+    "sqrt": Rule(Kind.ARITHMETIC, bounds=Bounds.MONOTONE),
+    "leaky_relu": Rule(Kind.ARITHMETIC),
+    "abs": Rule(Kind.EXACT, (_is_complex, Kind.FUNCTION), bounds=Bounds.TURNS_AT_ZERO),
+    "pow": Rule(Kind.FORMULA, _FIXED_POWER, bounds=Bounds.TURNS_AT_ZERO, is_relative=True),
+    "fma": Rule(bounds=Bounds.MONOTONE, is_relative=True),
+    "exp rsqrt": Rule(Kind.FUNCTION, bounds=Bounds.MONOTONE, is_relative=True),
+    "reciprocal": Rule(Kind.FUNCTION, bounds=Bounds.TURNS_AT_ZERO, is_relative=True),
+    "expm1 log log2 log10 log1p asin acos atan tanh erf erfc sigmoid": Rule(Kind.FUNCTION, bounds=Bounds.MONOTONE),
+    "sin cos": Rule(Kind.FUNCTION, bounds=Bounds.GENTLE),
+    "tan atan2 sinh cosh asinh acosh atanh erfinv hypot angle deg2rad rad2deg": Rule(Kind.FUNCTION),
     """hardswish elu_backward softplus_backward mish_backward glu glu_backward log_sigmoid_forward log_sigmoid_backward
     _prelu_kernel polar mse_loss_backward lerp addcmul addcdiv""": Rule(Kind.FORMULA),
     "gelu": Rule(Kind.FORMULA, error_follows="self"),
     "gelu_backward": Rule(Kind.FORMULA, error_follows="grad_output"),
     # Sums.
-    "sum nansum": Rule(Kind.REDUCTION),
-    "mean": Rule(Kind.REDUCTION, averages=True),
+    "sum": Rule(Kind.REDUCTION, bounds=Bounds.SUM),
+    "nansum": Rule(Kind.REDUCTION),
+    "mean": Rule(Kind.REDUCTION, bounds=Bounds.SUM, averages=True),
     "cumsum": Rule(Kind.REDUCTION, is_running=True),
-    "var_mean std_mean avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d": Rule(averages=True),
+    "var_mean": Rule(bounds=Bounds.VARIANCE, averages=True),
+    "std_mean avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d": Rule(averages=True),
     "mm bmm mv dot vdot _addmm_activation": Rule(Kind.MATMUL),
     "addmm baddbmm addmv": Rule(Kind.MATMUL, bias="self"),
     "addbmm": Rule(Kind.MATMUL, bias="self", counts=lambda given: len(given["batch1"]) * given["batch1"].shape[-1]),

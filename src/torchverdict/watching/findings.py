@@ -28,6 +28,7 @@ def finding_of(outcome: Outcome, region: str) -> Finding:
         torch_same=measure.torch_same(outcome.rulings),
         advice=sentences.say(*outcome.advice) or None,
         reasons=shown[0].reasons + outcome.advice,
+        kernels=outcome.kernels,
     )
 
 

@@ -265,15 +265,3 @@ class RecordedCompiledTwin(RecordedTwin, CompiledTwin):
     def __init__(self, snapshot: Snapshot, recipe: Recipe | None) -> None:
         super().__init__(snapshot, CompiledRecorder())
         self._variant = Variant(recipe=recipe, without_kernels=True)
-
-
-class Buffers(taps.Sink):
-    """Keeps what tapped kernels write."""
-
-    def __init__(self) -> None:
-        self.values: list[torch.Tensor] = []
-        self._spool = Spool()
-
-    def take(self, kernel: taps.Kernel, buffer: str, value: torch.Tensor) -> None:
-        if tensors.is_dense(value):
-            self.values.append(self._spool.keep(value))
