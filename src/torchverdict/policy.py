@@ -99,8 +99,8 @@ FOLLOWS_GRAPH = 1.5
 OPERATION_UNITS = 8
 # A maths function, of its result, and of 1 unless its rule is relative. The fast exp on a CPU is good to 20 steps.
 FUNCTION_UNITS = 48
-# The search for where a kernel rounds gives up no sooner than the first, and accuses nothing if it needs the second.
-FEWEST_PLACEMENTS, MOST_PLACEMENTS = 48, 400
+# Ways in which one kernel may round. If it has more, and none of those tried fits, it counts as not checked.
+MOST_GUESSES = 256
 # A stored tensor counts as checked if a fault of this share of its size would show. That is a float16 rounding.
 COARSEST_BOUNDS = 2.0**-11
 

@@ -41,7 +41,8 @@ class MissingHook(Exception):
 FEATURES = {
     "taps": {
         "torch._inductor.scheduler": """Scheduler._codegen Scheduler.enter_context Scheduler.free_buffers
-            Scheduler.can_buffer_be_removed_through_fusion"""
+            Scheduler.can_buffer_be_removed_through_fusion""",
+        "torch._inductor.graph": "GraphLowering.run_node",
     },
     "named_passes": {
         "torch._inductor.pattern_matcher": """GraphPatternEntry.apply LoweringPatternEntry.apply

@@ -150,3 +150,8 @@ def base_of(node: Node) -> Node:
             break
         node = first
     return node
+
+
+def rounds_like_eager(node: Node) -> bool:
+    """Under emulate_precision_casts, its 16-bit operands and result are rounded."""
+    return bool(node.meta.get("low_precision_pointwise_barrier"))

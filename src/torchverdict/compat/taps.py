@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from typing import Any, cast
 
 import torch
-from torch._inductor import ir
+from torch._inductor import config, ir
 from torch._inductor import scheduler as scheduling
+from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
 
 from torchverdict.compat import dispatch, probes
@@ -34,6 +35,8 @@ class Kernel:
     origins: list[torch.fx.Node]
     # Each buffer that it writes, with the name of the node whose value that is, if it is any node's.
     buffers: dict[str, str | None]
+    # Its origins by inner loop. Several loops over one row can share a C++ kernel.
+    loops: list[set[torch.fx.Node]]
     name: str = ""
     code: str = ""
 
@@ -48,7 +51,18 @@ class Lowered:
     module: torch.fx.GraphModule
     # The same before the last passes, for when they leave something that eager mode cannot run.
     earlier: torch.fx.GraphModule
+    # Its kernels compute in float32, and do not reorder arithmetic.
+    computes_plainly: bool
     kernels: list[Kernel] = field(default_factory=list)
+    # Each node with those of its inputs that it reads from a buffer. It computes the others again.
+    loads: set[tuple[torch.fx.Node, torch.fx.Node]] = field(default_factory=set)
+    # The nodes whose results it rounds to 16 bits on purpose, even where they stay in a register.
+    rounded: set[torch.fx.Node] = field(default_factory=set)
+
+
+def _computes_plainly() -> bool:
+    is_usual = config.cpu_backend in ("cpp", "triton") and config.cuda_backend == "triton"
+    return is_usual and config.triton.codegen_upcast_to_fp32 and not config.cpp.enable_unsafe_math_opt_flag
 
 
 class Sink:
@@ -85,7 +99,7 @@ def with_taps(compile_graph: Call, owner: object) -> Call:
 
     def compile_with_taps(module: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         earlier = torch.fx.GraphModule(module, copy.deepcopy(module.graph))
-        lowered = Lowered(owner, bool(kwargs.get("is_backward")), module, earlier)
+        lowered = Lowered(owner, bool(kwargs.get("is_backward")), module, earlier, _computes_plainly())
         with _writing_taps(lowered):
             compiled = compile_graph(module, *args, **kwargs)
         _add_code(lowered, getattr(compiled, "source_code", ""))
@@ -139,13 +153,38 @@ def _writing_taps(lowered: Lowered) -> contextlib.AbstractContextManager[Any]:
         is_sum = isinstance(buffer, ir.ComputedBuffer) and buffer.get_reduction_type() is not None
         return not (is_sum and ir.is_triton(buffer)) and original(*args, **kwargs)
 
+    def noting_roundings(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result, (graph, node) = original(*args, **kwargs), args
+        lowered.loads |= {(node, each) for each in node.all_input_nodes if _is_in_memory(graph.env.get(each))}
+        if _ends_by_rounding(result):
+            lowered.rounded.add(node)
+        return result
+
     hooks = {"enter_context": before_node, "free_buffers": not_before_the_tap, "_codegen": around_nodes}
     hooks["can_buffer_be_removed_through_fusion"] = keeping_reductions
-    return redirected({getattr(scheduling.Scheduler, name): handler for name, handler in hooks.items()})
+    handlers = {getattr(scheduling.Scheduler, name): handler for name, handler in hooks.items()}
+    return redirected(handlers | {GraphLowering.run_node: noting_roundings})
+
+
+def _ends_by_rounding(value: Any) -> bool:
+    while isinstance(value, ir.MutableBox | ir.ComputedBuffer):
+        value = value.data
+    is_narrow = isinstance(value, ir.Pointwise) and value.dtype.itemsize == 2
+    return is_narrow and "use_compute_types=False" in "".join(value.inner_fn_str().strip().splitlines()[-3:])
+
+
+def _is_in_memory(value: Any) -> bool:
+    while isinstance(value, ir.MutableBox | ir.BaseView):
+        value = value.data
+    is_constant = isinstance(value, ir.ComputedBuffer) and not value.get_reduction_type() and not value.num_reads()
+    return not (is_constant or isinstance(value, ir.Loops | ir.BaseConstant))
 
 
 def _describe(scheduler: Any, node: Any) -> Kernel:
-    origins = {origin for part in node.get_nodes() if part.node is not None for origin in part.node.get_origins()}
+    loops = [
+        {origin for part in loop.get_nodes() if part.node is not None for origin in part.node.get_origins()}
+        for loop in (node.get_outer_nodes() if hasattr(node, "get_outer_nodes") else [node])
+    ]
     names = []
     for output in node.get_outputs():
         names += [output.get_name(), *(scheduler.mutation_real_name.get(name, name) for name in output.get_mutations())]
@@ -156,7 +195,7 @@ def _describe(scheduler: Any, node: Any) -> Kernel:
             origin = buffer.get_origin_node()
             buffers[name] = origin.name if origin is not None and not V.graph.name else None
     # A library call also counts among its origins whatever it had to have computed first.
-    return Kernel(node.is_extern(), sorted(origins)[-1 if node.is_extern() else 0 :], buffers)
+    return Kernel(node.is_extern(), sorted(set().union(*loops))[-1 if node.is_extern() else 0 :], buffers, loops)
 
 
 def _add_code(lowered: Lowered, source: str) -> None:

@@ -70,7 +70,7 @@ class Bounds(Enum):
     EQUALITY = auto()
     CAST = auto()
     SUM = auto()
-    VARIANCE = auto()  # with the mean as its second result
+    VARIANCE = auto()  # with the mean as a second result, if it averages
 
 
 @dataclass(frozen=True)

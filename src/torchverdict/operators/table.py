@@ -132,7 +132,8 @@ ROWS: dict[str, Rule] = {
     "sin cos": Rule(Kind.FUNCTION, bounds=Bounds.GENTLE),
     "tan atan2 sinh cosh asinh acosh atanh erfinv hypot angle deg2rad rad2deg": Rule(Kind.FUNCTION),
     """hardswish elu_backward softplus_backward mish_backward glu glu_backward log_sigmoid_forward log_sigmoid_backward
-    _prelu_kernel polar mse_loss_backward lerp addcmul addcdiv""": Rule(Kind.FORMULA),
+    _prelu_kernel polar mse_loss_backward lerp addcdiv""": Rule(Kind.FORMULA),
+    "addcmul": Rule(Kind.FORMULA, bounds=Bounds.MONOTONE, is_relative=True),
     "gelu": Rule(Kind.FORMULA, error_follows="self"),
     "gelu_backward": Rule(Kind.FORMULA, error_follows="grad_output"),
     # Sums.
@@ -141,6 +142,7 @@ ROWS: dict[str, Rule] = {
     "mean": Rule(Kind.REDUCTION, bounds=Bounds.SUM, averages=True),
     "cumsum": Rule(Kind.REDUCTION, is_running=True),
     "var_mean": Rule(bounds=Bounds.VARIANCE, averages=True),
+    "var": Rule(bounds=Bounds.VARIANCE, adds_terms=True),
     "std_mean avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d": Rule(averages=True),
     "mm bmm mv dot vdot _addmm_activation": Rule(Kind.MATMUL),
     "addmm baddbmm addmv": Rule(Kind.MATMUL, bias="self"),

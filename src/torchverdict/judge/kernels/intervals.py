@@ -6,7 +6,7 @@ They are in float32, as the registers are, unless the graph itself is in float64
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -37,6 +37,10 @@ class Interval:
         return cls(value, value)
 
     @property
+    def dtype(self) -> torch.dtype:
+        return self.low.dtype
+
+    @property
     def is_exact(self) -> bool:
         return self.low is self.high
 
@@ -65,7 +69,7 @@ class Interval:
 
     def held_in(self, dtype: torch.dtype) -> "Interval":
         held = self.map(lambda end: end.to(dtype))
-        if self.low.dtype in (dtype, torch.bool):
+        if self.dtype in (dtype, torch.bool):
             return held
         if not self.is_exact:
             return held.widened(held.size() * _OPERATION)
@@ -79,19 +83,27 @@ def register_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype.is_floating_point and dtype is not torch.float64 else dtype
 
 
+def may_be_bounded(op: dispatch.Operator) -> bool:
+    return (rule_of(op).bounds is not None or torch.Tag.pointwise in op.tags) and not dispatch.declared_writes(op)
+
+
 def bound(op: dispatch.Operator, arguments: Arguments, dtype: torch.dtype) -> Any:
     """Each tensor among the `arguments` is an Interval, and so is each result. `dtype` is that of the first result."""
     rule, call = rule_of(op), _Call(op, arguments, register_dtype(dtype))
     # How an 8-bit float overflows is up to the kernel.
     is_tiny_float = dtype.is_floating_point and dtype.itemsize == 1
     reads_bits = op.is_view and "dtype" in arguments
-    if dispatch.declared_writes(op) or is_tiny_float or reads_bits:
+    if is_tiny_float or reads_bits:
         raise Unbounded
     if torch.Tag.pointwise in op.tags and not (dtype.is_floating_point or any(each.is_float for each in call.inputs)):
         return _of_integers(call)
     if rule.bounds is None:
         raise Unbounded
     return _BY_RULE[rule.bounds](call)
+
+
+def product(value: Interval, number: float) -> Interval:
+    return _elementwise(_Call(torch.ops.aten.mul.Tensor, {"self": value, "other": number}, torch.float32))
 
 
 @dataclass
@@ -119,7 +131,7 @@ class _Call:
 
         def held(each: Interval) -> Interval:
             is_converted = self.dtype.is_floating_point and (each.is_float or integers_too)
-            return each.held_in(self.dtype if is_converted else each.low.dtype)
+            return each.held_in(self.dtype if is_converted else each.dtype)
 
         return self.with_inputs(held)
 
@@ -152,7 +164,7 @@ def _ends(interval: Interval, with_zeros: bool) -> list[torch.Tensor]:
 
 def _of_integers(call: _Call) -> Interval:
     """A truth value has nothing between its two ends."""
-    if any(not each.is_exact and each.low.dtype is not torch.bool for each in call.inputs):
+    if any(not each.is_exact and each.dtype is not torch.bool for each in call.inputs):
         raise Unbounded
     return call.in_registers().at_corners()
 
@@ -160,7 +172,7 @@ def _of_integers(call: _Call) -> Interval:
 def _rising(call: _Call) -> Any:
     call = call.in_registers()
     for each in call.inputs:
-        is_data = each.low.dtype is call.dtype
+        is_data = each.dtype is call.dtype
         if not is_data and (each.is_float or not each.is_exact):
             raise Unbounded
     if not call.inputs and call.dtype.is_floating_point:
@@ -222,7 +234,7 @@ def _cast(call: _Call) -> Interval:
     (value,) = call.inputs
     if call.dtype.is_floating_point:
         return value.held_in(call.dtype)
-    if value.is_float or not (value.is_exact or value.low.dtype is torch.bool):
+    if value.is_float or not (value.is_exact or value.dtype is torch.bool):
         raise Unbounded
     return value.map(lambda end: end.to(call.dtype))
 
@@ -238,9 +250,9 @@ def _sum(call: _Call) -> Interval:
     return Interval(low, high).widened(error).held_in(call.dtype)
 
 
-def _variance(call: _Call) -> list[Interval]:
+def _variance(call: _Call) -> Any:
     """By two passes or by Welford's updates. A standard deviation moves by no more than the values do."""
-    call = call.in_registers()
+    has_mean, call = call.rule.averages, replace(call.in_registers(), op=torch.ops.aten.var_mean.correction)
     variance, mean = call.at(lambda each: each.low.double())
     error = (variance + mean.square()).sqrt() * _error_of_adding(call, mean)
     if not call.inputs[0].is_exact:
@@ -248,7 +260,7 @@ def _variance(call: _Call) -> list[Interval]:
         error += variance_of_width.sqrt() + mean_of_width
     squared = Interval.exactly(variance.sqrt()).widened(error).map(lambda end: end.clamp(min=0).square())
     bounds = squared.widened(torch.full_like(error, _TINY)), Interval.exactly(mean).widened(error)
-    return [each.held_in(call.dtype) for each in bounds]
+    return [each.held_in(call.dtype) for each in bounds] if has_mean else bounds[0].held_in(call.dtype)
 
 
 def _error_of_adding(call: _Call, result: torch.Tensor) -> float:

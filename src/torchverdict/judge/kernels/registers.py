@@ -1,22 +1,42 @@
 """Follows one kernel's part of a graph, from the tensors that were in memory to the one that it stores."""
 
 import math
-from collections import Counter
+import operator
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
 from torchverdict.compat import dispatch, provenance, taps, tensors
-from torchverdict.judge.kernels.intervals import SIXTEEN_BITS, Interval, Unbounded, bound, register_dtype
+from torchverdict.judge.kernels.intervals import (
+    SIXTEEN_BITS,
+    Interval,
+    Unbounded,
+    bound,
+    may_be_bounded,
+    product,
+    register_dtype,
+)
+from torchverdict.operators.rule import Arguments, Bounds
+from torchverdict.operators.table import rule_of
 from torchverdict.tape import free_memory
 
-# A node, and one of its inputs or None for its constants. These are the places where a kernel can round to 16 bits.
-Edge = tuple[Node, Node | None]
 # About this many bytes are alive for each element of an operand.
 _WORKING_BYTES = 96
+
+
+class Choice(NamedTuple):
+    """One place where a kernel may round to 16 bits or not. Loops that share a node can differ in this."""
+
+    # The node whose buffer the loop fills.
+    loop: Node
+    node: Node
+    # Its "result", the "numbers" among its arguments, its "operands", the "scaled" one, or a "load" of its buffer.
+    what: str
 
 
 @dataclass
@@ -35,9 +55,13 @@ class Memory:
     """What the run had in memory, by the graph's nodes."""
 
     def __init__(self, run: GraphRun) -> None:
-        self.module = module = run.lowered.module
+        module, self.loads, self.rounded = run.lowered.module, run.lowered.loads, run.lowered.rounded
         self.order = {node: n for n, node in enumerate(module.graph.nodes)}
-        self.kernels = {node: each for each in reversed(run.lowered.kernels) for node in each.origins}
+        self._loops: dict[Node, set[tuple[taps.Kernel, int]]] = defaultdict(set)
+        for kernel in run.lowered.kernels:
+            for number, loop in enumerate(kernel.loops):
+                for node in loop:
+                    self._loops[node].add((kernel, number))
         given = (value if initial is None else value[0] for value, initial in run.inputs)
         self.values: dict[Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), given, strict=True))
         self.values |= {node: provenance.constant_of(node) for node in module.graph.find_nodes(op="get_attr")}
@@ -45,14 +69,24 @@ class Memory:
         nodes = {node.name: node for node in self.order}
         writes = Counter(name for kernel in run.lowered.kernels for name in kernel.buffers)
         for name, (kernel, value) in run.buffers.items():
-            node = nodes.get(kernel.buffers[name] or "")
-            if node is not None and writes[name] == 1 and provenance.could_be_value_of(node, value):
-                self.values[node], self.writers[node] = value, kernel
+            origin = nodes.get(kernel.buffers[name] or "")
+            if origin is not None and writes[name] == 1 and provenance.could_be_value_of(origin, value):
+                self.values[origin], self.writers[origin] = value, kernel
         self._first_writes = {
             provenance.base_of(each): n
             for node, n in reversed(self.order.items())
             for each in provenance.written_by(node)
         }
+
+    def share_loop(self, first: Node, second: Node) -> bool:
+        return not self._loops[first].isdisjoint(self._loops[second])
+
+    def is_open(self, choice: Choice) -> bool:
+        """Whether a kernel reads back what it has stored, or keeps a rounding that was asked for, is up to its code."""
+        if choice.what != "load":
+            return choice.node in self.rounded or provenance.rounds_like_eager(choice.node)
+        first, second = ({kernel for kernel, _ in self._loops[node]} for node in (choice.node, choice.loop))
+        return not first.isdisjoint(second)
 
     def is_overwritten(self, node: Node, reader: Node) -> bool:
         return self._first_writes.get(provenance.base_of(node), math.inf) < self.order[reader]
@@ -68,91 +102,115 @@ class Memory:
 
 
 class Registers:
-    """A kernel is taken to round only what it passes through memory, and to do the opposite along `switched` edges."""
+    """A kernel is expected to round only what passes through memory. In the `switched` choices it does the opposite."""
 
-    def __init__(self, memory: Memory, kernel: taps.Kernel, switched: frozenset[Edge]) -> None:
-        self._memory, self._kernel, self._switched = memory, kernel, switched
-        self._fused = set(kernel.origins)
-        self._shared: dict[Node, Any] = {}
+    def __init__(self, memory: Memory, switched: frozenset[Choice]) -> None:
+        self._memory, self._switched = memory, switched
+        self._shared: dict[tuple[Node, Node], Any] = {}
         self.computed: set[Node] = set()
-        # Those on the way that would make a difference if they were switched.
-        self.edges: dict[Edge, None] = {}
+        # Those met on the way, in order.
+        self.choices: dict[Choice, None] = {}
 
-    def compute(self, node: Node) -> Any:
+    def compute(self, node: Node, loop: Node) -> Any:
         """Raises Unbounded."""
-        if node in self._shared:
-            return self._shared[node]
-        if node.op != "call_function":
+        if (node, loop) in self._shared:
+            return self._shared[node, loop]
+        # A sum is a loop of its own, even where its node stands for something made from it.
+        own_loop = node if _is_reduction(node) else loop
+        value = self._call(node, own_loop, lambda each: self._operand(node, each, own_loop))
+        if node is not loop and (dtype := _dtype_of(node)) in SIXTEEN_BITS:
+            value = self._rounded(value, dtype, Choice(loop, node, "result"), node in self._memory.rounded)
+        if len(node.users) > 1 or node is loop:
+            self._shared[node, loop] = value
+        return value
+
+    def _call(self, node: Node, loop: Node, operand: Callable[[Node], Any]) -> Any:
+        op, example = node.target, provenance.first_result(node)
+        if node.op != "call_function" or not (isinstance(op, dispatch.Operator) or provenance.is_plain_python(node)):
             raise Unbounded
+        if isinstance(op, dispatch.Operator) and example is not None and not may_be_bounded(op):
+            raise Unbounded
+        args, kwargs = map_arg((node.args, node.kwargs), {each: operand(each) for each in node.all_input_nodes}.get)
         try:
-            value = self._call(node)
+            if example is None or not isinstance(op, dispatch.Operator):
+                return op(*(each.low if isinstance(each, Interval) else each for each in args), **kwargs)  # type: ignore[operator]
+            value = bound(op, self._with_numbers(node, op, dispatch.by_name(op, args, kwargs), loop), example.dtype)
         except (RuntimeError, IndexError, TypeError, OverflowError) as error:
             raise Unbounded from error
         if isinstance(value, Interval):
             _require_room(value.low.numel(), value.low.device)
         self.computed.add(node)
-        if len(node.users) > 1:
-            self._shared[node] = value
         return value
 
-    def _call(self, node: Node) -> Any:
-        op, example = node.target, provenance.first_result(node)
-        if not (isinstance(op, dispatch.Operator) or provenance.is_plain_python(node)):
+    def _with_numbers(self, node: Node, op: dispatch.Operator, arguments: Arguments, loop: Node) -> Arguments:
+        if (dtype := _sixteen_bits_at(node)) is None:
+            return arguments
+        numbers = {name: each for name, each in arguments.items() if type(each) in (int, float)}
+        held = {name: _held(each, dtype) for name, each in numbers.items() if dispatch.is_scalar(op, name)}
+        changed = {name: each for name, each in held.items() if each != numbers[name]}
+        is_rounded = changed and self._takes(Choice(loop, node, "numbers"), _dtype_of(node) is torch.bool)
+        arguments = arguments | changed if is_rounded else arguments
+        if arguments.get("alpha", 1) != 1 and self._takes(Choice(loop, node, "scaled"), node in self._memory.rounded):
+            other, alpha = arguments["other"], arguments["alpha"]
+            scaled = (
+                product(other, alpha).rounded(dtype) if isinstance(other, Interval) else _held(other * alpha, dtype)
+            )
+            return arguments | {"other": scaled, "alpha": 1}
+        return arguments
+
+    def _operand(self, node: Node, source: Node, loop: Node) -> Any:
+        # One result of several is in memory or not as a node of its own.
+        is_loaded = (node, source) in self._memory.loads and node.target is not operator.getitem
+        value = self._read(source, node, loop, is_loaded)
+        own_dtype, dtype = _dtype_of(source), _sixteen_bits_at(node)
+        is_converted = own_dtype not in (dtype, torch.bool) and torch.Tag.pointwise in getattr(node.target, "tags", ())
+        if provenance.rounds_like_eager(node) and own_dtype in SIXTEEN_BITS:
+            return self._rounded(value, own_dtype, Choice(loop, node, "operands"), True)
+        if dtype and is_converted and not _is_cast(node):
+            return self._rounded(value, dtype, Choice(loop, node, "operands"), provenance.rounds_like_eager(node))
+        return value
+
+    def _read(self, node: Node, reader: Node, loop: Node, is_loaded: bool) -> Any:
+        memory = self._memory
+        if memory.is_overwritten(node, reader):
             raise Unbounded
-        operands = {each: self._operand(node, each) for each in node.all_input_nodes}
-        args, kwargs = map_arg((node.args, node.kwargs), operands.__getitem__)
-        if example is None or not isinstance(op, dispatch.Operator):
-            args = tuple(each.low if isinstance(each, Interval) else each for each in args)
-            return op(*args, **kwargs)  # type: ignore[operator]
-        arguments = dispatch.by_name(op, args, kwargs)
-        if dtype := _sixteen_bits_at(node):
-            numbers = {name: each for name, each in arguments.items() if type(each) in (int, float)}
-            rounded = {name: _rounded(each, dtype) for name, each in numbers.items() if dispatch.is_scalar(op, name)}
-            if any(each != numbers[name] for name, each in rounded.items()) and self._is_switched((node, None)):
-                arguments |= rounded
-        return bound(op, arguments, example.dtype)
+        writer = memory.writers.get(node)
+        if node in memory.values and (writer is None or writer.is_library_call):
+            return memory.load(node)
+        is_view = provenance.is_view(node) or (node.target is operator.getitem and provenance.base_of(node) is not node)
+        if is_view and not (is_loaded and node in memory.values):
+            # It does nothing by itself, so what counts is whether its base was in memory when the reader came.
+            return self._call(node, loop, lambda each: self._read(each, reader, loop, is_loaded))
+        if not is_loaded:
+            return self.compute(node, loop)
+        dtype = _dtype_of(node)
+        # Within one loop, a value that has just been stored is still in its register.
+        is_in_register = memory.share_loop(node, loop) and not provenance.rounds_like_eager(node)
+        if dtype in SIXTEEN_BITS and self._takes(Choice(loop, node, "load"), is_in_register):
+            return self.compute(node, node)
+        if node in memory.values:
+            return memory.load(node)
+        value = self.compute(node, node)
+        return value.rounded(dtype) if dtype in SIXTEEN_BITS and isinstance(value, Interval) else value
 
-    def _operand(self, node: Node, source: Node) -> Any:
-        if self._memory.is_overwritten(source, node):
-            raise Unbounded
-        kernel = self._kernel if node in self._fused else self._memory.kernels.get(node, self._kernel)
-        is_inlined = source in (self._fused if kernel is self._kernel else kernel.origins)
-        own_dtype = _dtype_of(source)
-        if source in self._memory.values:
-            writer = self._memory.writers.get(source)
-            # What a kernel has stored itself is what it goes on with, unless storing rounds it.
-            has_choice = writer and not writer.is_library_call and (writer is not kernel or own_dtype in SIXTEEN_BITS)
-            if has_choice and is_inlined != self._is_switched((node, source)):
-                return self._recomputed(source)
-            value, is_rounded = self._memory.load(source), False
-        else:
-            value, is_rounded = self.compute(source), not is_inlined and own_dtype in SIXTEEN_BITS
-        # An operand of another type may be converted to the operator's.
-        dtype = own_dtype if own_dtype in SIXTEEN_BITS else _sixteen_bits_at(node)
-        if not (dtype and isinstance(value, Interval)):
-            return value
-        is_number = value.is_float or torch.Tag.pointwise in getattr(node.target, "tags", ())
-        if not is_number or (value.is_exact and torch.equal(value.rounded(dtype).low, value.low)):
-            return value
-        return value.rounded(dtype) if is_rounded != self._is_switched((node, source)) else value
+    def _rounded(self, value: Any, dtype: torch.dtype, choice: Choice, is_expected: bool) -> Any:
+        return value.rounded(dtype) if isinstance(value, Interval) and self._takes(choice, is_expected) else value
 
-    def _recomputed(self, node: Node) -> Any:
-        try:
-            return self.compute(node)
-        except Unbounded:
-            # It cannot be told how the stored value was rounded, so it may be anything that rounds to it.
-            return _before_rounding(self._memory.load(node), self._memory.values[node].dtype)
-
-    def _is_switched(self, edge: Edge) -> bool:
-        self.edges[edge] = None
-        return edge in self._switched
+    def _takes(self, choice: Choice, is_expected: bool) -> bool:
+        self.choices[choice] = None
+        return is_expected != (choice in self._switched)
 
 
-def _before_rounding(stored: Interval, dtype: torch.dtype) -> Interval:
-    if not dtype.is_floating_point:
-        return stored
-    limits = torch.finfo(dtype)
-    return stored.widened(stored.size().clamp_(min=limits.tiny).mul_(limits.eps))
+def _bounds_of(node: Node) -> Bounds | None:
+    return rule_of(node.target).bounds if isinstance(node.target, dispatch.Operator) else None
+
+
+def _is_reduction(node: Node) -> bool:
+    return _bounds_of(node) in (Bounds.SUM, Bounds.VARIANCE)
+
+
+def _is_cast(node: Node) -> bool:
+    return _bounds_of(node) is Bounds.CAST
 
 
 def _dtype_of(node: Node) -> torch.dtype | None:
@@ -165,7 +223,7 @@ def _sixteen_bits_at(node: Node) -> torch.dtype | None:
     return next((each for each in (dtypes if dtypes[0] is torch.bool else dtypes[:1]) if each in SIXTEEN_BITS), None)
 
 
-def _rounded(number: float, dtype: torch.dtype) -> float:
+def _held(number: float, dtype: torch.dtype) -> float:
     return torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype).item()
 
 

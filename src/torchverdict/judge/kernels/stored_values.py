@@ -12,11 +12,13 @@ import torch
 from torch.fx import Node
 
 from torchverdict import policy
-from torchverdict.compat import provenance
+from torchverdict.compat import dispatch, provenance
 from torchverdict.judge.kernels.intervals import Interval, Unbounded
-from torchverdict.judge.kernels.registers import Edge, GraphRun, Memory, Registers
+from torchverdict.judge.kernels.registers import Choice, GraphRun, Memory, Registers
 from torchverdict.judge.reference.precision import dtype_name, unit
 from torchverdict.judge.reference.replay import plain_arithmetic
+from torchverdict.operators.rule import Kind
+from torchverdict.operators.table import rule_of
 from torchverdict.reasons import Fault, Reason
 from torchverdict.results import KernelCheck
 from torchverdict.tape.spool import release_pages
@@ -48,7 +50,7 @@ class _Fit:
     effect: float
     resolution: float
     computed: set[Node]
-    edges: list[Edge]
+    choices: list[Choice]
 
 
 def check_kernels(runs: list[GraphRun]) -> Found:
@@ -56,14 +58,14 @@ def check_kernels(runs: list[GraphRun]) -> Found:
     with plain_arithmetic():
         for run in runs:
             if found.fault is None:
-                _check_run(Memory(run), found)
+                _check_run(Memory(run), run.lowered.computes_plainly, found)
     return found
 
 
-def _check_run(memory: Memory, found: Found) -> None:
+def _check_run(memory: Memory, can_check: bool, found: Found) -> None:
     checked: set[Node] = set()
     unchecked: set[Node] = set()
-    for node, kernel in memory.writers.items():
+    for node, kernel in memory.writers.items() if can_check else ():
         stored = memory.values[node]
         if kernel.is_library_call or not (stored.is_floating_point() and stored.numel()):
             continue
@@ -77,37 +79,47 @@ def _check_run(memory: Memory, found: Found) -> None:
             found.resolutions.append(fit.resolution)
         else:
             unchecked.add(node)
-    working = set(filter(provenance.works_on_floats, memory.order))
+    working = set(filter(_can_round, memory.order))
     found.checked |= working & (checked - unchecked)
     found.left |= working - found.checked
 
 
+def _can_round(node: Node) -> bool:
+    """A fault in what only moves or picks values is no small one."""
+    is_exact = isinstance(node.target, dispatch.Operator) and rule_of(node.target).kind is Kind.EXACT
+    return provenance.works_on_floats(node) and not is_exact
+
+
 def _best_fit(memory: Memory, node: Node) -> _Fit | None:
-    """Switches one edge at a time, starting from whichever guess leaves the fewest elements outside."""
-    if (first := _fit(memory, node, frozenset())) is None:
-        return None
-    fits: dict[frozenset[Edge], _Fit] = {frozenset(): first}
-    tried, waiting = set(fits), dict(fits)
-    while (best := min(fits, key=lambda each: fits[each].outside)) in waiting or len(tried) < policy.FEWEST_PLACEMENTS:
-        if not (fits[best].outside and waiting):
-            break
-        if len(tried) > policy.MOST_PLACEMENTS:
+    """None if it cannot be told. Elements are left outside only when every way of making the open choices fails."""
+    fits: dict[frozenset[Choice], _Fit] = {}
+    waiting: list[frozenset[Choice]] = [frozenset()]
+    while waiting:
+        guess = waiting.pop(0)
+        if len(fits) == policy.MOST_GUESSES or (fit := _fit(memory, node, guess)) is None:
             return None
-        start = min(waiting, key=lambda each: waiting[each].outside)
-        for guess in (start ^ {edge} for edge in waiting.pop(start).edges):
-            if guess not in tried and (fit := _fit(memory, node, guess)):
-                if not fit.outside:
-                    return fit
-                fits[guess] = waiting[guess] = fit
-            tried.add(guess)
-    return fits[best]
+        if not fit.outside:
+            return fit
+        fits[guess] = fit
+        others = (guess | {each} for each in fit.choices if memory.is_open(each))
+        waiting += [each for each in others if each not in fits and each not in waiting]
+    return _improved(memory, node, *min(fits.items(), key=lambda each: each[1].outside))
 
 
-def _fit(memory: Memory, node: Node, switched: frozenset[Edge]) -> _Fit | None:
-    registers, dtype = Registers(memory, memory.writers[node], switched), memory.values[node].dtype
+def _improved(memory: Memory, node: Node, guess: frozenset[Choice], fit: _Fit) -> _Fit:
+    """A lowering may round in a way that its records do not show. Any one choice that helps is taken."""
+    best = guess, fit
+    for other in (guess ^ {each} for each in fit.choices):
+        if best[1].outside and (found := _fit(memory, node, other)) and found.outside < best[1].outside:
+            best = other, found
+    return fit if best[1] is fit else _improved(memory, node, *best)
+
+
+def _fit(memory: Memory, node: Node, switched: frozenset[Choice]) -> _Fit | None:
+    registers, dtype = Registers(memory, switched), memory.values[node].dtype
     try:
-        bounds, stored = registers.compute(node), memory.load(node).low
-    except Unbounded:
+        bounds, stored = registers.compute(node, node), memory.load(node).low
+    except (Unbounded, RecursionError):
         return None  # it is listed as not checked
     if not isinstance(bounds, Interval) or bounds.low.shape != stored.shape:
         return None
@@ -116,13 +128,13 @@ def _fit(memory: Memory, node: Node, switched: frozenset[Edge]) -> _Fit | None:
     gaps = (legal.low - stored).maximum(stored - legal.high).clamp_(min=0).masked_fill_(not_finite, 0).nan_to_num_(0.0)
     # The huge values of a mask would outweigh all others.
     size = stored.abs().masked_fill_(not_finite, 0)
-    size += size.median().clamp(min=torch.finfo(size.dtype).tiny)
+    size += size[size > 0].median().nan_to_num(1.0)
     widths = (bounds.high - bounds.low).masked_fill_(not_finite | (bounds.high == bounds.low), 0)
     width = widths.nan_to_num_(math.inf, math.inf).div_(size).clamp_(max=1).mean().item()
     effect = gaps.div(size).clamp_(max=1).mean().item()
     # It takes so large a fault to move one element across a rounding boundary.
     resolution = width + 2 * unit(dtype) / stored.numel()
-    return _Fit(int(gaps.count_nonzero()), effect, resolution, registers.computed, list(registers.edges))
+    return _Fit(int(gaps.count_nonzero()), effect, resolution, registers.computed, list(registers.choices))
 
 
 def _fault(node: Node, stored: torch.Tensor, fit: _Fit) -> Reason:
