@@ -101,7 +101,7 @@ def test_no_threshold_stands_in_the_code_that_judges():
 def test_only_the_table_names_operators():
     # Words that are also the names of arguments, of Python's operators, of collectives, or of fields.
     ordinary = """add sub mul pow neg eq ne ge gt le lt min max amin amax mean index threshold mode random ones equal
-    gather scatter""".split()  # noqa: SIM905
+    gather scatter t slice""".split()  # noqa: SIM905
     names = {name for row in table.ROWS for name in row.split()} - set(ordinary)
     assert [
         (place, text) for place, text in strings(outside=["operators"]) if text.removeprefix("aten.") in names

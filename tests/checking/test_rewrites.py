@@ -83,7 +83,7 @@ def test_a_fault_in_the_last_pass_of_inductor_under_autocast(old, new, verdict):
     with config.patch(post_grad_custom_post_pass=Changing(old, new), fx_graph_cache=False), torch.autocast("cpu"):
         report = check(lambda x, weight: block(x.bfloat16() * 0.3, weight), arguments(torch.float32))
     assert (report.verdict, "skipped.rewrites" in skipped(report)) == (verdict, False)
-    assert ("skipped.kernels" in skipped(report)) is (verdict == "rounding")
+    assert bool(report.findings[0].kernels) is (verdict == "rounding")
 
 
 def test_constants_that_the_compiler_folds_in_16_bits_are_legal():

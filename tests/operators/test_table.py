@@ -3,9 +3,10 @@ from collections import Counter
 import pytest
 import torch
 from support import rule
+from torch._inductor import inductor_prims  # noqa: F401
 
 from torchverdict.operators import table
-from torchverdict.operators.rule import Kind, Rule
+from torchverdict.operators.rule import Bounds, Kind, Rule
 
 NAMES = [name for row in table.ROWS for name in row.split()]
 
@@ -15,8 +16,10 @@ def test_an_operator_stands_in_one_row():
 
 
 def test_every_name_is_an_operator():
-    named = (name for name in NAMES if "*" not in name)
-    assert [name for name in named if not any(hasattr(torch.ops.aten, each) for each in (name, f"{name}_"))] == []
+    named, spaces = (name for name in NAMES if "*" not in name), (torch.ops.aten, torch.ops.prims)
+    assert [
+        name for name in named if not any(hasattr(each, name) or hasattr(each, f"{name}_") for each in spaces)
+    ] == []
 
 
 def test_the_arguments_that_rules_name_exist():
@@ -30,7 +33,7 @@ def test_the_arguments_that_rules_name_exist():
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("aten._foreach_mul_", Rule(Kind.ARITHMETIC, operation="*")),
+        ("aten._foreach_mul_", Rule(Kind.ARITHMETIC, bounds=Bounds.MONOTONE, operation="*")),
         ("aten.randn_like", Rule(takes_only_shapes=True)),
         ("aten._scaled_dot_product_flash_attention_for_cpu", Rule(Kind.ATTENTION, is_attention=True)),
         ("aten.lgamma", Rule()),

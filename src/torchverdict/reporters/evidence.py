@@ -69,7 +69,7 @@ def add_finding(page: Page, finding: Finding, report: Report) -> None:
     if kernels := finding.kernels:
         share = f"{kernels.checked:,} of {count(kernels.operators, 'operator')}"
         seen = f"A fault of about {kernels.resolution:.0e} of their size would show there."
-        page.row("Kernels", f"The values of {share} are right for their kernel's real inputs. {seen}")
+        page.row("Resolution", f"The values of {share} are right for their kernel's real inputs. {seen}")
     if finding.torch_same is not None:
         page.row("PyTorch", f"torch._dynamo.utils.same, given the float64 reference, says {finding.torch_same}.")
     if finding.advice and not finding.cause:
