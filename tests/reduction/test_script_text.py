@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from planted import draft_of
 
+from torchverdict.reasons import Fault
 from torchverdict.reduction.graph.function_text import Unprintable
 from torchverdict.reduction.graph.script_text import Setup, script_text
 from torchverdict.results import Difference, Distance, Element, Measurements
@@ -117,3 +118,12 @@ own.register_fake(torch.empty_like)
 def test_a_custom_operator_is_left_to_the_source_reducer():
     with pytest.raises(Unprintable, match="custom operator"):
         script_text(draft_of(lambda x: own(x), torch.ones(2)), WRONG, Setup())
+
+
+@pytest.mark.parametrize(
+    ("fault", "warns"), [(Fault.KERNEL, True), (Fault.REWRITTEN, True), (Fault.EXACT_VALUES, False)]
+)
+def test_a_repro_says_when_rounding_alone_could_fail_it(fault, warns):
+    difference = Difference("output[0]", Verdict.BUG, "is wrong", reasons=[fault()])
+    text, _ = script_text(draft_of(lambda x: x.sin(), torch.randn(2).bfloat16()), difference, Setup())
+    assert ("# The fault is smaller than rounding" in text) is warns
