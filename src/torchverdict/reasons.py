@@ -75,9 +75,8 @@ class Fault(Code):
         "eager mode's rounding moves it by {rounding:.2g}"
     )
     KERNEL = (
-        "is within what rounding could do, but a kernel of this call is wrong. The one for {ops!l}{source!p} stores "
-        "{outside:,} of {total:,} {dtype} values that no rounding gives from its inputs, which puts them off by "
-        "{effect:.1g} of their size on average"
+        "comes from a call with a wrong kernel: the one for {ops!l}{source!p} stores {outside:,} of {total:,} {dtype} "
+        "values that no rounding gives from its inputs. On average it is off by {effect:.1g} of their size"
     )
     EXACT_VALUES = "is wrong in {outside:,} of {total:,} elements, and no rounding can change them"
     OTHER_FORM = "has {quality} {compiled} where eager mode gives {eager}"

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support import ROOT, ScaleGradient, first_output, flat, inductor_then, run_script, watched
+from torch._inductor import lowering
 from torch.utils.checkpoint import checkpoint
 
 import torchverdict
@@ -33,6 +34,23 @@ def test_right_and_wrong_triton_kernels(dtype):
     report = torchverdict.check(model, x)
     assert (report.verdict.harmless, report.regions[0].gradients_checked) == (True, 1), report
     assert torchverdict.check(model, x, options=WRONG_RELU).verdict == "bug"
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "rounding"), (1.0002, "bug")])
+def test_a_triton_kernel_that_is_wrong_by_less_than_rounding(monkeypatch, factor, verdict):
+    def block(x, weight):
+        hidden = torch.nn.functional.layer_norm(x * 0.3 + 1, x.shape[-1:]) @ weight
+        return (hidden * torch.sigmoid(hidden * 1.7) + x).softmax(-1)
+
+    sigmoid = torch.ops.aten.sigmoid.default
+    monkeypatch.setitem(
+        lowering.lowerings, sigmoid, lambda x, real=lowering.lowerings[sigmoid]: lowering.mul(real(x), factor)
+    )
+    inputs = [each.half().cuda().requires_grad_() for each in (torch.randn(48, 40), torch.randn(40, 40) / 6)]
+    with torch._inductor.config.patch(force_disable_caches=True):
+        report = torchverdict.check(block, inputs)
+    assert report.verdict == verdict
+    assert all(each.kernels for each in report.findings if each.verdict.harmless)
 
 
 def test_a_result_on_another_device_is_a_bug():
@@ -138,6 +156,7 @@ def test_a_reference_on_the_cpu(monkeypatch):
 def test_the_worker_analyzes_and_minifies_after_cuda_has_started(tmp_path):
     program = f"""\
     import torch
+from torch._inductor import lowering
 
     torch.manual_seed(0)
     x = torch.randn(40, 50, device="cuda")
