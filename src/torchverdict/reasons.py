@@ -75,7 +75,7 @@ class Fault(Code):
         "eager mode's rounding moves it by {rounding:.2g}"
     )
     KERNEL = (
-        "comes from a call with a wrong kernel: the one for {ops!l}{source!p} stores {outside:,} of {total:,} {dtype} "
+        "cannot be trusted: a kernel is wrong. The one for {ops!l}{source!p} stores {outside:,} of {total:,} {dtype} "
         "values that no rounding gives from its inputs. On average it is off by {effect:.1g} of their size"
     )
     EXACT_VALUES = "is wrong in {outside:,} of {total:,} elements, and no rounding can change them"
@@ -98,7 +98,10 @@ class Caveat(Code):
 
     BRANCH = "rounding can also change a Python branch or a shape before it"
     BRANCH_UNKNOWN = "it could not be told whether rounding can change a Python branch or a shape before it"
-    PYTHON_ARITHMETIC = "only slightly, and after arithmetic in Python or NumPy, which is not modelled"
+    PYTHON_ARITHMETIC = (
+        "by little beside its own size, and after arithmetic on Python or NumPy numbers, as in an optimizer, which is "
+        "not modelled"
+    )
     UNCOPIED = "it uses tensors that could not be copied before the compiled call ran"
     NUMPY_DRAWS = "it draws from numpy.random, which compiled code may replace with another stream"
     NUMPY_SHARES = "it uses a NumPy array and a tensor that share memory, which the eager twin keeps apart"
@@ -210,7 +213,8 @@ class Skipped(Code):
         "allowance, which can be several percent, would be missed."
     )
     OPERATORS = (
-        "In {region}: faults in {ops!l} that stay below the {precision} allowance, which can be several percent."
+        "In {region}, {phase}: faults that stay below the {precision} allowance, which can be several percent, in some "
+        "or all uses of {ops!l}."
     )
     FEWER_TRIES = "In {region}: it is large, so it got as few as {tries} {limit}, in place of {usual}."
     BOTH_RAISED = "A {what} of {region} raised both in eager mode and compiled, and left no results."

@@ -69,7 +69,7 @@ def test_a_harmless_verdict_states_its_resolution_and_what_is_left():
     assert (report.verdict, kernels.checked, kernels.operators) == ("rounding", 3, 5)
     assert 1e-6 < kernels.resolution < 1e-4
     assert skipped(report) == {"skipped.operators": ["aten.mm"]}
-    assert "The values of 3 of 5 operators are right for their kernel's real inputs." in flat(report)
+    assert "3 of 5 operators could be checked from their kernel's real inputs, and are right." in flat(report)
 
 
 def test_a_build_that_gives_other_bits_vouches_for_nothing(spoil):

@@ -86,6 +86,16 @@ def test_a_fault_in_the_last_pass_of_inductor_under_autocast(old, new, verdict):
     assert bool(report.findings[0].kernels) is (verdict == "rounding")
 
 
+@pytest.mark.parametrize(("new", "verdict"), [(0.5, "unspecified"), (0.5001, "bug")])
+def test_dropout_hides_nothing(new, verdict):
+    def with_dropout(x, weight):
+        return F.dropout(F.gelu(F.dropout(x, 0.1) @ weight) * x, 0.3) + torch.randn_like(x)
+
+    with config.patch(post_grad_custom_post_pass=Changing(0.5, new), fx_graph_cache=False):
+        report = check(with_dropout, arguments(torch.bfloat16, requires_grad=True))
+    assert (report.verdict, "skipped.rewrites" in skipped(report)) == (verdict, False)
+
+
 def test_constants_that_the_compiler_folds_in_16_bits_are_legal():
     def with_constants(x, mask):
         third = torch.full_like(x, 0.7) / 3
@@ -94,7 +104,7 @@ def test_constants_that_the_compiler_folds_in_16_bits_are_legal():
 
     x = torch.randn(16, 16).bfloat16()
     report = check(with_constants, (x, x > 1))
-    assert (report.verdict, "skipped.rewrites" in skipped(report)) == ("rounding", False)
+    assert (report.verdict, skipped(report)["skipped.rewrites"]) == ("rounding", "left_narrow")
 
 
 def out_of_sight(result):
@@ -107,7 +117,6 @@ def out_of_sight(result):
     [
         (block, out_of_sight, "opaque"),
         (block, lambda result: (result.view(torch.int32) & -(1 << 13)).view(torch.float32), "not_widened"),
-        (lambda x, weight: block(x, weight) + torch.rand(1).half(), torch.clone, "random"),
     ],
 )
 def test_what_cannot_be_compared_is_not_accused_and_is_named(function, change, why):

@@ -270,3 +270,15 @@ def test_a_transposed_convolution_may_add_its_windows_in_16_bits():
             by_window[..., row : row + 12, column : column + 12] += part.bfloat16()
     results = by_window, changed(by_window, (0, 0, 8, 8), by_window[0, 0, 8, 8] + 3)
     assert [rule(torch.conv_transpose2d, x, weight, compiled=each).verdict for each in results] == ["rounding", "bug"]
+
+
+@pytest.mark.parametrize(("prepare", "verdict"), [(torch.sin, "rounding"), (torch.neg, "bug")])
+def test_a_stored_maximum_is_rounded_where_the_values_beside_it_are_not(prepare, verdict):
+    def shifted(x):
+        return (values := prepare(x)) - values.amax(1, keepdim=True)
+
+    x = torch.randn(40, 40).bfloat16()
+    # As if each value had been inexact, which only the sine's are.
+    unrounded = x.float().sin() if prepare is torch.sin else x.float() * -1.001
+    compiled = (unrounded - unrounded.amax(1, keepdim=True).bfloat16()).bfloat16()
+    assert rule(shifted, x, compiled=compiled).verdict == verdict

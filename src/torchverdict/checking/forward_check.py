@@ -214,7 +214,8 @@ class ForwardCheck:
             worst = max(rulings, key=lambda each: each.excess)
             worst.reasons, worst.smooth = [found.fault], False
         elif found.left:
-            self._skipped.append(Skipped.OPERATORS(ops=found.operators_left(), precision=precision))
+            phase = "backward" if all(run.lowered.is_backward for run in runs) else "forward"
+            self._skipped.append(Skipped.OPERATORS(ops=found.operators_left(), phase=phase, precision=precision))
         return found.summary()
 
     def _tapped_results(self, sink: taps.Sink, finish: Finish) -> Named:
@@ -222,9 +223,8 @@ class ForwardCheck:
         return self._finished(CompiledTwin(self.snapshot, self._recorded.untracked, variant, sink), finish)
 
     def _compiled_tape(self, rulings: list[Ruling], finish: Finish) -> tuple[Tape, list[Ref]]:
-        if any(step.random_state is not None for step in self.tape.steps):
-            raise rewrite.CannotCompare("random")
-        twin = RecordedCompiledTwin(self.snapshot, self._recipe)
+        draws = any(step.random_state is not None for step in self.tape.steps)
+        twin = RecordedCompiledTwin(self.snapshot, self._recipe, eager_random=draws)
         # Kernels that are run again might write to tensors that no twin has a copy of.
         results = {} if self._recorded.untracked else self._finished(twin, finish)
         found = [results[each.name] for each in rulings if each.name in results]

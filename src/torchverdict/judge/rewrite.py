@@ -14,11 +14,10 @@ from torchverdict.errors import NoReference
 from torchverdict.judge.allowance import dependencies
 from torchverdict.judge.allowance.spread import distance, gap_norm
 from torchverdict.judge.pairs import Pair, Ruling, as_real
-from torchverdict.judge.reference.evaluate import runs_in_own_dtype
 from torchverdict.judge.reference.pieces import pieces
 from torchverdict.judge.reference.precision import Precision, is_narrow, precision_of
 from torchverdict.judge.reference.replay import Replay, Variation, plain_arithmetic
-from torchverdict.judge.reference.widening import Widened
+from torchverdict.judge.reference.widening import Widened, rounds_when_replayed
 from torchverdict.judge.rulings import judge_tensors
 from torchverdict.reasons import Fault
 from torchverdict.tape.model import Ref, Tape
@@ -65,10 +64,8 @@ def _require_comparable(eager: Tape, compiled: Tape, refs: list[Ref]) -> None:
             raise CannotCompare("opaque")
     eager_ops = {step.op for step in eager.steps}
     for step in steps:
-        if step.random_state is not None:
-            raise CannotCompare("random")
         reads_bits = any(ref.dtype is not compiled.storages[ref.storage].dtype for ref in step.inputs)
-        if (reads_bits or (step.op and runs_in_own_dtype(step))) and step.op not in eager_ops:
+        if (reads_bits or (step.sources and rounds_when_replayed(step))) and step.op not in eager_ops:
             raise CannotCompare("not_widened")
 
 
@@ -106,14 +103,18 @@ def _convict(tape: Tape, suspects: list[tuple[Ruling, torch.Tensor]]) -> None:
         dtype = torch.promote_types(torch.float32, torch.float32 if is_narrow(ref.dtype) else ref.dtype)
         device = tape.storages[ref.storage].device
         pairs[Pair(ruling.name, ruling.reference.to(device, dtype), value.to(device, dtype), ref)] = ruling, value
+    judged = judge_tensors(wide.tape, list(pairs))
+    left_narrow = coarsely_judged(wide.tape, judged)
     precisions = coarsely_judged(tape, [ruling for ruling, _ in suspects])
-    for (ruling, value), found in zip(pairs.values(), judge_tensors(wide.tape, list(pairs)), strict=True):
+    for (ruling, value), found in zip(pairs.values(), judged, strict=True):
         assert ruling.reference is not None
         real, eager, reference, rewritten = (
             _flat(each).cpu() for each in (ruling.pair.compiled, ruling.pair.eager, ruling.reference, value)
         )
         if found.verdict is Verdict.INCONCLUSIVE:
             why = "sensitive"
+        elif found.verdict.harmless and found.pair in left_narrow:
+            why = "left_narrow"
         elif found.verdict is Verdict.BUG and gap_norm(real, rewritten) > policy.FOLLOWS_GRAPH * gap_norm(
             real, reference
         ):

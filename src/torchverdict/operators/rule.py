@@ -96,6 +96,8 @@ class Rule:
     updates_statistics: bool = False  # in training, although its schema does not say so
     is_sized_by_masks: bool = False  # only a boolean index makes its shape depend on values
     drawn_result: int = 0  # the result that holds its random numbers
+    draws_mask: bool = False  # what it draws is 0 or 1, so only the drawing needs its own dtype
+    from_mask: Callable[[Arguments, torch.Tensor], torch.Tensor] | None = None  # its first result, given that mask
     tells_python: Callable[[Arguments], torch.Tensor | None] | None = None  # what it hands over as a Python value
     needs_own_dtype: Callable[[Arguments], bool] | None = None  # whether it means something else in float64
 
@@ -107,6 +109,7 @@ class Rule:
     error_follows: str = ""  # it adds 1 to what tends to -1, so its error has this argument's size
     cancelling: tuple[str, ...] = ()  # it vanishes for a constant gradient, and their product sets its scale
     is_relative: bool = False  # even a fast kernel's error stays small beside a result near zero
+    is_extreme: bool = False  # it stores the largest or smallest of values that others may go on with unrounded
     keeps_size: bool = False  # its result is about as large as its largest input
     averages: bool = False  # its last result is a mean
     is_running: bool = False  # it returns every partial sum

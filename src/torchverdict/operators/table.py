@@ -44,6 +44,11 @@ def _times_looked_up(given: Arguments) -> torch.Tensor:
     return looked_up.double().unsqueeze(1)
 
 
+def _dropped(given: Arguments, mask: torch.Tensor) -> torch.Tensor:
+    kept: torch.Tensor = given["input"] * mask
+    return kept / (1 - given["p"]) if given["p"] < 1 else kept
+
+
 def _is_complex(given: Arguments) -> bool:
     return bool(given["self"].dtype.is_complex)
 
@@ -56,13 +61,15 @@ _FIXED_POWER = (lambda given: isinstance(given["exponent"], Number), Kind.FUNCTI
 ROWS: dict[str, Rule] = {
     # Making, moving and picking values.
     """flip repeat _unsafe_index index_select gather embedding slice_scatter select_scatter full scalar_tensor maximum
-    minimum amax amin""": Rule(Kind.EXACT, bounds=Bounds.RISING),
+    minimum""": Rule(Kind.EXACT, bounds=Bounds.RISING),
+    "amax amin": Rule(Kind.EXACT, bounds=Bounds.RISING, is_extreme=True),
+    "aminmax": Rule(Kind.EXACT, is_extreme=True),
     """roll rot90 repeat_interleave take masked_select masked_fill masked_scatter index_fill tril triu diag_embed
     block_diag reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d
     pixel_shuffle pixel_unshuffle channel_shuffle im2col diagonal_scatter as_strided_scatter select_backward
     diagonal_backward upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d
     _upsample_nearest_exact2d _upsample_nearest_exact3d max_unpool2d max_unpool3d zeros ones eye conj_physical
-    _conj_physical complex fmax fmin aminmax frexp _unique2 unique_dim unique_consecutive histc""": Rule(Kind.EXACT),
+    _conj_physical complex fmax fmin frexp _unique2 unique_dim unique_consecutive histc""": Rule(Kind.EXACT),
     """view reshape permute transpose t expand squeeze unsqueeze slice select split split_with_sizes unbind diagonal
     unfold alias rev iota any""": Rule(bounds=Bounds.RISING),
     "clone cat": Rule(Kind.EXACT, bounds=Bounds.RISING, keeps_size=True),
@@ -105,7 +112,7 @@ ROWS: dict[str, Rule] = {
     "sgn": Rule(Kind.EXACT, (_is_complex, Kind.FORMULA), Jump.STAIRCASE),
     "ge gt le lt": Rule(jump=Jump.COMPARISON, bounds=Bounds.MONOTONE),
     "eq ne": Rule(jump=Jump.COMPARISON, bounds=Bounds.EQUALITY),
-    "max min cummax cummin": Rule(Kind.EXACT, jump=Jump.SELECTION),
+    "max min cummax cummin": Rule(Kind.EXACT, jump=Jump.SELECTION, is_extreme=True),
     "kthvalue median nanmedian mode": Rule(Kind.EXACT, jump=Jump.SELECTION, freedom=Freedom.RANKING),
     "sort topk": Rule(Kind.EXACT, jump=Jump.SELECTION, freedom=Freedom.ORDER),
     """max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d fractional_max_pool2d
@@ -172,9 +179,10 @@ ROWS: dict[str, Rule] = {
     "_linalg_svd": Rule(freedom=Freedom.SIGNS, factors=(0, 2)),
     "linalg_qr": Rule(freedom=Freedom.SIGNS, factors=(0, 1)),
     # Random numbers. Without a kind, the result is the draws themselves.
-    "bernoulli uniform random exponential": Rule(overwrites=True),
+    "bernoulli": Rule(overwrites=True, draws_mask=True),
+    "uniform random exponential": Rule(overwrites=True),
     "normal": Rule(Kind.OTHER, overwrites=True),
-    "native_dropout": Rule(Kind.FORMULA, drawn_result=1),
+    "native_dropout": Rule(Kind.FORMULA, drawn_result=1, draws_mask=True, from_mask=_dropped),
     "rrelu_with_noise *rnn*": Rule(Kind.OTHER),
     # Families.
     "*scaled_dot_product*backward*": Rule(Kind.ATTENTION, is_attention=True, is_backward=True),

@@ -68,8 +68,8 @@ def add_finding(page: Page, finding: Finding, report: Report) -> None:
         page.row("Your test", "No rtol and atol suit this: the results may differ by any amount.")
     if kernels := finding.kernels:
         share = f"{kernels.checked:,} of {count(kernels.operators, 'operator')}"
-        seen = f"A fault of about {kernels.resolution:.0e} of their size would show there."
-        page.row("Resolution", f"The values of {share} are right for their kernel's real inputs. {seen}")
+        seen = f"A fault in those kernels of about {kernels.resolution:.0e} of a value would show."
+        page.row("Resolution", f"{share} could be checked from their kernel's real inputs, and are right. {seen}")
     if finding.torch_same is not None:
         page.row("PyTorch", f"torch._dynamo.utils.same, given the float64 reference, says {finding.torch_same}.")
     if finding.advice and not finding.cause:

@@ -68,6 +68,8 @@ class Step:
     reduced_precision: str | None = None
     sums_in_low_precision: bool = False
     after_python_read: bool = False
+    # Where its tensors have been given wider dtypes, the arguments as they were recorded.
+    recorded: Arguments | None = None
 
     @cached_property
     def rule(self) -> Rule:

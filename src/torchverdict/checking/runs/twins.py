@@ -242,7 +242,9 @@ class CompiledTwin(Twin):
             self.error = CannotRun("compiled code that FSDP shards cannot run twice")
             return
         building = inductor.running(self._variant) if self._variant else contextlib.nullcontext()
-        draws = self.draws if self._variant and self._variant.eager_random else None
+        # A tape has the draws already, and would also get the operators that log them.
+        is_logged = self._variant and self._variant.eager_random and not isinstance(self, RecordedTwin)
+        draws = self.draws if is_logged else None
         with holding(around_graphs, draws), building, holding(graph_log, self.graphs):
             super().call(function)
         if self._variant and not self.graphs:
@@ -262,6 +264,6 @@ class RecordedCompiledTwin(RecordedTwin, CompiledTwin):
 
     role = Role.COMPILED_TWIN
 
-    def __init__(self, snapshot: Snapshot, recipe: Recipe | None) -> None:
+    def __init__(self, snapshot: Snapshot, recipe: Recipe | None, eager_random: bool) -> None:
         super().__init__(snapshot, CompiledRecorder())
-        self._variant = Variant(recipe=recipe, without_kernels=True)
+        self._variant = Variant(eager_random, recipe=recipe, without_kernels=True)

@@ -64,6 +64,7 @@ class Sample(Settled):
         super().__init__(model)
         self._pinned = pinned or {}
         self.noise = Noise(seed)
+        self._extremes: set[int] = set()
         self._relative_read_error = 0.0
         self._absolute_read_error = 0.0
         self._rules: dict[Kind, Callable[[Step, Arguments], Outputs]] = {
@@ -94,7 +95,15 @@ class Sample(Settled):
         if kind in (Kind.NORM, Kind.OTHER) and step not in self.model.terms:
             self.model.terms[step] = size_of_terms(step, arguments)
             self.model.terms_by_element[step] = terms_by_element(step, arguments)
+        if step.rule.is_extreme:
+            self._extremes.update(ref.storage for ref in step.outputs if is_narrow(ref.dtype))
+        if kind is Kind.ARITHMETIC and self._extremes:
+            arguments = self._disturb_inputs(step, arguments, self._stored_extreme)
         return self._rules[kind](step, arguments | scalars)
+
+    def _stored_extreme(self, _: str, value: torch.Tensor, ref: Ref) -> torch.Tensor:
+        """So `x - x.amax()` need not be 0 anywhere: the maximum is rounded, and `x` may be computed again."""
+        return self.noise.round(value, ref.dtype) if ref.storage in self._extremes else value
 
     def python_read(self, step: Step, value: torch.Tensor) -> None:
         assert step.eager_results is not None

@@ -27,6 +27,8 @@ def evaluate(step: Step, arguments: Arguments, random_state: torch.Tensor | None
     if step.random_state is not None:
         with _drawing_from(arguments, step.random_state if random_state is None else random_state):
             outputs = call(step, _narrowed(step, arguments))
+        if step.rule.from_mask:
+            outputs[0] = step.rule.from_mask(arguments, outputs[step.rule.drawn_result])
     elif runs_in_own_dtype(step):
         outputs = call(step, _narrowed(step, arguments))
     else:
@@ -93,7 +95,8 @@ def _narrowed(step: Step, arguments: Arguments) -> Arguments:
     def narrow(ref: Any, value: Any) -> Any:
         return value.to(ref.dtype, copy=True) if isinstance(ref, Ref) else value
 
-    return {name: map_nested(narrow, step.arguments[name], value) for name, value in arguments.items()}
+    recorded = step.recorded or step.arguments
+    return {name: map_nested(narrow, recorded[name], value) for name, value in arguments.items()}
 
 
 def _fit(value: torch.Tensor | None, ref: Ref) -> torch.Tensor:

@@ -25,13 +25,19 @@ class Widened:
         return dataclasses.replace(item, dtype=torch.float32) if is_widened else item
 
     def _step(self, step: Step) -> Step:
-        arguments = {name: map_nested(self.ref, value) for name, value in step.arguments.items()} | _rounded_scalars(
-            step
-        )
-        results = tuple(map(self.ref, step.results))
+        arguments = {name: map_nested(self.ref, value) for name, value in step.arguments.items()}
         return dataclasses.replace(
-            step, arguments=arguments, results=results, reduced_precision=None, sums_in_low_precision=False
+            step,
+            arguments=arguments | _rounded_scalars(step),
+            results=tuple(map(self.ref, step.results)),
+            reduced_precision=None,
+            sums_in_low_precision=False,
+            recorded=step.arguments if step.random_state is not None else None,
         )
+
+
+def rounds_when_replayed(step: Step) -> bool:
+    return step.op is not None and runs_in_own_dtype(step) and not step.rule.draws_mask
 
 
 def _can_widen(dtype: torch.dtype) -> bool:
@@ -56,9 +62,10 @@ def _stay_narrow(tape: Tape) -> set[int]:
     for step in (step for step in tape.steps if step.op):
         refs, made = (*step.inputs, *step.outputs), {ref.storage for ref in step.outputs}
         narrow |= {
-            ref.storage for ref in refs if runs_in_own_dtype(step) or ref.dtype is not storages[ref.storage].dtype
+            ref.storage for ref in refs if rounds_when_replayed(step) or ref.dtype is not storages[ref.storage].dtype
         }
         is_uniform = all(ref.storage in uniform for ref in step.sources) and step.rule.kind not in RANGES
+        is_uniform &= step.random_state is None
         if (is_uniform and step.kind is not Kind.EXACT) or _rounded_scalars(step):
             narrow |= made
         if is_uniform and not step.rule.leaves_unwritten:
