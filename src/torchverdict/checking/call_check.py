@@ -9,8 +9,9 @@ from torch.autograd.graph import Node
 from torchverdict import policy
 from torchverdict.candidates.recipes import Variant
 from torchverdict.checking import failures
+from torchverdict.checking.closer_look import Named
 from torchverdict.checking.comparison.compare import Comparison
-from torchverdict.checking.forward_check import ForwardCheck, Named, add_caveat
+from torchverdict.checking.forward_check import ForwardCheck, add_caveat
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.runs.backward_tap import BackwardPass, BackwardTap, Values
 from torchverdict.checking.runs.twins import CompiledTwin, Run, Twin

@@ -1,38 +1,28 @@
 """Checks the results of one compiled call."""
 
-from collections.abc import Callable
-
 import torch
 
 from torchverdict import policy
 from torchverdict.candidates.recipes import Recipe, Variant
 from torchverdict.checking import failures, random_streams
+from torchverdict.checking.closer_look import CloserLook, Finish, Named
 from torchverdict.checking.comparison.aliasing import overwritten_results
 from torchverdict.checking.comparison.compare import Comparison, compare
 from torchverdict.checking.comparison.observe import observe
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.random_streams import same_state
-from torchverdict.checking.runs.sinks import Buffers, Recording
-from torchverdict.checking.runs.twins import CompiledTwin, RecordedCompiledTwin, RecordedTwin, Run, Twin
+from torchverdict.checking.runs.twins import CompiledTwin, RecordedTwin, Run, Twin
 from torchverdict.checking.state.snapshot import Snapshot
-from torchverdict.compat import inductor, taps, tensors
+from torchverdict.compat import inductor
 from torchverdict.compat.redirect import Call
 from torchverdict.errors import CannotRepeat
-from torchverdict.judge import rewrite
 from torchverdict.judge.alternatives import flips, streams
-from torchverdict.judge.kernels.stored_values import check_kernels
-from torchverdict.judge.pairs import Pair, Ruling, same_bits
-from torchverdict.judge.rulings import can_be_settled, judge_tensors, settle
+from torchverdict.judge.rulings import judge_tensors
 from torchverdict.reasons import Advice, Caveat, Doubt, Gap, Reason, Refusal, Rounding, Same, Skipped
-from torchverdict.results import KernelCheck
-from torchverdict.tape.model import Ref, Tape
+from torchverdict.tape.model import Tape
 from torchverdict.tape.recorder import Recorder
 from torchverdict.user_code import describe_error
 from torchverdict.verdict import Evidence, Verdict
-
-Named = dict[str, torch.Tensor]
-# Takes a twin that has made the call through the phase that is being judged, and gives its tensors.
-Finish = Callable[[Twin], Named]
 
 
 class ForwardCheck:
@@ -173,8 +163,12 @@ class ForwardCheck:
                 add_caveat(divergences, flips.close_calls(tape).caveat)
         kernels = None
         if finish and not self._caveat:
-            kernels = self._look_below_rounding(rulings, finish)
-            rulings = rulings if _has_bug(rulings) else self._settle(rulings, finish)
+            tapped = Variant(self._aligned is not None or not self._own_random, True, self._recipe)
+            twins = self._eager, self._recorded
+            closer = CloserLook(self.snapshot, self.compiled_function, *twins, self._has_kernels, tapped, finish)
+            kernels = closer.look_below_rounding(rulings)
+            rulings = closer.settle(rulings)
+            self._skipped += closer.skipped
         add_caveat([*divergences, *rulings], self._caveat)
         # This is the evidence that a call is identical: all of it was compared, and only these things differ.
         rest = Evidence("the rest", [Same.BITS()])
@@ -183,85 +177,9 @@ class ForwardCheck:
             outcome.advice = [next(iter(tape.misdeclared.values())), Advice.OPCHECK()]
         return outcome
 
-    def _look_below_rounding(self, rulings: list[Ruling], finish: Finish) -> KernelCheck | None:
-        """Where rounding is coarse, it could hide a graph or a kernel that computes something else."""
-        if _has_bug(rulings) or not (precisions := rewrite.coarsely_judged(self.tape, rulings)):
-            return None
-        coarse, precision = [each for each in rulings if each.pair in precisions], max(precisions.values()).name
-        try:
-            compiled, refs = self._compiled_tape(coarse, finish)
-            with self._recorded.isolated():
-                rewrite.find_rewrites(self.tape, coarse, compiled, refs)
-        except rewrite.CannotCompare as failure:
-            self._skipped.append(Skipped.REWRITES(why=failure.why, precision=precision))
-        return self._check_kernels(coarse, finish, precision) if self._has_kernels and not _has_bug(coarse) else None
-
-    def _check_kernels(self, rulings: list[Ruling], finish: Finish, precision: str) -> KernelCheck | None:
-        recording = Recording()
-
-        def finish_last_phase(twin: Twin) -> Named:
-            forward = len(recording.runs)
-            results = finish(twin)
-            recording.runs = recording.runs[forward:] or recording.runs
-            return results
-
-        results, runs = self._tapped_results(recording, finish_last_phase), recording.runs
-        if not (runs and _reproduces(results, [each.pair for each in rulings])):
-            self._skipped.append(Skipped.KERNELS(why="other_bits" if runs else "not_tapped", precision=precision))
-            return None
-        found = check_kernels(runs)
-        if found.fault:
-            worst = max(rulings, key=lambda each: each.excess)
-            worst.reasons, worst.smooth = [found.fault], False
-        elif found.left:
-            phase = "backward" if all(run.lowered.is_backward for run in runs) else "forward"
-            self._skipped.append(Skipped.OPERATORS(ops=found.operators_left(), phase=phase, precision=precision))
-        return found.summary()
-
-    def _tapped_results(self, sink: taps.Sink, finish: Finish) -> Named:
-        variant = Variant(self._aligned is not None or not self._own_random, True, self._recipe)
-        return self._finished(CompiledTwin(self.snapshot, self._recorded.untracked, variant, sink), finish)
-
-    def _compiled_tape(self, rulings: list[Ruling], finish: Finish) -> tuple[Tape, list[Ref]]:
-        draws = any(step.random_state is not None for step in self.tape.steps)
-        twin = RecordedCompiledTwin(self.snapshot, self._recipe, eager_random=draws)
-        # Kernels that are run again might write to tensors that no twin has a copy of.
-        results = {} if self._recorded.untracked else self._finished(twin, finish)
-        found = [results[each.name] for each in rulings if each.name in results]
-        if len(found) < len(rulings) or not all(map(tensors.is_dense, found)):
-            raise rewrite.CannotCompare("not_rebuilt")
-        return twin.tape, list(map(twin.recorder.ref, found))
-
-    def _settle(self, rulings: list[Ruling], finish: Finish) -> list[Ruling]:
-        """Takes up what is inconclusive again, with every tensor that the compiled code makes on the way."""
-        unsettled = [ruling.pair for ruling in rulings if can_be_settled(ruling)]
-        if not (unsettled and self._has_kernels):
-            return rulings
-        if not _reproduces(self._tapped_results(buffers := Buffers(), finish), unsettled):
-            return rulings
-        with self._recorded.isolated():
-            return settle(self.tape, rulings, buffers.values)
-
-    def _finished(self, twin: CompiledTwin, finish: Finish) -> Named:
-        """Nothing, if it fails. What it was to show then stays in doubt, or is listed as not checked."""
-        twin.call(self.compiled_function)
-        if twin.error is not None:
-            return {}
-        observe([self._eager, twin])
-        return finish(twin)
-
     @staticmethod
     def _results_of(twin: Twin) -> Named:
         return twin.tensors
-
-
-def _has_bug(rulings: list[Ruling]) -> bool:
-    return any(each.verdict is Verdict.BUG for each in rulings)
-
-
-def _reproduces(results: Named, pairs: list[Pair]) -> bool:
-    """Otherwise the intermediates are those of another computation."""
-    return all(pair.name in results and same_bits(results[pair.name], pair.compiled) for pair in pairs)
 
 
 def add_caveat(evidence: list[Evidence], caveat: Reason | None) -> None:

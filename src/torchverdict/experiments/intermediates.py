@@ -22,7 +22,7 @@ from torchverdict.errors import NoReference
 from torchverdict.judge.allowance.rounding import RoundingModel, Sample
 from torchverdict.judge.allowance.spread import distance, threshold
 from torchverdict.judge.end_to_end import rule_end_to_end
-from torchverdict.judge.kernels.registers import GraphRun
+from torchverdict.judge.kernels.memory import GraphRun
 from torchverdict.judge.local.cuts import CutTape, Place, in_batches
 from torchverdict.judge.pairs import Pair, as_real, same_bits
 from torchverdict.judge.reference.evaluate import evaluate_as_eager

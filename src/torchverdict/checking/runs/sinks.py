@@ -6,7 +6,7 @@ import torch
 
 from torchverdict.checking.state import reach
 from torchverdict.compat import taps, tensors
-from torchverdict.judge.kernels.registers import GraphRun
+from torchverdict.judge.kernels.memory import GraphRun
 from torchverdict.tape.spool import Spool
 
 

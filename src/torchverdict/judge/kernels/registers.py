@@ -1,32 +1,18 @@
 """Follows one kernel's part of a graph, from the tensors that were in memory to the one that it stores."""
 
-import math
 import operator
-from collections import Counter, defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from torchverdict.compat import dispatch, provenance, taps, tensors
-from torchverdict.judge.kernels.intervals import (
-    SIXTEEN_BITS,
-    Interval,
-    Unbounded,
-    bound,
-    may_be_bounded,
-    product,
-    register_dtype,
-)
+from torchverdict.compat import dispatch, provenance
+from torchverdict.judge.kernels.intervals import SIXTEEN_BITS, Interval, Unbounded, bound, may_be_bounded, product
+from torchverdict.judge.kernels.memory import RunMemory, require_room
 from torchverdict.operators.rule import Arguments, Bounds
 from torchverdict.operators.table import rule_of
-from torchverdict.tape import free_memory
-
-# About this many bytes are alive for each element of an operand.
-_WORKING_BYTES = 96
 
 
 class Choice(NamedTuple):
@@ -38,73 +24,17 @@ class Choice(NamedTuple):
     # Its "result", the "numbers" among its arguments, its "operands", the "scaled" one, or a "load" of its buffer.
     what: str
 
-
-@dataclass
-class GraphRun:
-    """One run of a forward or backward graph, with tapped kernels."""
-
-    lowered: taps.Lowered
-    # Each input, and for a tensor the bytes that its storage held.
-    inputs: list[tuple[Any, torch.Tensor | None]]
-    random_state: list[torch.Tensor]
-    # A buffer's last contents are the ones that its node stands for.
-    buffers: dict[str, tuple[taps.Kernel, torch.Tensor]] = field(default_factory=dict)
-
-
-class Memory:
-    """What the run had in memory, by the graph's nodes."""
-
-    def __init__(self, run: GraphRun) -> None:
-        module, self.loads, self.rounded = run.lowered.module, run.lowered.loads, run.lowered.rounded
-        self.order = {node: n for n, node in enumerate(module.graph.nodes)}
-        self._loops: dict[Node, set[tuple[taps.Kernel, int]]] = defaultdict(set)
-        for kernel in run.lowered.kernels:
-            for number, loop in enumerate(kernel.loops):
-                for node in loop:
-                    self._loops[node].add((kernel, number))
-        given = (value if initial is None else value[0] for value, initial in run.inputs)
-        self.values: dict[Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), given, strict=True))
-        self.values |= {node: provenance.constant_of(node) for node in module.graph.find_nodes(op="get_attr")}
-        self.writers: dict[Node, taps.Kernel] = {}
-        nodes = {node.name: node for node in self.order}
-        writes = Counter(name for kernel in run.lowered.kernels for name in kernel.buffers)
-        for name, (kernel, value) in run.buffers.items():
-            origin = nodes.get(kernel.buffers[name] or "")
-            if origin is not None and writes[name] == 1 and provenance.could_be_value_of(origin, value):
-                self.values[origin], self.writers[origin] = value, kernel
-        self._first_writes = {
-            provenance.base_of(each): n
-            for node, n in reversed(self.order.items())
-            for each in provenance.written_by(node)
-        }
-
-    def share_loop(self, first: Node, second: Node) -> bool:
-        return not self._loops[first].isdisjoint(self._loops[second])
-
-    def is_open(self, choice: Choice) -> bool:
+    def is_open(self, memory: RunMemory) -> bool:
         """Whether a kernel reads back what it has stored, or keeps a rounding that was asked for, is up to its code."""
-        if choice.what != "load":
-            return choice.node in self.rounded or provenance.rounds_like_eager(choice.node)
-        first, second = ({kernel for kernel, _ in self._loops[node]} for node in (choice.node, choice.loop))
-        return not first.isdisjoint(second)
-
-    def is_overwritten(self, node: Node, reader: Node) -> bool:
-        return self._first_writes.get(provenance.base_of(node), math.inf) < self.order[reader]
-
-    def load(self, node: Node) -> Any:
-        value = self.values[node]
-        if not isinstance(value, torch.Tensor):
-            return value
-        if not tensors.is_dense(value) or (example := provenance.first_result(node)) is None:
-            raise Unbounded
-        _require_room(value.numel(), example.device)
-        return Interval.exactly(value.detach().to(example.device, register_dtype(value.dtype)))
+        if self.what == "load":
+            return memory.share_kernel(self.node, self.loop)
+        return self.node in memory.rounded or provenance.rounds_like_eager(self.node)
 
 
 class Registers:
     """A kernel is expected to round only what passes through memory. In the `switched` choices it does the opposite."""
 
-    def __init__(self, memory: Memory, switched: frozenset[Choice]) -> None:
+    def __init__(self, memory: RunMemory, switched: frozenset[Choice]) -> None:
         self._memory, self._switched = memory, switched
         self._shared: dict[tuple[Node, Node], Any] = {}
         self.computed: set[Node] = set()
@@ -126,9 +56,7 @@ class Registers:
 
     def _call(self, node: Node, loop: Node, operand: Callable[[Node], Any]) -> Any:
         op, example = node.target, provenance.first_result(node)
-        if node.op != "call_function" or not (isinstance(op, dispatch.Operator) or provenance.is_plain_python(node)):
-            raise Unbounded
-        if isinstance(op, dispatch.Operator) and example is not None and not may_be_bounded(op):
+        if node.op != "call_function" or not _can_follow(node):
             raise Unbounded
         args, kwargs = map_arg((node.args, node.kwargs), {each: operand(each) for each in node.all_input_nodes}.get)
         try:
@@ -138,7 +66,7 @@ class Registers:
         except (RuntimeError, IndexError, TypeError, OverflowError) as error:
             raise Unbounded from error
         if isinstance(value, Interval):
-            _require_room(value.low.numel(), value.low.device)
+            require_room(value.low.numel(), value.low.device)
         self.computed.add(node)
         return value
 
@@ -201,6 +129,13 @@ class Registers:
         return is_expected != (choice in self._switched)
 
 
+def _can_follow(node: Node) -> bool:
+    if not isinstance(op := node.target, dispatch.Operator):
+        return provenance.is_plain_python(node)
+    gives_size = provenance.first_result(node) is None and not rule_of(op).tells_python
+    return dispatch.is_builtin(op) and (gives_size or may_be_bounded(op))
+
+
 def _bounds_of(node: Node) -> Bounds | None:
     return rule_of(node.target).bounds if isinstance(node.target, dispatch.Operator) else None
 
@@ -225,8 +160,3 @@ def _sixteen_bits_at(node: Node) -> torch.dtype | None:
 
 def _held(number: float, dtype: torch.dtype) -> float:
     return torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype).item()
-
-
-def _require_room(elements: int, device: torch.device) -> None:
-    if free_memory.shortage(elements * _WORKING_BYTES, device):
-        raise Unbounded

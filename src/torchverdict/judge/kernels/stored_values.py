@@ -14,7 +14,8 @@ from torch.fx import Node
 from torchverdict import policy
 from torchverdict.compat import dispatch, provenance
 from torchverdict.judge.kernels.intervals import Interval, Unbounded
-from torchverdict.judge.kernels.registers import Choice, GraphRun, Memory, Registers
+from torchverdict.judge.kernels.memory import GraphRun, RunMemory
+from torchverdict.judge.kernels.registers import Choice, Registers
 from torchverdict.judge.reference.precision import dtype_name, unit
 from torchverdict.judge.reference.replay import plain_arithmetic
 from torchverdict.operators.rule import Kind
@@ -58,11 +59,11 @@ def check_kernels(runs: list[GraphRun]) -> Found:
     with plain_arithmetic():
         for run in runs:
             if found.fault is None:
-                _check_run(Memory(run), run.lowered.computes_plainly, found)
+                _check_run(RunMemory(run), run.lowered.computes_plainly, found)
     return found
 
 
-def _check_run(memory: Memory, can_check: bool, found: Found) -> None:
+def _check_run(memory: RunMemory, can_check: bool, found: Found) -> None:
     checked: set[Node] = set()
     unchecked: set[Node] = set()
     for node, kernel in memory.writers.items() if can_check else ():
@@ -90,7 +91,7 @@ def _can_round(node: Node) -> bool:
     return provenance.works_on_floats(node) and not is_exact
 
 
-def _best_fit(memory: Memory, node: Node) -> _Fit | None:
+def _best_fit(memory: RunMemory, node: Node) -> _Fit | None:
     """None if it cannot be told. Elements are left outside only when every way of making the open choices fails."""
     fits: dict[frozenset[Choice], _Fit] = {}
     waiting: list[frozenset[Choice]] = [frozenset()]
@@ -101,12 +102,12 @@ def _best_fit(memory: Memory, node: Node) -> _Fit | None:
         if not fit.outside:
             return fit
         fits[guess] = fit
-        others = (guess | {each} for each in fit.choices if memory.is_open(each))
+        others = (guess | {each} for each in fit.choices if each.is_open(memory))
         waiting += [each for each in others if each not in fits and each not in waiting]
     return _improved(memory, node, *min(fits.items(), key=lambda each: each[1].outside))
 
 
-def _improved(memory: Memory, node: Node, guess: frozenset[Choice], fit: _Fit) -> _Fit:
+def _improved(memory: RunMemory, node: Node, guess: frozenset[Choice], fit: _Fit) -> _Fit:
     """A lowering may round in a way that its records do not show. Any one choice that helps is taken."""
     best = guess, fit
     for other in (guess ^ {each} for each in fit.choices):
@@ -115,7 +116,7 @@ def _improved(memory: Memory, node: Node, guess: frozenset[Choice], fit: _Fit) -
     return fit if best[1] is fit else _improved(memory, node, *best)
 
 
-def _fit(memory: Memory, node: Node, switched: frozenset[Choice]) -> _Fit | None:
+def _fit(memory: RunMemory, node: Node, switched: frozenset[Choice]) -> _Fit | None:
     registers, dtype = Registers(memory, switched), memory.values[node].dtype
     try:
         bounds, stored = registers.compute(node, node), memory.load(node).low
