@@ -30,7 +30,7 @@ TERMS = {
     "unlike_real": "run without its kernels, it does not give the real result",
     "sensitive": "the two differ where float32 rounding is amplified too",
     "not_tapped": "they cannot be run again on copies of their tensors, as happens with compiled optimizers and FSDP",
-    "other_bits": "run again so that they hand over their buffers, they give other bits",
+    "other_bits": "a build that hands over its buffers gives other bits than the real one",
     "taps": "kernels cannot be checked one by one, so a strongly amplified difference stays inconclusive",
     "named_passes": "analyze cannot name a graph pass or a pattern",
     "lowering": "analyze cannot tell a pass from a kernel, or try eager mode's kernel for one operator",
