@@ -36,7 +36,7 @@ class Kernel:
     # Each buffer that it writes, with the name of the node whose value that is, if it is any node's.
     buffers: dict[str, str | None]
     # Its origins by inner loop. Several loops over one row can share a C++ kernel.
-    loops: list[set[torch.fx.Node]]
+    loops: list[set[torch.fx.Node]] = field(default_factory=list)
     name: str = ""
     code: str = ""
 
@@ -52,7 +52,7 @@ class Lowered:
     # The same before the last passes, for when they leave something that eager mode cannot run.
     earlier: torch.fx.GraphModule
     # Its kernels compute in float32, and do not reorder arithmetic.
-    computes_plainly: bool
+    computes_plainly: bool = False
     kernels: list[Kernel] = field(default_factory=list)
     # Each node with those of its inputs that it reads from a buffer. It computes the others again.
     loads: set[tuple[torch.fx.Node, torch.fx.Node]] = field(default_factory=set)
