@@ -98,6 +98,11 @@ def test_no_threshold_stands_in_the_code_that_judges():
     assert [(place, value) for place, value in found if value not in (0, 0.5, 1, 2, 3, 6)] == []
 
 
+def test_no_threshold_takes_the_name_of_another():
+    names = [node.id for _, node in nodes(ast.Name, inside=["policy"]) if isinstance(node.ctx, ast.Store)]
+    assert [name for name in names if names.count(name) > 1] == []
+
+
 def test_only_the_table_names_operators():
     # Words that are also the names of arguments, of Python's operators, of collectives, or of fields.
     ordinary = """add sub mul pow neg eq ne ge gt le lt min max amin amax mean index threshold mode random ones equal

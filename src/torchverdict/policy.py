@@ -98,7 +98,7 @@ FOLLOWS_GRAPH = 1.5
 # One operation. Triton's division may be two steps off, a constant is rounded first, and so is the bound itself.
 OPERATION_UNITS = 8
 # A maths function, of its result, and of 1 unless its rule is relative. The fast exp on a CPU is good to 20 steps.
-FUNCTION_UNITS = 48
+KERNEL_FUNCTION_UNITS = 48
 # Ways in which one kernel may round. If it has more, and none of those tried fits, it counts as not checked.
 MOST_GUESSES = 256
 # A stored tensor counts as checked if a fault of this share of its size would show. That is a float16 rounding.

@@ -20,7 +20,7 @@ from torchverdict.tape.model import map_nested
 
 SIXTEEN_BITS = (torch.bfloat16, torch.float16)
 _UNIT, _TINY = unit(torch.float32), underflow_floor(torch.float32)
-_OPERATION, _FUNCTION = policy.OPERATION_UNITS * _UNIT, policy.FUNCTION_UNITS * _UNIT
+_OPERATION, _FUNCTION = policy.OPERATION_UNITS * _UNIT, policy.KERNEL_FUNCTION_UNITS * _UNIT
 
 
 class Unbounded(Exception):
