@@ -16,9 +16,11 @@ from torchverdict.processes.ranks import Rank, launch_rank
 from torchverdict.reduction.checkpoints import Options
 from torchverdict.reduction.command import finding_to_minify, minify
 from torchverdict.reporters.command import FORMS, show
-from torchverdict.reporters.text import print_report
+from torchverdict.reporters.text import print_report, print_safely
 from torchverdict.results import Report, Schedule, Stop
 from torchverdict.rundir.directory import DEFAULT_PARENT, RunDirectory
+from torchverdict.selftest.command import selftest
+from torchverdict.selftest.results import render
 from torchverdict.verdict import Verdict
 
 Command = Callable[[argparse.Namespace], int]
@@ -105,6 +107,15 @@ def _parser() -> argparse.ArgumentParser:
     for name, each in FORMS.items():
         form.add_argument(f"--{name}", dest="form", action="store_const", const=name, help=each.help)
     report.add_argument("-o", "--output", metavar="FILE", help="write it to this file; - is standard output")
+
+    test = commands.add_parser(
+        "selftest",
+        help="see whether verdicts can be trusted on this machine",
+        description="Judges correct programs and planted faults. Exits 0 if all is right, 1 if not, and 3 if some "
+        "programs cannot run here.",
+    )
+    test.add_argument("--device", default="cpu", help="such as cuda or cuda:1 (default: cpu)")
+    test.set_defaults(command=_selftest)
     return parser
 
 
@@ -163,6 +174,13 @@ def _then_report(directory: RunDirectory, work: Callable[[], Report]) -> int:
         raise
     print_report(report, directory)
     return _EXIT_STATUS.get(report.verdict, 0)
+
+
+def _selftest(options: argparse.Namespace) -> int:
+    results, environment = selftest(options.device, progress)
+    print_safely(render(results, {"torchverdict": importlib.metadata.version("torchverdict")} | environment))
+    failed = [each for each in results if each.problem]
+    return 0 if not failed else 3 if all(each.is_unavailable for each in failed) else 1
 
 
 def _report(options: argparse.Namespace) -> int:

@@ -474,7 +474,9 @@ class Report:
     def summary(self) -> str:
         return self.grounds()[1]
 
-    def total(self, count: Literal["calls", "calls_checked", "calls_left_out"]) -> int:
+    def total(
+        self, count: Literal["calls", "calls_checked", "calls_left_out", "calls_with_gradients", "gradients_checked"]
+    ) -> int:
         return sum(getattr(region, count) for region in self.regions)
 
     def add(self, finding: Finding) -> None:

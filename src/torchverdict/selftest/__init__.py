@@ -1,0 +1,1 @@
+"""`torchverdict selftest`: is the judge right on this machine?"""

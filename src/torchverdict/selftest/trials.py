@@ -1,0 +1,81 @@
+"""Tries one case, in a process that is its alone."""
+
+import contextlib
+import traceback
+from collections.abc import Callable
+
+import torch
+
+from torchverdict import api
+from torchverdict.compat import faults
+from torchverdict.results import Report, Sign
+from torchverdict.selftest.case import GAIN, Case, Place, Step
+from torchverdict.selftest.results import Result, Sensitivity
+from torchverdict.verdict import Verdict
+
+_STEP = 10
+# Below this, float32 cannot hold the fault.
+_FINEST = 5e-8
+
+
+def try_case(case: Case, device: str) -> Result:
+    try:
+        with torch.compiler.set_stance("force_eager"):
+            _built(case, device)()
+    except (RuntimeError, ImportError):
+        return Result(case.name, "", problem=traceback.format_exc(limit=-1), is_unavailable=True)
+    report = _judged(_built(case, device))
+    result = Result(case.name, str(report.verdict))
+    if not report.verdict.harmless:
+        result.problem, result.is_false_alarm = f"It is correct, but:\n{report}", True
+    elif report.total("gradients_checked") < report.total("calls_with_gradients"):
+        result.problem = f"Its gradients were not all checked:\n{report}"
+    for place, required in case.required.items():
+        smallest, missed = _search(_with_fault(case, device, place), required)
+        result.faults.append(Sensitivity(place.value, required, smallest))
+        if smallest is None:
+            result.problem += f"\nWith a factor in a {place.value} off by {required:.0e}:\n{missed}"
+    return result
+
+
+def _search(judge: Callable[[float], Report], required: float) -> tuple[float | None, Report]:
+    """The smallest power of ten that is caught, and the last report. Each try is a compile, so it starts close."""
+    smallest, size = None, required / _STEP
+    while _is_caught(report := judge(size)) and size > _FINEST:
+        smallest, size = size, size / _STEP
+    if smallest is None and _is_caught(report := judge(required)):
+        smallest = required
+    return smallest, report
+
+
+def _is_caught(report: Report) -> bool:
+    """A compile that fails is a bug too, but not the one that was planted."""
+    signs = {each.sign for finding in report.findings for each in finding.differences if each.verdict is Verdict.BUG}
+    return signs == {Sign.VALUES}
+
+
+def _with_fault(case: Case, device: str, place: Place) -> Callable[[float], Report]:
+    def judge(size: float) -> Report:
+        fault = faults.WrongFactor(GAIN, GAIN * (1 + size), place.is_backward)
+        with fault.in_graph() if place.is_graph else fault.in_kernel():
+            report = _judged(_built(case, device))
+        if not fault.is_planted:
+            raise RuntimeError(f"No fault could be planted in a {place.value}:\n{report}")
+        return report
+
+    return judge
+
+
+def _built(case: Case, device: str) -> Step:
+    faults.compile_from_scratch()
+    torch.manual_seed(0)
+    with torch.device(device):
+        return case.build()
+
+
+def _judged(step: Step) -> Report:
+    session = api.watch(check_every=1)
+    # The report says how the program ended.
+    with contextlib.suppress(RuntimeError), session:
+        step()
+    return session.report
