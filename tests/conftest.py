@@ -25,5 +25,6 @@ def fresh_torch():
     torch._dynamo.reset()
     yield
     torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32 = True
     for flags in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul, torch.backends.mkldnn.conv):
         flags.fp32_precision = "none"

@@ -1,20 +1,28 @@
 """Ways to put a chosen compiled result in front of the judge, the watcher or the command."""
 
 import json
+import os
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
 
+import pytest
 import torch
 from torch._inductor.compile_fx import compile_fx
 
 import torchverdict
+from torchverdict.compat import autograd
 from torchverdict.judge.pairs import Pair
+from torchverdict.judge.reference.replay import Replay, Variation, plain_arithmetic
 from torchverdict.judge.rulings import judge_tensors, settle
 from torchverdict.tape.recorder import Recorder
 
 ROOT = Path(__file__).parent.parent
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+needs_real_gpu = pytest.mark.skipif(
+    not torch.cuda.is_available() or "TRITON_INTERPRET" in os.environ, reason="needs a real GPU"
+)
 
 
 def rule(function, *args, compiled, intermediates=None):
@@ -26,6 +34,16 @@ def rule(function, *args, compiled, intermediates=None):
     rulings = judge_tensors(recorder.tape, [pair])
     (ruling,) = rulings if intermediates is None else settle(recorder.tape, rulings, intermediates)
     return ruling
+
+
+def replay_errors(function):
+    """For each tensor that it returns, how far its float64 replay is from it, as a share of its length."""
+    recorder = Recorder()
+    with autograd.on_this_thread(), recorder.recording():
+        results = function()
+    with plain_arithmetic():
+        replayed = dict(Replay(recorder.tape).run(Variation(), list(map(recorder.ref, results))))
+        return [float((replayed[n] - each).norm() / replayed[n].norm()) for n, each in enumerate(results)]
 
 
 def codes(thing):

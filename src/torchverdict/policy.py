@@ -79,8 +79,11 @@ SOFTMAX_CHAIN_UNITS, EXPONENT_UNITS = 0.25, 0.5
 MATMUL_CHAIN, CONVOLUTION_CHAIN = 512, 8192
 # Neighbouring pixels are alike, so a short convolution's partial sums run as if it were this many times longer.
 ALIKE_PIXELS = 4
-# TF32 hardware may truncate its inputs instead of rounding them, which also shrinks the whole result.
+# Operands that are cut to TF32 err by this much, whether they are rounded or truncated.
 TRUNCATED_TERMS, TRUNCATED_RESULT = 0.8, 0.5
+# Triton's matmul truncates them. That shrinks every product by 1.44 u, and layer after layer adds to it.
+# Half of it counts as one deviation.
+TRUNCATION_SHRINK = 0.72
 # Terms too small to register are all lost, not lost on average. This share of them counts as one deviation.
 ABSORBED_SHARE = 1 / 4
 # Adding one number over and over makes one error over and over: this much for each term. Some values tell how often.
@@ -157,6 +160,9 @@ FIRST_CALLS = 2
 HEAD_START_SECONDS, SHARE_OF_TIME = 3.0, 0.02
 # How far into its arguments a call's shapes are read. Deep enough for the tensors in a KV cache.
 OUTLINE_DEPTH, OUTLINE_ITEMS = 5, 16
+
+# The kinds of device on which `selftest` has passed. docs/benchmarks.md has the runs.
+TESTED_DEVICES = ("x86_64",)
 
 # Loss curves. Compiled code differs by a rounding in every operator of every step, and a nudged run only once.
 NUDGED_RUNS, DRIFT_MARGIN = 3, 10

@@ -99,8 +99,8 @@ class Caveat(Code):
     BRANCH = "rounding can also change a Python branch or a shape before it"
     BRANCH_UNKNOWN = "it could not be told whether rounding can change a Python branch or a shape before it"
     PYTHON_ARITHMETIC = (
-        "by little beside its own size, and after arithmetic on Python or NumPy numbers, as in an optimizer, which is "
-        "not modelled"
+        "by little beside its own size, and after arithmetic outside torch's operators, as in an optimizer, NumPy or "
+        "an extension, which is not modelled"
     )
     UNCOPIED = "it uses tensors that could not be copied before the compiled call ran"
     NUMPY_DRAWS = "it draws from numpy.random, which compiled code may replace with another stream"
@@ -146,6 +146,7 @@ class Refusal(Code):
         "that would need about {needed:.2g} GB more of {device} memory, and {free:.2g} GB is free. "
         "Try a smaller batch, or compile the model block by block"
     )
+    DEVICE_FAILED = "one of its kernels, compiled or not, has made the device unusable ({error})"
     CONTEXT = "it is made inside {context}"
     TOO_MANY_OBJECTS = "it can reach more than {most:,} Python objects"
     WRAPPER = "it runs {wrapper}, which must not run twice. Compile the model itself instead"
@@ -155,8 +156,9 @@ class Refusal(Code):
     ITERATES = "it iterates over `{name}`"
     CANNOT_REWIND = "it uses `{name}`, a {type} that cannot be rewound"
     POINT_TO_POINT = "it talks to a single other rank ({op})"
+    OWN_CHANNEL = "it talks to other ranks without torch's collectives ({op})"
     OTHER_COLLECTIVE = "the compiled code calls {family} with another group, reduction, root, size or split"
-    MISSING_COLLECTIVE = "eager mode calls {family} more often than the compiled code does"
+    MISSING_COLLECTIVE = "eager mode calls {family} more often than the compiled code does, outside its CUDA graphs"
     EXTRA_COLLECTIVE = "the compiled code calls a collective that eager mode does not"
     EAGER_BACKWARD = "its eager backward pass raises {error}"
     SHARED_INPUTS = "it modifies inputs that share memory and need gradients"
@@ -203,6 +205,14 @@ class Skipped(Code):
     RECOMPUTED_WRITE = "In {region}: `{name}`, which eager mode updates again when it recomputes."
     HOOKED_WRITES = "In {region}: what its backward pass writes to, which hooks on saved tensors hide."
     LATE_WRITES = "In {region}: what its backward pass writes to weights after its first {most} graphs."
+    CUDA_GRAPH_MEMORY = (
+        "In {region}: what becomes of earlier results of CUDA graphs, such as `{name}`, whose memory they reuse."
+    )
+    CAPTURED = "In {region}: calls that the program captures in a CUDA graph of its own, and their replays."
+    UNTESTED_DEVICE = (
+        "torchverdict itself, on this kind of device ({kind}). To see whether its verdicts hold there, run "
+        "`torchverdict selftest --device {device}`."
+    )
     MANY_VIEWS = "In {region}: which views of one storage overlap, beyond the first {most}."
     REWRITES = (
         "In {region}: whether the compiler's graph is the same mathematics as eager mode's, because {why!t}. So a "

@@ -25,6 +25,7 @@ TERMS = {
     "not_rebuilt": "it cannot be run again without its kernels, as happens with compiled optimizers and FSDP",
     "opaque": "it uses values that the compiler computed out of sight",
     "not_widened": "it has steps that cannot be made in float64",
+    "no_room": "the device has no room for it in float64",
     "left_narrow": "the two differ by no more than constants or operators that stay in 16 bits could explain",
     "branches": "rounding can change a Python branch or a shape",
     "unlike_real": "run without its kernels, it does not give the real result",

@@ -2,7 +2,17 @@
 
 import pytest
 import torch
-from support import ROOT, ScaleGradient, first_output, flat, inductor_then, run_script, watched
+from support import (
+    ROOT,
+    ScaleGradient,
+    first_output,
+    flat,
+    inductor_then,
+    needs_cuda,
+    needs_real_gpu,
+    run_script,
+    watched,
+)
 from torch._inductor import lowering
 from torch.utils.checkpoint import checkpoint
 
@@ -10,7 +20,7 @@ import torchverdict
 from torchverdict.judge.reference import placement
 from torchverdict.tape.spool import Spool
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+pytestmark = needs_cuda
 
 WRONG_RELU = {"triton.inject_relu_bug_TESTING_ONLY": "accuracy"}
 FOUNDING = ["strided_stem_conv", "parallel_linear_heads", "conv_gelu_mm_bias_chain", "conv_classifier_autotuned"]
@@ -86,9 +96,8 @@ def test_triton_taps_settle_an_amplified_difference():
     assert (report.verdict, "each step is right on its own inputs" in flat(report)) == ("rounding", True)
 
 
+@needs_real_gpu
 def test_reruns_do_not_overwrite_the_results_of_a_cuda_graph():
-    if torch.cuda.get_device_name() == "Simulated GPU":
-        pytest.skip("the simulator has no CUDA graphs")
     fast = torch.compile(lambda x: (x.sum(-1) * 1e7).sin() + torch.rand_like(x[:, 0]), mode="reduce-overhead")
     batches, results = torch.randn(5, 64, 3000, device="cuda"), []
 
@@ -156,7 +165,6 @@ def test_a_reference_on_the_cpu(monkeypatch):
 def test_the_worker_analyzes_and_minifies_after_cuda_has_started(tmp_path):
     program = f"""\
     import torch
-from torch._inductor import lowering
 
     torch.manual_seed(0)
     x = torch.randn(40, 50, device="cuda")

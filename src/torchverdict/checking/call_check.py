@@ -49,7 +49,7 @@ class CallCheck(ForwardCheck):
         return bool(nodes)
 
     def _keep_saved(self, nodes: list[Node]) -> None:
-        known = {tensors.storage_key(each.live) for each in self.snapshot.tensors.values() if each.copy}
+        known = {each.storage for each in self.snapshot.tensors.values()}
         dense = (tensor for node in nodes for tensor in autograd.saved_by(node) if tensors.is_dense(tensor))
         saved = [tensor for tensor in dense if not tensors.is_freed(tensor)]
         # Copied, because the compiled backward pass may reuse their memory.

@@ -61,10 +61,13 @@ class CloserLook:
             return results
 
         results, runs = self._tapped_results(recording, finish_last_phase), recording.runs
-        if not (runs and _reproduces(results, [each.pair for each in rulings])):
-            self.skipped.append(Skipped.KERNELS(why="other_bits" if runs else "not_tapped", precision=precision))
+        if not (runs and results):
+            self.skipped.append(Skipped.KERNELS(why="not_tapped", precision=precision))
             return None
         found = check_kernels(runs)
+        if not (found.fault or _reproduces(results, [each.pair for each in rulings])):
+            self.skipped.append(Skipped.KERNELS(why="other_bits", precision=precision))
+            return None
         if found.fault:
             worst = max(rulings, key=lambda each: each.excess)
             worst.reasons, worst.smooth = [found.fault], False
@@ -91,10 +94,12 @@ class CloserLook:
         unsettled = [ruling.pair for ruling in rulings if can_be_settled(ruling)]
         if _has_bug(rulings) or not (unsettled and self.has_kernels):
             return rulings
-        if not _reproduces(self._tapped_results(buffers := Buffers(), self.finish), unsettled):
-            return rulings
+        is_real = _reproduces(self._tapped_results(buffers := Buffers(), self.finish), unsettled)
         with self.recorded.isolated():
-            return settle(self.recorded.tape, rulings, buffers.values)
+            settled = settle(self.recorded.tape, rulings, buffers.values)
+        # Atomics and autotuning change bits from run to run. A result that follows from any legal intermediates is
+        # legal, but one that does not may have had others.
+        return [new if is_real or new.verdict.harmless else old for old, new in zip(rulings, settled, strict=True)]
 
     def _finished(self, twin: CompiledTwin, finish: Finish) -> Named:
         """Nothing, if it fails. What it was to show then stays in doubt, or is listed as not checked."""

@@ -20,6 +20,9 @@ def reject_broken_setup(error: BaseException | None) -> None:
         raise TorchVerdictError(
             "torch.compile found no working C++ compiler. Install g++ or clang++, or name one in the CXX variable."
         ) from error
+    if dynamo.cannot_use_triton(error):
+        detail = describe_error(dynamo.underlying_error(error))
+        raise TorchVerdictError(f"torch.compile cannot build kernels for this GPU. {detail}") from error
     cause = dynamo.underlying_error(error)
     if getattr(cause, "errno", None) == errno.ENOSPC or "No space left on device" in str(cause):
         raise TorchVerdictError("torch.compile ran out of disk space. Free some, and run again.") from error

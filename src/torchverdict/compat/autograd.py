@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeGuard
 
@@ -110,6 +110,24 @@ def without_saved_tensor_hooks() -> Iterator[None]:
 
 def without_compiled_autograd() -> contextlib.AbstractContextManager[Any]:
     return compiled_autograd._disable() if compiled_autograd.compiled_autograd_enabled else contextlib.nullcontext()
+
+
+def gradients_apart(
+    function: Callable[..., list[Any]], inputs: list[Any], cotangents: list[Any]
+) -> list[torch.Tensor | None]:
+    """Of a function of ours, unseen by the program and by the watcher. Any of the inputs and cotangents may be None."""
+    with torch.inference_mode(False), torch.enable_grad(), without_saved_tensor_hooks(), on_this_thread():
+        leaves = [None if each is None else each.clone().requires_grad_() for each in inputs]
+        pairs = [pair for pair in zip(function(*leaves), cotangents, strict=False) if pair[1] is not None]
+        wanted = tuple(each for each in leaves if each is not None)
+        outputs, arriving = zip(*pairs, strict=True)
+        found = iter(torch.autograd.grad(outputs, wanted, arriving, allow_unused=True, materialize_grads=True))
+        return [None if each is None else next(found).detach() for each in leaves]
+
+
+def on_this_thread() -> contextlib.AbstractContextManager[Any]:
+    """A GPU's backward pass otherwise runs on a thread of the engine's, which has none of this one's context."""
+    return torch.autograd.set_multithreading_enabled(False)
 
 
 def runs_python(node: Node) -> TypeGuard[torch.autograd.function.BackwardCFunction]:

@@ -70,9 +70,7 @@ def other_settings(recipe: Recipe) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for name, value in recipe.settings:
             if not name.startswith(INDUCTOR):
-                path, _, attribute = name.rpartition(".")
-                stack.callback(setattr, settings.read(path), attribute, settings.read(name))
-                setattr(settings.read(path), attribute, value)
+                stack.enter_context(settings.assigned(name, value))
         yield
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch._ops import HigherOrderOperator, OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves
 
 __all__ = ["HigherOrderOperator", "Operator", "TorchDispatchMode", "tree_leaves", "without_modes"]
@@ -40,6 +40,16 @@ def fake_implementation(op: Any) -> CodeType | None:
 
 def is_collective(op: Operator) -> bool:
     return "c10d" in op.namespace
+
+
+def bypasses_collectives(op: Operator) -> bool:
+    """It reaches other ranks in a way that cannot be intercepted."""
+    return op.namespace == "symm_mem" or op.name() == "_dtensor::shard_dim_alltoall"
+
+
+def is_active(mode: TorchDispatchMode) -> bool:
+    """Not on other threads, nor inside an operator that it is handling."""
+    return mode in _get_current_dispatch_mode_stack()
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch._dynamo import compiled_autograd, eval_frame, exc
 from torch._dynamo.utils import get_torch_function_mode_stack, set_torch_function_mode_stack
-from torch._inductor.exc import InvalidCxxCompiler
+from torch._inductor.exc import GPUTooOldForTriton, InvalidCxxCompiler, TritonMissing
 from torch.utils import _device
 
 from torchverdict.compat.redirect import Call, Handler, Redirects
@@ -134,6 +134,13 @@ def untraceable_context() -> str | None:
 
 def is_missing_compiler(error: BaseException) -> bool:
     return isinstance(getattr(error, "inner_exception", error), InvalidCxxCompiler)
+
+
+def cannot_use_triton(error: BaseException) -> bool:
+    """It is missing, the GPU is too old, or it cannot build its launcher. A compile worker passes on only text."""
+    cause = underlying_error(error)
+    signs = "Failed to find C compiler", "libcuda.so cannot found", "cuda_utils.c'"
+    return isinstance(cause, TritonMissing | GPUTooOldForTriton) or any(each in str(cause) for each in signs)
 
 
 def is_refusal(error: BaseException) -> bool:

@@ -25,10 +25,10 @@ PRIVATE_NAMES = {
     "torch._inductor.codecache": "FxGraphCache._get_tmp_dir",
     "torch._inductor.compile_fx": "compile_fx",
     "torch._inductor.config": "fallback_random fx_graph_cache",
-    "torch._inductor.exc": "InvalidCxxCompiler",
+    "torch._inductor.exc": "GPUTooOldForTriton InvalidCxxCompiler TritonMissing",
     "torch.autograd.graph": "_engine_run_backward",
     "torch.utils._device": "CURRENT_DEVICE",
-    "torch.utils._python_dispatch": "TorchDispatchMode",
+    "torch.utils._python_dispatch": "TorchDispatchMode _get_current_dispatch_mode_stack",
     "torch.utils._pytree": "tree_leaves",
 }
 

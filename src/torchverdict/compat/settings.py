@@ -5,6 +5,8 @@ import contextlib
 import functools
 import json
 import operator
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ import torch._inductor.config
 from torch._dynamo.backends import registry
 
 from torchverdict.candidates.recipes import AOT, DYNAMO, INDUCTOR
+from torchverdict.compat import devices
 from torchverdict.compat.dispatch import without_modes
 
 _CONFIGS = (DYNAMO, AOT, INDUCTOR)
@@ -22,9 +25,11 @@ _FLAGS: dict[str, Any] = {
     "torch.backends.cuda.matmul.allow_fp16_accumulation": False,
     "torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction": True,
     "torch.backends.cuda.matmul.fp32_precision": "none",
+    "torch.backends.cudnn.allow_tf32": True,
     "torch.backends.cudnn.benchmark": False,
     "torch.backends.cudnn.conv.fp32_precision": "tf32",
     "torch.backends.cudnn.deterministic": False,
+    "torch.backends.cudnn.rnn.fp32_precision": "tf32",
     "torch.backends.cudnn.enabled": True,
     "torch.backends.fp32_precision": "none",
     "torch.backends.mkldnn.conv.fp32_precision": "none",
@@ -42,7 +47,15 @@ _FLAGS: dict[str, Any] = {
     "torch.is_grad_enabled()": True,
     "torch.is_inference_mode_enabled()": False,
 }
+# The old interface to TF32. Where it and the new flags disagree, torch's getters raise, and autotuning calls those.
+_MATMUL_PRECISION = "torch.get_float32_matmul_precision()"
+_CUDNN_TF32 = "torch.backends.cudnn.allow_tf32"
+_SETS_TOO = {
+    _MATMUL_PRECISION: {f"torch.backends.{name}.matmul.fp32_precision" for name in ("cuda", "mkldnn")},
+    _CUDNN_TF32: {f"torch.backends.cudnn.{name}.fp32_precision" for name in ("conv", "rnn")},
+}
 _SETTERS = {
+    _MATMUL_PRECISION: "torch.set_float32_matmul_precision",
     "torch.are_deterministic_algorithms_enabled()": "torch.use_deterministic_algorithms",
     "torch.get_default_dtype()": "torch.set_default_dtype",
     "torch.backends.mha.get_fastpath_enabled()": "torch.backends.mha.set_fastpath_enabled",
@@ -53,7 +66,7 @@ _SETTERS = {
 
 
 def non_default_settings() -> dict[str, str]:
-    casting = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
+    casting = filter(torch.is_autocast_enabled, devices.kinds())
     autocast = {f"torch.autocast({device!r})": torch.get_autocast_dtype(device) for device in casting}
     return {name: repr(value) for name, value in (_changed_flags() | autocast | changed_in(*_CONFIGS)).items()}
 
@@ -75,14 +88,39 @@ def default_of(name: str) -> Any:
 
 
 def named_changes() -> dict[str, Any]:
-    """The settings that are not at their default and that an assignment sets, by their full names."""
-    found = {name: value for name, value in _changed_flags().items() if not name.endswith("()")} | changed_in(*_CONFIGS)
+    """The settings that are not at their default and that `assigned` can change, by their full names."""
+    flags = _changed_flags()
+    found = {name: value for name, value in flags.items() if name == _MATMUL_PRECISION or not name.endswith("()")}
+    found = _without_implied(found) | changed_in(*_CONFIGS)
     return {name: value for name, value in found.items() if value != default_of(name)}
 
 
+def _without_implied(flags: dict[str, Any]) -> dict[str, Any]:
+    implied = set().union(*(_SETS_TOO.get(name, ()) for name in flags))
+    return {name: value for name, value in flags.items() if name not in implied}
+
+
+def statement(name: str, text: str) -> str:
+    """The line of Python that gives the setting the value in `text`."""
+    return f"{_SETTERS[name]}({text})" if name in _SETTERS else f"{name} = {text}"
+
+
+@contextlib.contextmanager
+def assigned(name: str, value: Any) -> Iterator[None]:
+    path, _, attribute = name.rpartition(".")
+    assign = read(_SETTERS[name]) if name in _SETTERS else functools.partial(setattr, read(path), attribute)
+    before = read(name)
+    assign(value)
+    try:
+        yield
+    finally:
+        assign(before)
+
+
 def setup_statements() -> list[str]:
-    """For those that only a call sets."""
-    lines = [f"{_SETTERS[getter]}({value!r})" for getter, value in _changed_flags().items() if getter in _SETTERS]
+    """For the other flags."""
+    changed = _changed_flags().items()
+    lines = [statement(name, repr(value)) for name, value in changed if name in _SETTERS and name != _MATMUL_PRECISION]
     # A race between threads can hide a fault that one thread shows every time.
     return lines + ["torch.set_num_threads(1)"] * (torch.get_num_threads() == 1)
 
@@ -117,7 +155,7 @@ def read(expression: str, default: Any = None) -> Any:
 
 
 def reduced_float32(operation: str, device: torch.device) -> str | None:
-    """The format ("tf32" or "bf16") to which a float32 "matmul" or "conv" rounds its inputs, if any."""
+    """The format ("tf32" or "bf16") to which a float32 "matmul", "conv" or "rnn" rounds its inputs, if any."""
     backend = "cuda" if device.type == "cuda" else "mkldnn"
     allowed = torch._C._get_fp32_precision_getter(backend, operation)
     return allowed if allowed in ("bf16", "tf32") and _is_used(operation, device, allowed) else None
@@ -141,11 +179,16 @@ def _is_used(operation: str, device: torch.device, allowed: str) -> bool:
         return not torch.equal(result, values)
 
 
-def reduced_float32_flags(device: str) -> list[str]:
-    """The flags that allow it, each of which "ieee" turns off."""
-    names = ("cuda.matmul", "cudnn.conv") if device == "cuda" else ("mkldnn.matmul", "mkldnn.conv")
-    flags = (f"torch.backends.{name}.fp32_precision" for name in names)
-    return [flag for flag in flags if read(flag, "none") not in ("none", "ieee")]
+def full_float32(device: str) -> tuple[tuple[str, Any], ...]:
+    """The settings that turn it off, through the interface that the program uses."""
+    backends = ("cuda.matmul", "cudnn.conv", "cudnn.rnn") if device == "cuda" else ("mkldnn.matmul", "mkldnn.conv")
+    flags = (f"torch.backends.{name}.fp32_precision" for name in backends)
+    found: dict[str, Any] = {flag: "ieee" for flag in flags if read(flag, "none") not in ("none", "ieee")}
+    if read(_MATMUL_PRECISION, "highest") != "highest":
+        found[_MATMUL_PRECISION] = "highest"
+    if device == "cuda" and read(_CUDNN_TF32):
+        found[_CUDNN_TF32] = False
+    return tuple(_without_implied(found).items())
 
 
 def sums_in_low_precision(dtype: torch.dtype, device: torch.device) -> bool:
@@ -156,6 +199,12 @@ def sums_in_low_precision(dtype: torch.dtype, device: torch.device) -> bool:
     if dtype is torch.float16:
         return bool(flags.allow_fp16_reduced_precision_reduction or flags.allow_fp16_accumulation)
     return dtype is torch.bfloat16 and bool(flags.allow_bf16_reduced_precision_reduction)
+
+
+def gpu_environment() -> dict[str, str]:
+    """Asking starts CUDA."""
+    triton = getattr(sys.modules.get("triton"), "__version__", "none")
+    return {"gpu": torch.cuda.get_device_name(), "cudnn": str(torch.backends.cudnn.version()), "triton": triton}
 
 
 def environment() -> dict[str, str]:

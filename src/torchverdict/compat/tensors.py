@@ -1,9 +1,12 @@
 """Private parts of tensors and their storages."""
 
+import operator
 from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
+
+from torchverdict.compat import devices
 
 # Equal for two handles on one storage. While it lives, no other storage can take its identity.
 StorageKey = StorageWeakRef
@@ -20,7 +23,28 @@ def is_dense(tensor: torch.Tensor) -> bool:
         and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta or torch.nn.parameter.is_lazy(tensor))
         and not torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
         and torch._C._has_storage(tensor)
+        and not is_withdrawn(tensor)
     )
+
+
+def is_withdrawn(tensor: torch.Tensor) -> bool:
+    """CUDA graphs have taken back its memory, and made any use of that an error."""
+    if type(tensor) is not torch.Tensor or not tensor.is_cuda:
+        return False
+    try:
+        _address_of(tensor)
+    except RuntimeError as error:
+        return "CUDAGraphs" in str(error)
+    return False
+
+
+def _address_of(tensor: torch.Tensor) -> int:
+    """Unlike `data_ptr`, this leaves a lazy copy lazy."""
+    return int(torch._C._data_address(tensor))  # type: ignore[attr-defined]
+
+
+def lies_in(tensor: torch.Tensor, addresses: list[range]) -> bool:
+    return any(_address_of(tensor) in each for each in addresses)
 
 
 def is_freed(tensor: torch.Tensor) -> bool:
@@ -39,7 +63,8 @@ def storage_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def copy_on_write(data: torch.Tensor) -> torch.Tensor:
-    return torch._lazy_clone(data)
+    """On a GPU, a lazy copy is filled on the default stream, for which kernels on another would not wait."""
+    return data.clone() if devices.is_on_side_stream(data.device) else torch._lazy_clone(data)
 
 
 def same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -59,7 +84,7 @@ def same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
 def still_equals(tensor: torch.Tensor, data: torch.Tensor) -> bool:
     """Whether the storage of `tensor` holds `data`. An unwritten lazy copy is the same memory, so it is not read."""
     now = storage_bytes(tensor)
-    return torch._C._data_address(now) == torch._C._data_address(data) or same_bytes(now, data)  # type: ignore[attr-defined]
+    return _address_of(now) == _address_of(data) or same_bytes(now, data)
 
 
 def layout_of(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -84,6 +109,17 @@ def on_storage(data: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     torch._C._set_conj(tensor, like.is_conj())
     torch._C._set_neg(tensor, like.is_neg())
     return tensor
+
+
+def copy_in_layout(values: torch.Tensor, dtype: torch.dtype, strides: tuple[int, ...]) -> torch.Tensor:
+    """Gaps stay, since a kernel may need its rows aligned."""
+    spans = [(size - 1) * stride for size, stride in zip(values.shape, strides, strict=True) if size]
+    # It may also read the gap after the last row.
+    count = max(sum(spans) + 1, 0, *map(operator.mul, values.shape, strides))
+    copy = values.new_zeros(count, dtype=dtype).as_strided(values.shape, strides)
+    once = tuple(slice(None if stride else 1) for stride in strides)
+    copy[once].copy_(values[once])
+    return copy
 
 
 def as_leaf_of_type(tensor: torch.Tensor, kind: Any, requires_grad: bool) -> torch.Tensor:

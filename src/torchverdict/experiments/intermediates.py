@@ -16,8 +16,7 @@ import torch
 from torch.fx import GraphModule, Interpreter, Node
 
 from torchverdict import policy
-from torchverdict.checking.state import reach
-from torchverdict.compat import provenance, taps, tensors
+from torchverdict.compat import devices, provenance, taps, tensors
 from torchverdict.errors import NoReference
 from torchverdict.judge.allowance.rounding import RoundingModel, Sample
 from torchverdict.judge.allowance.spread import distance, threshold
@@ -173,7 +172,7 @@ def _record(run: GraphRun, module: GraphModule, rows: dict[str, Row]) -> tuple[T
                 interpreter.recorder.declare(value, initial)
         inputs.append(value)
     copies.clear()
-    reach.set_torch_random_state(run.random_state)
+    devices.set_random_states(run.random_state)
     try:
         interpreter.boxed_run(inputs)
     except Exception as error:

@@ -9,6 +9,7 @@ from torchverdict.candidates.recipes import Variant
 from torchverdict.checking.call_check import CallCheck
 from torchverdict.checking.comparison.observe import tensors_in_result
 from torchverdict.checking.runs.twins import CompiledTwin, Twin
+from torchverdict.compat import devices
 from torchverdict.compat.redirect import Call
 from torchverdict.processes import forks
 from torchverdict.results import Timing
@@ -43,6 +44,5 @@ def _fastest(twin: Twin, function: Call, backward: bool) -> float | None:
 
 
 def _now() -> float:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
+    devices.wait()
     return time.perf_counter()

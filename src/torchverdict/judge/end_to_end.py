@@ -168,7 +168,8 @@ class _EndToEnd:
 
     def _python_took_part(self, elements: OpenElements) -> bool:
         steps = self.tape.steps_behind([elements.ref])
-        return self.tape.storages[elements.ref.storage].derived or any(step.after_python_read for step in steps)
+        refs = [elements.ref, *(ref for step in steps for ref in step.sources)]
+        return any(self.tape.storages[ref.storage].derived for ref in refs) or any(s.after_python_read for s in steps)
 
 
 def _in_favour(elements: OpenElements) -> list[Reason]:

@@ -49,6 +49,8 @@ def find_rewrites(tape: Tape, rulings: list[Ruling], compiled: Tape, refs: list[
             _convict(tape, suspects)
     except NoReference:
         raise CannotCompare("not_widened") from None
+    except torch.OutOfMemoryError:
+        raise CannotCompare("no_room") from None
 
 
 def _require_comparable(eager: Tape, compiled: Tape, refs: list[Ref]) -> None:

@@ -21,6 +21,8 @@ from torchverdict.verdict import Verdict
 # Each batch repeats the replay of the activations, so they are as large as memory reasonably allows.
 _ELEMENTS_AT_ONCE = 1 << 27
 
+Judge = Callable[[Tape, list[Pair]], list[Ruling]]
+
 
 def judge_tensors(tape: Tape, pairs: list[Pair], saved: list[torch.Tensor] | None = None) -> list[Ruling]:
     """One ruling for each pair.
@@ -46,15 +48,22 @@ def settle(tape: Tape, rulings: list[Ruling], intermediates: list[torch.Tensor])
     return [local.get(ruling.pair, ruling) for ruling in rulings]
 
 
-def _in_batches(tape: Tape, pairs: list[Pair], rule: Callable[[Tape, list[Pair]], list[Ruling]]) -> dict[Pair, Ruling]:
+def _in_batches(tape: Tape, pairs: list[Pair], rule: Judge) -> dict[Pair, Ruling]:
     """Each batch is judged on the device that has room for it."""
     rulings: dict[Pair, Ruling] = {}
     for batch in in_batches(pairs, lambda pair: pair.eager.numel(), _ELEMENTS_AT_ONCE):
-        placed = placement.placed(tape, batch)
-        moved = (dataclasses.replace(pair, eager=pair.eager.cpu(), compiled=pair.compiled.cpu()) for pair in batch)
-        originals = dict(zip(batch if placed.storages is tape.storages else moved, batch, strict=True))
-        rulings |= {originals[ruling.pair]: ruling for ruling in rule(placed, list(originals))}
+        # The need is only an estimate, and other processes may share the device.
+        with contextlib.suppress(torch.OutOfMemoryError):
+            rulings |= _on(placement.placed(tape, batch), tape, batch, rule)
+            continue
+        rulings |= _on(placement.placed(tape, batch, has_room=False), tape, batch, rule)
     return rulings
+
+
+def _on(placed: Tape, tape: Tape, pairs: list[Pair], rule: Judge) -> dict[Pair, Ruling]:
+    moved = (dataclasses.replace(pair, eager=pair.eager.cpu(), compiled=pair.compiled.cpu()) for pair in pairs)
+    originals = dict(zip(pairs if placed.storages is tape.storages else moved, pairs, strict=True))
+    return {originals[ruling.pair]: ruling for ruling in rule(placed, list(originals))}
 
 
 def can_be_settled(ruling: Ruling) -> bool:

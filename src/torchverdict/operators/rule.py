@@ -9,6 +9,7 @@ import torch
 
 # By the names in the operator's schema.
 Arguments = dict[str, Any]
+Results = list[torch.Tensor | None]
 
 
 class Kind(Enum):
@@ -87,6 +88,10 @@ class Rule:
     # For SIGNS: the result that has the free columns, and the one whose rows follow them.
     factors: tuple[int, int | None] = (0, None)
 
+    # For a vendor's kernel, which must never be given another dtype: its first results, by plain mathematics.
+    # The others mean something only to the vendor.
+    plain: Callable[[Arguments], Results] | None = None
+
     # Memory and recording.
     is_view: bool = False  # although its schema may not say so
     is_constant: bool = False  # its argument is a tensor that Python has just made
@@ -101,6 +106,8 @@ class Rule:
     tells_python: Callable[[Arguments], torch.Tensor | None] | None = None  # what it hands over as a Python value
     needs_own_dtype: Callable[[Arguments], bool] | None = None  # whether it means something else in float64
 
+    asserts_range: bool = False  # of its floats, which on a GPU ends all work there
+
     # Details of its rounding.
     operation: str = ""  # for ARITHMETIC: "+", "*" or "/"
     scaled: str = "other"  # the argument that `alpha` multiplies
@@ -108,6 +115,7 @@ class Rule:
     counts: Callable[[Arguments], Any] | None = None  # the terms in each sum, where its kind does not tell
     error_follows: str = ""  # it adds 1 to what tends to -1, so its error has this argument's size
     cancelling: tuple[str, ...] = ()  # it vanishes for a constant gradient, and their product sets its scale
+    uses_exp2: bool = False  # on a GPU it first multiplies by log2(e), and so rounds, its argument
     is_relative: bool = False  # even a fast kernel's error stays small beside a result near zero
     is_extreme: bool = False  # it stores the largest or smallest of values that others may go on with unrounded
     keeps_size: bool = False  # its result is about as large as its largest input
@@ -115,6 +123,7 @@ class Rule:
     is_running: bool = False  # it returns every partial sum
     is_backward: bool = False
     is_by_channel: bool = False
+    is_recurrent: bool = False
     has_fixed_statistics: bool = False
     sums_rows: bool = False  # the gradients of its weight and bias are sums over rows
     may_save_mask: bool = False  # for its gradient the compiler may keep only which elements are zero
@@ -127,6 +136,6 @@ class Rule:
     @property
     def precision_setting(self) -> str | None:
         """Which of torch's fp32_precision settings applies. These are the operators that a library runs."""
-        if self.kind is Kind.CONVOLUTION:
-            return "conv"
+        if self.kind is Kind.CONVOLUTION or self.is_recurrent:
+            return "rnn" if self.is_recurrent else "conv"
         return "matmul" if self.kind is Kind.MATMUL or self.is_attention else None

@@ -12,6 +12,7 @@ from numbers import Number
 import torch
 
 from torchverdict.compat import dispatch
+from torchverdict.operators import attention, plain
 from torchverdict.operators.rule import SUMS, Arguments, Bounds, Freedom, Jump, Kind, Rule
 
 Writes = tuple[torch.Tensor, torch.Tensor]
@@ -53,9 +54,31 @@ def _is_complex(given: Arguments) -> bool:
     return bool(given["self"].dtype.is_complex)
 
 
+def _always(_: Arguments) -> bool:
+    return True
+
+
+def _mask_is_unknown(given: Arguments) -> bool:
+    return bool(given.get("dropout_p")) and attention.KEPT not in given
+
+
+def _drops_between_layers(given: Arguments) -> bool:
+    return bool(given["train"] and given["dropout"] and given["num_layers"] > 1)
+
+
+def _has_unusual_scales(given: Arguments) -> bool:
+    """Other than one for each tensor, or for each row and column."""
+    sizes = given["scale_a"].numel, given["scale_b"].numel
+    is_plain = sizes in ((1, 1), (given["self"].shape[0], given["mat2"].shape[1]))
+    return not (is_plain and given["scale_a"].dtype is torch.float32 and given.get("scale_result") is None)
+
+
 _ADDS = (lambda given: given.get("accumulate"), Kind.SCATTERED_SUM)
 _REDUCES = (lambda given: given.get("reduce"), Kind.OTHER)
 _ROUNDS = (lambda given: given.get("rounding_mode"), Kind.EXACT)
+_FUSED_ATTENTION = functools.partial(Rule, Kind.ATTENTION, is_attention=True, needs_own_dtype=_mask_is_unknown)
+_BATCH_NORM_BACKWARD = functools.partial(Rule, Kind.NORM, is_by_channel=True, is_backward=True)
+_RECURRENT = functools.partial(Rule, Kind.OTHER, is_recurrent=True, needs_own_dtype=_drops_between_layers)
 _FIXED_POWER = (lambda given: isinstance(given["exponent"], Number), Kind.FUNCTION)
 
 ROWS: dict[str, Rule] = {
@@ -88,7 +111,7 @@ ROWS: dict[str, Rule] = {
     "_to_copy": Rule(Kind.CAST, keeps_size=True),
     "convert_element_type": Rule(bounds=Bounds.CAST),
     "copy": Rule(Kind.CAST, keeps_size=True, overwrites=True),
-    "nextafter": Rule(Kind.EXACT, needs_own_dtype=lambda _: True),
+    "nextafter": Rule(Kind.EXACT, needs_own_dtype=_always),
     "nan_to_num": Rule(Kind.EXACT, needs_own_dtype=lambda given: None in (given.get("posinf"), given.get("neginf"))),
     "arange": Rule(Kind.ARANGE),
     "linspace": Rule(Kind.LINSPACE),
@@ -133,9 +156,11 @@ ROWS: dict[str, Rule] = {
     "abs": Rule(Kind.EXACT, (_is_complex, Kind.FUNCTION), bounds=Bounds.TURNS_AT_ZERO),
     "pow": Rule(Kind.FORMULA, _FIXED_POWER, bounds=Bounds.TURNS_AT_ZERO, is_relative=True),
     "fma": Rule(bounds=Bounds.MONOTONE, is_relative=True),
-    "exp rsqrt": Rule(Kind.FUNCTION, bounds=Bounds.MONOTONE, is_relative=True),
+    "rsqrt": Rule(Kind.FUNCTION, bounds=Bounds.MONOTONE, is_relative=True),
+    "exp": Rule(Kind.FUNCTION, bounds=Bounds.MONOTONE, is_relative=True, uses_exp2=True),
+    "sigmoid": Rule(Kind.FUNCTION, bounds=Bounds.MONOTONE, uses_exp2=True),
     "reciprocal": Rule(Kind.FUNCTION, bounds=Bounds.TURNS_AT_ZERO, is_relative=True),
-    "expm1 log log2 log10 log1p asin acos atan tanh erf erfc sigmoid": Rule(Kind.FUNCTION, bounds=Bounds.MONOTONE),
+    "expm1 log log2 log10 log1p asin acos atan tanh erf erfc": Rule(Kind.FUNCTION, bounds=Bounds.MONOTONE),
     "sin cos": Rule(Kind.FUNCTION, bounds=Bounds.GENTLE),
     "tan atan2 sinh cosh asinh acosh atanh erfinv hypot angle deg2rad rad2deg": Rule(Kind.FUNCTION),
     """hardswish elu_backward softplus_backward mish_backward glu glu_backward log_sigmoid_forward log_sigmoid_backward
@@ -154,6 +179,7 @@ ROWS: dict[str, Rule] = {
     "mm bmm mv dot vdot _addmm_activation": Rule(Kind.MATMUL),
     "addmm baddbmm addmv": Rule(Kind.MATMUL, bias="self"),
     "addbmm": Rule(Kind.MATMUL, bias="self", counts=lambda given: len(given["batch1"]) * given["batch1"].shape[-1]),
+    "_scaled_mm": Rule(Kind.MATMUL, plain=plain.scaled_product, needs_own_dtype=_has_unusual_scales),
     "convolution _convolution": Rule(Kind.CONVOLUTION),
     "convolution_backward": Rule(Kind.CONVOLUTION, is_backward=True),
     "_softmax _safe_softmax": Rule(Kind.SOFTMAX, adds_terms=True),
@@ -165,14 +191,17 @@ ROWS: dict[str, Rule] = {
     "_fused_rms_norm": Rule(Kind.NORM, needs_own_dtype=lambda given: given.get("eps") is None),
     "native_layer_norm_backward": Rule(Kind.NORM, is_backward=True, cancelling=("grad_out", "rstd"), sums_rows=True),
     "native_group_norm_backward": Rule(Kind.NORM, is_backward=True, cancelling=("grad_out", "rstd")),
-    "_fused_rms_norm_backward": Rule(Kind.NORM, is_backward=True),
-    "native_batch_norm cudnn_batch_norm": Rule(Kind.NORM, is_by_channel=True, updates_statistics=True),
-    "miopen_batch_norm": Rule(updates_statistics=True),
+    "_fused_rms_norm_backward": Rule(Kind.NORM, is_backward=True, cancelling=("grad_out", "rstd")),
+    "native_batch_norm": Rule(Kind.NORM, is_by_channel=True, updates_statistics=True),
+    "cudnn_batch_norm miopen_batch_norm": Rule(
+        Kind.NORM, plain=plain.batch_norm, is_by_channel=True, updates_statistics=True
+    ),
     "_native_batch_norm_legit _batch_norm_with_update": Rule(Kind.NORM, is_by_channel=True),
     "_native_batch_norm_legit_no_training _batch_norm_no_update": Rule(Kind.NORM, has_fixed_statistics=True),
-    "batch_norm_backward cudnn_batch_norm_backward": Rule(Kind.NORM, is_by_channel=True, is_backward=True),
-    "native_batch_norm_backward": Rule(
-        Kind.NORM, is_by_channel=True, is_backward=True, cancelling=("grad_out", "save_invstd")
+    "batch_norm_backward": _BATCH_NORM_BACKWARD(cancelling=("grad_out", "save_var")),
+    "native_batch_norm_backward": _BATCH_NORM_BACKWARD(cancelling=("grad_out", "save_invstd")),
+    "cudnn_batch_norm_backward miopen_batch_norm_backward": _BATCH_NORM_BACKWARD(
+        cancelling=("grad_output", "save_var"), plain=plain.batch_norm_backward
     ),
     # Factorisations.
     "_linalg_eigh linalg_eig": Rule(freedom=Freedom.SIGNS, factors=(1, None)),
@@ -183,10 +212,31 @@ ROWS: dict[str, Rule] = {
     "uniform random exponential": Rule(overwrites=True),
     "normal": Rule(Kind.OTHER, overwrites=True),
     "native_dropout": Rule(Kind.FORMULA, drawn_result=1, draws_mask=True, from_mask=_dropped),
-    "rrelu_with_noise *rnn*": Rule(Kind.OTHER),
-    # Families.
-    "*scaled_dot_product*backward*": Rule(Kind.ATTENTION, is_attention=True, is_backward=True),
-    "*scaled_dot_product*": Rule(Kind.ATTENTION, is_attention=True),
+    "rrelu_with_noise": Rule(Kind.OTHER),
+    # Fused kernels.
+    "_scaled_dot_product_flash_attention_for_cpu": Rule(Kind.ATTENTION, is_attention=True),
+    "_scaled_dot_product_flash_attention_for_cpu_backward": Rule(Kind.ATTENTION, is_attention=True, is_backward=True),
+    "_scaled_dot_product_flash_attention": _FUSED_ATTENTION(plain=functools.partial(attention.forward, from_end=True)),
+    "_scaled_dot_product_flash_attention_backward": _FUSED_ATTENTION(
+        plain=functools.partial(attention.backward, from_end=True), is_backward=True
+    ),
+    "_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention": _FUSED_ATTENTION(
+        plain=attention.forward
+    ),
+    "_scaled_dot_product_efficient_attention_backward _scaled_dot_product_cudnn_attention_backward": _FUSED_ATTENTION(
+        plain=attention.backward, is_backward=True
+    ),
+    "_cudnn_rnn": _RECURRENT(plain=plain.recurrent),
+    "_cudnn_rnn_backward": _RECURRENT(plain=plain.recurrent_backward),
+    "binary_cross_entropy": Rule(adds_terms=True, asserts_range=True),
+    # Families. A vendor's kernel may read any dtype as the one that it was written for.
+    "*scaled_dot_product*backward*": _FUSED_ATTENTION(needs_own_dtype=_always, is_backward=True),
+    "*scaled_dot_product*": _FUSED_ATTENTION(needs_own_dtype=_always),
+    "*flash_attention* *efficient_attention* *cudnn_attention*": Rule(is_attention=True, needs_own_dtype=_always),
+    "*rnn* *lstm_mps*": Rule(Kind.OTHER, needs_own_dtype=_always),
+    "*cudnn* miopen* mkldnn* *mps_* _cslt* _scaled*mm* *pack_mm* _triton*": Rule(
+        adds_terms=True, needs_own_dtype=_always
+    ),
     "*attention*": Rule(is_attention=True),
     "*_like new_*": Rule(takes_only_shapes=True),
     "*sum* var* std* *norm* *softmax* *_mm* *prod *pool* *loss*": Rule(adds_terms=True),

@@ -33,7 +33,7 @@ def survey(device: str) -> tuple[list[str], dict[str, str]]:
         torch.ones(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
         raise TorchVerdictError(f"torch cannot use the device {device!r}: {describe_error(error)}") from error
-    return list(tasks_on(device)), settings.environment()
+    return list(tasks_on(device)), settings.environment() | (settings.gpu_environment() if "cuda" in device else {})
 
 
 def main() -> None:

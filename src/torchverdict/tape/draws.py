@@ -1,12 +1,15 @@
 """The generator that an operator draws from, and whether a compiled run drew the very numbers that are on a tape."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from torchverdict import policy
-from torchverdict.compat import dispatch
+from torchverdict.compat import devices, dispatch
 from torchverdict.compat.dispatch import Operator
+from torchverdict.operators.rule import Rule
 from torchverdict.operators.table import rule_of
 from torchverdict.tape.model import Tape
 
@@ -17,12 +20,18 @@ def may_draw(op: Operator) -> bool:
 
 def generator_for(arguments: dict[str, Any], device: torch.device) -> torch.Generator:
     given: torch.Generator | None = arguments.get("generator")
-    if given is not None:
-        return given
-    if device.type == "cuda":
-        torch.cuda.init()
-        return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
-    return torch.default_generator
+    return devices.default_generator(device) if given is None else given
+
+
+@contextlib.contextmanager
+def drawing_from(arguments: dict[str, Any], state: torch.Tensor) -> Iterator[None]:
+    generator = generator_for(arguments, device_of(arguments))
+    before = generator.get_state()
+    generator.set_state(state)
+    try:
+        yield
+    finally:
+        generator.set_state(before)
 
 
 def device_of(arguments: dict[str, Any]) -> torch.device:
@@ -49,22 +58,29 @@ class DrawLog(dispatch.TorchDispatchMode):
         returned = func(*args, **kwargs)
         results = [leaf for leaf in dispatch.tree_leaves(returned) if isinstance(leaf, torch.Tensor)]
         if results and not torch.equal(before, generator.get_state()):
-            self._draws.append(results[rule_of(func).drawn_result].detach().clone())
+            self._draws.append(_drawn(rule_of(func), before, results).detach().clone())
         return returned
 
     def matches(self, tape: Tape) -> bool:
         """Code between graphs is eager on both sides, so the tape may have more draws."""
         expected = (
-            step.eager_results[step.rule.drawn_result]
+            _drawn(step.rule, step.random_state, step.eager_results)
             for step in tape.steps
             if step.random_state is not None and step.eager_results
         )
         return all(any(_alike(draw, candidate) for candidate in expected) for draw in self._draws)
 
 
+def _drawn(rule: Rule, state: torch.Tensor, results: list[torch.Tensor]) -> torch.Tensor:
+    """Attention keeps its mask to itself, and that depends on nothing but the generator."""
+    return state if rule.is_attention else results[rule.drawn_result]
+
+
 def _alike(first: torch.Tensor, second: torch.Tensor) -> bool:
-    if first.numel() != second.numel():
+    if first.numel() != second.numel() or first.device != second.device:
         return False
+    if first.dtype is second.dtype is torch.uint8:
+        return torch.equal(first.flatten(), second.flatten())
     first, second = (
         value.flatten().to(torch.complex128 if value.is_complex() else torch.float64) for value in (first, second)
     )

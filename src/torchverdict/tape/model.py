@@ -68,6 +68,11 @@ class Step:
     reduced_precision: str | None = None
     sums_in_low_precision: bool = False
     after_python_read: bool = False
+    on_gpu: bool = False
+    # A replay may give it an index or a value that it asserts against, and on a GPU that would end the program.
+    may_assert: bool = False
+    # Does the work in place of `op`, which then only names it.
+    run: Callable[[Arguments], None] | None = None
     # Where its tensors have been given wider dtypes, the arguments as they were recorded.
     recorded: Arguments | None = None
 

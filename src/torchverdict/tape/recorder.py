@@ -1,19 +1,25 @@
 """Writes a tape while eager code runs."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
 import torch
 
-from torchverdict.compat import collectives, dispatch, dynamo, settings, tensors
-from torchverdict.operators.rule import PRODUCTS, Freedom
+from torchverdict.compat import collectives, dispatch, dynamo, launches, settings, tensors
+from torchverdict.compat.redirect import Call
+from torchverdict.errors import CannotRepeat
+from torchverdict.operators import attention
+from torchverdict.operators.rule import PRODUCTS, Arguments, Freedom, Kind
 from torchverdict.operators.table import rule_of
-from torchverdict.reasons import Gap, Misdeclared
+from torchverdict.reasons import Gap, Misdeclared, Refusal
 from torchverdict.tape import draws, free_memory
-from torchverdict.tape.model import Ref, Step, Storage, Tape, map_nested
+from torchverdict.tape.model import Ref, Step, Storage, Tape, map_nested, refs_in
+from torchverdict.tape.raw_writes import Allocations, Launch
 
+_COPY = torch.ops.aten.copy_.default
 _PYTHON_READS = ("tolist", "numpy", "__dlpack__")
 
 
@@ -30,6 +36,11 @@ class Recorder(dispatch.TorchDispatchMode):
         self.python_has_read = False
         self._made: list[tuple[tensors.StorageKey, int]] = []
         self._bytes_since_look = 0
+        self._allocations = Allocations()
+        # Storages of integers that rounding can change.
+        self._unsteady: set[int] = set()
+        # By the storage of what a fused attention saves for its backward pass, the weights that its dropout kept.
+        self._kept: dict[int, Ref] = {}
         # Only the steps are wanted from here on, so any legal values will do.
         self.values_are_unread = False
         # Storages that were there before the run but that nobody declared: live bytes and first bytes.
@@ -48,10 +59,22 @@ class Recorder(dispatch.TorchDispatchMode):
             self.tape.storages[number].derived = self.python_has_read
         storage = self.tape.storages[number]
         storage.size_in_bytes = max(storage.size_in_bytes, tensor.untyped_storage().nbytes())
+        if (contents := self._allocations.new_contents(number, tensor)) is not None:
+            self._take_as_given(number, contents)
         offset = int(tensor.storage_offset())
         return Ref(
             number, tensor.dtype, tuple(tensor.shape), tensor.stride(), offset, tensor.is_conj(), tensor.is_neg()
         )
+
+    def _whole(self, number: int) -> Ref:
+        storage = self.tape.storages[number]
+        return Ref(number, storage.dtype, (storage.size_in_bytes // storage.dtype.itemsize,), (1,), 0)
+
+    def _take_as_given(self, number: int, contents: torch.Tensor) -> None:
+        """Nothing is known about how they were computed, or from what."""
+        self.tape.storages.append(dataclasses.replace(self.tape.storages[number], initial=contents, derived=True))
+        arguments = {"self": self._whole(number), "src": self._whole(len(self.tape.storages) - 1)}
+        self.tape.steps.append(Step(_COPY, arguments, written=("self",), results=(None,)))
 
     def given(self, tensor: torch.Tensor) -> None:
         """`tensor` comes from outside the run, and both sides get the very same values."""
@@ -66,8 +89,38 @@ class Recorder(dispatch.TorchDispatchMode):
     def recording(self) -> Iterator[None]:
         # These three hand values to Python without going through the dispatcher.
         reads = {name: self._noting_read(getattr(torch.Tensor, name)) for name in _PYTHON_READS}
-        with mock.patch.multiple(torch.Tensor, **reads), self:
+        with mock.patch.multiple(torch.Tensor, **reads), launches.intercepting(self._on_launch), self:
             yield
+
+    def _on_launch(self, kernel: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        given = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)]
+        if not (dispatch.is_active(self) and all(map(tensors.is_dense, given))):
+            return kernel(*args, **kwargs)
+        with dispatch.without_modes():
+            self._meet(given, is_new=False)
+            before = {self.ref(each).storage: (each, tensors.storage_bytes(each).clone()) for each in given}
+            launch = Launch(
+                kernel, self._as_refs(args), {name: self._as_refs(each) for name, each in kwargs.items()}, []
+            )
+            returned = kernel(*args, **kwargs)
+            written = [number for number, sides in before.items() if not tensors.still_equals(*sides)]
+        read = [number for number in before if number not in written]
+        launch.storages = read + written
+        arguments = {"read": list(map(self._whole, read)), "written": list(map(self._whole, written))}
+        for number in written:
+            self._allocations.forget(number)
+        if written:
+            self._append(Step(launches.OPERATOR, arguments, ("written",), (None,), run=launch))
+        return returned
+
+    def _append(self, step: Step) -> None:
+        self.tape.steps.append(step)
+        integers = {ref.storage for ref in step.outputs if not ref.inexact and ref.dtype is not torch.bool}
+        is_exposed = not self._unsteady.isdisjoint(ref.storage for ref in step.sources)
+        if is_exposed or step.rule.leaves_unwritten or (step.decides and step.rule.kind is Kind.CAST):
+            self._unsteady |= integers
+        can_move = step.op and dispatch.is_builtin(step.op) and step.random_state is None and not step.rule.plain
+        step.may_assert = bool(step.on_gpu and can_move and (is_exposed or step.rule.asserts_range))
 
     def _noting_read(self, method: Any) -> Any:
         def read(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -97,6 +150,8 @@ class Recorder(dispatch.TorchDispatchMode):
             return self._higher_order(func, args, kwargs)
         if any(map(collectives.is_promise, dispatch.tree_leaves(args) if types else ())):
             return NotImplemented  # it unwraps itself, and calls again
+        if dispatch.bypasses_collectives(func):
+            raise CannotRepeat(Refusal.OWN_CHANNEL(op=str(func)))
         if dispatch.is_collective(func):
             with self:
                 return collectives.run_in_pieces(func, args, kwargs)
@@ -108,16 +163,16 @@ class Recorder(dispatch.TorchDispatchMode):
         operands = _tensors_in((args, kwargs))
         if not self._all_dense(operands, func):
             return func(*args, **kwargs)
-        for operand in operands:
-            if not self._knows(operand) and not tensors.is_zero_placeholder(operand):
-                self._meet_untracked(operand, is_new=rule_of(func).is_constant)
+        self._meet(operands, is_new=rule_of(func).is_constant)
         return self._record(func, args, kwargs)
 
-    def _meet_untracked(self, tensor: torch.Tensor, is_new: bool) -> None:
-        storage = self.tape.storages[self.ref(tensor).storage]
-        assert storage.initial is not None
-        if not is_new:
-            self.untracked.append((tensors.storage_bytes(tensor), storage.initial))
+    def _meet(self, operands: list[torch.Tensor], is_new: bool) -> None:
+        for tensor in operands:
+            if not self._knows(tensor) and not tensors.is_zero_placeholder(tensor):
+                storage = self.tape.storages[self.ref(tensor).storage]
+                assert storage.initial is not None
+                if not is_new:
+                    self.untracked.append((tensors.storage_bytes(tensor), storage.initial))
 
     def _all_dense(self, values: list[torch.Tensor], op: dispatch.Operator) -> bool:
         if all(map(tensors.is_dense, values)):
@@ -133,6 +188,7 @@ class Recorder(dispatch.TorchDispatchMode):
             step.written = ("running_mean", "running_var")
         step.after_python_read = self.python_has_read
         device = draws.device_of(arguments)
+        step.on_gpu = device.type != "cpu"
         generator = draws.generator_for(arguments, device) if draws.may_draw(op) else None
         state_before = generator.get_state() if generator else None
         before = {} if dispatch.is_builtin(op) else _copy_unwritten(arguments, step.written)
@@ -144,20 +200,28 @@ class Recorder(dispatch.TorchDispatchMode):
         results = _tensors_in(leaves)
         if not self._all_dense(results, op) or torch.Tag.inplace_view in op.tags:
             for result in filter(tensors.is_dense, results):
+                self._allocations.forget(self._numbers.get(tensors.storage_key(result), -1))
                 self.ref(result)  # resize_ may have grown the storage
             return returned
         if not dispatch.is_builtin(op):
             self._check_declaration(step, arguments, before, results)
         if generator and state_before is not None and not torch.equal(state_before, generator.get_state()):
             step.random_state = state_before
+        for ref in refs_in(step.arguments[name] for name in step.written):
+            self._allocations.forget(ref.storage)
         for name in dispatch.output_arguments(op):
             step.arguments[name] = self._as_refs(arguments[name])
-        step.results = tuple(map(self._as_new_result, leaves))
+        first_new = len(self.tape.storages)
+        step.results = tuple(self._as_new_result(leaf, first_new) for leaf in leaves)
+        if step.rule.leaves_unwritten and step.results[0]:
+            self._allocations.add(step.results[0].storage, returned)
+        if step.rule.plain and arguments.get("dropout_p"):
+            self._note_kept_weights(step, arguments)
         if step.outputs:
             _note_precision(step, device)
             if _needs_eager_results(step, op):
                 step.eager_results = [value.detach().clone() for value in results]
-            self.tape.steps.append(step)
+            self._append(step)
         elif torch.Tag.data_dependent_output in op.tags:
             with self:
                 told = step.rule.tells_python(arguments) if step.rule.tells_python else None
@@ -170,12 +234,27 @@ class Recorder(dispatch.TorchDispatchMode):
     def _as_refs(self, value: Any) -> Any:
         return map_nested(lambda item: self.ref(item) if isinstance(item, torch.Tensor) else item, value)
 
-    def _as_new_result(self, leaf: Any) -> Ref | None:
-        if not isinstance(leaf, torch.Tensor) or tensors.is_zero_placeholder(leaf) or self._knows(leaf):
+    def _as_new_result(self, leaf: Any, first_new: int) -> Ref | None:
+        """Several results may lie in one new storage."""
+        if not isinstance(leaf, torch.Tensor) or tensors.is_zero_placeholder(leaf):
             return None
-        self._add_storage(leaf, None)
-        self._make_room_for(leaf)
-        return self.ref(leaf)
+        if not self._knows(leaf):
+            self._add_storage(leaf, None)
+            self._make_room_for(leaf)
+        return self.ref(leaf) if self._numbers[tensors.storage_key(leaf)] >= first_new else None
+
+    def _note_kept_weights(self, step: Step, arguments: Arguments) -> None:
+        def kernel(given: Arguments) -> Any:
+            assert step.op is not None and step.random_state is not None
+            with draws.drawing_from(given, step.random_state):
+                return dispatch.call(step.op, given)[0]
+
+        if step.random_state is not None and (totals := step.results[1] or step.results[0]):
+            mask = attention.kept_weights(arguments, kernel)
+            self._add_storage(mask, tensors.storage_bytes(mask))
+            step.arguments[attention.KEPT] = self._kept[totals.storage] = self.ref(mask)
+        elif step.rule.is_backward and (kept := self._kept.get(step.arguments["logsumexp"].storage)):
+            step.arguments[attention.KEPT] = kept
 
     def _make_room_for(self, result: torch.Tensor) -> None:
         """What this run holds on to, the other twin and the real call will need as well."""

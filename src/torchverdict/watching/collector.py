@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from torchverdict import sentences
+from torchverdict import policy, sentences
 from torchverdict.checking.call_check import CallCheck
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.runs.backward_tap import BackwardPass
 from torchverdict.checking.runs.quiet import quiet
 from torchverdict.checking.state.snapshot import Snapshot
-from torchverdict.compat import probes, settings
+from torchverdict.compat import devices, probes, settings
 from torchverdict.reasons import Doubt, Reason, Skipped
 from torchverdict.results import Finding, Region, Report, Source, Tolerance
 from torchverdict.rundir.directory import RunDirectory
@@ -125,6 +125,14 @@ class Collector:
     def saw_backward(self, roots: list[torch.Tensor]) -> None:
         """The program is starting a backward pass from these."""
 
+    def saw_devices(self, used: set[torch.device]) -> None:
+        """A checked call has worked on these. Every program uses its CPU a little, so an accelerator speaks for it."""
+        for device in {each for each in used if each.type != "cpu"} or used:
+            if device.type == "cuda" and "gpu" not in self.report.environment:
+                self.report.environment |= settings.gpu_environment()
+            if (kind := devices.kind_of(device)) not in policy.TESTED_DEVICES:
+                self.note(Skipped.UNTESTED_DEVICE(kind=kind, device=device.type))
+
     def note(self, reason: Reason) -> None:
         self.report.note(reason if len(self.report.not_checked) < _MOST_NOTES else Skipped.MORE(most=_MOST_NOTES))
 
@@ -185,7 +193,7 @@ class Collector:
         return finding
 
     def _save_inputs(self, site: CallSite, cotangents: Cotangents) -> str | None:
-        if self._store is None or site.snapshot is None:
+        if self._store is None or site.snapshot is None or devices.failure():
             return None
         reached = {each.name: (each.before, each.requires_grad) for each in site.snapshot.tensors.values()}
         saved = self._store.save(self.report, reached, cotangents, site.snapshot.plain_arguments)

@@ -24,7 +24,7 @@ from torchverdict.checking.run_order import RunOrder
 from torchverdict.checking.runs.backward_tap import BackwardPass, BackwardTap
 from torchverdict.checking.runs.twins import Role, around_graphs, graph_log, role
 from torchverdict.checking.state import peers
-from torchverdict.compat import autograd, collectives, dynamo, inductor, parallel, settings
+from torchverdict.compat import autograd, collectives, devices, dynamo, inductor, parallel, settings
 from torchverdict.compat.redirect import Call, Handler, Redirects
 from torchverdict.context import holding
 from torchverdict.errors import CannotRepeat, NoReference, TorchVerdictError
@@ -133,7 +133,7 @@ class Watcher:
             return real(*args, **kwargs)
         once = _Once(functools.partial(real, *args, **kwargs))
         with self._guarded():
-            # On a GPU, a twin's backward pass runs on a thread of the engine's, while the lock's owner waits for it.
+            # On a GPU, the lock's owner may be waiting for a backward pass that runs on this thread.
             if self._lock.acquire(blocking=not autograd.in_backward()):
                 try:
                     self._watch_call(compiled, real, args, kwargs, once)
@@ -146,7 +146,10 @@ class Watcher:
         site = CallSite(region_of(compiled), compiled.made_at, call, outline_of(*call), graphs=once.graphs)
         for collector in self._collectors:
             collector.begin(site)
-        if any([collector.wants(site) for collector in self._collectors]):  # noqa: C419  each keeps its own schedule
+        if devices.is_capturing():
+            for collector in self._collectors:
+                collector.note(Skipped.CAPTURED(region=site.region.name))
+        elif any([collector.wants(site) for collector in self._collectors]):  # noqa: C419  each has its own schedule
             site.called_from, site.settings = calling_line(), settings.non_default_settings()
             self._check_call(site, compiled, real, once)
             for collector in self._collectors_of(site):
@@ -190,6 +193,7 @@ class Watcher:
         if not counts and not both_raised and type(site.call[0]).__module__.startswith("torch.nn."):
             skipped.insert(0, Skipped.TORCH_MODULE())
         for collector in self._collectors_of(site):
+            collector.saw_devices({storage.device for storage in check.tape.storages})
             region = collector.region(site)
             region.calls_checked += counts
             region.calls_not_compiled += not counts and not both_raised
@@ -220,7 +224,8 @@ class Watcher:
             except Exception as raised:
                 error = raised
             taps = self._in_backward[first:]
-        with self._lock, self._guarded():
+        # A pass that is nested in another runs on the engine's thread, and the lock's owner may be waiting for it.
+        with self._lock if taps else contextlib.nullcontext(), self._guarded():
             self._judge_passes([(tap, tap.take()) for tap in taps], autograd.keeps_graph(args, kwargs), error)
         if error is not None:
             raise error
@@ -241,7 +246,7 @@ class Watcher:
     ) -> None:
         for tap, real_pass in passes:
             real_pass.keeps_graph = keeps_graph
-            if tap in self._waiting:
+            if tap in self._waiting and not devices.is_capturing():
                 site, check = self._waiting[tap] if keeps_graph else self._waiting.pop(tap)
                 failures.reject_broken_setup(error)
                 # A pass that failed elsewhere has left this call's gradients incomplete, and they count as not checked.
@@ -259,6 +264,8 @@ class Watcher:
         self, site: CallSite, check: CallCheck, real_pass: BackwardPass, error: Exception | None
     ) -> None:
         with self._checking(site, "backward"):
+            if error is None and (failure := devices.failure()):
+                raise CannotRepeat(Refusal.DEVICE_FAILED(error=describe_error(failure)))
             outcome = check.judge_backward(real_pass, error)
             both_raised = error is not None and outcome.verdict is Verdict.IDENTICAL
             for collector in self._collectors_of(site):

@@ -60,9 +60,9 @@ def install(library):
         _cuda_synchronize=only_device,
         _cuda_getCurrentRawStream=only_device,
         _cuda_getArchFlags=lambda: None,
-        _cuda_isCurrentStreamCapturing=lambda: False,
         # Inductor then leaves out CUDA graphs, which cannot be simulated.
         _cuda_cudaCachingAllocator_is_enabled=lambda: False,
+        _cuda_hasPrimaryContext=lambda _: True,
         _cuda_emptyCache=lambda: None,
         _cuda_memoryStats=lambda _: {},
     )
@@ -73,6 +73,7 @@ def install(library):
         _maybe_exchange_device=lambda _: only_device(),
         _get_device_properties=properties,
         Event=Event,
+        is_current_stream_capturing=lambda: False,
         _device_count_nvml=lambda: 1,
         current_stream=lambda device=None: torch.accelerator.current_stream(),
     )

@@ -18,7 +18,7 @@ def overlapping_names(observation: Observation) -> tuple[set[tuple[str, str]], b
     """The pairs, and whether every view was looked at."""
     run = observation.run
     observed = {name: value for name, value in observation.tensors.items() if not name.startswith("the storage behind")}
-    earlier = {each.name: run.stand_in(each.live) for each in run.snapshot.tensors.values()}
+    earlier = {each.name: run.stand_in(each.live) for each in observation.lasting}
     by_storage = defaultdict(list)
     for name, tensor in (observed | {name: value for name, value in earlier.items() if name not in observed}).items():
         if tensors.is_dense(tensor) and tensor.numel():
@@ -57,8 +57,8 @@ _returned: weakref.WeakKeyDictionary[torch.UntypedStorage, torch.Tensor] = weakr
 
 def overwritten_results(eager: Run, real: Run) -> list[Evidence]:
     """A constant may be returned again and again, because nothing then changes."""
-    reached = (each.live for each in real.snapshot.tensors.values() if each.copy)
-    known = {tensors.storage_key(each) for live in reached for each in (live, eager.stand_in(live))}
+    reached = [each for each in real.snapshot.tensors.values() if each.copy]
+    known = {each.storage for each in reached} | {tensors.storage_key(eager.stand_in(each.live)) for each in reached}
     # A twin returns the real tensor where the snapshot missed it.
     shared = {tensors.storage_key(each) for each in eager.tensors.values() if tensors.is_dense(each)}
 

@@ -41,11 +41,16 @@ class Numbers:
 
 
 class Observation:
-    def __init__(self, run: Run, changes: dict[Holder, set[Any]], changed_tensors: list[Reached]) -> None:
+    def __init__(
+        self, run: Run, changes: dict[Holder, set[Any]], changed_tensors: list[Reached], spent: Sequence[Reached] = ()
+    ) -> None:
+        """The `spent` tensors are not looked at, because CUDA graphs may have taken back their memory."""
         self.run = run
+        self._spent = {id(each.live) for each in spent}
+        self.lasting = [each for key, each in run.snapshot.tensors.items() if key not in self._spent]
         self.values: dict[str, Any] = {}
         # For results whose contents cannot be looked at.
-        self.opaque: list[Reason] = []
+        self.opaque: list[Reason] = [Skipped.CUDA_GRAPH_MEMORY(name=each.name) for each in spent[:1]]
         self._seen: dict[int, str] = {}
         self._add("output", run.result)
         if run.modes_after:
@@ -83,7 +88,8 @@ class Observation:
         while name in self.values:
             name += "'"
         if isinstance(value, torch.Tensor):
-            self.values[name] = value
+            is_gone = id(self.run.original(value)) in self._spent or tensors.is_withdrawn(value)
+            self.values[name] = Described("an earlier result of a CUDA graph") if is_gone else value
         elif isinstance(value, float | complex | np.ndarray | np.generic):
             self._add_array(name, value)
         elif holders.is_atom(value) or isinstance(value, _VALUE_TYPES):
@@ -139,8 +145,14 @@ def observe(runs: Sequence[Run]) -> list[Observation]:
     snapshot = runs[0].snapshot
     changes = {holder: keys for holder in snapshot.contents if (keys := _changed_keys(holder, runs))}
     written: dict[tensors.StorageKey, bool] = {}
-    changed = [each for each in snapshot.tensors.values() if any(_has_changed(run, each, written) for run in runs)]
-    observations = [Observation(run, changes, changed) for run in runs]
+    # The first run is eager mode's.
+    spent = [
+        each for each in snapshot.tensors.values() if each.is_short_lived and not _has_changed(runs[0], each, written)
+    ]
+    skipped = set(map(id, spent))
+    lasting = (each for each in snapshot.tensors.values() if id(each) not in skipped)
+    changed = [each for each in lasting if any(_has_changed(run, each, written) for run in runs)]
+    observations = [Observation(run, changes, changed, spent) for run in runs]
     for observation in observations:
         observation.values |= {name: sent for name, sent in observation.run.sent.items() if name in runs[0].sent}
         observation.run.tensors = observation.tensors

@@ -4,8 +4,7 @@ from typing import Any
 
 import torch
 
-from torchverdict.checking.state import reach
-from torchverdict.compat import taps, tensors
+from torchverdict.compat import devices, taps, tensors
 from torchverdict.judge.kernels.memory import GraphRun
 from torchverdict.tape.spool import Spool
 
@@ -27,7 +26,7 @@ class Recording(taps.Sink):
             if (key := tensors.storage_key(value)) not in storages:
                 storages[key] = self._spool.keep_storage(value)
             kept.append(((tensors.on_storage(storages[key], value), value.device), storages[key]))
-        self.runs.append(GraphRun(lowered, kept, reach.torch_random_state()))
+        self.runs.append(GraphRun(lowered, kept, devices.random_states()))
 
     def take(self, kernel: taps.Kernel, buffer: str, value: torch.Tensor) -> None:
         self.runs[-1].buffers.pop(buffer, None)

@@ -16,7 +16,7 @@ from torchverdict.checking.state.modes import Modes
 from torchverdict.checking.state.peers import Peers, sent_in
 from torchverdict.checking.state.private_copy import PrivateCopy
 from torchverdict.checking.state.snapshot import Snapshot
-from torchverdict.compat import autograd, collectives, inductor, taps, tensors
+from torchverdict.compat import autograd, collectives, devices, inductor, taps, tensors
 from torchverdict.compat.builds import CannotRun
 from torchverdict.compat.redirect import Call
 from torchverdict.context import holding
@@ -63,6 +63,7 @@ class Run:
         try:
             self.result = function(*self.snapshot.args, **self.snapshot.kwargs)
             self.modes_after = Modes.current()
+            devices.wait()
         except Exception as error:
             self.error = error
         self.read_contents()
@@ -114,6 +115,7 @@ class Twin(Run):
                 with self._observed():
                     self.result = function(*args, **kwargs)
                 self.modes_after = Modes.current()
+                devices.wait()
             except Exception as error:
                 self.error = error
         self.contents = self.copy.contents
@@ -144,6 +146,7 @@ class Twin(Run):
                 found = torch.autograd.grad(
                     outputs, list(leaves.values()), cotangents, real_pass.keeps_graph, allow_unused=True
                 )
+        devices.wait()
         given = ((name, each) for name, each in zip(names, cotangents, strict=True) if has_values(each))
         clobbered = [name for name, each in given if not tensors.same_values(each, real_pass.cotangents[name])]
         self.writes = Writes(self.copy.written_since(before), clobbered)
@@ -182,6 +185,7 @@ class Twin(Run):
                 quiet(),
                 autograd.without_saved_tensor_hooks(),
                 autograd.without_compiled_autograd(),
+                autograd.on_this_thread(),
                 collectives.intercepting(self.peers.answer),
             ):
                 yield

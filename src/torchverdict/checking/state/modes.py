@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-DEVICES = ("cpu", "cuda")
+from torchverdict.compat import devices
 
 
 @dataclass(frozen=True)
@@ -18,13 +18,14 @@ class Modes:
 
     @classmethod
     def current(cls) -> Modes:
-        dtypes = (torch.get_autocast_dtype(each) if torch.is_autocast_enabled(each) else None for each in DEVICES)
+        kinds = devices.kinds()
+        dtypes = (torch.get_autocast_dtype(each) if torch.is_autocast_enabled(each) else None for each in kinds)
         return cls(torch.is_grad_enabled(), tuple(dtypes))
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
         with torch.set_grad_enabled(self.grad), contextlib.ExitStack() as stack:
-            for device, wanted, now in zip(DEVICES, self.autocast, Modes.current().autocast, strict=True):
+            for device, wanted, now in zip(devices.kinds(), self.autocast, Modes.current().autocast, strict=True):
                 if wanted != now:
                     stack.enter_context(torch.autocast(device, wanted, enabled=wanted is not None))
             yield

@@ -29,16 +29,6 @@ _NOT_ENTERED = (
 SEQUENCE_ITERATORS = (type(iter([0])), type(iter((0,))), type(reversed([0])))
 
 
-def torch_random_state() -> list[torch.Tensor]:
-    return [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [])]
-
-
-def set_torch_random_state(states: list[torch.Tensor]) -> None:
-    torch.set_rng_state(states[0])
-    for device, state in enumerate(states[1:]):
-        torch.cuda.set_rng_state(state, device)
-
-
 def hidden_state(value: Any, name: str) -> Holder | None:
     kind = type(value)
     if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):

@@ -17,7 +17,7 @@ from torchverdict.checking.state import holders, reach
 from torchverdict.checking.state.holders import Entries, Holder
 from torchverdict.checking.state.modes import Modes
 from torchverdict.checking.state.peers import Exchange
-from torchverdict.compat import autograd, parallel, tensors
+from torchverdict.compat import autograd, devices, parallel, tensors
 from torchverdict.compat.dynamo import FunctionModes
 from torchverdict.errors import CannotRepeat
 from torchverdict.reasons import Refusal
@@ -55,10 +55,18 @@ class Reached:
     is_leaf: bool
     grad: torch.Tensor | None
     attributes: dict[str, Any]
+    storage: tensors.StorageKey | None
+    # An earlier call of a CUDA graph left it, and the next may write over it or make it unreadable.
+    is_short_lived: bool
 
     def was_written(self) -> bool:
         """Has other values now, in the same shape."""
-        if self.copy is None or self.live.shape != self.before.shape or 0 in self.before.stride():
+        if (
+            self.copy is None
+            or self.is_short_lived
+            or self.live.shape != self.before.shape
+            or 0 in self.before.stride()
+        ):
             return False
         return not tensors.is_freed(self.live) and not tensors.still_equals(self.live, self.copy.data)
 
@@ -201,6 +209,8 @@ class Snapshot:
             self._queue.extend((method, kind.__name__) for method in methods)
 
     def _visit_tensor(self, tensor: torch.Tensor, name: str) -> None:
+        if tensors.is_withdrawn(tensor):
+            return
         if not (tensors.is_dense(tensor) or type(tensor) in _PLAIN_TYPES):
             raise CannotRepeat(Refusal.SUBCLASS(name=name, type=type(tensor).__name__))
         # Results are paired by name, so two tensors must never share one.
@@ -219,13 +229,17 @@ class Snapshot:
             needed[tensor.device] += copies * tensor.untyped_storage().nbytes()
         for device, size in needed.items():
             free_memory.require(size, device)
+        reused = devices.cuda_graph_memory()
         for tensor, name in found:
             copy = self._copy_storage(tensor) if tensors.is_dense(tensor) else None
             before = tensors.on_storage(copy.data, tensor) if copy else tensor.detach().clone()
             grad = tensor.grad if tensor.is_leaf else None
+            memory = (tensors.storage_key(tensor), tensors.lies_in(tensor, reused)) if copy else (None, False)
             self.tensors[id(tensor)] = Reached(
-                name, tensor, before, copy, tensor.requires_grad, tensor.is_leaf, grad, dict(vars(tensor))
+                name, tensor, before, copy, tensor.requires_grad, tensor.is_leaf, grad, dict(vars(tensor)), *memory
             )
+        # Twins may run on other streams.
+        devices.wait()
 
     def _copy_storage(self, tensor: torch.Tensor) -> Copy:
         key = tensors.storage_key(tensor)
@@ -237,7 +251,7 @@ class Snapshot:
         return self._copies[key]
 
     def _hold_random_state(self) -> None:
-        self.torch_random = holders.Hidden(torch, "torch", reach.torch_random_state, reach.set_torch_random_state)
+        self.torch_random = holders.Hidden(torch, "torch", devices.random_states, devices.set_random_states)
         self.numpy_random = holders.Hidden(np, "numpy", np.random.get_state, np.random.set_state)
         python_random = holders.Hidden(random, "random", random.getstate, random.setstate)
         for holder in (self.torch_random, self.numpy_random, python_random):

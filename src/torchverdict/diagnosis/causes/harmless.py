@@ -119,7 +119,7 @@ class _Experiments:
         if not (needed or self._baseline.is_exact):
             needed = self._exact_together([switch for switch in settable if results[switch].effect is Effect.CHANGES])
         chosen = [switches.RANDOM] * (switches.RANDOM in results and (bool(needed) or self._baseline.is_exact)) + needed
-        return [f"{name} = {value}" for switch in chosen for name, value in switch.assignments.items()] or None
+        return [settings.statement(*each) for switch in chosen for each in switch.assignments.items()] or None
 
     def _exact_together(self, helpful: list[Switch]) -> list[Switch]:
         narrow = [switch for switch in helpful if not switch.broad]
@@ -139,9 +139,8 @@ class _Experiments:
         if not steps:
             return []
         name = REDUCED[steps[0].reduced_precision or ""].name
-        flags = settings.reduced_float32_flags(self._call.device)
         doing = f"the program allows {name}, in which matmuls or convolutions round their float32 inputs"
-        recipe = Recipe(settings=tuple((flag, "ieee") for flag in flags))
+        recipe = Recipe(settings=settings.full_float32(self._call.device))
         return [Switch(f"{name} turned off", recipe, doing, rounds=True)]
 
     def _attempts(self, recipes: list[Recipe]) -> Iterator[Experiment]:

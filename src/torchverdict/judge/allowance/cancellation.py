@@ -47,7 +47,7 @@ def mean_size(values: torch.Tensor) -> float:
 
 def with_shared_error(step: Step, arguments: Arguments, values: list[torch.Tensor], noise: Noise) -> list[torch.Tensor]:
     if step.rule.is_backward:
-        source, inverse_std = arguments.get("grad_out"), arguments.get("rstd", arguments.get("save_invstd"))
+        source, inverse_std = map(arguments.get, step.rule.cancelling)
     else:
         source, inverse_std = arguments["input"], values[2] if len(values) > 2 else None
     # Without statistics of its own, it is a batch norm in eval mode.

@@ -174,7 +174,7 @@ class Sample(Settled):
             )
         values = evaluate(step, arguments)
         complex_product = step.outputs[0].dtype.is_complex and step.rule.operation != "+"
-        if complex_product or (step.rule.operation == "/" and _may_use_reciprocal(arguments.get("other"))):
+        if complex_product or (step.rule.operation == "/" and _may_use_reciprocal(step, arguments.get("other"))):
             return self._library_result(step, values)
         return self._rounded(step, values)
 
@@ -187,7 +187,7 @@ class Sample(Settled):
         return self._finish(step, values, disturb)
 
     def _function(self, step: Step, arguments: Arguments) -> Outputs:
-        if step.outputs[0].dtype.is_complex:
+        if step.outputs[0].dtype.is_complex or (step.on_gpu and step.rule.uses_exp2):
             return self._formula(step, arguments)
         return self._library_result(step, evaluate(step, arguments))
 
@@ -209,6 +209,8 @@ class Sample(Settled):
         values = evaluate_product(step, arguments) if is_heavy(step) else evaluate(step, arguments)
         if step not in self.model.sums:
             self.model.note_sums(step, sum_errors(step, arguments, values))
+        if step.on_gpu and step.reduced_precision:
+            values = [value * (1 - policy.TRUNCATION_SHRINK * REDUCED[step.reduced_precision].unit) for value in values]
         finished = []
         for value, ref, error in zip(values, step.outputs, self.model.sums[step], strict=True):
             if error.spread is not None:
@@ -299,7 +301,12 @@ class Sample(Settled):
             # Some operators pass flags to their backward as ones and zeros.
             return torch.where(value == 1, value, self._rowwise(value, policy.OWN_UNITS * roundoff, roundoff * chain))
 
-        return self._finish(step, evaluate(step, self._disturb_inputs(step, arguments, self._last_bit)), disturb)
+        def disturb_input(name: str, value: torch.Tensor, ref: Ref) -> torch.Tensor:
+            if step.reduced_precision:
+                return self.noise.scale(value, policy.TRUNCATED_TERMS * REDUCED[step.reduced_precision].unit)
+            return self._last_bit(name, value, ref)
+
+        return self._finish(step, evaluate(step, self._disturb_inputs(step, arguments, disturb_input)), disturb)
 
 
 def casts_with_rounding(step: Step) -> bool:
@@ -310,10 +317,10 @@ def casts_with_rounding(step: Step) -> bool:
     return not before.is_floating_point or after.itemsize <= before.itemsize
 
 
-def _may_use_reciprocal(divisor: Any) -> bool:
+def _may_use_reciprocal(step: Step, divisor: Any) -> bool:
     """Division by a constant may become a multiplication, and a GPU may approximate any division."""
     if isinstance(divisor, torch.Tensor):
-        return divisor.device.type != "cpu" or divisor.numel() == 1
+        return step.on_gpu or divisor.numel() == 1
     return not is_power_of_two(divisor)
 
 

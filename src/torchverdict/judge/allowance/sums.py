@@ -7,9 +7,11 @@ from typing import Any
 import torch
 
 from torchverdict import policy
+from torchverdict.compat import settings
 from torchverdict.judge.reference.evaluate import call, evaluate
 from torchverdict.judge.reference.precision import REDUCED, accumulator_unit, is_narrow, unit
 from torchverdict.operators.rule import PRODUCTS, Arguments, Kind
+from torchverdict.tape import draws
 from torchverdict.tape.model import Step
 
 
@@ -35,7 +37,14 @@ def is_heavy(step: Step) -> bool:
 
 
 def evaluate_product(step: Step, arguments: Arguments) -> list[torch.Tensor]:
-    """In float32. That is one more legal execution, so it will do for a sample, though not for the reference."""
+    """In float32. That is one more legal execution, so it will do for a sample, though not for the reference.
+
+    Not where float32 would mean TF32, whose error is for the model to add.
+    """
+    setting = step.rule.precision_setting
+    assert setting is not None
+    if step.rule.plain or settings.reduced_float32(setting, draws.device_of(arguments)):
+        return evaluate(step, arguments)
     single = {name: value.float() if _is_inexact(value) else value for name, value in arguments.items()}
     return [value.double() for value in call(step, single)]
 

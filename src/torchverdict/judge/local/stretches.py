@@ -128,7 +128,8 @@ class _Guide(Variation):
         if step.rule.leaves_unwritten or (step.kind is Kind.EXACT and not step.decides):
             return values
         for n, (ref, value) in enumerate(zip(step.outputs, values, strict=True)):
-            if (step, ref) not in self._rejected:
+            # A vendor's integers are seeds and scratch memory, which no reference has.
+            if (step, ref) not in self._rejected and (ref.inexact or not step.rule.plain):
                 found = self._matcher.find(step, arguments, ref, value, self.precision_of(ref))
                 if found is not None:
                     compiled = found.new_empty(ref.shape, dtype=ref.dtype).copy_(found)

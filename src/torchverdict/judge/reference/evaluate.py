@@ -1,16 +1,18 @@
 """Runs one step on float64 values, as a pure function: arguments in, outputs out, nothing modified."""
 
 import contextlib
+import itertools
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from torchverdict.compat import dispatch
+from torchverdict.compat import dispatch, tensors
 from torchverdict.judge.reference.precision import wide_dtype
-from torchverdict.operators.rule import Arguments, Freedom
+from torchverdict.operators import attention
+from torchverdict.operators.rule import Arguments, Freedom, Results
 from torchverdict.tape import draws
+from torchverdict.tape.free_memory import CPU
 from torchverdict.tape.model import Ref, Step, map_nested
 
 
@@ -24,8 +26,10 @@ def evaluate(step: Step, arguments: Arguments, random_state: torch.Tensor | None
     if step.rule.leaves_unwritten:
         device = draws.device_of(arguments)
         return [torch.zeros(ref.shape, dtype=wide_dtype(ref.dtype), device=device) for ref in step.outputs]
-    if step.random_state is not None:
-        with _drawing_from(arguments, step.random_state if random_state is None else random_state):
+    if is_plain(step):
+        outputs = _call_wide(step, arguments if random_state is None else _redrawn(arguments, random_state))
+    elif step.random_state is not None:
+        with draws.drawing_from(arguments, step.random_state if random_state is None else random_state):
             outputs = call(step, _narrowed(step, arguments))
         if step.rule.from_mask:
             outputs[0] = step.rule.from_mask(arguments, outputs[step.rule.drawn_result])
@@ -40,29 +44,80 @@ def evaluate(step: Step, arguments: Arguments, random_state: torch.Tensor | None
 def runs_in_own_dtype(step: Step) -> bool:
     """A custom kernel may assume its dtype without checking, and a few operators mean something else in another."""
     assert step.op is not None
-    needs = step.rule.needs_own_dtype
-    return step.random_state is not None or not dispatch.is_builtin(step.op) or bool(needs and needs(step.arguments))
+    if (needs := step.rule.needs_own_dtype) and needs(step.arguments):
+        return True
+    return (step.random_state is not None and not step.rule.plain) or not dispatch.is_builtin(step.op)
+
+
+def is_plain(step: Step) -> bool:
+    """It is a vendor's kernel, and its reference is plain mathematics."""
+    return step.rule.plain is not None and not runs_in_own_dtype(step)
+
+
+def _redrawn(arguments: Arguments, state: torch.Tensor) -> Arguments:
+    kept = arguments[attention.KEPT]
+    generator = torch.Generator(kept.device).set_state(state)
+    return arguments | {
+        attention.KEPT: torch.empty_like(kept).bernoulli_(1 - arguments["dropout_p"], generator=generator)
+    }
 
 
 def evaluate_as_eager(step: Step, arguments: Arguments) -> list[torch.Tensor]:
     """With the very kernel that eager mode used, in its dtype."""
-    if step.rule.leaves_unwritten or step.random_state is not None:
+    is_elsewhere = step.on_gpu and draws.device_of(arguments).type == "cpu"
+    if step.rule.leaves_unwritten or (is_elsewhere if is_plain(step) else step.random_state is not None):
         return evaluate(step, arguments)
-    outputs = call(step, _narrowed(step, arguments))
+    with contextlib.nullcontext() if step.random_state is None else draws.drawing_from(arguments, step.random_state):
+        outputs = call(step, _narrowed(step, arguments))
     return [_fit(value, ref) for value, ref in zip(outputs, step.outputs, strict=True)]
 
 
 def _call_wide(step: Step, arguments: Arguments) -> list[torch.Tensor]:
+    wide = _widened(step, arguments)
+    if step.rule.plain:
+        return _outputs(step, wide, _laid_out(step, step.rule.plain(wide)))
     try:
-        return call(step, _widened(step, arguments))
+        return call(step, wide)
+    except torch.OutOfMemoryError:
+        raise
     except (RuntimeError, TypeError):
         # No float64 kernel. If the arguments are at fault, this raises again.
         return call(step, _narrowed(step, arguments))
 
 
+def _laid_out(step: Step, results: Results) -> Results:
+    """As the vendor's kernel returns them. It may pad rows, and return scratch memory, which is left blank."""
+    first = next(each for each in results if each is not None)
+
+    def laid_out(ref: Ref | None, value: torch.Tensor | None) -> torch.Tensor | None:
+        if ref is None:
+            return None
+        if value is None or not ref.numel:
+            return first.new_zeros(ref.shape, dtype=wide_dtype(ref.dtype))
+        if value.numel() < ref.numel:
+            return torch.nn.functional.pad(value, (0, ref.shape[-1] - value.shape[-1]), value=math.inf)
+        return value.reshape(ref.shape)
+
+    return list(map(laid_out, step.results, itertools.chain(results, itertools.repeat(None))))
+
+
 def call(step: Step, arguments: Arguments) -> list[torch.Tensor]:
     assert step.op is not None
-    leaves = dispatch.tree_leaves(dispatch.call(step.op, arguments))
+    if step.may_assert and (device := draws.device_of(arguments)).type != "cpu":
+        return [each.to(device) for each in call(step, on_cpu(arguments))]
+    given = {name: value for name, value in arguments.items() if name != attention.KEPT}
+    returned = step.run(given) if step.run else dispatch.call(step.op, given)
+    return _outputs(step, arguments, dispatch.tree_leaves(returned))
+
+
+def on_cpu(arguments: Arguments) -> Arguments:
+    def moved(item: Any) -> Any:
+        return item.cpu() if isinstance(item, torch.Tensor) else CPU if isinstance(item, torch.device) else item
+
+    return {name: map_nested(moved, value) for name, value in arguments.items()}
+
+
+def _outputs(step: Step, arguments: Arguments, leaves: list[Any]) -> list[torch.Tensor]:
     results = [leaf for leaf, ref in zip(leaves, step.results, strict=True) if ref is not None]
     written = dispatch.tree_leaves([arguments[name] for name in step.written])
     return results + [leaf for leaf in written if isinstance(leaf, torch.Tensor)]
@@ -93,7 +148,11 @@ def _narrowed(step: Step, arguments: Arguments) -> Arguments:
     """Copies in the dtypes and layouts that eager mode had; random operators fill memory in its order."""
 
     def narrow(ref: Any, value: Any) -> Any:
-        return value.to(ref.dtype, copy=True) if isinstance(ref, Ref) else value
+        if not isinstance(ref, Ref):
+            return value
+        if step.rule.is_attention:
+            return tensors.copy_in_layout(value, ref.dtype, ref.strides)
+        return value.to(ref.dtype, copy=True)
 
     recorded = step.recorded or step.arguments
     return {name: map_nested(narrow, recorded[name], value) for name, value in arguments.items()}
@@ -105,17 +164,6 @@ def _fit(value: torch.Tensor | None, ref: Ref) -> torch.Tensor:
             return torch.empty(ref.shape, dtype=wide_dtype(ref.dtype))
         raise ShapeChanged
     return value.to(wide_dtype(ref.dtype)).resolve_conj().resolve_neg()
-
-
-@contextlib.contextmanager
-def _drawing_from(arguments: Arguments, state: torch.Tensor) -> Iterator[None]:
-    generator = draws.generator_for(arguments, draws.device_of(arguments))
-    before = generator.get_state()
-    generator.set_state(state)
-    try:
-        yield
-    finally:
-        generator.set_state(before)
 
 
 def as_kernel_sees(step: Step, scalar: float) -> float:

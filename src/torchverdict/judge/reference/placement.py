@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 from collections import Counter
-from typing import Any
 
 import torch
 
 from torchverdict.judge.pairs import Pair
+from torchverdict.judge.reference import evaluate
+from torchverdict.operators.rule import SUMS
 from torchverdict.reasons import Gap
 from torchverdict.tape import free_memory
 from torchverdict.tape.model import Tape
@@ -16,20 +17,26 @@ from torchverdict.tape.model import Tape
 _WORKING_COPIES = 6
 # Of each tensor that is judged: its reference, its spread, a sample and a reordered copy.
 _JUDGED_COPIES = 4
+# For each element of a sum: how far it may be off, and how large its terms are.
+_BYTES_OF_SUM_ERROR = 10
 
 
-def placed(tape: Tape, pairs: list[Pair]) -> Tape:
+def placed(tape: Tape, pairs: list[Pair], has_room: bool = True) -> Tape:
     """If it fits nowhere, the tape that is returned has a gap that says so."""
     devices = {storage.device for storage in tape.storages} - {free_memory.CPU}
-    needed = bytes_needed(tape, pairs)
-    if devices and all(has_float64(device) and not free_memory.shortage(needed, device) for device in devices):
+    needed = bytes_needed(tape, pairs, on_device=True)
+    if (
+        devices
+        and has_room
+        and all(has_float64(device) and not free_memory.shortage(needed, device) for device in devices)
+    ):
         return tape
-    if shortage := free_memory.shortage(needed, free_memory.CPU):
+    if shortage := free_memory.shortage(bytes_needed(tape, pairs), free_memory.CPU):
         return dataclasses.replace(tape, gap=tape.gap or Gap.MEMORY(**shortage))
     return on_cpu(tape) if devices else tape
 
 
-def bytes_needed(tape: Tape, pairs: list[Pair]) -> int:
+def bytes_needed(tape: Tape, pairs: list[Pair], on_device: bool = False) -> int:
     """A replay holds a value only until its last use, and widens each weight only when it is needed."""
     sizes = [torch.float64.itemsize * storage.size_in_bytes // storage.dtype.itemsize for storage in tape.storages]
     spans: dict[int, tuple[int, int]] = {}
@@ -45,7 +52,10 @@ def bytes_needed(tape: Tape, pairs: list[Pair]) -> int:
         live += changes[position]
         peak = max(peak, live)
     judged = sum(torch.float64.itemsize * pair.eager.numel() for pair in pairs)
-    return peak + _WORKING_COPIES * max(sizes, default=0) + _JUDGED_COPIES * judged
+    # On a CPU these go to a file.
+    summed = (ref for step in tape.steps if step.on_gpu and step.rule.kind in SUMS for ref in step.outputs)
+    errors = _BYTES_OF_SUM_ERROR * sum(ref.numel for ref in summed) * on_device
+    return peak + errors + _WORKING_COPIES * max(sizes, default=0) + _JUDGED_COPIES * judged
 
 
 @functools.cache
@@ -59,19 +69,15 @@ def has_float64(device: torch.device) -> bool:
 
 def on_cpu(tape: Tape) -> Tape:
     """Each step keeps the precision that its own device allowed it."""
-
-    def moved(value: Any) -> Any:
-        return free_memory.CPU if isinstance(value, torch.device) else value
-
     steps = [
         dataclasses.replace(
             step,
-            arguments={name: moved(value) for name, value in step.arguments.items()},
+            arguments=evaluate.on_cpu(step.arguments),
             eager_results=step.eager_results and [value.cpu() for value in step.eager_results],
         )
         for step in tape.steps
     ]
-    draws = any(step.random_state is not None for step in tape.steps)
+    draws = any(step.random_state is not None and not evaluate.is_plain(step) for step in tape.steps)
     gap = Gap.DEVICE() if draws else None
     storages = [dataclasses.replace(storage, device=free_memory.CPU) for storage in tape.storages]
     return dataclasses.replace(tape, storages=storages, steps=steps, gap=tape.gap or gap)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from torchverdict.compat import devices
 from torchverdict.errors import NoReference
 from torchverdict.judge.reference.evaluate import ShapeChanged, as_kernel_sees, evaluate
 from torchverdict.judge.reference.precision import wide_dtype
@@ -24,7 +25,7 @@ _MOST_CACHED_BYTES = 256 << 20
 def plain_arithmetic() -> Iterator[None]:
     """Replays run in the middle of the user's program, and must not be recorded by autograd or autocast."""
     with torch.no_grad(), contextlib.ExitStack() as stack:
-        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+        for device in filter(torch.is_autocast_enabled, devices.kinds()):
             stack.enter_context(torch.autocast(device, enabled=False))
         yield
 
@@ -116,6 +117,8 @@ class Replay:
                 raise NoReference(Gap.SHAPE(op=str(step.op))) from None
             self.control_flow_varies = True
             outputs = [value.to(wide_dtype(value.dtype)) for value in step.eager_results]
+        except torch.OutOfMemoryError:
+            raise
         except (RuntimeError, IndexError, ValueError, TypeError) as error:
             raise NoReference(Gap.REPLAY(op=str(step.op), error=describe_error(error))) from error
         for ref, value in zip(step.outputs, outputs, strict=True):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch.fx import Graph, Node
 
-from torchverdict.compat import provenance, tensors
+from torchverdict.compat import provenance, settings, tensors
 from torchverdict.experiments.program import Kind, facts_of
 from torchverdict.judge.reference.precision import dtype_name
 from torchverdict.reduction.graph import formulas, shapes
@@ -154,7 +154,7 @@ def fewer_settings(draft: Draft) -> Proposals:
         # Without it, two random streams would pass for a bug.
         if not name.endswith("fallback_random") or not draft.program.draws:
             rest = {key: each for key, each in draft.settings.items() if key != name}
-            yield Proposal(draft.changing(settings=rest), f"default {name}", f"{name} = {value!r}", 0.1)
+            yield Proposal(draft.changing(settings=rest), f"default {name}", settings.statement(name, repr(value)), 0.1)
 
 
 # Those that make later trials cheaper come first, and those that need no new kernel last.

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from torchverdict.checking.state.modes import DEVICES
-from torchverdict.compat import settings
+from torchverdict.compat import devices, settings
 from torchverdict.experiments.answers import sign_of
 from torchverdict.experiments.program import facts_of
 from torchverdict.judge.measure import DEFAULT_TOLERANCES
@@ -86,7 +85,7 @@ def _settings(draft: Draft) -> tuple[list[str], list[str]]:
     if own:
         entries = ", ".join(f'"{candidate.option_for(name)}": {text}' for name, text in own.items())
         options.append(f"options={{{entries}}}")
-    return options, [f"{name} = {text}" for name, text in texts.items() if name not in own]
+    return options, [settings.statement(name, str(text)) for name, text in texts.items() if name not in own]
 
 
 def _draws_cotangents(draft: Draft) -> bool:
@@ -102,7 +101,7 @@ def _call(draft: Draft, difference: Difference | None, sign: Sign) -> list[str]:
     ]
     call = f"function({', '.join(copies)})"
     contexts = ["torch.no_grad()"] * (not program.modes.grad)
-    casting = zip(DEVICES, program.modes.autocast, strict=True)
+    casting = zip(devices.kinds(), program.modes.autocast, strict=True)
     contexts += [f'torch.autocast("{device}", {dtype})' for device, dtype in casting if dtype]
     writes = any(facts_of(node).writes for node in program.units)
     if not (contexts or draft.backward or writes or sign in (Sign.SHARING, Sign.DETACHED)):

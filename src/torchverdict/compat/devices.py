@@ -1,0 +1,110 @@
+"""What differs between a CPU and an accelerator: generators, work that is still queued, and CUDA graphs."""
+
+import functools
+import platform
+import sys
+from typing import Any
+
+import torch
+
+
+@functools.cache
+def kinds() -> tuple[str, ...]:
+    """Those that this build of torch has. Asking starts none of them."""
+    accelerator = torch.accelerator.current_accelerator()
+    return tuple(dict.fromkeys(("cpu", "cuda", accelerator.type if accelerator else "cpu")))
+
+
+def _in_use() -> list[torch.device]:
+    found = []
+    for kind in kinds()[1:]:
+        module = torch.get_device_module(kind)
+        if getattr(module, "is_initialized", module.is_available)():
+            found += [torch.device(kind, index) for index in range(module.device_count())]
+    return found
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    if device.type not in kinds()[1:]:
+        return torch.default_generator
+    module: Any = torch.get_device_module(device)
+    if device.type == "mps":
+        return module._get_default_mps_generator()  # type: ignore[no-any-return]
+    module.init()
+    generator: torch.Generator = module.default_generators[
+        module.current_device() if device.index is None else device.index
+    ]
+    return generator
+
+
+def random_states() -> list[torch.Tensor]:
+    return [torch.get_rng_state(), *(default_generator(device).get_state() for device in _in_use())]
+
+
+def set_random_states(states: list[torch.Tensor]) -> None:
+    for device, state in zip([torch.device("cpu"), *_in_use()], states, strict=False):
+        default_generator(device).set_state(state)
+
+
+def wait() -> None:
+    """For the current stream. An illegal address or a failed assertion in a kernel is raised only then.
+
+    Another stream may be waiting for a rank that waits for this one.
+    """
+    # Waiting would take memory on a GPU that the program has not used.
+    if torch.cuda.is_initialized() and _has_context(torch.cuda.current_device()):
+        torch.cuda.current_stream().synchronize()
+
+
+def _has_context(index: int) -> bool:
+    return bool(torch._C._cuda_hasPrimaryContext(index))  # type: ignore[attr-defined,unused-ignore]
+
+
+def failure() -> RuntimeError | None:
+    """What a kernel has raised. After that, nothing works on its device."""
+    try:
+        wait()
+    except RuntimeError as error:
+        return error
+    return None
+
+
+def is_capturing() -> bool:
+    """Kernels are being recorded in a CUDA graph, and not run. Reading any value would spoil that."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def is_on_side_stream(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.current_stream(device).stream_id != 0
+
+
+def _graph_managers() -> list[Any]:
+    """Of mode="reduce-overhead". Each has a pool of memory and a stream."""
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    if trees is None or not torch.cuda.is_initialized():
+        return []
+    try:
+        containers = trees.get_obj(trees.local, "tree_manager_containers")
+    except AssertionError:
+        return []  # this thread cannot run CUDA graphs
+    return [each.tree_manager for each in containers.values() if each.tree_manager]
+
+
+def is_building_cuda_graph() -> bool:
+    """What is allocated meanwhile comes from the graph's pool, and must not be kept."""
+    return is_capturing() or any(each.stream == torch.cuda.current_stream() for each in _graph_managers())
+
+
+def cuda_graph_memory() -> list[range]:
+    """The addresses that the next call of a CUDA graph may write over, by design."""
+    pools = [each.cuda_graphs_thread_pool for each in _graph_managers()]
+    segments = (each for each in (torch.cuda.memory_snapshot() if pools else ()) if each["segment_pool_id"] in pools)
+    return [range(each["address"], each["address"] + each["total_size"]) for each in segments]
+
+
+def kind_of(device: torch.device) -> str:
+    """Devices of one kind have the same libraries and number formats."""
+    if device.type == "cuda":
+        properties = torch.cuda.get_device_properties(device)
+        return properties.gcnArchName if torch.version.hip else f"sm_{properties.major}{properties.minor}"
+    return platform.machine().lower().replace("amd64", "x86_64") if device.type == "cpu" else device.type

@@ -1,0 +1,60 @@
+"""Writes through raw pointers, which no dispatch mode sees: those of extensions, of NumPy and of Triton kernels."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torchverdict.compat import tensors
+from torchverdict.compat.redirect import Call
+from torchverdict.operators.rule import Arguments
+from torchverdict.tape.model import Ref
+
+# New memory often holds the last call's results, over which the same results could be written unnoticed.
+_FILLER = 0xA5
+
+
+class Allocations:
+    """Memory that no operator has written to yet. By the number of its storage, what it last held."""
+
+    def __init__(self) -> None:
+        self._held: dict[int, torch.Tensor | int] = {}
+
+    def add(self, number: int, tensor: torch.Tensor) -> None:
+        tensors.storage_bytes(tensor).fill_(_FILLER)
+        self._held[number] = _FILLER
+
+    def forget(self, number: int) -> None:
+        self._held.pop(number, None)
+
+    def new_contents(self, number: int, tensor: torch.Tensor) -> torch.Tensor | None:
+        """The bytes of its storage, if they have changed since the last look."""
+        if (held := self._held.get(number)) is None:
+            return None
+        now = tensors.storage_bytes(tensor)
+        if (now == held).all() if isinstance(held, int) else tensors.same_bytes(now, held):
+            return None
+        contents = self._held[number] = now.clone()
+        return contents
+
+
+@dataclass
+class Launch:
+    """Repeats a kernel's launch on other tensors. It can reach all of a storage through a pointer to any part."""
+
+    kernel: Call
+    # With a Ref for each tensor.
+    args: list[Any]
+    kwargs: dict[str, Any]
+    # The numbers of the storages that it is given, in order: those that it reads, then those that it writes.
+    storages: list[int]
+
+    def __call__(self, arguments: Arguments) -> None:
+        given = dict(zip(self.storages, (*arguments["read"], *arguments["written"]), strict=True))
+
+        def tensor(item: Any) -> Any:
+            if not isinstance(item, Ref):
+                return item
+            return given[item.storage].view(item.dtype).as_strided(item.shape, item.strides, item.offset)
+
+        self.kernel(*map(tensor, self.args), **{name: tensor(value) for name, value in self.kwargs.items()})
