@@ -1,7 +1,6 @@
 """The `torchverdict` command. Only the process that runs the user's program imports torch."""
 
 import argparse
-import importlib.metadata
 import os
 import signal
 import sys
@@ -22,6 +21,7 @@ from torchverdict.rundir.directory import DEFAULT_PARENT, RunDirectory
 from torchverdict.selftest.command import selftest
 from torchverdict.selftest.results import render
 from torchverdict.verdict import Verdict
+from torchverdict.version import VERSION
 
 Command = Callable[[argparse.Namespace], int]
 
@@ -52,7 +52,7 @@ def _parser() -> argparse.ArgumentParser:
         description="Tells whether a torch.compile mismatch is harmless or a bug.",
         epilog="Exit status: 0 harmless, 1 bug, 2 usage or tool error, 3 inconclusive, 130 interrupted.",
     )
-    parser.add_argument("--version", action="version", version=importlib.metadata.version("torchverdict"))
+    parser.add_argument("--version", action="version", version=VERSION)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     run = commands.add_parser(
@@ -178,7 +178,7 @@ def _then_report(directory: RunDirectory, work: Callable[[], Report]) -> int:
 
 def _selftest(options: argparse.Namespace) -> int:
     results, environment = selftest(options.device, progress)
-    print_safely(render(results, {"torchverdict": importlib.metadata.version("torchverdict")} | environment))
+    print_safely(render(results, {"torchverdict": VERSION} | environment))
     failed = [each for each in results if each.problem]
     return 0 if not failed else 3 if all(each.is_unavailable for each in failed) else 1
 
