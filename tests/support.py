@@ -25,11 +25,13 @@ needs_real_gpu = pytest.mark.skipif(
 )
 
 
-def rule(function, *args, compiled, intermediates=None):
+def rule(function, *args, compiled, intermediates=None, as_on_gpu=False):
     """The ruling on `compiled` as the result of `function(*args)`. Compiles nothing."""
     recorder = Recorder()
     with recorder.recording():
         eager = function(*args)
+    for step in recorder.tape.steps:
+        step.on_gpu |= as_on_gpu
     pair = Pair("output", eager.detach(), compiled, recorder.ref(eager))
     rulings = judge_tensors(recorder.tape, [pair])
     (ruling,) = rulings if intermediates is None else settle(recorder.tape, rulings, intermediates)
