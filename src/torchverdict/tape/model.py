@@ -68,6 +68,8 @@ class Step:
     reduced_precision: str | None = None
     sums_in_low_precision: bool = False
     after_python_read: bool = False
+    # It brings in values that code outside of torch may have computed from any tensor so far.
+    reads_unseen: bool = False
     on_gpu: bool = False
     # A replay may give it an index or a value that it asserts against, and on a GPU that would end the program.
     may_assert: bool = False

@@ -74,7 +74,7 @@ class Recorder(dispatch.TorchDispatchMode):
         """Nothing is known about how they were computed, or from what."""
         self.tape.storages.append(dataclasses.replace(self.tape.storages[number], initial=contents, derived=True))
         arguments = {"self": self._whole(number), "src": self._whole(len(self.tape.storages) - 1)}
-        self.tape.steps.append(Step(_COPY, arguments, written=("self",), results=(None,)))
+        self.tape.steps.append(Step(_COPY, arguments, written=("self",), results=(None,), reads_unseen=True))
 
     def given(self, tensor: torch.Tensor) -> None:
         """`tensor` comes from outside the run, and both sides get the very same values."""

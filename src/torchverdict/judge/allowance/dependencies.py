@@ -19,6 +19,8 @@ def coarsest_precisions(tape: Tape) -> dict[int, Precision]:
         if step.op is None:
             read_by_python = max(found) if step.inputs[0].inexact else read_by_python
             continue
+        if step.reads_unseen:
+            found += coarsest.values()
         if step.reduced_precision:
             found.append(REDUCED[step.reduced_precision])
         if step.kind is not Kind.EXACT and (step.kind is not Kind.CAST or casts_with_rounding(step)):
