@@ -1,4 +1,4 @@
-"""Pretrained models with inputs. As a script, one compiled training step: models.py NAME DTYPE [inference]."""
+"""Pretrained models with inputs. As a script, one compiled training step: models.py NAME PRECISION [WAY]."""
 
 import sys
 
@@ -8,6 +8,10 @@ from torch import nn
 
 NAMES = ("minilm", "distilgpt2", "t5-small", "resnet18", "vit")
 DTYPES = ("float32", "bfloat16")
+# Its weights are random.
+LLAMA = "llama"
+PRECISIONS = (*DTYPES, "float16", "autocast")
+WAYS = {"inference": {}, "max-autotune": {"mode": "max-autotune"}, "dynamic": {"dynamic": True}}
 
 SENTENCES = [
     "The ferry left the harbour before dawn, and by the time the fog had lifted the passengers could see neither the "
@@ -26,6 +30,11 @@ def load(name, dtype):
     torch.manual_seed(0)
     if name == "resnet18":
         model, inputs, main = _resnet18(), {"images": _images()}, lambda output: output
+    elif name == LLAMA:
+        sizes = {"hidden_size": 256, "intermediate_size": 688, "num_hidden_layers": 4, "vocab_size": 2000}
+        config = transformers.LlamaConfig(num_attention_heads=8, num_key_value_heads=2, use_cache=False, **sizes)
+        model, inputs = transformers.LlamaForCausalLM(config), {"input_ids": torch.randint(2000, (2, 24))}
+        main = lambda output: output.logits  # noqa: E731
     elif name == "vit":
         model = transformers.AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224")
         inputs, main = {"pixel_values": _images()[:1]}, lambda output: output.logits
@@ -42,7 +51,7 @@ def load(name, dtype):
         model, inputs = transformers.AutoModelForSeq2SeqLM.from_pretrained(repository), _tokens(repository)
         inputs = inputs | {"decoder_input_ids": inputs["input_ids"].flip(0), "use_cache": False}
         main = lambda output: output.logits  # noqa: E731
-    dtype = getattr(torch, dtype)
+    dtype = torch.float32 if dtype == "autocast" else getattr(torch, dtype)
     inputs = {key: value.to(dtype) if key in ("images", "pixel_values") else value for key, value in inputs.items()}
     return model.to(dtype).eval(), inputs, main
 
@@ -98,9 +107,11 @@ def _resnet18():
 
 
 if __name__ == "__main__":
-    model, inputs, main = load(*sys.argv[1:3])
-    torch.set_grad_enabled(sys.argv[3:] != ["inference"])
-    scores = main(torch.compile(model)(**inputs)).flatten(0, -2).float()
+    name, precision, *way = sys.argv[1:]
+    model, inputs, main = load(name, precision)
+    torch.set_grad_enabled(way != ["inference"])
+    with torch.autocast("cpu", enabled=precision == "autocast"):
+        scores = main(torch.compile(model, **WAYS[way[0]] if way else {})(**inputs)).flatten(0, -2).float()
     loss = F.cross_entropy(scores, torch.randint(scores.shape[1], scores.shape[:1]))
     if loss.requires_grad:
         loss.backward()

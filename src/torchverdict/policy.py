@@ -102,10 +102,21 @@ FOLLOWS_GRAPH = 1.5
 OPERATION_UNITS = 8
 # A maths function, of its result, and of 1 unless its rule is relative. The fast exp on a CPU is good to 20 steps.
 KERNEL_FUNCTION_UNITS = 48
+# A stored value this near to one legal value is right: so many u, and so many for the root of a sum's length. That is
+# of its own size and its row's mean, which counts up to this many times the tensor's median.
+ESTIMATE_UNITS, ESTIMATE_CHAIN_UNITS, ROW_OVER_TYPICAL = 24, 2, 16
 # Ways in which one kernel may round. If it has more, and none of those tried fits, it counts as not checked.
 MOST_GUESSES = 256
 # A stored tensor counts as checked if a fault of this share of its size would show. That is a float16 rounding.
 COARSEST_BOUNDS = 2.0**-11
+
+# Once every kernel is right, errors may be this many times those of a legal run, with no sampling. Others are sampled.
+LIKE_LEGAL_ERRORS = 4
+# For the largest relative errors, the counts may also be twice as large, and this many more.
+STRAY_ERRORS = 8
+# A running sum that only the compiler keeps in 16 bits is a fault from this many roundings, which make four times the
+# error of one, unless eager mode has such a sum of over this share of the length.
+ADDED_ROUNDINGS, EAGER_ROUNDINGS_SHARE = 16, 1 / 4
 
 # Close calls and free choices.
 # Decisions see this multiple of a sample's error, so that a flip that is possible at all happens often.

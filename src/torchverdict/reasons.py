@@ -54,6 +54,10 @@ class Rounding(Code):
     WITHIN_ALLOWANCE = "differs by no more than {precision} rounding explains"
     ZERO_SIGNS = "differs only in the sign of zeros, which compare equal"
     STEP_BY_STEP = "differs only by {precision} rounding, amplified or not: each step is right on its own inputs"
+    KERNEL_BY_KERNEL = (
+        "differs only by {precision} rounding: the compiler's graph is the same mathematics, and each kernel is right "
+        "on its own inputs"
+    )
     OTHER_BRANCH = "took another Python branch on a value that was too close to call, and is right for that one"
 
 
@@ -77,6 +81,10 @@ class Fault(Code):
     KERNEL = (
         "cannot be trusted: a kernel is wrong. The one for {ops!l}{source!p} stores {outside:,} of {total:,} {dtype} "
         "values that no rounding gives from its inputs. On average it is off by {effect:.1g} of their size"
+    )
+    ADDED_ROUNDINGS = (
+        "comes from a sum that the compiled code rounds to {dtype} {count} times on the way, where eager mode keeps "
+        "more digits until the end"
     )
     EXACT_VALUES = "is wrong in {outside:,} of {total:,} elements, and no rounding can change them"
     OTHER_FORM = "has {quality} {compiled} where eager mode gives {eager}"
@@ -192,6 +200,7 @@ class Detail(Code):
 
     CLOSE_CALLS = "; {count} of its elements jumped because a comparison, rounding or ranking was too close to call"
     INTERMEDIATES = ", judged from the compiled code's own intermediate values"
+    FIRST_KERNEL = "; the first kernel that is wrong on its own inputs is the one for {ops!l}{source!p}"
     SAME_DRAWS = ", when both sides are given the same random numbers"
 
 

@@ -317,7 +317,7 @@ class KernelCheck:
 
     checked: int
     operators: int
-    # The median, over the tensors that were checked, of the smallest relative fault that would show.
+    # The median, over the tensors that were checked, of the smallest relative fault that would not have passed.
     resolution: float
 
 
@@ -364,6 +364,8 @@ class Finding:
     # Those behind `summary` and `advice`.
     reasons: list[Reason] = field(default_factory=list)
     kernels: KernelCheck | None = None
+    # Of the tensors that were judged end to end, the median share of a value from which an error counts as a fault.
+    resolution: float | None = None
 
 
 @dataclass

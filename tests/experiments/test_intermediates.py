@@ -6,7 +6,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from torchverdict.checking.runs.sinks import Recording
-from torchverdict.compat import taps
+from torchverdict.compat.lowered import Kernel, Lowered
 from torchverdict.errors import NoReference
 from torchverdict.experiments import intermediates
 
@@ -34,10 +34,10 @@ def compare(rewrite=lambda graph: None, nameless=(), size=8):
     interpreter = torch.fx.Interpreter(module, garbage_collect_values=False)
     interpreter.run(*inputs)
     recording = Recording()
-    recording.start(taps.Lowered(None, False, module, earlier), inputs)
+    recording.start(Lowered(False, module, earlier=earlier), inputs)
     for node, value in interpreter.env.items():
         if node.op == "call_function":
-            kernel = taps.Kernel(False, [node], {node.name: None if node.name in nameless else node.name})
+            kernel = Kernel(False, [node], {node.name: None if node.name in nameless else node.name})
             recording.take(kernel, node.name, value)
     rows = intermediates.compare_run(recording.runs[0], "forward 1", {}, None)
     return {row.shown.buffer: row.shown for row in rows}

@@ -56,7 +56,8 @@ class Variant:
     """How to run a compiled function again. Without a recipe, each graph is built as it was the first time."""
 
     eager_random: bool = False
+    # Its kernels are built apart, so that every buffer reaches a tap.
     tapped: bool = False
     recipe: Recipe | None = None
-    # Stop at the compiler's last graph, if the recipe goes further, and let eager mode's kernels run that.
-    without_kernels: bool = False
+    # Even the program's own build will not do, because nothing is known about its kernels.
+    anew: bool = False

@@ -9,26 +9,27 @@ from torch.autograd.graph import Node
 from torchverdict import policy
 from torchverdict.candidates.recipes import Variant
 from torchverdict.checking import failures
-from torchverdict.checking.closer_look import Named
 from torchverdict.checking.comparison.compare import Comparison
 from torchverdict.checking.forward_check import ForwardCheck, add_caveat
 from torchverdict.checking.outcome import Outcome
+from torchverdict.checking.reruns import Named
 from torchverdict.checking.runs.backward_tap import BackwardPass, BackwardTap, Values
 from torchverdict.checking.runs.twins import CompiledTwin, Run, Twin
 from torchverdict.checking.state import peers
 from torchverdict.checking.state.snapshot import Snapshot
 from torchverdict.compat import autograd, taps, tensors
-from torchverdict.compat.builds import CannotRun
 from torchverdict.compat.redirect import Call
+from torchverdict.compat.taps import CannotRun
 from torchverdict.errors import CannotRepeat
+from torchverdict.judge.precedents import Precedents
 from torchverdict.reasons import Caveat, Fault, Gap, Refusal, Skipped
 from torchverdict.user_code import describe_error
 from torchverdict.verdict import Evidence
 
 
 class CallCheck(ForwardCheck):
-    def __init__(self, snapshot: Snapshot, eager: Call, compiled: Call) -> None:
-        super().__init__(snapshot, eager, compiled)
+    def __init__(self, snapshot: Snapshot, eager: Call, compiled: Call, precedents: Precedents) -> None:
+        super().__init__(snapshot, eager, compiled, precedents)
         self.gradients_checked = False
         # By their storages on the tape, the names of tensors that the program wrote to before the backward pass.
         self._rewritten: dict[int, str] = {}
@@ -43,6 +44,8 @@ class CallCheck(ForwardCheck):
             tap.problem = Refusal.SHARED_INPUTS()
         written = {key: each for key, each in self.snapshot.tensors.items() if each.copy and each.name in results}
         tap.aliases = self.snapshot.aliases
+        if self._aligned:
+            self._aligned.recording = None
         nodes = tap.attach(results)
         self._keep_saved(autograd.nodes_behind(self._aligned.tensors.values()) if self._aligned else nodes)
         self._left = {key: each.live.detach().clone() for key, each in written.items() if nodes and each.was_written()}
@@ -74,7 +77,8 @@ class CallCheck(ForwardCheck):
         comparison = self._compare_gradients(expected, real_pass)
         self._compare_writes(comparison, real_pass)
         self._skipped += comparison.skipped
-        return self._rule(comparison, functools.partial(self._gradients_of, real_pass))
+        recording, real_pass.recording = (self._aligned or real_pass).recording, None
+        return self._rule(comparison, functools.partial(self._gradients_of, real_pass), recording)
 
     def _compare_writes(self, comparison: Comparison, real_pass: BackwardPass) -> None:
         compiled = self._aligned or self.real
@@ -167,7 +171,7 @@ class Retry(CallCheck):
         compiled: Call | None = None,
     ) -> None:
         """With `real_pass` it is about that pass. `compiled` is another function, which takes no variant."""
-        super().__init__(first.snapshot, first.eager_function, compiled or first.compiled_function)
+        super().__init__(first.snapshot, first.eager_function, compiled or first.compiled_function, Precedents())
         self.run_eager()
         self._real_pass = real_pass and dataclasses.replace(real_pass, keeps_graph=False)
         self._recipe = variant.recipe if variant else None
@@ -186,9 +190,8 @@ class Retry(CallCheck):
             failures.reject_broken_setup(error)
             self.real.error = error
             return self.judge_backward(self._real_pass, error)
-        return self.judge_backward(
-            dataclasses.replace(self._real_pass, gradients=gradients, writes=self._twin.writes), None
-        )
+        own = {"gradients": gradients, "writes": self._twin.writes, "recording": self._twin.recording}
+        return self.judge_backward(dataclasses.replace(self._real_pass, **own), None)  # type: ignore[arg-type]
 
     def compare(self) -> Comparison:
         """Lines the two sides up without judging them. Raises what the compiled side raised."""

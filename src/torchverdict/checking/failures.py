@@ -6,7 +6,7 @@ import torch
 
 from torchverdict.checking.outcome import Outcome
 from torchverdict.compat import dynamo
-from torchverdict.compat.builds import CannotRun
+from torchverdict.compat.taps import CannotRun
 from torchverdict.errors import TorchVerdictError
 from torchverdict.reasons import Advice, Doubt, Fault, Refusal, Same, error_outline
 from torchverdict.user_code import describe_error, is_own_error

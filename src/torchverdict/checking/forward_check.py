@@ -5,18 +5,21 @@ import torch
 from torchverdict import policy
 from torchverdict.candidates.recipes import Recipe, Variant
 from torchverdict.checking import failures, random_streams
-from torchverdict.checking.closer_look import CloserLook, Finish, Named
 from torchverdict.checking.comparison.aliasing import overwritten_results
 from torchverdict.checking.comparison.compare import Comparison, compare
 from torchverdict.checking.comparison.observe import observe
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.random_streams import same_state
+from torchverdict.checking.reruns import Finish, Named, Reruns
+from torchverdict.checking.runs.sinks import CallRecording
 from torchverdict.checking.runs.twins import CompiledTwin, RecordedTwin, Run, Twin
 from torchverdict.checking.state.snapshot import Snapshot
+from torchverdict.checking.value_check import ValueCheck
 from torchverdict.compat import inductor
 from torchverdict.compat.redirect import Call
 from torchverdict.errors import CannotRepeat
 from torchverdict.judge.alternatives import flips, streams
+from torchverdict.judge.precedents import Precedents
 from torchverdict.judge.rulings import judge_tensors
 from torchverdict.reasons import Advice, Caveat, Doubt, Gap, Reason, Refusal, Rounding, Same, Skipped
 from torchverdict.tape.model import Tape
@@ -26,14 +29,15 @@ from torchverdict.verdict import Evidence, Verdict
 
 
 class ForwardCheck:
-    def __init__(self, snapshot: Snapshot, eager: Call, compiled: Call) -> None:
-        self.snapshot = snapshot
+    def __init__(self, snapshot: Snapshot, eager: Call, compiled: Call, precedents: Precedents) -> None:
+        self.snapshot, self._precedents = snapshot, precedents
+        self._graphs_with_kernels = 0
         self.eager_function, self.compiled_function = eager, compiled
         self.real = Run(snapshot)
         self._skipped: list[Reason] = []
         # The compiled side with eager's random numbers, where the real call drew others.
         self._aligned: CompiledTwin | None = None
-        self._has_kernels = self._own_random = False
+        self._own_random = False
         # Why a wrong-looking result would prove nothing about the compiler.
         self._caveat: Reason | None = None
         self._saved: list[torch.Tensor] = []
@@ -76,7 +80,7 @@ class ForwardCheck:
         graphs: list[inductor.Graph] = []
         with inductor.listening(lambda graph, _: graphs.append(graph)):
             self.real.call(function)
-        self._has_kernels = any(graph.candidate.has_kernels for graph in graphs)
+        self._graphs_with_kernels = sum(graph.candidate.has_kernels for graph in graphs)
         self._own_random = not all(graph.draws_like_eager for graph in graphs)
 
     def judge_forward(self, check_distribution: bool) -> Outcome:
@@ -96,7 +100,7 @@ class ForwardCheck:
             lined_up = lined_up and aligned.draws.matches(self._recorded.tape)
             if self._own_random or not (lined_up and drew_as_much):
                 return self._judge_across_streams(comparison, aligned, lined_up, random, check_distribution)
-        outcome = self._rule(comparison, self._results_of)
+        outcome = self._rule(comparison, self._results_of, self.real.recording)
         return outcome if outcome.verdict is not Verdict.INCONCLUSIVE else self._on_another_branch() or outcome
 
     def _notice_unrepeatable(self) -> None:
@@ -121,7 +125,7 @@ class ForwardCheck:
         tape = self._recorded.tape
         steered = streams.draws_steer(tape, random)
         fixed, drawn = random_streams.split(direct, random, steered)
-        outcome, changed = self._rule(fixed, self._results_of), drawn.first_change()
+        outcome, changed = self._rule(fixed, self._results_of, self.real.recording), drawn.first_change()
         if not steered:
             aligned.require_every_graph()
         if aligned.error is not None:
@@ -131,7 +135,8 @@ class ForwardCheck:
         self._aligned = aligned
         if not lined_up:
             self._caveat = Caveat.OTHER_DRAWS()
-        rerun = self._rule(random_streams.split(self._compare(aligned), random, steered)[1], self._results_of)
+        _, redrawn = random_streams.split(self._compare(aligned), random, steered)
+        rerun = self._rule(redrawn, self._results_of, aligned.recording)
         if len(aligned.graphs) < len(self.snapshot.graphs):
             self._skipped.append(Skipped.RANDOM_BRANCH())
         if rerun.verdict.harmless and check_distribution and not steered:
@@ -148,27 +153,26 @@ class ForwardCheck:
             self._eager, self._recorded = (RecordedTwin(self.snapshot, Recorder(alternative)) for _ in range(2))
             for twin in (self._eager, self._recorded):
                 twin.call(self.eager_function)
-            if self._eager.error is None and self._rule(self._compare(self.real), None).verdict.harmless:
+            if self._eager.error is None and self._rule(self._compare(self.real)).verdict.harmless:
                 return Outcome.of("the call", Rounding.OTHER_BRANCH())
         self._eager, self._recorded = first
         return None
 
-    def _rule(self, comparison: Comparison, finish: Finish | None) -> Outcome:
-        """Without `finish`, the compiled side is not run again."""
-        tape, divergences = self._recorded.tape, comparison.divergences
-        # A replay calls the user's custom operators, which may print or change state.
-        with self._recorded.isolated():
-            rulings = judge_tensors(tape, comparison.pairs, self._saved)
-            if divergences:
-                add_caveat(divergences, flips.close_calls(tape).caveat)
-        kernels = None
+    def _rule(
+        self, comparison: Comparison, finish: Finish | None = None, recording: CallRecording | None = None
+    ) -> Outcome:
+        """Without `finish`, the values are only judged end to end."""
+        tape, divergences, kernels = self._recorded.tape, comparison.divergences, None
         if finish and not self._caveat:
-            tapped = Variant(self._aligned is not None or not self._own_random, True, self._recipe)
-            twins = self._eager, self._recorded
-            closer = CloserLook(self.snapshot, self.compiled_function, *twins, self._has_kernels, tapped, finish)
-            kernels = closer.look_below_rounding(rulings)
-            rulings = closer.settle(rulings)
-            self._skipped += closer.skipped
+            values = self._value_check(comparison, finish, recording)
+            rulings, kernels = values.rule(), values.kernels.summary() if values.kernels else None
+            self._skipped += values.skipped
+        else:
+            with self._recorded.isolated():
+                rulings = judge_tensors(tape, comparison.pairs, self._saved)
+        if divergences:
+            with self._recorded.isolated():
+                add_caveat(divergences, flips.close_calls(tape).caveat)
         add_caveat([*divergences, *rulings], self._caveat)
         # This is the evidence that a call is identical: all of it was compared, and only these things differ.
         rest = Evidence("the rest", [Same.BITS()])
@@ -176,6 +180,14 @@ class ForwardCheck:
         if outcome.verdict is Verdict.BUG and tape.misdeclared:
             outcome.advice = [next(iter(tape.misdeclared.values())), Advice.OPCHECK()]
         return outcome
+
+    def _value_check(self, comparison: Comparison, finish: Finish, recording: CallRecording | None) -> ValueCheck:
+        variant = Variant(self._aligned is not None or not self._own_random, recipe=self._recipe)
+        reruns = Reruns(self.compiled_function, self._eager, self._recorded, variant, finish)
+        # Graphs of another backend, or from before the session, run unnoticed.
+        precedents = self._precedents if self._graphs_with_kernels >= len(self.snapshot.graphs) else None
+        recording = recording if self._graphs_with_kernels else None
+        return ValueCheck(comparison.pairs, reruns, recording, self._saved, precedents)
 
     @staticmethod
     def _results_of(twin: Twin) -> Named:

@@ -11,18 +11,26 @@ from torchverdict.compat import collectives, dynamo
 from torchverdict.compat.parallel import Shards
 from torchverdict.compat.redirect import Call
 from torchverdict.errors import CannotRepeat
+from torchverdict.judge.precedents import Precedents
 from torchverdict.reasons import Refusal
 
 
 class RunOrder:
     """Eager mode goes first, so that a crash can be blamed, unless it needs what only other ranks can supply."""
 
-    def __init__(self, compiled: dynamo.Compiled, real: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        compiled: dynamo.Compiled,
+        real: Call,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        precedents: Precedents,
+    ) -> None:
         if context := dynamo.untraceable_context():
             raise CannotRepeat(Refusal.CONTEXT(context=context))
         self._shards = Shards.of(compiled.subject, args)
         with self._shards.as_plain() if self._shards else contextlib.nullcontext():
-            self.check = CallCheck(Snapshot(compiled.subject, args, kwargs), compiled.eager, real)
+            self.check = CallCheck(Snapshot(compiled.subject, args, kwargs), compiled.eager, real, precedents)
         self.eager_went_first = False
         if self._shards is None:
             with contextlib.suppress(peers.Communicates):  # `catch_up` runs them then

@@ -16,10 +16,6 @@ from torchverdict.compat.redirect import Call, redirected
 _BACKENDS = {Level.AOT: "aot_eager", Level.DECOMPOSED: "aot_eager_decomp_partition"}
 
 
-class CannotRun(Exception):
-    """At this level the graph holds something that only generated code can do."""
-
-
 def build(
     compile_graph: Call,
     module: torch.fx.GraphModule,
@@ -28,7 +24,7 @@ def build(
     recipe: Recipe,
     tapped_for: object | None = None,
 ) -> Call:
-    """`compile_graph` and `options` are compile_fx and its keywords. With `tapped_for`, the kernels are tapped."""
+    """`compile_graph` and `options` are compile_fx and its keywords. With `tapped_for`, every buffer is tapped."""
     if recipe.level is Level.DYNAMO:
         return module.forward
     patches = (options.get("config_patches") or {}) | {"fx_graph_cache": False} | inductor_settings(recipe)
@@ -39,8 +35,8 @@ def build(
         patches["fx_graph_cache"] = False
         inner = _stopping_before_kernels(inner)
     elif tapped_for is not None:
-        patches |= taps.SETTINGS
-        inner = taps.with_taps(inner, tapped_for)
+        patches |= taps.SETTINGS_APART
+        inner = taps.with_kernels_apart(inner, tapped_for)
 
     def compile_one(*args: Any, **kwargs: Any) -> Any:
         # A backward graph is compiled when it is first needed, long after `build` has returned.
@@ -114,14 +110,6 @@ def _stopping_before_kernels(inner: Call) -> Call:
             with redirected({graph.GraphLowering.run: stop}):
                 return inner(*args, **kwargs)
         except _Reached as reached:
-            module = reached.args[0]
-        if any(hasattr(node.target, "_inductor_lowering_function") for node in module.graph.nodes):
-            raise CannotRun("a pattern left a node that has no eager implementation")
-
-        def run(inputs: list[Any]) -> Any:
-            return torch.fx.Interpreter(module).boxed_run(inputs)
-
-        run._boxed_call = True  # type: ignore[attr-defined]
-        return run
+            return taps.interpreted(reached.args[0])
 
     return compile_passes

@@ -105,17 +105,17 @@ def is_composite(op: Operator) -> bool:
     has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
     if not torch._C._dispatch_has_kernel(op.name()):
         return False
-    if _is_loop(op):
+    if is_loop(op):
         return bool(has("CompositeExplicitAutograd"))
     return has("CompositeImplicitAutograd") and not any(map(has, ("CPU", "CUDA", "CompositeExplicitAutograd")))
 
 
 def unpack_composite(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     # Not op.decompose, which prefers the compiler's Python decompositions to what eager mode runs.
-    return op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd if _is_loop(op) else _COMPOSITE, *args, **kwargs)
+    return op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd if is_loop(op) else _COMPOSITE, *args, **kwargs)
 
 
-def _is_loop(op: Operator) -> bool:
+def is_loop(op: Operator) -> bool:
     """One operator on each of many tensors, as optimizers use on a GPU."""
     return str(op.name()).startswith("aten::_foreach_")
 

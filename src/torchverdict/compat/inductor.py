@@ -19,7 +19,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from torchverdict.candidates.candidate import DEFAULT, Candidate, candidate_named
 from torchverdict.candidates.recipes import INDUCTOR, Level, Recipe, Variant
-from torchverdict.compat import builds, settings
+from torchverdict.compat import builds, settings, taps
 from torchverdict.compat.redirect import Call, Redirects
 from torchverdict.context import holding
 
@@ -77,15 +77,14 @@ class Graph:
             return self.real(*args)
         if variant.recipe is None and self.draws_like_eager:
             variant = dataclasses.replace(variant, eager_random=False)
-        if (variant.recipe or self._recipe or Recipe()).level < Level.KERNELS:
-            variant = dataclasses.replace(variant, without_kernels=False)
         if variant not in self._variants:
             self._variants[variant] = self._rebuild(list(args), variant)
         with builds.other_settings(variant.recipe or Recipe()):
             return self._variants[variant](*args)
 
     def _rebuild(self, inputs: list[Any], variant: Variant) -> Call:
-        options = self._options | {"config_patches": self.settings | {"triton.cudagraphs": False}}
+        needed = taps.SETTINGS if variant.anew else {"triton.cudagraphs": False}
+        options = self._options | {"config_patches": self.settings | needed}
         if self._symbolic_inputs is None:
             fake_mode = FakeTensorMode(shape_env=ShapeEnv())
             options = options | {"ignore_shape_env": True}
@@ -107,8 +106,6 @@ class Graph:
         recipe = variant.recipe or self._recipe or Recipe()
         if variant.eager_random:
             recipe |= Recipe(settings=((f"{INDUCTOR}fallback_random", True),))
-        if variant.without_kernels and type(self) is Graph:
-            recipe |= Recipe(Level.PASSES)
         return builds.build(self._compile, module, inputs, options, recipe, self if variant.tapped else None)
 
 
@@ -156,6 +153,7 @@ def keep_graphs(redirects: Redirects) -> None:
             return _runner(Graph(original, *args, **kwargs))
 
     redirects.add(compile_fx.compile_fx, on_compile)
+    taps.prepare(redirects)
 
 
 def keep_foreign_graphs(redirects: Redirects) -> None:

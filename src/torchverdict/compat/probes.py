@@ -40,9 +40,10 @@ class MissingHook(Exception):
 # Without one of these, torchverdict still works, and says what it cannot do.
 FEATURES = {
     "taps": {
-        "torch._inductor.scheduler": """Scheduler._codegen Scheduler.enter_context Scheduler.free_buffers
+        "torch._inductor.scheduler": """Scheduler.flush Scheduler.enter_context Scheduler.free_buffers
             Scheduler.can_buffer_be_removed_through_fusion""",
-        "torch._inductor.graph": "GraphLowering.run_node",
+        "torch._inductor.graph": "GraphLowering.run_node GraphLowering.codegen",
+        "torch._inductor.output_code": "CompiledFxGraph.post_compile",
     },
     "named_passes": {
         "torch._inductor.pattern_matcher": """GraphPatternEntry.apply LoweringPatternEntry.apply

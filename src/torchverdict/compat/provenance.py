@@ -107,7 +107,9 @@ def as_eager_function(target: Any) -> Any:
 
 def first_result(node: Node) -> torch.Tensor | None:
     """A stand-in without values for the first tensor that a node of Inductor's graph gives."""
-    return next((each for each in dispatch.tree_leaves(node.meta.get("val")) if isinstance(each, torch.Tensor)), None)
+    if isinstance(example := node.meta.get("val"), torch.Tensor):
+        return example
+    return next((each for each in dispatch.tree_leaves(example) if isinstance(each, torch.Tensor)), None)
 
 
 def could_be_value_of(node: Node, value: torch.Tensor) -> bool:
@@ -121,6 +123,11 @@ def constant_of(node: Node) -> Any:
     return operator.attrgetter(str(node.target))(node.graph.owning_module)
 
 
+def producer_of(node: Node) -> Node:
+    """Itself, unless it only picks one of another's results."""
+    return producer_of(node.all_input_nodes[0]) if node.target is operator.getitem else node
+
+
 def is_plain_python(node: Node) -> bool:
     """It picks one of several results, or works on sizes."""
     return node.target is operator.getitem or (first_result(node) is None and "val" in node.meta)
@@ -131,14 +138,19 @@ def works_on_floats(node: Node) -> bool:
     return is_work and (result := first_result(node)) is not None and result.is_floating_point()
 
 
+def arguments_of(node: Node) -> dict[str, Any]:
+    """By their names in its operator's schema."""
+    assert isinstance(node.target, dispatch.Operator)
+    return dispatch.by_name(node.target, node.args, node.kwargs)
+
+
 def written_by(node: Node) -> list[Node]:
     """Of what is no operator, such as a Triton kernel of the user's, that may be any input."""
     if isinstance(node.target, dispatch.HigherOrderOperator):
         return node.all_input_nodes
     if not isinstance(node.target, dispatch.Operator):
         return []
-    arguments = dispatch.by_name(node.target, node.args, node.kwargs)
-    written = dispatch.tree_leaves([arguments.get(name) for name in dispatch.declared_writes(node.target)])
+    written = dispatch.tree_leaves([arguments_of(node).get(name) for name in dispatch.declared_writes(node.target)])
     return [each for each in written if isinstance(each, Node)]
 
 

@@ -1,211 +1,173 @@
-"""Makes Inductor's generated code hand over its buffers after every kernel, on any device.
-
-The taps are lines in the Python wrapper, written after scheduling, so fusion stays as it was.
-"""
+"""Runs a graph that Inductor has compiled so that it hands over its buffers after every kernel, on any device."""
 
 import contextlib
 import copy
-import re
-from dataclasses import dataclass, field
-from typing import Any, cast
+import functools
+import threading
+from collections.abc import Iterator
+from typing import Any
 
 import torch
-from torch._inductor import config, ir
-from torch._inductor import scheduler as scheduling
-from torch._inductor.graph import GraphLowering
+from torch._inductor import ir
+from torch._inductor.output_code import CompiledFxGraph
+from torch._inductor.scheduler import Scheduler
 from torch._inductor.virtualized import V
+from torch.utils.weak import WeakIdKeyDictionary
 
-from torchverdict.compat import dispatch, probes
-from torchverdict.compat.redirect import Call, redirected
-from torchverdict.context import pushed
+from torchverdict.compat import dispatch, lowered, probes
+from torchverdict.compat.lowered import Kernel, Lowered
+from torchverdict.compat.redirect import Call, Handler, Redirects, redirected
 
+# For a build that is to be tapped.
+SETTINGS = {"triton.cudagraphs": False, "cpp_wrapper": False}
 # One fused kernel may otherwise write a result over another before either can be tapped.
-SETTINGS = {"inplace_buffers": False, "triton.cudagraphs": False, "cpp_wrapper": False}
-
-_TAP = f"__import__('sys').modules[{__name__!r}].tap"
-_BOOKKEEPING = re.compile(r"\s*(#|del |assert_|$)")
+SETTINGS_APART = SETTINGS | {"inplace_buffers": False}
 
 
-@dataclass(eq=False)
-class Kernel:
-    """One fused loop nest, or one call of a library."""
-
-    is_library_call: bool
-    # The nodes that it computes, in the graph's order.
-    origins: list[torch.fx.Node]
-    # Each buffer that it writes, with the name of the node whose value that is, if it is any node's.
-    buffers: dict[str, str | None]
-    # Its origins by inner loop. Several loops over one row can share a C++ kernel.
-    loops: list[set[torch.fx.Node]] = field(default_factory=list)
-    name: str = ""
-    code: str = ""
-
-
-@dataclass(eq=False)
-class Lowered:
-    """One forward or backward graph, as Inductor turned it into kernels."""
-
-    # The graph of Dynamo's that it came from.
-    owner: object
-    is_backward: bool
-    module: torch.fx.GraphModule
-    # The same before the last passes, for when they leave something that eager mode cannot run.
-    earlier: torch.fx.GraphModule
-    # Its kernels compute in float32, and do not reorder arithmetic.
-    computes_plainly: bool = False
-    kernels: list[Kernel] = field(default_factory=list)
-    # Each node with those of its inputs that it reads from a buffer. It computes the others again.
-    loads: set[tuple[torch.fx.Node, torch.fx.Node]] = field(default_factory=set)
-    # The nodes whose results it rounds to 16 bits on purpose, even where they stay in a register.
-    rounded: set[torch.fx.Node] = field(default_factory=set)
-
-
-def _computes_plainly() -> bool:
-    is_usual = config.cpu_backend in ("cpp", "triton") and config.cuda_backend == "triton"
-    return is_usual and config.triton.codegen_upcast_to_fp32 and not config.cpp.enable_unsafe_math_opt_flag
+class CannotRun(Exception):
+    """The graph holds something that only generated code can do."""
 
 
 class Sink:
-    """No dispatch mode sees what it does."""
+    """No dispatch mode sees what it does with the tensors. They are live memory, which a later kernel may overwrite."""
 
-    def start(self, lowered: Lowered, inputs: list[Any]) -> None:
+    def start(self, graph: Lowered, inputs: list[Any]) -> None:
         """A graph is about to run."""
 
     def take(self, kernel: Kernel, buffer: str, value: torch.Tensor) -> None:
-        """`value` is live memory, which the next kernel may overwrite."""
+        """A kernel has just written it."""
 
+    def finish(self, outputs: list[Any]) -> None:
+        """The graph has run."""
 
-# Not per thread: on a GPU, backward graphs run on a thread of the autograd engine's.
-_sinks: list[Sink] = []
-_running: list[Lowered] = []
+    def run_unseen(self, call: Call, inputs: list[Any]) -> Any:
+        """A graph that came from a cache, is a CUDA graph, or has a wrapper in C++."""
+        return call(inputs)
 
+    def run(self, graph: Lowered, inputs: list[Any]) -> Any:
+        with dispatch.without_modes():
+            self.start(graph, inputs)
+        outputs = graph.tapped(functools.partial(self._tap, graph))(inputs)
+        with dispatch.without_modes():
+            self.finish(list(outputs))
+        return outputs
 
-def tap(number: int, variables: dict[str, Any]) -> None:
-    if _sinks and _running:
-        kernel = _running[-1].kernels[number]
+    def _tap(self, graph: Lowered, number: int, variables: dict[str, Any]) -> None:
+        kernel = graph.kernels[number]
         for name in kernel.buffers:
             if isinstance(value := variables.get(name), torch.Tensor):
                 with dispatch.without_modes():
-                    _sinks[-1].take(kernel, name, value.detach())
+                    self.take(kernel, name, value.detach())
 
 
-def collecting(sink: Sink) -> contextlib.AbstractContextManager[None]:
-    return pushed(_sinks, sink)
+class WithoutKernels(Sink):
+    """Has eager mode run the compiler's last graphs."""
+
+    def run_unseen(self, call: Call, inputs: list[Any]) -> Any:
+        raise CannotRun("its last graph is not known")
+
+    def run(self, graph: Lowered, inputs: list[Any]) -> Any:
+        return interpreted(graph.module)(inputs)
 
 
-def with_taps(compile_graph: Call, owner: object) -> Call:
-    """Wraps the function that compiles one forward or backward graph."""
+def interpreted(module: torch.fx.GraphModule) -> Call:
+    if any(hasattr(node.target, "_inductor_lowering_function") for node in module.graph.nodes):
+        raise CannotRun("a pattern left a node that has no eager implementation")
+
+    def run(inputs: list[Any]) -> Any:
+        return torch.fx.Interpreter(module).boxed_run(inputs)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
+# By the thread. Context variables do not reach those of the autograd engine.
+_sinks: dict[int, Sink] = {}
+_lowered_for: Any = WeakIdKeyDictionary()
+
+
+@contextlib.contextmanager
+def collecting(sink: Sink | None) -> Iterator[None]:
+    """For the graphs that this thread runs. Another thread may end it."""
+    thread = threading.get_ident()
+    before = _sinks.pop(thread, None)
+    if sink:
+        _sinks[thread] = sink
+    try:
+        yield
+    finally:
+        _sinks.pop(thread, None)
+        if before:
+            _sinks[thread] = before
+
+
+def prepare(redirects: Redirects) -> None:
+    """Graphs that are compiled from now on can be tapped."""
+    if not probes.missing("taps"):
+        lowered.listen(redirects)
+        redirects.add(CompiledFxGraph.__init__, _on_compiled)
+        redirects.add(CompiledFxGraph.post_compile, _on_loaded)
+
+
+def _on_compiled(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    compiled, call, lowering, *_ = args
+    if (graph := lowered.lowered_by(lowering)) and hasattr(call, "__globals__"):
+        graph.variables, _lowered_for[compiled] = call.__globals__, graph
+    return original(*args, **kwargs)
+
+
+def _on_loaded(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """From the compiler or from a cache. This is where it gets its CUDA graph, and aligned inputs."""
+    compiled, _, _, options = *args, *kwargs.values()
+    if not options["cudagraphs"]:
+        compiled.current_callable = _switch(compiled.current_callable, _lowered_for.get(compiled))
+        return original(*args, **kwargs)
+    result = original(*args, **kwargs)
+    compiled.current_callable = _switch(compiled.current_callable, None)
+    return result
+
+
+def _switch(call: Call, graph: Lowered | None) -> Call:
+    def run(inputs: list[Any]) -> Any:
+        if not _sinks or (sink := _sinks.get(threading.get_ident())) is None:
+            return call(inputs)
+        # A graph that runs inside this one is part of a custom operator.
+        with collecting(None):
+            return sink.run(graph, inputs) if graph else sink.run_unseen(call, inputs)
+
+    return run
+
+
+def with_kernels_apart(compile_graph: Call, owner: object) -> Call:
+    """Wraps the function that compiles one forward or backward graph, so that every buffer reaches a tap.
+
+    That happens after scheduling, so fusion stays as it was.
+    """
     probes.require("taps")
 
-    def compile_with_taps(module: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    def compile_apart(module: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         earlier = torch.fx.GraphModule(module, copy.deepcopy(module.graph))
-        lowered = Lowered(owner, bool(kwargs.get("is_backward")), module, earlier, _computes_plainly())
-        with _writing_taps(lowered):
+        hooks: dict[Any, Handler] = {
+            Scheduler.enter_context: _in_own_function,
+            Scheduler.can_buffer_be_removed_through_fusion: _keeping_sums,
+        }
+        with redirected(hooks):
             compiled = compile_graph(module, *args, **kwargs)
-        _add_code(lowered, getattr(compiled, "source_code", ""))
+        if isinstance(compiled, CompiledFxGraph) and (graph := _lowered_for.get(compiled)):
+            graph.owner, graph.earlier = owner, earlier
+            graph.add_code()
+        return compiled
 
-        def run(inputs: list[Any]) -> Any:
-            if _sinks:
-                with dispatch.without_modes():
-                    _sinks[-1].start(lowered, inputs)
-            with pushed(_running, lowered):
-                return compiled(inputs)
-
-        run._boxed_call = True  # type: ignore[attr-defined]
-        return run
-
-    return compile_with_taps
+    return compile_apart
 
 
-def _writing_taps(lowered: Lowered) -> contextlib.AbstractContextManager[Any]:
-    pending: list[Any] = []
-
-    def finish_pending(scheduler: Any) -> None:
-        # C++ loop nests are gathered into one function until they are flushed, and overwrite each other's buffers.
-        scheduler.flush()
-        if (node := pending.pop() if pending else None) is not None:
-            lowered.kernels.append(_describe(scheduler, node))
-            V.graph.wrapper_code.writeline(f"{_TAP}({len(lowered.kernels) - 1}, locals())")
-        scheduler.free_buffers()
-
-    def not_before_the_tap(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return None if pending else original(*args, **kwargs)
-
-    def before_node(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        scheduler, node = args
-        finish_pending(scheduler)
-        pending.append(None if isinstance(node, scheduling.NopKernelSchedulerNode) else node)
-        return original(*args, **kwargs)
-
-    def around_nodes(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        # A nested graph is generated in the middle of its parent's node.
-        outer, pending[:] = list(pending), []
-        if not outer:
-            lowered.module = cast(torch.fx.GraphModule, V.graph.module)
-        result = original(*args, **kwargs)
-        finish_pending(args[0])
-        pending[:] = outer
-        return result
-
-    def keeping_reductions(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        # A Triton kernel goes on from a sum in its registers. C++ code stores each one, where it can be tapped.
-        buffer = V.graph.try_get_buffer(args[1])
-        is_sum = isinstance(buffer, ir.ComputedBuffer) and buffer.get_reduction_type() is not None
-        return not (is_sum and ir.is_triton(buffer)) and original(*args, **kwargs)
-
-    def noting_roundings(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result, (graph, node) = original(*args, **kwargs), args
-        lowered.loads |= {(node, each) for each in node.all_input_nodes if _is_in_memory(graph.env.get(each))}
-        if _ends_by_rounding(result):
-            lowered.rounded.add(node)
-        return result
-
-    hooks = {"enter_context": before_node, "free_buffers": not_before_the_tap, "_codegen": around_nodes}
-    hooks["can_buffer_be_removed_through_fusion"] = keeping_reductions
-    handlers = {getattr(scheduling.Scheduler, name): handler for name, handler in hooks.items()}
-    return redirected(handlers | {GraphLowering.run_node: noting_roundings})
+def _in_own_function(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    args[0].flush()
+    return original(*args, **kwargs)
 
 
-def _ends_by_rounding(value: Any) -> bool:
-    while isinstance(value, ir.MutableBox | ir.ComputedBuffer):
-        value = value.data
-    is_narrow = isinstance(value, ir.Pointwise) and value.dtype.itemsize == 2
-    return is_narrow and "use_compute_types=False" in "".join(value.inner_fn_str().strip().splitlines()[-3:])
-
-
-def _is_in_memory(value: Any) -> bool:
-    while isinstance(value, ir.MutableBox | ir.BaseView):
-        value = value.data
-    is_constant = isinstance(value, ir.ComputedBuffer) and not value.get_reduction_type() and not value.num_reads()
-    return not (is_constant or isinstance(value, ir.Loops | ir.BaseConstant))
-
-
-def _describe(scheduler: Any, node: Any) -> Kernel:
-    loops = [
-        {origin for part in loop.get_nodes() if part.node is not None for origin in part.node.get_origins()}
-        for loop in (node.get_outer_nodes() if hasattr(node, "get_outer_nodes") else [node])
-    ]
-    names = []
-    for output in node.get_outputs():
-        names += [output.get_name(), *(scheduler.mutation_real_name.get(name, name) for name in output.get_mutations())]
-    buffers = {}
-    for name in names:
-        buffer = V.graph.try_get_buffer(name)
-        if isinstance(buffer, ir.Buffer) and name not in V.graph.graph_inputs:
-            origin = buffer.get_origin_node()
-            buffers[name] = origin.name if origin is not None and not V.graph.name else None
-    # A library call also counts among its origins whatever it had to have computed first.
-    return Kernel(node.is_extern(), sorted(set().union(*loops))[-1 if node.is_extern() else 0 :], buffers, loops)
-
-
-def _add_code(lowered: Lowered, source: str) -> None:
-    """The taps cut the wrapper into one stretch for each kernel."""
-    pieces = re.split(rf"^\s*{re.escape(_TAP)}\((\d+), locals\(\)\)$", source, flags=re.M)
-    for stretch, number in zip(pieces[::2], pieces[1::2], strict=False):
-        body = re.split(r"^\s*def (?:call|partition_\d+)\(.*$", stretch, flags=re.M)[-1]
-        lines = [line.strip() for line in body.splitlines() if not _BOOKKEEPING.match(line)]
-        called = re.findall(r"((?:extern_kernels|torch\.ops|aten)\.[\w.]+|\w*fused\w*?)(?:\.run)?\(", "\n".join(lines))
-        kernel = lowered.kernels[int(number)]
-        kernel.name = called[-1] if called else ""
-        defined = re.search(rf"^{re.escape(kernel.name)} = async_compile\..*?'''(.*?)'''", source, flags=re.M | re.S)
-        kernel.code = "\n".join([*([defined[1].strip(), ""] if defined else []), *lines[-6:]])
+def _keeping_sums(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A Triton kernel goes on from a sum in its registers. C++ code stores each one, where it can be tapped."""
+    buffer = V.graph.try_get_buffer(args[1])
+    is_sum = isinstance(buffer, ir.ComputedBuffer) and buffer.get_reduction_type() is not None
+    return not (is_sum and ir.is_triton(buffer)) and original(*args, **kwargs)

@@ -17,6 +17,7 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from torchverdict import policy
 from torchverdict.compat import devices, provenance, taps, tensors
+from torchverdict.compat.lowered import Kernel, Lowered
 from torchverdict.errors import NoReference
 from torchverdict.judge.allowance.rounding import RoundingModel, Sample
 from torchverdict.judge.allowance.spread import distance, threshold
@@ -49,10 +50,10 @@ class Checksums(taps.Sink):
     def __init__(self) -> None:
         self.runs: list[dict[str, int]] = []
 
-    def start(self, lowered: taps.Lowered, inputs: list[Any]) -> None:
+    def start(self, graph: Lowered, inputs: list[Any]) -> None:
         self.runs.append({})
 
-    def take(self, kernel: taps.Kernel, buffer: str, value: torch.Tensor) -> None:
+    def take(self, kernel: Kernel, buffer: str, value: torch.Tensor) -> None:
         self.runs[-1][buffer] = checksum(value)
 
 
@@ -64,7 +65,7 @@ def checksum(value: torch.Tensor) -> int:
 @dataclass(eq=False)
 class Row:
     shown: Intermediate
-    kernel: taps.Kernel
+    kernel: Kernel
     value: torch.Tensor
     # Those of "compiled", "eager" and "float64" that gave other values in a second run.
     unrepeatable: list[str] = field(default_factory=list)
@@ -83,9 +84,10 @@ def compare_run(run: GraphRun, label: str, second: dict[str, int], outermost: So
         rows.append(row)
         if node is not None:
             by_node[node.name] = row
-    earlier_names = _names_before_passes(run.lowered)
+    earlier = run.lowered.earlier or run.lowered.module
+    earlier_names = _names_before_passes(run.lowered.module, earlier)
     as_lowered = run.lowered.module, by_node
-    before_passes = run.lowered.earlier, {old: by_node[new] for new, old in earlier_names.items() if new in by_node}
+    before_passes = earlier, {old: by_node[new] for new, old in earlier_names.items() if new in by_node}
     with plain_arithmetic():
         _on_first_that_runs(run, _add_accumulated, before_passes, as_lowered)
         if _on_first_that_runs(run, _add_local, as_lowered, before_passes):
@@ -97,12 +99,12 @@ def compare_run(run: GraphRun, label: str, second: dict[str, int], outermost: So
     return rows
 
 
-def _names_before_passes(lowered: taps.Lowered) -> dict[str, str]:
+def _names_before_passes(module: GraphModule, before_passes: GraphModule) -> dict[str, str]:
     """Most nodes keep their names. One that replaces another is known by a user that both have had."""
-    earlier = {node.name: node for node in lowered.earlier.graph.nodes}
-    names = {node.name: node.name for node in lowered.module.graph.nodes if node.name in earlier}
+    earlier = {node.name: node for node in before_passes.graph.nodes}
+    names = {node.name: node.name for node in module.graph.nodes if node.name in earlier}
     replaced = earlier.keys() - names.keys()
-    for node in lowered.module.graph.nodes:
+    for node in module.graph.nodes:
         inputs, before = node.all_input_nodes, earlier[node.name].all_input_nodes if node.name in earlier else []
         if len(inputs) == len(before):
             for new, old in zip(inputs, before, strict=True):
@@ -124,7 +126,7 @@ def _on_first_that_runs(
 
 
 def _blank_row(
-    label: str, buffer: str, kernel: taps.Kernel, node: Node | None, value: torch.Tensor, outermost: Source | None
+    label: str, buffer: str, kernel: Kernel, node: Node | None, value: torch.Tensor, outermost: Source | None
 ) -> Intermediate:
     work = [origin for origin in kernel.origins if not provenance.is_view(origin)] or kernel.origins
     ops = list(dict.fromkeys(filter(None, map(provenance.original_op, work))))

@@ -13,7 +13,8 @@ from torchverdict.candidates.recipes import Level, Recipe, Variant
 from torchverdict.checking.runs.quiet import quiet
 from torchverdict.checking.runs.sinks import Recording
 from torchverdict.checking.runs.twins import Role, role
-from torchverdict.compat import dynamo, inductor, passes, provenance, taps
+from torchverdict.compat import autograd, dynamo, inductor, passes, provenance, taps
+from torchverdict.compat.lowered import Kernel, Lowered
 from torchverdict.context import holding
 from torchverdict.experiments import intermediates
 from torchverdict.experiments.call import Call
@@ -111,10 +112,10 @@ def outline_kernels(program: Program, recipe: Recipe, backward: bool) -> list[Ke
 
 class _Graphs(taps.Sink):
     def __init__(self) -> None:
-        self.lowered: list[taps.Lowered] = []
+        self.lowered: list[Lowered] = []
 
-    def start(self, lowered: taps.Lowered, inputs: list[Any]) -> None:
-        self.lowered.append(lowered)
+    def start(self, graph: Lowered, inputs: list[Any]) -> None:
+        self.lowered.append(graph)
 
 
 def _outline(program: Program, recipe: Recipe, backward: bool) -> list[KernelOutline]:
@@ -123,7 +124,7 @@ def _outline(program: Program, recipe: Recipe, backward: bool) -> list[KernelOut
     with quiet(), holding(role, Role.COMPILED_TWIN), program.modes.restored():
         with inductor.building(Recipe(Level.DYNAMO)):
             compiled(*program.arguments())
-        with inductor.running(Variant(tapped=True, recipe=recipe)), taps.collecting(graphs):
+        with inductor.running(Variant(tapped=True, recipe=recipe)), taps.collecting(graphs), autograd.on_this_thread():
             results = compiled(*program.arguments())
             outputs = [each for each in results if getattr(each, "grad_fn", None) is not None]
             if backward and outputs:
@@ -135,7 +136,7 @@ def _outline(program: Program, recipe: Recipe, backward: bool) -> list[KernelOut
     ]
 
 
-def _ops_of(kernel: taps.Kernel) -> list[str]:
+def _ops_of(kernel: Kernel) -> list[str]:
     work = [node for node in kernel.origins if not provenance.is_view(node)]
     names = [*map(provenance.original_op, work), *(provenance.op_name(node.target) for node in work)]
     return list(dict.fromkeys(filter(None, names)))

@@ -149,7 +149,8 @@ class _EndToEnd:
         smooth = reasons[-1].is_a(Rounding) and elements.ref.inexact
         release_pages()
         excess = elements.worst if elements.worst > 1 else 0.0
-        return Ruling.on(elements.pair, *reasons, reference=elements.reference, excess=excess, smooth=smooth)
+        figures = {"reference": elements.reference, "excess": excess, "resolution": elements.resolution}
+        return Ruling.on(elements.pair, *reasons, smooth=smooth, **figures)
 
     def _against(self, elements: OpenElements) -> list[Reason]:
         worst, parts = elements.worst, 2 if elements.ref.dtype.is_complex else 1

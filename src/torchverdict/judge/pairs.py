@@ -42,6 +42,8 @@ class Ruling(Evidence):
     excess: float = 0.0
     # Nothing jumped, so that a tolerance makes sense.
     smooth: bool = False
+    # Where rounding was sampled, the share of a typical element's size from which an error counts as a fault.
+    resolution: float | None = None
 
     @classmethod
     def on(cls, pair: Pair, *reasons: Reason, **figures: Any) -> Ruling:

@@ -1,25 +1,28 @@
 """Is the compiler's last graph the same mathematics as the eager run? Both tapes are replayed without rounding.
 
-So a wrong rewrite shows as sharply in a 16-bit program as in a float32 one. This only ever accuses: it says nothing
-about the kernels that were made from that graph.
+So a wrong rewrite shows as sharply in a 16-bit program as in a float32 one. This says nothing about the kernels that
+were made from that graph.
 """
 
+import contextlib
 import math
+from collections.abc import Iterator
 
 import torch
 
 from torchverdict import policy
 from torchverdict.compat import tensors
 from torchverdict.errors import NoReference
+from torchverdict.judge.added_roundings import added_roundings
 from torchverdict.judge.allowance import dependencies
 from torchverdict.judge.allowance.spread import distance, gap_norm
 from torchverdict.judge.pairs import Pair, Ruling, as_real
-from torchverdict.judge.reference.pieces import pieces
-from torchverdict.judge.reference.precision import Precision, is_narrow, precision_of
+from torchverdict.judge.reference.pieces import pieces, some_of
+from torchverdict.judge.reference.precision import Precision, is_narrow, unit
 from torchverdict.judge.reference.replay import Replay, Variation, plain_arithmetic
 from torchverdict.judge.reference.widening import Widened, rounds_when_replayed
 from torchverdict.judge.rulings import judge_tensors
-from torchverdict.reasons import Fault
+from torchverdict.reasons import Fault, Reason
 from torchverdict.tape.model import Ref, Tape
 from torchverdict.tape.spool import Spool, release_pages
 from torchverdict.verdict import Verdict
@@ -33,24 +36,44 @@ class CannotCompare(Exception):
 
 def coarsely_judged(tape: Tape, rulings: list[Ruling]) -> dict[Pair, Precision]:
     """The pairs that differ within an allowance that is wider than float32's, and the precision that makes it so."""
-    coarsest, found = dependencies.coarsest_precisions(tape), {}
-    for ruling in rulings:
-        if (ref := ruling.pair.ref) and ref.inexact and ruling.reference is not None and ruling.pair.differs:
-            found[ruling.pair] = max(coarsest[ref.storage], precision_of(ref.dtype))
-    return {pair: precision for pair, precision in found.items() if precision > precision_of(torch.float32)}
+    found = dependencies.precisions_of(tape, [each.pair for each in rulings if each.reference is not None])
+    return {pair: precision for pair, precision in found.items() if precision.is_coarse}
 
 
-def find_rewrites(tape: Tape, rulings: list[Ruling], compiled: Tape, refs: list[Ref]) -> None:
-    """Adds a fault to each ruling whose tensor the `compiled` tape, where it is at `refs`, computes in another way."""
-    try:
-        with plain_arithmetic():
-            _require_comparable(tape, compiled, refs)
-            suspects = _suspects(rulings, compiled, refs)
-            _convict(tape, suspects)
-    except NoReference:
-        raise CannotCompare("not_widened") from None
-    except torch.OutOfMemoryError:
-        raise CannotCompare("no_room") from None
+class Rewrites:
+    """Its methods raise CannotCompare."""
+
+    def __init__(self, eager: Tape, compiled: Tape, refs: dict[str, Ref]) -> None:
+        """`refs` says, by a pair's name, where the `compiled` tape has it."""
+        self._eager, self._compiled, self._refs = eager, compiled, refs
+
+    def unchanged(self, rulings: list[Ruling]) -> list[Ruling]:
+        """Those whose tensors the two tapes plainly compute alike."""
+        with self._comparing(rulings) as refs:
+            suspects = {ruling.pair for ruling, _ in _suspects(rulings, self._compiled, refs)}
+        return [each for each in rulings if each.pair not in suspects]
+
+    def convict(self, rulings: list[Ruling]) -> None:
+        """Adds a fault to each whose tensor the compiled tape computes in another way."""
+        with self._comparing(rulings) as refs:
+            _convict(self._eager, _suspects(rulings, self._compiled, refs))
+
+    def added_roundings(self, pairs: list[Pair], is_fused: bool) -> Reason | None:
+        rulings, wanted = [Ruling.on(pair) for pair in pairs], [pair.ref for pair in pairs if pair.ref]
+        with self._comparing(rulings) as refs:
+            return added_roundings(self._eager, wanted, self._compiled, refs, is_fused)
+
+    @contextlib.contextmanager
+    def _comparing(self, rulings: list[Ruling]) -> Iterator[list[Ref]]:
+        refs = [self._refs[each.name] for each in rulings]
+        try:
+            with plain_arithmetic():
+                _require_comparable(self._eager, self._compiled, refs)
+                yield refs
+        except NoReference:
+            raise CannotCompare("not_widened") from None
+        except torch.OutOfMemoryError:
+            raise CannotCompare("no_room") from None
 
 
 def _require_comparable(eager: Tape, compiled: Tape, refs: list[Ref]) -> None:
@@ -80,7 +103,7 @@ def _suspects(rulings: list[Ruling], compiled: Tape, refs: list[Ref]) -> list[tu
         assert reference is not None
         if value.shape != reference.shape:
             raise CannotCompare("unlike_real")
-        if not _plainly_same(_flat(reference), _flat(value.to(reference.device))):
+        if not _plainly_same(_flat(reference), _flat(value.to(reference.device)), _flat(rulings[n].pair.eager)):
             found.append((rulings[n], spool.keep(value)))
         release_pages()
     if found and replay.control_flow_varies:
@@ -88,10 +111,16 @@ def _suspects(rulings: list[Ruling], compiled: Tape, refs: list[Ref]) -> list[tu
     return found
 
 
-def _plainly_same(first: torch.Tensor, second: torch.Tensor) -> bool:
+def _plainly_same(first: torch.Tensor, second: torch.Tensor, eager: torch.Tensor) -> bool:
+    """Where terms cancel, as in a gradient that should be zero, eager mode's error tells how large they were."""
+    errors = distance(some_of(eager).to(first), some_of(first))
+    terms = errors.median().nan_to_num(0.0, 0.0) / unit(torch.bfloat16)
     for mine, theirs in pieces(first, second):
         size = mine.abs().nan_to_num_(0.0, 0.0)
-        if len(size) and (distance(mine, theirs) > size.add(size.median()).mul_(policy.SAME_MATHEMATICS)).any():
+        if (
+            len(size)
+            and (distance(mine, theirs) > size.add(size.median().maximum(terms)).mul_(policy.SAME_MATHEMATICS)).any()
+        ):
             return False
     return True
 

@@ -37,6 +37,13 @@ def judge_tensors(tape: Tape, pairs: list[Pair], saved: list[torch.Tensor] | Non
     return list(rulings.values())
 
 
+def with_references(tape: Tape, pairs: list[Pair]) -> list[Ruling]:
+    """A ruling with no reasons yet for each pair that has a reference."""
+    with plain_arithmetic():
+        rulings = _in_batches(tape, pairs, lambda tape, pairs: _referenced(tape, list(map(Ruling.on, pairs))))
+    return [dataclasses.replace(each, pair=pair) for pair, each in rulings.items() if each.reference is not None]
+
+
 def settle(tape: Tape, rulings: list[Ruling], intermediates: list[torch.Tensor]) -> list[Ruling]:
     """Takes up the inconclusive rulings again, given every tensor that the compiled code produced."""
     unsettled = [ruling.pair for ruling in rulings if can_be_settled(ruling)]
@@ -71,8 +78,13 @@ def can_be_settled(ruling: Ruling) -> bool:
 
 
 def _from_saved(saved: list[torch.Tensor], tape: Tape, pairs: list[Pair]) -> list[Ruling]:
-    rulings, spool = rule_locally(tape, pairs, saved), Spool()
-    # They have their verdicts, and the references are only for the report's figures.
+    """They have their verdicts, and the references are only for the report's figures."""
+    return _referenced(tape, rule_locally(tape, pairs, saved))
+
+
+def _referenced(tape: Tape, rulings: list[Ruling]) -> list[Ruling]:
+    spool = Spool()
+    # The rulings are then left without.
     with contextlib.suppress(NoReference):
         for n, value in Replay(tape).run(Variation(), [ruling.pair.ref for ruling in rulings if ruling.pair.ref]):
             rulings[n].reference = spool.shelve(value)

@@ -70,7 +70,9 @@ class Bounds(Enum):
     GENTLE = auto()  # elementwise, with a slope of at most 1
     EQUALITY = auto()
     CAST = auto()
+    COPY = auto()
     SUM = auto()
+    PRODUCT = auto()
     VARIANCE = auto()  # with the mean as a second result, if it averages
 
 
@@ -81,7 +83,7 @@ class Rule:
     unless: tuple[Callable[[Arguments], Any], Kind] | None = None
     jump: Jump | None = None
     freedom: Freedom | None = None
-    # Only for what Inductor lowers as it stands, with no 16-bit rounding inside. Others are not checked in a kernel.
+    # Only for what Inductor lowers as it stands, with no 16-bit rounding inside. Without them no kernel is accused.
     bounds: Bounds | None = None
     # For WRITER: given the flat positions of the result, the position and the value of every write.
     writes: Callable[[torch.Tensor, Arguments], tuple[torch.Tensor, torch.Tensor]] | None = None

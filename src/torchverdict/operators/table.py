@@ -110,7 +110,7 @@ ROWS: dict[str, Rule] = {
     "lift_fresh_copy": Rule(Kind.EXACT, bounds=Bounds.RISING, is_constant=True),
     "_to_copy": Rule(Kind.CAST, keeps_size=True),
     "convert_element_type": Rule(bounds=Bounds.CAST),
-    "copy": Rule(Kind.CAST, keeps_size=True, overwrites=True),
+    "copy": Rule(Kind.CAST, bounds=Bounds.COPY, keeps_size=True, overwrites=True),
     "nextafter": Rule(Kind.EXACT, needs_own_dtype=_always),
     "nan_to_num": Rule(Kind.EXACT, needs_own_dtype=lambda given: None in (given.get("posinf"), given.get("neginf"))),
     "arange": Rule(Kind.ARANGE),
@@ -176,11 +176,12 @@ ROWS: dict[str, Rule] = {
     "var_mean": Rule(bounds=Bounds.VARIANCE, averages=True),
     "var": Rule(bounds=Bounds.VARIANCE, adds_terms=True),
     "std_mean avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d": Rule(averages=True),
-    "mm bmm mv dot vdot _addmm_activation": Rule(Kind.MATMUL),
-    "addmm baddbmm addmv": Rule(Kind.MATMUL, bias="self"),
+    "mm bmm mv dot": Rule(Kind.MATMUL, bounds=Bounds.PRODUCT),
+    "vdot _addmm_activation": Rule(Kind.MATMUL),
+    "addmm baddbmm addmv": Rule(Kind.MATMUL, bounds=Bounds.PRODUCT, bias="self"),
     "addbmm": Rule(Kind.MATMUL, bias="self", counts=lambda given: len(given["batch1"]) * given["batch1"].shape[-1]),
     "_scaled_mm": Rule(Kind.MATMUL, plain=plain.scaled_product, needs_own_dtype=_has_unusual_scales),
-    "convolution _convolution": Rule(Kind.CONVOLUTION),
+    "convolution _convolution": Rule(Kind.CONVOLUTION, bounds=Bounds.PRODUCT),
     "convolution_backward": Rule(Kind.CONVOLUTION, is_backward=True),
     "_softmax _safe_softmax": Rule(Kind.SOFTMAX, adds_terms=True),
     "_log_softmax": Rule(Kind.LOG_SOFTMAX, adds_terms=True),
@@ -255,6 +256,7 @@ def rule_named(name: str) -> Rule:
     return _BY_NAME.get(base) or next(fitting, Rule())
 
 
+@functools.cache
 def rule_of(op: dispatch.Operator) -> Rule:
     return rule_named(str(op.overloadpacket))
 

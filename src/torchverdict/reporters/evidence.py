@@ -66,14 +66,22 @@ def add_finding(page: Page, finding: Finding, report: Report) -> None:
         )
     elif finding.verdict.harmless:
         page.row("Your test", "No rtol and atol suit this: the results may differ by any amount.")
-    if kernels := finding.kernels:
-        share = f"{kernels.checked:,} of {count(kernels.operators, 'operator')}"
-        seen = f"A fault in those kernels of about {kernels.resolution:.0e} of a value would show."
-        page.row("Resolution", f"{share} could be checked from their kernel's real inputs, and are right. {seen}")
+    if finding.verdict.harmless and (finding.kernels or finding.resolution):
+        page.row("Resolution", _resolution(finding))
     if finding.torch_same is not None:
         page.row("PyTorch", f"torch._dynamo.utils.same, given the float64 reference, says {finding.torch_same}.")
     if finding.advice and not finding.cause:
         page.row("Next", finding.advice)
+
+
+def _resolution(finding: Finding) -> str:
+    text = "No kernel was checked by itself."
+    if kernels := finding.kernels:
+        share = f"{kernels.checked:,} of {count(kernels.operators, 'operator')}"
+        text = f"{share} were checked from their kernel's real inputs, to about {kernels.resolution:.0e} of a value."
+    if finding.resolution:
+        text += f" In the results, a fault of about {finding.resolution:.0e} of a value would show."
+    return text
 
 
 def add_omitted(page: Page, report: Report, shown: int) -> None:

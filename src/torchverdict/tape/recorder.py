@@ -171,6 +171,7 @@ class Recorder(dispatch.TorchDispatchMode):
             if not self._knows(tensor) and not tensors.is_zero_placeholder(tensor):
                 storage = self.tape.storages[self.ref(tensor).storage]
                 assert storage.initial is not None
+                storage.is_literal = is_new
                 if not is_new:
                     self.untracked.append((tensors.storage_bytes(tensor), storage.initial))
 
@@ -301,6 +302,10 @@ class Recorder(dispatch.TorchDispatchMode):
 
 class CompiledRecorder(Recorder):
     """Writes the tape of compiled code whose graphs run eager mode's operators, and of the code between them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.values_are_unread = True
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:

@@ -161,7 +161,8 @@ class Collector:
         if key not in kinds and len(kinds) >= _MOST_KINDS:
             key = next(reversed(kinds))
         finding, tolerance = kinds.get(key), findings.tolerance_of(outcome)
-        if finding is None or _needs_much_more(tolerance, finding.tolerance):
+        has_figures = all(ruling.reference is not None for ruling in outcome.rulings)
+        if finding is None or (has_figures and _needs_much_more(tolerance, finding.tolerance)):
             finding = kinds[key] = self._show(site, phase, outcome, instead_of=finding)
             # The verdict is on disk before the inputs are, which may be large.
             self.save()

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import statistics
 
 from torchverdict import sentences
 from torchverdict.checking.outcome import Outcome
@@ -19,6 +20,7 @@ def finding_of(outcome: Outcome, region: str) -> Finding:
     shown = [
         Difference.of(each, measure.measure(each) if isinstance(each, Ruling) else None) for each in found[:_MOST_SHOWN]
     ]
+    resolutions = [each.resolution for each in outcome.rulings if each.resolution and math.isfinite(each.resolution)]
     return Finding(
         verdict=outcome.verdict,
         summary=f"In compiled {region}, {shown[0].name} {shown[0].reason}.",
@@ -29,6 +31,7 @@ def finding_of(outcome: Outcome, region: str) -> Finding:
         advice=sentences.say(*outcome.advice) or None,
         reasons=shown[0].reasons + outcome.advice,
         kernels=outcome.kernels,
+        resolution=statistics.median(resolutions) if resolutions else None,
     )
 
 

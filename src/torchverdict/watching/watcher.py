@@ -28,6 +28,7 @@ from torchverdict.compat import autograd, collectives, devices, dynamo, inductor
 from torchverdict.compat.redirect import Call, Handler, Redirects
 from torchverdict.context import holding
 from torchverdict.errors import CannotRepeat, NoReference, TorchVerdictError
+from torchverdict.judge.precedents import Precedents
 from torchverdict.reasons import Code, Doubt, Fault, Refusal, Skipped
 from torchverdict.user_code import calling_line, describe_error
 from torchverdict.verdict import Verdict
@@ -77,6 +78,7 @@ class Watcher:
         self._graph_numbers = itertools.count()
         self._waiting: weakref.WeakKeyDictionary[BackwardTap, tuple[CallSite, CallCheck]] = weakref.WeakKeyDictionary()
         self._in_backward: list[BackwardTap] = []
+        self._precedents = Precedents()
 
     def open(self, *collectors: Collector) -> None:
         """With no collector, it only keeps the hooks in place until `close`."""
@@ -87,6 +89,8 @@ class Watcher:
             autograd.intercept_backward(self._redirects, self._on_backward)
         self._users += 1
         self._collectors += collectors
+        # A finding takes its figures from a call that was judged in full.
+        self._precedents = Precedents()
 
     def close(self, *collectors: Collector) -> None:
         self._collectors = [each for each in self._collectors if each not in collectors]
@@ -94,12 +98,14 @@ class Watcher:
         if not self._users:
             self._redirects.undo()
             self._waiting.clear()
+            self._precedents = Precedents()
 
     @contextlib.contextmanager
     def reporting_only_to(self, collector: Collector) -> Iterator[None]:
         """For calls that are not the program's."""
         others, self._collectors = self._collectors, [collector]
         process, self._process = self._process, os.getpid()
+        self._precedents = Precedents()
         try:
             with holding(role, Role.PROGRAM):
                 yield
@@ -166,7 +172,7 @@ class Watcher:
         order = None
         self._expect_crash(site, "forward", Doubt.DIED_IN_EAGER)
         with self._checking(site, "forward"):
-            order = RunOrder(compiled, real, *site.call[1:])
+            order = RunOrder(compiled, real, *site.call[1:], self._precedents)
         if order is None:
             self._settle(site)
             once.make()

@@ -6,6 +6,7 @@ An extra backward pass is no option: the compiled one may overwrite what it save
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -16,9 +17,10 @@ import torch
 from torch.autograd.graph import Node
 
 from torchverdict import policy
+from torchverdict.checking.runs.sinks import CallRecording
 from torchverdict.checking.state.peers import Exchange
 from torchverdict.checking.state.snapshot import Snapshot
-from torchverdict.compat import autograd, parallel, tensors
+from torchverdict.compat import autograd, parallel, taps, tensors
 from torchverdict.reasons import Reason, Refusal
 from torchverdict.tape.spool import Spool
 
@@ -101,6 +103,7 @@ class BackwardPass:
     # None where they cannot be told from those of a recomputed forward pass.
     writes: Writes | None = None
     spool: Spool = field(default_factory=Spool)
+    recording: CallRecording | None = None
 
     def add(self, totals: dict[Any, torch.Tensor], targets: dict[int, Any], gradients: Gradients) -> None:
         for n, key in targets.items():
@@ -131,6 +134,7 @@ class BackwardTap:
         self.problem: Reason | None = None
         self.real_pass: BackwardPass | None = None
         self._on_start = on_start
+        self._recording = contextlib.ExitStack()
 
     def attach(self, results: dict[str, torch.Tensor]) -> list[Node]:
         """Returns the nodes of the call, which are none if no result can start a backward pass."""
@@ -163,6 +167,9 @@ class BackwardTap:
                     pending.append(following)
             names = entries.get(node, {})
             node.register_prehook(functools.partial(self._before, numbers.get(node), names))
+            if autograd.runs_python(node):
+                node.register_prehook(self._before_kernels)
+                node.register_hook(self._after_kernels)
             if autograd.runs_python(node) and self._sees_writes:
                 node.register_prehook(functools.partial(self._before_writes, names))
                 node.register_hook(self._after_writes)
@@ -174,6 +181,8 @@ class BackwardTap:
 
     def take(self) -> BackwardPass:
         assert self.real_pass is not None
+        # A node that raised has left it open.
+        self._recording.close()
         real_pass, self.real_pass, self._watch = self.real_pass, None, None
         return real_pass
 
@@ -196,6 +205,7 @@ class BackwardTap:
             wanted = autograd.will_receive_gradient
             not_wanted = {key for key, node in self._boundary.items() if not wanted(node)}
             self.real_pass = BackwardPass(not_wanted=not_wanted, leaves=self._leaves, problem=self.problem)
+            self.real_pass.recording = CallRecording(self._snapshot)
             self._watch = WriteWatch(self._snapshot)
             self.real_pass.at_start = self._watch.at_start
             self.real_pass.writes = self._watch.writes if self._sees_writes else None
@@ -214,6 +224,12 @@ class BackwardTap:
                 real_pass.problem = Refusal.MODIFIED_VIEW()
             else:
                 real_pass.cotangents[name] = total.detach().clone() if internal is None else total.detach() - internal
+
+    def _before_kernels(self, _: Gradients) -> None:
+        self._recording.enter_context(taps.collecting(self.real_pass.recording if self.real_pass else None))
+
+    def _after_kernels(self, *_: Gradients) -> None:
+        self._recording.close()
 
     def _before_writes(self, names: dict[int, str | None], arriving: Gradients) -> None:
         if self._watch:

@@ -8,17 +8,18 @@ from typing import Any
 
 import torch
 
-from torchverdict.candidates.recipes import Recipe, Variant
+from torchverdict.candidates.recipes import Variant
 from torchverdict.checking.runs.backward_tap import BackwardPass, Writes, has_values
 from torchverdict.checking.runs.quiet import quiet
+from torchverdict.checking.runs.sinks import CallRecording
 from torchverdict.checking.state.holders import Entries, Holder
 from torchverdict.checking.state.modes import Modes
 from torchverdict.checking.state.peers import Peers, sent_in
 from torchverdict.checking.state.private_copy import PrivateCopy
 from torchverdict.checking.state.snapshot import Snapshot
 from torchverdict.compat import autograd, collectives, devices, inductor, taps, tensors
-from torchverdict.compat.builds import CannotRun
 from torchverdict.compat.redirect import Call
+from torchverdict.compat.taps import CannotRun
 from torchverdict.context import holding
 from torchverdict.errors import CannotRepeat
 from torchverdict.reasons import Refusal
@@ -58,10 +59,14 @@ class Run:
         self.modes_after: Modes | None = None
         # Filled in by `observe`.
         self.tensors: dict[str, torch.Tensor] = {}
+        # What its kernels stored, in the latest phase.
+        self.recording: CallRecording | None = None
 
     def call(self, function: Call) -> None:
+        self.recording = CallRecording(self.snapshot)
         try:
-            self.result = function(*self.snapshot.args, **self.snapshot.kwargs)
+            with taps.collecting(self.recording):
+                self.result = function(*self.snapshot.args, **self.snapshot.kwargs)
             self.modes_after = Modes.current()
             devices.wait()
         except Exception as error:
@@ -181,6 +186,7 @@ class Twin(Run):
         try:
             with (
                 holding(role, self.role),
+                taps.collecting(None),
                 self.copy.entered(),
                 quiet(),
                 autograd.without_saved_tensor_hooks(),
@@ -260,7 +266,8 @@ class CompiledTwin(Twin):
             self.error = CannotRun("its graphs are tied to particular tensors, as by mark_static_address")
 
     def _observed(self) -> contextlib.AbstractContextManager[Any]:
-        return taps.collecting(self._sink) if self._sink else contextlib.nullcontext()
+        self.recording = None if self._sink else CallRecording(self.snapshot)
+        return taps.collecting(self._sink or self.recording)
 
 
 class RecordedCompiledTwin(RecordedTwin, CompiledTwin):
@@ -268,6 +275,11 @@ class RecordedCompiledTwin(RecordedTwin, CompiledTwin):
 
     role = Role.COMPILED_TWIN
 
-    def __init__(self, snapshot: Snapshot, recipe: Recipe | None, eager_random: bool) -> None:
+    def __init__(self, snapshot: Snapshot, variant: Variant) -> None:
         super().__init__(snapshot, CompiledRecorder())
-        self._variant = Variant(eager_random, recipe=recipe, without_kernels=True)
+        self._variant = variant
+
+    @contextlib.contextmanager
+    def _observed(self) -> Iterator[None]:
+        with self.recorder.recording(), taps.collecting(taps.WithoutKernels()):
+            yield

@@ -119,6 +119,11 @@ class Snapshot:
         self.aliases = aliases
         self._copy_tensors([(each, self.tensors[id(each)].name) for each in aliases.values()])
 
+    def unchanged_bytes_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """The copy of its storage, if there is one and it still holds the same."""
+        copy = self._copies.get(tensors.storage_key(tensor))
+        return copy.data if copy and tensors.still_equals(tensor, copy.data) else None
+
     def arrays_alias_tensors(self) -> bool:
         on_cpu = [each.live for each in self.tensors.values() if each.copy and each.live.device.type == "cpu"]
         return any(tensors.holds_address(tensor, array.ctypes.data) for array in self._arrays for tensor in on_cpu)

@@ -5,6 +5,7 @@ from collections import defaultdict
 import torch
 
 from torchverdict.judge.allowance.rounding import RoundingModel, casts_with_rounding, is_power_of_two
+from torchverdict.judge.pairs import Pair
 from torchverdict.judge.reference.precision import EXACT, REDUCED, Precision, is_narrow, precision_of
 from torchverdict.operators.rule import ELEMENTWISE, SUMS, Jump, Kind
 from torchverdict.tape.model import Ref, Step, Tape
@@ -29,6 +30,12 @@ def coarsest_precisions(tape: Tape) -> dict[int, Precision]:
             coarsest[ref.storage] = max([coarsest[ref.storage], *found])
     coarsest.update({number: read_by_python for number, storage in enumerate(tape.storages) if storage.derived})
     return coarsest
+
+
+def precisions_of(tape: Tape, pairs: list[Pair]) -> dict[Pair, Precision]:
+    """Of those that are floats on the tape, and differ."""
+    coarsest, floats = coarsest_precisions(tape), {pair: pair.ref for pair in pairs if pair.ref and pair.ref.inexact}
+    return {pair: max(coarsest[ref.storage], precision_of(ref.dtype)) for pair, ref in floats.items() if pair.differs}
 
 
 def sizes_before_cancellation(tape: Tape, model: RoundingModel) -> dict[int, float]:

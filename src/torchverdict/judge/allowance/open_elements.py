@@ -8,7 +8,7 @@ import torch
 from torchverdict import policy
 from torchverdict.judge.allowance.spread import Spread, distance, from_row_and_column, gap_norm, threshold
 from torchverdict.judge.pairs import Pair, as_real
-from torchverdict.judge.reference.pieces import PIECE, pieces
+from torchverdict.judge.reference.pieces import PIECE, pieces, some_of
 from torchverdict.judge.reference.precision import Precision, real_dtype, underflow_floor, unit
 from torchverdict.tape.spool import Spool
 
@@ -35,6 +35,7 @@ class OpenElements:
         self.doubt: str | None = None
         # It follows a floor that the samples hold still, so its legal values lie apart.
         self.may_jump = False
+        self.resolution: float | None = None
         self._typical_size, self._wide = 0.0, float(policy.WIDE)
         self._ordinary_share = precision.ordinary_error if self.ref.inexact else 0.0
 
@@ -81,6 +82,9 @@ class OpenElements:
         understated = spread.understated_by(self._eager)
         spreads = understated * (policy.STRICT_THRESHOLD if self._too_long(understated) else final)
         self._typical_size = max(_typical_size(spread.centre), size_before_cancellation)
+        if self.ref.inexact and self._typical_size:
+            typical_spread = math.sqrt(some_of(spread.squares).median().item() / samples)
+            self.resolution = policy.CLEAR_EXCESS * final * understated * typical_spread / self._typical_size
         self.open = self._screen(spreads**2 / samples)
         own = spread.at(self.open)
         if samples < policy.MOST_SAMPLES and len(self.open):

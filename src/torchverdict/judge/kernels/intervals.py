@@ -84,7 +84,9 @@ def register_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def may_be_bounded(op: dispatch.Operator) -> bool:
-    return (rule_of(op).bounds is not None or torch.Tag.pointwise in op.tags) and not dispatch.declared_writes(op)
+    bounds = rule_of(op).bounds
+    is_known = (bounds is not None or torch.Tag.pointwise in op.tags) and not dispatch.is_loop(op)
+    return is_known and (bounds is Bounds.COPY or not dispatch.declared_writes(op))
 
 
 def bound(op: dispatch.Operator, arguments: Arguments, dtype: torch.dtype) -> Any:
@@ -239,6 +241,29 @@ def _cast(call: _Call) -> Interval:
     return value.map(lambda end: end.to(call.dtype))
 
 
+def _copy(call: _Call) -> Interval:
+    shape = call.arguments["self"].low.shape
+    return _cast(replace(call, arguments={"src": call.arguments["src"]})).map(lambda end: end.expand(shape))
+
+
+def _product(call: _Call) -> Interval:
+    """Terms may be added in any order. Roundings are taken to be at random, except where all terms have one sign."""
+    if not call.dtype.is_floating_point or not all(each.is_float for each in call.inputs):
+        raise Unbounded
+    factors = {name: abs(call.arguments[name]) for name in ("alpha", "beta") if name in call.arguments}
+    unsigned = replace(call, arguments=call.arguments | factors)
+    result = call.at(lambda each: (each.low.double() + each.high) / 2)
+    sizes = unsigned.at(lambda each: each.size().double())
+    if call.rule.kind is Kind.CONVOLUTION:
+        terms = call.arguments["weight"].low.numel() / max(1, result.shape[1])
+    else:
+        terms = call.inputs[-2].low.shape[-1]
+    error = sizes * (_OPERATION + math.sqrt(terms) * _UNIT) + result.abs() * (terms / 2 * _UNIT) + _TINY
+    if not all(each.is_exact for each in call.inputs):
+        error += unsigned.at(lambda each: each.size().double() + (each.high - each.low) / 2) - sizes
+    return Interval.exactly(result).widened(error).held_in(call.dtype)
+
+
 def _sum(call: _Call) -> Interval:
     """In whatever order the terms are added."""
     if not call.dtype.is_floating_point:
@@ -274,6 +299,8 @@ _BY_RULE: dict[Bounds, Callable[[_Call], Any]] = {
     Bounds.GENTLE: _gentle,
     Bounds.EQUALITY: _equality,
     Bounds.CAST: _cast,
+    Bounds.COPY: _copy,
     Bounds.SUM: _sum,
+    Bounds.PRODUCT: _product,
     Bounds.VARIANCE: _variance,
 }

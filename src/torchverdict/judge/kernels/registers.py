@@ -9,8 +9,10 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from torchverdict.compat import dispatch, provenance
+from torchverdict.judge.kernels import estimates
 from torchverdict.judge.kernels.intervals import SIXTEEN_BITS, Interval, Unbounded, bound, may_be_bounded, product
-from torchverdict.judge.kernels.memory import RunMemory, require_room
+from torchverdict.judge.kernels.layout import rule_at
+from torchverdict.judge.kernels.memory import RunMemory, in_registers, require_room
 from torchverdict.operators.rule import Arguments, Bounds
 from torchverdict.operators.table import rule_of
 
@@ -27,15 +29,16 @@ class Choice(NamedTuple):
     def is_open(self, memory: RunMemory) -> bool:
         """Whether a kernel reads back what it has stored, or keeps a rounding that was asked for, is up to its code."""
         if self.what == "load":
-            return memory.share_kernel(self.node, self.loop)
+            return memory.layout.share_kernel(self.node, self.loop)
         return self.node in memory.rounded or provenance.rounds_like_eager(self.node)
 
 
 class Registers:
     """A kernel is expected to round only what passes through memory. In the `switched` choices it does the opposite."""
 
-    def __init__(self, memory: RunMemory, switched: frozenset[Choice]) -> None:
-        self._memory, self._switched = memory, switched
+    def __init__(self, memory: RunMemory, switched: frozenset[Choice], coarse_products: set[torch.dtype]) -> None:
+        """Libraries may round inside their products of the `coarse_products` dtypes, and in float32 templates too."""
+        self._memory, self._switched, self._coarse_products = memory, switched, coarse_products
         self._shared: dict[tuple[Node, Node], Any] = {}
         self.computed: set[Node] = set()
         # Those met on the way, in order.
@@ -47,7 +50,7 @@ class Registers:
             return self._shared[node, loop]
         # A sum is a loop of its own, even where its node stands for something made from it.
         own_loop = node if _is_reduction(node) else loop
-        value = self._call(node, own_loop, lambda each: self._operand(node, each, own_loop))
+        value = self._call(node, own_loop, lambda each: self.operand(node, each, own_loop))
         if node is not loop and (dtype := _dtype_of(node)) in SIXTEEN_BITS:
             value = self._rounded(value, dtype, Choice(loop, node, "result"), node in self._memory.rounded)
         if len(node.users) > 1 or node is loop:
@@ -56,19 +59,44 @@ class Registers:
 
     def _call(self, node: Node, loop: Node, operand: Callable[[Node], Any]) -> Any:
         op, example = node.target, provenance.first_result(node)
-        if node.op != "call_function" or not _can_follow(node):
+        if node in self._memory.without_bias:
+            return self._with_bias(node, operand)
+        if node.op != "call_function" or not self._can_follow(node):
             raise Unbounded
         args, kwargs = map_arg((node.args, node.kwargs), {each: operand(each) for each in node.all_input_nodes}.get)
         try:
             if example is None or not isinstance(op, dispatch.Operator):
                 return op(*(each.low if isinstance(each, Interval) else each for each in args), **kwargs)  # type: ignore[operator]
-            value = bound(op, self._with_numbers(node, op, dispatch.by_name(op, args, kwargs), loop), example.dtype)
+            value = self._apply(
+                op, self._with_numbers(node, op, dispatch.by_name(op, args, kwargs), loop), example.dtype
+            )
         except (RuntimeError, IndexError, TypeError, OverflowError) as error:
             raise Unbounded from error
         if isinstance(value, Interval):
             require_room(value.low.numel(), value.low.device)
         self.computed.add(node)
         return value
+
+    def _apply(self, op: dispatch.Operator, arguments: Arguments, dtype: torch.dtype) -> Any:
+        return bound(op, arguments, dtype)
+
+    def _can_follow(self, node: Node) -> bool:
+        if not isinstance(op := node.target, dispatch.Operator):
+            return provenance.is_plain_python(node)
+        gives_size = provenance.first_result(node) is None and not rule_of(op).tells_python
+        return dispatch.is_builtin(op) and (gives_size or self._can_apply(op, node))
+
+    def _can_apply(self, op: dispatch.Operator, node: Node) -> bool:
+        if _bounds_of(node) is Bounds.PRODUCT and (dtype := _dtype_of(node)) in self._coarse_products:
+            return dtype in SIXTEEN_BITS and node not in self._memory.layout.library_calls
+        return may_be_bounded(op)
+
+    def _with_bias(self, node: Node, operand: Callable[[Node], Any]) -> Any:
+        product = in_registers(node, self._memory.without_bias[node])
+        bias = operand(provenance.arguments_of(node)["bias"])
+        by_channel = bias.map(lambda end: end.view(-1, *[1] * (product.low.dim() - 2)))
+        self.computed.add(node)
+        return self._apply(torch.ops.aten.add.Tensor, {"self": product, "other": by_channel}, product.dtype)
 
     def _with_numbers(self, node: Node, op: dispatch.Operator, arguments: Arguments, loop: Node) -> Arguments:
         if (dtype := _sixteen_bits_at(node)) is None:
@@ -86,7 +114,7 @@ class Registers:
             return arguments | {"other": scaled, "alpha": 1}
         return arguments
 
-    def _operand(self, node: Node, source: Node, loop: Node) -> Any:
+    def operand(self, node: Node, source: Node, loop: Node) -> Any:
         # One result of several is in memory or not as a node of its own.
         is_loaded = (node, source) in self._memory.loads and node.target is not operator.getitem
         value = self._read(source, node, loop, is_loaded)
@@ -100,10 +128,9 @@ class Registers:
 
     def _read(self, node: Node, reader: Node, loop: Node, is_loaded: bool) -> Any:
         memory = self._memory
-        if memory.is_overwritten(node, reader):
+        if memory.layout.is_overwritten(node, reader):
             raise Unbounded
-        writer = memory.writers.get(node)
-        if node in memory.values and (writer is None or writer.is_library_call):
+        if node in memory.values and node not in memory.generated:
             return memory.load(node)
         is_view = provenance.is_view(node) or (node.target is operator.getitem and provenance.base_of(node) is not node)
         if is_view and not (is_loaded and node in memory.values):
@@ -113,7 +140,7 @@ class Registers:
             return self.compute(node, loop)
         dtype = _dtype_of(node)
         # Within one loop, a value that has just been stored is still in its register.
-        is_in_register = memory.share_loop(node, loop) and not provenance.rounds_like_eager(node)
+        is_in_register = memory.layout.share_loop(node, loop) and not provenance.rounds_like_eager(node)
         if dtype in SIXTEEN_BITS and self._takes(Choice(loop, node, "load"), is_in_register):
             return self.compute(node, node)
         if node in memory.values:
@@ -129,15 +156,25 @@ class Registers:
         return is_expected != (choice in self._switched)
 
 
-def _can_follow(node: Node) -> bool:
-    if not isinstance(op := node.target, dispatch.Operator):
-        return provenance.is_plain_python(node)
-    gives_size = provenance.first_result(node) is None and not rule_of(op).tells_python
-    return dispatch.is_builtin(op) and (gives_size or may_be_bounded(op))
+class EstimatedRegisters(Registers):
+    """With one value in place of each pair of bounds."""
+
+    def __init__(self, memory: RunMemory) -> None:
+        super().__init__(memory, frozenset(), set())
+        # Of the longest sum on the way.
+        self.terms = 0
+
+    def _apply(self, op: dispatch.Operator, arguments: Arguments, dtype: torch.dtype) -> Any:
+        result = estimates.estimate(op, arguments, dtype)
+        self.terms = max(self.terms, estimates.terms_in(op, arguments, result))
+        return result
+
+    def _can_apply(self, op: dispatch.Operator, node: Node) -> bool:
+        return estimates.may_be_estimated(op)
 
 
 def _bounds_of(node: Node) -> Bounds | None:
-    return rule_of(node.target).bounds if isinstance(node.target, dispatch.Operator) else None
+    return rule_at(node).bounds
 
 
 def _is_reduction(node: Node) -> bool:

@@ -1,27 +1,34 @@
 """A stored value must be the rounding of something that the kernel's float32 arithmetic can give.
 
-A fault far below one 16-bit step still moves many elements across a rounding boundary. Like `rewrite`, this only
-ever accuses.
+A fault far below one 16-bit step still moves many elements across a rounding boundary. A kernel that is near a
+quick estimate is right. Any other is held against bounds, and only those can accuse it.
 """
 
+import functools
 import math
 import statistics
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch.fx import Node
 
 from torchverdict import policy
-from torchverdict.compat import dispatch, provenance
+from torchverdict.compat import devices, provenance
+from torchverdict.judge.kernels import estimates
 from torchverdict.judge.kernels.intervals import Interval, Unbounded
-from torchverdict.judge.kernels.memory import GraphRun, RunMemory
-from torchverdict.judge.kernels.registers import Choice, Registers
-from torchverdict.judge.reference.precision import dtype_name, unit
+from torchverdict.judge.kernels.layout import rule_at
+from torchverdict.judge.kernels.library_calls import LibraryCalls
+from torchverdict.judge.kernels.memory import GraphRun, RunMemory, Stored, in_registers
+from torchverdict.judge.kernels.registers import Choice, EstimatedRegisters, Registers
+from torchverdict.judge.pairs import same_bits
+from torchverdict.judge.reference.precision import dtype_name, is_narrow, unit
 from torchverdict.judge.reference.replay import plain_arithmetic
-from torchverdict.operators.rule import Kind
-from torchverdict.operators.table import rule_of
+from torchverdict.operators.rule import PRODUCTS
 from torchverdict.reasons import Fault, Reason
 from torchverdict.results import KernelCheck
+from torchverdict.tape.model import Tape
 from torchverdict.tape.spool import release_pages
 
 
@@ -33,8 +40,13 @@ class Found:
     left: set[Node] = field(default_factory=set)
     resolutions: list[float] = field(default_factory=list)
 
+    @property
+    def is_complete(self) -> bool:
+        """Every kernel is shown to be right."""
+        return not (self.fault or self.left)
+
     def summary(self) -> KernelCheck | None:
-        if self.fault or not self.checked:
+        if self.fault or not (self.checked and self.resolutions):
             return None
         return KernelCheck(len(self.checked), len(self.checked | self.left), statistics.median(self.resolutions))
 
@@ -51,75 +63,120 @@ class _Fit:
     effect: float
     resolution: float
     computed: set[Node]
-    choices: list[Choice]
+    choices: list[Choice] = field(default_factory=list)
 
 
-def check_kernels(runs: list[GraphRun]) -> Found:
+Fitter = Callable[[frozenset[Choice]], _Fit | None]
+
+
+def check_kernels(runs: list[GraphRun], tape: Tape) -> Found:
+    """Changes the state of the random generators. `tape` is eager mode's, and tells how products may round."""
     found = Found()
+    coarse = {step.outputs[0].dtype for step in tape.steps if step.reduced_precision or step.sums_in_low_precision}
     with plain_arithmetic():
         for run in runs:
             if found.fault is None:
-                _check_run(RunMemory(run), run.lowered.computes_plainly, found)
+                devices.set_random_states(run.random_state)
+                _check_run(RunMemory(run), run.lowered.computes_plainly, coarse, found)
     return found
 
 
-def _check_run(memory: RunMemory, can_check: bool, found: Found) -> None:
+def _check_run(memory: RunMemory, may_accuse: bool, coarse_products: set[torch.dtype], found: Found) -> None:
     checked: set[Node] = set()
     unchecked: set[Node] = set()
-    for node, kernel in memory.writers.items() if can_check else ():
-        stored = memory.values[node]
-        if kernel.is_library_call or not (stored.is_floating_point() and stored.numel()):
-            continue
-        fit = _best_fit(memory, node)
+    library = LibraryCalls(memory)
+    for stored in (each for each in memory.stored if each.value.numel()):
+        fit = _estimated(memory, stored) if not stored.is_from_library or _is_slow(stored) else None
+        if fit is None and stored.is_from_library:
+            fit = _repeated(library, stored)
+        if fit is None and may_accuse and stored.value.is_floating_point() and not stored.is_without_bias:
+            fit = _best_fit(memory, functools.partial(_fit, memory, stored, coarse_products))
         release_pages()
-        if fit and fit.outside:
-            found.fault = _fault(node, stored, fit)
+        if fit and fit.outside and stored.has_loop:
+            found.fault = _fault(stored, fit)
             return
-        if fit and fit.resolution < policy.COARSEST_BOUNDS:
+        if fit and not fit.outside and fit.resolution < policy.COARSEST_BOUNDS:
             checked |= fit.computed
-            found.resolutions.append(fit.resolution)
+            found.resolutions += [fit.resolution] * stored.value.is_floating_point()
         else:
-            unchecked.add(node)
-    working = set(filter(_can_round, memory.order))
-    found.checked |= working & (checked - unchecked)
-    found.left |= working - found.checked
+            unchecked.add(provenance.producer_of(stored.node))
+    found.left |= unchecked | (memory.layout.rounding - checked)
+    found.checked = (found.checked | (memory.layout.rounding & checked)) - found.left
 
 
-def _can_round(node: Node) -> bool:
-    """A fault in what only moves or picks values is no small one."""
-    is_exact = isinstance(node.target, dispatch.Operator) and rule_of(node.target).kind is Kind.EXACT
-    return provenance.works_on_floats(node) and not is_exact
+def _is_slow(stored: Stored) -> bool:
+    """Many processors take tens of times longer over a 16-bit product than over its estimate."""
+    example, is_product = (
+        provenance.first_result(stored.node),
+        rule_at(provenance.producer_of(stored.node)).kind in PRODUCTS,
+    )
+    return is_product and example is not None and example.is_cpu and is_narrow(example.dtype)
 
 
-def _best_fit(memory: RunMemory, node: Node) -> _Fit | None:
+def _estimated(memory: RunMemory, stored: Stored) -> _Fit | None:
+    registers = EstimatedRegisters(memory)
+    try:
+        value = registers.compute(stored.node, stored.node)
+    except (Unbounded, RecursionError):
+        return None  # bounds are tried next
+    return _if_near(stored, getattr(value, "low", None), registers.terms, registers.computed)
+
+
+def _repeated(library: LibraryCalls, stored: Stored) -> _Fit | None:
+    try:
+        value, computed = library.repeat(stored)
+    except (Unbounded, RecursionError):
+        return None  # bounds are tried next
+    return _if_near(stored, value, policy.LONGEST_CHAIN, computed, is_repeat=True)
+
+
+def _if_near(stored: Stored, estimate: Any, terms: int, computed: set[Node], is_repeat: bool = False) -> _Fit | None:
+    if not isinstance(estimate, torch.Tensor) or estimate.shape != stored.value.shape or estimate.is_complex():
+        return None
+    value, slack = stored.value.to(estimate.device), estimates.slack_for(terms, stored.value.dtype)
+    if is_repeat and same_bits(value, estimate):
+        slack = 0.0
+    elif not estimates.is_near(value, estimate, slack, is_rounded=is_repeat):
+        return None
+    return _Fit(0, 0.0, _resolution(2 * slack, value), computed)
+
+
+def _resolution(width: float, stored: torch.Tensor) -> float:
+    """Beyond the width, it takes so large a fault to move one element across a rounding boundary."""
+    return width + 2 * unit(stored.dtype) / stored.numel()
+
+
+def _best_fit(memory: RunMemory, fitter: Fitter) -> _Fit | None:
     """None if it cannot be told. Elements are left outside only when every way of making the open choices fails."""
     fits: dict[frozenset[Choice], _Fit] = {}
     waiting: list[frozenset[Choice]] = [frozenset()]
     while waiting:
         guess = waiting.pop(0)
-        if len(fits) == policy.MOST_GUESSES or (fit := _fit(memory, node, guess)) is None:
+        if len(fits) == policy.MOST_GUESSES or (fit := fitter(guess)) is None:
             return None
         if not fit.outside:
             return fit
         fits[guess] = fit
         others = (guess | {each} for each in fit.choices if each.is_open(memory))
         waiting += [each for each in others if each not in fits and each not in waiting]
-    return _improved(memory, node, *min(fits.items(), key=lambda each: each[1].outside))
+    return _improved(fitter, *min(fits.items(), key=lambda each: each[1].outside))
 
 
-def _improved(memory: RunMemory, node: Node, guess: frozenset[Choice], fit: _Fit) -> _Fit:
+def _improved(fitter: Fitter, guess: frozenset[Choice], fit: _Fit) -> _Fit:
     """A lowering may round in a way that its records do not show. Any one choice that helps is taken."""
     best = guess, fit
     for other in (guess ^ {each} for each in fit.choices):
-        if best[1].outside and (found := _fit(memory, node, other)) and found.outside < best[1].outside:
+        if best[1].outside and (found := fitter(other)) and found.outside < best[1].outside:
             best = other, found
-    return fit if best[1] is fit else _improved(memory, node, *best)
+    return fit if best[1] is fit else _improved(fitter, *best)
 
 
-def _fit(memory: RunMemory, node: Node, switched: frozenset[Choice]) -> _Fit | None:
-    registers, dtype = Registers(memory, switched), memory.values[node].dtype
+def _fit(
+    memory: RunMemory, target: Stored, coarse_products: set[torch.dtype], switched: frozenset[Choice]
+) -> _Fit | None:
+    registers, node, dtype = Registers(memory, switched, coarse_products), target.node, target.value.dtype
     try:
-        bounds, stored = registers.compute(node, node), memory.load(node).low
+        bounds, stored = registers.compute(node, node), in_registers(node, target.value).low
     except (Unbounded, RecursionError):
         return None  # it is listed as not checked
     if not isinstance(bounds, Interval) or bounds.low.shape != stored.shape:
@@ -133,19 +190,18 @@ def _fit(memory: RunMemory, node: Node, switched: frozenset[Choice]) -> _Fit | N
     widths = (bounds.high - bounds.low).masked_fill_(not_finite | (bounds.high == bounds.low), 0)
     width = widths.nan_to_num_(math.inf, math.inf).div_(size).clamp_(max=1).mean().item()
     effect = gaps.div(size).clamp_(max=1).mean().item()
-    # It takes so large a fault to move one element across a rounding boundary.
-    resolution = width + 2 * unit(dtype) / stored.numel()
+    resolution = _resolution(width, target.value)
     return _Fit(int(gaps.count_nonzero()), effect, resolution, registers.computed, list(registers.choices))
 
 
-def _fault(node: Node, stored: torch.Tensor, fit: _Fit) -> Reason:
-    work = sorted(each for each in fit.computed if not provenance.is_view(each)) or [node]
+def _fault(stored: Stored, fit: _Fit) -> Reason:
+    work = sorted(each for each in fit.computed if not provenance.is_view(each)) or [stored.node]
     source = next(filter(None, map(provenance.source_of, reversed(work))), None)
     return Fault.KERNEL(
         ops=list(dict.fromkeys(filter(None, map(provenance.original_op, work)))),
         source={"file": source.file, "line": source.line} if source else None,
         outside=fit.outside,
-        total=stored.numel(),
-        dtype=dtype_name(stored.dtype),
+        total=stored.value.numel(),
+        dtype=dtype_name(stored.value.dtype),
         effect=fit.effect,
     )

@@ -98,7 +98,7 @@ def _restated(pair: Pair, local: Ruling, precision: Precision, after_free_choice
     if after_free_choice:
         return Ruling.on(pair, Free.AFTER_CHOICE())
     smooth = pair.eager.is_floating_point() and _within(pair, policy.SMOOTH_SHARE)
-    return Ruling.on(pair, Rounding.STEP_BY_STEP(precision=precision.name), smooth=smooth)
+    return Ruling.on(pair, Rounding.STEP_BY_STEP(precision=precision.name), smooth=smooth, resolution=local.resolution)
 
 
 def _within(pair: Pair, share: float) -> bool:

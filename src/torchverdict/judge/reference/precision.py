@@ -17,7 +17,12 @@ class Precision:
     @property
     def ordinary_error(self) -> float:
         """The largest difference, relative to a tensor's size, that rounding gives without being amplified."""
-        return math.sqrt(self.unit) * (policy.COARSE_FACTOR if self.unit > policy.COARSE_UNIT else 1)
+        return math.sqrt(self.unit) * (policy.COARSE_FACTOR if self.is_coarse else 1)
+
+    @property
+    def is_coarse(self) -> bool:
+        """Coarser than float32."""
+        return self.unit > policy.COARSE_UNIT
 
 
 EXACT = Precision(0.0, "exact arithmetic")

@@ -1,0 +1,51 @@
+"""The sizes of the gaps between two tensors, in a form that shows whether they are like those of a legal run."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from torchverdict import policy
+from torchverdict.judge.allowance.spread import distance
+from torchverdict.judge.pairs import as_real
+from torchverdict.judge.reference.pieces import in_memory_order, pieces, some_of
+from torchverdict.judge.reference.precision import Precision
+
+# Relative gaps are counted by powers of two, from this many above one rounding.
+_FIRST_POWER, _POWERS = 2, 24
+
+
+@dataclass
+class Gaps:
+    # In roundings, of an element's size and a typical one's. A NaN or an infinity on one side alone makes it infinite.
+    largest: float
+    # Of some elements, how many have a gap above each power of two, in roundings of their own size. The large elements
+    # would otherwise hide that the small ones are all wrong.
+    counts: list[int]
+
+    @classmethod
+    def between(cls, values: torch.Tensor, centre: torch.Tensor, precision: Precision) -> "Gaps":
+        dtype = torch.promote_types(
+            as_real(values).dtype if values.element_size() > 1 else torch.float32, torch.float32
+        )
+        flat = [in_memory_order(as_real(each), as_real(centre)).flatten() for each in (values, centre)]
+        some, some_centres = (some_of(each).to(centre.device, dtype) for each in flat)
+        sizes = some_centres.abs().nan_to_num_(0.0, 0.0)
+        tiny = torch.finfo(dtype).tiny
+        typical, largest = sizes[sizes > 0].median().nan_to_num(tiny), 0.0
+        for piece in pieces(*flat):
+            mine, theirs = (each.to(centre.device, dtype) for each in piece)
+            gaps = distance(mine, theirs).div_(theirs.abs().nan_to_num_(0.0, 0.0).add_(typical))
+            largest = max(largest, gaps.max().item())
+        relative = distance(some, some_centres).div_(sizes.add_(tiny)).div_(precision.unit)
+        powers = torch.arange(_FIRST_POWER, _POWERS, device=relative.device, dtype=dtype).exp2()
+        return cls(largest / precision.unit, (relative > powers.unsqueeze(1)).sum(1).tolist())
+
+    def are_like(self, legal: "Gaps") -> bool:
+        times = policy.LIKE_LEGAL_ERRORS
+        counts = zip(self.counts[round(math.log2(times)) :], legal.counts, strict=False)
+        is_small = math.isfinite(self.largest) and self.largest <= times * max(legal.largest, 1)
+        return is_small and all(mine <= 2 * theirs + policy.STRAY_ERRORS for mine, theirs in counts)
+
+    def __or__(self, other: "Gaps") -> "Gaps":
+        return Gaps(max(self.largest, other.largest), list(map(max, self.counts, other.counts)))

@@ -1,0 +1,90 @@
+"""Which buffer holds which node of a graph, and which loops compute it. That is the same in every run."""
+
+import weakref
+from collections import defaultdict
+
+from torch.fx import Node
+
+from torchverdict.compat import dispatch, provenance
+from torchverdict.compat.lowered import Kernel, Lowered
+from torchverdict.operators.rule import Kind, Rule
+from torchverdict.operators.table import rule_of
+
+
+class Layout:
+    def __init__(self, graph: Lowered) -> None:
+        self.order = {node: n for n, node in enumerate(graph.module.graph.nodes)}
+        self.inputs: list[Node] = list(graph.module.graph.find_nodes(op="placeholder"))
+        self.library_calls = {node for kernel in graph.kernels if kernel.is_library_call for node in kernel.origins}
+        # The nodes in which a fault can be small. One in what only moves or picks values is not.
+        self.rounding = {n for n in self.order if provenance.works_on_floats(n) and rule_at(n).kind is not Kind.EXACT}
+        self._loops: dict[Node, set[tuple[Kernel, int]]] = defaultdict(set)
+        for kernel in graph.kernels:
+            for number, loop in enumerate(kernel.loops):
+                for node in loop:
+                    self._loops[node].add((kernel, number))
+        # By the node that made a storage, those that write to it, in order.
+        self._writes: dict[Node, list[Node]] = defaultdict(list)
+        for node in self.order:
+            for each in provenance.written_by(node):
+                self._writes[provenance.base_of(each)].append(node)
+        # By a buffer's name, the last kernel that writes it and the node whose value it then has.
+        self.buffers: dict[str, tuple[Kernel, Node]] = {}
+        # On a GPU, a convolution's buffer lacks the bias, which the next kernel adds.
+        self.without_bias: set[Node] = set()
+        self._name_buffers(graph.kernels)
+        # Nodes whose values show only when the graph has run, with their positions among its inputs or outputs.
+        last_writes = {self._writes[node][-1]: n for n, node in enumerate(self.inputs) if node in self._writes}
+        self.written_inputs = {node: n for node, n in last_writes.items() if node.args[:1] == (self.inputs[n],)}
+        known = {*self.inputs, *(node for _, node in self.buffers.values())}
+        outputs = enumerate(dispatch.tree_leaves(graph.module.graph.output_node().args))
+        self.loose_outputs = {node: n for n, node in outputs if _is_tensor(node) and known.isdisjoint(_viewed(node))}
+
+    def share_loop(self, first: Node, second: Node) -> bool:
+        return not self._loops[first].isdisjoint(self._loops[second])
+
+    def share_kernel(self, first: Node, second: Node) -> bool:
+        return not {kernel for kernel, _ in self._loops[first]}.isdisjoint(kernel for kernel, _ in self._loops[second])
+
+    def is_overwritten(self, node: Node, reader: Node | None = None) -> bool:
+        """Before the reader comes, or at all."""
+        end = self.order[reader] if reader else len(self.order)
+        writes = self._writes.get(provenance.base_of(node), ()) if self._writes else ()
+        return any(self.order[node] < self.order[each] < end for each in writes)
+
+    def _name_buffers(self, kernels: list[Kernel]) -> None:
+        nodes = {node.name: node for node in self.order}
+        last_writers = {name: kernel for kernel in kernels for name in kernel.buffers}
+        for name, kernel in last_writers.items():
+            node = nodes.get(kernel.buffers[name] or "")
+            if node is None and kernel.is_library_call and _is_biased_convolution(last := kernel.origins[-1:]):
+                self.without_bias.add(node := last[0])
+            if node is not None and not self.is_overwritten(node):
+                self.buffers[name] = kernel, node
+
+
+_layouts: weakref.WeakKeyDictionary[Lowered, Layout] = weakref.WeakKeyDictionary()
+
+
+def layout_of(graph: Lowered) -> Layout:
+    if graph not in _layouts:
+        _layouts[graph] = Layout(graph)
+    return _layouts[graph]
+
+
+def rule_at(node: Node) -> Rule:
+    return rule_of(node.target) if isinstance(node.target, dispatch.Operator) else Rule()
+
+
+def _is_tensor(item: object) -> bool:
+    return isinstance(item, Node) and provenance.first_result(item) is not None
+
+
+def _viewed(node: Node) -> list[Node]:
+    """Itself, and what it is a view of."""
+    return [node, *_viewed(node.all_input_nodes[0])] if provenance.is_view(node) else [node]
+
+
+def _is_biased_convolution(nodes: list[Node]) -> bool:
+    forward = (node for node in nodes if rule_at(node).kind is Kind.CONVOLUTION and not rule_at(node).is_backward)
+    return any(provenance.arguments_of(node).get("bias") for node in forward)

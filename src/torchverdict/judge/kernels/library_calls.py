@@ -1,0 +1,67 @@
+"""A library call runs eager mode's own code, so only its arguments can be wrong. It is made again from the graph's."""
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from torchverdict.compat import dispatch, provenance
+from torchverdict.judge.kernels.estimates import values_of
+from torchverdict.judge.kernels.intervals import Interval, Unbounded
+from torchverdict.judge.kernels.layout import rule_at
+from torchverdict.judge.kernels.memory import RunMemory, Stored
+from torchverdict.judge.kernels.registers import EstimatedRegisters
+from torchverdict.operators.rule import Kind
+
+# In elements. Fused attention needs the rows of its mask aligned.
+_ALIGNMENT = 16
+
+
+class LibraryCalls:
+    """They must be made in the order of the real ones, to draw the same random numbers."""
+
+    def __init__(self, memory: RunMemory) -> None:
+        self._memory = memory
+        self._latest: dict[Node, tuple[Any, set[Node]]] = {}
+
+    def repeat(self, stored: Stored) -> tuple[torch.Tensor, set[Node]]:
+        """What it gives, and the nodes that took part. Raises Unbounded."""
+        picks_one = stored.node.target is operator.getitem
+        call = stored.node.all_input_nodes[0] if picks_one else stored.node
+        if call not in self._latest:
+            self._latest = {call: self._make(call, stored)}
+        result, computed = self._latest[call]
+        value = result[stored.node.args[1]] if picks_one else result
+        if not isinstance(value, torch.Tensor) or value.dtype is not stored.value.dtype:
+            raise Unbounded
+        return value, computed
+
+    def _make(self, call: Node, stored: Stored) -> tuple[Any, set[Node]]:
+        # A custom operator may do anything, and a collective must not be made twice.
+        if not (isinstance(op := call.target, dispatch.Operator) and dispatch.is_builtin(op)):
+            raise Unbounded
+        registers = EstimatedRegisters(self._memory)
+
+        def operand(source: Node) -> Any:
+            value, example = registers.operand(call, source, call), provenance.first_result(source)
+            return Interval.exactly(value.low.to(example.dtype)) if example is not None else value
+
+        arguments = values_of(op, dispatch.by_name(op, *map_arg((call.args, call.kwargs), operand)))
+        if stored.is_without_bias:
+            arguments["bias"] = None
+        if rule_at(call).kind is Kind.CONVOLUTION and _has_channels_last(stored.value):
+            arguments["weight"] = arguments["weight"].contiguous(memory_format=torch.channels_last)
+        if (mask := arguments.get("attn_bias")) is not None:
+            arguments["attn_bias"] = torch.nn.functional.pad(mask, (0, -mask.shape[-1] % _ALIGNMENT)).narrow(
+                -1, 0, mask.shape[-1]
+            )
+        try:
+            return dispatch.call(op, arguments), {call, *registers.computed}
+        except (RuntimeError, IndexError, TypeError) as error:
+            raise Unbounded from error
+
+
+def _has_channels_last(tensor: torch.Tensor) -> bool:
+    return tensor.is_contiguous(memory_format=torch.channels_last) and not tensor.is_contiguous()
