@@ -53,7 +53,8 @@ class Layout:
         return any(self.order[node] < self.order[each] < end for each in writes)
 
     def _name_buffers(self, kernels: list[Kernel]) -> None:
-        nodes = {node.name: node for node in self.order}
+        # A copy of an input in another layout is named after that input.
+        nodes = {node.name: node for node in self.order if node.op == "call_function"}
         last_writers = {name: kernel for kernel in kernels for name in kernel.buffers}
         for name, kernel in last_writers.items():
             node = nodes.get(kernel.buffers[name] or "")
