@@ -57,6 +57,8 @@ STRAY_SHARE = 1e-5
 # A typical size is the mean of about this many values, a prime so as to meet every column. It is capped at a quantile,
 # because the largest may be masks or poles.
 SIZE_PROBES, SIZE_QUANTILE = 65521, 0.9
+# Values from this size may be an attention mask's, which is -10,000 or lower.
+MASK_SIZE = 8192
 # In u. A value this near to one that a flip or a choice gives is that value.
 LAST_BITS = 4
 

@@ -48,9 +48,10 @@ class ValueCheck:
         precedent = self._precedent()
         known = [self._cleared(Ruling.on(pair)) for pair in self._covered_by(precedent)] if precedent else []
         rulings = self._cleared_by_graph(self._without(known)) if precedent else []
-        # A replay calls the user's custom operators, which may print or change state.
-        with self._twin.isolated():
-            rulings += judge_tensors(self._twin.tape, self._without(known + rulings), self.saved)
+        if rest := self._without(known + rulings):
+            # A replay calls the user's custom operators, which may print or change state.
+            with self._twin.isolated():
+                rulings += judge_tensors(self._twin.tape, rest, self.saved)
         if not _has_bug(rulings):
             self._compare_graphs(rulings)
         self._report_kernels(rulings)
@@ -101,9 +102,10 @@ class ValueCheck:
             compiled, eager = (Gaps.between(side, ruling.reference, precision) for side in (pair.compiled, pair.eager))
             return compiled.are_like(eager)
 
-        coarse = set(self._coarse)
+        if not (pairs := list(filter(set(self._coarse).__contains__, pairs))):
+            return []
         with self._twin.isolated():
-            rulings = with_references(self._twin.tape, [pair for pair in pairs if pair in coarse])
+            rulings = with_references(self._twin.tape, pairs)
         if rulings := list(filter(errs_like_eager, rulings)):
             with self._graphs() as rewrites:
                 return list(map(self._cleared, rewrites.unchanged(rulings))) if rewrites else []

@@ -102,6 +102,14 @@ def cuda_graph_memory() -> list[range]:
     return [range(each["address"], each["address"] + each["total_size"]) for each in segments]
 
 
+def multiplies_slowly(dtype: torch.dtype, device: torch.device) -> bool:
+    """Without oneDNN, a CPU takes tens of times longer over a 16-bit product than over one in float32."""
+    if device.type != "cpu" or dtype not in (torch.bfloat16, torch.float16):
+        return False
+    name = "_is_mkldnn_bf16_supported" if dtype is torch.bfloat16 else "_is_mkldnn_fp16_supported"
+    return not (torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, name)())
+
+
 def kind_of(device: torch.device) -> str:
     """Devices of one kind have the same libraries and number formats."""
     if device.type == "cuda":

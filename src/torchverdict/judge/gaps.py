@@ -8,7 +8,7 @@ import torch
 from torchverdict import policy
 from torchverdict.judge.allowance.spread import distance
 from torchverdict.judge.pairs import as_real
-from torchverdict.judge.reference.pieces import in_memory_order, pieces, some_of
+from torchverdict.judge.reference.pieces import in_memory_order, pieces, some_of, typical_size
 from torchverdict.judge.reference.precision import Precision
 
 # Relative gaps are counted by powers of two, from this many above one rounding.
@@ -32,7 +32,7 @@ class Gaps:
         some, some_centres = (some_of(each).to(centre.device, dtype) for each in flat)
         sizes = some_centres.abs().nan_to_num_(0.0, 0.0)
         tiny = torch.finfo(dtype).tiny
-        typical, largest = sizes[sizes > 0].median().nan_to_num(tiny), 0.0
+        typical, largest = typical_size(sizes) or tiny, 0.0
         for piece in pieces(*flat):
             mine, theirs = (each.to(centre.device, dtype) for each in piece)
             gaps = distance(mine, theirs).div_(theirs.abs().nan_to_num_(0.0, 0.0).add_(typical))

@@ -8,7 +8,7 @@ import torch
 from torchverdict.compat import dynamo
 from torchverdict.judge.allowance.spread import distance
 from torchverdict.judge.pairs import Ruling, as_real
-from torchverdict.judge.reference.pieces import PIECE, pieces
+from torchverdict.judge.reference.pieces import piece_on, pieces
 from torchverdict.judge.reference.precision import dtype_name, real_dtype
 from torchverdict.results import DifferenceMap, Distance, Element, ErrorCounts, Histogram, Measurements, Tolerance
 from torchverdict.tape.spool import release_pages
@@ -118,9 +118,9 @@ def measure(ruling: Ruling) -> Measurements | None:
         eager, compiled, reference = (each.double() for each in piece)
         gap = distance(compiled, eager)
         differing += int(gap.count_nonzero())
-        absolute.add(gap, n * PIECE)
-        blocks.add(gap, n * PIECE)
-        relative.add(gap.div(eager).abs_().nan_to_num_(0.0, math.inf), n * PIECE)
+        absolute.add(gap, n * piece_on(gap.device))
+        blocks.add(gap, n * piece_on(gap.device))
+        relative.add(gap.div(eager).abs_().nan_to_num_(0.0, math.inf), n * piece_on(gap.device))
         if not reference.sum().isfinite():
             eager, compiled, reference = (each[reference.isfinite()] for each in (eager, compiled, reference))
         size.add(reference.abs())

@@ -17,7 +17,7 @@ from torchverdict.judge.added_roundings import added_roundings
 from torchverdict.judge.allowance import dependencies
 from torchverdict.judge.allowance.spread import distance, gap_norm
 from torchverdict.judge.pairs import Pair, Ruling, as_real
-from torchverdict.judge.reference.pieces import pieces, some_of
+from torchverdict.judge.reference.pieces import pieces, some_of, typical_size
 from torchverdict.judge.reference.precision import Precision, is_narrow, unit
 from torchverdict.judge.reference.replay import Replay, Variation, plain_arithmetic
 from torchverdict.judge.reference.widening import Widened, rounds_when_replayed
@@ -114,15 +114,12 @@ def _suspects(rulings: list[Ruling], compiled: Tape, refs: list[Ref]) -> list[tu
 def _plainly_same(first: torch.Tensor, second: torch.Tensor, eager: torch.Tensor) -> bool:
     """Where terms cancel, as in a gradient that should be zero, eager mode's error tells how large they were."""
     errors = distance(some_of(eager).to(first), some_of(first))
-    terms = errors.median().nan_to_num(0.0, 0.0) / unit(torch.bfloat16)
-    for mine, theirs in pieces(first, second):
-        size = mine.abs().nan_to_num_(0.0, 0.0)
-        if (
-            len(size)
-            and (distance(mine, theirs) > size.add(size.median().maximum(terms)).mul_(policy.SAME_MATHEMATICS)).any()
-        ):
-            return False
-    return True
+    terms = errors.median().nan_to_num(0.0, 0.0).item() / unit(torch.bfloat16)
+    typical = max(terms, typical_size(first))
+    return not any(
+        (distance(mine, theirs) > mine.abs().nan_to_num_(0.0, 0.0).add_(typical).mul_(policy.SAME_MATHEMATICS)).any()
+        for mine, theirs in pieces(first, second)
+    )
 
 
 def _convict(tape: Tape, suspects: list[tuple[Ruling, torch.Tensor]]) -> None:

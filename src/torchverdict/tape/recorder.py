@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 
-from torchverdict.compat import collectives, dispatch, dynamo, launches, settings, tensors
+from torchverdict.compat import collectives, devices, dispatch, dynamo, launches, settings, tensors
 from torchverdict.compat.redirect import Call
 from torchverdict.errors import CannotRepeat
 from torchverdict.operators import attention
@@ -194,8 +194,8 @@ class Recorder(dispatch.TorchDispatchMode):
         state_before = generator.get_state() if generator else None
         before = {} if dispatch.is_builtin(op) else _copy_unwritten(arguments, step.written)
 
-        is_slow = self.values_are_unread and device.type == "cpu" and step.rule.kind in PRODUCTS
-        returned = _in_float32(op, args, kwargs) if is_slow and not step.written else op(*args, **kwargs)
+        may_widen = self.values_are_unread and step.rule.kind in PRODUCTS and not step.written
+        returned = _quickly(op, args, kwargs, device) if may_widen else op(*args, **kwargs)
 
         leaves = dispatch.tree_leaves(returned)
         results = _tensors_in(leaves)
@@ -321,12 +321,11 @@ class CompiledRecorder(Recorder):
         )
 
 
-def _in_float32(op: dispatch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Many processors take tens of times longer over a 16-bit product."""
-    dtypes = {tensor.dtype for tensor in _tensors_in(args)}
-    if dtypes not in ({torch.float16}, {torch.bfloat16}) or op is not op.overloadpacket.default:
+def _quickly(op: dispatch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device) -> Any:
+    """A product, in float32 where its own dtype is slow."""
+    dtype, *others = {tensor.dtype for tensor in _tensors_in(args)}
+    if others or not devices.multiplies_slowly(dtype, device) or op is not op.overloadpacket.default:
         return op(*args, **kwargs)
-    (dtype,) = dtypes
     returned = op(*(each.float() if isinstance(each, torch.Tensor) else each for each in args), **kwargs)
     if isinstance(returned, torch.Tensor):
         return returned.to(dtype)

@@ -41,8 +41,8 @@ class Holder:
     def name_at(self, position: int, key: Any) -> str:
         return f"{self.name}[<{type(key).__name__} {position}>]"
 
-    def restore(self, entries: Entries) -> None:
-        if not same_entries(self.read(), entries):
+    def restore(self, entries: Entries, now: Entries) -> None:
+        if (now or entries) and not same_entries(now, entries):
             self.write(entries)
 
 

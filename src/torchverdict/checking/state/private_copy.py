@@ -69,12 +69,12 @@ class PrivateCopy:
         outside = {holder: holder.read() for holder in self.contents}
         try:
             for holder, entries in self.contents.items():
-                holder.restore(entries)
+                holder.restore(entries, outside[holder])
             yield
         finally:
             self.contents = {holder: holder.read() for holder in self.contents}
             for holder, entries in outside.items():
-                holder.restore(entries)
+                holder.restore(entries, self.contents[holder])
 
     def _remember(self, value: Any, stand_in: Any) -> None:
         self._stand_ins[id(value)] = stand_in

@@ -8,7 +8,7 @@ import torch
 from torchverdict import policy
 from torchverdict.judge.allowance.spread import Spread, distance, from_row_and_column, gap_norm, threshold
 from torchverdict.judge.pairs import Pair, as_real
-from torchverdict.judge.reference.pieces import PIECE, pieces, some_of
+from torchverdict.judge.reference.pieces import piece_on, pieces, some_of
 from torchverdict.judge.reference.precision import Precision, real_dtype, underflow_floor, unit
 from torchverdict.tape.spool import Spool
 
@@ -126,7 +126,7 @@ class OpenElements:
                 allowed > self._wide**2 * ordinary, ordinary / policy.WIDE**2, allowed.clamp(max=ordinary)
             )
             passes = compiled.double().sub(eager.double()).square_() <= allowed
-            found.append(passes.logical_not_().nonzero().flatten() + n * PIECE)
+            found.append(passes.logical_not_().nonzero().flatten() + n * piece_on(passes.device))
         return torch.cat(found)
 
     def close_or_doubt(self, explained: torch.Tensor, extra: torch.Tensor, doubt: str) -> None:

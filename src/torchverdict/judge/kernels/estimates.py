@@ -3,15 +3,18 @@
 This takes a tenth of the time that bounds do, and needs no rule. It clears most kernels, and accuses none.
 """
 
+import functools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from torchverdict import policy
-from torchverdict.compat import dispatch, settings
+from torchverdict.compat import dispatch, settings, tensors
+from torchverdict.judge.allowance.spread import distance
 from torchverdict.judge.kernels.intervals import SIXTEEN_BITS, Interval, Unbounded, register_dtype
-from torchverdict.judge.reference.pieces import PIECE, in_memory_order, some_of
+from torchverdict.judge.reference.pieces import in_memory_order, piece_on, typical_size
 from torchverdict.judge.reference.precision import accumulator_unit, is_narrow, unit
 from torchverdict.operators.rule import PRODUCTS, Arguments, Bounds
 from torchverdict.operators.table import adds_terms, rule_of
@@ -72,31 +75,69 @@ def slack_for(terms: int, dtype: torch.dtype) -> float:
     return (policy.ESTIMATE_UNITS + policy.ESTIMATE_CHAIN_UNITS * math.sqrt(terms)) * accumulator_unit(dtype)
 
 
-def is_near(stored: torch.Tensor, estimated: torch.Tensor, slack: float, is_rounded: bool = False) -> bool:
+def size_of_terms(op: dispatch.Operator, arguments: Arguments, dtype: torch.dtype) -> Any:
+    """How large each element of a sum would be if its terms had signs at random. Its errors follow that size."""
+
+    def unsigned(item: Any) -> Any:
+        return item.map(torch.abs) if isinstance(item, Interval) and item.is_float else item
+
+    sizes = estimate(op, {name: map_nested(unsigned, each) for name, each in arguments.items()}, dtype)
+    if not isinstance(sizes, Interval):
+        raise Unbounded
+    return Interval.exactly(sizes.low / math.sqrt(terms_in(op, arguments, sizes) or 1))
+
+
+def is_near(stored: torch.Tensor, estimated: torch.Tensor, slack: float, sizes: torch.Tensor | None = None) -> bool:
     """Whether each stored value is the rounding of one within `slack` of the estimate.
 
-    If the estimate `is_rounded` too, the two may lie a step apart, but no more often than that slack makes them.
+    That is a share of its own size, and of its row's or, if they are given, of its one among the `sizes`.
     """
     if not stored.is_floating_point():
         return torch.equal(stored, estimated.to(stored.dtype))
-    stored, estimated = (torch.atleast_1d(in_memory_order(each, stored)) for each in (stored, estimated))
-    stored, estimated = (each.reshape(-1, each.shape[-1]) for each in (stored, estimated))
-    sizes = some_of(estimated).abs().to(register_dtype(stored.dtype))
+    for real, centre, room in _unlike(stored, estimated, slack, sizes):
+        low, high = ((centre + sign * room).to(stored.dtype).to(centre.dtype) for sign in (-1, 1))
+        if not (((low <= real) & (real <= high)) | (real.isnan() & centre.isnan())).all():
+            return False
+    return True
+
+
+def rounds_alike(stored: torch.Tensor, repeated: torch.Tensor, slack: float) -> bool:
+    """Two roundings of values within `slack` may lie a step apart, but no more often than that slack makes them."""
+    if not is_narrow(stored.dtype):
+        return is_near(stored, repeated, slack)
+    moved = 0.0
+    for real, centre, room in _unlike(stored, repeated, slack, None):
+        gaps = distance(real, centre)
+        if (gaps > room.add(centre.abs(), alpha=2 * unit(stored.dtype)).nan_to_num_(0.0, 0.0)).any():
+            return False
+        moved += gaps.sum().item()
+    return moved <= 2 * slack * typical_size(repeated) * stored.numel()
+
+
+def _unlike(
+    stored: torch.Tensor, estimated: torch.Tensor, slack: float, sizes: torch.Tensor | None
+) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
+    """In pieces, the elements that a quick look does not clear: their two values, and how far apart they may be."""
+
+    def as_rows(values: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        values = torch.atleast_1d(in_memory_order(values, stored).squeeze())
+        return torch.split(values.reshape(-1, values.shape[-1]), max(1, piece_on(values.device) // values.shape[-1]))
+
+    wide = register_dtype(stored.dtype)
     # The huge values of a mask would excuse their whole row.
-    largest_typical = sizes[sizes > 0].median().nan_to_num(0.0, 0.0) * policy.ROW_OVER_TYPICAL
-    rows, excess = max(1, PIECE // stored.shape[-1]), 0.0
-    for real, centre in zip(stored.split(rows), estimated.split(rows), strict=True):
-        real, centre = real.to(sizes), centre.to(sizes)
-        size = centre.abs()
-        room = size.add_(size.mean(-1, keepdim=True).fmin(largest_typical)).mul_(slack)
-        if is_rounded:
-            excess += float((real - centre).abs_().sub_(room).nan_to_num_(0.0, 0.0, 0.0).sum())
-            room.add_(centre.abs(), alpha=2 * unit(stored.dtype))
-        low, high = centre - room, room.add_(centre)
+    largest_typical = functools.cache(lambda: typical_size(in_memory_order(estimated)) * policy.ROW_OVER_TYPICAL)
+    sides = (as_rows(each) for each in (stored, estimated, sizes) if each is not None)
+    for real, centre, *given in zip(*sides, strict=True):
+        if tensors.same_values(real, rounded := centre.to(stored.dtype)):
+            continue
+        size = centre.to(wide).abs()
+        around = given[0] if given else size.mean(-1, keepdim=True).nan_to_num_(math.inf).clamp_(max=largest_typical())
         if is_narrow(stored.dtype):
-            low, high = (end.to(stored.dtype).to(sizes) for end in (low, high))
-        if not torch.equal(real.clamp(low, high), real):
-            is_inside = ((low <= real) & (real <= high)) | (real == centre) | (real.isnan() & centre.isnan())
-            if not is_inside.all():
-                return False
-    return excess <= 0
+            unlike = real != rounded
+        elif (excess := (real - centre).abs_().sub_(size, alpha=slack).sub_(around, alpha=slack)).max() <= 0:
+            continue
+        else:
+            unlike = ~(excess <= 0) & (real != centre)
+        where = unlike.nonzero(as_tuple=True)
+        room = (size[where] + around.expand_as(size)[where]).mul_(slack).nan_to_num_(0.0, 0.0)
+        yield real[where].to(wide), centre[where].to(wide), room

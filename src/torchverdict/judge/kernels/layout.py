@@ -62,6 +62,8 @@ class Layout:
                 self.without_bias.add(node := last[0])
             if node is not None and not self.is_overwritten(node):
                 self.buffers[name] = kernel, node
+                # Kernels that only read it may name it among their origins too.
+                self._loops[node] = {each for each in self._loops[node] if each[0] is kernel}
 
 
 _layouts: weakref.WeakKeyDictionary[Lowered, Layout] = weakref.WeakKeyDictionary()

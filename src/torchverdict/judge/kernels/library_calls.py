@@ -13,7 +13,7 @@ from torchverdict.judge.kernels.intervals import Interval, Unbounded
 from torchverdict.judge.kernels.layout import rule_at
 from torchverdict.judge.kernels.memory import RunMemory, Stored
 from torchverdict.judge.kernels.registers import EstimatedRegisters
-from torchverdict.operators.rule import Kind
+from torchverdict.operators.rule import Arguments, Kind
 
 # In elements. Fused attention needs the rows of its mask aligned.
 _ALIGNMENT = 16
@@ -45,22 +45,40 @@ class LibraryCalls:
         registers = EstimatedRegisters(self._memory)
 
         def operand(source: Node) -> Any:
+            if (in_memory := self._as_stored(source, call)) is not None:
+                return Interval.exactly(in_memory)
             value, example = registers.operand(call, source, call), provenance.first_result(source)
             return Interval.exactly(value.low.to(example.dtype)) if example is not None else value
 
-        arguments = values_of(op, dispatch.by_name(op, *map_arg((call.args, call.kwargs), operand)))
-        if stored.is_without_bias:
-            arguments["bias"] = None
-        if rule_at(call).kind is Kind.CONVOLUTION and _has_channels_last(stored.value):
-            arguments["weight"] = arguments["weight"].contiguous(memory_format=torch.channels_last)
-        if (mask := arguments.get("attn_bias")) is not None:
-            arguments["attn_bias"] = torch.nn.functional.pad(mask, (0, -mask.shape[-1] % _ALIGNMENT)).narrow(
-                -1, 0, mask.shape[-1]
-            )
         try:
-            return dispatch.call(op, arguments), {call, *registers.computed}
+            arguments = values_of(op, dispatch.by_name(op, *map_arg((call.args, call.kwargs), operand)))
+            return dispatch.call(op, _as_called(call, arguments, stored)), {call, *registers.computed}
         except (RuntimeError, IndexError, TypeError) as error:
             raise Unbounded from error
+
+    def _as_stored(self, node: Node, reader: Node) -> torch.Tensor | None:
+        """A buffer or a view of one with fixed sizes, which needs no way through the registers."""
+        memory = self._memory
+        if memory.layout.is_overwritten(node, reader):
+            return None
+        if isinstance(value := memory.values.get(node), torch.Tensor):
+            return memory.on_device(node, value)
+        if not (provenance.is_view(node) and len(node.all_input_nodes) == 1 and callable(node.target)):
+            return None
+        base = self._as_stored(node.all_input_nodes[0], reader)
+        return None if base is None else node.target(base, *node.args[1:], **node.kwargs)
+
+
+def _as_called(call: Node, arguments: Arguments, stored: Stored) -> Arguments:
+    """With what Inductor changes about them on its way to the library."""
+    if stored.is_without_bias:
+        arguments["bias"] = None
+    if rule_at(call).kind is Kind.CONVOLUTION and _has_channels_last(stored.value):
+        arguments["weight"] = arguments["weight"].contiguous(memory_format=torch.channels_last)
+    if (mask := arguments.get("attn_bias")) is not None:
+        length = mask.shape[-1]
+        arguments["attn_bias"] = torch.nn.functional.pad(mask, (0, -length % _ALIGNMENT)).narrow(-1, 0, length)
+    return arguments
 
 
 def _has_channels_last(tensor: torch.Tensor) -> bool:

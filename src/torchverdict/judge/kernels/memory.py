@@ -1,5 +1,6 @@
 """The tensors that one run of a graph had in memory."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -54,6 +55,7 @@ class RunMemory:
         # What kernels of Inductor's stored, and so may also have kept in a register.
         self.generated: set[Node] = set()
         self.without_bias: dict[Node, torch.Tensor] = {}
+        self._known_to_fit: Counter[torch.device] = Counter()
         for name, (kernel, value) in run.buffers.items():
             writer, node = self.layout.buffers.get(name, (None, None))
             if node is not None and writer is kernel and provenance.could_be_value_of(node, value):
@@ -71,16 +73,19 @@ class RunMemory:
 
     def load(self, node: Node) -> Any:
         value = self.values[node]
-        return in_registers(node, value) if isinstance(value, torch.Tensor) else value
+        return self.in_registers(node, value) if isinstance(value, torch.Tensor) else value
 
+    def in_registers(self, node: Node, value: torch.Tensor) -> Interval:
+        return Interval.exactly(self.on_device(node, value).to(register_dtype(value.dtype)))
 
-def in_registers(node: Node, value: torch.Tensor) -> Interval:
-    if not tensors.is_dense(value) or (example := provenance.first_result(node)) is None:
-        raise Unbounded
-    require_room(value.numel(), example.device)
-    return Interval.exactly(value.detach().to(example.device, register_dtype(value.dtype)))
+    def on_device(self, node: Node, value: torch.Tensor) -> torch.Tensor:
+        if not tensors.is_dense(value) or (example := provenance.first_result(node)) is None:
+            raise Unbounded
+        self.require_room(value.numel(), example.device)
+        return value.detach().to(example.device)
 
-
-def require_room(elements: int, device: torch.device) -> None:
-    if free_memory.shortage(elements * _WORKING_BYTES, device):
-        raise Unbounded
+    def require_room(self, elements: int, device: torch.device) -> None:
+        if elements > self._known_to_fit[device]:
+            if free_memory.shortage(elements * _WORKING_BYTES, device):
+                raise Unbounded
+            self._known_to_fit[device] = elements

@@ -12,8 +12,8 @@ from torchverdict.compat import dispatch, provenance
 from torchverdict.judge.kernels import estimates
 from torchverdict.judge.kernels.intervals import SIXTEEN_BITS, Interval, Unbounded, bound, may_be_bounded, product
 from torchverdict.judge.kernels.layout import rule_at
-from torchverdict.judge.kernels.memory import RunMemory, in_registers, require_room
-from torchverdict.operators.rule import Arguments, Bounds
+from torchverdict.judge.kernels.memory import RunMemory
+from torchverdict.operators.rule import SUMS, Arguments, Bounds
 from torchverdict.operators.table import rule_of
 
 
@@ -68,16 +68,16 @@ class Registers:
             if example is None or not isinstance(op, dispatch.Operator):
                 return op(*(each.low if isinstance(each, Interval) else each for each in args), **kwargs)  # type: ignore[operator]
             value = self._apply(
-                op, self._with_numbers(node, op, dispatch.by_name(op, args, kwargs), loop), example.dtype
+                node, op, self._with_numbers(node, op, dispatch.by_name(op, args, kwargs), loop), example.dtype
             )
         except (RuntimeError, IndexError, TypeError, OverflowError) as error:
             raise Unbounded from error
         if isinstance(value, Interval):
-            require_room(value.low.numel(), value.low.device)
+            self._memory.require_room(value.low.numel(), value.low.device)
         self.computed.add(node)
         return value
 
-    def _apply(self, op: dispatch.Operator, arguments: Arguments, dtype: torch.dtype) -> Any:
+    def _apply(self, node: Node, op: dispatch.Operator, arguments: Arguments, dtype: torch.dtype) -> Any:
         return bound(op, arguments, dtype)
 
     def _can_follow(self, node: Node) -> bool:
@@ -92,11 +92,11 @@ class Registers:
         return may_be_bounded(op)
 
     def _with_bias(self, node: Node, operand: Callable[[Node], Any]) -> Any:
-        product = in_registers(node, self._memory.without_bias[node])
+        product = self._memory.in_registers(node, self._memory.without_bias[node])
         bias = operand(provenance.arguments_of(node)["bias"])
         by_channel = bias.map(lambda end: end.view(-1, *[1] * (product.low.dim() - 2)))
         self.computed.add(node)
-        return self._apply(torch.ops.aten.add.Tensor, {"self": product, "other": by_channel}, product.dtype)
+        return self._apply(node, torch.ops.aten.add.Tensor, {"self": product, "other": by_channel}, product.dtype)
 
     def _with_numbers(self, node: Node, op: dispatch.Operator, arguments: Arguments, loop: Node) -> Arguments:
         if (dtype := _sixteen_bits_at(node)) is None:
@@ -164,13 +164,30 @@ class EstimatedRegisters(Registers):
         # Of the longest sum on the way.
         self.terms = 0
 
-    def _apply(self, op: dispatch.Operator, arguments: Arguments, dtype: torch.dtype) -> Any:
+    def _apply(self, node: Node, op: dispatch.Operator, arguments: Arguments, dtype: torch.dtype) -> Any:
         result = estimates.estimate(op, arguments, dtype)
         self.terms = max(self.terms, estimates.terms_in(op, arguments, result))
         return result
 
     def _can_apply(self, op: dispatch.Operator, node: Node) -> bool:
         return estimates.may_be_estimated(op)
+
+
+class TermRegisters(EstimatedRegisters):
+    """For a stored sum, gives the size of its terms in place of its value."""
+
+    def __init__(self, memory: RunMemory, stored: Node) -> None:
+        super().__init__(memory)
+        while stored.all_input_nodes and (provenance.is_view(stored) or _is_cast(stored)):
+            stored = stored.all_input_nodes[0]
+        if rule_at(stored).kind not in SUMS:
+            raise Unbounded
+        self._sum = stored
+
+    def _apply(self, node: Node, op: dispatch.Operator, arguments: Arguments, dtype: torch.dtype) -> Any:
+        if node is not self._sum:
+            return super()._apply(node, op, arguments, dtype)
+        return estimates.size_of_terms(op, arguments, dtype)
 
 
 def _bounds_of(node: Node) -> Bounds | None:

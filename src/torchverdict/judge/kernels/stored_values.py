@@ -20,10 +20,11 @@ from torchverdict.judge.kernels import estimates
 from torchverdict.judge.kernels.intervals import Interval, Unbounded
 from torchverdict.judge.kernels.layout import rule_at
 from torchverdict.judge.kernels.library_calls import LibraryCalls
-from torchverdict.judge.kernels.memory import GraphRun, RunMemory, Stored, in_registers
-from torchverdict.judge.kernels.registers import Choice, EstimatedRegisters, Registers
+from torchverdict.judge.kernels.memory import GraphRun, RunMemory, Stored
+from torchverdict.judge.kernels.registers import Choice, EstimatedRegisters, Registers, TermRegisters
 from torchverdict.judge.pairs import same_bits
-from torchverdict.judge.reference.precision import dtype_name, is_narrow, unit
+from torchverdict.judge.reference.pieces import typical_size
+from torchverdict.judge.reference.precision import dtype_name, unit
 from torchverdict.judge.reference.replay import plain_arithmetic
 from torchverdict.operators.rule import PRODUCTS
 from torchverdict.reasons import Fault, Reason
@@ -86,9 +87,7 @@ def _check_run(memory: RunMemory, may_accuse: bool, coarse_products: set[torch.d
     unchecked: set[Node] = set()
     library = LibraryCalls(memory)
     for stored in (each for each in memory.stored if each.value.numel()):
-        fit = _estimated(memory, stored) if not stored.is_from_library or _is_slow(stored) else None
-        if fit is None and stored.is_from_library:
-            fit = _repeated(library, stored)
+        fit = _cleared(memory, library, stored)
         if fit is None and may_accuse and stored.value.is_floating_point() and not stored.is_without_bias:
             fit = _best_fit(memory, functools.partial(_fit, memory, stored, coarse_products))
         release_pages()
@@ -104,41 +103,51 @@ def _check_run(memory: RunMemory, may_accuse: bool, coarse_products: set[torch.d
     found.checked = (found.checked | (memory.layout.rounding & checked)) - found.left
 
 
+def _cleared(memory: RunMemory, library: LibraryCalls, stored: Stored) -> _Fit | None:
+    """By the quickest way that does."""
+    if not stored.is_from_library:
+        return _estimated(memory, stored)
+    if _is_slow(stored):
+        return _estimated(memory, stored) or _repeated(library, stored)
+    return _repeated(library, stored) or _estimated(memory, stored)
+
+
 def _is_slow(stored: Stored) -> bool:
-    """Many processors take tens of times longer over a 16-bit product than over its estimate."""
-    example, is_product = (
-        provenance.first_result(stored.node),
-        rule_at(provenance.producer_of(stored.node)).kind in PRODUCTS,
-    )
-    return is_product and example is not None and example.is_cpu and is_narrow(example.dtype)
+    """Some processors take tens of times longer over a 16-bit product than over its estimate."""
+    example = provenance.first_result(stored.node)
+    is_product = rule_at(provenance.producer_of(stored.node)).kind in PRODUCTS
+    return is_product and example is not None and devices.multiplies_slowly(example.dtype, example.device)
 
 
 def _estimated(memory: RunMemory, stored: Stored) -> _Fit | None:
-    registers = EstimatedRegisters(memory)
+    registers, node = EstimatedRegisters(memory), stored.node
     try:
-        value = registers.compute(stored.node, stored.node)
+        estimate = _comparable(getattr(registers.compute(node, node), "low", None), stored)
+        value, slack = stored.value.to(estimate.device), estimates.slack_for(registers.terms, stored.value.dtype)
+        is_near = functools.partial(estimates.is_near, value, estimate, slack)
+        if not (is_near() or is_near(TermRegisters(memory, node).compute(node, node).low)):
+            return None
     except (Unbounded, RecursionError):
         return None  # bounds are tried next
-    return _if_near(stored, getattr(value, "low", None), registers.terms, registers.computed)
+    return _Fit(0, 0.0, _resolution(2 * slack, value), registers.computed)
 
 
 def _repeated(library: LibraryCalls, stored: Stored) -> _Fit | None:
     try:
-        value, computed = library.repeat(stored)
+        again, computed = library.repeat(stored)
+        value = stored.value.to(_comparable(again, stored).device)
     except (Unbounded, RecursionError):
         return None  # bounds are tried next
-    return _if_near(stored, value, policy.LONGEST_CHAIN, computed, is_repeat=True)
-
-
-def _if_near(stored: Stored, estimate: Any, terms: int, computed: set[Node], is_repeat: bool = False) -> _Fit | None:
-    if not isinstance(estimate, torch.Tensor) or estimate.shape != stored.value.shape or estimate.is_complex():
-        return None
-    value, slack = stored.value.to(estimate.device), estimates.slack_for(terms, stored.value.dtype)
-    if is_repeat and same_bits(value, estimate):
-        slack = 0.0
-    elif not estimates.is_near(value, estimate, slack, is_rounded=is_repeat):
+    slack = 0.0 if same_bits(value, again) else estimates.slack_for(policy.LONGEST_CHAIN, value.dtype)
+    if slack and not estimates.rounds_alike(value, again, slack):
         return None
     return _Fit(0, 0.0, _resolution(2 * slack, value), computed)
+
+
+def _comparable(estimate: Any, stored: Stored) -> torch.Tensor:
+    if not isinstance(estimate, torch.Tensor) or estimate.shape != stored.value.shape or estimate.is_complex():
+        raise Unbounded
+    return estimate
 
 
 def _resolution(width: float, stored: torch.Tensor) -> float:
@@ -176,7 +185,7 @@ def _fit(
 ) -> _Fit | None:
     registers, node, dtype = Registers(memory, switched, coarse_products), target.node, target.value.dtype
     try:
-        bounds, stored = registers.compute(node, node), in_registers(node, target.value).low
+        bounds, stored = registers.compute(node, node), memory.in_registers(node, target.value).low
     except (Unbounded, RecursionError):
         return None  # it is listed as not checked
     if not isinstance(bounds, Interval) or bounds.low.shape != stored.shape:
@@ -184,9 +193,7 @@ def _fit(
     # Where a NaN or an infinity may stand is for the comparison of the results to say.
     not_finite, legal = ~stored.isfinite(), bounds.rounded(dtype)
     gaps = (legal.low - stored).maximum(stored - legal.high).clamp_(min=0).masked_fill_(not_finite, 0).nan_to_num_(0.0)
-    # The huge values of a mask would outweigh all others.
-    size = stored.abs().masked_fill_(not_finite, 0)
-    size += size[size > 0].median().nan_to_num(1.0)
+    size = stored.abs().masked_fill_(not_finite, 0).add_(typical_size(stored) or 1)
     widths = (bounds.high - bounds.low).masked_fill_(not_finite | (bounds.high == bounds.low), 0)
     width = widths.nan_to_num_(math.inf, math.inf).div_(size).clamp_(max=1).mean().item()
     effect = gaps.div(size).clamp_(max=1).mean().item()

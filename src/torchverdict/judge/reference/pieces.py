@@ -4,19 +4,33 @@ from collections.abc import Iterator
 
 import torch
 
+from torchverdict import policy
+
 PIECE = 1 << 17
 _SOME = 1 << 12
 
 
+def piece_on(device: torch.device) -> int:
+    """In elements. On a GPU it is the number of kernels that takes the time."""
+    return PIECE if device.type == "cpu" else PIECE << 7
+
+
 def pieces(*flat: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
-    if len(flat[0]) <= PIECE:
+    if len(flat[0]) <= (size := piece_on(flat[0].device)):
         return iter([flat])
-    return zip(*(tensor.split(PIECE) for tensor in flat), strict=True)
+    return zip(*(tensor.split(size) for tensor in flat), strict=True)
 
 
 def some_of(values: torch.Tensor) -> torch.Tensor:
     """Some thousands of its elements, at a stride that is odd so as to meet most columns."""
     return values.flatten()[:: values.numel() // _SOME | 1]
+
+
+def typical_size(values: torch.Tensor) -> float:
+    """The median of those that are neither zero nor a mask's, of which there may be more than of the rest. Else 0."""
+    sizes = some_of(values).abs()
+    sizes = sizes[(sizes > 0) & (sizes < policy.MASK_SIZE)]
+    return sizes.median().item() if len(sizes) else 0.0
 
 
 def in_memory_order(values: torch.Tensor, like: torch.Tensor | None = None) -> torch.Tensor:
