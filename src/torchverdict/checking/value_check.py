@@ -71,14 +71,14 @@ class ValueCheck:
         return [pair for pair in self.pairs if pair not in ruled]
 
     def _check_kernels(self) -> None:
-        """In float32 the allowance is about as sharp, so that is not worth a new build."""
         is_real = True
-        if self._needs_new_build and self._coarse:
-            self.recording, is_real = self.reruns.kernels(self._coarse)
+        if self._needs_new_build and self._precisions:
+            self.recording, is_real = self.reruns.kernels(list(self._precisions))
         if self.recording and self.recording.runs:
             with self._twin.isolated():
                 found = check_kernels(self.recording.runs, self._twin.tape)
             self.kernels = found if is_real or found.fault else None
+        # In float32 the allowance is about as sharp, so nothing is lost.
         if self._needs_new_build and self._coarse and not self.kernels:
             why = "other_bits" if self.recording and self.recording.runs else "not_tapped"
             self.skipped.append(Skipped.KERNELS(why=why, precision=self._precision.name))
