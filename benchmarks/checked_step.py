@@ -58,7 +58,7 @@ def measure(options, autocast):
     with torchverdict.watch(check_every=1) as session:
         checked = seconds(lambda: step(fast), 3)
     name = "autocast" if autocast else "float32"
-    print(f"{name:10}eager {eager:.4f} s  checked {checked:.2f} s  {checked / eager:.0f} times  {session.verdict}")
+    print(f"{name:10}eager {eager:.4f} s  checked {checked:.2f} s  {checked / eager:.1f} times  {session.verdict}")
     if not session.verdict.harmless:
         print(session)
     return session.verdict.harmless

@@ -6,23 +6,27 @@ import sys
 import models
 from commands import workplace
 
-TARGET = 3
+# `analyze` also holds the compiled intermediates.
+TARGETS = {"run": 2, "analyze": 3}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backward", action="store_true", help="a training step, and not inference")
-    arguments = ["program.py", "gpt2", "float32", *["inference"] * (not parser.parse_args().backward)]
+    parser.add_argument("--no-analyze", action="store_true")
+    options = parser.parse_args()
+    arguments = ["program.py", "gpt2", "float32", *["inference"] * (not options.backward)]
     with workplace(models.__file__) as place:
         plain = place.python(*arguments).peak_megabytes
         print(f"{'plain':10}{plain:7.0f} MB", flush=True)
-        ratios = []
-        for words in (("run", "--out", "out", *arguments), ("analyze", "out")):
+        misses = 0
+        for words in [("run", "--out", "out", *arguments), *[("analyze", "out")] * (not options.no_analyze)]:
             done = place.torchverdict(*words)
-            ratios.append(done.peak_megabytes / plain)
-            print(f"{words[0]:10}{done.peak_megabytes:7.0f} MB{ratios[-1]:6.2f} times{done.seconds:6.0f} s", flush=True)
+            ratio = done.peak_megabytes / plain
+            misses += ratio > TARGETS[words[0]]
+            print(f"{words[0]:10}{done.peak_megabytes:7.0f} MB{ratio:6.2f} times{done.seconds:6.0f} s", flush=True)
         print(f"{place.report()['verdict']}: {place.finding()['cause']}")
-    return max(ratios) > TARGET
+    return misses > 0
 
 
 if __name__ == "__main__":

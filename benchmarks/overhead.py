@@ -6,6 +6,7 @@ from pathlib import Path
 
 import models
 from commands import build_precompiled_headers, workplace
+from real_models import coverage
 
 TARGET = 1.5
 
@@ -17,7 +18,7 @@ def compare(label, script, *arguments):
     with workplace(script) as place:
         watched = place.torchverdict("run", "--out", "out", "program.py", *arguments).seconds
         report = place.report()
-    checked = f"{sum(region['gradients_checked'] for region in report['regions'])} backward"
+    checked = "; ".join(map(coverage, report["findings"]))
     checked += f". {report['summary']}" * (report["verdict"] in ("bug", "inconclusive"))
     print(f"{label:28}{plain:8.1f}{watched:8.1f}{watched / plain:8.2f}  {report['verdict']}, {checked}", flush=True)
     return watched / plain

@@ -1,9 +1,11 @@
-"""Plants faults in real Inductor, in 16-bit models. Exits 1 if a model without one is not harmless."""
+"""Plants faults in real Inductor. Exits 1 if a model without one is not harmless."""
 
 import argparse
+import bisect
 import contextlib
 import functools
 import itertools
+import math
 import sys
 from unittest import mock
 
@@ -17,7 +19,8 @@ from torch._inductor.virtualized import V, ops
 import torchverdict
 
 aten = torch.ops.aten
-WIDTH, PRECISIONS = 72, ("bfloat16", "float16", "autocast")
+WIDTH, PRECISIONS = 72, ("bfloat16", "float16", "autocast", "float32")
+SIZES = [10.0**power for power in range(-7, 2)]
 
 
 class Transformer(nn.Module):
@@ -108,6 +111,7 @@ SCALES = {
     "element": functools.partial(scale_half, starts=lambda shape: [size - 1 for size in shape]),
 }
 TENFOLD_EPS = {"eps-pass": lambda _, backward: in_pass(1e-5, 1e-4, backward), "eps-lowering": larger_eps}
+FAULTS = SCALES | TENFOLD_EPS
 
 
 def judge(model_class, precision, fault):
@@ -121,29 +125,41 @@ def judge(model_class, precision, fault):
     return report.verdict, any(finding.torch_same is False for finding in report.findings)
 
 
+def smallest_caught(model_class, precision, fault, backward):
+    """Among the sizes: ours, and that of `same`."""
+    trial = functools.cache(lambda size: judge(model_class, precision, SCALES[fault](size, backward)))
+    catchers = lambda size: trial(size)[0] == "bug", lambda size: trial(size)[1]
+    return [[*SIZES, math.inf][bisect.bisect(SIZES, False, key=catches)] for catches in catchers]
+
+
+def rows_of(fault, model_class, precision, options):
+    for backward in (False, True) if fault in SCALES else (False,):
+        what = f"{fault:14}{'backward' if backward else 'forward':9}"
+        if options.smallest and fault in SCALES:
+            yield "{}smallest {:<8g}same {:g}".format(what, *smallest_caught(model_class, precision, fault, backward))
+        else:
+            verdict, rejected = judge(model_class, precision, FAULTS[fault](options.size, backward))
+            yield f"{what}{verdict.value:14}same {'rejects' if rejected else 'passes'}"
+
+
 def main():
-    models, faults = {"transformer": Transformer, "convnet": Convnet}, SCALES | TENFOLD_EPS
+    models = {"transformer": Transformer, "convnet": Convnet}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=models, default=list(models))
-    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS)
-    parser.add_argument("--faults", nargs="+", choices=faults, default=list(faults))
-    parser.add_argument("--sizes", nargs="+", type=float, default=[2e-4], help="of a scale, less 1")
+    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS[:3])
+    parser.add_argument("--faults", nargs="+", choices=FAULTS, default=list(FAULTS))
+    parser.add_argument("--size", type=float, default=2e-4, help="of a scale, less 1")
+    parser.add_argument("--smallest", action="store_true", help="search for the smallest power of ten that is caught")
     options = parser.parse_args()
     config.fx_graph_cache = torch._functorch.config.enable_autograd_cache = False
     all_harmless = True
     for name, precision in itertools.product(options.models, options.precisions):
         verdict, _ = judge(models[name], precision, contextlib.nullcontext())
         all_harmless &= verdict.harmless
-        print(f"{name:13}{precision:10}{'no fault':31}{verdict}", flush=True)
+        print(f"{name:13}{precision:10}{'no fault':23}{verdict}", flush=True)
         for fault in options.faults:
-            cases = itertools.product((False, True), options.sizes) if fault in SCALES else [(False, 10)]
-            for backward, size in cases:
-                verdict, rejected = judge(models[name], precision, faults[fault](size, backward))
-                what = f"{fault:14}{'backward' if backward else 'forward':9}{size:<8g}"
-                print(
-                    f"{name:13}{precision:10}{what}{verdict.value:14}same {'rejects' if rejected else 'passes'}",
-                    flush=True,
-                )
+            for row in rows_of(fault, models[name], precision, options):
+                print(f"{name:13}{precision:10}{row}", flush=True)
     return not all_harmless
 
 

@@ -119,6 +119,7 @@ _SIGNS = {
         Fault.OUTSIDE_ALLOWANCE,
         Fault.REWRITTEN,
         Fault.KERNEL,
+        Fault.ADDED_ROUNDINGS,
         Fault.EXACT_VALUES,
         Fault.OTHER_OBJECT,
         Fault.SUCCEEDS,

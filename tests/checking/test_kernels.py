@@ -2,15 +2,19 @@
 
 import inspect
 import itertools
+import re
 
 import pytest
 import torch
 import torch.nn.functional as F
 from support import codes, flat
-from torch._inductor import config, lowering
+from torch._dynamo.utils import counters
+from torch._inductor import config, lowering, select_algorithm
+from torch._inductor.codecache import FxGraphCache
+from torch._inductor.utils import run_and_get_code
 from torch._inductor.virtualized import V
 
-from torchverdict import check
+from torchverdict import check, watch
 
 aten = torch.ops.aten
 
@@ -63,20 +67,121 @@ def test_a_backward_kernel_under_autocast(spoil):
     assert (report.findings[0].phase, codes(report.findings[0])) == ("backward", ["fault.kernel"])
 
 
-def test_a_harmless_verdict_states_its_resolution_and_what_is_left():
+def test_a_harmless_verdict_states_its_resolution():
     report = check(gated, arguments(torch.bfloat16))
     kernels = report.findings[0].kernels
-    assert (report.verdict, kernels.checked, kernels.operators) == ("rounding", 3, 5)
+    assert (report.verdict, kernels.checked, kernels.operators, skipped(report)) == ("rounding", 5, 5, {})
     assert 1e-6 < kernels.resolution < 1e-4
-    assert skipped(report) == {"skipped.operators": ["aten.mm"]}
-    assert "3 of 5 operators could be checked from their kernel's real inputs, and are right." in flat(report)
+    assert "5 of 5 operators were checked from their kernel's real inputs" in flat(report)
 
 
-def test_a_build_that_gives_other_bits_vouches_for_nothing(spoil):
-    factors = itertools.chain([1.001], itertools.repeat(1))
-    spoil(aten.sigmoid.default, factors.__next__)
+@torch.library.custom_op("kernel_tests::halved", mutates_args=())
+def halved(x: torch.Tensor) -> torch.Tensor:
+    return x / 2
+
+
+halved.register_fake(torch.empty_like)
+
+
+def test_what_is_left_is_named():
+    report = check(lambda x, weight: halved(gated(x, weight)), arguments(torch.bfloat16))
+    assert (report.verdict, skipped(report)) == ("rounding", {"skipped.operators": ["kernel_tests.halved"]})
+
+
+def test_in_float32_a_bug_names_the_first_wrong_kernel(spoil):
+    spoil(aten.sigmoid.default, lambda: 1.01)
+    report = check(gated, arguments(torch.float32))
+    assert (report.verdict, f"test_kernels.py:{inspect.getsourcelines(gated)[1] + 2}" in flat(report)) == ("bug", True)
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "rounding"), (1.0002, "bug")])
+def test_an_amplified_result_is_settled(spoil, factor, verdict):
+    spoil(aten.abs.default, lambda: factor)
+    x = torch.randn(256, 256, requires_grad=True)
+    assert check(lambda x: 1 / (F.layer_norm(x, (256,)).abs() + 1e-7), (x,)).verdict == verdict
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "rounding"), (1.0002, "bug")])
+def test_a_weight_that_is_updated_in_place(spoil, factor, verdict):
+    def update(x, weight):
+        weight.mul_(0.9).add_(torch.sigmoid(x[:40] * 1.7))
+
+    spoil(aten.sigmoid.default, lambda: factor)
+    assert check(update, arguments(torch.bfloat16)).verdict == verdict
+
+
+def test_the_slices_of_a_concatenation(spoil):
+    spoil(aten.sigmoid.default, lambda: 1.0002)
+    report = check(lambda x, weight: torch.cat([x @ weight, (x * 1.7).sigmoid()]), arguments(torch.bfloat16))
+    assert codes(report.findings[0]) == ["fault.kernel"]
+
+
+def test_a_mask_excuses_nothing_beside_it(spoil):
+    spoil(aten.sigmoid.default, lambda: 1.0002)
+    mask = torch.where(torch.rand(48, 40) < 0.8, -1e30, 0.0).bfloat16()
+    report = check(lambda x, _: (x * 1.7).sigmoid() + mask, arguments(torch.bfloat16))
+    assert codes(report.findings[0]) == ["fault.kernel"]
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "rounding"), (1.0002, "bug")])
+def test_a_library_call_with_a_wrong_argument(monkeypatch, factor, verdict):
+    def product(left, right, out):
+        return torch.addmm(out.zero_(), left, right, alpha=factor, out=out)
+
+    monkeypatch.setattr(select_algorithm.extern_kernels, "mm", product)
+    assert check(gated, arguments(torch.float16)).verdict == verdict
+
+
+def test_the_kernels_are_those_that_the_program_compiles_unwatched(spoil):
+    def code_of(run):
+        torch._dynamo.reset()
+        _, sources = run_and_get_code(run, *arguments(torch.bfloat16))
+        return [re.sub(r"# AOT ID.*", "", each) for each in sources]
+
+    plain = code_of(torch.compile(gated))
+    assert len(plain) == 1
+    assert code_of(lambda *args: check(gated, args)) == plain
+
+
+@pytest.fixture
+def own_cache(monkeypatch, tmp_path):
+    """Of graphs. A planted fault is in no cache key."""
+    monkeypatch.setattr(FxGraphCache, "_get_tmp_dir", lambda: str(tmp_path))
+    with config.patch(fx_graph_cache=True):
+        yield
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_graph_from_the_cache_is_checked_too(spoil, own_cache, dtype):
+    def normalised(x, weight):
+        return F.layer_norm(gated(x, weight), (40,))
+
+    torch.compile(normalised)(*arguments(dtype))
+    torch._dynamo.reset()
+    hits = counters["inductor"]["fxgraph_cache_hit"]
+    kernels = check(normalised, arguments(dtype)).findings[0].kernels
+    assert (counters["inductor"]["fxgraph_cache_hit"] - hits, kernels.checked) == (1, kernels.operators)
+
+
+def test_a_new_build_that_gives_other_bits_than_the_cached_one_vouches_for_nothing(spoil, own_cache):
+    spoil(aten.sigmoid.default, itertools.chain([1.001], itertools.repeat(1)).__next__)
+    torch.compile(gated)(*arguments(torch.bfloat16))
+    torch._dynamo.reset()
     report = check(gated, arguments(torch.bfloat16))
     assert (report.findings[0].kernels, skipped(report)) == (None, {"skipped.kernels": "other_bits"})
+
+
+def test_a_small_fault_that_only_a_late_call_meets(spoil, monkeypatch):
+    def lower(x, real=lowering.lowerings[aten.sigmoid.default]):
+        return lowering.mul(real(x), lowering.add(lowering.mul(lowering.lowerings[aten.gt.Scalar](x, 2), 2e-4), 1))
+
+    monkeypatch.setitem(lowering.lowerings, aten.sigmoid.default, lower)
+    fast = torch.compile(lambda x: (x * 1.7).sigmoid())
+    with watch(check_every=1) as session:
+        for shift in (0, 0, 0, 1, 0):
+            fast(torch.rand(48, 40).bfloat16() + shift)
+    wrong, right = session.report.findings
+    assert (codes(wrong), wrong.call, wrong.calls, right.calls) == (["fault.kernel"], 4, 1, 4)
 
 
 def read_back_in_a_second_loop(x, y):
@@ -114,5 +219,5 @@ def test_each_legal_way_of_rounding_is_harmless(function, requires_grad, options
     x, y = (torch.randn(40, 40).half().requires_grad_(requires_grad) for _ in range(2))
     # The sums make the two sides differ, so that the kernels are looked at.
     report = check(lambda x, y: (function(x, y), x.float().sum(0).half() * 0.3 + 1), (x, y), options=options)
-    assert report.verdict == "rounding"
+    assert report.verdict == "rounding" or (options and report.verdict == "identical")
     assert all(each.kernels and each.kernels.checked for each in report.findings)

@@ -1,13 +1,15 @@
 """In 16 bits, a graph that computes something else is found however little that moves the result."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
-from support import ScaleGradient, codes, first_output, flat
+from support import ScaleGradient, changed, codes, first_output, flat
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
-from torchverdict import check
+from torchverdict import check, watch
 
 aten = torch.ops.aten
 
@@ -83,7 +85,7 @@ def test_a_fault_in_the_last_pass_of_inductor_under_autocast(old, new, verdict):
     with config.patch(post_grad_custom_post_pass=Changing(old, new), fx_graph_cache=False), torch.autocast("cpu"):
         report = check(lambda x, weight: block(x.bfloat16() * 0.3, weight), arguments(torch.float32))
     assert (report.verdict, "skipped.rewrites" in skipped(report)) == (verdict, False)
-    assert bool(report.findings[0].kernels) is (verdict == "rounding")
+    assert codes(report.findings[0]) == ["fault.rewritten" if verdict == "bug" else "rounding.kernel_by_kernel"]
 
 
 @pytest.mark.parametrize(("new", "verdict"), [(0.5, "unspecified"), (0.5001, "bug")])
@@ -138,3 +140,37 @@ def test_a_float32_program_is_not_run_again():
     runs = []
     report = check(block, arguments(torch.float32), backend=first_output(lambda x: runs.append(1) or x * (1 + 2**-23)))
     assert (codes(report.findings[0]), runs) == (["rounding.within_allowance"], [1])
+
+
+def test_a_running_sum_that_only_the_compiler_keeps_in_16_bits():
+    def total(rows):
+        return (rows * 1.3).sin().sum(0)
+
+    def one_by_one(graph, _):
+        return lambda rows: [functools.reduce(torch.add, (rows * 1.3).sin().unbind())]
+
+    report = check(total, (torch.randn(24, 256).bfloat16(),), backend=one_by_one)
+    assert (report.verdict, codes(report.findings[0])) == ("bug", ["fault.added_roundings"])
+
+
+class WrongForLargeValues(CustomGraphPass):
+    def __call__(self, graph):
+        (node,) = graph.find_nodes(op="call_function", target=aten.clamp_max.default)
+        node.update_arg(1, 50)
+
+    def uuid(self):
+        return None
+
+
+def test_a_rewrite_that_is_wrong_only_for_the_values_of_a_late_call():
+    fast = torch.compile(lambda x: (x * 1.7 + 0.3).clamp(max=90) * 0.7)
+    with config.patch(post_grad_custom_post_pass=WrongForLargeValues()), watch(check_every=1) as session:
+        for largest in (1, 1, 1, 40):
+            fast(changed(torch.randn(32, 64), (3, 5), largest).bfloat16())
+    assert [(each.verdict, each.call) for each in session.report.findings] == [("bug", 4), ("rounding", 1)]
+
+
+def test_a_wrong_graph_behind_an_amplified_result_is_not_cleared_by_its_right_kernels():
+    with config.patch(post_grad_custom_post_pass=Changing(1e-7, 2e-7)):
+        report = check(lambda x: 1 / (F.layer_norm(x, (256,)).abs() + 1e-7), (torch.randn(256, 256),))
+    assert not report.verdict.harmless

@@ -28,6 +28,7 @@ COMMANDS = [
     "run -m module --flag",
     "analyze DIR --python OTHER --drift",
     "minify DIR --strict-accuracy --no-isolate --offload-to-disk --budget 9",
+    "selftest --device cuda",
     *(f"report DIR --{form} -o FILE" for form in ("json", "details", "html", "issue")),
 ]
 

@@ -14,10 +14,10 @@ from torchverdict.judge.gaps import Gaps
 from torchverdict.judge.kernels.stored_values import Found, check_kernels
 from torchverdict.judge.pairs import Pair, Ruling
 from torchverdict.judge.precedents import Precedent, Precedents
-from torchverdict.judge.reference.precision import Precision
+from torchverdict.judge.reference.precision import Precision, unit
 from torchverdict.judge.rewrite import CannotCompare, Rewrites
 from torchverdict.judge.rulings import can_be_settled, judge_tensors, settle, with_references
-from torchverdict.reasons import Detail, Reason, Rounding, Skipped
+from torchverdict.reasons import Detail, Doubt, Reason, Rounding, Skipped
 from torchverdict.verdict import Verdict
 
 
@@ -40,7 +40,7 @@ class ValueCheck:
         self._coarse = [pair for pair, precision in self._precisions.items() if precision.is_coarse]
         self._has_kernels = self.recording is not None
         self._needs_new_build = self.recording is not None and not self.recording.is_whole
-        self._can_compare_graphs = bool(self._coarse) and not self._twin.tape.gap
+        self._can_compare_graphs = not self._twin.tape.gap
 
     def rule(self) -> list[Ruling]:
         if any(pair.differs for pair in self.pairs):
@@ -55,6 +55,8 @@ class ValueCheck:
         if not _has_bug(rulings):
             self._compare_graphs(rulings)
         self._report_kernels(rulings)
+        if precedent and not _has_bug(rulings):
+            self._clear_amplified(rulings)
         rulings = self._settle(rulings)
         if precedent and all(each.verdict.harmless for each in rulings):
             for ruling in (each for each in rulings if each.pair in self._precisions):
@@ -111,9 +113,19 @@ class ValueCheck:
                 return list(map(self._cleared, rewrites.unchanged(rulings))) if rewrites else []
         return []
 
-    def _cleared(self, ruling: Ruling) -> Ruling:
+    def _clear_amplified(self, rulings: list[Ruling]) -> None:
+        """Within an allowance that could hide a fault, right kernels and a right graph leave room for none."""
+        amplified = [each for each in rulings if each.reasons == [Doubt.AMPLIFIED(cause="conditioning")]]
+        # The graphs are compared only as sharply as float32 is.
+        fine_enough = {pair for pair, precision in self._precisions.items() if precision.unit >= unit(torch.float32)}
+        if amplified := [each for each in amplified if each.pair in fine_enough]:
+            with self._graphs() as rewrites:
+                for ruling in rewrites.unchanged(amplified) if rewrites else []:
+                    self._cleared(ruling, is_smooth=False)
+
+    def _cleared(self, ruling: Ruling, is_smooth: bool = True) -> Ruling:
         ruling.reasons = [Rounding.KERNEL_BY_KERNEL(precision=self._precisions[ruling.pair].name)]
-        ruling.smooth = True
+        ruling.smooth = is_smooth
         return ruling
 
     def _compare_graphs(self, rulings: list[Ruling]) -> None:
@@ -129,7 +141,7 @@ class ValueCheck:
 
     @functools.cached_property
     def _rewrites(self) -> Rewrites:
-        return self.reruns.rewrites(self._coarse, self._needs_new_build)
+        return self.reruns.rewrites(list(self._precisions), self._needs_new_build)
 
     @contextlib.contextmanager
     def _graphs(self) -> Iterator[Rewrites | None]:
@@ -146,7 +158,8 @@ class ValueCheck:
             yield
         except CannotCompare as failure:
             self._can_compare_graphs = False
-            self.skipped.append(Skipped.REWRITES(why=failure.why, precision=self._precision.name))
+            if self._coarse:
+                self.skipped.append(Skipped.REWRITES(why=failure.why, precision=self._precision.name))
 
     def _report_kernels(self, rulings: list[Ruling]) -> None:
         found, differing = self.kernels, [each for each in rulings if each.pair.differs]
