@@ -173,7 +173,7 @@ def test_a_new_build_that_gives_other_bits_than_the_cached_one_vouches_for_nothi
 
 def test_a_small_fault_that_only_a_late_call_meets(spoil, monkeypatch):
     def lower(x, real=lowering.lowerings[aten.sigmoid.default]):
-        return lowering.mul(real(x), lowering.add(lowering.mul(lowering.lowerings[aten.gt.Scalar](x, 2), 2e-4), 1))
+        return lowering.where(lowering.lowerings[aten.gt.Scalar](x, 2), lowering.mul(real(x), 1.0002), real(x))
 
     monkeypatch.setitem(lowering.lowerings, aten.sigmoid.default, lower)
     fast = torch.compile(lambda x: (x * 1.7).sigmoid())

@@ -4,7 +4,7 @@ import ctypes
 
 import pytest
 import torch
-from support import first_output
+from support import codes, first_output
 
 import torchverdict
 
@@ -36,7 +36,7 @@ def test_what_they_write_is_not_unwritten_memory(copy, scale, verdict):
 def test_rounding_that_goes_into_them_is_not_blamed_on_the_compiler():
     x = torch.randn(64, 64, dtype=torch.bfloat16)
     report = torchverdict.check(lambda x: by_pointer((x * 0.3 + 1).sin()).float() * 3, x)
-    assert (report.verdict, "an extension" in report.summary) == ("inconclusive", True)
+    assert codes(report.findings[0]) == ["rounding.kernel_by_kernel"]
 
 
 def test_memory_that_nothing_writes_is_still_unspecified():

@@ -1,17 +1,17 @@
 """The self-test passes only if the judge is right."""
 
+import os
+
 import pytest
 import torch
-from support import command
+from support import command, write
 from torch._inductor import config
 
-from torchverdict import cli, policy
+from torchverdict import cli
 from torchverdict.selftest import command as selftest
 from torchverdict.selftest import programs, trials, worker
 from torchverdict.selftest.case import Case, Place
 from torchverdict.selftest.results import Result
-
-CASES = {case.name: case for case in programs.CASES}
 
 
 @pytest.fixture(autouse=True)
@@ -21,9 +21,13 @@ def caches_come_back():
         yield
 
 
-def test_a_program_is_judged_in_a_process_of_its_own(monkeypatch, capsys):
+def only(monkeypatch, program):
     ask = selftest._ask
-    monkeypatch.setattr(selftest, "_ask", lambda device, *name: ask(device, *name) if name else (["long sums"], {}))
+    monkeypatch.setattr(selftest, "_ask", lambda device, *name: ask(device, *name) if name else ([program], {}))
+
+
+def test_a_program_is_judged_in_a_process_of_its_own(monkeypatch, capsys):
+    only(monkeypatch, "long sums")
     assert cli.main(["selftest"]) == 0
     _, row, *_, conclusion = capsys.readouterr().out.strip().splitlines()
     _, _, verdict, place, smallest, required, mark = row.split()
@@ -33,18 +37,18 @@ def test_a_program_is_judged_in_a_process_of_its_own(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    ("threshold", "factor", "name"),
+    ("change", "name", "counts"),
     [
-        ("ESTIMATE_UNITS", 1e3, "float16 convnet"),
-        ("SAME_MATHEMATICS", 1e3, "bfloat16 transformer"),
-        ("FUNCTION_UNITS", 1e-3, "maths functions"),
+        ("ESTIMATE_UNITS *= 1000", "float16 convnet", "False alarms: 0. Faults missed: 1."),
+        ("ROUNDING_SPREAD /= 1000", "float32 transformer", "False alarms: 1. Faults missed: 0."),
     ],
 )
-def test_a_threshold_that_is_far_off_fails_it(monkeypatch, threshold, factor, name):
-    monkeypatch.setattr(policy, threshold, getattr(policy, threshold) * factor)
-    result = trials.try_case(CASES[name], "cpu")
-    assert result.problem
-    assert (result.is_false_alarm, result.faults[0].smallest is None) == (factor < 1, factor > 1)
+def test_a_threshold_that_is_far_off_fails_it(monkeypatch, capsys, tmp_path, change, name, counts):
+    write(tmp_path, "sitecustomize.py", f"from torchverdict import policy; policy.{change}")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    only(monkeypatch, name)
+    assert cli.main(["selftest"]) == 1
+    assert f"FAILED  Programs: 1. {counts}" in capsys.readouterr().out
 
 
 def test_a_fault_that_finds_no_place_is_not_taken_for_caught():
@@ -72,8 +76,7 @@ def test_it_never_passes_by_skipping(monkeypatch, capsys, other, status, word):
 
 
 def test_a_process_that_dies_fails_its_program_alone(monkeypatch):
-    ask = selftest._ask
-    monkeypatch.setattr(selftest, "_ask", lambda device, *name: ask(device, *name) if name else (["unknown"], {}))
+    only(monkeypatch, "unknown")
     (result,), _ = selftest.selftest("cpu", print)
     assert (result.correct, "KeyError" in result.problem) == ("no answer", True)
 
@@ -84,4 +87,4 @@ def test_a_device_that_is_not_there(tmp_path):
 
 
 def test_a_gpu_gets_every_program_of_a_cpu_and_more():
-    assert set(worker.tasks_on("cuda:1")) > set(worker.tasks_on("cpu")) == set(CASES)
+    assert set(worker.tasks_on("cuda:1")) > set(worker.tasks_on("cpu")) == {case.name for case in programs.CASES}

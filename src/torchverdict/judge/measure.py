@@ -163,9 +163,9 @@ def tolerance(ruling: Ruling) -> Tolerance | None:
     rtol, _ = DEFAULT_TOLERANCES.get(real_dtype(ruling.pair.eager.dtype), (None, None))
     if not ruling.smooth or rtol is None:
         return None
-    needed = 0.0
+    needed, wide = 0.0, torch.promote_types(real_dtype(ruling.pair.eager.dtype), torch.float32)
     for eager, compiled in pieces(as_real(ruling.pair.eager).flatten(), as_real(ruling.pair.compiled).flatten()):
-        shortfall = distance(compiled.double(), eager.double()).mul_(2).sub_(eager.abs().nan_to_num_(), alpha=rtol)
+        shortfall = distance(compiled.to(wide), eager.to(wide)).mul_(2).sub_(eager.abs().nan_to_num_(), alpha=rtol)
         needed = max(needed, shortfall.max().item())
     release_pages()
     if needed == 0 or math.isinf(needed):

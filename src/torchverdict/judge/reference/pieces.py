@@ -7,12 +7,13 @@ import torch
 from torchverdict import policy
 
 PIECE = 1 << 17
+_PIECE_ON_GPU = 1 << 24
 _SOME = 1 << 12
 
 
 def piece_on(device: torch.device) -> int:
     """In elements. On a GPU it is the number of kernels that takes the time."""
-    return PIECE if device.type == "cpu" else PIECE << 7
+    return PIECE if device.type == "cpu" else _PIECE_ON_GPU
 
 
 def pieces(*flat: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
