@@ -66,6 +66,11 @@ class Free(Code):
 
     CHOICE = "may differ: {freedoms!t}"
     AFTER_CHOICE = "may differ: it follows from a step with several legal results"
+    LAYOUT = "has strides {compiled} where eager mode gives {eager}, so `view` and `reshape` may treat it differently"
+    OWN_BRANCH = (
+        "differs because the program itself asks whether it is being compiled{source!p}. The rest of this verdict is "
+        "about eager mode on the branch for compiled code"
+    )
     RANDOM = "comes from another random stream; given the same random numbers, the two sides agree"
 
 
@@ -89,6 +94,12 @@ class Fault(Code):
     EXACT_VALUES = "is wrong in {outside:,} of {total:,} elements, and no rounding can change them"
     OTHER_FORM = "has {quality} {compiled} where eager mode gives {eager}"
     OTHER_OBJECT = "is {compiled} where in eager mode it is {eager}"
+    OUT_OF_RANGE = "has {outside:,} of {total:,} random numbers outside {range}, the range that they are drawn from"
+    MOVES_IDLE_WEIGHT = (
+        "gets a gradient of zeros where eager mode leaves None, and so the optimizer moves it by {moved:.2g} where in "
+        "eager mode it stays as it is"
+    )
+    OTHER_ORDER = "has its keys in another order: {compiled} stands where eager mode has {eager}"
     DETACHED = "is cut off from autograd, where in eager mode it requires grad"
     SHARES = "shares memory with `{other}`, where in eager mode it does not"
     DOES_NOT_SHARE = "does not share memory with `{other}`, where in eager mode it does"
@@ -201,6 +212,7 @@ class Detail(Code):
     CLOSE_CALLS = "; {count} of its elements jumped because a comparison, rounding or ranking was too close to call"
     INTERMEDIATES = ", judged from the compiled code's own intermediate values"
     FIRST_KERNEL = "; the first kernel that is wrong on its own inputs is the one for {ops!l}{source!p}"
+    MODIFIED_INPUT = "; `{name}` was modified in place after the call, for which eager mode's backward pass raises"
     SAME_DRAWS = ", when both sides are given the same random numbers"
 
 
@@ -221,6 +233,14 @@ class Skipped(Code):
     UNTESTED_DEVICE = (
         "torchverdict itself, on this kind of device ({kind}). To see whether its verdicts hold there, run "
         "`torchverdict selftest --device {device}`."
+    )
+    IDLE_GRADIENT = (
+        "In {region}: what comes of `{name}`{others} getting a gradient of zeros on one side and None on the other. "
+        "An optimizer skips only the second."
+    )
+    LATER_PASS = (
+        "In {region}: backward passes after one with create_graph=True. Its second derivatives were compared in a "
+        "random direction instead."
     )
     MANY_VIEWS = "In {region}: which views of one storage overlap, beyond the first {most}."
     REWRITES = (

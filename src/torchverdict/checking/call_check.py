@@ -13,18 +13,19 @@ from torchverdict.checking.comparison.compare import Comparison
 from torchverdict.checking.forward_check import ForwardCheck, add_caveat
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.reruns import Named
-from torchverdict.checking.runs.backward_tap import BackwardPass, BackwardTap, Values
+from torchverdict.checking.runs.backward_tap import BackwardPass, BackwardTap, Key, Values, has_values
 from torchverdict.checking.runs.twins import CompiledTwin, Run, Twin
+from torchverdict.checking.single_call import made_up_cotangents
 from torchverdict.checking.state import peers
-from torchverdict.checking.state.snapshot import Snapshot
+from torchverdict.checking.state.snapshot import Reached, Snapshot
 from torchverdict.compat import autograd, taps, tensors
 from torchverdict.compat.redirect import Call
 from torchverdict.compat.taps import CannotRun
 from torchverdict.errors import CannotRepeat
 from torchverdict.judge.precedents import Precedents
-from torchverdict.reasons import Caveat, Fault, Gap, Refusal, Skipped
+from torchverdict.reasons import Caveat, Detail, Fault, Gap, Refusal, Skipped
 from torchverdict.user_code import describe_error
-from torchverdict.verdict import Evidence
+from torchverdict.verdict import Evidence, Verdict
 
 
 class CallCheck(ForwardCheck):
@@ -35,6 +36,9 @@ class CallCheck(ForwardCheck):
         self._rewritten: dict[int, str] = {}
         # What the real call left in the tensors that it wrote to.
         self._left: Values = {}
+        self._second_derivatives_agree = False
+        # By name, the weights to which the latest pass gave zeros where eager mode gives None.
+        self.idle: dict[str, torch.Tensor] = {}
 
     def listen_for_backward(self, tap: BackwardTap) -> bool:
         """Also lets go of the real results, so that their graph dies when the program drops it."""
@@ -46,7 +50,8 @@ class CallCheck(ForwardCheck):
         tap.aliases = self.snapshot.aliases
         if self._aligned:
             self._aligned.recording = None
-        nodes = tap.attach(results)
+        tap.untracked = {tensors.storage_key(live) for live, _ in self._recorded.untracked}
+        nodes = tap.attach(results, autograd.feeding_others(self._eager.tensors))
         self._keep_saved(autograd.nodes_behind(self._aligned.tensors.values()) if self._aligned else nodes)
         self._left = {key: each.live.detach().clone() for key, each in written.items() if nodes and each.was_written()}
         return bool(nodes)
@@ -58,19 +63,66 @@ class CallCheck(ForwardCheck):
         # Copied, because the compiled backward pass may reuse their memory.
         self._saved = [tensor.detach().clone() for tensor in saved if tensors.storage_key(tensor) not in known]
 
+    def has_covered(self, real_pass: BackwardPass) -> bool:
+        """A pass that cannot be repeated, because it comes by way of an earlier one's graph, which has been judged."""
+        return self._second_derivatives_agree and real_pass.problem == Refusal.SECOND_ORDER()
+
     def judge_backward(self, real_pass: BackwardPass, error: Exception | None) -> Outcome:
         """Raises CannotRepeat if the pass cannot be replayed on the twins."""
+        self.idle = {}
         if real_pass.problem:
             raise CannotRepeat(real_pass.problem)
-        self._follow_later_writes(real_pass)
+        refusal = self._refusal_of_modified_inputs(real_pass)
+        if refusal and error:
+            return failures.judge_errors("the backward pass", refusal, error, may_trace=False)
+        # Where eager mode refuses, only the gradient at the values of the call is right.
+        self._follow_later_writes(real_pass, real_pass.modified if refusal else set())
+        outcome = self._judge_gradients(real_pass, error)
+        if refusal and outcome.verdict is Verdict.BUG:
+            name = min(self.snapshot.tensors[key].name for key in real_pass.modified)
+            for ruling in outcome.rulings:
+                ruling.reasons.append(Detail.MODIFIED_INPUT(name=name))
+        if real_pass.makes_graph and error is None and outcome.verdict.harmless:
+            outcome.evidence += self._judge_second_derivatives(real_pass).evidence
+            self._second_derivatives_agree = outcome.verdict.harmless
+        return outcome
+
+    def _refusal_of_modified_inputs(self, real_pass: BackwardPass) -> RuntimeError | None:
+        """Autograd raises if it has saved a tensor that was then modified in place."""
+        modified = [self.snapshot.tensors[key] for key in real_pass.modified]
+        if not (stand_ins := [self._eager.stand_in(each.live) for each in modified if not self._is_written(each)]):
+            return None
+        try:
+            with autograd.as_if_modified(stand_ins):
+                self._eager.gradients(dataclasses.replace(real_pass, keeps_graph=True))
+        except RuntimeError as error:
+            return error
+        return None
+
+    def _is_written(self, reached: Reached) -> bool:
+        """By the call itself, as a running mean is."""
+        return reached.name in self._eager.tensors
+
+    def _judge_second_derivatives(self, real_pass: BackwardPass) -> Outcome:
+        """On new twins, since a further pass through the program's own graph would fire its hooks."""
+        sent = {key: each for key, each in real_pass.gradients.items() if isinstance(key, int)}
+        directions = dict(zip(sent, made_up_cotangents(list(sent.values())), strict=True))
+        kept = {name: getattr(real_pass, name) for name in ("cotangents", "differentiable", "leaves", "exchanges")}
+        retry = Retry(self, BackwardPass(directions=directions, **kept), self._own_variant)  # type: ignore[arg-type]
+        outcome = retry.judge() if directions else Outcome([])
+        self._skipped += retry.skipped
+        return outcome
+
+    def _judge_gradients(self, real_pass: BackwardPass, error: Exception | None) -> Outcome:
+        what = "a pass for second derivatives" if real_pass.directions else "the backward pass"
         try:
             expected = self._eager.gradients(real_pass)
         except Exception as eager_error:
             if error is None:
                 raise CannotRepeat(Refusal.EAGER_BACKWARD(error=describe_error(eager_error))) from None
-            return failures.judge_errors("the backward pass", eager_error, error, may_trace=False)
+            return failures.judge_errors(what, eager_error, error, may_trace=False)
         if error is not None:
-            outcome = failures.judge_errors("the backward pass", None, error)
+            outcome = failures.judge_errors(what, None, error)
             add_caveat(outcome.evidence, self._caveat)
             return outcome
         self._require_same_collectives()
@@ -93,7 +145,7 @@ class CallCheck(ForwardCheck):
             starts_alike = left is None or tensors.same_values(real_pass.at_start.get(key, reached.before), left)
             if actual is None or not starts_alike:
                 self._skipped.append(Skipped.SHARED_WRITE(name=name))
-            elif reached.name in self._eager.tensors and key not in actual.made:
+            elif self._is_written(reached) and key not in actual.made:
                 self._skipped.append(Skipped.RECOMPUTED_WRITE(name=name))
             else:
                 eager, recorded, now = (run.stand_in(reached.live) for run in (self._eager, self._recorded, compiled))
@@ -104,16 +156,16 @@ class CallCheck(ForwardCheck):
                 Evidence(f"the gradient that arrives at {name}", [Fault.OVERWRITES_GRADIENT()])
             )
 
-    def _follow_later_writes(self, real_pass: BackwardPass) -> None:
+    def _follow_later_writes(self, real_pass: BackwardPass, ignored: set[int]) -> None:
         """A write through `.data` since the call reaches what eager mode saved for backward, unseen by autograd."""
         for key, values in real_pass.at_start.items():
-            if (reached := self.snapshot.tensors[key]).name not in self._eager.tensors:
+            if key not in ignored and not self._is_written(reached := self.snapshot.tensors[key]):
                 ref = self._recorded.recorder.ref(self._recorded.stand_in(reached.live))
                 self._rewritten[ref.storage] = reached.name
                 for twin in filter(None, (self._eager, self._recorded, self._aligned)):
                     twin.overwrite(reached.live, values)
 
-    def _compare_gradients(self, expected: dict[int, torch.Tensor], real_pass: BackwardPass) -> Comparison:
+    def _compare_gradients(self, expected: dict[Key, torch.Tensor], real_pass: BackwardPass) -> Comparison:
         sides = (
             expected,
             self._aligned.gradients(real_pass) if self._aligned else real_pass.gradients,
@@ -122,13 +174,28 @@ class CallCheck(ForwardCheck):
         comparison = Comparison()
         for key, present in (sides[0] | sides[1]).items():
             eager, compiled, taped = (side[key] if key in side else torch.zeros_like(present) for side in sides)
-            comparison.add_tensors(self._gradient_name(key), eager, compiled, taped, self._recorded.recorder)
+            comparison.add_tensors(self._gradient_name(key, real_pass), eager, compiled, taped, self._recorded.recorder)
+        if not real_pass.directions:
+            self._note_idle_weights(sides[0], sides[1], real_pass)
         sent = self._aligned.sent if self._aligned else peers.sent_in(real_pass.exchanges)
         for name, eager in self._eager.sent.items():
             comparison.add_tensors(name, eager, sent[name], self._recorded.sent.get(name), self._recorded.recorder)
         return comparison
 
-    def _record_backward(self, real_pass: BackwardPass) -> dict[int, torch.Tensor]:
+    def _note_idle_weights(
+        self, eager: dict[Key, torch.Tensor], compiled: dict[Key, torch.Tensor], real_pass: BackwardPass
+    ) -> None:
+        one_sided = {key: each for key, each in (eager | compiled).items() if (key in eager) != (key in compiled)}
+        leaves = {key: each for key, each in self.snapshot.tensors.items() if each.is_leaf and key in one_sided}
+        idle = {key: each for key, each in leaves.items() if has_values(one_sided[key]) and not one_sided[key].any()}
+        if names := [each.name for each in idle.values()]:
+            others = f" and {len(names) - 1} more" if names[1:] else ""
+            self._skipped.append(Skipped.IDLE_GRADIENT(name=names[0], others=others))
+        self.idle = {
+            each.name: each.live for key, each in idle.items() if key in compiled.keys() & real_pass.without_grad
+        }
+
+    def _record_backward(self, real_pass: BackwardPass) -> dict[Key, torch.Tensor]:
         tape, recorded = self._recorded.tape, {}
         forward_steps = len(tape.steps)
         self._recorded.recorder.values_are_unread = True
@@ -152,11 +219,16 @@ class CallCheck(ForwardCheck):
             gradients = twin.gradients(dataclasses.replace(real_pass, keeps_graph=False))
         except (RuntimeError, CannotRun):
             return {}  # as `_finished` does
-        return {self._gradient_name(key): value for key, value in gradients.items()} | twin.sent
+        return {self._gradient_name(key, real_pass): value for key, value in gradients.items()} | twin.sent
 
-    def _gradient_name(self, key: int) -> str:
-        reached = self.snapshot.tensors.get(key)
-        return f"the gradient of {reached.name if reached else 'a tensor that it keeps out of sight'}"
+    def _gradient_name(self, key: Key, real_pass: BackwardPass) -> str:
+        if isinstance(key, str):
+            name = f"the gradient that arrives at {key}" if real_pass.directions else key
+        else:
+            name = (
+                reached.name if (reached := self.snapshot.tensors.get(key)) else "a tensor that is not among its inputs"
+            )
+        return f"the second derivative for {name}" if real_pass.directions else f"the gradient of {name}"
 
 
 class Retry(CallCheck):
@@ -172,6 +244,7 @@ class Retry(CallCheck):
     ) -> None:
         """With `real_pass` it is about that pass. `compiled` is another function, which takes no variant."""
         super().__init__(first.snapshot, first.eager_function, compiled or first.compiled_function, Precedents())
+        self._as_if_compiled = first._as_if_compiled
         self.run_eager()
         self._real_pass = real_pass and dataclasses.replace(real_pass, keeps_graph=False)
         self._recipe = variant.recipe if variant else None

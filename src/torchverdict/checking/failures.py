@@ -5,7 +5,7 @@ import errno
 import torch
 
 from torchverdict.checking.outcome import Outcome
-from torchverdict.compat import dynamo
+from torchverdict.compat import dynamo, tensors
 from torchverdict.compat.taps import CannotRun
 from torchverdict.errors import TorchVerdictError
 from torchverdict.reasons import Advice, Doubt, Fault, Refusal, Same, error_outline
@@ -57,4 +57,4 @@ def judge_errors(what: str, eager: Exception | None, compiled: Exception | None,
 
 def is_own(error: BaseException) -> bool:
     """torchverdict's failure, which says nothing about either side."""
-    return isinstance(error, CannotRun) or is_own_error(error)
+    return isinstance(error, CannotRun) or is_own_error(error) or tensors.is_about_lazy_copy(error)

@@ -1,5 +1,7 @@
 """Checks the results of one compiled call."""
 
+import dataclasses
+
 import torch
 
 from torchverdict import policy
@@ -15,13 +17,14 @@ from torchverdict.checking.runs.sinks import CallRecording
 from torchverdict.checking.runs.twins import CompiledTwin, RecordedTwin, Run, Twin
 from torchverdict.checking.state.snapshot import Snapshot
 from torchverdict.checking.value_check import ValueCheck
-from torchverdict.compat import inductor
+from torchverdict.compat import dynamo, inductor
 from torchverdict.compat.redirect import Call
 from torchverdict.errors import CannotRepeat
 from torchverdict.judge.alternatives import flips, streams
 from torchverdict.judge.precedents import Precedents
 from torchverdict.judge.rulings import judge_tensors
-from torchverdict.reasons import Advice, Caveat, Doubt, Gap, Reason, Refusal, Rounding, Same, Skipped
+from torchverdict.reasons import Advice, Caveat, Doubt, Free, Gap, Reason, Refusal, Rounding, Same, Skipped
+from torchverdict.results import Source
 from torchverdict.tape.model import Tape
 from torchverdict.tape.recorder import Recorder
 from torchverdict.user_code import describe_error
@@ -42,6 +45,9 @@ class ForwardCheck:
         self._caveat: Reason | None = None
         self._saved: list[torch.Tensor] = []
         self._recipe: Recipe | None = None
+        # The first line that asked a twin whether it is being compiled, and whether twins say yes.
+        self._askers: list[Source] = []
+        self._as_if_compiled = False
 
     @property
     def tape(self) -> Tape:
@@ -56,14 +62,20 @@ class ForwardCheck:
         """The real call drew other random numbers, so the verdict is about a rerun with eager mode's."""
         return self._aligned is not None
 
+    @property
+    def _own_variant(self) -> Variant:
+        """The build that gave the results which are judged."""
+        return Variant(self._aligned is not None or not self._own_random, recipe=self._recipe)
+
     def run_eager(self, after_real_call: bool = False) -> None:
         """The recorded twin goes first: it can stop before doing what must not be done twice."""
         self._recorded = RecordedTwin(self.snapshot, Recorder())
         for exchange in self.snapshot.exchanges:
             self._recorded.recorder.given(exchange.received)
-        self._recorded.call(self.eager_function)
-        self._eager: Twin = Twin(self.snapshot, self._recorded.untracked)
-        self._eager.call(self.eager_function)
+        with dynamo.asked_whether_compiling(self._as_if_compiled) as self._askers:
+            self._recorded.call(self.eager_function)
+            self._eager: Twin = Twin(self.snapshot, self._recorded.untracked)
+            self._eager.call(self.eager_function)
         if self._recorded.error is not None and self._eager.error is None:
             self._recorded.tape.gap = Gap.RECORDING(error=describe_error(self._recorded.error))
         if after_real_call and self._recorded.untracked:
@@ -84,12 +96,34 @@ class ForwardCheck:
         self._own_random = not all(graph.draws_like_eager for graph in graphs)
 
     def judge_forward(self, check_distribution: bool) -> Outcome:
+        outcome = self._against_eager(check_distribution)
+        if outcome.verdict is Verdict.BUG and self._askers and not self._as_if_compiled:
+            outcome = self._on_compiled_branch(outcome, check_distribution)
+        if type(self.real) is Run:
+            outcome.evidence += overwritten_results(self._eager, self.real)
+        return outcome
+
+    def _on_compiled_branch(self, first: Outcome, check_distribution: bool) -> Outcome:
+        """What the program itself does differently when it is compiled is not the compiler's doing."""
+        source = dataclasses.asdict(self._askers[0])
+        self._start_again(as_if_compiled=True)
+        if self._eager.error is not None and self.real.error is None:
+            self._start_again(as_if_compiled=False)
+        outcome = self._against_eager(check_distribution)
+        if outcome.verdict.harmless:
+            name = next(each.name for each in first.evidence if each.verdict is Verdict.BUG)
+            outcome.evidence.append(Evidence(name, [Free.OWN_BRANCH(source=source)]))
+        return outcome
+
+    def _start_again(self, as_if_compiled: bool) -> None:
+        self._as_if_compiled, self._skipped, self._aligned, self._caveat = as_if_compiled, [], None, None
+        self.run_eager(after_real_call=True)
+
+    def _against_eager(self, check_distribution: bool) -> Outcome:
         if self._eager.error or self.real.error:
             return failures.judge_errors("the call", self._eager.error, self.real.error)
         self._notice_unrepeatable()
         comparison = self._compare(self.real)
-        if type(self.real) is Run:
-            comparison.mismatches += overwritten_results(self._eager, self.real)
         random = streams.random_storages(self._recorded.tape)
         comparison.mismatches += random_streams.stuck(comparison, random, self.tape, self._eager, self.real)
         drew_as_much = same_state(self.snapshot.torch_random, self._eager, self.real)
@@ -139,6 +173,7 @@ class ForwardCheck:
         rerun = self._rule(redrawn, self._results_of, aligned.recording)
         if len(aligned.graphs) < len(self.snapshot.graphs):
             self._skipped.append(Skipped.RANDOM_BRANCH())
+        rerun.evidence += streams.out_of_range(tape, drawn.pairs)
         if rerun.verdict.harmless and check_distribution and not steered:
             with self._recorded.isolated():
                 rerun.evidence += streams.implausible(tape, drawn.pairs)
@@ -182,8 +217,7 @@ class ForwardCheck:
         return outcome
 
     def _value_check(self, comparison: Comparison, finish: Finish, recording: CallRecording | None) -> ValueCheck:
-        variant = Variant(self._aligned is not None or not self._own_random, recipe=self._recipe)
-        reruns = Reruns(self.compiled_function, self._eager, self._recorded, variant, finish)
+        reruns = Reruns(self.compiled_function, self._eager, self._recorded, self._own_variant, finish)
         # Graphs of another backend, or from before the session, run unnoticed.
         precedents = self._precedents if self._graphs_with_kernels >= len(self.snapshot.graphs) else None
         recording = recording if self._graphs_with_kernels else None

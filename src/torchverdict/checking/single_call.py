@@ -46,9 +46,11 @@ def _backward_from(result: Any, copy: PrivateCopy, from_sum: bool) -> None:
     outputs = [tensor for tensor in tensors_in_result(result, copy.snapshot) if tensor.grad_fn is not None]
     if not outputs or not copy.leaves:
         return
-    # Random, because a constant gives gradients of nearly zero through a norm or a softmax.
-    generator = torch.Generator().manual_seed(0)
-    draw = functools.partial(torch.randn, generator=generator, device="cpu")
-    drawn = (draw(each.shape, dtype=torch.promote_types(each.dtype, torch.float32)).to(each) for each in outputs)
-    cotangents = list(map(torch.ones_like, outputs) if from_sum else drawn)
+    cotangents = list(map(torch.ones_like, outputs)) if from_sum else made_up_cotangents(outputs)
     torch.autograd.grad(outputs, list(copy.leaves.values()), cotangents, allow_unused=True)
+
+
+def made_up_cotangents(results: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Random, because a constant gives gradients of nearly zero through a norm or a softmax."""
+    draw = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0), device="cpu")
+    return [draw(each.shape, dtype=torch.promote_types(each.dtype, torch.float32)).to(each) for each in results]

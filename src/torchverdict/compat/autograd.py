@@ -3,14 +3,17 @@
 import contextlib
 import sys
 import traceback
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeGuard
 
 import torch
 from torch._dynamo import compiled_autograd
+from torch.autograd import forward_ad
 from torch.autograd.graph import Node
 
+from torchverdict.compat import parallel
 from torchverdict.compat.redirect import Handler, Redirects
 
 
@@ -78,6 +81,46 @@ def will_receive_gradient(node: Node) -> bool:
     except RuntimeError:
         # Raised exactly for the leaves that autograd.grad is capturing.
         return True
+
+
+def version_of(tensor: torch.Tensor) -> int | None:
+    """It counts the writes that autograd knows of."""
+    return None if tensor.is_inference() else tensor._version
+
+
+@contextlib.contextmanager
+def as_if_modified(tensors: list[torch.Tensor]) -> Iterator[None]:
+    with torch.autograd._unsafe_preserve_version_counter(tuple(tensors)):
+        torch.autograd.graph.increment_version(tensors)
+        yield
+
+
+def listeners_on(result: torch.Tensor) -> Callable[[], bool]:
+    """Tells later whether a hook or `retain_grad` waits for its gradient. Keeps neither it nor its hooks alive."""
+    # Hooks outlive the tensor, in a dict that the first one makes.
+    result.register_hook(lambda _: None).remove()
+    hooks, tensor, version = weakref.ref(result._backward_hooks), weakref.ref(result), result._version
+
+    def has_listener() -> bool:
+        alive = tensor()
+        if alive is not None and alive._version != version:
+            return False  # they wait for the gradient of its new value
+        return (alive is not None and alive.retains_grad) or not all(
+            map(parallel.is_fsdp_hook, (hooks() or {}).values())
+        )
+
+    return has_listener
+
+
+def feeding_others(results: dict[str, torch.Tensor]) -> set[str]:
+    """The names of those that others were computed from."""
+    used = {edge for node in nodes_behind(results.values()) for edge in node.next_functions}
+    return {name for name, each in results.items() if each.grad_fn and (each.grad_fn, each.output_nr) in used}
+
+
+def tangent_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Its forward-mode derivative."""
+    return forward_ad.unpack_dual(tensor).tangent if forward_ad._current_level >= 0 else None
 
 
 def hooks_of(tensor: torch.Tensor) -> list[Any]:

@@ -3,18 +3,21 @@
 import contextlib
 import gc
 import inspect
+import threading
 import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from traceback import walk_stack
 from typing import Any
 
 import torch
 from torch._dynamo import compiled_autograd, eval_frame, exc
 from torch._dynamo.utils import get_torch_function_mode_stack, set_torch_function_mode_stack
 from torch._inductor.exc import GPUTooOldForTriton, InvalidCxxCompiler, TritonMissing
+from torch.fx.experimental.symbolic_shapes import ConstraintViolationError
 from torch.utils import _device
 
-from torchverdict.compat.redirect import Call, Handler, Redirects
+from torchverdict.compat.redirect import Call, Handler, Redirects, redirected
 from torchverdict.results import Source
 from torchverdict.user_code import calling_line
 
@@ -146,7 +149,31 @@ def cannot_use_triton(error: BaseException) -> bool:
 def is_refusal(error: BaseException) -> bool:
     """The compiler declined the program, as it is documented to do, rather than got it wrong."""
     names = ("Unsupported", "UserError", "UncapturedHigherOrderOpError", "FailOnRecompileLimitHit")
-    return isinstance(error, tuple(getattr(exc, name) for name in names if hasattr(exc, name)))
+    kinds = ConstraintViolationError, *(getattr(exc, name) for name in names if hasattr(exc, name))
+    return isinstance(error, kinds) or "torch.compile stance is 'fail_on_recompile'" in str(error)
+
+
+@contextlib.contextmanager
+def asked_whether_compiling(pretend: bool) -> Iterator[list[Source]]:
+    """Gives the lines outside torch that ask. With `pretend` they are told yes."""
+    askers: list[Source] = []
+    thread = threading.get_ident()
+
+    def answer(original: Call, *_: Any) -> bool:
+        frames = ((frame.f_code, frame.f_globals.get("__name__", ""), line) for frame, line in walk_stack(None))
+        # Past our own frames, and the aliases that pass the question on.
+        code, module, line = next(
+            each
+            for each in frames
+            if not (each[1].startswith("torchverdict.") or each[0].co_name in ("redirected", "is_compiling"))
+        )
+        if threading.get_ident() != thread or module.partition(".")[0] == "torch":
+            return bool(original())
+        askers[:] = askers or [Source(code.co_filename, line)]
+        return pretend or bool(original())
+
+    with redirected(dict.fromkeys((torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling), answer)):
+        yield askers
 
 
 def underlying_error(error: BaseException) -> BaseException:

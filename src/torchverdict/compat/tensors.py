@@ -67,6 +67,11 @@ def copy_on_write(data: torch.Tensor) -> torch.Tensor:
     return data.clone() if devices.is_on_side_stream(data.device) else torch._lazy_clone(data)
 
 
+def is_about_lazy_copy(error: BaseException) -> bool:
+    """Once its storage has been resized, writing to one fails an assertion."""
+    return "COW.cpp" in str(error)
+
+
 def same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
     if first.shape != second.shape:
         return False

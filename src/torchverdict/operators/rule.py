@@ -103,6 +103,8 @@ class Rule:
     updates_statistics: bool = False  # in training, although its schema does not say so
     is_sized_by_masks: bool = False  # only a boolean index makes its shape depend on values
     drawn_result: int = 0  # the result that holds its random numbers
+    # The least that it is documented to draw, and what every draw is below.
+    drawn_range: Callable[[Arguments], tuple[float, float]] | None = None
     draws_mask: bool = False  # what it draws is 0 or 1, so only the drawing needs its own dtype
     from_mask: Callable[[Arguments, torch.Tensor], torch.Tensor] | None = None  # its first result, given that mask
     tells_python: Callable[[Arguments], torch.Tensor | None] | None = None  # what it hands over as a Python value

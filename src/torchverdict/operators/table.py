@@ -7,6 +7,7 @@ The first that fits applies to an operator that is not named in full.
 
 import fnmatch
 import functools
+import math
 from numbers import Number
 
 import torch
@@ -210,7 +211,10 @@ ROWS: dict[str, Rule] = {
     "linalg_qr": Rule(freedom=Freedom.SIGNS, factors=(0, 1)),
     # Random numbers. Without a kind, the result is the draws themselves.
     "bernoulli": Rule(overwrites=True, draws_mask=True),
-    "uniform random exponential": Rule(overwrites=True),
+    "rand rand_like": Rule(drawn_range=lambda _: (0, 1)),
+    "randint randint_like": Rule(drawn_range=lambda given: (given.get("low", 0), given["high"])),
+    "exponential": Rule(overwrites=True, drawn_range=lambda _: (0, math.inf)),
+    "uniform random": Rule(overwrites=True),
     "normal": Rule(Kind.OTHER, overwrites=True),
     "native_dropout": Rule(Kind.FORMULA, drawn_result=1, draws_mask=True, from_mask=_dropped),
     "rrelu_with_noise": Rule(Kind.OTHER),

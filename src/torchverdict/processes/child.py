@@ -4,8 +4,10 @@ torch is left for the program to import, because programs set environment variab
 """
 
 import atexit
+import ctypes
 import functools
 import os
+import signal
 import sys
 from collections.abc import Callable
 
@@ -21,14 +23,22 @@ MakeSession = Callable[[Report, RunDirectory], Session]
 
 # The exit status that says that the child has printed an error which it could not put in the report.
 CANNOT_WRITE_REPORT = 213
+_SET_PARENT_DEATH_SIGNAL = 1
 _HUGE_PAGES = "THP_MEM_ALLOC_ENABLE"
 _SET_BY_TORCH = {"TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"}
 
 
 def main() -> None:
     _, path, *command = sys.argv
+    _end_with_parent()
     use_huge_pages()
     watch_program(RunDirectory(path), command, {}, functools.partial(Session, progress=progress))
+
+
+def _end_with_parent() -> None:
+    """A parent that is killed can pass nothing on."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
 
 
 def use_huge_pages() -> None:

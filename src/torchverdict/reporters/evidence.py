@@ -3,6 +3,7 @@
 import math
 import os
 
+from torchverdict.reasons import Free
 from torchverdict.reporters.page import Page, count
 from torchverdict.results import Difference, Ending, Finding, Measurements, Region, Report, Repro, Stop
 from torchverdict.verdict import Verdict
@@ -64,7 +65,7 @@ def add_finding(page: Page, finding: Finding, report: Report) -> None:
         page.row(
             "Your test", f"torch.testing.assert_close(compiled, eager, rtol={rtol:g}, atol={atol:g})", is_code=True
         )
-    elif finding.verdict.harmless:
+    elif finding.verdict.harmless and not _only_layouts_differ(finding):
         page.row("Your test", "No rtol and atol suit this: the results may differ by any amount.")
     if finding.verdict.harmless and (finding.kernels or finding.resolution):
         page.row("Resolution", _resolution(finding))
@@ -72,6 +73,11 @@ def add_finding(page: Page, finding: Finding, report: Report) -> None:
         page.row("PyTorch", f"torch._dynamo.utils.same, given the float64 reference, says {finding.torch_same}.")
     if finding.advice and not finding.cause:
         page.row("Next", finding.advice)
+
+
+def _only_layouts_differ(finding: Finding) -> bool:
+    reasons = [reason for each in finding.differences for reason in each.reasons]
+    return bool(reasons) and all(reason.is_a(Free.LAYOUT) for reason in reasons)
 
 
 def _resolution(finding: Finding) -> str:

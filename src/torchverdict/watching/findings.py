@@ -8,6 +8,7 @@ from torchverdict import sentences
 from torchverdict.checking.outcome import Outcome
 from torchverdict.judge import measure
 from torchverdict.judge.pairs import Ruling
+from torchverdict.reasons import Free
 from torchverdict.results import Difference, Finding, Sign, Tolerance
 from torchverdict.verdict import Verdict
 
@@ -48,7 +49,8 @@ def kind_of(outcome: Outcome) -> frozenset[object]:
 
 
 def tolerance_of(outcome: Outcome) -> Tolerance | None:
-    if outcome.verdict is not Verdict.ROUNDING or len(outcome.rulings) < len(outcome.differences):
+    in_values = [each for each in outcome.differences if not each.reasons[0].is_a(Free.LAYOUT)]
+    if {each.verdict for each in in_values} != {Verdict.ROUNDING} or len(outcome.rulings) < len(in_values):
         return None
     return functools.reduce(wider, map(measure.tolerance, outcome.rulings))
 

@@ -16,6 +16,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from torchverdict import policy
 from torchverdict.checking import failures
 from torchverdict.checking.call_check import CallCheck
@@ -33,6 +35,7 @@ from torchverdict.reasons import Code, Doubt, Fault, Refusal, Skipped
 from torchverdict.user_code import calling_line, describe_error
 from torchverdict.verdict import Verdict
 from torchverdict.watching.collector import CallSite, Collector
+from torchverdict.watching.idle_weights import IdleWeights
 from torchverdict.watching.outlines import outline_of, region_of
 
 Args = tuple[Any, ...]
@@ -79,6 +82,7 @@ class Watcher:
         self._waiting: weakref.WeakKeyDictionary[BackwardTap, tuple[CallSite, CallCheck]] = weakref.WeakKeyDictionary()
         self._in_backward: list[BackwardTap] = []
         self._precedents = Precedents()
+        self._idle_weights = IdleWeights()
 
     def open(self, *collectors: Collector) -> None:
         """With no collector, it only keeps the hooks in place until `close`."""
@@ -98,6 +102,7 @@ class Watcher:
         if not self._users:
             self._redirects.undo()
             self._waiting.clear()
+            self._idle_weights.clear()
             self._precedents = Precedents()
 
     @contextlib.contextmanager
@@ -142,7 +147,8 @@ class Watcher:
             # On a GPU, the lock's owner may be waiting for a backward pass that runs on this thread.
             if self._lock.acquire(blocking=not autograd.in_backward()):
                 try:
-                    self._watch_call(compiled, real, args, kwargs, once)
+                    with self._idle_weights.paused():
+                        self._watch_call(compiled, real, args, kwargs, once)
                 finally:
                     self._lock.release()
         return once()
@@ -232,7 +238,8 @@ class Watcher:
             taps = self._in_backward[first:]
         # A pass that is nested in another runs on the engine's thread, and the lock's owner may be waiting for it.
         with self._lock if taps else contextlib.nullcontext(), self._guarded():
-            self._judge_passes([(tap, tap.take()) for tap in taps], autograd.keeps_graph(args, kwargs), error)
+            passes = [(tap, tap.take()) for tap in taps]
+            self._judge_passes(passes, autograd.roots_of(args), autograd.keeps_graph(args, kwargs), error)
         if error is not None:
             raise error
         return result
@@ -248,7 +255,11 @@ class Watcher:
             self._expect_crash(self._waiting[tap][0], "backward", Doubt.DIED_IN_BACKWARD)
 
     def _judge_passes(
-        self, passes: list[tuple[BackwardTap, BackwardPass]], keeps_graph: bool, error: Exception | None
+        self,
+        passes: list[tuple[BackwardTap, BackwardPass]],
+        roots: list[torch.Tensor],
+        keeps_graph: bool,
+        error: Exception | None,
     ) -> None:
         for tap, real_pass in passes:
             real_pass.keeps_graph = keeps_graph
@@ -256,8 +267,13 @@ class Watcher:
                 site, check = self._waiting[tap] if keeps_graph else self._waiting.pop(tap)
                 failures.reject_broken_setup(error)
                 # A pass that failed elsewhere has left this call's gradients incomplete, and they count as not checked.
-                if error is None or real_pass.running:
+                if error is None and check.has_covered(real_pass):
+                    for collector in self._collectors_of(site):
+                        collector.note(Skipped.LATER_PASS(region=site.region.name))
+                elif error is None or real_pass.running:
                     self._judge_backward(site, check, real_pass, error)
+                if check.idle:
+                    self._idle_weights.add(check.idle, roots, functools.partial(self._record_later, site))
                 self._settle(site)
         if error is None or any(real_pass.running for _, real_pass in passes):
             return
@@ -280,6 +296,13 @@ class Watcher:
                     collector.note(reason.adding(region=site.region.name))
                 collector.judged(site, "backward", outcome, check, real_pass)
             check.gradients_checked |= not both_raised
+
+    def _record_later(self, site: CallSite, outcome: Outcome) -> None:
+        """What came of a backward pass."""
+        with self._guarded():
+            for collector in self._collectors_of(site):
+                collector.record(site, "backward", outcome, {})
+                collector.save()
 
     def _collectors_of(self, site: CallSite) -> list[Collector]:
         return [collector for collector in self._collectors if collector in site.numbers]

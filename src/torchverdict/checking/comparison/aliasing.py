@@ -21,7 +21,7 @@ def overlapping_names(observation: Observation) -> tuple[set[tuple[str, str]], b
     earlier = {each.name: run.stand_in(each.live) for each in observation.lasting}
     by_storage = defaultdict(list)
     for name, tensor in (observed | {name: value for name, value in earlier.items() if name not in observed}).items():
-        if tensors.is_dense(tensor) and tensor.numel():
+        if tensors.is_dense(tensor) and tensor.numel() and not tensors.is_freed(tensor):
             by_storage[tensors.storage_key(tensor)].append((name, tensor))
     pairs = {
         (min(first, second), max(first, second))

@@ -1,6 +1,7 @@
 """Lines up two observations: differences that need no judge, and pairs of tensors that do."""
 
 import reprlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +13,7 @@ from torchverdict.checking.comparison.observe import REPLACED, Described, Number
 from torchverdict.compat import collectives, tensors
 from torchverdict.judge.pairs import Pair, same_bits
 from torchverdict.judge.reference.precision import dtype_name
-from torchverdict.reasons import Fault, Reason, Skipped
+from torchverdict.reasons import Fault, Free, Reason, Skipped
 from torchverdict.tape.recorder import Recorder
 from torchverdict.verdict import Evidence
 
@@ -60,8 +61,7 @@ def compare(eager: Observation, recorded: Observation, compiled: Observation, re
         expected, again, actual = (each.values.get(name, _ABSENT) for each in (eager, recorded, compiled))
         if isinstance(expected, torch.Tensor) and isinstance(actual, torch.Tensor):
             comparison.add_tensors(name, expected, actual, again, recorder)
-            if expected.requires_grad and not actual.requires_grad:
-                comparison.mismatches.append(Evidence(name, [Fault.DETACHED()]))
+            comparison.mismatches += _other_properties(name, expected, actual)
         elif not isinstance(expected, torch.Tensor) and recorded.run.error is None and not _equal(expected, again):
             comparison.skipped.append(Skipped.UNREPEATABLE(name=name))
         elif _comparable_numbers(expected, actual):
@@ -73,7 +73,26 @@ def compare(eager: Observation, recorded: Observation, compiled: Observation, re
             reported.append(name)
     if not comparison.divergences:
         _compare_aliasing(comparison, eager, compiled)
+        comparison.divergences += _other_orders(eager, compiled)
     return comparison
+
+
+def _other_properties(name: str, eager: torch.Tensor, compiled: torch.Tensor) -> Iterator[Evidence]:
+    if (eager.requires_grad and not compiled.requires_grad) or (compiled.is_leaf and not eager.is_leaf):
+        yield Evidence(name, [Fault.DETACHED()])
+    is_alike = tensors.is_dense(eager) and tensors.is_dense(compiled) and eager.shape == compiled.shape
+    if is_alike and name.startswith("output") and eager.numel():
+        strides = zip(eager.shape, eager.stride(), compiled.stride(), strict=True)
+        if any(size > 1 and expected != actual for size, expected, actual in strides):
+            yield Evidence(name, [Free.LAYOUT(compiled=str(compiled.stride()), eager=str(eager.stride()))])
+
+
+def _other_orders(eager: Observation, compiled: Observation) -> Iterator[Evidence]:
+    for name, expected in eager.orders.items():
+        actual = compiled.orders.get(name, expected)
+        if actual != expected and sorted(actual) == sorted(expected):
+            first, second = next(keys for keys in zip(actual, expected, strict=True) if keys[0] != keys[1])
+            yield Evidence(name, [Fault.OTHER_ORDER(compiled=first, eager=second)])
 
 
 def _compare_aliasing(comparison: Comparison, eager: Observation, compiled: Observation) -> None:

@@ -2,7 +2,7 @@
 
 import enum
 import types
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +11,9 @@ import torch
 
 from torchverdict.checking.runs.twins import Run
 from torchverdict.checking.state import holders
-from torchverdict.checking.state.holders import Hidden, Holder, same_entries
+from torchverdict.checking.state.holders import Entries, Hidden, Holder, same_entries
 from torchverdict.checking.state.snapshot import Reached, Snapshot
-from torchverdict.compat import tensors
+from torchverdict.compat import autograd, tensors
 from torchverdict.reasons import Reason, Skipped
 
 REPLACED = "the tensor that was"
@@ -49,6 +49,8 @@ class Observation:
         self._spent = {id(each.live) for each in spent}
         self.lasting = [each for key, each in run.snapshot.tensors.items() if key not in self._spent]
         self.values: dict[str, Any] = {}
+        # By the name of a dict, its keys.
+        self.orders: dict[str, list[str]] = {}
         # For results whose contents cannot be looked at.
         self.opaque: list[Reason] = [Skipped.CUDA_GRAPH_MEMORY(name=each.name) for each in spent[:1]]
         self._seen: dict[int, str] = {}
@@ -57,6 +59,7 @@ class Observation:
             self.values["grad mode after the call"] = Described("on" if run.modes_after.grad else "off")
             self.values["autocast after the call"] = Described("on" if any(run.modes_after.autocast) else "off")
         for holder, keys in changes.items():
+            self._add_order(holder, run.contents[holder])
             for name, key, value in holder.named(run.contents[holder]):
                 if _identity(run, key) in keys:
                     self._add(name, value)
@@ -76,10 +79,8 @@ class Observation:
             self._add(f"{reached.name}.grad", tensor.grad)
         for key, value in _attributes(tensor).items():
             self._add(f"{reached.name}.{key}", value)
-        if reached.name in self.values and self.values[reached.name] is not tensor:
-            self.values[f"{REPLACED} {reached.name}"] = tensor
-        else:
-            self.values[reached.name] = tensor
+        is_replaced = reached.name in self.values and self.values[reached.name] is not tensor
+        self._add_tensor(f"{REPLACED} {reached.name}" if is_replaced else reached.name, tensor)
         count = tensor.untyped_storage().nbytes() // tensor.element_size() if tensors.is_dense(tensor) else 0
         if count > tensor.numel() and not tensor.is_conj():
             self.values[f"the storage behind {reached.name}"] = tensor.detach().as_strided((count,), (1,), 0)
@@ -88,12 +89,11 @@ class Observation:
         while name in self.values:
             name += "'"
         if isinstance(value, torch.Tensor):
-            is_gone = id(self.run.original(value)) in self._spent or tensors.is_withdrawn(value)
-            self.values[name] = Described("an earlier result of a CUDA graph") if is_gone else value
+            self._add_tensor(name, value)
         elif isinstance(value, float | complex | np.ndarray | np.generic):
             self._add_array(name, value)
         elif holders.is_atom(value) or isinstance(value, _VALUE_TYPES):
-            self.values[name] = value
+            self.values[name] = self.run.original(value)
         elif not isinstance(value, tuple) and (known := self.run.snapshot.objects.get(id(self.run.original(value)))):
             self.values[name] = Described(f"the object `{known[0]}`")
         elif not isinstance(value, tuple) and id(value) in self._seen:
@@ -102,17 +102,32 @@ class Observation:
             self._seen[id(value)] = name
             self._add_new_object(name, value)
 
+    def _add_tensor(self, name: str, tensor: torch.Tensor) -> None:
+        if id(self.run.original(tensor)) in self._spent or tensors.is_withdrawn(tensor):
+            self.values[name] = Described("an earlier result of a CUDA graph")
+        elif tensors.is_dense(tensor) and tensors.is_freed(tensor):
+            self.values[name] = Described("a tensor whose storage has been freed")
+        else:
+            self.values[name] = tensor
+            if (tangent := autograd.tangent_of(tensor)) is not None:
+                self.values[f"the tangent of {name}"] = tangent
+
     def _add_new_object(self, name: str, value: Any) -> None:
         kind = type(value).__name__
         if type(value) in (list, tuple) and len(value) > 1 and all(type(item) is float for item in value):
             self.values[name] = Numbers(torch.tensor(value, dtype=torch.float64), f"a {kind} of {len(value)} floats")
             return
+        if isinstance(value, Iterator) and not holders.containers_of(value, name):
+            # Dynamo hands back the same items in an iterator of another type.
+            kind = "Python iterator"
         self.values[name] = Described(
             f"a {kind} of {len(value)}" if type(value) in (list, tuple, dict, set) else f"a {kind}"
         )
         if isinstance(value, types.FunctionType):
             for variable, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-                for _, held in holders.Cell(cell, variable).read():
+                # A twin's contents of the program's own cells have been swapped out again.
+                swapped = (entries for holder, entries in self.run.contents.items() if holder.target is cell)
+                for _, held in next(swapped, holders.Cell(cell, variable).read()):
                     if isinstance(held, torch.Tensor):
                         self._add(f"{name}.<closure>.{variable}", held)
         if isinstance(value, _OPAQUE_TYPES):
@@ -126,10 +141,20 @@ class Observation:
             self.opaque.append(Skipped.OPAQUE(name=name, type=kind))
         mirrored = dict(containers[0].read()) if isinstance(value, dict) else {}
         for holder in containers:
+            self._add_order(holder, holder.read())
             for item_name, key, item in holder.named(holder.read()):
                 # Hugging Face outputs keep each field both as an item and as an attribute.
                 if holder is containers[0] or mirrored.get(key, _MISSING) is not item:
                     self._add(item_name, item)
+
+    def _add_order(self, holder: Holder, entries: Entries) -> None:
+        if type(holder) is holders.Items and len(entries) > 1:
+            self.orders[holder.name] = [self._name_of_key(key) for key, _ in entries]
+
+    def _name_of_key(self, key: Any) -> str:
+        key = self.run.original(key)
+        known = self.run.snapshot.objects.get(id(key))
+        return repr(key) if holders.is_atom(key) else known[0] if known else f"a {type(key).__name__}"
 
     def _add_array(self, name: str, value: Any) -> None:
         array = np.array(value)
@@ -143,7 +168,12 @@ class Observation:
 def observe(runs: Sequence[Run]) -> list[Observation]:
     """Looks at whatever any of the runs changed."""
     snapshot = runs[0].snapshot
-    changes = {holder: keys for holder in snapshot.contents if (keys := _changed_keys(holder, runs))}
+    touched = (
+        holder
+        for holder, before in snapshot.contents.items()
+        if not (isinstance(holder, Hidden) or all(same_entries(before, run.contents[holder]) for run in runs))
+    )
+    changes = {holder: _changed_keys(holder, runs) for holder in touched}
     written: dict[tensors.StorageKey, bool] = {}
     # The first run is eager mode's.
     spent = [
@@ -167,15 +197,13 @@ def tensors_in_result(result: Any, snapshot: Snapshot) -> list[torch.Tensor]:
 
 def _identity(run: Run, key: Any) -> Any:
     """Comparable between runs. A key that a run created is like no other."""
-    return key if holders.is_atom(key) else ("object", id(run.original(key)))
+    return run.original(key) if holders.is_atom(key) else ("object", id(run.original(key)))
 
 
 def _changed_keys(holder: Holder, runs: Sequence[Run]) -> set[Any]:
     before = runs[0].snapshot.contents[holder]
     changed: set[Any] = set()
     for run in runs:
-        if isinstance(holder, Hidden) or same_entries(before, run.contents[holder]):
-            continue
         old = {_identity(run, key): value for key, value in before}
         new = {_identity(run, key): run.original(value) for key, value in run.contents[holder]}
         changed.update(key for key in old.keys() | new.keys() if old.get(key, _MISSING) is not new.get(key, _MISSING))

@@ -76,6 +76,8 @@ def has_values(gradient: torch.Tensor | None) -> TypeGuard[torch.Tensor]:
     return gradient is not None and tensors.is_dense(gradient) and not tensors.is_zero_placeholder(gradient)
 
 
+# The id of one of the call's inputs, or the name of one of its results.
+Key = int | str
 Gradients = tuple[torch.Tensor | None, ...]
 # One input of a backward node, which is one output of the forward operator.
 Slot = tuple[Node, int]
@@ -87,10 +89,20 @@ class BackwardPass:
 
     # By the name of the result, what reached it from the rest of the program.
     cotangents: dict[str, torch.Tensor] = field(default_factory=dict)
-    # By the id of the input, what this call sent back to it.
-    gradients: dict[int, torch.Tensor] = field(default_factory=dict)
+    # What this call sent back to each input, and all that reached each of the `heard` results.
+    gradients: dict[Key, torch.Tensor] = field(default_factory=dict)
+    # Results whose own gradient the program sees.
+    heard: set[str] = field(default_factory=set)
     # Inputs whose gradient the pass did not ask for.
-    not_wanted: set[int] = field(default_factory=set)
+    not_wanted: set[Key] = field(default_factory=set)
+    # Inputs whose `.grad` was None before it, and those that were modified in place since the call.
+    without_grad: set[int] = field(default_factory=set)
+    modified: set[int] = field(default_factory=set)
+    # It has create_graph=True, and so these cotangents can be differentiated too.
+    makes_graph: bool = False
+    differentiable: set[str] = field(default_factory=set)
+    # If there are any, a twin differentiates its gradients again, and these are their cotangents.
+    directions: dict[Key, torch.Tensor] = field(default_factory=dict)
     # Nodes of the call that have started and not finished.
     running: int = 0
     keeps_graph: bool = False
@@ -129,20 +141,30 @@ class BackwardTap:
             if each.live.grad_fn is not None
         }
         self.aliases: dict[int, torch.Tensor] = {}
-        self._boundary: dict[int, Node] = {}
+        # The storages of tensors that were there before the call, although the snapshot missed them.
+        self.untracked: set[tensors.StorageKey] = set()
+        self._boundary: dict[Key, Node] = {}
+        self._listeners: dict[str, Callable[[], bool]] = {}
+        self._versions: dict[int, int | None] = {}
+        # Leaves that the call made and kept to itself.
+        self._private: set[int] = set()
         self._leaves: dict[int, torch.Tensor] = {}
         self.problem: Reason | None = None
         self.real_pass: BackwardPass | None = None
         self._on_start = on_start
         self._recording = contextlib.ExitStack()
 
-    def attach(self, results: dict[str, torch.Tensor]) -> list[Node]:
-        """Returns the nodes of the call, which are none if no result can start a backward pass."""
+    def attach(self, results: dict[str, torch.Tensor], feeding: set[str]) -> list[Node]:
+        """Returns the nodes of the call, which are none if no result can start a backward pass.
+
+        In eager mode, the results in `feeding` also get a gradient from inside the call.
+        """
         entries: dict[Node, dict[int, str | None]] = defaultdict(dict)
         for name, tensor in results.items():
             if self._is_inside(tensor.grad_fn):
                 assert tensor.grad_fn is not None
-                entries[tensor.grad_fn].setdefault(tensor.output_nr, name)
+                if entries[tensor.grad_fn].setdefault(tensor.output_nr, name) == name and name in feeding:
+                    self._listeners[name] = autograd.listeners_on(tensor)
                 if not all(map(parallel.is_fsdp_hook, autograd.hooks_of(tensor))):
                     self.problem = Refusal.HOOKED_RESULT(name=name)
         for base in filter(lambda base: base is not None, map(tensors.view_base, results.values())):
@@ -158,7 +180,7 @@ class BackwardTap:
                 if following is None:
                     continue
                 if not self._is_inside(following):
-                    outer[n] = self._input_at(following, index)
+                    outer[n] = self._input_at(following, index, results)
                     continue
                 if index in entries.get(following, ()):
                     inner[n] = numbers[following], index
@@ -177,6 +199,7 @@ class BackwardTap:
                 self.problem = Refusal.EAGER_CHECKPOINT()
             node.register_hook(functools.partial(self._after, inner, outer))
         self._earlier.clear()
+        self._versions = {key: autograd.version_of(each.live) for key, each in self._snapshot.tensors.items()}
         return list(nodes)
 
     def take(self) -> BackwardPass:
@@ -189,27 +212,47 @@ class BackwardTap:
     def _is_inside(self, node: Node | None) -> bool:
         return node is not None and autograd.leaf_of(node) is None and autograd.node_number(node) >= self._first_node
 
-    def _input_at(self, node: Node, index: int) -> int:
+    def _input_at(self, node: Node, index: int, results: dict[str, torch.Tensor]) -> Key:
         leaf = autograd.leaf_of(node)
-        if leaf is not None:
-            leaf = self.aliases.get(id(leaf), leaf)
-            self._leaves[id(leaf)] = leaf
-        elif (node, index) not in self._earlier:
+        if leaf is None and (node, index) not in self._earlier:
             self.problem = Refusal.OTHER_INPUT()
-        key = id(leaf) if leaf is not None else self._earlier.get((node, index), 0)
+        key = self._earlier.get((node, index), 0) if leaf is None else self._key_of(leaf, results)
         self._boundary[key] = node
         return key
 
+    def _key_of(self, leaf: torch.Tensor, results: dict[str, torch.Tensor]) -> Key:
+        leaf = self.aliases.get(id(leaf), leaf)
+        is_known = id(leaf) in self._snapshot.tensors
+        if is_known or not tensors.is_dense(leaf) or tensors.storage_key(leaf) in self.untracked:
+            self._leaves[id(leaf)] = leaf
+            return id(leaf)
+        # The call made it, as `requires_grad_()` in a hook does, and so each twin has one of its own.
+        if (name := next((name for name, each in results.items() if each is leaf), None)) is None:
+            self._private.add(id(leaf))
+        return name or id(leaf)
+
+    def _new_pass(self) -> BackwardPass:
+        not_wanted = {key for key, node in self._boundary.items() if not autograd.will_receive_gradient(node)}
+        # A pass for some inputs alone need not come by every result.
+        heard = set() if not_wanted else {name for name, has_listener in self._listeners.items() if has_listener()}
+        reached, self._watch = self._snapshot.tensors, WriteWatch(self._snapshot)
+        return BackwardPass(
+            heard=heard | {key for key in self._boundary if isinstance(key, str)},
+            not_wanted=not_wanted | self._private,
+            without_grad={key for key, leaf in self._leaves.items() if leaf.grad is None},
+            modified={key for key, then in self._versions.items() if autograd.version_of(reached[key].live) != then},
+            makes_graph=torch.is_grad_enabled(),
+            leaves=self._leaves,
+            problem=self.problem,
+            at_start=self._watch.at_start,
+            writes=self._watch.writes if self._sees_writes else None,
+            recording=CallRecording(self._snapshot),
+        )
+
     def _before(self, number: Any, names: dict[int, str | None], arriving: Gradients) -> None:
         if self.real_pass is None:
-            wanted = autograd.will_receive_gradient
-            not_wanted = {key for key, node in self._boundary.items() if not wanted(node)}
-            self.real_pass = BackwardPass(not_wanted=not_wanted, leaves=self._leaves, problem=self.problem)
-            self.real_pass.recording = CallRecording(self._snapshot)
-            self._watch = WriteWatch(self._snapshot)
-            self.real_pass.at_start = self._watch.at_start
-            self.real_pass.writes = self._watch.writes if self._sees_writes else None
-            if torch.is_grad_enabled():
+            self.real_pass = self._new_pass()
+            if self.real_pass.makes_graph:
                 self.problem = Refusal.SECOND_ORDER()
             self._on_start(self)
         real_pass = self.real_pass
@@ -217,6 +260,10 @@ class BackwardTap:
         for index, name in names.items():
             if (total := arriving[index]) is None:
                 continue
+            if name in real_pass.heard:
+                real_pass.gradients[name] = total.detach().clone()
+            if name and total.requires_grad:
+                real_pass.differentiable.add(name)
             internal = real_pass.internal.pop((number, index), None)
             if internal is not None and torch.allclose(total, internal, rtol=0, atol=0, equal_nan=True):
                 continue
@@ -239,7 +286,7 @@ class BackwardTap:
         if self._watch:
             self._watch.leave_node()
 
-    def _after(self, inner: dict[int, Any], outer: dict[int, int], leaving: Gradients, _: Gradients) -> None:
+    def _after(self, inner: dict[int, Any], outer: dict[int, Key], leaving: Gradients, _: Gradients) -> None:
         if self.real_pass is None:
             return
         self.real_pass.running -= 1

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from torchverdict.candidates.recipes import Variant
-from torchverdict.checking.runs.backward_tap import BackwardPass, Writes, has_values
+from torchverdict.checking.runs.backward_tap import BackwardPass, Key, Writes, has_values
 from torchverdict.checking.runs.quiet import quiet
 from torchverdict.checking.runs.sinks import CallRecording
 from torchverdict.checking.state.holders import Entries, Holder
@@ -131,21 +131,26 @@ class Twin(Run):
         with self._observed():
             self.stand_in(live).data.copy_(values)
 
-    def gradients(self, real_pass: BackwardPass) -> dict[int, torch.Tensor]:
-        """Repeats the user's backward pass. The keys are the ids of the real inputs."""
+    def gradients(self, real_pass: BackwardPass) -> dict[Key, torch.Tensor]:
+        """Repeats the user's backward pass."""
         self.peers = Peers(real_pass.exchanges)
         names = [name for name in real_pass.cotangents if name in self.tensors and self.tensors[name].requires_grad]
-        leaves = {
-            key: leaf for key, leaf in (real_pass.leaves | self.copy.leaves).items() if key not in real_pass.not_wanted
-        }
+        leaves = self._leaves(real_pass)
         if not names or not leaves:
             return {}
         # The real gradients were heard before the inputs' hooks ran.
         self.copy.clear_hooks()
-        outputs, cotangents = [self.tensors[name] for name in names], self._own_cotangents(real_pass, names)
+        outputs = [self.tensors[name] for name in names]
+        cotangents = [self._own(real_pass.cotangents[name]) for name in names]
+        directions = {key: self._own(each) for key, each in real_pass.directions.items() if key in leaves}
+        if real_pass.directions:
+            arriving = (each for each in zip(names, cotangents, strict=True) if each[0] in real_pass.differentiable)
+            leaves |= {name: cotangent.requires_grad_() for name, cotangent in arriving}
         before = self.copy.contents_of_tensors()
         with self.isolated(), self._observed():
-            if any(map(autograd.is_reentrant_checkpoint, autograd.nodes_behind(outputs))):
+            if real_pass.directions:
+                found = _twice(outputs, cotangents, leaves, directions)
+            elif any(map(autograd.is_reentrant_checkpoint, autograd.nodes_behind(outputs))):
                 found = self._accumulated(outputs, cotangents, leaves, real_pass.keeps_graph)
             else:
                 found = torch.autograd.grad(
@@ -158,11 +163,17 @@ class Twin(Run):
         spool = Spool()
         return {key: self._set_aside(each, spool) for key, each in zip(leaves, found, strict=True) if each is not None}
 
-    def _own_cotangents(self, real_pass: BackwardPass, names: list[str]) -> list[torch.Tensor]:
-        return [real_pass.cotangents[name].clone() for name in names]
+    def _leaves(self, real_pass: BackwardPass) -> dict[Key, torch.Tensor]:
+        found: dict[Key, torch.Tensor] = {key: self.stand_in(leaf) for key, leaf in real_pass.leaves.items()}
+        found.update(self.copy.leaves.items())
+        found.update((name, self.tensors[name]) for name in sorted(real_pass.heard) if name in self.tensors)
+        return {key: leaf for key, leaf in found.items() if leaf.requires_grad and key not in real_pass.not_wanted}
+
+    def _own(self, cotangent: torch.Tensor) -> torch.Tensor:
+        return cotangent.clone()
 
     def _accumulated(
-        self, outputs: list[torch.Tensor], cotangents: list[torch.Tensor], leaves: dict[int, torch.Tensor], keep: bool
+        self, outputs: list[torch.Tensor], cotangents: list[torch.Tensor], leaves: dict[Key, torch.Tensor], keep: bool
     ) -> tuple[torch.Tensor | None, ...]:
         """Reentrant checkpointing works only with `backward`, which writes to every leaf that it reaches."""
         if not leaves.keys() <= self.copy.leaves.keys() or self.untracked:
@@ -205,6 +216,21 @@ class Twin(Run):
         return contextlib.nullcontext()
 
 
+def _twice(
+    outputs: list[torch.Tensor],
+    cotangents: list[torch.Tensor],
+    leaves: dict[Key, torch.Tensor],
+    directions: dict[Key, torch.Tensor],
+) -> tuple[torch.Tensor | None, ...]:
+    """A backward pass from both the results and their gradients, as with a gradient penalty."""
+    inputs = [leaves[key] for key in directions]
+    first = torch.autograd.grad(outputs, inputs, cotangents, create_graph=True, allow_unused=True)
+    starts = [(output, cotangent.detach()) for output, cotangent in zip(outputs, cotangents, strict=True)]
+    starts += [(each, along) for each, along in zip(first, directions.values(), strict=True) if each is not None]
+    roots, arriving = zip(*(each for each in starts if each[0].requires_grad), strict=True)
+    return torch.autograd.grad(roots, list(leaves.values()), arriving, allow_unused=True)
+
+
 class RecordedTwin(Twin):
     """Writes the tape. Its own values are not used as eager's, because a dispatch mode can change their bits."""
 
@@ -222,11 +248,9 @@ class RecordedTwin(Twin):
     def _observed(self) -> contextlib.AbstractContextManager[Any]:
         return self.recorder.recording()
 
-    def _own_cotangents(self, real_pass: BackwardPass, names: list[str]) -> list[torch.Tensor]:
-        cotangents = super()._own_cotangents(real_pass, names)
-        for tensor in cotangents:
-            self.recorder.given(tensor)
-        return cotangents
+    def _own(self, cotangent: torch.Tensor) -> torch.Tensor:
+        self.recorder.given(copy := cotangent.clone())
+        return copy
 
     def _set_aside(self, gradient: torch.Tensor, spool: Spool) -> torch.Tensor:
         """The tape knows it by its storage."""

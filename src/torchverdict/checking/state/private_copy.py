@@ -18,6 +18,7 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
+from torch.autograd.forward_ad import make_dual
 
 from torchverdict.checking.state.holders import Entries, Hidden, Holder, is_atom
 from torchverdict.checking.state.reach import SEQUENCE_ITERATORS
@@ -42,7 +43,7 @@ class PrivateCopy:
                 self.stand_in(reached.live)
 
     def stand_in(self, value: Any) -> Any:
-        if is_atom(value):
+        if is_atom(value) and not (type(value) is int and value in self.snapshot.tensors):
             return value
         if id(value) not in self._stand_ins:
             self._remember(value, self._make_stand_in(value))
@@ -62,6 +63,8 @@ class PrivateCopy:
         return {key: each for key, each in stand_ins if not tensors.still_equals(each, contents[key])}
 
     def original(self, value: Any) -> Any:
+        if id(value) not in self._originals and type(value) is int and value in self._originals:
+            return id(self._originals[value])
         return self._originals.get(id(value), value)
 
     @contextlib.contextmanager
@@ -89,6 +92,9 @@ class PrivateCopy:
         kind = type(value)
         if reached := self.snapshot.tensors.get(id(value)):
             return self._tensor(reached)
+        if kind is int:
+            # The program knows a tensor by its id.
+            return id(self.stand_in(self.snapshot.tensors[value].live))
         if issubclass(kind, tuple | frozenset):
             items = [self.stand_in(item) for item in value]
             if all(new is old for new, old in zip(items, value, strict=True)):
@@ -139,7 +145,10 @@ class PrivateCopy:
             plain = reached.before.clone()
         else:
             if id(reached.copy) not in self._storages:
-                self._storages[id(reached.copy)] = tensors.copy_on_write(reached.copy.data)
+                # A lazy copy cannot be resized, and weights are not.
+                is_weight = reached.requires_grad or isinstance(reached.live, torch.nn.Parameter)
+                data = reached.copy.data
+                self._storages[id(reached.copy)] = tensors.copy_on_write(data) if is_weight else data.clone()
             plain = self._on_storage(self._storages[id(reached.copy)], reached)
         tensor = tensors.as_leaf_of_type(plain, type(reached.live), reached.requires_grad)
         if reached.requires_grad:
@@ -148,6 +157,8 @@ class PrivateCopy:
                 tensors.copy_gradient_dtype(reached.live, tensor)
             tensor = tensor if reached.is_leaf else with_history(tensor)
             autograd.copy_hooks(reached.live, tensor)
+        if reached.tangent is not None and autograd.tangent_of(reached.live) is not None:
+            tensor = make_dual(tensor, self.stand_in(reached.tangent))
         self._remember(reached.live, tensor)
         vars(tensor).update({name: self.stand_in(value) for name, value in reached.attributes.items()})
         if reached.grad is not None:

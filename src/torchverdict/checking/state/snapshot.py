@@ -58,6 +58,7 @@ class Reached:
     storage: tensors.StorageKey | None
     # An earlier call of a CUDA graph left it, and the next may write over it or make it unreadable.
     is_short_lived: bool
+    tangent: torch.Tensor | None
 
     def was_written(self) -> bool:
         """Has other values now, in the same shape."""
@@ -224,6 +225,7 @@ class Snapshot:
         self._found.append((tensor, name))
         attributes = {key: value for key, value in vars(tensor).items() if not key.startswith("_dynamo")}
         self._queue.append((tensor.grad if tensor.is_leaf else None, f"{name}.grad"))
+        self._queue.append((autograd.tangent_of(tensor), f"the tangent of {name}"))
         self._queue.extend((value, f"{name}.{key}") for key, value in attributes.items())
         self._queue.extend((hook, f"a hook on {name}") for hook in autograd.hooks_of(tensor))
 
@@ -240,9 +242,8 @@ class Snapshot:
             before = tensors.on_storage(copy.data, tensor) if copy else tensor.detach().clone()
             grad = tensor.grad if tensor.is_leaf else None
             memory = (tensors.storage_key(tensor), tensors.lies_in(tensor, reused)) if copy else (None, False)
-            self.tensors[id(tensor)] = Reached(
-                name, tensor, before, copy, tensor.requires_grad, tensor.is_leaf, grad, dict(vars(tensor)), *memory
-            )
+            state = tensor.requires_grad, tensor.is_leaf, grad, dict(vars(tensor))
+            self.tensors[id(tensor)] = Reached(name, tensor, before, copy, *state, *memory, autograd.tangent_of(tensor))
         # Twins may run on other streams.
         devices.wait()
 

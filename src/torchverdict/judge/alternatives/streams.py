@@ -1,6 +1,7 @@
 """Asks whether a result from another random stream could have come from the eager program."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 
@@ -11,7 +12,7 @@ from torchverdict.judge.reference.evaluate import evaluate
 from torchverdict.judge.reference.precision import precision_of
 from torchverdict.judge.reference.replay import Replay, Variation, plain_arithmetic
 from torchverdict.operators.rule import Arguments
-from torchverdict.reasons import Doubt
+from torchverdict.reasons import Doubt, Fault
 from torchverdict.tape import draws
 from torchverdict.tape.model import Step, Tape
 from torchverdict.verdict import Evidence
@@ -63,6 +64,25 @@ def implausible(tape: Tape, pairs: list[Pair]) -> list[Evidence]:
                 found.append(Evidence(pair.name, [reason]))
                 break
     return found
+
+
+def out_of_range(tape: Tape, pairs: list[Pair]) -> Iterator[Evidence]:
+    """The compiled results that are draws themselves, and have values that their distribution excludes."""
+    last_writers = {ref.storage: step for step in tape.steps for ref in step.outputs}
+    for pair in pairs:
+        step = last_writers.get(pair.ref.storage) if pair.ref else None
+        if step and step.rule.drawn_range and not pair.compiled.is_complex():
+            low, high = step.rule.drawn_range(step.arguments)
+            # A bound may be a tensor, or the draws may fill only part of the result.
+            applies = isinstance(high, int | float) and not _outside(pair.eager, low, high)
+            if applies and (count := _outside(pair.compiled, low, high)):
+                reason = Fault.OUT_OF_RANGE(outside=count, total=pair.compiled.numel(), range=f"[{low}, {high})")
+                yield Evidence(pair.name, [reason])
+
+
+def _outside(values: torch.Tensor, low: float, high: float) -> int:
+    wide = values.double() if values.is_floating_point() else values.long()
+    return int((~((low <= wide) & (wide < high))).sum())
 
 
 def _statistics(value: torch.Tensor) -> dict[str, float]:

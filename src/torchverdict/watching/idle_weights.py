@@ -1,0 +1,79 @@
+"""Sees whether an optimizer moves a weight that only the compiled code gave a gradient, which is all zeros."""
+
+import contextlib
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
+
+from torchverdict.checking.outcome import Outcome
+from torchverdict.compat import autograd
+from torchverdict.reasons import Fault
+
+
+@dataclass
+class _Idle:
+    name: str
+    weight: torch.Tensor
+    zeros: weakref.ref[torch.Tensor]
+    report: Callable[[Outcome], None]
+
+
+class IdleWeights:
+    def __init__(self) -> None:
+        self._waiting: dict[int, _Idle] = {}
+        self._stepping: list[tuple[_Idle, torch.Tensor]] = []
+        self._hooks: list[RemovableHandle] = []
+
+    def add(
+        self, weights: dict[str, torch.Tensor], roots: list[torch.Tensor], report: Callable[[Outcome], None]
+    ) -> None:
+        """After a pass from `roots`. Where that has another way to a weight, eager mode may give it zeros too."""
+        edges = (following for node in autograd.nodes_behind(roots) for following, _ in node.next_functions)
+        ways = Counter(id(autograd.leaf_of(each)) for each in edges if each is not None)
+        for name, weight in weights.items():
+            if ways[id(weight)] == 1 and weight.grad is not None:
+                self._waiting[id(weight)] = _Idle(name, weight, weakref.ref(weight.grad), report)
+        self._listen()
+
+    def clear(self) -> None:
+        self._waiting = {}
+        self._stop_listening()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Dynamo would trace the hooks, if it compiles an optimizer."""
+        self._stop_listening()
+        try:
+            yield
+        finally:
+            self._listen()
+
+    def _listen(self) -> None:
+        if self._waiting and not self._hooks:
+            self._hooks = [
+                register_optimizer_step_pre_hook(self._before),
+                register_optimizer_step_post_hook(self._after),
+            ]
+
+    def _stop_listening(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def _before(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        weights = (each for group in optimizer.param_groups for each in group["params"])
+        for idle in filter(None, (self._waiting.pop(id(each), None) for each in weights)):
+            if (gradient := idle.weight.grad) is not None and gradient is idle.zeros() and not gradient.any():
+                self._stepping.append((idle, idle.weight.detach().clone()))
+
+    def _after(self, *_: Any) -> None:
+        stepping, self._stepping = self._stepping, []
+        for idle, before in stepping:
+            if (moved := (idle.weight.detach() - before).abs().nan_to_num_()).any():
+                idle.report(Outcome.of(idle.name, Fault.MOVES_IDLE_WEIGHT(moved=moved.max().item())))
+                return
