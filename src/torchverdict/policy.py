@@ -179,3 +179,6 @@ TESTED_DEVICES = ("x86_64",)
 
 # Loss curves. Compiled code differs by a rounding in every operator of every step, and a nudged run only once.
 NUDGED_RUNS, DRIFT_MARGIN = 3, 10
+
+# How long a check waits for the program's other threads to come to rest, as a prefetcher does when its queue is full.
+THREAD_WAIT_SECONDS, THREAD_POLL_SECONDS = 3.0, 0.002

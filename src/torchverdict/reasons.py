@@ -100,7 +100,7 @@ class Fault(Code):
         "eager mode it stays as it is"
     )
     OTHER_ORDER = "has its keys in another order: {compiled} stands where eager mode has {eager}"
-    DETACHED = "is cut off from autograd, where in eager mode it requires grad"
+    DETACHED = "is cut off from autograd, where in eager mode gradients flow back through it"
     SHARES = "shares memory with `{other}`, where in eager mode it does not"
     DOES_NOT_SHARE = "does not share memory with `{other}`, where in eager mode it does"
     REUSES_RESULT = "is written over the result of an earlier call, where eager mode makes a new tensor"
@@ -148,7 +148,7 @@ class Doubt(Code):
     DIED_IN_BACKWARD = "The process died in a backward pass through compiled {region}."
     LEFT_OUT_RAISED = "Call {call} of {region} was left out by the schedule and raised {error}. Eager mode may not."
     LEFT_OUT_BACKWARD = "A compiled backward pass was left out by the schedule and raised {error}. Eager mode may not."
-    LEFT_OUT_GRAPH = "Call {call} of {region} was left out by the schedule, and ran a graph that no checked call ran."
+    LEFT_OUT_GRAPH = "Call {call} of {region} was left out, and ran a graph that no checked call ran."
     FAILED = "A check may have been lost: torchverdict failed with {error}."
     UNFINISHED = "No bug was found, but the program did not run to its end."
     NOTHING_COMPILED = "No compiled code ran, so there was nothing to compare."
@@ -166,6 +166,7 @@ class Refusal(Code):
         "Try a smaller batch, or compile the model block by block"
     )
     DEVICE_FAILED = "one of its kernels, compiled or not, has made the device unusable ({error})"
+    BUSY_THREAD = "the thread {thread} was at work meanwhile, and may use {shared}, which a check swaps for a copy"
     CONTEXT = "it is made inside {context}"
     TOO_MANY_OBJECTS = "it can reach more than {most:,} Python objects"
     WRAPPER = "it runs {wrapper}, which must not run twice. Compile the model itself instead"
@@ -228,6 +229,10 @@ class Skipped(Code):
     LATE_WRITES = "In {region}: what its backward pass writes to weights after its first {most} graphs."
     CUDA_GRAPH_MEMORY = (
         "In {region}: what becomes of earlier results of CUDA graphs, such as `{name}`, whose memory they reuse."
+    )
+    BUSY_THREAD = (
+        "In {region}: calls during which the thread {thread} was at work. It may use {shared}, which a check swaps "
+        "for a copy. Make a call while that thread waits, or before it starts."
     )
     CAPTURED = "In {region}: calls that the program captures in a CUDA graph of its own, and their replays."
     UNTESTED_DEVICE = (

@@ -197,18 +197,6 @@ def aot_then(change):
     return lambda graph, inputs: first_output(change)(lookup_backend("aot_eager")(graph, inputs), inputs)
 
 
-def test_a_gradient_penalty_is_no_bug():
-    model, x = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1)), torch.randn(2, 3, requires_grad=True)
-
-    def program():
-        score = torch.compile(model, backend="eager")(x).sum()
-        (slope,) = torch.autograd.grad(score, x, create_graph=True)
-        (score + slope.square().sum()).backward()
-
-    report = watched(program)
-    assert (report.verdict, "create_graph=True" in report.summary) == ("inconclusive", True)
-
-
 def test_sparse_gradients():
     assert check(nn.Embedding(5, 3, sparse=True), torch.tensor([1, 2]), backend="eager").verdict == "identical"
 

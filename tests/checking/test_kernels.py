@@ -221,3 +221,9 @@ def test_each_legal_way_of_rounding_is_harmless(function, requires_grad, options
     report = check(lambda x, y: (function(x, y), x.float().sum(0).half() * 0.3 + 1), (x, y), options=options)
     assert report.verdict == "rounding" or (options and report.verdict == "identical")
     assert all(each.kernels and each.kernels.checked for each in report.findings)
+
+
+def test_a_convolution_whose_result_is_copied_to_another_layout_keeps_its_bias():
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.ReLU(), torch.nn.Conv2d(8, 4, 3)).bfloat16()
+    with config.patch(fx_graph_cache=False):
+        assert check(model, torch.randn(2, 3, 10, 10).bfloat16()).verdict.harmless

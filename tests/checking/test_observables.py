@@ -10,6 +10,7 @@ import pytest
 import torch
 from support import backend_with, first_output, flat, watched
 from torch import nn
+from torch._inductor import config, lowering
 
 import torchverdict
 from torchverdict import check
@@ -69,7 +70,7 @@ def test_hugging_face_outputs_and_caches():
     [
         (torch.Tensor.double, "has dtype float64 where eager mode gives float32"),
         (lambda y: y[None], "has shape [1, 4] where eager mode gives [4]"),
-        (torch.Tensor.detach, "is cut off from autograd, where in eager mode it requires grad"),
+        (torch.Tensor.detach, "is cut off from autograd, where in eager mode gradients flow back through it"),
     ],
 )
 def test_metadata(fault, reason):
@@ -88,7 +89,7 @@ def test_an_output_that_should_be_a_view():
 
 
 def test_outputs_that_only_share_a_storage_do_not_alias():
-    one_buffer = backend_with(lambda outputs, _: torch.stack(outputs, 1).unbind(1))
+    one_buffer = backend_with(lambda outputs, _: torch.stack(outputs).unbind())
     assert check(lambda x: (x.sin(), x.cos()), torch.randn(4), backend=one_buffer).verdict == "identical"
 
 
@@ -129,17 +130,42 @@ def test_inputs_that_overlap_still_do_in_the_twin():
 
 
 def test_python_side_effects():
-    log = []
-
-    def step(x):
-        log.append("compiled" if torch.compiler.is_compiling() else "eager")
-        return x + 1
-
-    assert worst(check(step, torch.randn(2), backend="eager")) == (
+    log = ["first"]
+    overwriting = backend_with(lambda outputs, _: (log.__setitem__(0, "other"), outputs)[1])
+    assert worst(check(lambda x, log: x + 1, (torch.randn(2), log), backend=overwriting)) == (
         "bug",
         "log[0]",
-        "is 'compiled' where in eager mode it is 'eager'",
+        "is 'other' where in eager mode it is 'first'",
     )
+
+
+@pytest.mark.parametrize("kind", [dict, collections.OrderedDict])
+def test_the_order_of_keys(kind):
+    recent = kind(a=1, b=2)
+    reordering = backend_with(lambda outputs, _: (recent.update(a=recent.pop("a")), outputs)[1])
+    assert worst(check(lambda x, recent: x + 1, (torch.randn(2), recent), backend=reordering)) == (
+        "bug",
+        "recent",
+        "has its keys in another order: 'b' stands where eager mode has 'a'",
+    )
+
+
+def test_strides():
+    report = check(torch.sin, torch.randn(2, 3), backend=first_output(lambda y: y.t().contiguous().t()))
+    assert report.verdict == "unspecified"
+    assert "has strides (1, 2) where eager mode gives (3, 1)" in report.summary
+
+
+@pytest.mark.parametrize(("largest", "verdict"), [(0.5, "unspecified"), (1.0, "bug")])
+def test_the_range_of_random_numbers(monkeypatch, largest, verdict):
+    def draw(*args, real=lowering.lowerings[torch.ops.prims.inductor_random.default], **kwargs):
+        drawn = real(*args, **kwargs)
+        return lowering.where(lowering.gt(drawn, 0.99), lowering.full_like(drawn, largest), drawn)
+
+    monkeypatch.setitem(lowering.lowerings, torch.ops.prims.inductor_random.default, draw)
+    with config.patch(fx_graph_cache=False), torch._functorch.config.patch(enable_autograd_cache=False):
+        report = check(torch.rand_like, torch.empty(2000))
+    assert (report.verdict, "outside [0, 1)" in report.summary) == (verdict, verdict == "bug")
 
 
 def test_a_tensor_stored_on_the_module():

@@ -39,6 +39,8 @@ class Kernel:
     buffers: dict[str, str | None]
     # Its origins by inner loop. Several loops over one row can share a C++ kernel.
     loops: list[set[torch.fx.Node]] = field(default_factory=list)
+    # How many tensors a library call is given.
+    operands: int = 0
     name: str = ""
     code: str = ""
 
@@ -220,4 +222,5 @@ def _describe(scheduler: Any, node: Any) -> Kernel:
             origin = buffer.get_origin_node()
             buffers[name] = origin.name if origin is not None and not V.graph.name else None
     # A library call also counts among its origins whatever it had to have computed first.
-    return Kernel(node.is_extern(), sorted(set().union(*loops))[-1 if node.is_extern() else 0 :], buffers, loops)
+    origins = sorted(set().union(*loops))[-1 if node.is_extern() else 0 :]
+    return Kernel(node.is_extern(), origins, buffers, loops, len(node.node.inputs) if node.is_extern() else 0)

@@ -74,7 +74,9 @@ def non_default_settings() -> dict[str, str]:
 def changed_in(*prefixes: str) -> dict[str, Any]:
     """The settings of these config modules that were given another value than their default, by their full names."""
     changed = ((prefix, read(prefix[:-1])._get_dict(skip_default=True)) for prefix in prefixes)
-    return {prefix + name: value for prefix, settings in changed for name, value in settings.items()}
+    found = {prefix + name: value for prefix, settings in changed for name, value in settings.items()}
+    # `load_config` assigns them all, and `torch.compile` takes some of those that are None as no option.
+    return {name: value for name, value in found.items() if value is not None or default_of(name) is not None}
 
 
 def _changed_flags() -> dict[str, Any]:

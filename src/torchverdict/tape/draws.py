@@ -85,3 +85,9 @@ def _alike(first: torch.Tensor, second: torch.Tensor) -> bool:
         value.flatten().to(torch.complex128 if value.is_complex() else torch.float64) for value in (first, second)
     )
     return torch.allclose(first, second, *policy.SAME_DRAWS, equal_nan=True)
+
+
+def is_name_of_a_draw(name: str) -> bool:
+    """As `normal_` and `dropout` are."""
+    packet: Any = None if name.startswith("_") else getattr(torch.ops.aten, name, None)
+    return hasattr(packet, "overloads") and any(may_draw(getattr(packet, each)) for each in packet.overloads())

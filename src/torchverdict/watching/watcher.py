@@ -9,7 +9,6 @@ import dataclasses
 import functools
 import itertools
 import os
-import threading
 import time
 import weakref
 from collections.abc import Iterator
@@ -26,6 +25,7 @@ from torchverdict.checking.run_order import RunOrder
 from torchverdict.checking.runs.backward_tap import BackwardPass, BackwardTap
 from torchverdict.checking.runs.twins import Role, around_graphs, graph_log, role
 from torchverdict.checking.state import peers
+from torchverdict.checking.state.threads import Threads
 from torchverdict.compat import autograd, collectives, devices, dynamo, inductor, parallel, settings
 from torchverdict.compat.redirect import Call, Handler, Redirects
 from torchverdict.context import holding
@@ -77,7 +77,7 @@ class Watcher:
         self._redirects = Redirects()
         self._process = os.getpid()
         # Twins swap the contents of shared objects, so other threads' compiled calls have to wait.
-        self._lock = threading.RLock()
+        self._threads = Threads()
         self._graph_numbers = itertools.count()
         self._waiting: weakref.WeakKeyDictionary[BackwardTap, tuple[CallSite, CallCheck]] = weakref.WeakKeyDictionary()
         self._in_backward: list[BackwardTap] = []
@@ -143,14 +143,11 @@ class Watcher:
         if not is_watched:
             return real(*args, **kwargs)
         once = _Once(functools.partial(real, *args, **kwargs))
-        with self._guarded():
-            # On a GPU, the lock's owner may be waiting for a backward pass that runs on this thread.
-            if self._lock.acquire(blocking=not autograd.in_backward()):
-                try:
-                    with self._idle_weights.paused():
-                        self._watch_call(compiled, real, args, kwargs, once)
-                finally:
-                    self._lock.release()
+        # On a GPU, the thread whose turn it is may be waiting for a backward pass that runs on this one.
+        with self._guarded(), self._threads.turn(waiting=not autograd.in_backward()) as is_my_turn:
+            if is_my_turn:
+                with self._idle_weights.paused():
+                    self._watch_call(compiled, real, args, kwargs, once)
         return once()
 
     def _watch_call(self, compiled: dynamo.Compiled, real: Call, args: Args, kwargs: Kwargs, once: _Once) -> None:
@@ -161,7 +158,7 @@ class Watcher:
         if devices.is_capturing():
             for collector in self._collectors:
                 collector.note(Skipped.CAPTURED(region=site.region.name))
-        elif any([collector.wants(site) for collector in self._collectors]):  # noqa: C419  each has its own schedule
+        elif self._is_due(site):
             site.called_from, site.settings = calling_line(), settings.non_default_settings()
             self._check_call(site, compiled, real, once)
             for collector in self._collectors_of(site):
@@ -173,6 +170,17 @@ class Watcher:
                 site, None if once.error is None else describe_error(dynamo.underlying_error(once.error))
             )
         failures.reject_broken_setup(once.error)
+
+    def _is_due(self, site: CallSite) -> bool:
+        """While another thread is in the way, the check is put off to a later call."""
+        if not any([collector.wants(site) for collector in self._collectors]):  # noqa: C419  each has its own schedule
+            return False
+        start = time.monotonic()
+        rival = self._threads.in_the_way(*site.call)
+        site.outline.charge(time.monotonic() - start)
+        for collector in self._collectors if rival else ():
+            collector.note(Skipped.BUSY_THREAD(region=site.region.name, **rival or {}))
+        return rival is None
 
     def _check_call(self, site: CallSite, compiled: dynamo.Compiled, real: Call, once: _Once) -> None:
         order = None
@@ -236,8 +244,8 @@ class Watcher:
             except Exception as raised:
                 error = raised
             taps = self._in_backward[first:]
-        # A pass that is nested in another runs on the engine's thread, and the lock's owner may be waiting for it.
-        with self._lock if taps else contextlib.nullcontext(), self._guarded():
+        # A pass that is nested in another runs on the engine's thread, and the other may be waiting for it.
+        with self._threads.turn() if taps else contextlib.nullcontext(), self._guarded():
             passes = [(tap, tap.take()) for tap in taps]
             self._judge_passes(passes, autograd.roots_of(args), autograd.keeps_graph(args, kwargs), error)
         if error is not None:
@@ -288,6 +296,8 @@ class Watcher:
         with self._checking(site, "backward"):
             if error is None and (failure := devices.failure()):
                 raise CannotRepeat(Refusal.DEVICE_FAILED(error=describe_error(failure)))
+            if rival := self._threads.in_the_way(*site.call):
+                raise CannotRepeat(Refusal.BUSY_THREAD(**rival))
             outcome = check.judge_backward(real_pass, error)
             both_raised = error is not None and outcome.verdict is Verdict.IDENTICAL
             for collector in self._collectors_of(site):

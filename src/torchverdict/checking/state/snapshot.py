@@ -241,9 +241,10 @@ class Snapshot:
             copy = self._copy_storage(tensor) if tensors.is_dense(tensor) else None
             before = tensors.on_storage(copy.data, tensor) if copy else tensor.detach().clone()
             grad = tensor.grad if tensor.is_leaf else None
-            memory = (tensors.storage_key(tensor), tensors.lies_in(tensor, reused)) if copy else (None, False)
+            memory = tensors.storage_key(tensor) if copy else None, bool(copy) and tensors.lies_in(tensor, reused)
             state = tensor.requires_grad, tensor.is_leaf, grad, dict(vars(tensor))
-            self.tensors[id(tensor)] = Reached(name, tensor, before, copy, *state, *memory, autograd.tangent_of(tensor))
+            tangent = autograd.tangent_of(tensor)
+            self.tensors[id(tensor)] = Reached(name, tensor, before, copy, *state, *memory, tangent=tangent)
         # Twins may run on other streams.
         devices.wait()
 

@@ -58,8 +58,8 @@ class Layout:
         last_writers = {name: kernel for kernel in kernels for name in kernel.buffers}
         for name, kernel in last_writers.items():
             node = nodes.get(kernel.buffers[name] or "")
-            if node is None and kernel.is_library_call and _is_biased_convolution(last := kernel.origins[-1:]):
-                self.without_bias.add(node := last[0])
+            if node is None and _leaves_out_bias(kernel):
+                self.without_bias.add(node := kernel.origins[-1])
             if node is not None and not self.is_overwritten(node):
                 self.buffers[name] = kernel, node
                 # Kernels that only read it may name it among their origins too.
@@ -88,6 +88,7 @@ def _viewed(node: Node) -> list[Node]:
     return [node, *_viewed(node.all_input_nodes[0])] if provenance.is_view(node) else [node]
 
 
-def _is_biased_convolution(nodes: list[Node]) -> bool:
-    forward = (node for node in nodes if rule_at(node).kind is Kind.CONVOLUTION and not rule_at(node).is_backward)
-    return any(provenance.arguments_of(node).get("bias") for node in forward)
+def _leaves_out_bias(kernel: Kernel) -> bool:
+    """A convolution that has one, whose library call gets only the input and the weight."""
+    forward = (n for n in kernel.origins if rule_at(n).kind is Kind.CONVOLUTION and not rule_at(n).is_backward)
+    return kernel.operands == 2 and any(provenance.arguments_of(node).get("bias") for node in forward)

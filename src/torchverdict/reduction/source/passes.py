@@ -153,7 +153,7 @@ def _proposing(source: str, place: Place, value: Any, change: str) -> Proposals:
     except (SyntaxError, ValueError):
         return
     # Without its seed, a program that draws could have the bug by luck.
-    loses_seed = "seed(" in source and "seed(" not in text and "rand" in text
+    loses_seed = "seed(" in source and "seed(" not in text and re.search(r"rand\w*", text)
     if len(text) < len(source) and not loses_seed and _unbound(text) <= _unbound(source):
         yield Proposal(text, change)
 
