@@ -186,7 +186,7 @@ class Refusal(Code):
     MODIFIED_VIEW = "a view that it returns was then modified in place"
     OTHER_INPUT = "gradients leave it through a tensor that is not one of its inputs"
     SECOND_ORDER = "an earlier pass with create_graph=True leads into it by another way than its results"
-    EAGER_CHECKPOINT = "it leaves reentrant checkpointing to eager mode, where gradients pass unseen"
+    EAGER_CHECKPOINT = "its reentrant checkpointing runs in eager mode, on a tensor with hooks or a history of its own"
     UNCOPIED_CHECKPOINT = "it uses reentrant checkpointing on tensors that could not be copied"
 
 

@@ -235,3 +235,12 @@ def test_a_weight_may_ask_for_its_gradient_in_another_dtype():
     weight.grad_dtype = torch.float32
     report = watched(lambda: torch.compile(lambda w: w.sin(), backend="aot_eager")(weight).sum().backward())
     assert (report.verdict, report.regions[0].gradients_checked) == ("identical", 1)
+
+
+@pytest.mark.parametrize(("scale", "verdict"), [(1.0, "identical"), (2.0, "bug")])
+def test_reentrant_checkpointing_that_is_left_to_eager_mode(scale, verdict):
+    layer, x = nn.Linear(3, 3), torch.randn(2, 3, requires_grad=True)
+    eagerly = torch.compiler.disable(lambda x: checkpoint(layer, x, use_reentrant=True))
+    backend = first_output(lambda output: ScaleGradient.apply(output, scale))
+    report = watched(lambda: torch.compile(lambda x: eagerly(x).sin(), backend=backend)(x).sum().backward())
+    assert (report.verdict, "self.weight" in flat(report) or "layer.weight" in flat(report)) == (verdict, scale != 1)

@@ -161,8 +161,8 @@ class Recorder(dispatch.TorchDispatchMode):
         if func.namespace == "profiler":
             return func(*args, **kwargs)
         operands = _tensors_in((args, kwargs))
-        if not self._all_dense(operands, func):
-            return func(*args, **kwargs)
+        if not all(map(tensors.is_dense, operands)):
+            return self._unrecorded(func, func(*args, **kwargs))
         self._meet(operands, is_new=rule_of(func).is_constant)
         return self._record(func, args, kwargs)
 
@@ -175,11 +175,11 @@ class Recorder(dispatch.TorchDispatchMode):
                 if not is_new:
                     self.untracked.append((tensors.storage_bytes(tensor), storage.initial))
 
-    def _all_dense(self, values: list[torch.Tensor], op: dispatch.Operator) -> bool:
-        if all(map(tensors.is_dense, values)):
-            return True
-        self.tape.gap = self.tape.gap or Gap.LAYOUT(op=str(op))
-        return False
+    def _unrecorded(self, op: dispatch.Operator, returned: Any) -> Any:
+        """Meta tensors have no values to miss. Forward-mode autograd works out shapes with them."""
+        if {result.is_meta for result in _tensors_in(returned)} != {True}:
+            self.tape.gap = self.tape.gap or Gap.LAYOUT(op=str(op))
+        return returned
 
     def _record(self, op: dispatch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         arguments = dispatch.by_name(op, args, kwargs)
@@ -199,11 +199,11 @@ class Recorder(dispatch.TorchDispatchMode):
 
         leaves = dispatch.tree_leaves(returned)
         results = _tensors_in(leaves)
-        if not self._all_dense(results, op) or torch.Tag.inplace_view in op.tags:
+        if not (all_dense := all(map(tensors.is_dense, results))) or torch.Tag.inplace_view in op.tags:
             for result in filter(tensors.is_dense, results):
                 self._allocations.forget(self._numbers.get(tensors.storage_key(result), -1))
                 self.ref(result)  # resize_ may have grown the storage
-            return returned
+            return returned if all_dense else self._unrecorded(op, returned)
         if not dispatch.is_builtin(op):
             self._check_declaration(step, arguments, before, results)
         if generator and state_before is not None and not torch.equal(state_before, generator.get_state()):

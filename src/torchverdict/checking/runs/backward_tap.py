@@ -152,7 +152,7 @@ class BackwardTap:
         self.problem: Reason | None = None
         self.real_pass: BackwardPass | None = None
         self._on_start = on_start
-        self._recording = contextlib.ExitStack()
+        self._recording, self._nested = contextlib.ExitStack(), contextlib.ExitStack()
 
     def attach(self, results: dict[str, torch.Tensor], feeding: set[str]) -> list[Node]:
         """Returns the nodes of the call, which are none if no result can start a backward pass.
@@ -196,7 +196,8 @@ class BackwardTap:
                 node.register_prehook(functools.partial(self._before_writes, names))
                 node.register_hook(self._after_writes)
             if autograd.is_reentrant_checkpoint(node):
-                self.problem = Refusal.EAGER_CHECKPOINT()
+                node.register_prehook(self._before_nested_pass)
+                node.register_hook(self._after_nested_pass)
             node.register_hook(functools.partial(self._after, inner, outer))
         self._earlier.clear()
         self._versions = {key: autograd.version_of(each.live) for key, each in self._snapshot.tensors.items()}
@@ -204,8 +205,9 @@ class BackwardTap:
 
     def take(self) -> BackwardPass:
         assert self.real_pass is not None
-        # A node that raised has left it open.
+        # A node that raised has left them open.
         self._recording.close()
+        self._nested.close()
         real_pass, self.real_pass, self._watch = self.real_pass, None, None
         return real_pass
 
@@ -277,6 +279,23 @@ class BackwardTap:
 
     def _after_kernels(self, *_: Gradients) -> None:
         self._recording.close()
+
+    def _before_nested_pass(self, _: Gradients) -> None:
+        """Reentrant checkpointing sends gradients to weights in a pass of its own, by no edge of this graph."""
+        for key, each in self._snapshot.tensors.items():
+            if each.requires_grad and each.live.requires_grad:
+                # The program's own hooks would come first, and a tensor with a history passes its gradient on.
+                can_hear = each.is_leaf and not autograd.hooks_of(each.live)
+                self._nested.enter_context(each.live.register_hook(functools.partial(self._hear, key, can_hear)))
+
+    def _hear(self, key: int, can_hear: bool, gradient: torch.Tensor) -> None:
+        if self.real_pass and can_hear:
+            self.real_pass.add(self.real_pass.gradients, {0: key}, (gradient,))
+        elif self.real_pass:
+            self.real_pass.problem = Refusal.EAGER_CHECKPOINT()
+
+    def _after_nested_pass(self, *_: Gradients) -> None:
+        self._nested.close()
 
     def _before_writes(self, names: dict[int, str | None], arriving: Gradients) -> None:
         if self._watch:

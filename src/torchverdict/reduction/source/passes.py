@@ -4,6 +4,7 @@ import ast
 import builtins
 import copy
 import hashlib
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
