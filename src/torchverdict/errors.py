@@ -19,3 +19,7 @@ class NoReference(Exception):
 
     def __init__(self, reason: Reason) -> None:
         self.reason = reason
+
+
+class NotNow(CannotRepeat):
+    """A later call may do, so this one counts as left out."""

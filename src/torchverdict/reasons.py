@@ -167,6 +167,8 @@ class Refusal(Code):
     )
     DEVICE_FAILED = "one of its kernels, compiled or not, has made the device unusable ({error})"
     BUSY_THREAD = "the thread {thread} was at work meanwhile, and may use {shared}, which a check swaps for a copy"
+    LAZY = "`{name}` belongs to a lazy module, which only a first call initialises"
+    COMPILED_HOOKS = "it is a backward pass of compiled autograd with hooks, which must not run twice"
     CONTEXT = "it is made inside {context}"
     TOO_MANY_OBJECTS = "it can reach more than {most:,} Python objects"
     WRAPPER = "it runs {wrapper}, which must not run twice. Compile the model itself instead"
@@ -230,9 +232,10 @@ class Skipped(Code):
     CUDA_GRAPH_MEMORY = (
         "In {region}: what becomes of earlier results of CUDA graphs, such as `{name}`, whose memory they reuse."
     )
-    BUSY_THREAD = (
-        "In {region}: calls during which the thread {thread} was at work. It may use {shared}, which a check swaps "
-        "for a copy. Make a call while that thread waits, or before it starts."
+    PUT_OFF = "In {region}: calls that were left out because {why}."
+    COMPILED_AUTOGRAD = (
+        "In {region}: how compiled autograd captures its backward pass. Its gradients were compared for random "
+        "cotangents, and the captured graph was compared with itself in eager mode."
     )
     CAPTURED = "In {region}: calls that the program captures in a CUDA graph of its own, and their replays."
     UNTESTED_DEVICE = (

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 
+import numpy as np
 import pytest
 import torch
 from support import first_output, flat, watched
@@ -115,3 +116,24 @@ def test_a_lora_step_with_gradient_checkpointing(reentrant):
     ids = torch.randint(20, (2, 5))
     report = watched(lambda: torch.compile(model, backend="aot_eager")(input_ids=ids, labels=ids).loss.backward())
     assert (report.verdict.harmless, report.regions[0].gradients_checked) == (True, 1), report
+
+
+@pytest.mark.parametrize(("calls", "verdict"), [(1, "inconclusive"), (2, "identical")])
+def test_lazy_modules_are_checked_from_their_second_call(calls, verdict):
+    model = compiled(nn.Sequential(nn.LazyBatchNorm1d(), nn.LazyLinear(4)))
+    report = watched(lambda: [model(torch.randn(5, 3)).square().sum().backward() for _ in range(calls)])
+    assert (report.verdict, "belongs to a lazy module" in flat(report)) == (verdict, True)
+
+
+@pytest.mark.parametrize(("backend", "verdict"), [("eager", "unspecified"), (first_output(torch.neg), "bug")])
+def test_draws_from_numpy(backend, verdict):
+    def jitter(x):
+        return x + torch.from_numpy(np.random.randn(200)).float()
+
+    assert check(jitter, torch.randn(200), backend=backend).verdict == verdict
+
+
+@pytest.mark.parametrize(("backend", "verdict"), [("eager", "identical"), (first_output(torch.neg), "bug")])
+def test_draws_that_are_left_to_numpy(backend, verdict):
+    draw = torch.compiler.disable(lambda: torch.tensor(np.random.uniform(0.5, 1)))
+    assert check(lambda x: x * draw(), torch.randn(4), backend=backend).verdict == verdict

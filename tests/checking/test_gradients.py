@@ -167,7 +167,7 @@ def test_the_first_steps_of_adam_are_rounding(foreach):
     assert watched(lambda: (step(), step())).verdict == "rounding"
 
 
-def test_compiled_autograd_is_not_run_twice_and_is_no_pass():
+def test_compiled_autograd_with_hooks_is_not_run_twice_and_is_no_pass():
     x, backward_pass = torch.ones(3, requires_grad=True), []
     x.register_hook(backward_pass.append)
 
@@ -177,7 +177,7 @@ def test_compiled_autograd_is_not_run_twice_and_is_no_pass():
             loss.backward()
 
     report = watched(program)
-    assert (report.verdict, "inside compiled autograd" in report.summary, len(backward_pass)) == (
+    assert (report.verdict, "compiled autograd with hooks" in report.summary, len(backward_pass)) == (
         "inconclusive",
         True,
         1,
@@ -244,3 +244,24 @@ def test_reentrant_checkpointing_that_is_left_to_eager_mode(scale, verdict):
     backend = first_output(lambda output: ScaleGradient.apply(output, scale))
     report = watched(lambda: torch.compile(lambda x: eagerly(x).sin(), backend=backend)(x).sum().backward())
     assert (report.verdict, "self.weight" in flat(report) or "layer.weight" in flat(report)) == (verdict, scale != 1)
+
+
+@pytest.mark.parametrize(
+    ("forward", "backward", "verdict"),
+    [
+        ("aot_eager", "aot_eager", "identical"),
+        (wrong_gradient, "aot_eager", "bug"),
+        ("aot_eager", backend_with(lambda outputs, _: [each * 1.01 for each in outputs]), "bug"),
+    ],
+)
+def test_compiled_autograd(forward, backward, verdict):
+    model, x = nn.Sequential(nn.Linear(3, 4), nn.Tanh()), torch.randn(5, 3)
+    torch._dynamo.compiled_autograd.reset()
+
+    def program():
+        loss = torch.compile(model, backend=forward)(x).square().sum()
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend=backward, fullgraph=True)):
+            loss.backward()
+
+    report = watched(program)
+    assert (report.verdict, [region.calls_checked for region in report.regions]) == (verdict, [1, 1])

@@ -129,3 +129,14 @@ def test_findings_survive_an_interrupt(tmp_path, send):
         True,
         True,
     )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can end a process with its parent")
+def test_the_program_ends_when_run_is_killed(tmp_path):
+    write(tmp_path, "program.py", "import time\nprint('ready', flush=True)\ntime.sleep(600)")
+    words = [sys.executable, "-m", "torchverdict", "run", "program.py"]
+    with subprocess.Popen(words, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout.readline() == "ready\n"
+        process.kill()
+        # The pipe closes only when the program has ended too.
+        assert process.communicate(timeout=120)[0] == ""

@@ -50,7 +50,7 @@ def test_writes_to_the_model_are_kept_and_the_report_says_why_nothing_was_checke
         report = watched(lambda: [fast(torch.ones(4)) for _ in range(20)])
     assert len(sent) == len(server.inbox) == server.requests.qsize() > 0
     assert report.verdict == "inconclusive"
-    assert "the thread helper was at work. It may use `server`" in flat(report)
+    assert "the thread helper was at work meanwhile, and may use `server`" in flat(report)
 
 
 def test_writes_to_a_global_are_kept():

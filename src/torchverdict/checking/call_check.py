@@ -72,6 +72,9 @@ class CallCheck(ForwardCheck):
         self.idle = {}
         if real_pass.problem:
             raise CannotRepeat(real_pass.problem)
+        if real_pass.is_made_up:
+            self._skipped.append(Skipped.COMPILED_AUTOGRAD())
+            return self._judge_on_twins(dataclasses.replace(real_pass, is_made_up=False))
         refusal = self._refusal_of_modified_inputs(real_pass)
         if refusal and error:
             return failures.judge_errors("the backward pass", refusal, error, may_trace=False)
@@ -106,10 +109,18 @@ class CallCheck(ForwardCheck):
     def _judge_second_derivatives(self, real_pass: BackwardPass) -> Outcome:
         """On new twins, since a further pass through the program's own graph would fire its hooks."""
         sent = {key: each for key, each in real_pass.gradients.items() if isinstance(key, int)}
-        directions = dict(zip(sent, made_up_cotangents(list(sent.values())), strict=True))
+        directions: dict[Key, torch.Tensor] = dict(zip(sent, made_up_cotangents(list(sent.values())), strict=True))
         kept = {name: getattr(real_pass, name) for name in ("cotangents", "differentiable", "leaves", "exchanges")}
-        retry = Retry(self, BackwardPass(directions=directions, **kept), self._own_variant)  # type: ignore[arg-type]
-        outcome = retry.judge() if directions else Outcome([])
+        second = BackwardPass(directions=directions, **kept)
+        return self._judge_on_twins(second) if directions else Outcome([])
+
+    def made_up_cotangents(self) -> dict[str, torch.Tensor]:
+        results = {name: each for name, each in self._eager.tensors.items() if each.grad_fn is not None}
+        return dict(zip(results, made_up_cotangents(list(results.values())), strict=True))
+
+    def _judge_on_twins(self, backward_pass: BackwardPass) -> Outcome:
+        retry = Retry(self, backward_pass, self._own_variant)
+        outcome = retry.judge()
         self._skipped += retry.skipped
         return outcome
 
@@ -244,7 +255,7 @@ class Retry(CallCheck):
     ) -> None:
         """With `real_pass` it is about that pass. `compiled` is another function, which takes no variant."""
         super().__init__(first.snapshot, first.eager_function, compiled or first.compiled_function, Precedents())
-        self._as_if_compiled = first._as_if_compiled
+        self._as_if_compiled, self._numpy_is_traced = first._as_if_compiled, first._numpy_is_traced
         self.run_eager()
         self._real_pass = real_pass and dataclasses.replace(real_pass, keeps_graph=False)
         self._recipe = variant.recipe if variant else None

@@ -1,5 +1,6 @@
 """Checks the results of one compiled call."""
 
+import contextlib
 import dataclasses
 
 import torch
@@ -48,6 +49,8 @@ class ForwardCheck:
         # The first line that asked a twin whether it is being compiled, and whether twins say yes.
         self._askers: list[Source] = []
         self._as_if_compiled = False
+        # Eager twins take the numbers of numpy.random from torch, as compiled code does.
+        self._numpy_is_traced = False
 
     @property
     def tape(self) -> Tape:
@@ -72,7 +75,8 @@ class ForwardCheck:
         self._recorded = RecordedTwin(self.snapshot, Recorder())
         for exchange in self.snapshot.exchanges:
             self._recorded.recorder.given(exchange.received)
-        with dynamo.asked_whether_compiling(self._as_if_compiled) as self._askers:
+        drawing = dynamo.numpy_drawing_from_torch() if self._numpy_is_traced else contextlib.nullcontext()
+        with dynamo.asked_whether_compiling(self._as_if_compiled) as self._askers, drawing:
             self._recorded.call(self.eager_function)
             self._eager: Twin = Twin(self.snapshot, self._recorded.untracked)
             self._eager.call(self.eager_function)
@@ -96,12 +100,22 @@ class ForwardCheck:
         self._own_random = not all(graph.draws_like_eager for graph in graphs)
 
     def judge_forward(self, check_distribution: bool) -> Outcome:
+        if self._only_eager_draws_from_numpy():
+            self._numpy_is_traced = True
+            self._start_again(self._as_if_compiled)
         outcome = self._against_eager(check_distribution)
+        if self._numpy_is_traced and outcome.verdict.harmless:
+            outcome.evidence.append(Evidence("what it draws from numpy.random", [Free.RANDOM()]))
         if outcome.verdict is Verdict.BUG and self._askers and not self._as_if_compiled:
             outcome = self._on_compiled_branch(outcome, check_distribution)
         if type(self.real) is Run:
             outcome.evidence += overwritten_results(self._eager, self.real)
         return outcome
+
+    def _only_eager_draws_from_numpy(self) -> bool:
+        unmoved = (same_state(self.snapshot.numpy_random, self.snapshot, run) for run in (self._eager, self.real))
+        moved_torch = not same_state(self.snapshot.torch_random, self.snapshot, self.real)
+        return list(unmoved) == [False, True] and moved_torch
 
     def _on_compiled_branch(self, first: Outcome, check_distribution: bool) -> Outcome:
         """What the program itself does differently when it is compiled is not the compiler's doing."""
@@ -138,7 +152,7 @@ class ForwardCheck:
         return outcome if outcome.verdict is not Verdict.INCONCLUSIVE else self._on_another_branch() or outcome
 
     def _notice_unrepeatable(self) -> None:
-        if not same_state(self.snapshot.numpy_random, self.snapshot, self._eager):
+        if not same_state(self.snapshot.numpy_random, self.real, self._eager):
             self._caveat = Caveat.NUMPY_DRAWS()
         if self.snapshot.arrays_alias_tensors():
             self._caveat = Caveat.NUMPY_SHARES()

@@ -7,7 +7,7 @@ from typing import Any
 from torchverdict.checking.call_check import CallCheck
 from torchverdict.checking.state import peers
 from torchverdict.checking.state.snapshot import Snapshot
-from torchverdict.compat import collectives, dynamo
+from torchverdict.compat import autograd, collectives, dynamo
 from torchverdict.compat.parallel import Shards
 from torchverdict.compat.redirect import Call
 from torchverdict.errors import CannotRepeat
@@ -28,6 +28,11 @@ class RunOrder:
     ) -> None:
         if context := dynamo.untraceable_context():
             raise CannotRepeat(Refusal.CONTEXT(context=context))
+        if graph := autograd.compiled_pass(compiled.subject):
+            if autograd.calls_hooks(graph):
+                raise CannotRepeat(Refusal.COMPILED_HOOKS())
+            # The compiled graph empties the list of its inputs, to free them early.
+            real, args = functools.partial(_with_own_list, real), (list(args[0]), *args[1:])
         self._shards = Shards.of(compiled.subject, args)
         with self._shards.as_plain() if self._shards else contextlib.nullcontext():
             self.check = CallCheck(Snapshot(compiled.subject, args, kwargs), compiled.eager, real, precedents)
@@ -55,3 +60,7 @@ class RunOrder:
             with self._shards.as_plain():
                 self.check.real.read_contents()
         self.check.run_eager(after_real_call=True)
+
+
+def _with_own_list(function: Call, inputs: list[Any], *others: Any) -> Any:
+    return function(list(inputs), *others)

@@ -151,8 +151,24 @@ def without_saved_tensor_hooks() -> Iterator[None]:
         yield
 
 
+def is_compiled() -> bool:
+    """Compiled autograd is on."""
+    return bool(compiled_autograd.compiled_autograd_enabled)
+
+
 def without_compiled_autograd() -> contextlib.AbstractContextManager[Any]:
-    return compiled_autograd._disable() if compiled_autograd.compiled_autograd_enabled else contextlib.nullcontext()
+    return compiled_autograd._disable() if is_compiled() else contextlib.nullcontext()
+
+
+def compiled_pass(subject: Any) -> torch.fx.GraphModule | None:
+    """The graph, if this is what compiled autograd has made of a backward pass."""
+    graph = getattr(subject, "__self__", subject)
+    return graph if compiled_autograd.in_compiled_autograd_region and isinstance(graph, torch.fx.GraphModule) else None
+
+
+def calls_hooks(graph: torch.fx.GraphModule) -> bool:
+    hooks = ("call_hook", "call_cpp_tensor_pre_hooks")
+    return any(getattr(node.target, "__name__", "") in hooks for node in graph.graph.nodes)
 
 
 def gradients_apart(

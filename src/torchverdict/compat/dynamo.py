@@ -1,6 +1,7 @@
 """Where torchverdict meets Dynamo: the functions that `torch.compile` returns and the graphs that they run."""
 
 import contextlib
+import functools
 import gc
 import inspect
 import threading
@@ -9,11 +10,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from traceback import walk_stack
 from typing import Any
+from unittest import mock
 
+import numpy as np
 import torch
-from torch._dynamo import compiled_autograd, eval_frame, exc
+from torch._dynamo import eval_frame, exc
 from torch._dynamo.utils import get_torch_function_mode_stack, set_torch_function_mode_stack
 from torch._inductor.exc import GPUTooOldForTriton, InvalidCxxCompiler, TritonMissing
+from torch._numpy import random as traced_random
 from torch.fx.experimental.symbolic_shapes import ConstraintViolationError
 from torch.utils import _device
 
@@ -130,8 +134,6 @@ def untraceable_context() -> str | None:
         return "a torch.func transform"
     if torch._C._len_torch_dispatch_stack():
         return "a TorchDispatchMode"
-    if compiled_autograd.in_compiled_autograd_region:
-        return "compiled autograd"
     return None
 
 
@@ -208,3 +210,16 @@ class FunctionModes:
     def _install(self) -> None:
         set_torch_function_mode_stack(self._stack)
         _device.CURRENT_DEVICE = self._device
+
+
+def numpy_drawing_from_torch() -> contextlib.AbstractContextManager[Any]:
+    """Makes `numpy.random` draw as it does in compiled code."""
+
+    def draw(name: str, *args: Any, **kwargs: Any) -> Any:
+        drawn = getattr(traced_random, name)(*args, **kwargs)
+        return drawn.tensor.numpy() if hasattr(drawn, "tensor") else drawn
+
+    names = set(traced_random.__all__) - {"shuffle"}  # it works only on torch's own arrays
+    drawing: dict[str, Any] = {name: functools.partial(draw, name) for name in names}
+    patch: contextlib.AbstractContextManager[Any] = mock.patch.multiple(np.random, **drawing)
+    return patch

@@ -3,7 +3,7 @@
 import math
 import os
 
-from torchverdict.reasons import Free
+from torchverdict.reasons import Free, Skipped
 from torchverdict.reporters.page import Page, count
 from torchverdict.results import Difference, Ending, Finding, Measurements, Region, Report, Repro, Stop
 from torchverdict.verdict import Verdict
@@ -132,10 +132,9 @@ def _not_checked(page: Page, report: Report) -> list[str]:
                 "suppressed errors, compilation switched off, or no tensor work)."
             )
         if region.calls_left_out:
-            notes.append(
-                f"{count(region.calls_left_out, 'call')} of {region.name}, left out by the schedule. "
-                "--check-every 1, before the script's name, checks them all."
-            )
+            were_put_off = any(reason.is_a(Skipped.PUT_OFF) for reason in report.not_checked_reasons)
+            why = "" if were_put_off else " by the schedule. --check-every 1, before the script's name, checks them all"
+            notes.append(f"{count(region.calls_left_out, 'call')} of {region.name}, left out{why}.")
         if missed := region.calls_with_gradients - region.gradients_checked:
             notes.append(f"The gradients of {count(missed, 'call')} of {region.name}: no backward pass was judged.")
     return notes + [doubt for doubt in report.doubts if doubt != report.summary] + report.not_checked

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from torchverdict import policy
+from torchverdict import policy, sentences
 from torchverdict.checking import failures
 from torchverdict.checking.call_check import CallCheck
 from torchverdict.checking.outcome import Outcome
@@ -29,7 +29,7 @@ from torchverdict.checking.state.threads import Threads
 from torchverdict.compat import autograd, collectives, devices, dynamo, inductor, parallel, settings
 from torchverdict.compat.redirect import Call, Handler, Redirects
 from torchverdict.context import holding
-from torchverdict.errors import CannotRepeat, NoReference, TorchVerdictError
+from torchverdict.errors import CannotRepeat, NoReference, NotNow, TorchVerdictError
 from torchverdict.judge.precedents import Precedents
 from torchverdict.reasons import Code, Doubt, Fault, Refusal, Skipped
 from torchverdict.user_code import calling_line, describe_error
@@ -158,12 +158,18 @@ class Watcher:
         if devices.is_capturing():
             for collector in self._collectors:
                 collector.note(Skipped.CAPTURED(region=site.region.name))
-        elif self._is_due(site):
+        elif any([collector.wants(site) for collector in self._collectors]):  # noqa: C419  each has its own schedule
             site.called_from, site.settings = calling_line(), settings.non_default_settings()
-            self._check_call(site, compiled, real, once)
-            for collector in self._collectors_of(site):
-                collector.checked(site)
-            return
+            try:
+                self._check_call(site, compiled, real, once)
+            except NotNow as refusal:
+                for collector in self._collectors_of(site):
+                    collector.note(Skipped.PUT_OFF(region=site.region.name, why=sentences.wording(refusal.reason)))
+                self._settle(site)
+            else:
+                for collector in self._collectors_of(site):
+                    collector.checked(site)
+                return
         once.make()
         for collector in self._collectors_of(site):
             collector.left_out(
@@ -171,21 +177,12 @@ class Watcher:
             )
         failures.reject_broken_setup(once.error)
 
-    def _is_due(self, site: CallSite) -> bool:
-        """While another thread is in the way, the check is put off to a later call."""
-        if not any([collector.wants(site) for collector in self._collectors]):  # noqa: C419  each has its own schedule
-            return False
-        start = time.monotonic()
-        rival = self._threads.in_the_way(*site.call)
-        site.outline.charge(time.monotonic() - start)
-        for collector in self._collectors if rival else ():
-            collector.note(Skipped.BUSY_THREAD(region=site.region.name, **rival or {}))
-        return rival is None
-
     def _check_call(self, site: CallSite, compiled: dynamo.Compiled, real: Call, once: _Once) -> None:
         order = None
         self._expect_crash(site, "forward", Doubt.DIED_IN_EAGER)
         with self._checking(site, "forward"):
+            if rival := self._threads.in_the_way(*site.call):
+                raise NotNow(rival)
             order = RunOrder(compiled, real, *site.call[1:], self._precedents)
         if order is None:
             self._settle(site)
@@ -231,12 +228,15 @@ class Watcher:
         if role.get() not in (Role.PROGRAM, Role.REAL_CALL) or os.getpid() != self._process:
             return engine(*args, **kwargs)
         first = len(self._in_backward)
+        unheard: dict[BackwardTap, tuple[CallSite, CallCheck]] = {}
         result = error = None
         with contextlib.ExitStack() as stack:
             stack.callback(self._in_backward.__delitem__, slice(first, None))
             with self._guarded():
                 for collector in self._collectors:
                     collector.saw_backward(autograd.roots_of(args))
+                if autograd.is_compiled():
+                    unheard = {tap.detach(): self._waiting.pop(tap) for tap in list(self._waiting)}
                 if self._waiting:
                     stack.enter_context(collectives.intercepting(self._on_backward_message))
             try:
@@ -245,9 +245,12 @@ class Watcher:
                 error = raised
             taps = self._in_backward[first:]
         # A pass that is nested in another runs on the engine's thread, and the other may be waiting for it.
-        with self._threads.turn() if taps else contextlib.nullcontext(), self._guarded():
+        with self._threads.turn() if taps or unheard else contextlib.nullcontext(), self._guarded():
             passes = [(tap, tap.take()) for tap in taps]
             self._judge_passes(passes, autograd.roots_of(args), autograd.keeps_graph(args, kwargs), error)
+            for tap, (site, check) in unheard.items():
+                self._judge_backward(site, check, tap.made_up_pass(check.made_up_cotangents()), None)
+                self._settle(site)
         if error is not None:
             raise error
         return result
@@ -297,7 +300,7 @@ class Watcher:
             if error is None and (failure := devices.failure()):
                 raise CannotRepeat(Refusal.DEVICE_FAILED(error=describe_error(failure)))
             if rival := self._threads.in_the_way(*site.call):
-                raise CannotRepeat(Refusal.BUSY_THREAD(**rival))
+                raise CannotRepeat(rival)
             outcome = check.judge_backward(real_pass, error)
             both_raised = error is not None and outcome.verdict is Verdict.IDENTICAL
             for collector in self._collectors_of(site):
@@ -332,6 +335,8 @@ class Watcher:
         try:
             yield
             return
+        except NotNow:
+            raise
         except (CannotRepeat, NoReference) as refusal:
             reason = refusal.reason
         except Exception as error:

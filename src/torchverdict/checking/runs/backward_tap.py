@@ -15,6 +15,7 @@ from typing import Any, TypeGuard
 
 import torch
 from torch.autograd.graph import Node
+from torch.utils.hooks import RemovableHandle
 
 from torchverdict import policy
 from torchverdict.checking.runs.sinks import CallRecording
@@ -105,6 +106,8 @@ class BackwardPass:
     directions: dict[Key, torch.Tensor] = field(default_factory=dict)
     # Nodes of the call that have started and not finished.
     running: int = 0
+    # The program's own pass could not be heard, so a compiled twin has to make this one.
+    is_made_up: bool = False
     keeps_graph: bool = False
     leaves: dict[int, torch.Tensor] = field(default_factory=dict)
     problem: Reason | None = None
@@ -152,6 +155,7 @@ class BackwardTap:
         self.problem: Reason | None = None
         self.real_pass: BackwardPass | None = None
         self._on_start = on_start
+        self._handles: list[RemovableHandle] = []
         self._recording, self._nested = contextlib.ExitStack(), contextlib.ExitStack()
 
     def attach(self, results: dict[str, torch.Tensor], feeding: set[str]) -> list[Node]:
@@ -187,21 +191,30 @@ class BackwardTap:
                 if following not in nodes:
                     nodes.add(following)
                     pending.append(following)
-            names = entries.get(node, {})
-            node.register_prehook(functools.partial(self._before, numbers.get(node), names))
-            if autograd.runs_python(node):
-                node.register_prehook(self._before_kernels)
-                node.register_hook(self._after_kernels)
-            if autograd.runs_python(node) and self._sees_writes:
-                node.register_prehook(functools.partial(self._before_writes, names))
-                node.register_hook(self._after_writes)
-            if autograd.is_reentrant_checkpoint(node):
-                node.register_prehook(self._before_nested_pass)
-                node.register_hook(self._after_nested_pass)
-            node.register_hook(functools.partial(self._after, inner, outer))
+            self._hook(node, numbers.get(node), entries.get(node, {}), functools.partial(self._after, inner, outer))
         self._earlier.clear()
         self._versions = {key: autograd.version_of(each.live) for key, each in self._snapshot.tensors.items()}
         return list(nodes)
+
+    def _hook(self, node: Node, number: int | None, names: dict[int, str | None], last: Callable[..., None]) -> None:
+        pairs: list[tuple[Any, Any]] = [(functools.partial(self._before, number, names), last)]
+        if autograd.runs_python(node):
+            pairs.append((self._before_kernels, self._after_kernels))
+        if autograd.runs_python(node) and self._sees_writes:
+            pairs.append((functools.partial(self._before_writes, names), self._after_writes))
+        if autograd.is_reentrant_checkpoint(node):
+            pairs.append((self._before_nested_pass, self._after_nested_pass))
+        self._handles += [node.register_prehook(before) for before, _ in pairs]
+        self._handles += [node.register_hook(after) for _, after in reversed(pairs)]
+
+    def detach(self) -> BackwardTap:
+        """Compiled autograd would trace the hooks into the program's graph."""
+        while self._handles:
+            self._handles.pop().remove()
+        return self
+
+    def made_up_pass(self, cotangents: dict[str, torch.Tensor]) -> BackwardPass:
+        return BackwardPass(cotangents, leaves=self._leaves, problem=self.problem, is_made_up=True)
 
     def take(self) -> BackwardPass:
         assert self.real_pass is not None

@@ -19,7 +19,7 @@ from torchverdict.checking.state.modes import Modes
 from torchverdict.checking.state.peers import Exchange
 from torchverdict.compat import autograd, devices, parallel, tensors
 from torchverdict.compat.dynamo import FunctionModes
-from torchverdict.errors import CannotRepeat
+from torchverdict.errors import CannotRepeat, NotNow
 from torchverdict.reasons import Refusal
 from torchverdict.tape import free_memory
 from torchverdict.user_code import is_user_file
@@ -217,6 +217,8 @@ class Snapshot:
     def _visit_tensor(self, tensor: torch.Tensor, name: str) -> None:
         if tensors.is_withdrawn(tensor):
             return
+        if torch.nn.parameter.is_lazy(tensor):
+            raise NotNow(Refusal.LAZY(name=name))
         if not (tensors.is_dense(tensor) or type(tensor) in _PLAIN_TYPES):
             raise CannotRepeat(Refusal.SUBCLASS(name=name, type=type(tensor).__name__))
         # Results are paired by name, so two tensors must never share one.

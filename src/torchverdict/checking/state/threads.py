@@ -23,6 +23,7 @@ from torchverdict import policy
 from torchverdict.checking.state import holders, reach
 from torchverdict.checking.state.snapshot import Snapshot
 from torchverdict.errors import CannotRepeat
+from torchverdict.reasons import Reason, Refusal
 from torchverdict.tape import draws
 from torchverdict.user_code import is_user_file
 
@@ -52,8 +53,8 @@ class Threads:
             if is_mine:
                 self._lock.release()
 
-    def in_the_way(self, subject: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, str] | None:
-        """A thread that is at work, and what it shares with this call."""
+    def in_the_way(self, subject: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Reason | None:
+        """Names a thread that is at work, and what it shares with this call."""
         if not (awake := self._wait_for_rest()):
             return None
         try:
@@ -64,7 +65,7 @@ class Threads:
         for thread, frame in self._others().items():
             shared = _GENERATORS if thread in awake and self._restless.get(thread) else _shared(call, thread, frame)
             if shared:
-                return {"thread": thread.name, "shared": shared}
+                return Refusal.BUSY_THREAD(thread=thread.name, shared=shared)
         return None
 
     def _wait_for_rest(self) -> set[threading.Thread]:
