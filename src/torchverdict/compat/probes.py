@@ -26,7 +26,7 @@ PRIVATE_NAMES = {
     "torch._inductor.compile_fx": "compile_fx",
     "torch._inductor.config": "fallback_random fx_graph_cache",
     "torch._inductor.exc": "GPUTooOldForTriton InvalidCxxCompiler TritonMissing",
-    "torch._numpy.random": "rand",
+    "torch._numpy.random": "random_sample",
     "torch.autograd.graph": "_engine_run_backward",
     "torch.utils._device": "CURRENT_DEVICE",
     "torch.utils._python_dispatch": "TorchDispatchMode _get_current_dispatch_mode_stack",
