@@ -12,10 +12,9 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torchverdict import Report, Verdict
 from torchverdict.candidates.candidate import DEFAULT
 from torchverdict.compat import inductor
-from torchverdict.compat.redirect import Redirects
 from torchverdict.diagnosis.causes import bugs, harmless
 from torchverdict.experiments.call import Call
-from torchverdict.experiments.program import Program
+from torchverdict.graphs.program import Program
 from torchverdict.reduction.graph.draft import Draft
 from torchverdict.watching.collector import Collector
 from torchverdict.watching.session import Session
@@ -37,14 +36,13 @@ def investigate(program, phase="forward", thorough=False):
                 is_bug = finding.verdict is Verdict.BUG
                 found.extend([finding, bugs.explain_bug(call, thorough) if is_bug else harmless.explain_harmless(call)])
 
-    redirects = Redirects()
-    try:
-        # Planted faults are in no cache key.
-        with config.patch(fx_graph_cache=False), Session(Report(), make_collector=Curious):
-            inductor.keep_foreign_graphs(redirects)
-            program()
-    finally:
-        redirects.undo()
+    # Planted faults are in no cache key.
+    with (
+        config.patch(fx_graph_cache=False),
+        Session(Report(), make_collector=Curious),
+        inductor.keeping_every_backend(),
+    ):
+        program()
     return found
 
 

@@ -1,7 +1,7 @@
 """The functions that programs call."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torchverdict import sentences
@@ -11,7 +11,7 @@ from torchverdict.errors import CannotRepeat, TorchVerdictError
 from torchverdict.policy import FIRST_CALLS
 from torchverdict.reduction import command as reduction
 from torchverdict.reduction.checkpoints import Options
-from torchverdict.reporters.shown import Report, shown
+from torchverdict.reporters.shown import Report, saved, shown
 from torchverdict.results import Schedule
 from torchverdict.rundir.directory import RunDirectory
 from torchverdict.watching.session import Session
@@ -53,31 +53,41 @@ def check(
     return session.report
 
 
-def analyze(directory: Path, python: Path | None = None, *, drift: bool = False) -> Report:
-    """Find the place, the cause and a workaround for the findings of a `torchverdict run`, and update its folder.
+def analyze(
+    directory: Path | Report, python: Path | Sequence[Path] | None = None, *, drift: bool = False, rerun: bool = True
+) -> Report:
+    """Find the place, the cause and a workaround for the findings of a report or a run directory.
 
-    The program is run again, several times, in other processes. With `python`, another interpreter or virtual
-    environment, it is also run there, to see whether each finding is gone with that torch. With `drift`, it
-    instead compares the compiled loss curve with those of eager runs that are one rounding apart.
+    A report with no `directory` is first saved in a new one. The work is done in other processes, on the saved case of
+    each bug. Unless `rerun` is False, the program of a `torchverdict run` is run again to verify a patch, and for what
+    no case holds. With `python`, one or more other interpreters or virtual environments, it also sees whether each
+    finding is gone with their torch. With `drift`, it instead compares the compiled loss curve with those of eager
+    runs that are one rounding apart.
     """
-    other = None if python is None else os.fspath(python)
-    return shown(diagnosis.analyze(RunDirectory(directory), other, None, drift))
+    others = [python] if isinstance(python, str | os.PathLike) else python or []
+    out = _directory_of(directory)
+    return shown(diagnosis.analyze(out, [os.fspath(each) for each in others], None, drift, rerun), out)
 
 
 def minify(
-    directory: Path,
+    directory: Path | Report,
     *,
     strict_accuracy: bool = False,
     isolate: bool = True,
     offload_to_disk: bool = False,
     budget: float | None = None,
+    rerun: bool = True,
 ) -> Report:
-    """Reduce the first bug of a `torchverdict run` to repro/repro.py in its folder. Calling it again resumes.
+    """Reduce the first bug of a report or a run directory to repro/repro.py there. Calling it again resumes.
 
-    The program is run again in other processes. The arguments are those of the command; `budget` is in seconds.
+    It works as `analyze` does. The arguments are those of the command; `budget` is in seconds.
     """
-    options = Options(strict_accuracy, isolate, offload_to_disk, budget)
-    return shown(reduction.minify(RunDirectory(directory), options, None))
+    options, out = Options(strict_accuracy, isolate, offload_to_disk, budget, rerun), _directory_of(directory)
+    return shown(reduction.minify(out, options, None), out)
+
+
+def _directory_of(given: Path | Report) -> RunDirectory:
+    return saved(given) if isinstance(given, Report) else RunDirectory(given)
 
 
 def assert_compiles_correctly(

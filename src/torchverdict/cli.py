@@ -78,7 +78,7 @@ def _parser() -> argparse.ArgumentParser:
 
     def on_a_run(name: str, command: Command, brief: str, description: str) -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=brief, description=description)
-        added.add_argument("directory", metavar="DIR", type=RunDirectory, help="a folder that `torchverdict run` wrote")
+        added.add_argument("directory", metavar="DIR", type=RunDirectory, help="a run directory")
         added.set_defaults(command=command)
         return added
 
@@ -86,26 +86,36 @@ def _parser() -> argparse.ArgumentParser:
         "analyze",
         _analyze,
         "find the line, the cause and a tested workaround",
-        "Runs the program again, several times, to find where and why its compiled calls differ.",
+        "Finds where and why compiled calls differ, from their saved cases. It runs the program again to verify a "
+        "patch, and for what no case holds.",
     )
-    explain.add_argument("--python", metavar="OTHER", help="also see whether it is gone with this interpreter's torch")
+    explain.add_argument(
+        "--python",
+        metavar="OTHER",
+        action="append",
+        default=[],
+        help="also see whether it is gone with this interpreter's torch; may be given several times",
+    )
     explain.add_argument("--drift", action="store_true", help="instead, see whether rounding explains the loss curve")
 
     reduce = on_a_run(
         "minify",
         _minify,
         "reduce a bug to a few lines of plain PyTorch",
-        "Writes DIR/repro/repro.py. It runs the program again. Once stopped, the same command resumes.",
+        "Writes DIR/repro/repro.py, from the saved case or the program. Once stopped, it resumes.",
     )
     reduce.add_argument("--strict-accuracy", action="store_true", help="reduce any difference, harmless ones too")
     reduce.add_argument("--no-isolate", action="store_true", help="run a graph's trials in one process")
     reduce.add_argument("--offload-to-disk", action="store_true", help="keep intermediates on disk even if they fit")
     reduce.add_argument("--budget", metavar="SECONDS", type=float, help="stop after this long, with the best so far")
 
+    for each in (explain, reduce):
+        each.add_argument("--no-rerun", dest="rerun", action="store_false", help="never start the program itself")
+
     report = on_a_run("report", _report, "show a finished run again", "Shows a saved run. It runs none of the program.")
     form = report.add_mutually_exclusive_group()
-    for name, each in FORMS.items():
-        form.add_argument(f"--{name}", dest="form", action="store_const", const=name, help=each.help)
+    for name, shape in FORMS.items():
+        form.add_argument(f"--{name}", dest="form", action="store_const", const=name, help=shape.help)
     report.add_argument("-o", "--output", metavar="FILE", help="write it to this file; - is standard output")
 
     test = commands.add_parser(
@@ -140,7 +150,7 @@ def _run(options: argparse.Namespace) -> int:
         return INTERRUPTED
     try:
         if options.analyze:
-            analyze(directory, None, progress)
+            analyze(directory, [], progress)
         if options.minify and finding_to_minify(report, options.strict_accuracy):
             minify(directory, Options(options.strict_accuracy), progress)
         elif options.minify:
@@ -155,12 +165,14 @@ def _analyze(options: argparse.Namespace) -> int:
     directory: RunDirectory = options.directory
     if not directory.read_report().findings and not options.drift:
         progress("there are no findings, so there is nothing to analyze")
-    return _then_report(directory, lambda: analyze(directory, options.python, progress, options.drift))
+    return _then_report(directory, lambda: analyze(directory, options.python, progress, options.drift, options.rerun))
 
 
 def _minify(options: argparse.Namespace) -> int:
     directory: RunDirectory = options.directory
-    chosen = Options(options.strict_accuracy, not options.no_isolate, options.offload_to_disk, options.budget)
+    chosen = Options(
+        options.strict_accuracy, not options.no_isolate, options.offload_to_disk, options.budget, options.rerun
+    )
     return _then_report(directory, lambda: minify(directory, chosen, progress))
 
 

@@ -182,3 +182,6 @@ NUDGED_RUNS, DRIFT_MARGIN = 3, 10
 
 # How long a check waits for the program's other threads to come to rest, as a prefetcher does when its queue is full.
 THREAD_WAIT_SECONDS, THREAD_POLL_SECONDS = 3.0, 0.002
+# A part of a graph stands for the user's bug if its error is at least this share of theirs. Later steps may enlarge an
+# error many times, but an inaccurate function beside a wrong loop is smaller by a factor of about a million.
+SHARE_OF_ERROR = 1e-3

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass, field
 from enum import Enum
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from torchverdict import policy, sentences
 from torchverdict.errors import TorchVerdictError
@@ -25,6 +25,8 @@ class Source:
 @dataclass
 class Excerpt:
     """Lines of the user's source, kept so that showing a report never opens their files."""
+
+    LINES_AROUND: ClassVar[int] = 6
 
     first_line: int
     lines: list[str]
@@ -278,6 +280,9 @@ class Workaround:
     result: str = ""
     before: Timing | None = None
     after: Timing | None = None
+    _: KW_ONLY
+    # It cures the saved case. `verified` is about the whole program.
+    tested_on_case: bool = False
 
 
 @dataclass
@@ -370,6 +375,9 @@ class Finding:
     kernels: KernelCheck | None = None
     # Of the tensors that were judged end to end, the median share of a value from which an error counts as a fault.
     resolution: float | None = None
+    # The manifest of its case in the run directory, or why a bug has none.
+    case: str | None = None
+    no_case: str | None = None
 
 
 @dataclass

@@ -14,7 +14,6 @@ from torchverdict.results import Excerpt, Source
 
 _OWN_FOLDER = os.path.dirname(__file__) + os.sep
 GENERATED_FILE = "<torchverdict>"
-_LINES_AROUND = 6
 
 
 @functools.cache
@@ -54,8 +53,8 @@ def excerpt_at(source: Source | None) -> Excerpt | None:
     lines = linecache.getlines(source.file) if source else []
     if source is None or not 0 < source.line <= len(lines):
         return None
-    first = max(1, source.line - _LINES_AROUND)
-    return Excerpt(first, [line.rstrip()[:300] for line in lines[first - 1 : source.line + _LINES_AROUND]])
+    first = max(1, source.line - Excerpt.LINES_AROUND)
+    return Excerpt(first, [line.rstrip()[:300] for line in lines[first - 1 : source.line + Excerpt.LINES_AROUND]])
 
 
 def is_own_error(error: BaseException) -> bool:

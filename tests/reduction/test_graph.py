@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from planted import draft_of
 
 from torchverdict.compat import provenance
-from torchverdict.experiments import narrowing
 from torchverdict.experiments.answers import Result, Tried
+from torchverdict.graphs import narrowing
 from torchverdict.reduction.graph.passes import PASSES
 from torchverdict.reduction.reducer import Reducer
 

@@ -12,7 +12,6 @@ from torch._dynamo.backends.common import aot_autograd
 
 import torchverdict
 from torchverdict.results import Schedule
-from torchverdict.rundir import inputs
 from torchverdict.watching.schedule import Outline, Planner
 
 
@@ -172,7 +171,7 @@ def test_calls_leave_nothing_behind():
 
 
 def test_saved_inputs_stay_within_their_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(inputs, "MOST_BYTES", 10_000)
+    monkeypatch.setattr("torchverdict.rundir.directory.MOST_TENSOR_BYTES", 10_000)
     wrong = first_output(torch.neg)
     with torchverdict.watch(tmp_path) as session:
         torch.compile(lambda x: x + 1, backend=wrong)(torch.rand(1000))

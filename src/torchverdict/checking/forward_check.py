@@ -15,7 +15,7 @@ from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.random_streams import same_state
 from torchverdict.checking.reruns import Finish, Named, Reruns
 from torchverdict.checking.runs.sinks import CallRecording
-from torchverdict.checking.runs.twins import CompiledTwin, RecordedTwin, Run, Twin
+from torchverdict.checking.runs.twins import CompiledTwin, RecordedTwin, Run, Twin, Untracked
 from torchverdict.checking.state.snapshot import Snapshot
 from torchverdict.checking.value_check import ValueCheck
 from torchverdict.compat import dynamo, inductor
@@ -35,6 +35,8 @@ from torchverdict.verdict import Evidence, Verdict
 class ForwardCheck:
     def __init__(self, snapshot: Snapshot, eager: Call, compiled: Call, precedents: Precedents) -> None:
         self.snapshot, self._precedents = snapshot, precedents
+        # Those that the compiled call ran, or failed to compile.
+        self.graphs: list[inductor.Graph] = []
         self._graphs_with_kernels = 0
         self.eager_function, self.compiled_function = eager, compiled
         self.real = Run(snapshot)
@@ -55,6 +57,10 @@ class ForwardCheck:
     @property
     def tape(self) -> Tape:
         return self._recorded.tape
+
+    @property
+    def untracked(self) -> Untracked:
+        return self._recorded.untracked
 
     @property
     def skipped(self) -> list[Reason]:
@@ -93,9 +99,9 @@ class ForwardCheck:
             raise CannotRepeat(Refusal.EXTRA_COLLECTIVE())
 
     def run_compiled(self, function: Call) -> None:
-        graphs: list[inductor.Graph] = []
-        with inductor.listening(lambda graph, _: graphs.append(graph)):
+        with inductor.listening(lambda graph, _: self.graphs.append(graph)):
             self.real.call(function)
+        graphs = [graph for graph in self.graphs if graph.failed_on is None]
         self._graphs_with_kernels = sum(graph.candidate.has_kernels for graph in graphs)
         self._own_random = not all(graph.draws_like_eager for graph in graphs)
 

@@ -28,6 +28,7 @@ Listener = Callable[["Graph", tuple[Any, ...]], None]
 _variant: ContextVar[Variant | None] = ContextVar("variant", default=None)
 _recipe: ContextVar[Recipe | None] = ContextVar("recipe", default=None)
 _listeners: ContextVar[tuple[Listener, ...]] = ContextVar("listeners", default=())
+_every_backend: ContextVar[bool] = ContextVar("every_backend", default=False)
 _compiling: ContextVar[bool] = ContextVar("compiling", default=False)
 
 
@@ -48,10 +49,18 @@ class Graph:
         self._context = TracingContext.try_get()
         self._symbolic_inputs = self._fake(inputs) if any(isinstance(x, torch.SymInt) for x in inputs) else None
         hits = _cache_hits()
-        if self._recipe is None:
-            self.real: Call = compile_graph(module, inputs, **options)
-        else:
-            self.real = self._build(module, inputs, Variant(), self._options)
+        # Its inputs, if the backend raised.
+        self.failed_on: list[Any] | None = None
+        try:
+            if self._recipe is None:
+                self.real: Call = compile_graph(module, inputs, **options)
+            else:
+                self.real = self._build(module, inputs, Variant(), self._options)
+        except Exception:
+            self.failed_on = [each.node.hint if isinstance(each, torch.SymInt) else each for each in inputs]
+            for listener in _listeners.get():
+                listener(self, tuple(self.failed_on))
+            raise
         self.came_from_cache = _cache_hits() > hits
         # A second run of a CUDA graph would overwrite the results of the program's own call.
         self._variants = {} if self.settings.get("triton.cudagraphs") else {Variant(): self.real}
@@ -152,15 +161,20 @@ def keep_graphs(redirects: Redirects) -> None:
         with holding(_compiling, True):
             return _runner(Graph(original, *args, **kwargs))
 
+    def on_other_backend(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        is_wanted = _every_backend.get() or settings.is_stock_backend(args[0].compiler_name)
+        if _compiling.get() or kwargs or not is_wanted:
+            return original(*args, **kwargs)
+        return _runner(ForeignGraph(original, *args))
+
     redirects.add(compile_fx.compile_fx, on_compile)
+    redirects.add(torch._TorchCompileWrapper.__call__, on_other_backend)
     taps.prepare(redirects)
 
 
-def keep_foreign_graphs(redirects: Redirects) -> None:
-    def on_compile(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return original(*args, **kwargs) if _compiling.get() or kwargs else _runner(ForeignGraph(original, *args))
-
-    redirects.add(torch._TorchCompileWrapper.__call__, on_compile)
+def keeping_every_backend() -> contextlib.AbstractContextManager[Any]:
+    """One of the program's own is otherwise left alone."""
+    return holding(_every_backend, True)
 
 
 def building(recipe: Recipe | None) -> contextlib.AbstractContextManager[Any]:
@@ -176,5 +190,5 @@ def running(variant: Variant) -> Iterator[None]:
 
 
 def listening(listener: Listener) -> contextlib.AbstractContextManager[Any]:
-    """`listener` is told of each graph, with its arguments, just before it runs."""
+    """`listener` is told of each graph, with its arguments, just before it runs, or when it fails to compile."""
     return holding(_listeners, (*_listeners.get(), listener))

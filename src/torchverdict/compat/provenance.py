@@ -22,6 +22,13 @@ def frames_of(node: Node) -> list[Source]:
     return [Source(file, int(line)) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
 
 
+def set_place(node: Node, frames: list[Source], module: str | None) -> None:
+    """Dynamo passes these on when it traces a graph again."""
+    node.meta["stack_trace"] = "".join(f'  File "{each.file}", line {each.line}, in forward\n' for each in frames)
+    if module:
+        node.meta["nn_module_stack"] = {module: (module, torch.nn.Module)}
+
+
 def source_of(node: Node, otherwise: Source | None = None) -> Source | None:
     """The innermost line of the user's own, or failing that of a library's, with the module that was running."""
     frames = frames_of(node)

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import json
 import operator
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -18,6 +19,7 @@ from torchverdict.compat import devices
 from torchverdict.compat.dispatch import without_modes
 
 _CONFIGS = (DYNAMO, AOT, INDUCTOR)
+_NAMED_CHOICES = ("_backends", "_search_space", "_TESTING_ONLY", "precision", "precision()")
 
 # Expression and its default.
 _FLAGS: dict[str, Any] = {
@@ -95,6 +97,14 @@ def named_changes() -> dict[str, Any]:
     found = {name: value for name, value in flags.items() if name == _MATMUL_PRECISION or not name.endswith("()")}
     found = _without_implied(found) | changed_in(*_CONFIGS)
     return {name: value for name, value in found.items() if value != default_of(name)}
+
+
+def is_plain_choice(name: str, value: Any) -> bool:
+    """It exists, and only picks among torch's own code. Other text could name a compiler to run, or a folder."""
+    prefix = next((each for each in _CONFIGS if name.startswith(each)), None)
+    exists = name.removeprefix(prefix) in read(prefix[:-1])._config if prefix else name in _FLAGS
+    is_word = isinstance(value, str) and re.fullmatch(r"[\w,]*", value) and name.endswith(_NAMED_CHOICES)
+    return exists and (bool(is_word) or type(value) in (type(None), bool, int, float))
 
 
 def _without_implied(flags: dict[str, Any]) -> dict[str, Any]:

@@ -5,39 +5,53 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from torchverdict.cases import manifest
 from torchverdict.diagnosis import patches
+from torchverdict.diagnosis.case_workarounds import workaround_on_case
 from torchverdict.diagnosis.drift import measure_drift
 from torchverdict.diagnosis.other_torch import OtherPython
 from torchverdict.diagnosis.remedies import Diagnosis
 from torchverdict.diagnosis.workarounds import Attempt, Search
-from torchverdict.processes.rerun import Rerun, Reruns, compile_cache
+from torchverdict.experiments.tasks import confirming
+from torchverdict.processes.rerun import Rerun, Reruns, compile_cache, require_case_or_program
 from torchverdict.processes.worker import Task
 from torchverdict.reasons import Cause
-from torchverdict.results import Analysis, Culprit, Finding, Report, Source, Workaround
+from torchverdict.reporters.page import printable
+from torchverdict.results import Analysis, Culprit, Excerpt, Finding, Report, Source, Workaround
 from torchverdict.rundir.directory import PATCH, RunDirectory
 from torchverdict.user_code import excerpt_at
 from torchverdict.verdict import Verdict
 
 _MOST_BUGS, _MOST_OTHERS = 4, 2
+_NOT_AGAIN = (
+    "This did not happen again when the program was rerun. The program, its data or its environment may have changed, "
+    "or it sets no seed."
+)
 
 
 def analyze(
-    directory: RunDirectory, python: str | None, progress: Callable[[str], None] | None, drift: bool = False
+    directory: RunDirectory,
+    pythons: list[str],
+    progress: Callable[[str], None] | None,
+    drift: bool = False,
+    rerun: bool = True,
 ) -> Report:
-    report = directory.read_report()
-    other = OtherPython(python) if python else None
+    report, others = directory.read_report(), list(map(OtherPython, pythons))
     findings, say = chosen_findings(report), progress or (lambda _: None)
+    if findings and not drift:
+        require_case_or_program(report, findings, rerun)
+    cases = {each.case: manifest.read(directory, each.case).case for each in findings if each.case and not drift}
     # With --python, an earlier analysis is kept.
-    if drift or (findings and not (other and all(finding.analysis for finding in findings))):
-        with directory.locked(), Reruns(report, loud=progress is not None) as reruns:
+    if drift or (findings and not (others and all(finding.analysis for finding in findings))):
+        with directory.locked(), Reruns(report, loud=progress is not None, rerun=rerun) as reruns:
             if drift:
                 report.drift = measure_drift(report, reruns, say)
                 directory.write_report(report)
             else:
-                _Analyst(directory, report, reruns, say).analyze(findings)
-    if other and findings:
-        say(f"running the program with torch {other.torch}")
-        other.replay(report, findings)
+                _Analyst(directory, report, cases, reruns, say).analyze(findings)
+    for other in others if findings else ():
+        say(f"trying torch {other.torch}")
+        other.replay(directory, report, findings, rerun)
         directory.write_report(report)
     return report
 
@@ -51,37 +65,94 @@ def chosen_findings(report: Report) -> list[Finding]:
 
 
 class _Analyst:
-    def __init__(self, directory: RunDirectory, report: Report, reruns: Reruns, say: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        directory: RunDirectory,
+        report: Report,
+        cases: dict[str, manifest.Outline],
+        reruns: Reruns,
+        say: Callable[[str], None],
+    ) -> None:
         self._directory, self._report, self._reruns, self._say = directory, report, reruns, say
+        self._cases = cases
 
     def analyze(self, findings: list[Finding]) -> None:
         for finding in self._report.findings:
             finding.source, finding.workaround, finding.analysis = self._definition(finding), None, None
-        diagnoses = self._diagnoses(findings)
         self._directory.remove(PATCH)
-        for finding, diagnosis in zip(findings, diagnoses, strict=True):
-            _adopt(finding, diagnosis)
-            if self._report.ranks > 1:
-                diagnosis.analysis.notes.append(
-                    "For the analysis and the workaround, the job was run with a single rank."
-                )
+        found = {number: each for number, finding in enumerate(findings) if (each := self._from_case(finding))}
+        if rest := [number for number in range(len(findings)) if number not in found]:
+            for number, diagnosis in zip(rest, self._from_program([findings[n] for n in rest]), strict=True):
+                self._publish(findings[number], found.setdefault(number, diagnosis))
+        diagnoses = [found[number] for number in range(len(findings))]
+        if self._reruns.no_program:
+            self._work_around_cases(findings, diagnoses)
+        else:
+            self._patch_program(findings, diagnoses)
         self._directory.write_report(self._report)
+
+    def _publish(self, finding: Finding, diagnosis: Diagnosis) -> None:
+        """The search for a workaround may take long, and may be interrupted."""
+        self._adopt(finding, diagnosis)
+        self._directory.write_report(self._report)
+        for culprit in diagnosis.analysis.culprits if finding.verdict is Verdict.BUG else ():
+            self._say(printable(f"cause: {culprit.cause}"))
+
+    def _adopt(self, finding: Finding, diagnosis: Diagnosis) -> None:
+        """A file may have changed since the run, or be another one on this machine."""
+        case = self._cases.get(finding.case or "") if self._reruns.no_program else None
+        _adopt(finding, diagnosis, case.excerpt_at if case else excerpt_at)
+
+    def _from_case(self, finding: Finding) -> Diagnosis | None:
+        if finding.case is None:
+            return None
+        self._say("running the saved case")
+        command = manifest.command(self._directory, finding.case)
+        rerun = self._reruns.run(investigating([manifest.as_replayed(finding)]), command=command)
+        diagnosis: Diagnosis | None = rerun.results.get(0)
+        # Where no part of a graph fails alone, the call's surroundings matter, and only the program has those.
+        if diagnosis and (self._reruns.no_program or any(each.nodes for each in diagnosis.analysis.culprits)):
+            diagnosis.is_from_case = True
+            self._publish(finding, diagnosis)
+            return diagnosis
+        return None
+
+    def _work_around_cases(self, findings: list[Finding], diagnoses: list[Diagnosis]) -> None:
+        for finding, diagnosis in zip(findings, diagnoses, strict=True):
+            if finding.case and diagnosis.needs_patch:
+                self._say("trying workarounds on the saved case")
+                finding.workaround = workaround_on_case(self._directory, finding.case, diagnosis, self._reruns)
+                diagnosis.analysis.notes += ["No workaround was found."] * (finding.workaround is None)
+
+    def _patch_program(self, findings: list[Finding], diagnoses: list[Diagnosis]) -> None:
         search = Search(self._report, self._reruns, self._say)
         for finding, diagnosis in zip(findings, diagnoses, strict=True):
-            if finding.verdict is Verdict.BUG and diagnosis.needs_patch and not search.is_cured_already(finding):
+            if finding.verdict is not Verdict.BUG or not diagnosis.needs_patch or search.is_cured_already(finding):
+                continue
+            if diagnosis.is_from_case and not self._recurs(finding):
+                diagnosis.analysis.notes.append(f"No patch could be verified. {_NOT_AGAIN}")
+                self._work_around_cases([finding], [diagnosis])
+                diagnosis.needs_patch = False
+            else:
                 self._work_around(finding, diagnosis, search)
         if search.last:
-            unseen = [
-                finding for finding, diagnosis in zip(findings, diagnoses, strict=True) if not diagnosis.needs_patch
-            ]
+            unseen = [finding for finding, each in zip(findings, diagnoses, strict=True) if not each.needs_patch]
             self._conclude(search, search.last, unseen)
-        self._directory.write_report(self._report)
+        for diagnosis in diagnoses if self._report.ranks > 1 else ():
+            diagnosis.analysis.notes.append("Where the job was run again, it had a single rank.")
+
+    def _recurs(self, finding: Finding) -> bool:
+        """Otherwise any patch would seem to cure it."""
+        self._say("running the program again, to see that it still has the bug")
+        return bool(self._reruns.run(confirming(finding), users_caches=True).results)
 
     def _definition(self, finding: Finding) -> Source | None:
         regions = self._report.regions
         return regions[finding.region_number].source if finding.region_number < len(regions) else finding.source
 
-    def _diagnoses(self, findings: list[Finding]) -> list[Diagnosis]:
+    def _from_program(self, findings: list[Finding]) -> list[Diagnosis]:
+        if why := self._reruns.no_program:
+            return [Diagnosis(Analysis(notes=[_not_analyzed(each, why)]), needs_patch=False) for each in findings]
         self._say("running the program again, up to the calls that differ")
         # The graphs that `run` left in the cache spare a compile, and are the very ones that it judged.
         rerun = self._reruns.run(investigating(findings), users_caches=True)
@@ -96,10 +167,7 @@ class _Analyst:
                     diagnoses[number] = _from_stale_cache(diagnoses[number])
         ending = rerun.report.ending
         stop = f" It stopped with {ending.detail}." if ending.detail else ""
-        note = (
-            "This did not happen again when the program was rerun, so it was not analyzed. The program, its data or "
-            f"its environment may have changed, or it sets no seed.{stop}"
-        )
+        note = f"It was not analyzed. {_NOT_AGAIN}{stop}"
         return [
             diagnoses.get(number) or Diagnosis(Analysis(notes=[note]), needs_patch=False)
             for number in range(len(findings))
@@ -113,7 +181,7 @@ class _Analyst:
             self._say("looking for further faults in the same call")
             again = self._reruns.run(investigating([placed], thorough=True), users_caches=True).results
             if again and (further := again[0]).analysis.culprits:
-                _adopt(finding, diagnosis := further)
+                self._adopt(finding, diagnosis := further)
                 attempt = search.by_remedies(placed, diagnosis)
         attempt = attempt or search.by_bisection(placed, diagnosis)
         if attempt is None and finding.stage == "dynamo":
@@ -132,9 +200,11 @@ class _Analyst:
         diff = patches.unified_diff(search.accepted, self._report.cwd)
         if diff is not None:
             self._directory.write(PATCH, diff)
-        shared = next(each.workaround for each in self._report.findings if each.workaround)
+        patched = (each for each in self._report.findings if all(each is not other for other in unseen))
+        shared = next(each.workaround for each in patched if each.workaround)
         for finding in self._report.findings:
-            recurs = finding.workaround or (finding.region_number, finding.call) not in calls
+            is_patched = finding.workaround and all(finding is not other for other in unseen)
+            recurs = is_patched or (finding.region_number, finding.call) not in calls
             if finding.verdict is Verdict.BUG and recurs and search.is_cured_already(finding):
                 if finding.workaround is None:
                     finding.workaround = dataclasses.replace(shared, before=None, after=None)
@@ -156,12 +226,17 @@ def _investigator(*arguments: Any) -> Any:
     return investigator(*arguments)
 
 
-def _adopt(finding: Finding, diagnosis: Diagnosis) -> None:
+def _not_analyzed(finding: Finding, no_program: str) -> str:
+    passes = "Its graphs are right when they run alone, so the bug needs Dynamo, or the calls before it."
+    return f"It was not analyzed. {passes if finding.case else 'It has no case.'} {no_program}"
+
+
+def _adopt(finding: Finding, diagnosis: Diagnosis, excerpt_at: Callable[[Source], Excerpt | None]) -> None:
     finding.analysis = diagnosis.analysis
     first = diagnosis.analysis.culprits[0] if diagnosis.analysis.culprits else Culprit(None, "")
     finding.stage, finding.ops, finding.cause = first.stage, first.ops, first.cause or None
     finding.source = first.source or finding.source
-    finding.excerpt = excerpt_at(finding.source)
+    finding.excerpt = excerpt_at(first.source) if first.source else finding.excerpt
     for culprit in diagnosis.analysis.culprits:
         if culprit.source and (excerpt := excerpt_at(culprit.source)):
             culprit.source_text = excerpt.lines[culprit.source.line - excerpt.first_line].strip()
@@ -184,7 +259,7 @@ def _place_by_patch(finding: Finding, diagnosis: Diagnosis, attempt: Attempt) ->
     culprit, source = next(iter(diagnosis.analysis.culprits), None), attempt.patches[0].source
     if culprit and culprit.source is None and source is not None:
         culprit.source = source
-        _adopt(finding, diagnosis)
+        _adopt(finding, diagnosis, excerpt_at)
 
 
 def _described(attempt: Attempt) -> str:

@@ -9,11 +9,13 @@ import sys
 import tempfile
 from pathlib import Path
 
+from torchverdict.cases import manifest
 from torchverdict.compat import probes
 from torchverdict.errors import TorchVerdictError
 from torchverdict.experiments.tasks import verifying
 from torchverdict.processes.rerun import Reruns
 from torchverdict.results import Finding, OtherTorch, Report
+from torchverdict.rundir.directory import RunDirectory
 from torchverdict.verdict import Verdict
 
 _PROBE = (
@@ -44,7 +46,7 @@ class OtherPython:
     def torch(self) -> str:
         return str(self._torch)
 
-    def replay(self, report: Report, findings: list[Finding]) -> None:
+    def replay(self, directory: RunDirectory, report: Report, findings: list[Finding], rerun: bool) -> None:
         with tempfile.TemporaryDirectory(prefix="torchverdict-") as lent:
             for package in ("torchverdict", *(() if self._has_numpy else ("numpy",))):
                 spec = importlib.util.find_spec(package)
@@ -52,11 +54,25 @@ class OtherPython:
                 folder = Path(spec.origin).parent
                 for each in (folder, *folder.parent.glob(f"{package}.libs")):
                     Path(lent, each.name).symlink_to(each)
-            with Reruns(report, loud=False, python=self._python, path=lent) as reruns:
-                there = reruns.run(verifying(findings)).report
-        for finding in findings:
+            with Reruns(report, loud=False, python=self._python, path=lent, rerun=rerun) as reruns:
+                if reruns.no_program:
+                    findings = [each for each in findings if each.case]
+                    fates = [_fate_of_case(directory, each, reruns) for each in findings]
+                else:
+                    there = reruns.run(verifying(findings)).report
+                    fates = [fate_of(each, there) for each in findings]
+        for finding, fate in zip(findings, fates, strict=True):
             earlier = [each for each in finding.other_torches if each.python != self._given]
-            finding.other_torches = [*earlier, OtherTorch(self._given, self.torch, *fate_of(finding, there))]
+            finding.other_torches = [*earlier, OtherTorch(self._given, self.torch, *fate)]
+
+
+def _fate_of_case(directory: RunDirectory, finding: Finding, reruns: Reruns) -> tuple[bool | None, str]:
+    if not (finding.case and finding.analysis and finding.analysis.culprits):
+        return None, "Its case does not show it with this torch either."
+    replayed = manifest.as_replayed(finding)
+    return fate_of(
+        replayed, reruns.run(verifying([replayed]), command=manifest.command(directory, finding.case)).report
+    )
 
 
 def fate_of(finding: Finding, there: Report) -> tuple[bool | None, str]:

@@ -13,7 +13,7 @@ from torchverdict.results import Finding, Source
 from torchverdict.source_file import Edit, Function, SourceFile, called_name, first_line, own_statements, value_of
 from torchverdict.user_code import is_user_file
 
-_RUN_EAGERLY = """\
+RUN_EAGERLY = """\
 @torch.compiler.disable
 def run_eagerly(function):
     return function()
@@ -125,10 +125,7 @@ class Patcher:
         return (file, sites[0]) if len(sites) == 1 else None
 
     def _settings(self, settings: dict[str, str], finding: Finding) -> Iterator[Patch]:
-        code = "\n".join(f"{name} = {value}" for name, value in settings.items())
-        description = "Set " + ", ".join(
-            f"{name.rpartition('.config.')[2]}={value}" for name, value in settings.items()
-        )
+        description, code = describe_settings(settings)
         own = [edit for name, value in settings.items() for edit in self._reassign(name, value, finding)]
         site = self._compile_site(finding)
         is_plain = site and not (isinstance(site[1], ast.Call) and _has_keyword(site[1], "mode", "options", None))
@@ -203,18 +200,24 @@ class Patcher:
                         yield Patch(f"Declare what {remedy.name} writes to", code, edits)
 
 
+def describe_settings(settings: dict[str, str]) -> tuple[str, str]:
+    """In words, and as Python."""
+    short = ", ".join(f"{name.rpartition('.config.')[2]}={value}" for name, value in settings.items())
+    return f"Set {short}", "\n".join(f"{name} = {value}" for name, value in settings.items())
+
+
 def leave_to_eager(expressions: list[Expression]) -> Patch:
     edits: list[Edit] = []
     for file, node in expressions:
         is_bare_tuple = isinstance(node, ast.Tuple) and not file.text_of(node).startswith("(")
-        edits += _helper(file, node, _RUN_EAGERLY)
+        edits += _helper(file, node, RUN_EAGERLY)
         edits += file.wrap(node, "run_eagerly(lambda: " + "(" * is_bare_tuple, ")" + ")" * is_bare_tuple)
     file, node = expressions[0]
     statement = file.statements_at(node.lineno)[-1]
     shown = statement if value_of(statement) is getattr(statement, "value", None) else node
     line = _edited_text(file, shown, [edit for edit in edits if "run_eagerly(function)" not in edit.text])
     return Patch(
-        "Leave one expression to eager mode", _RUN_EAGERLY + line, tuple(edits), Source(file.path, node.lineno), True
+        "Leave one expression to eager mode", RUN_EAGERLY + line, tuple(edits), Source(file.path, node.lineno), True
     )
 
 

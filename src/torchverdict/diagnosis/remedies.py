@@ -38,6 +38,8 @@ class Remedy:
     name: str = ""
     source: Source | None = None
     words: list[str] = field(default_factory=list)
+    # It slows down much else too.
+    is_broad: bool = False
 
 
 @dataclass
@@ -52,3 +54,5 @@ class Diagnosis:
     blames_a_cache: bool = False
     # False if the bug does not show in reruns, where any patch would seem to cure it.
     needs_patch: bool = True
+    # So it is not yet known whether a rerun of the program has the bug.
+    is_from_case: bool = False

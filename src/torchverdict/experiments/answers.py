@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
 from enum import Enum
 
+from torchverdict import policy
 from torchverdict.results import Difference, Effect, Experiment, Finding, Sign
 from torchverdict.rundir import codec
 from torchverdict.rundir.directory import JOURNAL, RunDirectory
@@ -29,6 +31,18 @@ def sign_of(difference: Difference | None) -> Sign:
     return difference.sign if difference else Sign.CRASH
 
 
+def _error_of(difference: Difference) -> float:
+    """The largest, as a share of the tensor's typical size, and at most 1. It is 0 where nothing was measured."""
+    if (measured := difference.measurements) is None:
+        return 0.0
+    gap, size = measured.largest_absolute.gap, measured.typical_size
+    return gap / size if gap < size else 1.0
+
+
+def least_error_like(difference: Difference | None) -> float:
+    return _error_of(difference) * policy.SHARE_OF_ERROR if difference else 0.0
+
+
 @dataclass(frozen=True)
 class Symptom:
     """What makes a failure the one that is being looked into."""
@@ -39,12 +53,18 @@ class Symptom:
     error: str = ""
     # Any difference counts, and not only a bug.
     strict: bool = False
+    # Wrong values that are off by less than this share of their size are another, lesser fault.
+    least_error: float = 0.0
 
     @classmethod
     def of(cls, finding: Finding, strict: bool = False) -> Symptom:
         wrong = [each for each in finding.differences if each.verdict is finding.verdict]
         signs = frozenset(map(sign_of, wrong)) or frozenset({Sign.CRASH})
-        return cls(finding.phase, signs, wrong[0].error if Sign.ERROR in signs else "", strict)
+        least = 0.0 if strict or not wrong else least_error_like(max(wrong, key=_error_of))
+        return cls(finding.phase, signs, wrong[0].error if Sign.ERROR in signs else "", strict, least)
+
+    def of_any_size(self) -> Symptom:
+        return dataclasses.replace(self, least_error=0.0)
 
     @property
     def ends_the_call(self) -> bool:
@@ -52,7 +72,7 @@ class Symptom:
 
     def widened(self, signs: frozenset[Sign] | set[Sign]) -> Symptom:
         """Cut out of its surroundings, a fault can show in another way: a wrong dtype makes wrong values later."""
-        return self if self.error else Symptom(self.phase, self.signs | signs, "", self.strict)
+        return self if self.error else dataclasses.replace(self, signs=self.signs | signs)
 
     def match(self, finding: Finding | None) -> tuple[Result, Difference | None]:
         """`finding` is the worst of the right phase, if anything differed."""
@@ -65,6 +85,8 @@ class Symptom:
         wrong = [each for each in finding.differences if each.verdict is Verdict.BUG or self.strict]
         if not wrong:
             return Result.INVALID, first
+        if all(0 < _error_of(each) < self.least_error for each in wrong):
+            return Result.PASS, wrong[0]
         alike = [each for each in wrong if sign_of(each) in self.signs and each.error == self.error]
         alike.sort(key=lambda each: list(Sign).index(sign_of(each)))
         return (Result.SAME_BUG, alike[0]) if alike else (Result.OTHER_FAILURE, first)

@@ -12,7 +12,6 @@ from torchverdict.checking.call_check import CallCheck
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.runs.backward_tap import BackwardPass
 from torchverdict.compat import inductor
-from torchverdict.compat.redirect import Redirects
 from torchverdict.experiments import timing
 from torchverdict.experiments.call import Call
 from torchverdict.judge.allowance import noise
@@ -24,7 +23,7 @@ from torchverdict.watching.collector import CallSite, Collector
 
 
 class InRerun(Collector):
-    keeps_inputs = False
+    keeps_inputs = keeps_cases = False
 
     def __init__(
         self,
@@ -63,7 +62,8 @@ class Experimenter(InRerun):
         super().__init__(findings, Level.DYNAMO if defers else None, *context)
         self._work, self._defers = work, defers
         noise.pool_on(torch.device("cpu"))  # once, and not in every fork
-        inductor.keep_foreign_graphs(Redirects())
+        self._keeping = inductor.keeping_every_backend()
+        self._keeping.__enter__()
 
     def awaited(self, site: CallSite) -> dict[int, Finding]:
         found = super().awaited(site)

@@ -11,23 +11,22 @@ from typing import Any
 import torch
 
 from torchverdict.candidates.candidate import Candidate
-from torchverdict.candidates.recipes import Level, Recipe, Variant
+from torchverdict.candidates.recipes import Recipe, Variant
 from torchverdict.checking.call_check import CallCheck, Retry
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.runs.backward_tap import BackwardPass
-from torchverdict.checking.runs.twins import CompiledTwin, Twin
-from torchverdict.compat import dynamo, inductor, passes, taps
+from torchverdict.checking.runs.twins import Twin
+from torchverdict.compat import inductor, passes, taps
 from torchverdict.experiments.answers import Symptom, Tried
-from torchverdict.experiments.program import Program
 from torchverdict.experiments.trials import answer_from
+from torchverdict.graphs.capture import graph_runs
+from torchverdict.graphs.program import Program
 from torchverdict.judge.reference.precision import is_narrow
 from torchverdict.processes import forks
 from torchverdict.results import Finding, Sign, Source
 from torchverdict.user_code import describe_error, is_user_file
 from torchverdict.watching.findings import finding_of
 
-# A graph that runs once for each layer is the same program each time, on other values.
-_MOST_RUNS_OF_A_GRAPH = 4
 _MOST_REASONS = 2
 
 
@@ -86,20 +85,7 @@ class Call:
 
     @cached_property
     def _graph_runs(self) -> list[Program]:
-        runs: list[Program] = []
-
-        def keep(graph: inductor.Graph, args: tuple[Any, ...]) -> None:
-            if sum(run.origin is graph for run in runs) < _MOST_RUNS_OF_A_GRAPH:
-                runs.append(Program.of(graph, args))
-
-        with inductor.listening(keep):
-            twin = CompiledTwin(self.check.snapshot, [], Variant(recipe=Recipe(Level.DYNAMO)))
-            twin.call(self.check.compiled_function)
-            if not twin.graphs:
-                # Its graphs are tied to the real tensors, as an optimizer's are. Dynamo can trace them anew.
-                with inductor.building(Recipe(Level.DYNAMO)), dynamo.without_recompile_limit():
-                    CompiledTwin(self.check.snapshot, [], None).call(self.check.compiled_function)
-        return runs
+        return graph_runs(self.check, may_trace=True)
 
     @property
     def graphs(self) -> list[inductor.Graph]:

@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from torch.fx import Node
 
 from torchverdict.candidates.recipes import Level, Recipe
-from torchverdict.experiments import narrowing
-from torchverdict.experiments.answers import Result, Tried
-from torchverdict.experiments.narrowing import Names
-from torchverdict.experiments.program import Kind, Program, facts_of, line_key
+from torchverdict.compat import provenance
+from torchverdict.experiments.answers import Result, Symptom, Tried
 from torchverdict.experiments.tracing import KernelOutline, outline_kernels
 from torchverdict.experiments.trials import Trials
+from torchverdict.graphs import narrowing
+from torchverdict.graphs.narrowing import Names
+from torchverdict.graphs.program import Kind, Program, facts_of, line_key
 from torchverdict.operators.table import rule_named
+from torchverdict.reporters.page import printable
 
 # Up to here, a trial of the whole graph costs about as much as one of a part.
 SMALL_GRAPH = 24
@@ -36,6 +38,8 @@ class Piece:
     curing: list[Node]
     # What its trials had added to their recipes.
     shortcut: Recipe
+    # What they counted as the bug.
+    symptom: Symptom
 
 
 class Search:
@@ -45,7 +49,10 @@ class Search:
     def pieces(self, program: Program, suspects: Suspects, thorough: bool) -> list[Piece]:
         """Unless `thorough`, stops at the first of a large graph, which may be harmless where it stands."""
         found: list[Piece] = []
+        users_symptom = self._trials.symptom
         while len(found) < _MOST_CULPRITS:
+            # The first has to account for the user's error. Further ones may be of any size.
+            self._trials.symptom = users_symptom.of_any_size() if found else users_symptom
             rest = program.leaving_to_eager([piece.blamed for piece in found])
             if found and len(rest.units) > SMALL_GRAPH and not self._trials.shows(rest):
                 break
@@ -56,7 +63,10 @@ class Search:
             found.append(piece)
             if not piece.curing or not (thorough or len(program.units) <= SMALL_GRAPH):
                 break
-        return self._that_matter(program, found) if len(found) > 1 else found
+        self._trials.symptom = users_symptom.of_any_size()
+        found = self._that_matter(program, found) if len(found) > 1 else found
+        self._trials.symptom = users_symptom
+        return found
 
     def _that_matter(self, program: Program, found: list[Piece]) -> list[Piece]:
         """A step can be wrong by itself, and yet move no result beyond its allowance."""
@@ -72,7 +82,10 @@ class Search:
             return None
         level = self.first_failing_level(part)
         self._progress(f"narrowing down {len(part.units)} operators")
+        self._trials.saw_lesser_fault = False
         smallest = part.keeping(narrowing.minimise(part.names, self._first_failing(part, level)))
+        if self._trials.saw_lesser_fault:
+            smallest = self._origin_in(smallest, level)
         failure = self._trials.attempt(smallest, Recipe(level))
         if not failure.fails:
             smallest, failure = part, self._trials.attempt(part, Recipe(level))
@@ -81,13 +94,37 @@ class Search:
         curing = self._curing(smallest, level)
         blamed = max(curing or smallest.units, key=lambda node: (_does_own_work(node, kernels), node))
         kernels = [kernel for kernel in kernels if kernel.is_backward == is_backward]
-        return Piece(smallest, level, failure, kernels, blamed, curing, self._trials.shortcut)
+        if source := provenance.source_of(blamed):
+            self._progress(f"place: {printable(source.file)}:{source.line}, {provenance.name_of(blamed)}")
+        return Piece(smallest, level, failure, kernels, blamed, curing, self._trials.shortcut, self._trials.symptom)
+
+    def _origin_in(self, piece: Program, level: Level) -> Program:
+        """Its part that is only slightly wrong, if eager mode's run of the rest turns that into the user's error."""
+        users_symptom = self._trials.symptom
+        self._trials.symptom = users_symptom.of_any_size()
+        names = narrowing.minimise(piece.names, self._first_failing(piece, level))
+        self._trials.symptom = users_symptom
+        carried = piece.leaving_to_eager([node for node in piece.units if node.name not in names])
+        if names == piece.names or not self._trials.attempt(carried, Recipe(level)).fails:
+            return piece
+        self._trials.symptom = users_symptom.of_any_size()
+        return piece.keeping(names)
 
     def part_around(self, program: Program, seeds: set[str]) -> Program | None:
         return self._first_failing_part(program, narrowing.around(program.units, seeds))
 
     def failing_part(self, program: Program, suspects: Suspects) -> Program | None:
-        """The cheapest guesses first. `suspects` gives the nodes of kernels that are wrong on their own inputs."""
+        """`suspects` gives the nodes of kernels that are wrong on their own inputs."""
+        self._trials.saw_lesser_fault = False
+        part = self._search(program, suspects)
+        if part is None and self._trials.saw_lesser_fault:
+            # What enlarges the error lies outside this graph.
+            self._trials.symptom = self._trials.symptom.of_any_size()
+            return self._search(program, suspects)
+        return part
+
+    def _search(self, program: Program, suspects: Suspects) -> Program | None:
+        """The cheapest guesses first."""
         if len(program.units) > SMALL_GRAPH:
             if part := self._first_failing_part(program, narrowing.unusual_parts(program.units)):
                 return part

@@ -20,3 +20,14 @@ def _verifier(*arguments: Any) -> "Collector":
     from torchverdict.experiments.awaited import Verifier
 
     return Verifier(*arguments)
+
+
+def confirming(finding: Finding) -> Task:
+    """Ends the program at the finding's call. There is a result if that call gets the same verdict again."""
+    return functools.partial(_confirmer, finding)
+
+
+def _confirmer(finding: Finding, *context: Any) -> "Collector":
+    from torchverdict.experiments.awaited import Experimenter
+
+    return Experimenter(lambda _: True, False, [finding], *context)

@@ -18,7 +18,7 @@ from torchverdict.compat.lowered import Kernel, Lowered
 from torchverdict.context import holding
 from torchverdict.experiments import intermediates
 from torchverdict.experiments.call import Call
-from torchverdict.experiments.program import Program
+from torchverdict.graphs.program import Program
 from torchverdict.processes import forks
 from torchverdict.processes.forks import Lost
 from torchverdict.results import Trace

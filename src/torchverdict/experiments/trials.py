@@ -12,7 +12,7 @@ from torchverdict.checking.runs.quiet import quiet
 from torchverdict.checking.single_call import SingleCall
 from torchverdict.compat import builds, inductor, passes
 from torchverdict.experiments.answers import Journal, Result, Symptom, Tried
-from torchverdict.experiments.program import Program
+from torchverdict.graphs.program import Program
 from torchverdict.processes import forks
 from torchverdict.processes.forks import Lost
 from torchverdict.results import Ending, Report, Schedule, Sign, Stop
@@ -49,6 +49,10 @@ class Job:
         return repr((self.program.fingerprint, how, self.calls, self.from_sum))
 
 
+class _InTrial(Collector):
+    keeps_cases = False
+
+
 class Trials:
     def __init__(
         self, symptom: Symptom, unanswered: list[str], journal: Journal | None = None, fork: bool = True
@@ -56,6 +60,8 @@ class Trials:
         self.symptom, self.calls, self.may_be_quick = symptom, 1, True
         self._unanswered, self._journal, self._fork = unanswered, journal, fork
         self._slowest: float | None = None
+        # A trial passed only because its error was too small to be the user's.
+        self.saw_lesser_fault = False
         # Part of every recipe.
         self.shortcut = Recipe()
 
@@ -98,11 +104,12 @@ class Trials:
                 self._slowest = max(self._slowest or 0.0, time.monotonic() - start)
             if self._journal and self._journal.get(key) is None:
                 self._journal.add(key, tried, is_final=tried is result or tried.result is not Result.INVALID)
+            self.saw_lesser_fault |= tried.result is Result.PASS and tried.difference is not None
             yield tried
             start = time.monotonic()
 
     def _key(self, job: Job) -> str:
-        question = (job.fingerprint(), sorted(self.symptom.signs)) if self._journal else None
+        question = (job.fingerprint(), sorted(self.symptom.signs), self.symptom.least_error) if self._journal else None
         return hashlib.sha256(repr(question).encode()).hexdigest()[:32]
 
     def _judge(self, job: Job) -> Tried:
@@ -126,7 +133,7 @@ class Trials:
 
     def _call_once(self, trial: SingleCall, job: Job, fired: list[str]) -> Tried:
         report, phase = Report(ending=Ending(Stop.FINISHED), schedule=Schedule(every=1)), self.symptom.phase
-        with watcher.reporting_only_to(Collector(report, None, lambda _: None)):
+        with watcher.reporting_only_to(_InTrial(report, None, lambda _: None)):
             trial.run(backward=phase == "backward", from_sum=job.from_sum)
         if trial.error is not None and not report.findings:
             return Tried(Result.INVALID, reason="it raises in eager mode too")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+import shlex
 from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ from torchverdict.api import watch
 from torchverdict.errors import TorchVerdictError
 from torchverdict.plugin.summary import TOOL_ERROR, Summary, attach
 from torchverdict.reporters.page import printable
-from torchverdict.reporters.shown import Report
+from torchverdict.reporters.shown import Report, saved
 from torchverdict.results import Ending, Stop
 from torchverdict.verdict import Verdict
 from torchverdict.watching.session import Session
@@ -150,7 +151,7 @@ class Outcomes:
         elif found.ending.kind is Stop.TOOL_ERROR:
             _fail_regardless((yield).get_result(), found)
         elif made_compiled_calls(found):
-            text = str(found)
+            text = _with_next_step(found)
             if call.excinfo is None and self._policy.fails_on(found.verdict):
                 call.excinfo = pytest.CallInfo.from_call(lambda: pytest.fail(text, pytrace=False), call.when).excinfo
             result = (yield).get_result()
@@ -159,8 +160,20 @@ class Outcomes:
             result.sections = [(title, content) for title, content in cleaned if content.strip()]
             if not (call.excinfo and _quotes(call.excinfo.value, found)):
                 _add_section(result, text)
+            elif found.directory and text not in str(call.excinfo.value):
+                _add_section(result, f"torchverdict analyze {shlex.quote(str(found.directory))}")
         else:
             attach((yield).get_result(), None, "")
+
+
+def _with_next_step(found: Report) -> str:
+    """A bug is saved, so that `analyze` can go on from it. The test's outcome does not depend on that."""
+    try:
+        if found._unsaved:
+            saved(found)
+    except TorchVerdictError as error:
+        return f"{found}\n{error}"
+    return str(found)
 
 
 def _quotes(error: BaseException, found: Report) -> bool:

@@ -4,6 +4,7 @@ import dataclasses
 
 from torchverdict.reasons import Doubt, Skipped
 from torchverdict.results import Ending, Finding, Region, Report, Stop
+from torchverdict.rundir.directory import RANKS
 from torchverdict.sentences import on_ranks, say
 
 _COUNTS = [field.name for field in dataclasses.fields(Region) if field.name.startswith(("calls", "gradients"))]
@@ -23,6 +24,7 @@ def merged(reports: list[Report | None]) -> Report:
             number = numbers[finding.region_number]
             # Its inputs stay in the rank's own folder.
             first = dataclasses.replace(finding, region_number=number, ranks=[], calls=0, inputs=None)
+            first.case = finding.case and f"{RANKS}/{rank}/{finding.case}"
             signs = frozenset(
                 (each.sign, each.error) for each in finding.differences if each.verdict is finding.verdict
             )

@@ -22,7 +22,7 @@ from typing import Any
 from torchverdict.errors import TorchVerdictError
 from torchverdict.processes.launch import finish_report, reject_unrunnable
 from torchverdict.processes.worker import LOG, RESULT, Job, Task, serve
-from torchverdict.results import Report, Stop
+from torchverdict.results import Finding, Report, Stop
 from torchverdict.rundir.directory import RunDirectory
 
 # The worker may be another release of Python.
@@ -61,9 +61,13 @@ class Reruns:
         python: str | None = None,
         path: str | None = None,
         deadline: float | None = None,
+        rerun: bool = True,
     ) -> None:
         """With `python`, another interpreter runs the program, and finds torchverdict in the folder `path`."""
-        _reject_unrepeatable(original)
+        if not hasattr(os, "fork"):
+            raise TorchVerdictError("This needs Linux or macOS.")
+        # Why only cases and repros can be run, and not the program.
+        self.no_program = why_no_program(original, rerun)
         self._original, self._deadline = original, deadline
         self._numbers = itertools.count()
         self._scratch = Path(tempfile.mkdtemp(prefix="torchverdict-"))
@@ -81,7 +85,7 @@ class Reruns:
             [python or sys.executable, "-c", _WORKER, self._scratch, temperature, "loud" if loud else "quiet"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            cwd=original.cwd,
+            cwd=self._scratch if self.no_program else original.cwd,
             env=variables,
             text=True,
             preexec_fn=os.setpgrp,
@@ -111,6 +115,8 @@ class Reruns:
         seconds: float | None = None,
     ) -> Rerun:
         """`edited` maps real paths to the text to run in their place."""
+        if command is None and self.no_program:
+            raise TorchVerdictError(self.no_program)
         directory = RunDirectory.create(self._scratch / str(next(self._numbers)))
         command, start = command or self._original.command, time.monotonic()
         directory.write_report(Report(command=command, cwd=self._original.cwd, schedule=self._original.schedule))
@@ -192,17 +198,26 @@ def _kernels_only(folder: Path) -> str:
     return str(folder)
 
 
-def _reject_unrepeatable(report: Report) -> None:
+def why_no_program(report: Report, rerun: bool) -> str | None:
     if not report.command:
-        raise TorchVerdictError(
-            "This run comes from watch(), so there is no program to run again. Use `torchverdict run`."
-        )
-    if not hasattr(os, "fork"):
-        raise TorchVerdictError("Running the program again needs Linux or macOS.")
+        return "This run comes from watch(), check() or pytest, so there is no program to run again."
+    if not rerun:
+        return "With --no-rerun, the program is not run again."
     if not os.path.isdir(report.cwd):
-        raise TorchVerdictError(f"The program ran in {report.cwd}, which is no longer there. Run it again.")
-    if report.command[0] != "-m":
-        reject_unrunnable(os.path.join(report.cwd, report.command[0]))
+        return f"The program ran in {report.cwd}, which is no longer there."
+    try:
+        if report.command[0] != "-m":
+            reject_unrunnable(os.path.join(report.cwd, report.command[0]))
+    except TorchVerdictError as error:
+        return str(error)
+    return None
+
+
+def require_case_or_program(report: Report, findings: list[Finding], rerun: bool) -> None:
+    if (why := why_no_program(report, rerun)) and not any(finding.case for finding in findings):
+        lacking = next((each.no_case for each in findings if each.no_case), "only a bug that a graph holds gets one")
+        hint = "Leave that flag out." if report.command and not rerun else "Use `torchverdict run` on the program."
+        raise TorchVerdictError(f"{why} No case was saved either: {lacking}. {hint}")
 
 
 def _tail(path: Path, size: int = 1 << 16) -> str:

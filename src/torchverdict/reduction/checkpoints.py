@@ -19,6 +19,8 @@ class Options:
     offload_to_disk: bool = False
     # In seconds.
     budget: float | None = None
+    # The user's program may be started.
+    rerun: bool = True
 
 
 @dataclass(frozen=True)

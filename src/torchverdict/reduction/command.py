@@ -9,8 +9,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from torchverdict.cases import manifest
 from torchverdict.errors import TorchVerdictError
-from torchverdict.processes.rerun import OutOfTime, Reruns
+from torchverdict.processes.rerun import OutOfTime, Reruns, require_case_or_program
 from torchverdict.reduction.checkpoints import Checkpoints, Options, Request
 from torchverdict.reduction.source import single_file
 from torchverdict.reduction.source.search import SourceReduction
@@ -33,9 +34,13 @@ def minify(directory: RunDirectory, options: Options, progress: Callable[[str], 
         hint = " To reduce a difference that is not a bug, use --strict-accuracy." if report.findings else ""
         raise TorchVerdictError(f"The verdict is `{report.verdict}`, so there is no bug to minify.{hint}")
     deadline = options.budget and time.monotonic() + options.budget
-    with directory.locked(), Reruns(report, loud=progress is not None, deadline=deadline) as reruns:
-        source = single_file.as_text(report)
-        topic = hashlib.sha256(repr((options.strict_accuracy, source, report.environment)).encode()).hexdigest()[:16]
+    require_case_or_program(report, [finding], options.rerun)
+    if finding.case:
+        manifest.read(directory, finding.case)  # a damaged one is refused before anything starts
+    with directory.locked(), Reruns(report, progress is not None, deadline=deadline, rerun=options.rerun) as reruns:
+        source = None if reruns.no_program else single_file.as_text(report)
+        question = options.strict_accuracy, source or finding.case, report.environment
+        topic = hashlib.sha256(repr(question).encode()).hexdigest()[:16]
         minifier = _Minifier(
             report, finding, reruns, Request(options, directory, topic, started), progress or (lambda _: None)
         )
@@ -61,17 +66,18 @@ class _Minifier:
         self._report, self._finding, self._reruns, self._request, self._say = report, finding, reruns, request, say
         self.checkpoints = Checkpoints(request, say)
 
-    def run(self, source: str) -> None:
+    def run(self, source: str | None) -> None:
         earlier = self.checkpoints.read()
         if earlier and earlier.replayed:
             return
-        if earlier is None:
+        if earlier is None and source is not None:
             self.checkpoints.save(
                 source, {}, Repro(notes=["It is still the whole program, and fails only if that does."])
             )
         self._reruns.prepare_fresh_process()
         problems = []
-        for reduce in (self._reduce_graph, self._reduce_source):
+        on_case = [self._reduce_case] if self._finding.case and self._finding.stage != "dynamo" else []
+        for reduce in (*on_case, *([self._reduce_graph, self._reduce_source] if source is not None else [])):
             # Trials stop at the stage that has the bug. Later stages could hide what that leads to.
             for only_real_builds in (False, True):
                 if reason := reduce(dataclasses.replace(self._request, only_real_builds=only_real_builds)):
@@ -82,17 +88,28 @@ class _Minifier:
                     return
                 problems.append(f"In a fresh process {problem}.")
                 self._say(f"in a fresh process {problem}")
-                if only_real_builds and reduce == self._reduce_graph and self._step_back(problem):
+                if only_real_builds and reduce != self._reduce_source and self._step_back(problem):
                     return
         if repro := self.checkpoints.read():
             repro.notes += dict.fromkeys(problems)
             self.checkpoints.update(repro)
+        else:
+            raise TorchVerdictError(" ".join(["No repro could be made.", *problems, self._reruns.no_program or ""]))
+
+    def _reduce_case(self, request: Request) -> str | None:
+        assert self._finding.case is not None
+        self._say("running the saved case")
+        command = manifest.command(request.directory, self._finding.case)
+        return self._reduce_call(manifest.as_replayed(self._finding), request, command)
 
     def _reduce_graph(self, request: Request) -> str | None:
         if self._finding.stage == "dynamo" and not request.options.strict_accuracy:
             return "no graph holds the bug: it is in Dynamo"
         self._say("running the program again, up to the call")
-        rerun = self._reruns.run(functools.partial(_graph_reducer, self._finding, request))
+        return self._reduce_call(self._finding, request, None)
+
+    def _reduce_call(self, finding: Finding, request: Request, command: list[str] | None) -> str | None:
+        rerun = self._reruns.run(functools.partial(_graph_reducer, finding, request), command=command)
         if 0 not in rerun.results:
             ending = rerun.report.ending
             hint = " Leave out --no-isolate." if not request.options.isolate and (ending.exit_status or 0) < 0 else ""

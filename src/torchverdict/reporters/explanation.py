@@ -1,8 +1,11 @@
 """The lines that `analyze` and `minify` add to a finding: place, cause, experiments, workaround and repro."""
 
+import itertools
 import math
 import os
+import re
 import shlex
+from collections.abc import Iterator
 
 from torchverdict.reporters.evidence import describe_size, number
 from torchverdict.reporters.page import Page, count
@@ -52,13 +55,23 @@ def add_trace(page: Page, analysis: Analysis) -> None:
 
 def add_other_torches(page: Page, finding: Finding) -> None:
     others = (f"{_FATES[each.gone]} with torch {each.torch}. {each.summary}" for each in finding.other_torches)
-    page.rows("Other torch", list(others))
+    page.rows("Other torch", [*others, *_turning_points(finding)])
+
+
+def _turning_points(finding: Finding) -> Iterator[str]:
+    """Between neighbours among the other releases that were tried."""
+    known = [each for each in finding.other_torches if each.gone is not None]
+    known.sort(key=lambda each: list(map(int, re.findall(r"\d+", each.torch)[:3])))
+    for older, newer in itertools.pairwise(known):
+        if older.gone != newer.gone:
+            yield f"So it {'ends' if newer.gone else 'begins'} after torch {older.torch}, by {newer.torch}."
 
 
 def add_next_commands(page: Page, report: Report, folder: str) -> None:
-    if report.findings and report.command and not any(finding.analysis for finding in report.findings):
+    can_go_on = report.command or any(finding.case for finding in report.findings)
+    if report.findings and can_go_on and not any(finding.analysis for finding in report.findings):
         page.row("Why", f"torchverdict analyze {shlex.quote(folder)}", is_code=True)
-    if report.verdict is Verdict.BUG and report.command and not any(finding.repro for finding in report.findings):
+    if report.verdict is Verdict.BUG and can_go_on and not any(finding.repro for finding in report.findings):
         page.row("Reduce", f"torchverdict minify {shlex.quote(folder)}", is_code=True)
 
 
@@ -217,7 +230,8 @@ def add_workaround(page: Page, finding: Finding, patch_command: str | None) -> N
         return
     page.row("Fix", workaround.description)
     page.code("", workaround.code, indent=4)
-    page.row("Verified" if workaround.verified else "Unverified", workaround.result)
+    is_tested = "Tested" if workaround.tested_on_case else "Unverified"
+    page.row("Verified" if workaround.verified else is_tested, workaround.result)
     page.rows("Cost", _cost(workaround.before, workaround.after))
     if patch_command:
         page.row("Patch", patch_command, is_code=True)

@@ -116,7 +116,7 @@ class _Draft:
         if not (finding.repro and finding.analysis):
             gains = (("analyze", "the ablation", finding.analysis), ("minify", "a repro", finding.repro))
             missing = [(name, gain) for name, gain, done in gains if not done]
-            if self._report.command:
+            if self._report.command or finding.case:
                 yield from (f"Run `torchverdict {name} DIR` for {gain}, and draft again." for name, gain in missing)
             else:
                 yield "Add a repro and an ablation. With `torchverdict run --analyze --minify`, the draft has both."

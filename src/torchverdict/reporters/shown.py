@@ -1,14 +1,28 @@
-"""The report that programs get: the data, which also knows how to show itself."""
+"""The report that programs get: the data, which also knows how to show itself, and where its files are."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from torchverdict import results
 from torchverdict.reporters.text import render
+from torchverdict.rundir.directory import RunDirectory
 
 
 class Report(results.Report):
     """The result of watching a program. `str(report)` is the text that the command prints."""
 
+    # Its run directory. None until something has been saved.
+    directory: Path | None = None
+    # Each writes a case that is so far only in memory.
+    _unsaved: Sequence[Callable[[RunDirectory], None]] = ()
+
     def __str__(self) -> str:
-        return render(self)
+        text = render(self, RunDirectory(self.directory) if self.directory else None)
+        return (
+            f"{text}\n  Next        torchverdict.analyze(report), torchverdict.minify(report)"
+            if self._unsaved
+            else text
+        )
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
         """What a notebook shows."""
@@ -17,5 +31,20 @@ class Report(results.Report):
         return {"text/plain": str(self), "text/html": render_fragment(self)}
 
 
-def shown(report: results.Report) -> Report:
-    return report if isinstance(report, Report) else Report(**vars(report))
+def shown(report: results.Report, directory: RunDirectory | None = None) -> Report:
+    report = report if isinstance(report, Report) else Report(**vars(report))
+    if directory:
+        report.directory = directory.path
+    return report
+
+
+def saved(report: Report) -> RunDirectory:
+    """Its run directory, which is made now if it has none."""
+    if report.directory is not None:
+        return RunDirectory(report.directory)
+    directory = RunDirectory.create(None)
+    for save in report._unsaved:
+        save(directory)
+    directory.write_report(report)
+    report.directory, report._unsaved = directory.path, ()
+    return directory

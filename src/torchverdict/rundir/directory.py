@@ -19,6 +19,7 @@ from torchverdict.rundir import codec
 DEFAULT_PARENT = "torchverdict-runs"
 REPORT, INPUTS, TENSORS, PATCH = "report.json", "inputs", "tensors", "workaround.patch"
 RANKS = "ranks"
+MOST_TENSOR_BYTES = 2 << 30
 REPRO_FOLDER, REPRO = "repro", "repro/repro.py"
 JOURNAL, EARLIER, REPRO_STATE = "minify/trials.jsonl", "minify/earlier.jsonl", "minify/state.json"
 
@@ -138,7 +139,8 @@ class RunDirectory:
 
     def remove_unused_inputs(self, report: Report) -> None:
         """Inputs are saved ahead of a call in case it crashes. Most turn out not to be needed."""
-        used = {finding.inputs for finding in (*report.findings, report.if_crashed) if finding and finding.inputs}
+        findings = filter(None, (*report.findings, report.if_crashed))
+        used = {name for finding in findings for name in (finding.inputs, finding.case) if name}
         with _explaining(f"tidy {self.given}"):
             for manifest in list(used):
                 content: dict[str, Any] = json.loads((self.path / manifest).read_bytes())

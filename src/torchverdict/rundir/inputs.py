@@ -8,14 +8,13 @@ import torch
 
 from torchverdict.compat import tensors
 from torchverdict.results import Report
+from torchverdict.rundir import directory
 from torchverdict.rundir.directory import INPUTS, TENSORS, RunDirectory
-
-MOST_BYTES = 2 << 30
 
 
 class InputStore:
-    def __init__(self, directory: RunDirectory) -> None:
-        self._directory = directory
+    def __init__(self, out: RunDirectory) -> None:
+        self._directory = out
         # Callers pass private copies that never change, so a storage needs hashing only once.
         self._files: dict[tensors.StorageKey, str] = {}
 
@@ -25,6 +24,7 @@ class InputStore:
         inputs: dict[str, tuple[torch.Tensor, bool]],
         cotangents: dict[str, torch.Tensor],
         others: dict[str, str],
+        **more: Any,
     ) -> str | None:
         """`inputs` maps a name to a tensor and whether it requires grad. Returns the manifest's path, if it fits."""
         self._directory.remove_unused_inputs(report)
@@ -32,13 +32,17 @@ class InputStore:
         self._files = {key: file for key, file in self._files.items() if file in stored and not key.expired()}
         dense = filter(tensors.is_dense, (*(tensor for tensor, _ in inputs.values()), *cotangents.values()))
         sizes = {tensors.storage_key(tensor): tensor.untyped_storage().nbytes() for tensor in dense}
-        if sum(stored.values()) + sum(size for key, size in sizes.items() if key not in self._files) > MOST_BYTES:
+        if (
+            sum(stored.values()) + sum(size for key, size in sizes.items() if key not in self._files)
+            > directory.MOST_TENSOR_BYTES
+        ):
             return None
         storages: dict[tensors.StorageKey, int] = {}
         manifest = {
             "tensors": {name: self._entry(*entry, storages) for name, entry in inputs.items() if _has_values(entry[0])},
             "cotangents": {name: self._entry(value, False, storages) for name, value in cotangents.items()},
             "other_arguments": others,
+            **more,
         }
         content = json.dumps(manifest, indent=1).encode()
         name = f"{INPUTS}/{hashlib.sha256(content).hexdigest()[:16]}.json"

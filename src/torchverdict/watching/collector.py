@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import platform
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,6 +12,8 @@ from typing import Any
 import torch
 
 from torchverdict import policy, sentences
+from torchverdict.cases.manifest import NotInACase
+from torchverdict.cases.saving import case_of
 from torchverdict.checking.call_check import CallCheck
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.runs.backward_tap import BackwardPass
@@ -50,7 +53,7 @@ class CallSite:
 
 
 class Collector:
-    keeps_inputs = True
+    keeps_inputs = keeps_cases = True
 
     def __init__(self, report: Report, directory: RunDirectory | None, progress: Callable[[str], None]) -> None:
         self.report = report
@@ -63,6 +66,8 @@ class Collector:
         # The first of each kind, for each region.
         self._doubts: dict[tuple[str, str], Reason] = {}
         self._outcomes = 0
+        # Without a run directory, cases wait here until they are asked for.
+        self.unsaved: list[Callable[[RunDirectory], None]] = []
         machine = {"python": platform.python_version(), "machine": platform.machine()}
         report.environment = machine | settings.environment()
         for feature in ("taps", "named_passes", "lowering"):
@@ -146,6 +151,19 @@ class Collector:
     def judged(self, site: CallSite, phase: str, outcome: Outcome, check: CallCheck, real: BackwardPass | None) -> None:
         if finding := self.record(site, phase, outcome, real.cotangents if real else {}):
             finding.drew_other_numbers |= check.needed_eager_random
+            if self.keeps_cases and finding.verdict is Verdict.BUG and finding.calls == 1:
+                self._keep_case(finding, check)
+
+    def _keep_case(self, finding: Finding, check: CallCheck) -> None:
+        try:
+            case = case_of(check, finding)
+        except NotInACase as why:
+            finding.no_case = str(why)
+            return
+        if self._directory:
+            case.save(self._directory, self.report, finding)
+        else:
+            self.unsaved.append(functools.partial(case.save, report=self.report, finding=finding))
 
     def record(self, site: CallSite, phase: str, outcome: Outcome, cotangents: Cotangents) -> Finding | None:
         self._outcomes += 1

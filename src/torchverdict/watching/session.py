@@ -54,6 +54,8 @@ class Session:
 
         self.report.cwd = self.report.cwd or os.getcwd()
         self._collector = (self._make_collector or Collector)(self.report, self._directory, self._progress)
+        self.report.directory = self._directory.path if self._directory else None
+        self.report._unsaved = self._collector.unsaved
         self._collector.save()
         watcher.open(self._collector)
         return self

@@ -15,9 +15,9 @@ from torchverdict.experiments import switches, tracing
 from torchverdict.experiments.answers import Result, Tried
 from torchverdict.experiments.call import Call
 from torchverdict.experiments.culprits import Search
-from torchverdict.experiments.program import Program
 from torchverdict.experiments.tracing import Traced
 from torchverdict.experiments.trials import Trials
+from torchverdict.graphs.program import Program
 from torchverdict.processes.forks import Lost
 from torchverdict.reasons import Cause, Reason
 from torchverdict.results import Analysis, Culprit, Effect, Experiment
@@ -116,6 +116,7 @@ def _in_pieces(call: Call, traced: Callable[[], Traced | Lost], thorough: bool) 
     for number, program in enumerate(call.programs):
         if program.origin in blamed or (found and not thorough):
             continue
+        trials.symptom = call.symptom
         for piece in search.pieces(program, functools.partial(tracing.suspects_from, call, traced), thorough):
             call.progress("trying settings on the culprit")
             culprit, remedies = explain_piece(call, trials, piece)

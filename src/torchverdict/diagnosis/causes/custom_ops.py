@@ -8,7 +8,7 @@ from torch.fx import Interpreter, Node
 
 from torchverdict.checking.runs.quiet import quiet
 from torchverdict.compat import dispatch, provenance
-from torchverdict.experiments.program import Program
+from torchverdict.graphs.program import Program
 from torchverdict.processes import forks
 from torchverdict.reasons import Misdeclared, Reason
 from torchverdict.tape.model import Tape

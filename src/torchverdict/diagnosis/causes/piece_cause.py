@@ -12,9 +12,9 @@ from torchverdict.experiments import switches
 from torchverdict.experiments.answers import Tried
 from torchverdict.experiments.call import Call
 from torchverdict.experiments.culprits import SMALL_GRAPH, Piece
-from torchverdict.experiments.program import facts_of
 from torchverdict.experiments.switches import Switch
 from torchverdict.experiments.trials import Trials
+from torchverdict.graphs.program import facts_of
 from torchverdict.operators import table
 from torchverdict.reasons import Cause, Reason
 from torchverdict.results import Culprit, Effect, Experiment
@@ -29,7 +29,7 @@ def stopping_after(level: Level, tried: Tried) -> Experiment:
 
 def explain_piece(call: Call, trials: Trials, piece: Piece) -> tuple[Culprit, list[Remedy]]:
     program, level = piece.program, piece.level
-    candidate, trials.shortcut = program.origin.candidate, piece.shortcut
+    candidate, trials.shortcut, trials.symptom = program.origin.candidate, piece.shortcut, piece.symptom
     settings = switches.that_bear_on(program.origin, program.ops, call.device, call.has_narrow_floats)
     settings = [switch for switch in settings if switch.level <= level]
     earlier = max(each for each in (Level.DYNAMO, *candidate.stops) if each < level)
@@ -150,16 +150,17 @@ def _remedies(
     expressions = [Remedy(RemedyKind.EXPRESSION, source=source, words=_words_for(node)) for node, source in placed]
     kernels = [Remedy(RemedyKind.FALLBACK, name=op) for switch in fallbacks[:1] for op in switch.recipe.fallbacks]
     narrow, broad = (
-        [Remedy(RemedyKind.SETTINGS, switch.assignments) for switch in settings if switch.broad is wanted][:2]
+        [Remedy(RemedyKind.SETTINGS, each.assignments, is_broad=wanted) for each in settings if each.broad is wanted][
+            :2
+        ]
         for wanted in (False, True)
     )
-    # A break in the graph needs only public API, but costs a large model its fusion across the break.
-    single_op = [*expressions, *kernels] if is_small else [*kernels, *expressions]
     larger = [Remedy(RemedyKind.FUNCTION, source=source) for _, source in placed[:1]]
     if module := provenance.module_of(piece.blamed):
         larger.insert(0, Remedy(RemedyKind.MODULE, name=module))
-    first = [*narrow, *single_op] if level in (Level.AOT, Level.PASSES) else [*single_op, *narrow]
-    return [*first, *larger, *broad]
+    # A break in the graph costs a large model its fusion across the break. A fallback needs private imports.
+    is_setting_first = level in (Level.AOT, Level.PASSES) or not is_small
+    return [*([*narrow, *expressions] if is_setting_first else [*expressions, *narrow]), *kernels, *larger, *broad]
 
 
 def _words_for(node: Node) -> list[str]:

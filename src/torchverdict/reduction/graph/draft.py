@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from torchverdict.compat import tensors
-from torchverdict.experiments.program import Edit, Program
+from torchverdict.graphs.program import Edit, Program
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from torchverdict.compat import dispatch, provenance
-from torchverdict.experiments.program import Kind, Program, facts_of, unpacks
+from torchverdict.graphs.program import Kind, Program, facts_of, unpacks
 from torchverdict.reduction.graph.formulas import literal
 
 _INFIX = {

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 from torchverdict.compat import provenance, tensors
-from torchverdict.experiments.program import Program
+from torchverdict.graphs.program import Program
 from torchverdict.reduction.graph import formulas
 from torchverdict.reduction.graph.draft import Base, bases_of, memory_order
 from torchverdict.reduction.graph.function_text import Unprintable, input_names

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, Node
 
 from torchverdict.compat import provenance, settings, tensors
-from torchverdict.experiments.program import Kind, facts_of
+from torchverdict.graphs.program import Kind, facts_of
 from torchverdict.judge.reference.precision import dtype_name
 from torchverdict.reduction.graph import formulas, shapes
 from torchverdict.reduction.graph.draft import Draft, bases_of, is_compact, with_values

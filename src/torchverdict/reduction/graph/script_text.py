@@ -9,7 +9,7 @@ import torch
 
 from torchverdict.compat import devices, settings
 from torchverdict.experiments.answers import sign_of
-from torchverdict.experiments.program import facts_of
+from torchverdict.graphs.program import facts_of
 from torchverdict.judge.measure import DEFAULT_TOLERANCES
 from torchverdict.reasons import Fault
 from torchverdict.reduction.graph import formulas

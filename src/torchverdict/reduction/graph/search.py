@@ -13,12 +13,12 @@ from torchverdict.candidates.recipes import INDUCTOR, Level, Recipe
 from torchverdict.compat import settings
 from torchverdict.errors import TorchVerdictError
 from torchverdict.experiments import tracing
-from torchverdict.experiments.answers import Journal, Result, Symptom, Tried, sign_of
+from torchverdict.experiments.answers import Journal, Result, Symptom, Tried, least_error_like, sign_of
 from torchverdict.experiments.awaited import Experimenter
 from torchverdict.experiments.call import Call
 from torchverdict.experiments.culprits import Search
-from torchverdict.experiments.program import Program
 from torchverdict.experiments.trials import Job, Trials
+from torchverdict.graphs.program import Program
 from torchverdict.reduction.checkpoints import Checkpoints, Request
 from torchverdict.reduction.graph.draft import Draft
 from torchverdict.reduction.graph.function_text import Unprintable
@@ -115,7 +115,8 @@ class _GraphReduction:
         sign = sign_of(tried.difference)
         # Wrong values may come of a wrong dtype further up, which shows by itself once the rest is cut.
         signs = {sign, Sign.FORM} if sign is Sign.VALUES else {sign}
-        self._trials.symptom = dataclasses.replace(self._trials.symptom, signs=frozenset(signs))
+        least = min(self._trials.symptom.least_error, least_error_like(tried.difference))
+        self._trials.symptom = dataclasses.replace(self._trials.symptom, signs=frozenset(signs), least_error=least)
         self._improved(draft, tried)
         if not self._request.only_real_builds and not self._request.options.strict_accuracy:
             self._level = Search(self._trials, self._call.progress).first_failing_level(draft.program)

@@ -81,7 +81,7 @@ class Program:
 
     def surveyed(self) -> Program:
         """Learns what each node does, and makes sizes come from the tensors that have them."""
-        program = self._with_sizes_from_tensors()
+        program = self.with_sizes_from_tensors()
         with program.modes.restored():
             _Survey(program.module).run(*program.arguments(all_with_history=True))
         return program
@@ -167,7 +167,7 @@ class Program:
         graph.output(graph.graph_copy(self.module.graph, {}))
         for node in graph.nodes:
             if node.op in ("call_function", "call_method") and line_key(node) in self.left_to_eager:
-                node.op, node.target = "call_function", _outside_the_graph(node.target)
+                node.op, node.target = "call_function", outside_the_graph(node.target)
         return GraphModule(self.module, graph)
 
     def edited(self, edit: Edit, inputs: list[Any] | None = None) -> Program:
@@ -209,7 +209,7 @@ class Program:
         cutter.cut.output(tuple(cutter.copies[node] for node in _results(list(cutter.copies), kept, output)))
         return dataclasses.replace(self, module=GraphModule(self.module, cutter.cut), inputs=cutter.inputs)
 
-    def _with_sizes_from_tensors(self) -> Program:
+    def with_sizes_from_tensors(self) -> Program:
         graph, copies = Graph(), dict[Node, Any]()
         given = list(zip(self.placeholders, self.inputs, strict=True))
         sizes = [(node, value) for node, value in given if isinstance(value, int)]
@@ -259,7 +259,7 @@ def _results(nodes: list[Node], kept: set[Node], output: Node) -> Iterator[Node]
                 yield node
 
 
-def _outside_the_graph(target: Any) -> Any:
+def outside_the_graph(target: Any) -> Any:
     def run_eagerly(*args: Any, **kwargs: Any) -> Any:
         return getattr(args[0], target)(*args[1:], **kwargs) if isinstance(target, str) else target(*args, **kwargs)
 

@@ -1,0 +1,114 @@
+"""The program that runs a case: one compiled call that runs each of its graphs, and a backward pass if it needs one."""
+
+import ast
+import contextlib
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchverdict.candidates.recipes import INDUCTOR
+from torchverdict.cases import graph_data, manifest
+from torchverdict.cases.manifest import SavedRun, SavedTensor
+from torchverdict.checking.single_call import SingleCall
+from torchverdict.checking.state.modes import Modes
+from torchverdict.checking.state.private_copy import with_history
+from torchverdict.compat import devices, dynamo, provenance, settings, tensors
+from torchverdict.compat.redirect import Call
+from torchverdict.errors import TorchVerdictError
+from torchverdict.graphs.program import outside_the_graph
+from torchverdict.rundir.directory import RunDirectory
+
+
+def main() -> None:
+    _, folder, name, change = sys.argv
+    saved = manifest.read(RunDirectory(folder), name)
+    with contextlib.ExitStack() as stack:
+        try:
+            torch.set_num_threads(min(saved.case.threads, torch.get_num_threads()))
+            for setting, value in _checked(saved.case.settings | _changed_settings(json.loads(change))).items():
+                stack.enter_context(settings.assigned(setting, value))
+            values = _tensors(saved.tensors)
+            runs = [_compiled(run, json.loads(change)) for run in saved.case.runs]
+            inputs = [[values[each] for each in run.inputs] for run in saved.case.runs]
+        except (ValueError, LookupError, TypeError, RuntimeError, RecursionError) as error:
+            raise manifest.damaged(name, error) from error
+
+        # Each graph is compiled by itself, as it was.
+        each_graph = torch.compiler.disable(
+            lambda inputs: [run(given) for run, given in zip(runs, inputs, strict=True)]
+        )
+
+        def case(inputs: list[list[torch.Tensor]]) -> Any:
+            return each_graph(inputs)
+
+        SingleCall(case, (inputs,), None, {}).run(backward=saved.case.phase == "backward")
+
+
+def _changed_settings(change: dict[str, Any]) -> dict[str, Any]:
+    return {name: ast.literal_eval(text) for name, text in change.get("settings", {}).items()}
+
+
+def _checked(chosen: dict[str, Any]) -> dict[str, Any]:
+    if unfit := [name for name, value in chosen.items() if not settings.is_plain_choice(name, value)]:
+        raise ValueError(f"it sets {unfit[0][:80]!r}, which a case may not, or which this torch lacks")
+    return chosen
+
+
+def _dtype(name: str) -> torch.dtype:
+    if not isinstance(dtype := vars(torch).get(name), torch.dtype):
+        raise ValueError(f"{name[:80]!r} is no dtype")
+    return dtype
+
+
+def _tensors(saved: dict[str, SavedTensor]) -> dict[str, torch.Tensor]:
+    """Those that share a storage become views of one base."""
+    bases: dict[tuple[str, int, str], torch.Tensor] = {}
+    storages: dict[tuple[str, int], torch.Tensor] = {}
+    found = {}
+    for name, each in saved.items():
+        if (device := torch.device(each.device)).type != "cpu" and not torch.accelerator.is_available():
+            raise TorchVerdictError(f"The case ran on {device}, and this torch finds no such device.")
+        if (key := (each.file, each.storage)) not in storages:
+            size = Path(each.file).stat().st_size
+            storages[key] = torch.from_file(each.file, size=size, dtype=torch.uint8).to(device.type, copy=True)
+        if (*key, each.dtype) not in bases:
+            flat = torch.empty(0, dtype=_dtype(each.dtype), device=device.type)
+            bases[each.file, each.storage, each.dtype] = flat.set_(storages[key].untyped_storage())
+        view = bases[each.file, each.storage, each.dtype].as_strided(each.shape, each.strides, each.offset)
+        is_shared = sum((other.file, other.storage) == key for other in saved.values()) > 1
+        found[name] = (view if is_shared else tensors.on_storage(view, view)).requires_grad_(each.requires_grad)
+    return found
+
+
+def _compiled(run: SavedRun, change: dict[str, Any]) -> Call:
+    module = graph_data.module_from(run.nodes)
+    if len(module.graph.find_nodes(op="placeholder")) != len(run.inputs) or len(run.varying) != len(run.inputs):
+        raise ValueError("a graph has another number of inputs than it is given")
+    if not settings.is_stock_backend(run.backend):
+        raise ValueError(f"{run.backend[:80]!r} is none of PyTorch's backends")
+    for node in module.graph.nodes:
+        source = provenance.source_of(node)
+        if source and node.op.startswith("call") and [source.file, source.line] == change.get("eager"):
+            node.op, node.target = "call_function", outside_the_graph(node.target)
+    module.recompile()
+    changed = _checked(run.options).items()
+    options = {name.removeprefix(INDUCTOR): value for name, value in changed if name not in change.get("settings", ())}
+    compiled = torch.compile(module, backend=run.backend, options=options or None)
+    modes = Modes(run.grad, tuple(_dtype(run.autocast[k]) if k in run.autocast else None for k in devices.kinds()))
+
+    def call(given: list[torch.Tensor]) -> Any:
+        # A leaf could not be written to.
+        inputs = [with_history(each) if each.requires_grad else each for each in given]
+        for tensor, dims in zip(inputs, run.varying, strict=True):
+            dynamo.mark_varying(tensor, dims)
+        with modes.restored():
+            return compiled(*inputs)
+
+    return call
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,127 @@
+"""The file that describes a case. It may come from a stranger, so reading it checks every part. Imports no torch."""
+
+import dataclasses
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torchverdict.errors import TorchVerdictError
+from torchverdict.results import Excerpt, Finding, Source
+from torchverdict.rundir import codec
+from torchverdict.rundir.directory import INPUTS, MOST_TENSOR_BYTES, RANKS, TENSORS, RunDirectory
+
+_MOST_BYTES = 64 << 20
+_NAME = re.compile(rf"({RANKS}/\d+/)?{INPUTS}/\w+\.json", re.A)
+_TENSOR_FILE = re.compile(rf"{TENSORS}/\w+\.bin", re.A)
+
+
+class NotInACase(Exception):
+    """Says what a graph uses that a case cannot hold."""
+
+
+@dataclass
+class SavedNode:
+    name: str
+    # "input", "function", "method", "graph" or "output".
+    kind: str
+    target: str
+    args: Any
+    kwargs: Any
+    # From the outermost to the innermost, and the submodule that was running.
+    frames: list[Source]
+    module: str | None
+    graph: list[Any]
+
+
+@dataclass
+class SavedRun:
+    """One run of a graph."""
+
+    nodes: list[SavedNode]
+    # Names among the tensors, with the dimensions that may vary.
+    inputs: list[str]
+    varying: list[list[int]]
+    grad: bool
+    autocast: dict[str, str]
+    backend: str
+    options: dict[str, Any]
+
+
+@dataclass
+class SavedTensor:
+    file: str
+    storage: int
+    dtype: str
+    shape: list[int]
+    strides: list[int]
+    offset: int
+    device: str
+    requires_grad: bool
+
+
+@dataclass
+class Outline:
+    """All but the tensors."""
+
+    phase: str
+    runs: list[SavedRun]
+    settings: dict[str, Any]
+    threads: int
+    # By file and line number, the text around the lines that its nodes came from.
+    lines: dict[str, dict[str, str]]
+
+    def excerpt_at(self, source: Source) -> Excerpt | None:
+        lines, first, last = self.lines.get(source.file, {}), source.line, source.line
+        while str(first - 1) in lines and source.line - first < Excerpt.LINES_AROUND:
+            first -= 1
+        while str(last + 1) in lines and last - source.line < Excerpt.LINES_AROUND:
+            last += 1
+        return Excerpt(first, [lines[str(n)] for n in range(first, last + 1)]) if str(source.line) in lines else None
+
+
+@dataclass
+class Manifest:
+    case: Outline
+    tensors: dict[str, SavedTensor]
+
+
+def damaged(name: str, why: object) -> TorchVerdictError:
+    return TorchVerdictError(f"The case {name} is damaged: {why}. Run the program again.")
+
+
+def read(directory: RunDirectory, name: str) -> Manifest:
+    """The files of its tensors are given as absolute paths."""
+    try:
+        file = _inside(directory, directory.path / name if _NAME.fullmatch(name) else None)
+        if file.stat().st_size > _MOST_BYTES:
+            raise ValueError(f"it is larger than {_MOST_BYTES >> 20} MiB")
+        manifest: Manifest = codec.typed(Manifest, json.loads(file.read_bytes()), "case")
+        for each in manifest.tensors.values():
+            path = file.parent.parent / each.file if _TENSOR_FILE.fullmatch(each.file) else None
+            each.file = str(_inside(directory, path))
+        storages = {(each.file, each.storage) for each in manifest.tensors.values()}
+        if sum(Path(path).stat().st_size for path, _ in storages) > MOST_TENSOR_BYTES:
+            raise ValueError(f"its tensors are larger than {MOST_TENSOR_BYTES >> 30} GiB")
+    except (OSError, ValueError, OverflowError, RecursionError) as error:
+        raise damaged(name, error) from error
+    return manifest
+
+
+def _inside(directory: RunDirectory, path: Path | None) -> Path:
+    if path is None or not path.resolve().is_relative_to(directory.path.resolve()):
+        raise ValueError("it names a file outside the folder")
+    if not path.is_file():
+        raise ValueError(f"{path.name} is missing")
+    return path
+
+
+def as_replayed(finding: Finding) -> Finding:
+    """The finding as the program of its case gives it."""
+    return dataclasses.replace(finding, region="case", region_number=0, call=1)
+
+
+def command(directory: RunDirectory, name: str, change: dict[str, Any] | None = None) -> list[str]:
+    """Of the program that runs a case. `change` may have `settings` to assign, or a line to leave to `eager` mode."""
+    return ["-m", str(__package__), str(directory.path), name, json.dumps(change or {})]

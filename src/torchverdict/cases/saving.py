@@ -1,0 +1,108 @@
+"""Makes a case of a call that has a bug."""
+
+import contextlib
+import linecache
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torchverdict.candidates.recipes import INDUCTOR
+from torchverdict.cases import graph_data
+from torchverdict.cases.manifest import NotInACase, Outline, SavedRun
+from torchverdict.checking.forward_check import ForwardCheck
+from torchverdict.checking.runs.quiet import quiet
+from torchverdict.compat import devices, provenance, settings, tensors
+from torchverdict.graphs import narrowing
+from torchverdict.graphs.capture import graph_runs
+from torchverdict.graphs.program import Program
+from torchverdict.results import Excerpt, Finding, Report
+from torchverdict.rundir import codec, directory
+from torchverdict.rundir.directory import RunDirectory
+from torchverdict.rundir.inputs import InputStore
+from torchverdict.tape import free_memory
+
+
+@dataclass
+class Case:
+    outline: Outline
+    tensors: dict[str, tuple[torch.Tensor, bool]]
+
+    def save(self, out: RunDirectory, report: Report, finding: Finding) -> None:
+        finding.case = InputStore(out).save(report, self.tensors, {}, {}, case=codec.plain(self.outline))
+        finding.no_case = None if finding.case else "the folder has no room for its tensors"
+
+
+def case_of(check: ForwardCheck, finding: Finding) -> Case:
+    """Raises NotInACase, with the reason."""
+    if not all(settings.is_stock_backend(graph.candidate.name) for graph in check.graphs) or not check.graphs:
+        raise NotInACase("none of PyTorch's own backends compiled it while it was watched")
+    if devices.failure():
+        raise NotInACase("the device had failed")
+    for device in {each.live.device for each in check.snapshot.tensors.values()}:
+        if free_memory.shortage(_size([each.live for each in check.snapshot.tensors.values()]), device):
+            raise NotInACase("there was no memory for a copy of its tensors")
+    unbuilt = [Program.of(graph, graph.failed_on) for graph in check.graphs if graph.failed_on is not None]
+    programs = [each.with_sizes_from_tensors() for each in unbuilt or graph_runs(check, may_trace=False)]
+    if _size([value for each in programs for value in each.inputs]) > directory.MOST_TENSOR_BYTES // 2:
+        programs = [_guilty_part(programs, finding)]
+    case = Case(Outline(finding.phase, [], _settings(settings.named_changes()), torch.get_num_threads(), {}), {})
+    why = "its graphs are tied to particular tensors, as an optimizer's are"
+    for program in programs:
+        try:
+            _add(case, program)
+        except NotInACase as lacking:
+            why = f"a case cannot hold {lacking}"
+    if not case.outline.runs:
+        raise NotInACase(why)
+    return case
+
+
+def _size(values: list[Any]) -> int:
+    dense = (each for each in values if isinstance(each, torch.Tensor) and tensors.is_dense(each))
+    return sum({tensors.storage_key(each): each.untyped_storage().nbytes() for each in dense}.values())
+
+
+def _guilty_part(programs: list[Program], finding: Finding) -> Program:
+    """As much as fits around the first use of the line of the first wrong kernel."""
+    reasons = (reason for each in finding.differences for reason in each.reasons)
+    lines = [(source["file"], source["line"]) for reason in reasons if (source := reason.facts.get("source"))]
+    with quiet(), torch.random.fork_rng(), contextlib.suppress(StopIteration):  # no kernel is to blame
+        program, node = next(
+            (program, node)
+            for program in programs
+            for node in program.module.graph.nodes
+            if (source := provenance.source_of(node)) and (source.file, source.line) in lines
+        )
+        program = program.surveyed()
+        for names in reversed(narrowing.around(program.units, {node.name})):
+            if _size((part := program.keeping(names)).inputs) <= directory.MOST_TENSOR_BYTES // 2:
+                return part
+    raise NotInACase("its tensors are too large, and no part that fits is known to have the bug")
+
+
+def _settings(changed: dict[str, Any]) -> dict[str, Any]:
+    """If the bug needs one of the others, the case passes, and the program is run instead."""
+    return {name: value for name, value in changed.items() if settings.is_plain_choice(name, value)}
+
+
+def _add(case: Case, program: Program) -> None:
+    if not all(isinstance(each, torch.Tensor) and tensors.is_dense(each) for each in program.inputs):
+        raise NotInACase("an input that is no ordinary tensor")
+    origin, nodes = program.origin, graph_data.nodes_of(program.module)
+    options = {INDUCTOR + name: value for name, value in origin.settings.items() if origin.candidate.has_kernels}
+    options = _settings({name: value for name, value in options.items() if value != settings.default_of(name)})
+    names = [f"{len(case.outline.runs)}.{node.name}" for node in program.placeholders]
+    varying = list(map(provenance.varying_dims, program.placeholders))
+    casting = zip(devices.kinds(), program.modes.autocast, strict=True)
+    autocast = {device: str(dtype).removeprefix("torch.") for device, dtype in casting if dtype}
+    case.outline.runs.append(
+        SavedRun(nodes, names, varying, program.modes.grad, autocast, origin.candidate.name, options)
+    )
+    case.tensors |= {
+        name: (each.detach(), each.requires_grad) for name, each in zip(names, program.inputs, strict=True)
+    }
+    for source in filter(None, map(provenance.source_of, program.module.graph.nodes)):
+        around = range(source.line - Excerpt.LINES_AROUND, source.line + Excerpt.LINES_AROUND + 1)
+        lines = ((str(number), linecache.getline(source.file, number)) for number in around)
+        case.outline.lines.setdefault(source.file, {}).update((n, text.rstrip()[:300]) for n, text in lines if text)

@@ -1,0 +1,1 @@
+"""Dynamo's graphs with their inputs, as programs that stand alone."""

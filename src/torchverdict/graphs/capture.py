@@ -1,0 +1,30 @@
+"""Gets the graphs that a checked call runs, with their inputs."""
+
+from typing import Any
+
+from torchverdict.candidates.recipes import Level, Recipe, Variant
+from torchverdict.checking.forward_check import ForwardCheck
+from torchverdict.checking.runs.twins import CompiledTwin
+from torchverdict.compat import dynamo, inductor
+from torchverdict.graphs.program import Program
+
+# A graph that runs once for each layer is the same program each time, on other values.
+_MOST_RUNS_OF_A_GRAPH = 4
+
+
+def graph_runs(check: ForwardCheck, may_trace: bool) -> list[Program]:
+    """In order, from a twin in which eager mode runs them. Tracing adds to Dynamo's cache, so it is for reruns."""
+    runs: list[Program] = []
+
+    def keep(graph: inductor.Graph, args: tuple[Any, ...]) -> None:
+        if sum(run.origin is graph for run in runs) < _MOST_RUNS_OF_A_GRAPH:
+            runs.append(Program.of(graph, args))
+
+    with inductor.listening(keep):
+        twin = CompiledTwin(check.snapshot, check.untracked, Variant(recipe=Recipe(Level.DYNAMO)))
+        twin.call(check.compiled_function)
+        if may_trace and not twin.graphs:
+            # Its graphs are tied to the real tensors, as an optimizer's are.
+            with inductor.building(Recipe(Level.DYNAMO)), dynamo.without_recompile_limit():
+                CompiledTwin(check.snapshot, check.untracked, None).call(check.compiled_function)
+    return runs
