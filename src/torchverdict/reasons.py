@@ -67,6 +67,10 @@ class Free(Code):
     CHOICE = "may differ: {freedoms!t}"
     AFTER_CHOICE = "may differ: it follows from a step with several legal results"
     LAYOUT = "has strides {compiled} where eager mode gives {eager}, so `view` and `reshape` may treat it differently"
+    SAME_OBJECT = (
+        "is the very object `{other}`, where eager mode gives two. Changing the shape or `requires_grad` of one in "
+        "place changes both"
+    )
     OWN_BRANCH = (
         "differs because the program itself asks whether it is being compiled{source!p}. The rest of this verdict is "
         "about eager mode on the branch for compiled code"
@@ -149,6 +153,7 @@ class Doubt(Code):
     LEFT_OUT_RAISED = "Call {call} of {region} was left out by the schedule and raised {error}. Eager mode may not."
     LEFT_OUT_BACKWARD = "A compiled backward pass was left out by the schedule and raised {error}. Eager mode may not."
     LEFT_OUT_GRAPH = "Call {call} of {region} was left out, and ran a graph that no checked call ran."
+    PUT_OFF = "Call {call} of {region} could not be checked: {why}. No call that was checked ran its graph."
     FAILED = "A check may have been lost: torchverdict failed with {error}."
     UNFINISHED = "No bug was found, but the program did not run to its end."
     NOTHING_COMPILED = "No compiled code ran, so there was nothing to compare."

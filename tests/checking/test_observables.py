@@ -1,6 +1,8 @@
 """Everything that a caller can see is compared. Faults are planted by a real Dynamo backend."""
 
 import collections
+import contextlib
+import contextvars
 import dataclasses
 import threading
 import time
@@ -324,3 +326,47 @@ def test_a_tensor_in_a_closure_that_is_returned():
         return lambda: doubled
 
     assert check(make, torch.ones(2), backend=first_output(torch.neg)).verdict == "bug"
+
+
+def test_two_results_that_have_become_one_object():
+    report = check(lambda x: (y := x.sin(), y.view(-1)), torch.ones(2), backend=backend_with(lambda ys, _: ys[:1] * 2))
+    assert (report.verdict, "is the very object `output[0]`" in report.summary) == ("unspecified", True)
+
+
+@pytest.mark.parametrize(
+    ("switch", "undo", "name"),
+    [
+        (torch.autocast_increment_nesting, torch.autocast_decrement_nesting, "open autocast blocks"),
+        (lambda: torch.set_default_dtype(torch.half), lambda: torch.set_default_dtype(torch.float), "default dtype"),
+        (lambda: torch.set_deterministic_debug_mode(2), lambda: torch.set_deterministic_debug_mode(0), "deterministic"),
+    ],
+)
+@pytest.mark.parametrize("raises", [False, True])
+def test_a_switch_of_torch_that_only_the_compiled_call_leaves_changed(switch, undo, name, raises):
+    def program():
+        leaking = backend_with(lambda outputs, _: (switch(), outputs)[1])
+        finish = torch.compiler.disable(lambda y: y[9] if raises else y)
+        with contextlib.suppress(IndexError):
+            torch.compile(lambda x: finish(x + 1), backend=leaking)(torch.ones(2))
+        undo()
+
+    report = watched(program)
+    assert (report.verdict, name in report.summary) == ("bug", True)
+
+
+def test_twins_leave_the_default_dtype_and_context_variables_to_the_program():
+    calls = contextvars.ContextVar("calls", default=0)
+
+    @torch.compiler.disable
+    def count_and_widen():
+        made = torch.full((2,), calls.get() + 0.5)
+        calls.set(calls.get() + 1)
+        torch.set_default_dtype(torch.float64)
+        return made
+
+    try:
+        with torchverdict.watch() as session:
+            result = torch.compile(lambda: count_and_widen() * 2, backend="eager")()
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert (session.verdict, result.dtype, result.tolist(), calls.get()) == ("identical", torch.float32, [1, 1], 1)

@@ -9,7 +9,7 @@ from torchverdict import policy
 from torchverdict.candidates.recipes import Recipe, Variant
 from torchverdict.checking import failures, random_streams
 from torchverdict.checking.comparison.aliasing import overwritten_results
-from torchverdict.checking.comparison.compare import Comparison, compare
+from torchverdict.checking.comparison.compare import Comparison, compare, other_switches
 from torchverdict.checking.comparison.observe import observe
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.random_streams import same_state
@@ -114,6 +114,8 @@ class ForwardCheck:
             outcome.evidence.append(Evidence("what it draws from numpy.random", [Free.RANDOM()]))
         if outcome.verdict is Verdict.BUG and self._askers and not self._as_if_compiled:
             outcome = self._on_compiled_branch(outcome, check_distribution)
+        if (self._eager.error is None) == (self.real.error is None):
+            outcome.evidence += other_switches(self._eager, self.real)
         if type(self.real) is Run:
             outcome.evidence += overwritten_results(self._eager, self.real)
         return outcome

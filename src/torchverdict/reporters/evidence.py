@@ -3,7 +3,7 @@
 import math
 import os
 
-from torchverdict.reasons import Free, Skipped
+from torchverdict.reasons import Doubt, Free, Skipped
 from torchverdict.reporters.page import Page, count
 from torchverdict.results import Difference, Ending, Finding, Measurements, Region, Report, Repro, Stop
 from torchverdict.verdict import Verdict
@@ -77,7 +77,7 @@ def add_finding(page: Page, finding: Finding, report: Report) -> None:
 
 def _only_layouts_differ(finding: Finding) -> bool:
     reasons = [reason for each in finding.differences for reason in each.reasons]
-    return bool(reasons) and all(reason.is_a(Free.LAYOUT) for reason in reasons)
+    return bool(reasons) and all(reason.is_a(Free.LAYOUT, Free.SAME_OBJECT) for reason in reasons)
 
 
 def _resolution(finding: Finding) -> str:
@@ -153,6 +153,8 @@ def _advice(report: Report) -> list[str]:
         return []
     if not report.ending.is_regular:
         return ["Get the program to run to its end, or to its own comparison, and run it again."]
+    if any(reason.is_a(Doubt.PUT_OFF) for reason in report.grounds()[0]):
+        return ["Make one more call, once that is over."]
     if report.summary in report.doubts and report.total("calls_left_out"):
         return ["Run again with --check-every 1."]
     if report.findings and not report.findings[0].verdict.harmless:

@@ -65,6 +65,8 @@ class Collector:
         self._planner = Planner(report.schedule)
         # The first of each kind, for each region.
         self._doubts: dict[tuple[str, str], Reason] = {}
+        # By region, the latest call that was put off, and why.
+        self._put_off: dict[str, tuple[int, str]] = {}
         self._outcomes = 0
         # Without a run directory, cases wait here until they are asked for.
         self.unsaved: list[Callable[[RunDirectory], None]] = []
@@ -108,6 +110,12 @@ class Collector:
         if self._planner.left_out(region.key, call, site.outline, set(site.graphs), raised=error is not None):
             self._review_doubts()
 
+    def put_off(self, site: CallSite, refusal: Reason) -> None:
+        """It will be left out, although the schedule wants it."""
+        why = sentences.wording(refusal)
+        self._put_off[site.region.key] = site.numbers[self], why
+        self.note(Skipped.PUT_OFF(region=site.region.name, why=why))
+
     def unchecked_backward_raised(self, error: str) -> None:
         if self.report.total("calls_left_out"):
             self.doubt(Doubt.LEFT_OUT_BACKWARD(error=error.rstrip(".")))
@@ -118,11 +126,12 @@ class Collector:
         self._review_doubts()
 
     def _review_doubts(self) -> None:
-        misses = ((region.name, self._planner.last_miss(key)) for key, region in self._regions.items())
-        doubts = [
-            *self._doubts.values(),
-            *(Doubt.LEFT_OUT_GRAPH(call=call, region=name) for name, call in misses if call),
-        ]
+        doubts = list(self._doubts.values())
+        for key, region in self._regions.items():
+            if call := self._planner.last_miss(key):
+                put_off, why = self._put_off.get(key, (0, ""))
+                doubt = Doubt.PUT_OFF(why=why) if call == put_off else Doubt.LEFT_OUT_GRAPH()
+                doubts.append(doubt.adding(call=call, region=region.name))
         if doubts != self.report.doubt_reasons:
             self.report.set_doubts(doubts)
             self.save()

@@ -49,7 +49,7 @@ def kind_of(outcome: Outcome) -> frozenset[object]:
 
 
 def tolerance_of(outcome: Outcome) -> Tolerance | None:
-    in_values = [each for each in outcome.differences if not each.reasons[0].is_a(Free.LAYOUT)]
+    in_values = [each for each in outcome.differences if not each.reasons[0].is_a(Free.LAYOUT, Free.SAME_OBJECT)]
     if {each.verdict for each in in_values} != {Verdict.ROUNDING} or len(outcome.rulings) < len(in_values):
         return None
     return functools.reduce(wider, map(measure.tolerance, outcome.rulings))

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from torchverdict import policy, sentences
+from torchverdict import policy
 from torchverdict.checking import failures
 from torchverdict.checking.call_check import CallCheck
 from torchverdict.checking.outcome import Outcome
@@ -103,6 +103,7 @@ class Watcher:
             self._redirects.undo()
             self._waiting.clear()
             self._idle_weights.clear()
+            self._threads.forget()
             self._precedents = Precedents()
 
     @contextlib.contextmanager
@@ -164,7 +165,7 @@ class Watcher:
                 self._check_call(site, compiled, real, once)
             except NotNow as refusal:
                 for collector in self._collectors_of(site):
-                    collector.note(Skipped.PUT_OFF(region=site.region.name, why=sentences.wording(refusal.reason)))
+                    collector.put_off(site, refusal.reason)
                 self._settle(site)
             else:
                 for collector in self._collectors_of(site):

@@ -10,6 +10,7 @@ import torch
 from torchverdict import policy
 from torchverdict.checking.comparison.aliasing import overlapping_names
 from torchverdict.checking.comparison.observe import REPLACED, Described, Numbers, Observation
+from torchverdict.checking.runs.twins import Run
 from torchverdict.compat import collectives, tensors
 from torchverdict.judge.pairs import Pair, same_bits
 from torchverdict.judge.reference.precision import dtype_name
@@ -73,8 +74,25 @@ def compare(eager: Observation, recorded: Observation, compiled: Observation, re
             reported.append(name)
     if not comparison.divergences:
         _compare_aliasing(comparison, eager, compiled)
+        comparison.mismatches += _merged_results(eager, compiled)
         comparison.divergences += _other_orders(eager, compiled)
     return comparison
+
+
+def other_switches(eager: Run, compiled: Run) -> Iterator[Evidence]:
+    """They matter after a call that raised too."""
+    for name in eager.switched | compiled.switched:
+        expected, actual = (str(each.switched.get(name, "unchanged")) for each in (eager, compiled))
+        if expected != actual:
+            yield Evidence(f"{name} after the call", [Fault.OTHER_OBJECT(compiled=actual, eager=expected)])
+
+
+def _merged_results(eager: Observation, compiled: Observation) -> Iterator[Evidence]:
+    first_names: dict[int, str] = {}
+    for name, tensor in compiled.tensors.items():
+        other = first_names.setdefault(id(tensor), name) if name.startswith("output") else name
+        if eager.values.get(name) is not eager.values.get(other):
+            yield Evidence(name, [Free.SAME_OBJECT(other=other)])
 
 
 def _other_properties(name: str, eager: torch.Tensor, compiled: torch.Tensor) -> Iterator[Evidence]:

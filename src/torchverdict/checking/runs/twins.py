@@ -17,7 +17,7 @@ from torchverdict.checking.state.modes import Modes
 from torchverdict.checking.state.peers import Peers, sent_in
 from torchverdict.checking.state.private_copy import PrivateCopy
 from torchverdict.checking.state.snapshot import Snapshot
-from torchverdict.compat import autograd, collectives, devices, inductor, taps, tensors
+from torchverdict.compat import autograd, collectives, devices, global_state, inductor, taps, tensors
 from torchverdict.compat.redirect import Call
 from torchverdict.compat.taps import CannotRun
 from torchverdict.context import holding
@@ -57,6 +57,7 @@ class Run:
         self.error: Exception | None = None
         self.contents: dict[Holder, Entries] = {}
         self.modes_after: Modes | None = None
+        self.switched: global_state.State = {}
         # Filled in by `observe`.
         self.tensors: dict[str, torch.Tensor] = {}
         # What its kernels stored, in the latest phase.
@@ -65,13 +66,21 @@ class Run:
     def call(self, function: Call) -> None:
         self.recording = CallRecording(self.snapshot)
         try:
-            with taps.collecting(self.recording):
+            with taps.collecting(self.recording), self._noting_switches():
                 self.result = function(*self.snapshot.args, **self.snapshot.kwargs)
             self.modes_after = Modes.current()
             devices.wait()
         except Exception as error:
             self.error = error
         self.read_contents()
+
+    @contextlib.contextmanager
+    def _noting_switches(self) -> Iterator[None]:
+        before = global_state.read()
+        try:
+            yield
+        finally:
+            self.switched = global_state.changed_since(before)
 
     def read_contents(self) -> None:
         self.contents = {holder: holder.read() for holder in self.snapshot.contents}
@@ -117,7 +126,7 @@ class Twin(Run):
         kwargs = {name: self.stand_in(value) for name, value in self.snapshot.kwargs.items()}
         with self.isolated(), self.snapshot.modes.restored(), self.snapshot.function_modes.restored():
             try:
-                with self._observed():
+                with self._observed(), global_state.as_in(self.snapshot.switches), self._noting_switches():
                     self.result = function(*args, **kwargs)
                 self.modes_after = Modes.current()
                 devices.wait()

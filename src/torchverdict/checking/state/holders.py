@@ -1,6 +1,7 @@
 """Mutable Python objects behind one interface: read the contents as (key, value) pairs, and write them back."""
 
 import contextlib
+import contextvars
 import io
 import re
 import threading
@@ -152,6 +153,20 @@ class Cell(Holder):
         return self.name
 
 
+class Variable(Cell):
+    """A context variable that has a value. One that has none could not be put back to that."""
+
+    def __init__(self, target: contextvars.ContextVar[Any], name: str) -> None:
+        super().__init__(target, name)
+        self._first = target.get()
+
+    def read(self) -> Entries:
+        return [(0, self.target.get(self._first))]
+
+    def write(self, entries: Entries) -> None:
+        self.target.set(entries[0][1])
+
+
 class Slots(Holder):
     def read(self) -> Entries:
         entries = []
@@ -228,6 +243,9 @@ def containers_of(value: Any, name: str) -> list[Holder]:
         attributes = base.__getattribute__(value, "__dict__")
         if type(attributes) is dict:
             found.append(Attributes(attributes, name))
+    if type(value) is contextvars.ContextVar:
+        with contextlib.suppress(LookupError):  # it has no value
+            found.append(Variable(value, name))
     if slots_of(type(value)):
         found.append(Slots(value, name))
     return found

@@ -17,7 +17,7 @@ from torchverdict.checking.state import holders, reach
 from torchverdict.checking.state.holders import Entries, Holder
 from torchverdict.checking.state.modes import Modes
 from torchverdict.checking.state.peers import Exchange
-from torchverdict.compat import autograd, devices, parallel, tensors
+from torchverdict.compat import autograd, devices, global_state, parallel, tensors
 from torchverdict.compat.dynamo import FunctionModes
 from torchverdict.errors import CannotRepeat, NotNow
 from torchverdict.reasons import Refusal
@@ -76,6 +76,7 @@ class Snapshot:
     def __init__(self, subject: Any, args: tuple[Any, ...], kwargs: dict[str, Any], copying: bool = True) -> None:
         self.args, self.kwargs = args, kwargs
         self.modes, self.function_modes = Modes.current(), FunctionModes()
+        self.switches = global_state.read()
         arguments = [*zip(_argument_names(subject, len(args)), args, strict=True), *kwargs.items()]
         self.plain_arguments = {
             name: repr(value)[:_MOST_CHARACTERS] for name, value in arguments if holders.is_atom(value)

@@ -35,9 +35,14 @@ _STORES = ("STORE_GLOBAL", "STORE_NAME", "STORE_ATTR")
 class Threads:
     def __init__(self) -> None:
         self._lock = threading.RLock()
+        self._waits_in_vain = 0
         self._queueing: set[threading.Thread] = set()
         # Those that did not come to rest, and whether random numbers were drawn meanwhile. Nobody waits for them again.
         self._restless: weakref.WeakKeyDictionary[threading.Thread, bool] = weakref.WeakKeyDictionary()
+
+    def forget(self) -> None:
+        self._waits_in_vain = 0
+        self._restless.clear()
 
     @contextlib.contextmanager
     def turn(self, waiting: bool = True) -> Iterator[bool]:
@@ -72,9 +77,13 @@ class Threads:
         """A prefetcher soon has its queue full. Returns the threads that are still at work."""
         if not self._awake() - set(self._restless):
             return self._awake()
-        before, deadline = _generator_states(), time.monotonic() + policy.THREAD_WAIT_SECONDS
+        before, deadline = (
+            _generator_states(),
+            time.monotonic() + policy.THREAD_WAIT_SECONDS / (1 + self._waits_in_vain) ** 2,
+        )
         while (awake := self._awake()) and time.monotonic() < deadline:
             time.sleep(policy.THREAD_POLL_SECONDS)
+        self._waits_in_vain += bool(awake)
         self._restless.update(dict.fromkeys(awake, _generator_states() != before))
         return awake
 
