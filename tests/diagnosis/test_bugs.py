@@ -215,3 +215,14 @@ def test_the_first_intermediate_that_changes_between_runs_is_named():
     changed = {side: trace.intermediates[row].ops for side, row in trace.first_unrepeatable.items()}
     assert changed == {side: ["lab.drifting"] for side in ("compiled", "eager", "float64")}
     assert not trace.matches_real_run
+
+
+def test_a_slight_fault_does_not_stand_for_a_large_one():
+    def both(x):
+        slight = torch.sinh(x)
+        return torch.cosh(slight) + 1
+
+    slightly = decomposing(aten.sinh.default, lambda x: (x.exp() - (-x).exp()) * 0.50003)
+    with slightly, decomposing(aten.cosh.default, lambda x: x.exp()):
+        _, diagnosis = investigate(lambda: torch.compile(both)(torch.randn(64).clamp(-1, 1)))
+    assert diagnosis.analysis.culprits[0].ops == ["aten.cosh"]

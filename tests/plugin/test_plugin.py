@@ -281,3 +281,17 @@ def test_a_torch_that_cannot_be_watched_fails_each_test_once(run, monkeypatch):
     monkeypatch.setattr(probes, "verify", refuse)
     results = run("def test_plain(): pass", "--torchverdict")
     assert (results.outcomes, "too old" in results.texts["plain"]) == ({"plain": "failed in setup"}, True)
+
+
+def test_a_bug_is_saved_and_the_next_command_is_printed(tmp_path):
+    source = """
+    import torch
+
+    def test_layer():
+        torch.compile(torch.relu, options={"cpp.inject_relu_bug_TESTING_ONLY": "accuracy"})(torch.randn(8))
+    """
+    write(tmp_path, "test_it.py", source)
+    done = python("-m", "pytest", *LOAD, "--torchverdict", cwd=tmp_path, env=os.environ | ALONE)
+    (folder,) = (tmp_path / "torchverdict-runs").iterdir()
+    assert f"torchverdict analyze {folder}" in done.stdout
+    assert '"case": "inputs/' in (folder / "report.json").read_text()

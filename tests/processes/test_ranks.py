@@ -74,7 +74,7 @@ def test_one_report_names_the_rank_and_can_be_analyzed(tmp_path):
     assert sorted(os.listdir(folder / "ranks")) == ["0", "1"]
     report = torchverdict.analyze(folder)
     assert (report.ranks, report.findings[0].ranks, report.regions[0].calls_checked) == (2, [1], 2)
-    assert "did not happen again" in flat(report) and "with a single rank" in flat(report)
+    assert "did not happen again" in flat(report) and "had a single rank" in flat(report)
     assert not any(finding.workaround for finding in report.findings)
 
 
@@ -123,3 +123,20 @@ def test_a_job_with_a_real_miscompile_and_the_same_job_without(tmp_path, alpha, 
     torchrun("-m", "torchverdict", "run", "--out", "out", "train.py", cwd=tmp_path)
     report = json.loads((tmp_path / "out/report.json").read_text())
     assert (report["verdict"] in verdicts, report["regions"][0]["gradients_checked"]) == (True, 2), report["summary"]
+
+
+def test_a_bug_on_one_rank_is_analyzed_from_its_case(tmp_path):
+    program = """\
+    import os, torch
+
+    def layer(x):
+        return torch.relu(x * 2) + 1
+
+    options = {"cpp.inject_relu_bug_TESTING_ONLY": "accuracy"} if os.environ["RANK"] == "1" else {}
+    torch.compile(layer, options=options)(torch.randn(8))
+    """
+    write(tmp_path, "train.py", program)
+    torchrun("-m", "torchverdict", "run", "--out", "out", "train.py", cwd=tmp_path)
+    finding = torchverdict.analyze(tmp_path / "out").findings[0]
+    assert (finding.ranks, finding.source.line, finding.ops) == ([1], 4, ["aten.relu"])
+    assert (finding.workaround.tested_on_case, finding.workaround.verified) == (True, False)

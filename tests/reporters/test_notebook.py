@@ -61,3 +61,16 @@ def test_a_session_shows_its_report(run_cell):
         "with torchverdict.watch() as session:\n    torch.compile(step, backend='eager')(torch.ones(3))\nsession"
     )
     assert (shown["text/plain"].split()[0], "IDENTICAL</span>" in shown["text/html"]) == ("IDENTICAL", True)
+
+
+def test_check_leads_on_to_the_line_of_a_cell(run_cell, tmp_path):
+    run_cell("def layer(x):\n    scaled = x * 2\n    return torch.relu(scaled) + 1")
+    printed, _ = run_cell(f"""
+import os
+os.chdir({str(tmp_path)!r})
+report = torchverdict.check(layer, torch.randn(8), options={{"cpp.inject_relu_bug_TESTING_ONLY": "accuracy"}})
+print(report.directory, os.listdir())
+print(torchverdict.analyze(report).findings[0].analysis.culprits[0].source_text)
+print(report.directory.parent.name)
+""")
+    assert printed.splitlines() == ["None []", "return torch.relu(scaled) + 1", "torchverdict-runs"]

@@ -28,7 +28,7 @@ _SWITCHES: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
     _NESTING: (_nesting, _set_nesting),
     "the default dtype": (torch.get_default_dtype, torch.set_default_dtype),
     "the deterministic debug mode": (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
-    "the state of __torch_function__": (torch._C._get_torch_function_state, torch._C._set_torch_function_state),
+    "the state of __torch_function__": (torch._C._get_torch_function_state, torch._C._set_torch_function_state),  # type: ignore[attr-defined]
     "cudnn.enabled": _flag(torch.backends.cudnn, "enabled"),
     "cudnn.benchmark": _flag(torch.backends.cudnn, "benchmark"),
     "mkldnn.enabled": _flag(torch.backends.mkldnn, "enabled"),

@@ -136,6 +136,7 @@ class Reruns:
         folder = self._scratch / str(next(self._numbers))
         folder.mkdir()
         variables = _variables() | {"TORCHINDUCTOR_CACHE_DIR": _kernels_only(folder / "cache")}
+        variables["TORCH_TRACE"] = str(folder / "trace")
         with (folder / LOG).open("wb") as log:
             process = subprocess.Popen(
                 [sys.executable, "-c", _STANDBY if self._is_warm else _STANDBY.partition(";")[2]],
@@ -149,8 +150,8 @@ class Reruns:
             )
         self._fresh = process, folder
 
-    def run_freshly(self, source: Path, script: str) -> tuple[int, str]:
-        """Exit status and stderr of a copy of the script, in a process that has compiled nothing and is not watched."""
+    def run_freshly(self, source: Path, script: str) -> tuple[int, str, bytes]:
+        """Exit status, stderr and TORCH_TRACE log of a copy of the script, in a new process that is not watched."""
         if self._fresh is None:
             self.prepare_fresh_process()
         assert self._fresh is not None
@@ -161,7 +162,7 @@ class Reruns:
         except subprocess.TimeoutExpired:
             raise OutOfTime from None
         self._fresh = None
-        return process.returncode, _tail(folder / LOG)
+        return process.returncode, _tail(folder / LOG), b"".join(map(Path.read_bytes, sorted(folder.glob("trace/*"))))
 
     def _time_left(self) -> float | None:
         return None if self._deadline is None else max(0.0, self._deadline - time.monotonic())

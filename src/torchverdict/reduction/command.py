@@ -16,7 +16,7 @@ from torchverdict.reduction.checkpoints import Checkpoints, Options, Request
 from torchverdict.reduction.source import single_file
 from torchverdict.reduction.source.search import SourceReduction
 from torchverdict.results import Finding, Report, Repro, Sign, Stop
-from torchverdict.rundir.directory import REPRO, REPRO_FOLDER, RunDirectory
+from torchverdict.rundir.directory import REPRO, REPRO_FOLDER, TORCH_TRACE, RunDirectory
 from torchverdict.verdict import Verdict
 
 _STEPS_BACK = (0, 1, 2, 3, 5, 8)
@@ -150,7 +150,8 @@ def _problem_with(repro: Repro, directory: RunDirectory, reruns: Reruns) -> str 
     plain = reruns.run(None, command=[str(directory.path / REPRO)], compiling=False).report.ending
     if plain.kind is not Stop.FINISHED:
         return f"it fails with compilation off too ({plain.detail})"
-    status, errors = reruns.run_freshly(directory.path / REPRO_FOLDER, "repro.py")
+    status, errors, trace = reruns.run_freshly(directory.path / REPRO_FOLDER, "repro.py")
+    directory.write(TORCH_TRACE, trace)
     if status == 0:
         return "it passes"
     asserted = bool(re.search(r"^AssertionError", errors, re.M))

@@ -1,5 +1,6 @@
 """A draft of a PyTorch issue, with what the torch.compile bug template asks for. A person reads it and files it."""
 
+import textwrap
 from collections.abc import Iterator
 
 from torchverdict.candidates.candidate import candidate_named
@@ -10,7 +11,7 @@ from torchverdict.reporters.page import Page, count
 from torchverdict.reporters.privacy import Scrubber, what_a_repro_reveals
 from torchverdict.reporters.text import lay_out
 from torchverdict.results import Culprit, Effect, Finding, Report, Sign
-from torchverdict.rundir.directory import REPRO, RunDirectory
+from torchverdict.rundir.directory import REPRO, TORCH_TRACE, RunDirectory
 from torchverdict.verdict import Verdict
 
 # GitHub takes 65,536 characters in all.
@@ -113,6 +114,8 @@ class _Draft:
                 yield f"Attach {', '.join(map(self._span, finding.repro.data))}, or see that it fails without."
             if not finding.repro.replayed:
                 yield "The repro has not been seen to fail in a fresh process. Run it."
+            elif (self._directory.path / TORCH_TRACE).is_file():
+                yield f"Attach `{TORCH_TRACE}`, the repro's `TORCH_TRACE` log. Paths are still in it."
         if not (finding.repro and finding.analysis):
             gains = (("analyze", "the ablation", finding.analysis), ("minify", "a repro", finding.repro))
             missing = [(name, gain) for name, gain, done in gains if not done]
@@ -144,6 +147,9 @@ class _Draft:
             yield from self._rows(page)
             if text and 0 < len(passing := finding.repro.nearest_passing or "") <= _MOST_CHARACTERS:
                 yield markdown.folded("A variant that passes", markdown.block(self._scrubber.python(passing), "python"))
+            if text and finding.repro.ops is not None and not finding.repro.data:
+                test = f"def test_compiled_agrees_with_eager():\n{textwrap.indent(text, '    ')}"
+                yield markdown.folded("As a regression test", markdown.block(test, "python"))
 
     def _ablation(self, finding: Finding) -> Iterator[str]:
         yield "#### Ablation"

@@ -20,7 +20,7 @@ DEFAULT_PARENT = "torchverdict-runs"
 REPORT, INPUTS, TENSORS, PATCH = "report.json", "inputs", "tensors", "workaround.patch"
 RANKS = "ranks"
 MOST_TENSOR_BYTES = 2 << 30
-REPRO_FOLDER, REPRO = "repro", "repro/repro.py"
+REPRO_FOLDER, REPRO, TORCH_TRACE = "repro", "repro/repro.py", "torch_trace.log"
 JOURNAL, EARLIER, REPRO_STATE = "minify/trials.jsonl", "minify/earlier.jsonl", "minify/state.json"
 
 
