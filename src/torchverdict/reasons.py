@@ -318,6 +318,10 @@ class Cause(Code):
     LAST_REWRITE = "Inductor's {rewrite} (after its {before!l}) rewrites {ops!l} wrongly."
     DECOMPOSITION = "The decomposition of {ops!l} into simpler operators is wrong{doing!w}."
     DERIVATIVE = "AOTAutograd derives the backward pass of {ops!l}, or splits it off, wrongly{doing!w}."
+    UNUSED_RESULT = (
+        "AOTAutograd runs the backward pass of {ops!l} on zeros, where eager mode skips it because that result gets no "
+        "gradient. Detaching the result avoids that."
+    )
     SHARED_INPUTS = "AOTAutograd mishandles inputs that share memory at {ops!l}{doing!w}."
     LOST_WRITE = "AOTAutograd, which replaces writes and views by copies, loses track of them at {ops!l}{doing!w}."
     TRACING = "AOTAutograd traces {ops!l} wrongly{doing!w}."

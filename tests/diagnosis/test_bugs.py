@@ -226,3 +226,15 @@ def test_a_slight_fault_does_not_stand_for_a_large_one():
     with slightly, decomposing(aten.cosh.default, lambda x: x.exp()):
         _, diagnosis = investigate(lambda: torch.compile(both)(torch.randn(64).clamp(-1, 1)))
     assert diagnosis.analysis.culprits[0].ops == ["aten.cosh"]
+
+
+def test_a_result_that_gets_no_gradient_gets_none_in_the_trials():
+    def loss_and_norms(x):
+        squares = x * x
+        norms = squares.sqrt()
+        return squares.sum(), norms
+
+    x = torch.zeros(3, requires_grad=True)
+    _, diagnosis = investigate(lambda: torch.compile(loss_and_norms, backend="aot_eager")(x)[0].backward(), "backward")
+    (culprit,) = diagnosis.analysis.culprits
+    assert (culprit.source.line, "on zeros" in culprit.cause) == (line_of(loss_and_norms, ".sqrt()"), True)

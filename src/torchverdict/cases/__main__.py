@@ -105,7 +105,7 @@ def _compiled(run: SavedRun, change: dict[str, Any]) -> Call:
         for tensor, dims in zip(inputs, run.varying, strict=True):
             dynamo.mark_varying(tensor, dims)
         with modes.restored():
-            return compiled(*inputs)
+            return [each for n, each in enumerate(compiled(*inputs)) if n not in run.unused]
 
     return call
 

@@ -43,6 +43,8 @@ class SavedRun:
     # Names among the tensors, with the dimensions that may vary.
     inputs: list[str]
     varying: list[list[int]]
+    # The positions of the results that the backward pass did not come by.
+    unused: list[int]
     grad: bool
     autocast: dict[str, str]
     backend: str

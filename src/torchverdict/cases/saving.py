@@ -11,6 +11,7 @@ from torchverdict.candidates.recipes import INDUCTOR
 from torchverdict.cases import graph_data
 from torchverdict.cases.manifest import NotInACase, Outline, SavedRun
 from torchverdict.checking.forward_check import ForwardCheck
+from torchverdict.checking.runs.backward_tap import BackwardPass
 from torchverdict.checking.runs.quiet import quiet
 from torchverdict.compat import devices, provenance, settings, tensors
 from torchverdict.graphs import narrowing
@@ -33,7 +34,7 @@ class Case:
         finding.no_case = None if finding.case else "the folder has no room for its tensors"
 
 
-def case_of(check: ForwardCheck, finding: Finding) -> Case:
+def case_of(check: ForwardCheck, real_pass: BackwardPass | None, finding: Finding) -> Case:
     """Raises NotInACase, with the reason."""
     if not all(settings.is_stock_backend(graph.candidate.name) for graph in check.graphs) or not check.graphs:
         raise NotInACase("none of PyTorch's own backends compiled it while it was watched")
@@ -43,7 +44,7 @@ def case_of(check: ForwardCheck, finding: Finding) -> Case:
         if free_memory.shortage(_size([each.live for each in check.snapshot.tensors.values()]), device):
             raise NotInACase("there was no memory for a copy of its tensors")
     unbuilt = [Program.of(graph, graph.failed_on) for graph in check.graphs if graph.failed_on is not None]
-    programs = [each.with_sizes_from_tensors() for each in unbuilt or graph_runs(check, may_trace=False)]
+    programs = [each.with_sizes_from_tensors() for each in unbuilt or graph_runs(check, real_pass, may_trace=False)]
     if _size([value for each in programs for value in each.inputs]) > directory.MOST_TENSOR_BYTES // 2:
         programs = [_guilty_part(programs, finding)]
     case = Case(Outline(finding.phase, [], _settings(settings.named_changes()), torch.get_num_threads(), {}), {})
@@ -97,7 +98,7 @@ def _add(case: Case, program: Program) -> None:
     casting = zip(devices.kinds(), program.modes.autocast, strict=True)
     autocast = {device: str(dtype).removeprefix("torch.") for device, dtype in casting if dtype}
     case.outline.runs.append(
-        SavedRun(nodes, names, varying, program.modes.grad, autocast, origin.candidate.name, options)
+        SavedRun(nodes, names, varying, program.unused, program.modes.grad, autocast, origin.candidate.name, options)
     )
     case.tensors |= {
         name: (each.detach(), each.requires_grad) for name, each in zip(names, program.inputs, strict=True)

@@ -93,6 +93,11 @@ class ForwardCheck:
         if self._eager.error is None:
             self._require_same_collectives()
 
+    def results_of(self, twin: Twin) -> Named:
+        """Of one more twin, which has made the call."""
+        observe([self._eager, twin])
+        return twin.tensors
+
     def _require_same_collectives(self) -> None:
         # FSDP's own collectives are no part of a twin.
         if self._eager.peers.unanswered and not self.snapshot.aliases:

@@ -1,7 +1,7 @@
 """The one call that `check` makes, in a private copy of the program's state, with a made-up backward pass."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -26,8 +26,8 @@ class SingleCall:
         self._compiled = dynamo.compile_apart(model, options)
         self.error: Exception | None = None
 
-    def run(self, backward: bool = True, from_sum: bool = False) -> None:
-        """With `from_sum`, the cotangents are ones. Raises CannotRepeat."""
+    def run(self, backward: bool = True, from_sum: bool = False, unused: Sequence[int] = ()) -> None:
+        """With `from_sum`, the cotangents are ones. The results at `unused` get none. Raises CannotRepeat."""
         copy = PrivateCopy(Snapshot(self._model, self._args, self._kwargs))
         args = map(copy.stand_in, self._args)
         kwargs = {name: copy.stand_in(value) for name, value in self._kwargs.items()}
@@ -35,7 +35,8 @@ class SingleCall:
             with copy.entered(), dynamo.without_recompile_limit():
                 result = self._compiled(*args, **kwargs)
                 if backward:
-                    _backward_from(result, copy, from_sum)
+                    used = [each for n, each in enumerate(result) if n not in unused] if unused else result
+                    _backward_from(used, copy, from_sum)
         except TorchVerdictError:
             raise
         except Exception as error:

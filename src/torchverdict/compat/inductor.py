@@ -23,7 +23,8 @@ from torchverdict.compat import builds, settings, taps
 from torchverdict.compat.redirect import Call, Redirects
 from torchverdict.context import holding
 
-Listener = Callable[["Graph", tuple[Any, ...]], None]
+# It may return a function that is to get the graph's results.
+Listener = Callable[["Graph", tuple[Any, ...]], Callable[[Any], None] | None]
 
 _variant: ContextVar[Variant | None] = ContextVar("variant", default=None)
 _recipe: ContextVar[Recipe | None] = ContextVar("recipe", default=None)
@@ -79,8 +80,13 @@ class Graph:
         return [node.meta.get("example_value", value) for node, value in zip(placeholders, inputs, strict=True)]
 
     def run(self, *args: Any) -> Any:
-        for listener in _listeners.get():
-            listener(self, args)
+        waiting = [listener(self, args) for listener in _listeners.get()]
+        results = self._run(args)
+        for hear in filter(None, waiting):
+            hear(results)
+        return results
+
+    def _run(self, args: tuple[Any, ...]) -> Any:
         if (variant := _variant.get()) is None:
             self.runs += 1
             return self.real(*args)

@@ -85,7 +85,7 @@ class Call:
 
     @cached_property
     def _graph_runs(self) -> list[Program]:
-        return graph_runs(self.check, may_trace=True)
+        return graph_runs(self.check, self.real_pass, may_trace=True)
 
     @property
     def graphs(self) -> list[inductor.Graph]:

@@ -92,7 +92,8 @@ class Search:
         is_backward = self._trials.symptom.phase == "backward"
         kernels = outline_kernels(smallest, self._trials.shortcut, is_backward)
         curing = self._curing(smallest, level)
-        blamed = max(curing or smallest.units, key=lambda node: (_does_own_work(node, kernels), node))
+        unused = [smallest.outputs[position] for position in smallest.unused]
+        blamed = max(curing or smallest.units, key=lambda node: (node in unused, _does_own_work(node, kernels), node))
         kernels = [kernel for kernel in kernels if kernel.is_backward == is_backward]
         if source := provenance.source_of(blamed):
             self._progress(f"place: {printable(source.file)}:{source.line}, {provenance.name_of(blamed)}")

@@ -26,7 +26,7 @@ from torchverdict.tape.spool import Spool
 
 Edit = Callable[[Graph, dict[str, Node]], None]
 
-_FACTS, _DEVICE = "torchverdict_facts", "torchverdict_device"
+_FACTS, _DEVICE, _UNUSED = "torchverdict_facts", "torchverdict_device", "torchverdict_unused"
 # Eager, compiled, and float64 with its samples.
 _COPIES_IN_A_TRIAL = 8
 
@@ -93,7 +93,9 @@ class Program:
 
     @cached_property
     def fingerprint(self) -> str:
-        digest = hashlib.sha256(repr((self.module.code, self.modes, sorted(map(repr, self.left_to_eager)))).encode())
+        digest = hashlib.sha256(
+            repr((self.module.code, self.modes, self.unused, sorted(map(repr, self.left_to_eager)))).encode()
+        )
         storages: dict[tensors.StorageKey, int] = {}
         for node, value in zip(self.placeholders, self.inputs, strict=True):
             if _is_dense(value):
@@ -122,6 +124,18 @@ class Program:
     @property
     def outputs(self) -> list[Any]:
         return list(self.module.graph.find_nodes(op="output")[0].args[0])
+
+    @property
+    def unused(self) -> list[int]:
+        """The positions of the outputs that get no gradient."""
+        return [n for n, each in enumerate(self.outputs) if isinstance(each, Node) and _UNUSED in each.meta]
+
+    def with_unused(self, positions: list[int]) -> Program:
+        def mark(_: Graph, nodes: dict[str, Node]) -> None:
+            for position in positions:
+                nodes[self.outputs[position].name].meta[_UNUSED] = True
+
+        return self.edited(mark) if positions else self
 
     @property
     def draws(self) -> bool:

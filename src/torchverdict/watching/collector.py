@@ -161,11 +161,11 @@ class Collector:
         if finding := self.record(site, phase, outcome, real.cotangents if real else {}):
             finding.drew_other_numbers |= check.needed_eager_random
             if self.keeps_cases and finding.verdict is Verdict.BUG and finding.calls == 1:
-                self._keep_case(finding, check)
+                self._keep_case(finding, check, real)
 
-    def _keep_case(self, finding: Finding, check: CallCheck) -> None:
+    def _keep_case(self, finding: Finding, check: CallCheck, real: BackwardPass | None) -> None:
         try:
-            case = case_of(check, finding)
+            case = case_of(check, real, finding)
         except NotInACase as why:
             finding.no_case = str(why)
             return

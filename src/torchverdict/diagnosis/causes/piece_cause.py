@@ -135,7 +135,7 @@ def _what(piece: Piece, level: Level, left_out: list[Switch], call: Call) -> Rea
     if level > Level.AOT:
         return Cause.PASSES() if level is Level.PASSES else Cause.DECOMPOSITION()
     if call.finding.phase == "backward":
-        return Cause.DERIVATIVE()
+        return Cause.UNUSED_RESULT() if piece.program.unused else Cause.DERIVATIVE()
     if piece.program.inputs_overlap:
         return Cause.SHARED_INPUTS()
     return Cause.LOST_WRITE() if any(facts_of(node).writes for node in piece.program.units) else Cause.TRACING()

@@ -134,7 +134,9 @@ def _backward(draft: Draft, names: list[str]) -> list[str]:
     seed = [] if draft.from_sum else [f"torch.manual_seed({formulas.SEED})"]
     if len(draft.program.outputs) == 1:
         return [*seed, f"result.backward({cotangent.format('result')})", gradients]
-    outputs = "outputs = [each for each in result if each.grad_fn]"
+    used = [f"result[{n}]" for n in range(len(draft.program.outputs)) if n not in draft.program.unused]
+    results = f"[{', '.join(used)}]" if draft.program.unused else "result"
+    outputs = f"outputs = [each for each in {results} if each.grad_fn]"
     backward = f"torch.autograd.backward(outputs, [{cotangent.format('each')} for each in outputs])"
     return [outputs, *seed, backward, gradients]
 
