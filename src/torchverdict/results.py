@@ -479,6 +479,8 @@ class Report:
     # Position for position with `not_checked` and `doubts`.
     not_checked_reasons: list[Reason] = field(default_factory=list)
     doubt_reasons: list[Reason] = field(default_factory=list)
+    # The environment variables that steer torch or a launcher, for reruns.
+    launched_with: dict[str, str] = field(default_factory=dict)
 
     @property
     def verdict(self) -> Verdict:

@@ -170,3 +170,15 @@ def test_a_stale_graph_on_disk_is_named_and_the_patch_escapes_it(tmp_path):
     if done.returncode == 0:
         pytest.skip("this torch has the declaration in its cache key")
     assert f"delete the folders fxgraph and aotautograd in {tmp_path / 'cache'}" in flat(done.stdout)
+
+
+def test_a_rerun_gets_the_launchers_variables_and_the_folder_no_secret(tmp_path):
+    program = f"""{SWAPPING}
+import os
+if os.environ.get("ACCELERATE_MIXED_PRECISION") == "no":
+    torch.compile(lambda x: torch.sin(x), backend=backend)(torch.ones(3))
+"""
+    given = {"ACCELERATE_MIXED_PRECISION": "no", "ACCELERATE_HUB_TOKEN": "hidden", "OTHER": "hidden"}
+    _, report = run_script(tmp_path, program, env=os.environ | given)
+    assert "hidden" not in json.dumps(report)
+    assert torchverdict.analyze(tmp_path / "out").findings[0].ops == ["aten.sin"]

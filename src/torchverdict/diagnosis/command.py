@@ -15,7 +15,7 @@ from torchverdict.diagnosis.workarounds import Attempt, Search
 from torchverdict.experiments.tasks import confirming
 from torchverdict.processes.rerun import Rerun, Reruns, compile_cache, require_case_or_program
 from torchverdict.processes.worker import Task
-from torchverdict.reasons import Cause
+from torchverdict.reasons import Cause, Detail, Fault
 from torchverdict.reporters.page import printable
 from torchverdict.results import Analysis, Culprit, Excerpt, Finding, Report, Source, Workaround
 from torchverdict.rundir.directory import PATCH, RunDirectory
@@ -93,6 +93,7 @@ class _Analyst:
 
     def _publish(self, finding: Finding, diagnosis: Diagnosis) -> None:
         """The search for a workaround may take long, and may be interrupted."""
+        diagnosis.analysis.notes += _disagreement(finding, diagnosis)
         self._adopt(finding, diagnosis)
         self._directory.write_report(self._report)
         for culprit in diagnosis.analysis.culprits if finding.verdict is Verdict.BUG else ():
@@ -129,7 +130,7 @@ class _Analyst:
         for finding, diagnosis in zip(findings, diagnoses, strict=True):
             if finding.verdict is not Verdict.BUG or not diagnosis.needs_patch or search.is_cured_already(finding):
                 continue
-            if diagnosis.is_from_case and not self._recurs(finding):
+            if diagnosis.is_from_case and not self._recurs(finding, diagnosis):
                 diagnosis.analysis.notes.append(f"No patch could be verified. {_NOT_AGAIN}")
                 self._work_around_cases([finding], [diagnosis])
                 diagnosis.needs_patch = False
@@ -141,10 +142,12 @@ class _Analyst:
         for diagnosis in diagnoses if self._report.ranks > 1 else ():
             diagnosis.analysis.notes.append("Where the job was run again, it had a single rank.")
 
-    def _recurs(self, finding: Finding) -> bool:
+    def _recurs(self, finding: Finding, diagnosis: Diagnosis) -> bool:
         """Otherwise any patch would seem to cure it."""
         self._say("running the program again, to see that it still has the bug")
-        return bool(self._reruns.run(confirming(finding), users_caches=True).results)
+        results = self._reruns.run(confirming(finding), users_caches=True).results
+        diagnosis.timing = results.get(0)
+        return bool(results)
 
     def _definition(self, finding: Finding) -> Source | None:
         regions = self._report.regions
@@ -224,6 +227,19 @@ def _investigator(*arguments: Any) -> Any:
     from torchverdict.diagnosis.causes.investigation import investigator
 
     return investigator(*arguments)
+
+
+def _disagreement(finding: Finding, diagnosis: Diagnosis) -> list[str]:
+    places = {(each.source.file, each.source.line) for each in diagnosis.analysis.culprits if each.source}
+    reasons = (reason for each in finding.differences for reason in each.reasons)
+    kernel = next((each.facts["source"] for each in reasons if each.is_a(Fault.KERNEL, Detail.FIRST_KERNEL)), None)
+    if not (places and kernel) or (kernel["file"], kernel["line"]) in places:
+        return []
+    return [
+        f"The check of kernels and the search name different lines. The first wrong kernel ends at line "
+        f"{kernel['line']}, but it may span several lines, or have a lesser fault. Only the Place was shown to give "
+        "the bug by itself."
+    ]
 
 
 def _not_analyzed(finding: Finding, no_program: str) -> str:

@@ -13,10 +13,11 @@ from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.runs.backward_tap import BackwardPass
 from torchverdict.compat import inductor
 from torchverdict.experiments import timing
+from torchverdict.experiments.answers import Symptom
 from torchverdict.experiments.call import Call
 from torchverdict.judge.allowance import noise
 from torchverdict.processes.worker import RESULT
-from torchverdict.results import Finding, Report
+from torchverdict.results import Finding, Report, Timing
 from torchverdict.rundir.directory import RunDirectory
 from torchverdict.verdict import Verdict
 from torchverdict.watching.collector import CallSite, Collector
@@ -78,6 +79,13 @@ class Experimenter(InRerun):
                 self.hand_in(number, self._work(Call(finding, check, real, outcome, self.say)))
         if not self._waiting:
             os._exit(0)
+
+
+def confirmer(finding: Finding, *context: Any) -> Experimenter:
+    def timed(call: Call) -> Timing | None:
+        return None if Symptom.of(finding).ends_the_call else timing.time_call(call.check, call.real_pass is not None)
+
+    return Experimenter(timed, False, [finding], *context)
 
 
 class Verifier(InRerun):

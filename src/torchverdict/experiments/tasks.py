@@ -23,11 +23,11 @@ def _verifier(*arguments: Any) -> "Collector":
 
 
 def confirming(finding: Finding) -> Task:
-    """Ends the program at the finding's call. There is a result if that call gets the same verdict again."""
+    """Ends the program at the finding's call. If that call gets the same verdict again, the result is its timing."""
     return functools.partial(_confirmer, finding)
 
 
 def _confirmer(finding: Finding, *context: Any) -> "Collector":
-    from torchverdict.experiments.awaited import Experimenter
+    from torchverdict.experiments.awaited import confirmer
 
-    return Experimenter(lambda _: True, False, [finding], *context)
+    return confirmer(finding, *context)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -21,6 +22,9 @@ _CHILD = f"__import__('importlib').import_module({main.__module__!r}).main()"
 _FAULTS = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGTRAP")
 _SECONDS_TO_STOP = 3.0
 
+_STEERING = re.compile(r"(ACCELERATE|ATEN|CUBLAS|FSDP|MKL|OMP|PYTORCH|TORCHDYNAMO|TORCHINDUCTOR)_|PYTHONHASHSEED")
+_PRIVATE = re.compile("AUTH|CREDENTIAL|KEY|PASS|SECRET|TOKEN|DIR|FILE|HOST|PATH|URL|ADDR|_IP")
+
 
 def launch(
     command: list[str], out: str | None, schedule: Schedule, should_stop: Callable[[], bool] | None = None
@@ -29,7 +33,9 @@ def launch(
     if command[0] != "-m":
         reject_unrunnable(command[0])
     directory = RunDirectory.create(out)
-    directory.write_report(Report(command=command, cwd=os.getcwd(), schedule=schedule))
+    directory.write_report(
+        Report(command=command, cwd=os.getcwd(), schedule=schedule, launched_with=steering_variables())
+    )
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     child = subprocess.Popen([sys.executable, *flags, "-c", _CHILD, str(directory.path), *command], close_fds=False)
     with _passing_signals_to(child) as received:
@@ -49,6 +55,11 @@ def launch(
     if report.ending.kind is Stop.TOOL_ERROR and not report.findings:
         directory.discard()
     return directory, report
+
+
+def steering_variables() -> dict[str, str]:
+    """A run directory may be sent to others, so it gets only those of known kinds, and none that may be a secret."""
+    return {name: value for name, value in os.environ.items() if _STEERING.match(name) and not _PRIVATE.search(name)}
 
 
 def reject_unrunnable(script: str) -> None:

@@ -71,7 +71,7 @@ class Reruns:
         self._original, self._deadline = original, deadline
         self._numbers = itertools.count()
         self._scratch = Path(tempfile.mkdtemp(prefix="torchverdict-"))
-        variables = _SHORT_SPIN | _variables()
+        variables = _SHORT_SPIN | ({} if self.no_program else original.launched_with) | _variables()
         if original.ranks > 1:
             variables |= _AS_THE_ONLY_RANK
         if path:
