@@ -53,7 +53,7 @@ class Rounding(Code):
 
     WITHIN_ALLOWANCE = "differs by no more than {precision} rounding explains"
     ZERO_SIGNS = "differs only in the sign of zeros, which compare equal"
-    STEP_BY_STEP = "differs only by {precision} rounding, amplified or not: each step is right on its own inputs"
+    STEP_BY_STEP = "differs only by {precision} rounding: within its allowance, each step is right on its own inputs"
     KERNEL_BY_KERNEL = (
         "differs only by {precision} rounding: the compiler's graph is the same mathematics, and each kernel is right "
         "on its own inputs"

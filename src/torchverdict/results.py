@@ -499,6 +499,12 @@ class Report:
         self.findings.append(finding)
         self.findings.sort(key=lambda each: (-each.verdict.severity, each.order))
 
+    def follows_from_forward(self, finding: Finding) -> bool:
+        """It is about the gradients of a call whose results have a bug."""
+        wrong = (each for each in self.findings if each.verdict is Verdict.BUG and each.phase == "forward")
+        calls = {(each.region_number, each.call) for each in wrong}
+        return finding.phase == "backward" and (finding.region_number, finding.call) in calls
+
     def note(self, reason: Reason) -> None:
         if reason not in self.not_checked_reasons:
             self.not_checked_reasons.append(reason)

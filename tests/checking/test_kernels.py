@@ -72,7 +72,7 @@ def test_a_harmless_verdict_states_its_resolution():
     kernels = report.findings[0].kernels
     assert (report.verdict, kernels.checked, kernels.operators, skipped(report)) == ("rounding", 5, 5, {})
     assert 1e-6 < kernels.resolution < 1e-4
-    assert "5 of 5 operators were checked from their kernel's real inputs" in flat(report)
+    assert "Kernel by kernel: 5 of the compiled graph's 5 operators" in flat(report)
 
 
 @torch.library.custom_op("kernel_tests::halved", mutates_args=())

@@ -59,8 +59,7 @@ def analyze(
 def chosen_findings(report: Report) -> list[Finding]:
     """The bugs, or with none the worst of the rest. Gradients of wrong results say nothing new."""
     bugs = [finding for finding in report.findings if finding.verdict is Verdict.BUG]
-    forward = {(each.region_number, each.call) for each in bugs if each.phase == "forward"}
-    own = [each for each in bugs if each.phase == "forward" or (each.region_number, each.call) not in forward]
+    own = [each for each in bugs if not report.follows_from_forward(each)]
     return own[:_MOST_BUGS] or report.findings[:_MOST_OTHERS]
 
 
@@ -84,6 +83,9 @@ class _Analyst:
         if rest := [number for number in range(len(findings)) if number not in found]:
             for number, diagnosis in zip(rest, self._from_program([findings[n] for n in rest]), strict=True):
                 self._publish(findings[number], found.setdefault(number, diagnosis))
+        for each in self._report.findings:
+            if each.verdict is Verdict.BUG and self._report.follows_from_forward(each):
+                each.analysis = Analysis(notes=["These are the gradients of a call whose results are already wrong."])
         diagnoses = [found[number] for number in range(len(findings))]
         if self._reruns.no_program:
             self._work_around_cases(findings, diagnoses)

@@ -65,6 +65,8 @@ def add_finding(page: Page, finding: Finding, report: Report) -> None:
         page.row(
             "Your test", f"torch.testing.assert_close(compiled, eager, rtol={rtol:g}, atol={atol:g})", is_code=True
         )
+    elif finding.verdict is Verdict.ROUNDING:
+        page.row("Your test", "No rtol and atol are safe: rounding can change a result here by as much as its size.")
     elif finding.verdict.harmless and not _only_layouts_differ(finding):
         page.row("Your test", "No rtol and atol suit this: the results may differ by any amount.")
     if finding.verdict.harmless and (finding.kernels or finding.resolution):
@@ -83,10 +85,10 @@ def _only_layouts_differ(finding: Finding) -> bool:
 def _resolution(finding: Finding) -> str:
     text = "No kernel was checked by itself."
     if kernels := finding.kernels:
-        share = f"{kernels.checked:,} of {count(kernels.operators, 'operator')}"
-        text = f"{share} were checked from their kernel's real inputs, to about {kernels.resolution:.0e} of a value."
+        share = f"{kernels.checked:,} of the compiled graph's {count(kernels.operators, 'operator')}"
+        text = f"Kernel by kernel: {share}, in which a relative fault of about {kernels.resolution:.0e} would show."
     if finding.resolution:
-        text += f" In the results, a fault of about {finding.resolution:.0e} of a value would show."
+        text += f" Anywhere else, one that moves a result by about {finding.resolution:.0e} of its size would show."
     return text
 
 

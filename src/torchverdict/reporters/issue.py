@@ -28,6 +28,7 @@ _OUTCOMES = {Effect.CURES: "right", Effect.NONE: "**wrong**"}
 
 def render(report: Report, directory: RunDirectory) -> str:
     bugs = [each for each in report.findings if each.verdict is Verdict.BUG and not _is_own_fault(each)]
+    bugs = [each for each in bugs if not report.follows_from_forward(each)]
     draft = _Draft(report, directory)
     blocks = draft.about(min(bugs, key=lambda each: each.repro is None), len(bugs) - 1) if bugs else draft.refusal()
     return "\n\n".join(blocks)

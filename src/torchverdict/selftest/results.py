@@ -28,6 +28,12 @@ class Result:
     is_false_alarm: bool = False
 
 
+_LEGEND = (
+    "Correct: the verdict with no fault. Smallest caught: the smallest planted relative error that was called a\n"
+    "bug. It has to be no larger than Required."
+)
+
+
 def render(results: list[Result], environment: dict[str, str]) -> str:
     problems = [f"{each.name}:\n{textwrap.indent(each.problem.strip(), '    ')}\n" for each in results if each.problem]
     rows = [["Program", "Correct", "Fault in", "Smallest caught", "Required", ""]]
@@ -38,7 +44,7 @@ def render(results: list[Result], environment: dict[str, str]) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in environment.items())
     page = Page("")
     page.table(rows)
-    return "\n".join([*problems, lay_out(page), "", textwrap.fill(versions, 100), _conclusion(results)])
+    return "\n".join([*problems, lay_out(page), "", _LEGEND, textwrap.fill(versions, 100), _conclusion(results)])
 
 
 def _size(fault: float | None) -> str:
