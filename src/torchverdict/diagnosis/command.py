@@ -83,9 +83,9 @@ class _Analyst:
         if rest := [number for number in range(len(findings)) if number not in found]:
             for number, diagnosis in zip(rest, self._from_program([findings[n] for n in rest]), strict=True):
                 self._publish(findings[number], found.setdefault(number, diagnosis))
-        for each in self._report.findings:
-            if each.verdict is Verdict.BUG and self._report.follows_from_forward(each):
-                each.analysis = Analysis(notes=["These are the gradients of a call whose results are already wrong."])
+        for later in self._report.findings:
+            if later.verdict is Verdict.BUG and self._report.follows_from_forward(later):
+                later.analysis = Analysis(notes=["These are the gradients of a call whose results are already wrong."])
         diagnoses = [found[number] for number in range(len(findings))]
         if self._reruns.no_program:
             self._work_around_cases(findings, diagnoses)
