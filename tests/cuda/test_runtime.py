@@ -245,3 +245,10 @@ def test_a_collective_over_nccl(tmp_path, mode, verdict):
     """
     done, report = run_script(tmp_path, program)
     assert (report["ending"]["kind"], report["verdict"]) == ("finished", verdict), done.stdout + done.stderr
+
+
+def test_a_call_that_the_engines_thread_recomputes_is_checked():
+    layer, x = torch.nn.Linear(4, 4).cuda(), torch.randn(2, 4, device="cuda", requires_grad=True)
+    fast = torch.compile(lambda x: layer(x).sin(), backend="eager")
+    report = watched(lambda: checkpoint(fast, x, use_reentrant=True).sum().backward())
+    assert (report.verdict, report.regions[0].gradients_checked) == ("identical", 1)

@@ -63,7 +63,7 @@ def failing_in(code):
 
 
 # They hand the call to the watcher, which is then not yet running.
-ENTRIES = {"redirected", "_route", "_on_call", "_on_backward", "_guarded"}
+ENTRIES = {"redirected", "_route", "_on_call", "_on_backward", "watch", "guarded"}
 
 
 @pytest.mark.parametrize("name", PROGRAMS)

@@ -6,6 +6,7 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from types import FrameType
 from typing import Any, TypeGuard
 
 import torch
@@ -32,6 +33,11 @@ def keeps_graph(engine_args: tuple[Any, ...], engine_kwargs: dict[str, Any]) -> 
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def is_waiting_for_this_thread(innermost: FrameType) -> bool:
+    """Of another thread. On a GPU, the one that starts a backward pass waits while one of the engine's runs it."""
+    return in_backward() and innermost.f_code.co_name == "_engine_run_backward"
 
 
 def is_recomputing() -> bool:

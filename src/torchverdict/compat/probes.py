@@ -13,7 +13,8 @@ PRIVATE_NAMES = {
     "torch": "_TorchCompileWrapper _lazy_clone",
     "torch._C": """_current_graph_task_id _data_address _dispatch_has_kernel_for_dispatch_key _get_fp32_precision_getter
         _len_torch_dispatch_stack _will_engine_execute_node _autograd._get_sequence_nr _dynamo.eval_frame.set_eval_frame
-        _autograd._top_saved_tensors_default_hooks _functorch.peek_interpreter_stack""",
+        _autograd._top_saved_tensors_default_hooks _functorch.peek_interpreter_stack _dispatch_get_all_op_names
+        _get_torch_function_state _set_torch_function_state""",
     "torch._dynamo.compiled_autograd": "_disable compiled_autograd_enabled in_compiled_autograd_region",
     "torch._dynamo.eval_frame": "DisableContext OptimizeContext skip_code",
     "torch._dynamo.exc": "Unsupported",

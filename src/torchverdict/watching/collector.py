@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import os
 import platform
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -24,7 +25,7 @@ from torchverdict.reasons import Doubt, Reason, Skipped
 from torchverdict.results import Finding, Region, Report, Source, Tolerance
 from torchverdict.rundir.directory import RunDirectory
 from torchverdict.rundir.inputs import InputStore
-from torchverdict.user_code import excerpt_at
+from torchverdict.user_code import describe_error, excerpt_at
 from torchverdict.verdict import Verdict, decide
 from torchverdict.watching import findings
 from torchverdict.watching.schedule import Outline, Planner
@@ -168,6 +169,11 @@ class Collector:
             case = case_of(check, real, finding)
         except NotInACase as why:
             finding.no_case = str(why)
+            return
+        except Exception as error:
+            if os.environ.get("TORCHVERDICT_DEBUG"):
+                raise
+            finding.no_case = f"torchverdict failed with {describe_error(error)}"
             return
         if self._directory:
             case.save(self._directory, self.report, finding)

@@ -22,6 +22,7 @@ import torch
 from torchverdict import policy
 from torchverdict.checking.state import holders, reach
 from torchverdict.checking.state.snapshot import Snapshot
+from torchverdict.compat import autograd
 from torchverdict.errors import CannotRepeat
 from torchverdict.reasons import Reason, Refusal
 from torchverdict.tape import draws
@@ -103,6 +104,8 @@ def _user_frames(innermost: types.FrameType) -> list[types.FrameType]:
 
 def _waits_to_be_woken(frame: types.FrameType) -> bool:
     """In a queue, an event, a future or a join, with no time limit."""
+    if autograd.is_waiting_for_this_thread(frame):
+        return True
     if frame.f_globals is not vars(threading) or frame.f_locals.get("timeout") not in (None, -1):
         return False
     owner = frame.f_locals.get("self")
