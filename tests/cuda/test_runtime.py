@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from support import command, first_output, flat, needs_cuda, needs_real_gpu, run_script
+from support import command, first_output, flat, needs_cuda, needs_real_gpu, run_script, watched
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import torchverdict
 from torchverdict.judge import end_to_end

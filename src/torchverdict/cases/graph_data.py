@@ -95,7 +95,7 @@ def plain(value: Any) -> Any:
         case float():
             return {"float": str(value)}
         case complex():
-            return {"complex": str(value)}
+            return {"re_im": str(value)}
         case torch.device():
             return {"device": str(value)}
     if isinstance(value, _CONSTANTS):
@@ -119,7 +119,7 @@ def value_from(data: Any, nodes: dict[str, Node]) -> Any:
             return slice(*value_from(items, nodes))
         case {"float": str(text)}:
             return float(text)
-        case {"complex": str(text)}:
+        case {"re_im": str(text)}:
             return complex(text)
         case {"device": str(text)}:
             return torch.device(text)
