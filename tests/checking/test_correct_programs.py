@@ -54,7 +54,7 @@ def frees_its_input():
 def marks_a_frozen_result():
     model = nn.Sequential(nn.Embedding(5, 3).requires_grad_(False), nn.Linear(3, 2))
     model[0].register_forward_hook(lambda module, args, output: output.requires_grad_())
-    compiled(model)(torch.tensor([1, 2])).sum().backward()
+    compiled(lambda ids: model[1](model[0](ids)).sum())(torch.tensor([1, 2])).backward()
 
 
 @pytest.mark.parametrize(

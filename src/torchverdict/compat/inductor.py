@@ -57,7 +57,7 @@ class Graph:
                 self.real: Call = compile_graph(module, inputs, **options)
             else:
                 self.real = self._build(module, inputs, Variant(), self._options)
-        except Exception:
+        except Exception:  # raised again, once the listeners can make a case of it
             self.failed_on = [each.node.hint if isinstance(each, torch.SymInt) else each for each in inputs]
             for listener in _listeners.get():
                 listener(self, tuple(self.failed_on))
