@@ -75,7 +75,7 @@ def saved_run(tmp_path):
 
 
 def test_a_run_directory_reads_back_whole(saved_run, tmp_path):
-    assert repr(vars(RunDirectory(tmp_path).read_report())) == repr(vars(saved_run))
+    assert repr(RunDirectory(tmp_path).read_report()) == repr(saved_run)
     done = command("report", ".", "--json", cwd=tmp_path)
     data = json.loads(done.stdout, parse_constant=pytest.fail)
     assert (done.returncode, data["format"], data["verdict"]) == (1, 1, "bug")

@@ -18,12 +18,14 @@ def analyzed(folder, bugs, *investigations):
     findings = [Finding(Verdict.BUG, "", f"f{n}", n, compiled_at=source) for n in range(bugs)]
 
     class Reruns:
+        no_program = None
+
         def run(self, task, *_, **__):
             stop, diagnoses = remaining.pop(0) if task.func is investigating([]).func else (Stop.FINISHED, [])
             return Rerun(Report([], regions, ending=Ending(stop)), dict(enumerate(diagnoses)), 0, False)
 
     report = Report(findings, regions, cwd=str(folder))
-    _Analyst(RunDirectory.create(folder / "out"), report, Reruns(), lambda _: None).analyze(findings)
+    _Analyst(RunDirectory.create(folder / "out"), report, {}, Reruns(), lambda _: None).analyze(findings)
     return findings
 
 
