@@ -126,7 +126,9 @@ def test_no_part_of_a_draft_keeps_a_path_and_code_stays_code(report, directory, 
     report = with_each(report, str, lambda text: f"{text} # /home/grace/b.txt atlas")
     draft = issue.render(report, directory)
     assert "atlas = x /y/z  # on HOST\nopen('.../a.txt')" in draft
-    assert ("grace" in draft, draft.count("atlas"), "See that it still fails" in draft) == (False, 1, True)
+    # Once in the repro, and once in its regression test.
+    assert draft.count("atlas") == draft.count("atlas = x /y/z  # on HOST") == 2
+    assert ("grace" in draft, "See that it still fails" in draft) == (False, True)
 
 
 def test_the_programs_text_is_only_ever_code(report, directory, with_each):
