@@ -4,6 +4,7 @@ import ast
 import contextlib
 import json
 import sys
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -23,15 +24,15 @@ from torchverdict.rundir.directory import RunDirectory
 
 
 def main() -> None:
-    _, folder, name, change = sys.argv
-    saved = manifest.read(RunDirectory(folder), name)
+    _, folder, name, change_text = sys.argv
+    change, saved = json.loads(change_text), manifest.read(RunDirectory(folder), name)
     with contextlib.ExitStack() as stack:
         try:
             torch.set_num_threads(min(saved.case.threads, torch.get_num_threads()))
-            for setting, value in _checked(saved.case.settings | _changed_settings(json.loads(change))).items():
+            for setting, value in _checked(saved.case.settings | _changed_settings(change)).items():
                 stack.enter_context(settings.assigned(setting, value))
             values = _tensors(saved.tensors)
-            runs = [_compiled(run, json.loads(change)) for run in saved.case.runs]
+            runs = [_compiled(run, change) for run in saved.case.runs]
             inputs = [[values[each] for each in run.inputs] for run in saved.case.runs]
         except (ValueError, LookupError, TypeError, RuntimeError, RecursionError) as error:
             raise manifest.damaged(name, error) from error
@@ -67,7 +68,7 @@ def _tensors(saved: dict[str, SavedTensor]) -> dict[str, torch.Tensor]:
     """Those that share a storage become views of one base."""
     bases: dict[tuple[str, int, str], torch.Tensor] = {}
     storages: dict[tuple[str, int], torch.Tensor] = {}
-    found = {}
+    found, users = {}, Counter((each.file, each.storage) for each in saved.values())
     for name, each in saved.items():
         if (device := torch.device(each.device)).type != "cpu" and not torch.accelerator.is_available():
             raise TorchVerdictError(f"The case ran on {device}, and this torch finds no such device.")
@@ -78,8 +79,7 @@ def _tensors(saved: dict[str, SavedTensor]) -> dict[str, torch.Tensor]:
             flat = torch.empty(0, dtype=_dtype(each.dtype), device=device.type)
             bases[each.file, each.storage, each.dtype] = flat.set_(storages[key].untyped_storage())
         view = bases[each.file, each.storage, each.dtype].as_strided(each.shape, each.strides, each.offset)
-        is_shared = sum((other.file, other.storage) == key for other in saved.values()) > 1
-        found[name] = (view if is_shared else tensors.on_storage(view, view)).requires_grad_(each.requires_grad)
+        found[name] = (view if users[key] > 1 else tensors.on_storage(view, view)).requires_grad_(each.requires_grad)
     return found
 
 

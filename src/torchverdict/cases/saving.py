@@ -40,9 +40,10 @@ def case_of(check: ForwardCheck, real_pass: BackwardPass | None, finding: Findin
         raise NotInACase("none of PyTorch's own backends compiled it while it was watched")
     if devices.failure():
         raise NotInACase("the device had failed")
-    for device in {each.live.device for each in check.snapshot.tensors.values()}:
-        if free_memory.shortage(_size([each.live for each in check.snapshot.tensors.values()]), device):
-            raise NotInACase("there was no memory for a copy of its tensors")
+    reached = [each.live for each in check.snapshot.tensors.values()]
+    size = _size(reached)
+    if any(free_memory.shortage(size, device) for device in {each.device for each in reached}):
+        raise NotInACase("there was no memory for a copy of its tensors")
     unbuilt = [Program.of(graph, graph.failed_on) for graph in check.graphs if graph.failed_on is not None]
     programs = [each.with_sizes_from_tensors() for each in unbuilt or graph_runs(check, real_pass, may_trace=False)]
     if _size([value for each in programs for value in each.inputs]) > directory.MOST_TENSOR_BYTES // 2:

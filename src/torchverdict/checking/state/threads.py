@@ -76,8 +76,8 @@ class Threads:
 
     def _wait_for_rest(self) -> set[threading.Thread]:
         """A prefetcher soon has its queue full. Returns the threads that are still at work."""
-        if not self._awake() - set(self._restless):
-            return self._awake()
+        if not (awake := self._awake()) - set(self._restless):
+            return awake
         before, deadline = (
             _generator_states(),
             time.monotonic() + policy.THREAD_WAIT_SECONDS / (1 + self._waits_in_vain) ** 2,
