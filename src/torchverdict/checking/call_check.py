@@ -23,7 +23,7 @@ from torchverdict.compat.redirect import Call
 from torchverdict.compat.taps import CannotRun
 from torchverdict.errors import CannotRepeat
 from torchverdict.judge.precedents import Precedents
-from torchverdict.reasons import Caveat, Detail, Fault, Gap, Refusal, Skipped
+from torchverdict.reasons import Caveat, Detail, Fault, Gap, Refusal, Same, Skipped
 from torchverdict.user_code import describe_error
 from torchverdict.verdict import Evidence, Verdict
 
@@ -87,7 +87,9 @@ class CallCheck(ForwardCheck):
                 ruling.reasons.append(Detail.MODIFIED_INPUT(name=name))
         if real_pass.makes_graph and error is None and outcome.verdict.harmless:
             outcome.evidence += self._judge_second_derivatives(real_pass).evidence
-            self._second_derivatives_agree = outcome.verdict.harmless
+            # Where both twins raised, no second derivative was compared.
+            both_raised = any(reason.is_a(Same.ERROR) for each in outcome.evidence for reason in each.reasons)
+            self._second_derivatives_agree = outcome.verdict.harmless and not both_raised
         return outcome
 
     def _refusal_of_modified_inputs(self, real_pass: BackwardPass) -> RuntimeError | None:

@@ -245,7 +245,7 @@ def _disagreement(finding: Finding, diagnosis: Diagnosis) -> list[str]:
 
 
 def _not_analyzed(finding: Finding, no_program: str) -> str:
-    passes = "Its graphs are right when they run alone, so the bug needs Dynamo, or the calls before it."
+    passes = "Its case did not show the bug, which may need Dynamo, a setting, or the calls before it."
     return f"It was not analyzed. {passes if finding.case else 'It has no case.'} {no_program}"
 
 
