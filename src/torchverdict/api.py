@@ -24,7 +24,7 @@ def watch(out: Path | None = None, *, check_first: int = FIRST_CALLS, check_ever
 
     With `out`, a new or empty folder, the findings and their inputs are also written there as a run directory.
     The first calls of each region and every new shape are checked, and then a sample: with `check_every`, every n-th
-    call, and otherwise as many as take a small share of the time.
+    call, and otherwise ever fewer. Any other call is checked if its tensors are not finite, or of an unusual size.
     """
     report = Report(schedule=Schedule.from_options(check_first, check_every))
     return Session(report, None if out is None else RunDirectory.create(out))

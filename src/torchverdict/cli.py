@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from torchverdict.diagnosis.command import analyze
 from torchverdict.errors import TorchVerdictError
 from torchverdict.policy import FIRST_CALLS
-from torchverdict.processes.child import progress
 from torchverdict.processes.launch import launch
 from torchverdict.processes.ranks import Rank, launch_rank
+from torchverdict.processes.watched import progress
 from torchverdict.reduction.checkpoints import Options
 from torchverdict.reduction.command import finding_to_minify, minify
 from torchverdict.reporters.command import FORMS, show
@@ -58,8 +58,9 @@ def _parser() -> argparse.ArgumentParser:
     run = commands.add_parser(
         "run",
         help="run a program and judge its compiled calls",
-        usage="%(prog)s [--out DIR] [--analyze] [--minify] [OPTIONS] (SCRIPT | -m MODULE) [ARGS...]",
-        description="Runs a program as python would, and checks compiled calls against eager mode and float64.",
+        usage="%(prog)s [--out DIR] [--analyze] [OPTIONS] [--] (SCRIPT | -m MODULE | COMMAND) [ARGS...]",
+        description="Runs a Python script, a module or any command, such as bash, torchrun or accelerate. It checks "
+        "the compiled calls of every Python process that this starts against eager mode and float64.",
         allow_abbrev=False,
     )
     run.add_argument("--out", metavar="DIR", help=f"a new or empty folder (default: a new one in {DEFAULT_PARENT})")
@@ -69,11 +70,9 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument(
         "--check-first", metavar="N", type=int, default=FIRST_CALLS, help="check the first N calls of each region"
     )
-    run.add_argument(
-        "--check-every", metavar="N", type=int, help="then every Nth; 1 checks all (default: 2%% of the time's worth)"
-    )
+    run.add_argument("--check-every", metavar="N", type=int, help="then every Nth; 1 checks all (default: ever fewer)")
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
-    run.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the script, then its own arguments")
+    run.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="or any command, then its arguments")
     run.set_defaults(command=_run)
 
     def on_a_run(name: str, command: Command, brief: str, description: str) -> argparse.ArgumentParser:

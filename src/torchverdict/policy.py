@@ -169,10 +169,27 @@ RESULT_PROBES = 256
 
 # Which calls are checked. The first runs a new graph, and the second is the first to reuse one.
 FIRST_CALLS = 2
-# What the sample may cost: enough to cover a short script whole, and then a share of the time that passes.
-HEAD_START_SECONDS, SHARE_OF_TIME = 3.0, 0.02
+# Small calls are all checked until their work adds up to this, which covers a short script whole. A check counts as so
+# much, each operator as 1, and so do this many elements.
+HEAD_START_WORK, WORK_OF_A_CHECK, ELEMENTS_AS_WORK = 3000, 40, 50_000
+# After that each gap is as long as the run has been, up to this. A check costs about ten calls, so that is 2%.
+LONGEST_GAP = 509
+# So many new shapes in a row are checked although they bring no new graph. They meet each length of a loop's tail.
+FIRST_SHAPES = 16
 # How far into its arguments a call's shapes are read. Deep enough for the tensors in a KV cache.
 OUTLINE_DEPTH, OUTLINE_ITEMS = 5, 16
+
+# The cheap look at every call. A tensor brings a check if it is this many times as large as in any checked call, or as
+# small. Gradients vary more from batch to batch.
+GROWTH, GRADIENT_GROWTH, SHRINKING = 2, 4, 1024
+# If it is this many times as large and the call cannot be checked, the run is not harmless.
+LEAP = 32
+# So often, results that stop being finite bring a check each time. Then they thin out, as under a GradScaler.
+MOST_ONSETS = 32
+# How deep it looks into arguments and results, and at how many objects on each level.
+LOOK_DEPTH, MOST_LOOKED_AT = 6, 1024
+# Of the tensors that a call writes to, so much is copied beforehand, for a check afterwards.
+MOST_KEPT_BYTES = 64 << 20
 
 # The kinds of device on which `selftest` has passed. docs/benchmarks.md has the runs.
 TESTED_DEVICES = ("x86_64",)

@@ -153,8 +153,13 @@ class Doubt(Code):
     LEFT_OUT_RAISED = "Call {call} of {region} was left out by the schedule and raised {error}. Eager mode may not."
     LEFT_OUT_BACKWARD = "A compiled backward pass was left out by the schedule and raised {error}. Eager mode may not."
     LEFT_OUT_GRAPH = "Call {call} of {region} was left out, and ran a graph that no checked call ran."
+    SURPRISE = "Call {call} of {region} had {what!t}, and could not be checked afterwards: {why}."
+    OWN_DRAWS = "is NaN or infinite with the compiled code's own random numbers, and finite with eager mode's"
     PUT_OFF = "Call {call} of {region} could not be checked: {why}. No call that was checked ran its graph."
     FAILED = "A check may have been lost: torchverdict failed with {error}."
+    NOT_WATCHED = "Process {process} used torch and could not be watched: {why}."
+    PROCESS_STOPPED = "Process {process} stopped early ({how}), so its later code was not checked."
+    PROCESS_GOES_ON = "Process {process} was still running when the command ended."
     UNFINISHED = "No bug was found, but the program did not run to its end."
     NOTHING_COMPILED = "No compiled code ran, so there was nothing to compare."
     ASSERTION = "An assertion failed although nothing that was compared differed."
@@ -172,12 +177,20 @@ class Refusal(Code):
     )
     DEVICE_FAILED = "one of its kernels, compiled or not, has made the device unusable ({error})"
     BUSY_THREAD = "the thread {thread} was at work meanwhile, and may use {shared}, which a check swaps for a copy"
+    WRITES_TOO_MUCH = "it writes to more than {most} MB of tensors, of which only a planned check keeps a copy"
+    STATE_LOST = "it changed more than the calls before it, so its state could not be put back"
+    NOT_REPEATED = "made again from the same state, it gave other results"
+    UNKNOWN_PACKAGE = "the source of the AOTInductor package {name} is unknown: it was not made while watched"
+    NEW_WEIGHTS = "its package was given other weights than those that it was exported with"
+    PACKAGE_STATE = "its package keeps state of its own, such as a buffer that it updates"
+    OTHER_INPUTS = "its inputs do not suit the package ({why})"
+    OTHER_PLACEMENT = "it is spread over the ranks as {compiled}, and in eager mode as {eager}"
     LAZY = "`{name}` belongs to a lazy module, which only a first call initialises"
     COMPILED_HOOKS = "it is a backward pass of compiled autograd with hooks, which must not run twice"
     CONTEXT = "it is made inside {context}"
     TOO_MANY_OBJECTS = "it can reach more than {most:,} Python objects"
     WRAPPER = "it runs {wrapper}, which must not run twice. Compile the model itself instead"
-    SUBCLASS = "`{name}` is a {type}, which cannot be copied"
+    SUBCLASS = "`{name}` is a {type}, which has no `__tensor_flatten__` and so cannot be copied"
     READS_FILE = "it reads from the open file `{name}`"
     USES_FILE = "it calls `{method}` on the open file {name}"
     ITERATES = "it iterates over `{name}`"
@@ -201,7 +214,7 @@ class Gap(Code):
     """The tape gives no float64 reference."""
 
     NOT_DENSE = "it is not an ordinary dense tensor"
-    LAYOUT = "{op} works on sparse, nested, quantized or subclassed tensors"
+    LAYOUT = "{op} works on tensors whose values cannot be followed, such as quantized ones"
     OPERATOR = "the operator {op} cannot be replayed"
     RECORDING = "recording its operators failed ({error})"
     RECORDING_BACKWARD = "recording its backward pass failed ({error})"
@@ -238,6 +251,8 @@ class Skipped(Code):
         "In {region}: what becomes of earlier results of CUDA graphs, such as `{name}`, whose memory they reuse."
     )
     PUT_OFF = "In {region}: calls that were left out because {why}."
+    SURPRISE = "In {region}: calls with sizes beyond those that had been checked, because {why}. The next ones were."
+    NEVER_CALLED = "{region}, which was compiled{source!p} and never called."
     COMPILED_AUTOGRAD = (
         "In {region}: how compiled autograd captures its backward pass. Its gradients were compared for random "
         "cotangents, and the captured graph was compared with itself in eager mode."
@@ -276,9 +291,21 @@ class Skipped(Code):
     )
     MISSING_HOOK = "This torch has no {name}, so {feature!t}. Upgrade torchverdict."
     MORE = "Further things, beyond these {most}."
+    UNSEEN_PROCESSES = (
+        "Child processes that were started without torchverdict's variables. Only on Linux can they be noticed."
+    )
     IDLE_RANKS = "No compiled call was checked."
     STOPPED_RANK = "Another rank stopped early too ({detail})."
     OTHER_RANKS = "The other ranks: this is rank {rank} of {of}, and only torchrun merges them."
+
+
+class Remark(Code):
+    """What is no fault of the compiler's."""
+
+    NOT_FINITE = (
+        "In call {call} of {region}, {name} has {what}, and so it has in eager mode{inherited!t}. That is the "
+        "program's own, not the compiler's."
+    )
 
 
 class Advice(Code):

@@ -378,6 +378,9 @@ class Finding:
     # The manifest of its case in the run directory, or why a bug has none.
     case: str | None = None
     no_case: str | None = None
+    # The child processes that had it, and whether the report's `command` alone would not make its call.
+    processes: list[str] = field(default_factory=list)
+    in_other_process: bool = False
 
 
 @dataclass
@@ -443,7 +446,7 @@ class Drift:
 @dataclass(frozen=True)
 class Schedule:
     first: int = policy.FIRST_CALLS
-    # Without it, the sample is as dense as its share of the time allows.
+    # Without it, the sample thins out as the run goes on.
     every: int | None = None
 
     @classmethod
@@ -481,6 +484,12 @@ class Report:
     doubt_reasons: list[Reason] = field(default_factory=list)
     # The environment variables that steer torch or a launcher, for reruns.
     launched_with: dict[str, str] = field(default_factory=dict)
+    # What `run` was given, if that is not `command` but started it. And how many processes compiled something.
+    launcher: list[str] = field(default_factory=list)
+    processes: int = 1
+    # What was found on the way that is no fault of the compiler's.
+    remarks: list[str] = field(default_factory=list)
+    remark_reasons: list[Reason] = field(default_factory=list)
 
     @property
     def verdict(self) -> Verdict:
@@ -509,6 +518,13 @@ class Report:
         if reason not in self.not_checked_reasons:
             self.not_checked_reasons.append(reason)
             self.not_checked.append(sentences.say(reason))
+
+    def remark(self, reason: Reason) -> None:
+        self.remark_reasons.append(reason)
+        self.remarks.append(sentences.say(reason))
+
+    def add_doubt(self, reason: Reason) -> None:
+        self.set_doubts([*self.doubt_reasons, reason])
 
     def set_doubts(self, reasons: list[Reason]) -> None:
         self.doubt_reasons, self.doubts = reasons, [sentences.say(each) for each in reasons]

@@ -35,6 +35,10 @@ TERMS = {
     "taps": "kernels cannot be checked one by one, so a strongly amplified difference stays inconclusive",
     "named_passes": "analyze cannot name a graph pass or a pattern",
     "lowering": "analyze cannot tell a pass from a kernel, or try eager mode's kernel for one operator",
+    "packages": "AOTInductor packages are not seen",
+    "leap": "values far larger than any checked call",
+    "not_finite": "a new NaN or infinity",
+    "from_inputs": ". Its inputs were not finite either",
     "dynamo": "Dynamo",
     "aot": "AOTAutograd",
     "decomposed": "the decompositions",
@@ -87,7 +91,14 @@ def on_ranks(ranks: list[int], sentence: str) -> str:
     return f"On rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}: {sentence[:1].lower()}{sentence[1:]}"
 
 
+def in_processes(names: list[str], sentence: str) -> str:
+    others = f" and {len(names) - 1} more" if names[1:] else ""
+    return f"In process {names[0]}{others}: {sentence[:1].lower()}{sentence[1:]}"
+
+
 def _framed(reason: Reason) -> str:
     text = _FRAMES.get(type(_CODES[reason.code]), "{}").format(wording(reason))
     text = text[0].upper() + text[1:] if reason.is_a(Cause.SETTING, Cause.STAGE_ROUNDS) else text
+    if "processes" in reason.facts:
+        return in_processes(reason.facts["processes"], text)
     return on_ranks(reason.facts["ranks"], text) if "ranks" in reason.facts else text

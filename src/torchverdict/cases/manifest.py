@@ -10,10 +10,10 @@ from typing import Any
 from torchverdict.errors import TorchVerdictError
 from torchverdict.results import Excerpt, Finding, Source
 from torchverdict.rundir import codec
-from torchverdict.rundir.directory import INPUTS, MOST_TENSOR_BYTES, RANKS, TENSORS, RunDirectory
+from torchverdict.rundir.directory import INPUTS, MOST_TENSOR_BYTES, PROCESSES, RANKS, TENSORS, RunDirectory
 
 _MOST_BYTES = 64 << 20
-_NAME = re.compile(rf"({RANKS}/\d+/)?{INPUTS}/\w+\.json", re.A)
+_NAME = re.compile(rf"({RANKS}/\d+/)?({PROCESSES}/\d+/)?{INPUTS}/\w+\.json", re.A)
 _TENSOR_FILE = re.compile(rf"{TENSORS}/\w+\.bin", re.A)
 
 

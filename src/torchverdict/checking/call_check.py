@@ -8,7 +8,7 @@ from torch.autograd.graph import Node
 
 from torchverdict import policy
 from torchverdict.candidates.recipes import Variant
-from torchverdict.checking import failures
+from torchverdict.checking import failures, random_streams
 from torchverdict.checking.comparison.compare import Comparison
 from torchverdict.checking.forward_check import ForwardCheck, add_caveat
 from torchverdict.checking.outcome import Outcome
@@ -188,6 +188,10 @@ class CallCheck(ForwardCheck):
         for key, present in (sides[0] | sides[1]).items():
             eager, compiled, taped = (side[key] if key in side else torch.zeros_like(present) for side in sides)
             comparison.add_tensors(self._gradient_name(key, real_pass), eager, compiled, taped, self._recorded.recorder)
+        if self._aligned:
+            own = {key: each for key, each in real_pass.gradients.items() if key in expected}
+            named = {self._gradient_name(key, real_pass): (expected[key], each) for key, each in own.items()}
+            comparison.mismatches += random_streams.not_finite_alone(named)
         if not real_pass.directions:
             self._note_idle_weights(sides[0], sides[1], real_pass)
         sent = self._aligned.sent if self._aligned else peers.sent_in(real_pass.exchanges)
@@ -270,14 +274,18 @@ class Retry(CallCheck):
             return self.judge_forward(check_distribution=False)
         self._compare(self.real)
         self._keep_saved(autograd.nodes_behind(self.real.tensors.values()))
+        return self._judge_twins_pass(self._real_pass, {})
+
+    def _judge_twins_pass(self, real_pass: BackwardPass, heard: dict[Key, torch.Tensor]) -> Outcome:
+        """The gradients that were `heard` take the place of the twin's."""
         try:
-            gradients = self._twin.gradients(self._real_pass)
+            gradients = self._twin.gradients(real_pass) | heard
         except Exception as error:
             failures.reject_broken_setup(error)
             self.real.error = error
-            return self.judge_backward(self._real_pass, error)
+            return self.judge_backward(real_pass, error)
         own = {"gradients": gradients, "writes": self._twin.writes, "recording": self._twin.recording}
-        return self.judge_backward(dataclasses.replace(self._real_pass, **own), None)  # type: ignore[arg-type]
+        return self.judge_backward(dataclasses.replace(real_pass, **own), None)  # type: ignore[arg-type]
 
     def compare(self) -> Comparison:
         """Lines the two sides up without judging them. Raises what the compiled side raised."""

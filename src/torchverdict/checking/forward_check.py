@@ -10,12 +10,13 @@ from torchverdict.candidates.recipes import Recipe, Variant
 from torchverdict.checking import failures, random_streams
 from torchverdict.checking.comparison.aliasing import overwritten_results
 from torchverdict.checking.comparison.compare import Comparison, compare, other_switches
-from torchverdict.checking.comparison.observe import observe
+from torchverdict.checking.comparison.observe import changes_by, observe
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.random_streams import same_state
 from torchverdict.checking.reruns import Finish, Named, Reruns
 from torchverdict.checking.runs.sinks import CallRecording
 from torchverdict.checking.runs.twins import CompiledTwin, RecordedTwin, Run, Twin, Untracked
+from torchverdict.checking.state.rewinding import Changes
 from torchverdict.checking.state.snapshot import Snapshot
 from torchverdict.checking.value_check import ValueCheck
 from torchverdict.compat import dynamo, inductor
@@ -26,7 +27,7 @@ from torchverdict.judge.precedents import Precedents
 from torchverdict.judge.rulings import judge_tensors
 from torchverdict.reasons import Advice, Caveat, Doubt, Free, Gap, Reason, Refusal, Rounding, Same, Skipped
 from torchverdict.results import Source
-from torchverdict.tape.model import Tape
+from torchverdict.tape.model import Tape, refs_in
 from torchverdict.tape.recorder import Recorder
 from torchverdict.user_code import describe_error
 from torchverdict.verdict import Evidence, Verdict
@@ -93,14 +94,23 @@ class ForwardCheck:
         if self._eager.error is None:
             self._require_same_collectives()
 
+    def changes(self) -> Changes:
+        """To the program's state, in eager mode. Ask before any backward pass."""
+        twin = self._recorded
+        storages = {ref.storage for step in self.tape.steps for ref in refs_in(map(step.arguments.get, step.written))}
+        dense = {key: twin.stand_in(each.live) for key, each in self.snapshot.tensors.items() if each.copy}
+        written = {key for key, each in dense.items() if twin.recorder.number_of(each) in storages}
+        return changes_by(self._eager, written)
+
     def results_of(self, twin: Twin) -> Named:
         """Of one more twin, which has made the call."""
         observe([self._eager, twin])
         return twin.tensors
 
     def _require_same_collectives(self) -> None:
-        # FSDP's own collectives are no part of a twin.
-        if self._eager.peers.unanswered and not self.snapshot.aliases:
+        # FSDP's own collectives are no part of a twin, nor are those by which DDP agrees on its buckets.
+        extra = [each for each in self._eager.peers.unanswered if not (self.snapshot.replicated and each.is_broadcast)]
+        if extra and not self.snapshot.aliases:
             raise CannotRepeat(Refusal.EXTRA_COLLECTIVE())
 
     def run_compiled(self, function: Call) -> None:
@@ -201,6 +211,7 @@ class ForwardCheck:
         if len(aligned.graphs) < len(self.snapshot.graphs):
             self._skipped.append(Skipped.RANDOM_BRANCH())
         rerun.evidence += streams.out_of_range(tape, drawn.pairs)
+        rerun.evidence += random_streams.not_finite_alone({p.name: (p.eager, p.compiled) for p in drawn.pairs})
         if rerun.verdict.harmless and check_distribution and not steered:
             with self._recorded.isolated():
                 rerun.evidence += streams.implausible(tape, drawn.pairs)

@@ -6,6 +6,7 @@ import torch
 from torchverdict.checking.comparison.compare import Comparison
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.runs.twins import Run
+from torchverdict.checking.sizes import sizes_of
 from torchverdict.checking.state.holders import Holder
 from torchverdict.checking.state.snapshot import Snapshot
 from torchverdict.reasons import Advice, Detail, Doubt, Free
@@ -29,6 +30,14 @@ def stuck(comparison: Comparison, random: set[int], tape: Tape, eager: Run, comp
     if not any(torch.equal(first, state) for state in snapshot.contents[generators][0][1]):
         return []
     return [Evidence(drawn, [Doubt.STUCK_GENERATOR()])]
+
+
+def not_finite_alone(sides: dict[str, tuple[torch.Tensor, torch.Tensor]]) -> list[Evidence]:
+    """Of eager and compiled tensors by name. A rerun with eager mode's numbers would never meet these values."""
+    eager, compiled = (sizes_of(each[side] for each in sides.values()) for side in (0, 1))
+    odd = (name for name, size in zip(sides, compiled, strict=True) if not size.is_finite)
+    name = next(odd, None) if all(size.is_finite for size in eager) else None
+    return [Evidence(name, [Doubt.OWN_DRAWS()])] if name else []
 
 
 def split(comparison: Comparison, random: set[int], draws_steer: bool) -> tuple[Comparison, Comparison]:

@@ -10,7 +10,7 @@ from torchverdict.candidates.recipes import Variant
 from torchverdict.checking.comparison.observe import observe
 from torchverdict.checking.runs.sinks import Buffers, CallRecording
 from torchverdict.checking.runs.twins import CompiledTwin, RecordedCompiledTwin, RecordedTwin, Twin
-from torchverdict.compat import tensors
+from torchverdict.compat import subclasses, tensors
 from torchverdict.compat.redirect import Call
 from torchverdict.judge.pairs import Pair, same_bits
 from torchverdict.judge.rewrite import CannotCompare, Rewrites
@@ -58,7 +58,8 @@ class Reruns:
         if twin.error is not None:
             return {}
         observe([self.eager, twin])
-        return self.finish(twin)
+        named = self.finish(twin).items()
+        return {path: part for name, each in named for path, part in subclasses.innermost(each, name).items()}
 
 
 def _reproduces(results: Named, pairs: list[Pair]) -> bool:

@@ -28,6 +28,8 @@ class RunOrder:
     ) -> None:
         if context := dynamo.untraceable_context():
             raise CannotRepeat(Refusal.CONTEXT(context=context))
+        if refusal := compiled.refusal(args, kwargs):
+            raise CannotRepeat(refusal)
         if graph := autograd.compiled_pass(compiled.subject):
             if autograd.calls_hooks(graph):
                 raise CannotRepeat(Refusal.COMPILED_HOOKS())
@@ -37,7 +39,7 @@ class RunOrder:
         with self._shards.as_plain() if self._shards else contextlib.nullcontext():
             self.check = CallCheck(Snapshot(compiled.subject, args, kwargs), compiled.eager, real, precedents)
         self.eager_went_first = False
-        if self._shards is None:
+        if self._shards is None and not self.check.snapshot.replicated:
             with contextlib.suppress(peers.Communicates):  # `catch_up` runs them then
                 self.check.run_eager()
                 self.eager_went_first = True

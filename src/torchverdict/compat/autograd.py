@@ -14,7 +14,7 @@ from torch._dynamo import compiled_autograd
 from torch.autograd import forward_ad
 from torch.autograd.graph import Node
 
-from torchverdict.compat import parallel
+from torchverdict.compat import devices, dynamo, parallel
 from torchverdict.compat.redirect import Handler, Redirects
 
 
@@ -87,6 +87,12 @@ def will_receive_gradient(node: Node) -> bool:
     except RuntimeError:
         # Raised exactly for the leaves that autograd.grad is capturing.
         return True
+
+
+def are_unreadable(gradients: Iterable[torch.Tensor]) -> bool:
+    """The pass runs under vmap or a tracer, where no value can be read."""
+    under_vmap = any(map(torch._C._functorch.is_legacy_batchedtensor, gradients))
+    return under_vmap or dynamo.untraceable_context() is not None or devices.is_capturing()
 
 
 def version_of(tensor: torch.Tensor) -> int | None:

@@ -137,3 +137,12 @@ class OperatorLog(TorchDispatchMode):
         if isinstance(func, Operator):
             self.operators.append(func)
         return func(*args, **kwargs or {})
+
+
+def without_function_overrides() -> Any:
+    """Neither a subclass nor a mode sees what is called meanwhile."""
+    return torch._C.DisableTorchFunction()
+
+
+def is_faking() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None

@@ -22,6 +22,7 @@ from torch.fx.experimental.symbolic_shapes import ConstraintViolationError
 from torch.utils import _device
 
 from torchverdict.compat.redirect import Call, Handler, Redirects, redirected
+from torchverdict.reasons import Reason
 from torchverdict.results import Source
 from torchverdict.user_code import calling_line
 
@@ -37,11 +38,14 @@ class Compiled:
     options: dict[str, str]
     # The line that called `torch.compile`, if that happened while watching.
     made_at: Source | None
+    # For a package: the module that `eager` calls, and why a call with these arguments cannot be checked.
+    module: torch.nn.Module | None = None
+    refusal: Callable[[tuple[Any, ...], dict[str, Any]], Reason | None] = lambda *_: None
 
     @property
     def subject(self) -> Any:
         """The module or function, without the wrappers that torch put around it."""
-        target: Any = self.eager
+        target: Any = self.eager if self.module is None else self.module
         while isinstance(target, types.FunctionType) and target.__code__.co_filename.endswith("external_utils.py"):
             target = inspect.getclosurevars(target).nonlocals["fn"]
         if getattr(target, "__name__", "") in ("_call_impl", "_wrapped_call_impl"):

@@ -1,30 +1,56 @@
-"""Waits, without importing torch, for the moment when a program first compiles something."""
+"""Waits, without importing torch, for the moment when a program first compiles something.
 
-import importlib.abc
-import importlib.util
+Every Python process of a watched job loads this file as it starts, so it imports little, and none of torchverdict.
+"""
+
+import functools
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from torchverdict.compat import probes
+# By module, what is called first when a program compiles, exports, or loads what it has exported.
+_ENTRANCES = {
+    "torch._dynamo.eval_frame": "OptimizeContext.__init__",
+    "torch.export": "export",
+    "torch.export.pt2_archive._package": "AOTICompiledModel.__init__",
+    "torch._inductor": "aoti_compile_and_package",
+}
 
 
 def on_first_compile(callback: Callable[[], None]) -> None:
-    def arm(eval_frame: ModuleType) -> None:
-        context = eval_frame.OptimizeContext
-        initialise = context.__init__
+    waiting = [callback]
+    undoing: list[Callable[[], None]] = []
 
-        def initialise_after_callback(*args: Any, **kwargs: Any) -> None:
-            context.__init__ = initialise
-            callback()
-            initialise(*args, **kwargs)
+    def arm(path: str, module: ModuleType) -> None:
+        *outer, name = path.split(".")
+        owner = functools.reduce(getattr, outer, module)
+        if not waiting or (original := getattr(owner, name, None)) is None:
+            return
 
-        context.__init__ = initialise_after_callback
+        @functools.wraps(original)
+        def after_callback(*args: Any, **kwargs: Any) -> Any:
+            while undoing:
+                undoing.pop()()
+            while waiting:
+                waiting.pop()()
+            return original(*args, **kwargs)
 
-    after_import("torch", lambda torch: probes.verify_version(torch.__version__))
-    after_import("torch._dynamo.eval_frame", arm)
+        def undo() -> None:
+            if getattr(owner, name) is after_callback:
+                setattr(owner, name, original)
+
+        setattr(owner, name, after_callback)
+        undoing.append(undo)
+
+    for module, path in _ENTRANCES.items():
+        after_import(module, functools.partial(arm, path))
+
+
+def is_compilers_helper(words: list[str]) -> bool:
+    """Whether this is the command of a process that Inductor starts, to compile kernels or to probe the processor."""
+    return any("/torch/_inductor/" in word or "cdll.LoadLibrary(" in word for word in words)
 
 
 def after_import(name: str, action: Callable[[ModuleType], None]) -> None:
@@ -34,21 +60,21 @@ def after_import(name: str, action: Callable[[ModuleType], None]) -> None:
         sys.meta_path.insert(0, _Finder(name, action))
 
 
-class _Finder(importlib.abc.MetaPathFinder):
+class _Finder:
     def __init__(self, name: str, action: Callable[[ModuleType], None]) -> None:
         self._name, self._action = name, action
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         if name != self._name:
             return None
-        others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        later = (finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec"))
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
         if spec is None or spec.loader is None:
             return spec
         loader, execute = spec.loader, spec.loader.exec_module
 
         def execute_then_act(module: ModuleType) -> None:
-            del loader.exec_module
+            vars(loader).pop("exec_module", None)
             execute(module)
             self._action(module)
 

@@ -14,6 +14,7 @@ import torch
 from torch._dynamo.utils import counters
 from torch._guards import TracingContext, tracing
 from torch._inductor import compile_fx
+from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
@@ -162,7 +163,7 @@ def _runner(graph: Graph) -> Call:
 def keep_graphs(redirects: Redirects) -> None:
     def on_compile(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # compile_fx calls itself, and has callers other than Dynamo.
-        if _compiling.get() or len(args) != 2 or TracingContext.try_get() is None:
+        if _compiling.get() or len(args) != 2 or TracingContext.try_get() is None or V.aot_compilation is True:
             return original(*args, **kwargs)
         with holding(_compiling, True):
             return _runner(Graph(original, *args, **kwargs))
@@ -198,3 +199,12 @@ def running(variant: Variant) -> Iterator[None]:
 def listening(listener: Listener) -> contextlib.AbstractContextManager[Any]:
     """`listener` is told of each graph, with its arguments, just before it runs, or when it fails to compile."""
     return holding(_listeners, (*_listeners.get(), listener))
+
+
+def is_rerun() -> bool:
+    return _variant.get() is not None
+
+
+def is_followed() -> bool:
+    """Whether it matters which graphs run now."""
+    return is_rerun() or bool(_listeners.get())

@@ -13,8 +13,10 @@ from torchverdict.compat.redirect import Call
 
 _library = torch.library.Library("torchverdict", "FRAGMENT")
 _library.define("triton_kernel(Tensor[] read, Tensor(a!)[] written) -> ()")
-# Names a launch on a tape. It is never called.
+_library.define("sparse_operator(Tensor[] read, Tensor(a!)[] written) -> Tensor[]")
+# They name steps on a tape, and are never called.
 OPERATOR = torch.ops.torchverdict.triton_kernel.default
+SPARSE_OPERATOR = torch.ops.torchverdict.sparse_operator.default
 
 
 def intercepting(

@@ -20,7 +20,9 @@ _FSDP = "torch.distributed.fsdp._fully_shard"
 
 def replicated_module(subject: Any) -> torch.nn.Module | None:
     """What a DistributedDataParallel wraps, if Dynamo compiles only that."""
-    is_wrapper = isinstance(subject, DistributedDataParallel) and not getattr(subject, "_use_python_reducer", False)
+    is_wrapper = issubclass(type(subject), DistributedDataParallel) and not getattr(
+        subject, "_use_python_reducer", False
+    )
     return subject.module if is_wrapper and not probes.missing("ddp") else None
 
 
@@ -34,6 +36,27 @@ def around_replicated_module(handler: Handler) -> Iterator[None]:
 
     with redirected({DistributedDataParallel._run_ddp_forward: on_forward}) as redirects:
         yield
+
+
+def as_plain_modules(sharing_buffers: list[Any]) -> contextlib.AbstractContextManager[Any]:
+    """For a twin: each DistributedDataParallel only calls its module, and its reducer hears nothing of that."""
+
+    def before(_: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        wrapper, *inputs = args
+        if wrapper in sharing_buffers:
+            sharing_buffers.remove(wrapper)
+            named = wrapper.module.named_buffers()
+            with torch.no_grad():
+                wrapper._default_broadcast_coalesced(
+                    [it for name, it in named if name not in wrapper.parameters_to_ignore]
+                )
+        if not wrapper.device_ids:
+            return tuple(inputs), kwargs
+        device = torch.device(wrapper.device_type, wrapper.device_ids[0])
+        return tree_map_only(torch.Tensor, lambda each: each.to(device), (tuple(inputs), kwargs))
+
+    kind = DistributedDataParallel
+    return redirected({kind._pre_forward: before, kind._post_forward: lambda _, args, __: args[1]})
 
 
 def wrapper_of(module: torch.nn.Module) -> str | None:

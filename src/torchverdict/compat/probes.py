@@ -53,7 +53,16 @@ FEATURES = {
         "torch.fx.passes.graph_transform_observer": "GraphTransformObserver.apply_graph_pass",
     },
     "lowering": {"torch._inductor.graph": "GraphLowering.run", "torch._inductor.lowering": "make_fallback"},
-    "ddp": {"torch.nn.parallel": "DistributedDataParallel._run_ddp_forward"},
+    "packages": {
+        "torch._export.utils": "_check_input_constraints_for_graph",
+        "torch._inductor.package.package": "load_package",
+        "torch.export._tree_utils": "reorder_kwargs",
+        "torch.export.pt2_archive._package": "AOTICompiledModel.load_constants",
+    },
+    "ddp": {
+        "torch.nn.parallel": """DistributedDataParallel._run_ddp_forward DistributedDataParallel._pre_forward
+            DistributedDataParallel._post_forward DistributedDataParallel._default_broadcast_coalesced"""
+    },
     "fsdp": {"torch.distributed.fsdp": "_fully_shard._fsdp_param.unsafe_setattr_param FSDPModule._get_fsdp_state"},
 }
 

@@ -127,6 +127,11 @@ def _on_loaded(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     return result
 
 
+def unseen(call: Call) -> Call:
+    """Tells a sink that kernels run which it cannot tap."""
+    return _switch(call, None)
+
+
 def _switch(call: Call, graph: Lowered | None) -> Call:
     def run(inputs: list[Any]) -> Any:
         if not _sinks or (sink := _sinks.get(threading.get_ident())) is None:

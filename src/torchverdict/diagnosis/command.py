@@ -130,6 +130,9 @@ class _Analyst:
     def _patch_program(self, findings: list[Finding], diagnoses: list[Diagnosis]) -> None:
         search = Search(self._report, self._reruns, self._say)
         for finding, diagnosis in zip(findings, diagnoses, strict=True):
+            if finding.in_other_process:
+                self._work_around_cases([finding], [diagnosis])
+                diagnosis.needs_patch = False
             if finding.verdict is not Verdict.BUG or not diagnosis.needs_patch or search.is_cured_already(finding):
                 continue
             if diagnosis.is_from_case and not self._recurs(finding, diagnosis):
@@ -143,6 +146,8 @@ class _Analyst:
             self._conclude(search, search.last, unseen)
         for diagnosis in diagnoses if self._report.ranks > 1 else ():
             diagnosis.analysis.notes.append("Where the job was run again, it had a single rank.")
+        for diagnosis in diagnoses if self._report.ranks == 1 and self._report.processes > 1 else ():
+            diagnosis.analysis.notes.append("Where the program was run again, only one of its processes was checked.")
 
     def _recurs(self, finding: Finding, diagnosis: Diagnosis) -> bool:
         """Otherwise any patch would seem to cure it."""
@@ -209,7 +214,7 @@ class _Analyst:
         shared = next(each.workaround for each in patched if each.workaround)
         for finding in self._report.findings:
             is_patched = finding.workaround and all(finding is not other for other in unseen)
-            recurs = is_patched or (finding.region_number, finding.call) not in calls
+            recurs = is_patched or not (finding.in_other_process or (finding.region_number, finding.call) in calls)
             if finding.verdict is Verdict.BUG and recurs and search.is_cured_already(finding):
                 if finding.workaround is None:
                     finding.workaround = dataclasses.replace(shared, before=None, after=None)

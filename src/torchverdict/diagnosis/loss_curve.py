@@ -10,10 +10,12 @@ from torchverdict.compat import settings, tensors
 from torchverdict.diagnosis.remedies import Curve
 from torchverdict.experiments.awaited import InRerun
 from torchverdict.judge.reference.precision import REDUCED
-from torchverdict.watching.collector import CallSite
+from torchverdict.watching.call_site import CallSite
 
 
 class LossCurve(InRerun):
+    looks = False
+
     def __init__(self, eager: bool, seed: int | None, *context: Any) -> None:
         """With `eager` it compiles nothing, and with a `seed` it moves the weights by one rounding."""
         super().__init__([], None, *context)

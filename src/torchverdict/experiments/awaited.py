@@ -20,7 +20,8 @@ from torchverdict.processes.worker import RESULT
 from torchverdict.results import Finding, Report, Timing
 from torchverdict.rundir.directory import RunDirectory
 from torchverdict.verdict import Verdict
-from torchverdict.watching.collector import CallSite, Collector
+from torchverdict.watching.call_site import CallSite
+from torchverdict.watching.collector import Collector
 
 
 class InRerun(Collector):
@@ -57,6 +58,8 @@ class InRerun(Collector):
 
 class Experimenter(InRerun):
     """Checks only the awaited calls, hands in what `work` makes of each, and ends the program after the last."""
+
+    looks = False
 
     def __init__(self, work: Callable[[Call], Any], defers: bool, findings: list[Finding], *context: Any) -> None:
         """If it `defers`, eager mode runs Dynamo's graphs, and only experiments go further."""

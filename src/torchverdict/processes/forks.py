@@ -97,7 +97,7 @@ class _Fork(Generic[Value]):
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._deadline = time.monotonic() + seconds
         self._status: int | None = None
-        _stop_openmp_threads()
+        stop_openmp_threads()
         self._process = os.fork()
         if self._process == 0:
             try:
@@ -145,7 +145,7 @@ class _Fork(Generic[Value]):
         self._file.close()
 
 
-def _stop_openmp_threads() -> None:
+def stop_openmp_threads() -> None:
     """A fork has none of them, and would wait for them for ever. They start again when they are needed."""
     soft_pause = 1
     with contextlib.suppress(AttributeError):  # this torch has no OpenMP

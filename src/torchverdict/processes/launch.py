@@ -2,82 +2,74 @@
 
 import contextlib
 import os
-import re
 import signal
 import subprocess
 import sys
 import threading
-import warnings
-import zipfile
 from collections.abc import Callable, Iterator
 
 from torchverdict.errors import TorchVerdictError
-from torchverdict.processes.child import CANNOT_WRITE_REPORT, main
-from torchverdict.results import Ending, Report, Schedule, Stop
+from torchverdict.processes.census import Census
+from torchverdict.processes.child import end_with_parent, main
+from torchverdict.processes.commands import other_than_python, steering_variables
+from torchverdict.processes.endings import finish_report
+from torchverdict.processes.job import report_of_job
+from torchverdict.processes.startup.torchverdict_startup import JOB, JOURNAL, joining
+from torchverdict.processes.watched import CANNOT_WRITE_REPORT
+from torchverdict.results import Report, Schedule, Stop
 from torchverdict.rundir.directory import RunDirectory
-from torchverdict.verdict import Verdict
 
 _CHILD = f"__import__('importlib').import_module({main.__module__!r}).main()"
-# The program brought these on itself. Any other signal was sent to it, and proves nothing.
-_FAULTS = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGTRAP")
-_SECONDS_TO_STOP = 3.0
-
-_STEERING = re.compile(r"(ACCELERATE|ATEN|CUBLAS|FSDP|MKL|OMP|PYTORCH|TORCHDYNAMO|TORCHINDUCTOR)_|PYTHONHASHSEED")
-_PRIVATE = re.compile("AUTH|CREDENTIAL|KEY|PASS|SECRET|TOKEN|DIR|FILE|HOST|PATH|URL|ADDR|_IP")
+_SECONDS_TO_STOP, _SECONDS_BETWEEN_LOOKS = 3.0, 0.2
 
 
 def launch(
     command: list[str], out: str | None, schedule: Schedule, should_stop: Callable[[], bool] | None = None
 ) -> tuple[RunDirectory, Report]:
-    """`command` is what would follow `python`. `should_stop` is asked every second whether to end it."""
-    if command[0] != "-m":
-        reject_unrunnable(command[0])
+    """`command` is what would follow `python`, or any other. `should_stop` is asked now and then whether to end it."""
+    words = other_than_python(command)
     directory = RunDirectory.create(out)
-    directory.write_report(
-        Report(command=command, cwd=os.getcwd(), schedule=schedule, launched_with=steering_variables())
-    )
-    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    child = subprocess.Popen([sys.executable, *flags, "-c", _CHILD, str(directory.path), *command], close_fds=False)
+    report = Report(cwd=os.getcwd(), schedule=schedule, launched_with=steering_variables(os.environ))
+    report.command, report.launcher = ([], command) if words else (command, [])
+    directory.write_report(report)
+    census = Census(directory)
+    child = _start_command(words, directory) if words else _start_script(command, directory)
     with _passing_signals_to(child) as received:
-        while should_stop and child.poll() is None:
+        while child.poll() is None:
+            census.look_below(child.pid)
             with contextlib.suppress(subprocess.TimeoutExpired):  # it is still running
-                child.wait(1)
-            if should_stop():
+                child.wait(_SECONDS_BETWEEN_LOOKS)
+            if should_stop and should_stop():
                 child.kill()
         status = child.wait()
+        processes = census.close(child.pid, status, patiently=not received)
 
     report = directory.read_report()
     if report.ending.kind is Stop.RUNNING and status == CANNOT_WRITE_REPORT:
         raise SystemExit(2)
     finish_report(report, status, interrupted=bool(received))
-    directory.write_report(report)
     directory.remove_unused_inputs(report)
+    report = report_of_job(directory, report, child.pid, processes)
+    directory.write_report(report)
     if report.ending.kind is Stop.TOOL_ERROR and not report.findings:
         directory.discard()
     return directory, report
 
 
-def steering_variables() -> dict[str, str]:
-    """A run directory may be sent to others, so it gets only those of known kinds, and none that may be a secret."""
-    return {name: value for name, value in os.environ.items() if _STEERING.match(name) and not _PRIVATE.search(name)}
+def _start_script(command: list[str], directory: RunDirectory) -> subprocess.Popen[bytes]:
+    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    words = [sys.executable, *flags, "-c", _CHILD, str(directory.path), *command]
+    return subprocess.Popen(words, close_fds=False, env=os.environ | {JOB: ""})
 
 
-def reject_unrunnable(script: str) -> None:
-    if os.path.isdir(script):
-        if not os.path.exists(os.path.join(script, "__main__.py")):
-            raise TorchVerdictError(f"{script} is a folder with no __main__.py. Name a Python script.")
-    elif not os.path.exists(script):
-        raise TorchVerdictError(f"Cannot find the script {script}.")
-    elif os.path.isfile(script) and not zipfile.is_zipfile(script):
-        try:
-            with open(script, "rb") as file, warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                compile(file.read(), script, "exec", dont_inherit=True)
-        except OSError as error:
-            raise TorchVerdictError(f"Cannot read {script}: {error.strerror}.") from error
-        except (SyntaxError, ValueError) as error:
-            line = f", line {error.lineno}" if getattr(error, "lineno", None) else ""  # type: ignore[union-attr]
-            raise TorchVerdictError(f"{script}{line} has a syntax error: {getattr(error, 'msg', error)}.") from error
+def _start_command(words: list[str], directory: RunDirectory) -> subprocess.Popen[bytes]:
+    variables = os.environ | joining(str(directory.path), os.environ)
+    try:
+        return subprocess.Popen(words, close_fds=False, env=variables, preexec_fn=end_with_parent)
+    except OSError as error:
+        directory.remove(JOURNAL)
+        directory.discard()
+        raise TorchVerdictError(f"Cannot run {words[0]}: {error.strerror}.") from error
 
 
 @contextlib.contextmanager
@@ -109,23 +101,3 @@ def _shares_our_terminal() -> bool:
         return os.tcgetpgrp(0) == os.getpgrp()
     except (OSError, AttributeError):
         return False
-
-
-def finish_report(report: Report, status: int, interrupted: bool = False) -> None:
-    """Adds the exit status, and says how the program ended if it died before it could."""
-    if report.ending.kind is not Stop.RUNNING:
-        report.ending.exit_status = status
-        return
-    pending, report.if_crashed = report.if_crashed, None
-    where = pending.called_from if pending else None
-    if interrupted:
-        report.ending = Ending(Stop.INTERRUPT, "a signal", where, status)
-    elif status >= 0:
-        kind = Stop.FINISHED if status == 0 and not pending else Stop.EXIT
-        report.ending = Ending(kind, f"os._exit({status})", where, status)
-    else:
-        name = signal.Signals(-status).name if -status in set(signal.Signals) else f"signal {-status}"
-        report.ending = Ending(Stop.CRASH, name, where, status)
-        if pending and report.verdict is not Verdict.BUG and (name in _FAULTS or pending.verdict is not Verdict.BUG):
-            pending.summary = f"{pending.summary.removesuffix('.')} ({name})."
-            report.add(pending)

@@ -1,49 +1,91 @@
-"""Makes one report of those of a job's ranks."""
+"""Makes one report of those of several processes."""
 
 import dataclasses
+from dataclasses import dataclass
 
-from torchverdict.reasons import Doubt, Skipped
+from torchverdict.reasons import Doubt, Reason, Skipped
 from torchverdict.results import Ending, Finding, Region, Report, Stop
 from torchverdict.rundir.directory import RANKS
-from torchverdict.sentences import on_ranks, say
+from torchverdict.sentences import in_processes, on_ranks
 
 _COUNTS = [field.name for field in dataclasses.fields(Region) if field.name.startswith(("calls", "gradients"))]
 # The job's ending is that of the rank that vouches for least.
 _ENDINGS = (Stop.TOOL_ERROR, Stop.INTERRUPT, Stop.RUNNING, Stop.EXCEPTION, Stop.EXIT, Stop.CRASH, Stop.ASSERTION)
 
 
-def merged(reports: list[Report | None]) -> Report:
-    """By rank, with None for one that handed in nothing."""
-    parts = [each or Report(ending=Ending(Stop.INTERRUPT, "it handed in no report")) for each in reports]
-    whole = dataclasses.replace(parts[0], findings=[], regions=[], ranks=len(parts))
+@dataclass
+class Part:
+    report: Report
+    # Of its run directory, inside the job's. None if it is that one.
+    folder: str | None = None
+    rank: int | None = None
+    # None for the program's main process.
+    name: str | None = None
+
+    def placing(self, reason: Reason) -> Reason:
+        if self.rank is not None:
+            return reason.adding(ranks=[self.rank])
+        return reason.adding(processes=[self.name]) if self.name else reason
+
+
+def combined(parts: list[Part], reruns_first_alone: bool = False) -> Report:
+    """What is not about calls is the first one's."""
+    whole = dataclasses.replace(parts[0].report, findings=[], regions=[])
     whole.not_checked, whole.not_checked_reasons, whole.doubts, whole.doubt_reasons = [], [], [], []
-    groups: dict[object, Finding] = {}
-    for rank, part in enumerate(parts):
-        numbers = [_add_region(whole.regions, region) for region in part.regions]
-        for finding in part.findings:
-            number = numbers[finding.region_number]
-            # Its inputs stay in the rank's own folder.
-            first = dataclasses.replace(finding, region_number=number, ranks=[], calls=0, inputs=None)
-            first.case = finding.case and f"{RANKS}/{rank}/{finding.case}"
-            signs = frozenset(
-                (each.sign, each.error) for each in finding.differences if each.verdict is finding.verdict
+    whole.remarks, whole.remark_reasons, whole.environment = [], [], {}
+    groups: dict[object, list[tuple[Part, Finding]]] = {}
+    called = {region.name for part in parts for region in part.report.regions}
+    for part in parts:
+        numbers = [_add_region(whole.regions, region) for region in part.report.regions]
+        for finding in part.report.findings:
+            signs = frozenset((it.sign, it.error) for it in finding.differences if it.verdict is finding.verdict)
+            finding = dataclasses.replace(finding, region_number=numbers[finding.region_number])
+            groups.setdefault((finding.region_number, finding.verdict, finding.phase, signs), []).append(
+                (part, finding)
             )
-            group = groups.setdefault((number, finding.verdict, finding.phase, signs), first)
-            group.ranks, group.calls = sorted({*group.ranks, rank}), group.calls + finding.calls
-        for reason in part.not_checked_reasons:
-            whole.note(reason)
-        whole.doubts += [on_ranks([rank], doubt) for doubt in part.doubts]
-        whole.doubt_reasons += [reason.adding(ranks=[rank]) for reason in part.doubt_reasons]
+        for reason in part.report.not_checked_reasons:
+            # One process may compile what only its forks call.
+            if not (reason.is_a(Skipped.NEVER_CALLED) and reason.facts["region"] in called):
+                whole.note(reason)
+        for reason in part.report.doubt_reasons:
+            whole.add_doubt(part.placing(reason))
+        for reason in part.report.remark_reasons:
+            whole.remark(part.placing(reason))
+        whole.environment = part.report.environment | whole.environment
+    for group in groups.values():
+        finding = _standing_for(group)
+        finding.in_other_process |= reruns_first_alone and group[0][0] is not parts[0]
+        whole.add(finding)
+    return whole
+
+
+def _standing_for(group: list[tuple[Part, Finding]]) -> Finding:
+    part, first = group[0]
+    if part.folder:
+        # Its inputs stay in its own folder.
+        first.inputs, first.case = None, first.case and f"{part.folder}/{first.case}"
+    first.calls = sum(finding.calls for _, finding in group)
+    first.ranks = sorted({each.rank for each, _ in group if each.rank is not None})
+    first.processes = first.processes or list(dict.fromkeys(each.name for each, _ in group if each.name))
+    if first.ranks:
+        first.summary = on_ranks(first.ranks, first.summary)
+    elif part.name:
+        first.summary = in_processes(first.processes, first.summary)
+    return first
+
+
+def merged(reports: list[Report | None]) -> Report:
+    """Of the ranks that torchrun started, with None for one that handed in nothing."""
+    parts = [each or Report(ending=Ending(Stop.INTERRUPT, "it handed in no report")) for each in reports]
+    whole = combined([Part(report, f"{RANKS}/{rank}", rank) for rank, report in enumerate(parts)])
+    whole.ranks, whole.processes = len(parts), sum(each.processes for each in parts)
+    for rank, part in enumerate(parts):
         # What differs on one rank does not explain an assertion that failed on another.
         if part.ending.kind is Stop.ASSERTION and not part.findings:
-            whole.doubt_reasons.append(Doubt.ASSERTION_ON_RANK(ranks=[rank]))
-            whole.doubts.append(say(whole.doubt_reasons[-1]))
+            whole.add_doubt(Doubt.ASSERTION_ON_RANK(ranks=[rank]))
     idle = [rank for rank, part in enumerate(parts) if not part.total("calls_checked")]
     if idle and whole.total("calls_checked"):
         whole.note(Skipped.IDLE_RANKS(ranks=idle))
-    for group in groups.values():
-        group.summary = on_ranks(group.ranks, group.summary)
-        whole.add(group)
     stops = [
         dataclasses.replace(part.ending, detail=f"rank {rank}: {part.ending.detail}")
         for rank, part in enumerate(parts)

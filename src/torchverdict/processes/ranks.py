@@ -11,7 +11,8 @@ import time
 from dataclasses import dataclass
 
 from torchverdict.errors import TorchVerdictError
-from torchverdict.processes.launch import launch, reject_unrunnable
+from torchverdict.processes.commands import other_than_python, rank_in
+from torchverdict.processes.launch import launch
 from torchverdict.processes.merging import merged
 from torchverdict.reasons import Skipped
 from torchverdict.results import Ending, Report, Schedule, Stop
@@ -30,8 +31,7 @@ class Rank:
 
     @classmethod
     def current(cls) -> Rank | None:
-        number, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-        return cls(int(number), int(size)) if number.isdecimal() and size.isdecimal() and int(size) > 1 else None
+        return cls(*found) if (found := rank_in(os.environ)) else None
 
 
 def launch_rank(
@@ -40,8 +40,7 @@ def launch_rank(
     """None on the ranks that leave the report to rank 0."""
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         return _launch_alone(rank, command, out, schedule)
-    if command[0] != "-m":
-        reject_unrunnable(command[0])
+    other_than_python(command)  # every rank refuses what cannot run, before any waits for another
     store = _SharedStore()
     if rank.number == 0:
         try:

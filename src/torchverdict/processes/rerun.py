@@ -20,7 +20,9 @@ from pathlib import Path
 from typing import Any
 
 from torchverdict.errors import TorchVerdictError
-from torchverdict.processes.launch import finish_report, reject_unrunnable
+from torchverdict.processes.commands import reject_unrunnable
+from torchverdict.processes.endings import finish_report
+from torchverdict.processes.startup.torchverdict_startup import JOB
 from torchverdict.processes.worker import LOG, RESULT, Job, Task, serve
 from torchverdict.results import Finding, Report, Stop
 from torchverdict.rundir.directory import RunDirectory
@@ -181,7 +183,7 @@ class Reruns:
 
 def _variables() -> dict[str, str]:
     """Remote caches are off by default. Saying so anyway would change the keys of the local ones."""
-    return dict(os.environ) | {name: "0" for name in _REMOTE_CACHES if name in os.environ}
+    return os.environ | {JOB: ""} | {name: "0" for name in _REMOTE_CACHES if name in os.environ}
 
 
 def compile_cache() -> Path:
@@ -200,6 +202,8 @@ def _kernels_only(folder: Path) -> str:
 
 
 def why_no_program(report: Report, rerun: bool) -> str | None:
+    if any(each.in_other_process for each in report.findings[:1]) or (report.launcher and not report.command):
+        return "The call was made in a child process, which cannot be started by itself."
     if not report.command:
         return "This run comes from watch(), check() or pytest, so there is no program to run again."
     if not rerun:
@@ -218,6 +222,7 @@ def require_case_or_program(report: Report, findings: list[Finding], rerun: bool
     if (why := why_no_program(report, rerun)) and not any(finding.case for finding in findings):
         lacking = next((each.no_case for each in findings if each.no_case), "only a bug that a graph holds gets one")
         hint = "Leave that flag out." if report.command and not rerun else "Use `torchverdict run` on the program."
+        hint = "Make the call in a script of its own." if any(each.in_other_process for each in findings) else hint
         raise TorchVerdictError(f"{why} No case was saved either: {lacking}. {hint}")
 
 

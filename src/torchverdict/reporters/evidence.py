@@ -15,6 +15,11 @@ MEANINGS = {
     Verdict.INCONCLUSIVE: "Cannot tell.",
     Verdict.BUG: "The compiled program is wrong.",
 }
+_MOST_NAMED = 3
+_ONLY_A_LOOK = (
+    " by the schedule. They got only a look for NaN and unusual sizes. --check-every 1, before the script's name, "
+    "checks them all"
+)
 _ENDINGS = {
     Stop.RUNNING: "The program had not ended when this report was written",
     Stop.ASSERTION: "The program stopped at a failed assertion",
@@ -28,7 +33,11 @@ _ENDINGS = {
 
 def headline(report: Report) -> str:
     checked, calls = report.total("calls_checked"), report.total("calls")
-    sample = f" This covers {checked:,} of {calls:,} calls." if _vouches_for_a_sample(report) else ""
+    sample = ""
+    if _vouches_for_a_sample(report):
+        sample = f" This covers {checked:,} of {calls:,} calls."
+    elif report.verdict.harmless:
+        sample = f" This covers {f'all {calls:,} calls' if checked == calls > 1 else count(checked, 'call')}."
     return f"{MEANINGS[report.verdict]} {report.summary}{sample}"
 
 
@@ -51,6 +60,10 @@ def add_finding(page: Page, finding: Finding, report: Report) -> None:
     page.heading(finding.verdict, f"{finding.region}{defined}, {finding.phase}, call {finding.call}{called}{others}")
     if finding.ranks:
         page.row("Rank" if len(finding.ranks) == 1 else "Ranks", ", ".join(map(str, finding.ranks)))
+    elif finding.processes:
+        page.row(
+            "Process", "; ".join(finding.processes[:_MOST_NAMED]) + "; ..." * bool(finding.processes[_MOST_NAMED:])
+        )
     if not finding.differences:
         page.row("Found", finding.summary)
     for n, difference in enumerate(finding.differences):
@@ -102,6 +115,9 @@ def add_coverage(page: Page, report: Report) -> None:
     page.rows("Checked", [_coverage(region) for region in report.regions if region.calls_checked])
     if report.ranks > 1:
         page.row("Job", f"It had {report.ranks} ranks, and all counts are their totals.")
+    elif report.processes > 1:
+        page.row("Job", f"{report.processes} processes compiled something, and all counts are their totals.")
+    page.rows("Note", report.remarks)
     page.rows("Not checked", _not_checked(page, report))
     page.rows("Try", _advice(report))
     if report.ending.exit_status is not None:
@@ -135,7 +151,7 @@ def _not_checked(page: Page, report: Report) -> list[str]:
             )
         if region.calls_left_out:
             were_put_off = any(reason.is_a(Skipped.PUT_OFF) for reason in report.not_checked_reasons)
-            why = "" if were_put_off else " by the schedule. --check-every 1, before the script's name, checks them all"
+            why = "" if were_put_off else _ONLY_A_LOOK
             notes.append(f"{count(region.calls_left_out, 'call')} of {region.name}, left out{why}.")
         if missed := region.calls_with_gradients - region.gradients_checked:
             notes.append(f"The gradients of {count(missed, 'call')} of {region.name}: no backward pass was judged.")
@@ -155,6 +171,10 @@ def _advice(report: Report) -> list[str]:
         return []
     if not report.ending.is_regular:
         return ["Get the program to run to its end, or to its own comparison, and run it again."]
+    if any(reason.is_a(Doubt.NOT_WATCHED) for reason in report.grounds()[0]):
+        return ["Let that process keep its environment, or give its own command to torchverdict run."]
+    if any(reason.is_a(Doubt.PROCESS_STOPPED, Doubt.PROCESS_GOES_ON) for reason in report.grounds()[0]):
+        return ["Get that process to run to its end, and have the command wait for it."]
     if any(reason.is_a(Doubt.PUT_OFF) for reason in report.grounds()[0]):
         return ["Make one more call, once that is over."]
     if report.summary in report.doubts and report.total("calls_left_out"):
@@ -163,8 +183,10 @@ def _advice(report: Report) -> list[str]:
         return [] if report.findings[0].advice else ["Check smaller parts of the model with torchverdict.check."]
     if report.regions and not report.total("calls_checked"):
         return ["Dynamo left everything to eager mode. TORCH_LOGS=graph_breaks,recompiles shows why."]
+    if any(reason.is_a(Skipped.NEVER_CALLED) for reason in report.not_checked_reasons) and not report.regions:
+        return ["A method such as `generate` bypasses what torch.compile returns. Use model.compile(), or compile it."]
     if not report.total("calls_checked"):
-        return ["Make sure that the program calls what torch.compile returns, in its own process and not in a child."]
+        return ["Make sure that the program calls what torch.compile returns."]
     return ["See whether the assertion compares runs from different inputs, weights or random states."]
 
 

@@ -18,7 +18,7 @@ from torchverdict.rundir import codec
 
 DEFAULT_PARENT = "torchverdict-runs"
 REPORT, INPUTS, TENSORS, PATCH = "report.json", "inputs", "tensors", "workaround.patch"
-RANKS = "ranks"
+RANKS, PROCESSES = "ranks", "processes"
 MOST_TENSOR_BYTES = 2 << 30
 REPRO_FOLDER, REPRO, TORCH_TRACE = "repro", "repro/repro.py", "torch_trace.log"
 JOURNAL, EARLIER, REPRO_STATE = "minify/trials.jsonl", "minify/earlier.jsonl", "minify/state.json"
@@ -34,7 +34,7 @@ class RunDirectory:
     def create(cls, path: str | os.PathLike[str] | None) -> RunDirectory:
         """Takes a new or empty folder, or with no path the next free name under DEFAULT_PARENT."""
         if path is None:
-            return cls._create_numbered()
+            return cls._create_numbered(Path(DEFAULT_PARENT), f"{datetime.date.today()}-")
         directory = cls(path)
         with _explaining(f"create {path}"):
             if directory.path.exists() and not directory.path.is_dir():
@@ -45,12 +45,15 @@ class RunDirectory:
                 raise TorchVerdictError(f"{path} holds {holds}. Name a new or empty folder; nothing was overwritten.")
         return directory
 
+    def create_for_process(self) -> RunDirectory:
+        return self._create_numbered(self.path / PROCESSES, "")
+
     @classmethod
-    def _create_numbered(cls) -> RunDirectory:
-        with _explaining(f"create a folder in {DEFAULT_PARENT}"):
-            Path(DEFAULT_PARENT).mkdir(exist_ok=True)
+    def _create_numbered(cls, parent: Path, prefix: str) -> RunDirectory:
+        with _explaining(f"create a folder in {parent}"):
+            parent.mkdir(exist_ok=True)
             for number in itertools.count(1):
-                path = Path(DEFAULT_PARENT, f"{datetime.date.today()}-{number}")
+                path = parent / f"{prefix}{number}"
                 with contextlib.suppress(FileExistsError):  # the next number, then
                     path.mkdir()
                     break

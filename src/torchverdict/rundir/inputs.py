@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torchverdict.compat import tensors
+from torchverdict.compat import subclasses, tensors
 from torchverdict.results import Report
 from torchverdict.rundir import directory
 from torchverdict.rundir.directory import INPUTS, TENSORS, RunDirectory
@@ -28,9 +28,10 @@ class InputStore:
     ) -> str | None:
         """`inputs` maps a name to a tensor and whether it requires grad. Returns the manifest's path, if it fits."""
         self._directory.remove_unused_inputs(report)
+        parts = {path: it for name, each in cotangents.items() for path, it in subclasses.innermost(each, name).items()}
         stored = {f"{TENSORS}/{file.name}": file.stat().st_size for file in (self._directory.path / TENSORS).glob("*")}
         self._files = {key: file for key, file in self._files.items() if file in stored and not key.expired()}
-        dense = filter(tensors.is_dense, (*(tensor for tensor, _ in inputs.values()), *cotangents.values()))
+        dense = filter(tensors.is_dense, (*(tensor for tensor, _ in inputs.values()), *parts.values()))
         sizes = {tensors.storage_key(tensor): tensor.untyped_storage().nbytes() for tensor in dense}
         if (
             sum(stored.values()) + sum(size for key, size in sizes.items() if key not in self._files)
@@ -40,7 +41,7 @@ class InputStore:
         storages: dict[tensors.StorageKey, int] = {}
         manifest = {
             "tensors": {name: self._entry(*entry, storages) for name, entry in inputs.items() if _has_values(entry[0])},
-            "cotangents": {name: self._entry(value, False, storages) for name, value in cotangents.items()},
+            "cotangents": {name: self._entry(value, False, storages) for name, value in parts.items()},
             "other_arguments": others,
             **more,
         }
@@ -72,4 +73,5 @@ class InputStore:
 
 
 def _has_values(tensor: torch.Tensor) -> bool:
-    return not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
+    """A wrapper's are in its parts, which have entries of their own."""
+    return not (subclasses.is_wrapper(tensor) or tensor.is_meta or tensor.is_nested or tensor.is_quantized)

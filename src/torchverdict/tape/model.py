@@ -76,7 +76,7 @@ class Step:
     # A replay may give it an index or a value that it asserts against, and on a GPU that would end the program.
     may_assert: bool = False
     # Does the work in place of `op`, which then only names it.
-    run: Callable[[Arguments], None] | None = None
+    run: Callable[[Arguments], Any] | None = None
     # Where its tensors have been given wider dtypes, the arguments as they were recorded.
     recorded: Arguments | None = None
 
@@ -147,8 +147,13 @@ class Tape:
     # By the name of the limit, where it was replayed less often than a small one would be.
     reduced: dict[str, Reason] = field(default_factory=dict)
 
+    @property
+    def elements(self) -> int:
+        """That its steps read and write."""
+        return sum(ref.numel for step in self.steps for ref in (*step.inputs, *step.outputs))
+
     def tries(self, limit: policy.Tries) -> int:
-        if sum(ref.numel for step in self.steps for ref in (*step.inputs, *step.outputs)) <= policy.LARGE_TAPE:
+        if self.elements <= policy.LARGE_TAPE:
             return limit.usual
         self.reduced[limit.name] = Skipped.FEWER_TRIES(limit=limit.name, tries=limit.when_large, usual=limit.usual)
         return limit.when_large

@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 
-from torchverdict.compat import collectives, devices, dispatch, dynamo, launches, settings, tensors
+from torchverdict.compat import collectives, devices, dispatch, dynamo, launches, settings, subclasses, tensors
 from torchverdict.compat.redirect import Call
 from torchverdict.errors import CannotRepeat
 from torchverdict.operators import attention
@@ -18,6 +18,7 @@ from torchverdict.reasons import Gap, Misdeclared, Refusal
 from torchverdict.tape import draws, free_memory
 from torchverdict.tape.model import Ref, Step, Storage, Tape, map_nested, refs_in
 from torchverdict.tape.raw_writes import Allocations, Launch
+from torchverdict.tape.sparse import SparseCall, dense_parts
 
 _COPY = torch.ops.aten.copy_.default
 _PYTHON_READS = ("tolist", "numpy", "__dlpack__")
@@ -66,6 +67,10 @@ class Recorder(dispatch.TorchDispatchMode):
             number, tensor.dtype, tuple(tensor.shape), tensor.stride(), offset, tensor.is_conj(), tensor.is_neg()
         )
 
+    def number_of(self, tensor: torch.Tensor) -> int | None:
+        """Of its storage."""
+        return self._numbers.get(tensors.storage_key(tensor))
+
     def _whole(self, number: int) -> Ref:
         storage = self.tape.storages[number]
         return Ref(number, storage.dtype, (storage.size_in_bytes // storage.dtype.itemsize,), (1,), 0)
@@ -78,8 +83,8 @@ class Recorder(dispatch.TorchDispatchMode):
 
     def given(self, tensor: torch.Tensor) -> None:
         """`tensor` comes from outside the run, and both sides get the very same values."""
-        if tensors.is_dense(tensor):
-            self.tape.storages[self.ref(tensor).storage].derived = False
+        for part in filter(tensors.is_dense, dense_parts(list(subclasses.innermost(tensor).values()))):
+            self.tape.storages[self.ref(part).storage].derived = False
 
     def derived(self, tensor: torch.Tensor) -> None:
         """`tensor` holds numbers that Python or NumPy computed."""
@@ -148,8 +153,10 @@ class Recorder(dispatch.TorchDispatchMode):
         kwargs = kwargs or {}
         if isinstance(func, dispatch.HigherOrderOperator):
             return self._higher_order(func, args, kwargs)
-        if any(map(collectives.is_promise, dispatch.tree_leaves(args) if types else ())):
-            return NotImplemented  # it unwraps itself, and calls again
+        if dispatch.is_faking():
+            return func(*args, **kwargs)  # as DTensor does, to learn the shape of a result
+        if types and any(map(subclasses.unwraps_itself, dispatch.tree_leaves((args, kwargs)))):
+            return NotImplemented  # it then calls again, with its parts
         if dispatch.bypasses_collectives(func):
             raise CannotRepeat(Refusal.OWN_CHANNEL(op=str(func)))
         if dispatch.is_collective(func):
@@ -162,7 +169,8 @@ class Recorder(dispatch.TorchDispatchMode):
             return func(*args, **kwargs)
         operands = _tensors_in((args, kwargs))
         if not all(map(tensors.is_dense, operands)):
-            return self._unrecorded(func, func(*args, **kwargs))
+            self._meet(list(filter(tensors.is_dense, dense_parts((args, kwargs)))), is_new=False)
+            return self._not_dense(func, args, kwargs, func(*args, **kwargs))
         self._meet(operands, is_new=rule_of(func).is_constant)
         return self._record(func, args, kwargs)
 
@@ -175,10 +183,23 @@ class Recorder(dispatch.TorchDispatchMode):
                 if not is_new:
                     self.untracked.append((tensors.storage_bytes(tensor), storage.initial))
 
-    def _unrecorded(self, op: dispatch.Operator, returned: Any) -> Any:
-        """Meta tensors have no values to miss. Forward-mode autograd works out shapes with them."""
-        if {result.is_meta for result in _tensors_in(returned)} != {True}:
+    def _not_dense(self, op: dispatch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any], returned: Any) -> Any:
+        # Meta tensors have no values to miss. Forward-mode autograd works out shapes with them.
+        if {result.is_meta for result in _tensors_in(returned)} == {True}:
+            return returned
+        arguments, results = dispatch.by_name(op, args, kwargs), dense_parts(returned)
+        written = _tensors_in([arguments.get(name) for name in dispatch.declared_writes(op)])
+        if not all(map(tensors.is_dense, [*dense_parts(arguments), *results, *written])) or draws.may_draw(op):
             self.tape.gap = self.tape.gap or Gap.LAYOUT(op=str(op))
+            return returned
+        read = dense_parts([value for name, value in arguments.items() if name not in dispatch.declared_writes(op)])
+        refs = {"read": list(map(self.ref, read)), "written": list(map(self.ref, written))}
+        step = Step(launches.SPARSE_OPERATOR, refs, ("written",), run=SparseCall(op, arguments))
+        first_new = len(self.tape.storages)
+        step.results = tuple(self._as_new_result(each, first_new) for each in results)
+        step.after_python_read, step.on_gpu = self.python_has_read, draws.device_of(arguments).type != "cpu"
+        if step.outputs:
+            self._append(step)
         return returned
 
     def _record(self, op: dispatch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -203,7 +224,7 @@ class Recorder(dispatch.TorchDispatchMode):
             for result in filter(tensors.is_dense, results):
                 self._allocations.forget(self._numbers.get(tensors.storage_key(result), -1))
                 self.ref(result)  # resize_ may have grown the storage
-            return returned if all_dense else self._unrecorded(op, returned)
+            return returned if all_dense else self._not_dense(op, args, kwargs, returned)
         if not dispatch.is_builtin(op):
             self._check_declaration(step, arguments, before, results)
         if generator and state_before is not None and not torch.equal(state_before, generator.get_state()):

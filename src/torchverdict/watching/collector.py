@@ -6,9 +6,8 @@ import dataclasses
 import functools
 import os
 import platform
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
@@ -19,47 +18,32 @@ from torchverdict.checking.call_check import CallCheck
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.runs.backward_tap import BackwardPass
 from torchverdict.checking.runs.quiet import quiet
-from torchverdict.checking.state.snapshot import Snapshot
 from torchverdict.compat import devices, probes, settings
-from torchverdict.reasons import Doubt, Reason, Skipped
+from torchverdict.reasons import Doubt, Reason, Remark, Skipped
 from torchverdict.results import Finding, Region, Report, Source, Tolerance
 from torchverdict.rundir.directory import RunDirectory
 from torchverdict.rundir.inputs import InputStore
 from torchverdict.user_code import describe_error, excerpt_at
 from torchverdict.verdict import Verdict, decide
 from torchverdict.watching import findings
-from torchverdict.watching.schedule import Outline, Planner
+from torchverdict.watching.call_site import CallSite
+from torchverdict.watching.progress import Progress
+from torchverdict.watching.schedule import Planner
+from torchverdict.watching.surprises import INPUTS, RESULTS, WRITES, Covered, Surprise
 
 _MOST_KINDS, _MOST_NOTES = 4, 100
 Cotangents = dict[str, torch.Tensor]
 
 
-@dataclass
-class CallSite:
-    """One call of a compiled region."""
-
-    region: Region
-    compiled_at: Source | None
-    # The function or module, and its arguments.
-    call: tuple[Any, tuple[Any, ...], dict[str, Any]]
-    outline: Outline
-    # These three take time to find, so only a checked call has them.
-    called_from: Source | None = None
-    settings: dict[str, str] = field(default_factory=dict)
-    snapshot: Snapshot | None = None
-    # The numbers of the graphs that it ran, in order.
-    graphs: list[int] = field(default_factory=list)
-    # Which call of its region this is, by the count of each collector that saw it.
-    numbers: dict[Collector, int] = field(default_factory=dict)
-
-
 class Collector:
     keeps_inputs = keeps_cases = True
+    # Calls that it does not want get a cheap look, and may be checked afterwards.
+    looks = True
 
     def __init__(self, report: Report, directory: RunDirectory | None, progress: Callable[[str], None]) -> None:
         self.report = report
         self.failure: str | None = None
-        self._directory, self._progress = directory, progress
+        self._directory, self._progress = directory, Progress(progress)
         self._store = InputStore(directory) if directory and self.keeps_inputs else None
         self._regions: dict[str, Region] = {}
         self._groups: dict[tuple[str, str, Verdict], dict[frozenset[object], Finding]] = {}
@@ -69,11 +53,15 @@ class Collector:
         # By region, the latest call that was put off, and why.
         self._put_off: dict[str, tuple[int, str]] = {}
         self._outcomes = 0
+        self._covered: dict[str, Covered] = defaultdict(Covered)
+        self._remarked: set[tuple[str, str]] = set()
+        # By the name of what it compiled, a line that did.
+        self._compiled: dict[str, Source] = {}
         # Without a run directory, cases wait here until they are asked for.
         self.unsaved: list[Callable[[RunDirectory], None]] = []
         machine = {"python": platform.python_version(), "machine": platform.machine()}
         report.environment = machine | settings.environment()
-        for feature in ("taps", "named_passes", "lowering"):
+        for feature in ("taps", "named_passes", "lowering", "packages"):
             if name := probes.missing(feature):
                 self.note(Skipped.MISSING_HOOK(name=name, feature=feature))
 
@@ -91,25 +79,61 @@ class Collector:
         region = self.region(site)
         region.calls += 1
         site.numbers[self] = region.calls
-        if region.calls == 1:
-            self._progress(f"checking {region.name}")
+        if self._progress.calling(region, self.report):
+            self.save()
 
     def wants(self, site: CallSite) -> bool:
         """Whether a call that has just begun is to be checked."""
-        return self._planner.wants(site.region.key, site.numbers[self], site.outline)
+        return self._planner.wants(site.region.key, site.numbers[self], site.outline, bool(self.surprise(site, INPUTS)))
+
+    def surprise(self, site: CallSite, *groups: str) -> Surprise:
+        covered = self._covered[site.region.key]
+        found = (covered.surprise(group, site.sizes[group]) for group in groups if self.looks and group in site.sizes)
+        return max(found, default=Surprise.NONE)
+
+    def regrets(self, site: CallSite, raised: bool) -> bool:
+        """Whether a call that has just ended should have been checked."""
+        is_new = raised or not self._planner.has_checked(set(site.graphs))
+        return self.looks and (is_new or bool(self.surprise(site, RESULTS, WRITES)))
+
+    def looked(self, site: CallSite, groups: list[str], was_checked: bool) -> None:
+        surprise, key = self.surprise(site, *groups), site.region.key
+        if surprise and not was_checked and site.why_not_afterwards:
+            facts = {"region": site.region.name, "why": sentences.wording(site.why_not_afterwards)}
+            self._planner.missed(key, site.numbers[self], site.outline, set())
+            if surprise is Surprise.DRIFT:
+                self.note(Skipped.SURPRISE(**facts))
+            else:
+                self.doubt(Doubt.SURPRISE(call=site.numbers[self], what=surprise.name.lower(), **facts), key)
+        for group in site.sizes.keys() & groups:
+            self._covered[key].saw(group, site.sizes[group])
+            if was_checked or (surprise and site.why_not_afterwards):
+                self._covered[key].cover(group, site.sizes[group])
 
     def checked(self, site: CallSite) -> None:
-        self._planner.checked(site.region.key, site.outline, set(site.graphs))
+        self._planner.checked(site.region.key, site.outline, set(site.graphs), site.work)
+        self.looked(site, [INPUTS, RESULTS, WRITES], was_checked=True)
         if self.report.doubts:
             self._review_doubts()
 
     def left_out(self, site: CallSite, error: str | None) -> None:
         region, call = self.region(site), site.numbers[self]
         region.calls_left_out += 1
+        self.looked(site, [INPUTS, RESULTS, WRITES], was_checked=False)
         if error:
             self.doubt(Doubt.LEFT_OUT_RAISED(call=call, region=region.name, error=error.rstrip(".")), region.key)
-        if self._planner.left_out(region.key, call, site.outline, set(site.graphs), raised=error is not None):
+        if error or not self._planner.has_checked(set(site.graphs)):
+            self._planner.missed(region.key, call, site.outline, set(site.graphs))
             self._review_doubts()
+
+    def saw_compile(self, name: str, source: Source) -> None:
+        self._compiled.setdefault(name, source)
+
+    def finish(self) -> None:
+        called = {region.name for region in self.report.regions}
+        for name in (name for name in self._compiled if name not in called):
+            self.note(Skipped.NEVER_CALLED(region=name, source=dataclasses.asdict(self._compiled[name])))
+        self.settle()
 
     def put_off(self, site: CallSite, refusal: Reason) -> None:
         """It will be left out, although the schedule wants it."""
@@ -159,10 +183,22 @@ class Collector:
         self.save()
 
     def judged(self, site: CallSite, phase: str, outcome: Outcome, check: CallCheck, real: BackwardPass | None) -> None:
+        self._remark_on(site, phase, outcome)
         if finding := self.record(site, phase, outcome, real.cotangents if real else {}):
             finding.drew_other_numbers |= check.needed_eager_random
             if self.keeps_cases and finding.verdict is Verdict.BUG and finding.calls == 1:
                 self._keep_case(finding, check, real)
+
+    def _remark_on(self, site: CallSite, phase: str, outcome: Outcome) -> None:
+        if (site.region.key, phase) in self._remarked or not outcome.verdict.harmless:
+            return
+        # An infinity that is there from the start is a mask's.
+        was_finite = self._covered[site.region.key].was_finite(RESULTS)
+        if found := findings.not_finite_in_both(outcome, infinity_counts=was_finite):
+            self._remarked.add((site.region.key, phase))
+            inherited = "from_inputs" * (not all(size.is_finite for size in site.sizes.get(INPUTS, {}).values()))
+            facts = {"call": site.numbers[self], "region": site.region.name, "inherited": inherited}
+            self.report.remark(Remark.NOT_FINITE(name=found[0], what=found[1], **facts))
 
     def _keep_case(self, finding: Finding, check: CallCheck, real: BackwardPass | None) -> None:
         try:
@@ -183,9 +219,7 @@ class Collector:
     def record(self, site: CallSite, phase: str, outcome: Outcome, cotangents: Cotangents) -> Finding | None:
         self._outcomes += 1
         finding = None if outcome.verdict is Verdict.IDENTICAL else self._group(site, phase, outcome, cotangents)
-        number = site.numbers[self]
-        if number & (number - 1) == 0:
-            self._progress(f"{site.region.name}, call {number}, {phase}: {outcome.verdict}")
+        self._progress.judged(site.region, site.numbers[self], phase, outcome.verdict)
         return finding
 
     def _group(self, site: CallSite, phase: str, outcome: Outcome, cotangents: Cotangents) -> Finding:
@@ -232,7 +266,7 @@ class Collector:
         reached = {each.name: (each.before, each.requires_grad) for each in site.snapshot.tensors.values()}
         saved = self._store.save(self.report, reached, cotangents, site.snapshot.plain_arguments)
         if saved is None:
-            self._progress(f"the inputs of {site.region.name} are too large to save")
+            self._progress.say(f"the inputs of {site.region.name} are too large to save")
         return saved
 
     def settle(self) -> None:

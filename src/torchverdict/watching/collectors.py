@@ -2,14 +2,18 @@
 
 import contextlib
 import os
-import time
 from collections.abc import Iterator
 
+from torchverdict import policy
+from torchverdict.checking.call_check import CallCheck
 from torchverdict.checking.outcome import Outcome
+from torchverdict.checking.runs.backward_tap import BackwardPass
 from torchverdict.errors import CannotRepeat, NoReference, NotNow, TorchVerdictError
-from torchverdict.reasons import Code, Doubt, Refusal
+from torchverdict.reasons import Code, Doubt, Refusal, Skipped
 from torchverdict.user_code import describe_error
-from torchverdict.watching.collector import CallSite, Collector
+from torchverdict.verdict import Verdict
+from torchverdict.watching.call_site import CallSite
+from torchverdict.watching.collector import Collector
 
 
 class Collectors:
@@ -27,10 +31,39 @@ class Collectors:
         for collector in self.of(site):
             collector.settle()
 
+    def judged_forward(self, site: CallSite, check: CallCheck, outcome: Outcome) -> bool:
+        """Whether it counts as a checked call that gave results."""
+        both_raised = check.real.error is not None and outcome.verdict is Verdict.IDENTICAL
+        counts = bool(site.graphs) or not outcome.verdict.harmless
+        site.is_checked, site.work = True, len(check.tape.steps) + check.tape.elements / policy.ELEMENTS_AS_WORK
+        skipped = [Skipped.BOTH_RAISED(what="call")] * both_raised + check.skipped
+        if not counts and not both_raised and type(site.call[0]).__module__.startswith("torch.nn."):
+            skipped.insert(0, Skipped.TORCH_MODULE())
+        for collector in self.of(site):
+            collector.saw_devices({storage.device for storage in check.tape.storages})
+            region = collector.region(site)
+            region.calls_checked += counts
+            region.calls_not_compiled += not counts and not both_raised
+            for reason in skipped:
+                collector.note(reason.adding(region=region.name))
+            if counts:
+                collector.judged(site, "forward", outcome, check, None)
+        return counts and check.real.error is None
+
+    def judged_backward(
+        self, site: CallSite, check: CallCheck, outcome: Outcome, real_pass: BackwardPass, raised: bool = False
+    ) -> None:
+        both_raised = raised and outcome.verdict is Verdict.IDENTICAL
+        for collector in self.of(site):
+            collector.region(site).gradients_checked += not (check.gradients_checked or both_raised)
+            for reason in [Skipped.BOTH_RAISED(what="backward pass")] * both_raised + check.skipped:
+                collector.note(reason.adding(region=site.region.name))
+            collector.judged(site, "backward", outcome, check, real_pass)
+        check.gradients_checked |= not both_raised
+
     @contextlib.contextmanager
     def checking(self, site: CallSite, phase: str) -> Iterator[None]:
         """A check that cannot be made becomes an inconclusive finding about its call."""
-        start = time.monotonic()
         try:
             yield
             return
@@ -42,8 +75,6 @@ class Collectors:
             if isinstance(error, TorchVerdictError) or os.environ.get("TORCHVERDICT_DEBUG"):
                 raise
             reason = Refusal.FAILED(error=describe_error(error))
-        finally:
-            site.outline.charge(time.monotonic() - start)
         for collector in self.of(site):
             collector.record(site, phase, Outcome.of("a call" if phase == "forward" else "a backward pass", reason), {})
 

@@ -6,6 +6,7 @@ import statistics
 
 from torchverdict import sentences
 from torchverdict.checking.outcome import Outcome
+from torchverdict.checking.sizes import sizes_of
 from torchverdict.judge import measure
 from torchverdict.judge.pairs import Ruling
 from torchverdict.reasons import Free
@@ -64,3 +65,13 @@ def top1_changes(outcome: Outcome) -> tuple[int, int]:
     """For the first output that has rows, which by convention is the prediction."""
     counts = (measure.top1_changes(ruling) for ruling in outcome.rulings if ruling.name.startswith("output"))
     return next((count for count in counts if count[0]), (0, 0))
+
+
+def not_finite_in_both(outcome: Outcome, infinity_counts: bool) -> tuple[str, str] | None:
+    """The name of a tensor that has such values on both sides, and which."""
+    pairs = [each.pair for each in outcome.evidence if isinstance(each, Ruling)]
+    for pair, eager in zip(pairs, sizes_of(each.eager for each in pairs), strict=True):
+        counts = eager.has_nan or (eager.has_infinity and infinity_counts)
+        if counts and not sizes_of([pair.compiled])[0].is_finite:
+            return pair.name, "NaN" if eager.has_nan else "infinite values"
+    return None

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 
 from torchverdict import policy
+from torchverdict.checking.state.holders import attributes_of
 from torchverdict.checking.state.modes import Modes
 from torchverdict.compat.dynamo import Compiled
 from torchverdict.results import Region, Source
+from torchverdict.user_code import is_user_file
 from torchverdict.watching.schedule import Outline
 
 
@@ -22,19 +24,27 @@ def region_of(compiled: Compiled) -> Region:
     return Region(str(name).rpartition("<locals>.")[2], source, compiled.options)
 
 
+def is_the_programs(compiled: Compiled) -> bool:
+    """Libraries compile functions of their own as they are imported, which few programs call."""
+    source = region_of(compiled).source
+    return isinstance(compiled.subject, torch.nn.Module) or (source is not None and is_user_file(source.file))
+
+
 def outline_of(subject: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outline:
     numbers: list[str] = []
+    shapes: list[object] = []
     parts = (getattr(subject, "__self__", subject), *args, *kwargs.values())
-    outlines = tuple(_outline(part, numbers, policy.OUTLINE_DEPTH) for part in parts)
-    return Outline((id(subject), Modes.current(), tuple(kwargs), outlines), tuple(numbers))
+    forms = tuple(_form(part, numbers, shapes, policy.OUTLINE_DEPTH) for part in parts)
+    return Outline((id(subject), Modes.current(), tuple(kwargs), forms), tuple(numbers), tuple(shapes))
 
 
-def _outline(value: Any, numbers: list[str], depth: int) -> object:
+def _form(value: Any, numbers: list[str], shapes: list[object], depth: int) -> object:
     kind: type = type(value)
     if issubclass(kind, torch.Tensor):
         if kind not in (torch.Tensor, torch.nn.Parameter) or value.is_nested or value.layout is not torch.strided:
             return kind
-        return value.shape, value.stride(), value.dtype, value.device, value.requires_grad
+        shapes.append((value.shape, value.stride()))
+        return value.dim(), value.dtype, value.device, value.requires_grad
     if issubclass(kind, torch.nn.Module):
         return id(value), value.training
     if kind in (int, float, str):
@@ -43,14 +53,7 @@ def _outline(value: Any, numbers: list[str], depth: int) -> object:
         return bool(value)
     if not depth:
         return kind
-    holder = value if issubclass(kind, dict | list | tuple) else _attributes(value)
+    holder = value if issubclass(kind, dict | list | tuple) else attributes_of(value)
     items = list(holder.values() if isinstance(holder, dict) else holder)
-    return kind, len(items), tuple(_outline(item, numbers, depth - 1) for item in items[: policy.OUTLINE_ITEMS])
-
-
-def _attributes(value: Any) -> dict[str, Any]:
-    try:
-        # Not `vars`, which may run the object's own code.
-        return {} if callable(value) else dict(object.__getattribute__(value, "__dict__"))
-    except AttributeError:
-        return {}
+    shapes.append(len(items))
+    return kind, tuple(_form(item, numbers, shapes, depth - 1) for item in items[: policy.OUTLINE_ITEMS])

@@ -19,15 +19,16 @@ from torchverdict.compat.redirect import Call
 from torchverdict.errors import CannotRepeat
 from torchverdict.reasons import Doubt, Refusal, Skipped
 from torchverdict.user_code import describe_error
-from torchverdict.verdict import Verdict
-from torchverdict.watching.collector import CallSite
+from torchverdict.watching.call_site import CallSite
 from torchverdict.watching.collectors import Collectors
 from torchverdict.watching.idle_weights import IdleWeights
+from torchverdict.watching.looks import Looks
 
 
 class Passes:
     def __init__(self, collectors: Collectors, threads: Threads) -> None:
         self._collectors, self._threads = collectors, threads
+        self.looks = Looks(collectors, threads)
         self._waiting: weakref.WeakKeyDictionary[BackwardTap, tuple[CallSite, CallCheck]] = weakref.WeakKeyDictionary()
         self._in_backward: list[BackwardTap] = []
         self.idle_weights = IdleWeights()
@@ -40,6 +41,7 @@ class Passes:
     def clear(self) -> None:
         self._waiting.clear()
         self.idle_weights.clear()
+        self.looks.clear()
 
     def watch(self, engine: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         first = len(self._in_backward)
@@ -47,6 +49,7 @@ class Passes:
         result = error = None
         with contextlib.ExitStack() as stack:
             stack.callback(self._in_backward.__delitem__, slice(first, None))
+            looks = stack.enter_context(self.looks.in_backward())
             with self._collectors.guarded():
                 for collector in self._collectors.open:
                     collector.saw_backward(autograd.roots_of(args))
@@ -60,12 +63,15 @@ class Passes:
                 error = raised
             taps = self._in_backward[first:]
         # A pass that is nested in another runs on the engine's thread, and the other may be waiting for it.
-        with self._threads.turn() if taps or unheard else contextlib.nullcontext(), self._collectors.guarded():
+        turn = self._threads.turn() if taps or unheard else contextlib.nullcontext()
+        with turn, self._collectors.guarded():
             passes = [(tap, tap.take()) for tap in taps]
             self._judge_passes(passes, autograd.roots_of(args), autograd.keeps_graph(args, kwargs), error)
             for tap, (site, check) in unheard.items():
                 self._judge_backward(site, check, tap.made_up_pass(check.made_up_cotangents()), None)
                 self._collectors.settle(site)
+            for look in looks:
+                self.looks.after_backward(look, autograd.keeps_graph(args, kwargs), has_failed=error is not None)
         if error is not None:
             raise error
         return result
@@ -117,13 +123,7 @@ class Passes:
             if rival := self._threads.in_the_way(*site.call):
                 raise CannotRepeat(rival)
             outcome = check.judge_backward(real_pass, error)
-            both_raised = error is not None and outcome.verdict is Verdict.IDENTICAL
-            for collector in self._collectors.of(site):
-                collector.region(site).gradients_checked += not (check.gradients_checked or both_raised)
-                for reason in [Skipped.BOTH_RAISED(what="backward pass")] * both_raised + check.skipped:
-                    collector.note(reason.adding(region=site.region.name))
-                collector.judged(site, "backward", outcome, check, real_pass)
-            check.gradients_checked |= not both_raised
+            self._collectors.judged_backward(site, check, outcome, real_pass, raised=error is not None)
 
     def _record_later(self, site: CallSite, outcome: Outcome) -> None:
         """What came of a backward pass."""

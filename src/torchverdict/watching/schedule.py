@@ -1,10 +1,9 @@
-"""Which calls of a long run are checked. A check costs tens of times what the call does. Imports no torch."""
+"""Which calls of a long run are checked. It goes by counts, so two runs check the same calls. Imports no torch."""
 
 from __future__ import annotations
 
-import time
-from collections import deque
-from collections.abc import Callable, Hashable, Set
+from collections import Counter
+from collections.abc import Hashable, Set
 from dataclasses import dataclass, field
 
 from torchverdict import policy
@@ -15,19 +14,18 @@ from torchverdict.results import Schedule
 class Outline:
     """One call, as far as the schedule is concerned."""
 
-    # Calls of one kind usually run the same graphs: they have equal shapes, dtypes and modes.
-    kind: Hashable
+    # Calls of one form have equal dtypes, modes and structure.
+    form: Hashable
     # Its plain Python numbers, which a missing guard would leave stale.
     numbers: Hashable = ()
-    # What checking it has cost so far. Its backward pass adds to that later.
-    seconds: float = 0.0
+    # With their strides.
+    shapes: Hashable = ()
     is_of_new_kind: bool = False
-    paid_by: list[History] = field(default_factory=list)
 
-    def charge(self, seconds: float) -> None:
-        self.seconds += seconds
-        for history in self.paid_by:
-            history.spent += seconds
+    @property
+    def kind(self) -> int:
+        """Calls of one kind usually run the same graphs."""
+        return hash((self.form, self.shapes))
 
 
 @dataclass
@@ -35,10 +33,12 @@ class History:
     """One region's history."""
 
     kinds: set[int] = field(default_factory=set)
+    # By form, how many calls have had a new shape since one last brought a new graph.
+    new_shapes: Counter[int] = field(default_factory=Counter)
     # Kinds whose next call is checked.
     restless: set[int] = field(default_factory=set)
-    checked: deque[Outline] = field(default_factory=lambda: deque(maxlen=4))
-    spent: float = 0.0
+    last_checked: int = 0
+    work: float = 0.0
     numbers: Hashable = ()
     steady_calls: int = 0
     changes: int = 0
@@ -54,47 +54,54 @@ class History:
         self.changes += jumps
         return jumps
 
+    def wants_new_shape(self, form: int) -> bool:
+        """A growing KV cache gives a new one at every step, all for one graph."""
+        self.new_shapes[form] += 1
+        return self.new_shapes[form] <= policy.FIRST_SHAPES or self.new_shapes[form].bit_count() == 1
+
 
 class Planner:
-    def __init__(self, schedule: Schedule, clock: Callable[[], float] = time.monotonic) -> None:
-        self._schedule, self._clock, self._start = schedule, clock, clock()
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule = schedule
         self._histories: dict[str, History] = {}
         self._graphs_checked: set[int] = set()
 
-    def wants(self, region: str, call: int, outline: Outline) -> bool:
-        history = self._histories.setdefault(region, History())
-        kind = hash(outline.kind)
+    def wants(self, region: str, call: int, outline: Outline, is_surprising: bool = False) -> bool:
+        history, kind = self._histories.setdefault(region, History()), outline.kind
         outline.is_of_new_kind = kind not in history.kinds
         is_awaited = call in history.due or kind in history.restless
-        is_new = history.numbers_jump(outline.numbers) or outline.is_of_new_kind
-        history.kinds.add(kind)
+        is_new = history.numbers_jump(outline.numbers)
+        is_new |= outline.is_of_new_kind and history.wants_new_shape(hash(outline.form))
         history.restless.discard(kind)
         history.due.discard(call)
-        if not (is_new or is_awaited or call <= self._schedule.first):
-            if not self._samples(history, call):
-                return False
-            outline.paid_by.append(history)
-        history.checked.append(outline)
+        if not (is_new or is_awaited or is_surprising or self._samples(history, call)):
+            return False
+        history.kinds.add(kind)
+        history.last_checked = call
         return True
 
-    def checked(self, region: str, outline: Outline, graphs: Set[int]) -> None:
-        if not outline.is_of_new_kind and not graphs <= self._graphs_checked and region in self._histories:
-            # Recompiles come in runs, as under a learning rate that changes at every step.
-            self._histories[region].restless.add(hash(outline.kind))
+    def checked(self, region: str, outline: Outline, graphs: Set[int], work: float = 0.0) -> None:
+        history = self._histories.setdefault(region, History())
+        history.work += policy.WORK_OF_A_CHECK + work
+        if not graphs <= self._graphs_checked:
+            history.new_shapes[hash(outline.form)] = 0
+            if not outline.is_of_new_kind:
+                # Recompiles come in runs, as under a learning rate that changes at every step.
+                history.restless.add(outline.kind)
         self._graphs_checked |= graphs
 
-    def left_out(self, region: str, call: int, outline: Outline, graphs: Set[int], raised: bool = False) -> bool:
-        """Whether it should have been checked, which shows only afterwards. Calls that may be like it then are."""
-        history, new = self._histories.setdefault(region, History()), graphs - self._graphs_checked
-        if not new and not raised:
-            return False
-        history.restless.add(hash(outline.kind))
-        for graph in new:
+    def has_checked(self, graphs: Set[int]) -> bool:
+        return graphs <= self._graphs_checked
+
+    def missed(self, region: str, call: int, outline: Outline, graphs: Set[int]) -> None:
+        """It should have been checked, and could not be afterwards. Calls that may be like it then are."""
+        history = self._histories.setdefault(region, History())
+        history.restless.add(outline.kind)
+        for graph in graphs - self._graphs_checked:
             if graph in history.missed:
                 # It may come at regular intervals, as a branch for every tenth step does.
                 history.due.add(2 * call - history.missed[graph])
             history.missed[graph] = call
-        return True
 
     def last_miss(self, region: str) -> int | None:
         """The latest call that ran a graph which no checked call has run."""
@@ -102,10 +109,10 @@ class Planner:
         return max((call for graph, call in missed.items() if graph not in self._graphs_checked), default=None)
 
     def _samples(self, history: History, call: int) -> bool:
+        if call <= self._schedule.first:
+            return True
         if self._schedule.every:
             return call % self._schedule.every == 0
-        allowed = policy.HEAD_START_SECONDS + policy.SHARE_OF_TIME * (self._clock() - self._start) / len(
-            self._histories
-        )
-        # The least, because some checks also pay for a compile.
-        return history.spent + min(outline.seconds for outline in history.checked) <= allowed
+        # Odd, so that it meets both of two kinds of step that take turns.
+        gap = min(history.last_checked, policy.LONGEST_GAP) | 1
+        return history.work < policy.HEAD_START_WORK or call - history.last_checked >= gap

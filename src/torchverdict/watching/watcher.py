@@ -9,27 +9,28 @@ import dataclasses
 import functools
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from torchverdict.checking import failures
-from torchverdict.checking.call_check import CallCheck
 from torchverdict.checking.run_order import RunOrder
 from torchverdict.checking.runs.backward_tap import BackwardTap
 from torchverdict.checking.runs.twins import Role, around_graphs, graph_log, role
+from torchverdict.checking.state.rewinding import Changes, Invocation
 from torchverdict.checking.state.threads import Threads
-from torchverdict.compat import autograd, devices, dynamo, inductor, parallel, settings
+from torchverdict.compat import autograd, devices, dynamo, inductor, parallel, probes
 from torchverdict.compat.redirect import Call, Handler, Redirects
 from torchverdict.context import holding
 from torchverdict.errors import NotNow
 from torchverdict.judge.precedents import Precedents
 from torchverdict.reasons import Doubt, Fault, Skipped
-from torchverdict.user_code import calling_line, describe_error
-from torchverdict.verdict import Verdict
-from torchverdict.watching.collector import CallSite, Collector
+from torchverdict.user_code import describe_error
+from torchverdict.watching.call_site import CallSite
+from torchverdict.watching.collector import Collector
 from torchverdict.watching.collectors import Collectors
-from torchverdict.watching.outlines import outline_of, region_of
+from torchverdict.watching.looks import Look, Memory
+from torchverdict.watching.outlines import is_the_programs, outline_of, region_of
 from torchverdict.watching.passes import Passes
 
 Args = tuple[Any, ...]
@@ -75,6 +76,8 @@ class Watcher:
         self._graph_numbers = itertools.count()
         self._passes = Passes(self._collectors, self._threads)
         self._precedents = Precedents()
+        # May open a session there. Those of the parent stay behind.
+        self.on_call_in_fork: Callable[[], None] | None = None
 
     def open(self, *collectors: Collector) -> None:
         """With no collector, it only keeps the hooks in place until `close`."""
@@ -82,6 +85,11 @@ class Watcher:
             self._process = os.getpid()
             dynamo.intercept(self._redirects, self._handler_for, self._handler_for_graph)
             inductor.keep_graphs(self._redirects)
+            if not probes.missing("packages"):
+                from torchverdict.compat import packages
+
+                unwatched = functools.partial(holding, role, Role.REAL_CALL)
+                packages.intercept(self._redirects, self._handler_for, self._handler_for_graph, unwatched)
             autograd.intercept_backward(self._redirects, self._on_backward)
         self._users += 1
         self._collectors.open += collectors
@@ -110,7 +118,10 @@ class Watcher:
             self._collectors.open, self._process = others, process
 
     def _handler_for(self, compiled: dynamo.Compiled) -> Handler:
-        return functools.partial(self._on_call, compiled)
+        if compiled.made_at and role.get() is Role.PROGRAM and is_the_programs(compiled):
+            for collector in self._collectors.open:
+                collector.saw_compile(region_of(compiled).name, compiled.made_at)
+        return functools.partial(self._on_call, compiled, Memory())
 
     def _handler_for_graph(self) -> Handler:
         return functools.partial(self._on_graph, next(self._graph_numbers))
@@ -121,16 +132,21 @@ class Watcher:
         with around_graphs.get() or contextlib.nullcontext():
             return graph(*args, **kwargs)
 
-    def _on_call(self, compiled: dynamo.Compiled, real: Call, args: Args, kwargs: Kwargs) -> Any:
+    def _on_call(self, compiled: dynamo.Compiled, memory: Memory, real: Call, args: Args, kwargs: Kwargs) -> Any:
         now, is_watched, inner = role.get(), False, None
         if now is Role.RECORDED_TWIN or (now is Role.EAGER_TWIN and not compiled.is_operator):
             return compiled.eager(*args, **kwargs)
+        if now is Role.PROGRAM and os.getpid() != self._process and self.on_call_in_fork:
+            self._process, self._collectors.open, self._threads = os.getpid(), [], Threads()
+            self._passes = Passes(self._collectors, self._threads)
+            self.on_call_in_fork()
         if now is Role.PROGRAM and os.getpid() == self._process:
             with self._collectors.guarded():
                 inner = parallel.replicated_module(compiled.subject)
                 is_watched = not (compiled.is_operator or autograd.is_recomputing())
         if is_watched and inner is not None:
-            with parallel.around_replicated_module(self._handler_for(dataclasses.replace(compiled, eager=inner))):
+            handler = functools.partial(self._on_call, dataclasses.replace(compiled, eager=inner), memory)
+            with parallel.around_replicated_module(handler):
                 return real(*args, **kwargs)
         if not is_watched:
             return real(*args, **kwargs)
@@ -139,38 +155,48 @@ class Watcher:
         with self._collectors.guarded(), self._threads.turn(waiting=not autograd.in_backward()) as is_my_turn:
             if is_my_turn:
                 with self._passes.idle_weights.paused():
-                    self._watch_call(compiled, real, args, kwargs, once)
+                    self._watch_call(compiled, memory, real, (compiled.subject, args, kwargs), once)
         return once()
 
-    def _watch_call(self, compiled: dynamo.Compiled, real: Call, args: Args, kwargs: Kwargs, once: _Once) -> None:
-        call = compiled.subject, args, kwargs
+    def _watch_call(self, compiled: dynamo.Compiled, memory: Memory, real: Call, call: Invocation, once: _Once) -> None:
         site = CallSite(region_of(compiled), compiled.made_at, call, outline_of(*call), graphs=once.graphs)
+        looks = self._passes.looks
+        look = Look(site, compiled, real, memory, self._precedents) if looks.can_look() else None
         for collector in self._collectors.open:
             collector.begin(site)
+        if look:
+            looks.at_inputs(look)
         if devices.is_capturing():
             for collector in self._collectors.open:
                 collector.note(Skipped.CAPTURED(region=site.region.name))
         elif any([collector.wants(site) for collector in self._collectors.open]):  # noqa: C419  each has its own schedule
-            site.called_from, site.settings = calling_line(), settings.non_default_settings()
+            site.begin_check()
             try:
-                self._check_call(site, compiled, real, once)
+                changes = self._check_call(site, compiled, real, once)
             except NotNow as refusal:
                 for collector in self._collectors.of(site):
                     collector.put_off(site, refusal.reason)
                 self._collectors.settle(site)
             else:
+                if look:
+                    looks.after_checked_call(look, changes, once.result)
                 for collector in self._collectors.of(site):
                     collector.checked(site)
                 return
-        once.make()
-        for collector in self._collectors.of(site):
-            collector.left_out(
-                site, None if once.error is None else describe_error(dynamo.underlying_error(once.error))
-            )
-        failures.reject_broken_setup(once.error)
+        self._leave_out(site, look, once)
 
-    def _check_call(self, site: CallSite, compiled: dynamo.Compiled, real: Call, once: _Once) -> None:
-        order = None
+    def _leave_out(self, site: CallSite, look: Look | None, once: _Once) -> None:
+        if look:
+            self._passes.looks.before_unchecked_call(look)
+        once.make()
+        failures.reject_broken_setup(once.error)
+        is_checked = look and self._passes.looks.after_unchecked_call(look, once.result, once.error)
+        error = None if once.error is None else describe_error(dynamo.underlying_error(once.error))
+        for collector in self._collectors.of(site):
+            collector.checked(site) if is_checked else collector.left_out(site, error)
+
+    def _check_call(self, site: CallSite, compiled: dynamo.Compiled, real: Call, once: _Once) -> Changes | None:
+        order = changes = None
         self._collectors.expect_crash(site, "forward", Doubt.DIED_IN_EAGER)
         with self._collectors.checking(site, "forward"):
             if rival := self._threads.in_the_way(*site.call):
@@ -179,7 +205,7 @@ class Watcher:
         if order is None:
             self._collectors.settle(site)
             once.make()
-            return
+            return None
         check, site.snapshot = order.check, order.check.snapshot
         self._collectors.expect_crash(site, "forward", Fault.CRASHES if order.eager_went_first else Doubt.DIED_IN_CALL)
         tap = BackwardTap(check.snapshot, self._passes.on_start)
@@ -192,29 +218,14 @@ class Watcher:
         )
         with self._collectors.checking(site, "forward"):
             order.catch_up()
-            self._judge_forward(site, check, tap)
+            changes = check.changes()
+            outcome = check.judge_forward(check_distribution=min(site.numbers.values()) == 1)
+            if self._collectors.judged_forward(site, check, outcome) and check.listen_for_backward(tap):
+                for collector in self._collectors.of(site):
+                    collector.region(site).calls_with_gradients += 1
+                self._passes.expect(tap, site, check)
         self._collectors.settle(site)
-
-    def _judge_forward(self, site: CallSite, check: CallCheck, tap: BackwardTap) -> None:
-        outcome = check.judge_forward(check_distribution=min(site.numbers.values()) == 1)
-        both_raised = check.real.error is not None and outcome.verdict is Verdict.IDENTICAL
-        counts = bool(site.graphs) or not outcome.verdict.harmless
-        has_gradients = counts and check.real.error is None and check.listen_for_backward(tap)
-        skipped = [Skipped.BOTH_RAISED(what="call")] * both_raised + check.skipped
-        if not counts and not both_raised and type(site.call[0]).__module__.startswith("torch.nn."):
-            skipped.insert(0, Skipped.TORCH_MODULE())
-        for collector in self._collectors.of(site):
-            collector.saw_devices({storage.device for storage in check.tape.storages})
-            region = collector.region(site)
-            region.calls_checked += counts
-            region.calls_not_compiled += not counts and not both_raised
-            region.calls_with_gradients += has_gradients
-            for reason in skipped:
-                collector.note(reason.adding(region=region.name))
-            if counts:
-                collector.judged(site, "forward", outcome, check, None)
-        if has_gradients:
-            self._passes.expect(tap, site, check)
+        return changes
 
     def _on_backward(self, engine: Call, args: Args, kwargs: Kwargs) -> Any:
         if role.get() not in (Role.PROGRAM, Role.REAL_CALL) or os.getpid() != self._process:

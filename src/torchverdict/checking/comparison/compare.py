@@ -11,10 +11,10 @@ from torchverdict import policy
 from torchverdict.checking.comparison.aliasing import overlapping_names
 from torchverdict.checking.comparison.observe import REPLACED, Described, Numbers, Observation
 from torchverdict.checking.runs.twins import Run
-from torchverdict.compat import collectives, tensors
+from torchverdict.compat import collectives, subclasses, tensors
 from torchverdict.judge.pairs import Pair, same_bits
 from torchverdict.judge.reference.precision import dtype_name
-from torchverdict.reasons import Fault, Free, Reason, Skipped
+from torchverdict.reasons import Fault, Free, Reason, Refusal, Skipped
 from torchverdict.tape.recorder import Recorder
 from torchverdict.verdict import Evidence
 
@@ -38,6 +38,9 @@ class Comparison:
         self, name: str, eager: torch.Tensor, compiled: torch.Tensor, recorded: Any, recorder: Recorder
     ) -> None:
         eager, compiled, recorded = map(collectives.delivered, (eager, compiled, recorded))
+        if subclasses.is_wrapper(eager) or subclasses.is_wrapper(compiled):
+            self._add_wrappers(name, eager, compiled, recorded, recorder)
+            return
         if eager.is_nested or compiled.is_nested or eager.is_meta:
             self.skipped.append(Skipped.OPAQUE(name=name, type="nested or meta tensor"))
             return
@@ -48,8 +51,33 @@ class Comparison:
                 found = self.divergences if quality == "shape" else self.mismatches
                 found.append(Evidence(name, [reason]))
                 return
+        if subclasses.is_sparse(eager) and subclasses.is_sparse(recorded):
+            (*places, values), (*others, other_values) = map(subclasses.sparse_parts, (eager, compiled))
+            if all(map(tensors.same_values, places, others)):
+                eager, compiled, recorded = values, other_values, subclasses.sparse_parts(recorded)[-1]
         on_tape = isinstance(recorded, torch.Tensor) and tensors.is_dense(recorded) and recorded.shape == eager.shape
         self.pairs.append(Pair(name, _plain(eager), _plain(compiled), recorder.ref(recorded) if on_tape else None))
+
+    def _add_wrappers(
+        self, name: str, eager: torch.Tensor, compiled: torch.Tensor, recorded: Any, recorder: Recorder
+    ) -> None:
+        expected, actual = (subclasses.innermost(each, name) for each in (eager, compiled))
+        kinds, placements = (type(eager), type(compiled)), list(map(subclasses.placement_of, (eager, compiled)))
+        if kinds[0] is not kinds[1]:
+            reason = Fault.OTHER_FORM(quality="type", eager=kinds[0].__name__, compiled=kinds[1].__name__)
+        elif expected.keys() != actual.keys():
+            reason = Fault.OTHER_FORM(quality="the parts", eager=", ".join(expected), compiled=", ".join(actual))
+        elif placements[0] != placements[1]:
+            reason = Refusal.OTHER_PLACEMENT(eager=placements[0], compiled=placements[1])
+        elif not eager.is_nested and (eager.shape, eager.dtype) != (compiled.shape, compiled.dtype):
+            forms = (f"{dtype_name(each.dtype)}{_show(each.shape)}" for each in (eager, compiled))
+            reason = Fault.OTHER_FORM(quality="the form", eager=next(forms), compiled=next(forms))
+        else:
+            taped = subclasses.innermost(recorded, name) if isinstance(recorded, torch.Tensor) else {}
+            for path, part in expected.items():
+                self.add_tensors(path, part, actual[path], taped.get(path), recorder)
+            return
+        self.mismatches.append(Evidence(name, [reason]))
 
 
 def compare(eager: Observation, recorded: Observation, compiled: Observation, recorder: Recorder) -> Comparison:

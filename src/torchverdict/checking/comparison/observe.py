@@ -1,6 +1,7 @@
 """Lists everything that a caller can see after a run, under names that are the same for every run of one call."""
 
 import enum
+import io
 import types
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,8 +13,9 @@ import torch
 from torchverdict.checking.runs.twins import Run
 from torchverdict.checking.state import holders
 from torchverdict.checking.state.holders import Entries, Hidden, Holder, same_entries
+from torchverdict.checking.state.rewinding import Changes
 from torchverdict.checking.state.snapshot import Reached, Snapshot
-from torchverdict.compat import autograd, tensors
+from torchverdict.compat import autograd, subclasses, tensors
 from torchverdict.reasons import Reason, Skipped
 
 REPLACED = "the tensor that was"
@@ -189,6 +191,24 @@ def observe(runs: Sequence[Run]) -> list[Observation]:
     return observations
 
 
+def changes_by(run: Run, written: set[int]) -> Changes:
+    """`written` has the ids of real tensors that it writes to, if only with the values that they had."""
+    snapshot = run.snapshot
+    known: dict[tensors.StorageKey, bool] = {}
+
+    def may_change(holder: Holder, before: Entries) -> bool:
+        if isinstance(holder.target, np.ndarray):
+            return bool(run.contents[holder][0][1].tobytes() != before[0][1].tobytes())
+        if isinstance(holder, Hidden):
+            return not isinstance(holder.target, io.IOBase)
+        return not same_entries(before, run.contents[holder]) and bool(_changed_keys(holder, [run]))
+
+    return Changes(
+        [holder for holder, before in snapshot.contents.items() if may_change(holder, before)],
+        [each.live for key, each in snapshot.tensors.items() if key in written or _has_changed(run, each, known)],
+    )
+
+
 def tensors_in_result(result: Any, snapshot: Snapshot) -> list[torch.Tensor]:
     run = Run(snapshot)
     run.result = result
@@ -219,6 +239,8 @@ def _grad_of(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def _attributes(tensor: torch.Tensor) -> dict[str, Any]:
+    if subclasses.is_wrapper(tensor):
+        return {}
     return {key: value for key, value in vars(tensor).items() if not key.startswith("_")}
 
 
@@ -230,8 +252,12 @@ def _has_changed(run: Run, reached: Reached, written: dict[tensors.StorageKey, b
         run.original(value) is not reached.attributes.get(key, _MISSING) for key, value in _attributes(tensor).items()
     ):
         return True
+    if reached.parts:
+        now = subclasses.parts_of(tensor)
+        return any(run.original(now.get(key)) is not it for key, it in reached.parts.items() if not it.requires_grad)
     if reached.copy is None:
-        return tensor.is_sparse and not torch.equal(tensor.detach().to_dense(), before.to_dense())
+        sides = (subclasses.sparse_parts(each) for each in (tensor, before))
+        return subclasses.is_sparse(tensor) and not all(map(tensors.same_values, *sides))
     if tensors.layout_of(tensor) != tensors.layout_of(before):
         return True
     key = tensors.storage_key(tensor)

@@ -21,7 +21,7 @@ from torchverdict import policy
 from torchverdict.checking.runs.sinks import CallRecording
 from torchverdict.checking.state.peers import Exchange
 from torchverdict.checking.state.snapshot import Snapshot
-from torchverdict.compat import autograd, parallel, taps, tensors
+from torchverdict.compat import autograd, parallel, subclasses, taps, tensors
 from torchverdict.reasons import Reason, Refusal
 from torchverdict.tape.spool import Spool
 
@@ -124,7 +124,7 @@ class BackwardPass:
         for n, key in targets.items():
             if key not in self.not_wanted and (gradient := gradients[n]) is not None:
                 # Copied, because the engine may go on to add to it in place.
-                total = totals[key] + gradient.detach() if key in totals else gradient.detach().clone()
+                total = totals[key] + gradient.detach() if key in totals else subclasses.copy_of(gradient)
                 # Those that are added to again would fill the file with their earlier totals.
                 totals[key] = total if key in totals else self.spool.shelve(total)
 
@@ -276,7 +276,7 @@ class BackwardTap:
             if (total := arriving[index]) is None:
                 continue
             if name in real_pass.heard:
-                real_pass.gradients[name] = total.detach().clone()
+                real_pass.gradients[name] = subclasses.copy_of(total)
             if name and total.requires_grad:
                 real_pass.differentiable.add(name)
             internal = real_pass.internal.pop((number, index), None)
@@ -285,7 +285,9 @@ class BackwardTap:
             if name is None:
                 real_pass.problem = Refusal.MODIFIED_VIEW()
             else:
-                real_pass.cotangents[name] = total.detach().clone() if internal is None else total.detach() - internal
+                real_pass.cotangents[name] = (
+                    subclasses.copy_of(total) if internal is None else total.detach() - internal
+                )
 
     def _before_kernels(self, _: Gradients) -> None:
         self._recording.enter_context(taps.collecting(self.real_pass.recording if self.real_pass else None))

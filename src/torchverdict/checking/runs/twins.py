@@ -17,7 +17,17 @@ from torchverdict.checking.state.modes import Modes
 from torchverdict.checking.state.peers import Peers, sent_in
 from torchverdict.checking.state.private_copy import PrivateCopy
 from torchverdict.checking.state.snapshot import Snapshot
-from torchverdict.compat import autograd, collectives, devices, global_state, inductor, taps, tensors
+from torchverdict.compat import (
+    autograd,
+    collectives,
+    devices,
+    global_state,
+    inductor,
+    parallel,
+    subclasses,
+    taps,
+    tensors,
+)
 from torchverdict.compat.redirect import Call
 from torchverdict.compat.taps import CannotRun
 from torchverdict.context import holding
@@ -126,13 +136,19 @@ class Twin(Run):
         kwargs = {name: self.stand_in(value) for name, value in self.snapshot.kwargs.items()}
         with self.isolated(), self.snapshot.modes.restored(), self.snapshot.function_modes.restored():
             try:
-                with self._observed(), global_state.as_in(self.snapshot.switches), self._noting_switches():
+                switches = global_state.as_in(self.snapshot.switches)
+                with self._without_reducers(), self._observed(), switches, self._noting_switches():
                     self.result = function(*args, **kwargs)
                 self.modes_after = Modes.current()
                 devices.wait()
             except Exception as error:
                 self.error = error
         self.contents = self.copy.contents
+
+    def _without_reducers(self) -> contextlib.AbstractContextManager[Any]:
+        if not (wrappers := self.snapshot.replicated):
+            return contextlib.nullcontext()
+        return parallel.as_plain_modules([each for each, shares_buffers in wrappers.items() if shares_buffers])
 
     def overwrite(self, live: torch.Tensor, values: torch.Tensor) -> None:
         """Gives the stand-in of `live` these values, without autograd noticing."""
@@ -179,7 +195,7 @@ class Twin(Run):
         return {key: leaf for key, leaf in found.items() if leaf.requires_grad and key not in real_pass.not_wanted}
 
     def _own(self, cotangent: torch.Tensor) -> torch.Tensor:
-        return cotangent.clone()
+        return subclasses.copy_of(cotangent)
 
     def _accumulated(
         self, outputs: list[torch.Tensor], cotangents: list[torch.Tensor], leaves: dict[Key, torch.Tensor], keep: bool
@@ -253,12 +269,14 @@ class RecordedTwin(Twin):
         for reached in snapshot.tensors.values():
             if reached.copy is not None:
                 self.recorder.declare(self.stand_in(reached.live), reached.copy.data)
+            elif subclasses.is_sparse(reached.live):
+                self.recorder.given(self.stand_in(reached.live))
 
     def _observed(self) -> contextlib.AbstractContextManager[Any]:
         return self.recorder.recording()
 
     def _own(self, cotangent: torch.Tensor) -> torch.Tensor:
-        self.recorder.given(copy := cotangent.clone())
+        self.recorder.given(copy := subclasses.copy_of(cotangent))
         return copy
 
     def _set_aside(self, gradient: torch.Tensor, spool: Spool) -> torch.Tensor:

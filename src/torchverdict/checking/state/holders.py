@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import io
+import random
 import re
 import threading
 import types
@@ -10,6 +11,11 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from torchverdict.compat import devices
 
 Entries = list[tuple[Any, Any]]
 
@@ -230,6 +236,27 @@ def memory_file(file: io.StringIO | io.BytesIO, name: str) -> Holder:
         file.seek(state[1])
 
     return Hidden(file, name, lambda: (file.getvalue(), file.tell()), put)
+
+
+def global_generators() -> list[Holder]:
+    """Those of torch, NumPy and Python."""
+    return [
+        Hidden(torch, "torch", devices.random_states, devices.set_random_states),
+        Hidden(np, "numpy", np.random.get_state, np.random.set_state),
+        Hidden(random, "random", random.getstate, random.setstate),
+    ]
+
+
+def is_global_generator(holder: Holder) -> bool:
+    return isinstance(holder.target, types.ModuleType)
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """Of a plain object. Not `vars`, which may run its own code."""
+    try:
+        return {} if callable(value) else dict(object.__getattribute__(value, "__dict__"))
+    except AttributeError:
+        return {}
 
 
 def containers_of(value: Any, name: str) -> list[Holder]:

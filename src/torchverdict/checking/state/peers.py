@@ -28,6 +28,10 @@ class Exchange:
     received: torch.Tensor
     work: Any
 
+    @property
+    def is_broadcast(self) -> bool:
+        return self.family == "broadcast"
+
 
 def record(exchanges: list[Exchange], message: Message) -> Any:
     # The compiler also calls them, on tensors that have no values.

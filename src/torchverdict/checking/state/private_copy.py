@@ -23,7 +23,7 @@ from torch.autograd.forward_ad import make_dual
 from torchverdict.checking.state.holders import Entries, Hidden, Holder, is_atom
 from torchverdict.checking.state.reach import SEQUENCE_ITERATORS
 from torchverdict.checking.state.snapshot import Reached, Snapshot
-from torchverdict.compat import autograd, tensors
+from torchverdict.compat import autograd, collectives, subclasses, tensors
 from torchverdict.errors import CannotRepeat
 from torchverdict.reasons import Reason, Refusal
 
@@ -92,6 +92,8 @@ class PrivateCopy:
         kind = type(value)
         if reached := self.snapshot.tensors.get(id(value)):
             return self._tensor(reached)
+        if collectives.is_promise(value):
+            return self.stand_in(collectives.delivered(value))
         if kind is int:
             # The program knows a tensor by its id.
             return id(self.stand_in(self.snapshot.tensors[value].live))
@@ -141,7 +143,9 @@ class PrivateCopy:
         return value
 
     def _tensor(self, reached: Reached) -> torch.Tensor:
-        if reached.copy is None:
+        if reached.parts:
+            plain = subclasses.rebuilt(reached.live, reached.parts, self.stand_in)
+        elif reached.copy is None:
             plain = reached.before.clone()
         else:
             if id(reached.copy) not in self._storages:
@@ -150,7 +154,9 @@ class PrivateCopy:
                 data = reached.copy.data
                 self._storages[id(reached.copy)] = tensors.copy_on_write(data) if is_weight else data.clone()
             plain = self._on_storage(self._storages[id(reached.copy)], reached)
-        tensor = tensors.as_leaf_of_type(plain, type(reached.live), reached.requires_grad)
+        tensor = tensors.as_leaf_of_type(
+            plain, torch.Tensor if reached.parts else type(reached.live), reached.requires_grad
+        )
         if reached.requires_grad:
             self.leaves[id(reached.live)] = tensor
             if reached.is_leaf and reached.live.is_leaf:
@@ -160,7 +166,8 @@ class PrivateCopy:
         if reached.tangent is not None and autograd.tangent_of(reached.live) is not None:
             tensor = make_dual(tensor, self.stand_in(reached.tangent))
         self._remember(reached.live, tensor)
-        vars(tensor).update({name: self.stand_in(value) for name, value in reached.attributes.items()})
+        lacking = (each for each in reached.attributes.items() if not (reached.parts and each[0] in vars(tensor)))
+        vars(tensor).update({name: self.stand_in(value) for name, value in lacking})
         if reached.grad is not None:
             tensor.grad = self.stand_in(reached.grad)
         return tensor

@@ -1,7 +1,6 @@
 """Finds the state that a call can reach, and keeps what it held before the call."""
 
 import inspect
-import random
 import sys
 import types
 import weakref
@@ -17,7 +16,7 @@ from torchverdict.checking.state import holders, reach
 from torchverdict.checking.state.holders import Entries, Holder
 from torchverdict.checking.state.modes import Modes
 from torchverdict.checking.state.peers import Exchange
-from torchverdict.compat import autograd, devices, global_state, parallel, tensors
+from torchverdict.compat import autograd, collectives, devices, global_state, parallel, subclasses, tensors
 from torchverdict.compat.dynamo import FunctionModes
 from torchverdict.errors import CannotRepeat, NotNow
 from torchverdict.reasons import Refusal
@@ -59,6 +58,8 @@ class Reached:
     # An earlier call of a CUDA graph left it, and the next may write over it or make it unreadable.
     is_short_lived: bool
     tangent: torch.Tensor | None
+    # Of a wrapper subclass. Each is reached by itself, and `before` is only the live wrapper.
+    parts: subclasses.Parts | None
 
     def was_written(self) -> bool:
         """Has other values now, in the same shape."""
@@ -73,7 +74,15 @@ class Reached:
 
 
 class Snapshot:
-    def __init__(self, subject: Any, args: tuple[Any, ...], kwargs: dict[str, Any], copying: bool = True) -> None:
+    def __init__(
+        self,
+        subject: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        copying: bool = True,
+        earlier: dict[tensors.StorageKey, torch.Tensor] | None = None,
+    ) -> None:
+        """`earlier` has the bytes of storages that the call has changed already."""
         self.args, self.kwargs = args, kwargs
         self.modes, self.function_modes = Modes.current(), FunctionModes()
         self.switches = global_state.read()
@@ -90,10 +99,12 @@ class Snapshot:
         # What the real call got from other ranks, and by id the tensors here that stand for those that FSDP gathered.
         self.exchanges: list[Exchange] = []
         self.aliases: dict[int, torch.Tensor] = {}
+        # The DDP wrappers that it reaches, and whether each is about to get rank 0's buffers.
+        self.replicated: dict[torch.nn.Module, bool] = {}
         # The numbers of the graphs that the real call ran, in order.
         self.graphs: list[int] = []
         self._found: list[tuple[torch.Tensor, str]] = []
-        self._copies: dict[tensors.StorageKey, Copy] = {}
+        self._copies: dict[tensors.StorageKey, Copy] = {key: Copy(data) for key, data in (earlier or {}).items()}
         self._globals: dict[int, holders.Globals] = {}
         self._entry_globals = getattr(getattr(subject, "forward", subject), "__globals__", None)
         self._queue: deque[tuple[Any, str]] = deque((value, name) for name, value in arguments)
@@ -105,13 +116,14 @@ class Snapshot:
         self._hold_random_state()
         while self._queue or self._keys:
             self._visit(*(self._queue or self._keys).popleft())
+        self.reached = [tensor for tensor, _ in self._found]
         if copying:
             self._copy_tensors(self._found)
 
     @classmethod
     def reachable_tensors(cls, subject: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
         try:
-            return [tensor for tensor, _ in cls(subject, args, kwargs, copying=False)._found]
+            return cls(subject, args, kwargs, copying=False).reached
         except CannotRepeat:
             # The caller, which wants to nudge weights, reports that it found none.
             return []
@@ -136,6 +148,9 @@ class Snapshot:
         if len(self.objects) > policy.MOST_OBJECTS:
             raise CannotRepeat(Refusal.TOO_MANY_OBJECTS(most=policy.MOST_OBJECTS))
         self.objects[id(value)] = name, value
+        if collectives.is_promise(value):
+            self._queue.append((collectives.delivered(value), name))
+            return
         kind = type(value)
         if issubclass(kind, torch.Tensor):
             self._visit_tensor(value, name)
@@ -157,6 +172,10 @@ class Snapshot:
         if isinstance(value, types.FunctionType):
             name = value.__name__
             self._visit_function(value)
+        if (inner := parallel.replicated_module(value)) is not None:
+            self.replicated[value] = bool(value.will_sync_module_buffers())
+            self._queue.append((inner, f"{name}.module"))
+            return
         if isinstance(value, torch.nn.Module):
             if wrapper := parallel.wrapper_of(value):
                 raise CannotRepeat(Refusal.WRAPPER(wrapper=wrapper))
@@ -220,13 +239,16 @@ class Snapshot:
             return
         if torch.nn.parameter.is_lazy(tensor):
             raise NotNow(Refusal.LAZY(name=name))
-        if not (tensors.is_dense(tensor) or type(tensor) in _PLAIN_TYPES):
+        is_wrapper = subclasses.is_wrapper(tensor)
+        if not (is_wrapper or tensors.is_dense(tensor) or type(tensor) in _PLAIN_TYPES):
             raise CannotRepeat(Refusal.SUBCLASS(name=name, type=type(tensor).__name__))
         # Results are paired by name, so two tensors must never share one.
         self._times_named[name] += 1
         name += f" ({self._times_named[name]})" * (self._times_named[name] > 1)
         self._found.append((tensor, name))
         attributes = {key: value for key, value in vars(tensor).items() if not key.startswith("_dynamo")}
+        # A wrapper's other attributes are its own bookkeeping.
+        attributes = subclasses.parts_of(tensor) if is_wrapper else attributes
         self._queue.append((tensor.grad if tensor.is_leaf else None, f"{name}.grad"))
         self._queue.append((autograd.tangent_of(tensor), f"the tangent of {name}"))
         self._queue.extend((value, f"{name}.{key}") for key, value in attributes.items())
@@ -242,12 +264,15 @@ class Snapshot:
         reused = devices.cuda_graph_memory()
         for tensor, name in found:
             copy = self._copy_storage(tensor) if tensors.is_dense(tensor) else None
-            before = tensors.on_storage(copy.data, tensor) if copy else tensor.detach().clone()
+            parts = subclasses.parts_of(tensor) if subclasses.is_wrapper(tensor) else None
+            before = tensors.on_storage(copy.data, tensor) if copy else tensor if parts else tensor.detach().clone()
             grad = tensor.grad if tensor.is_leaf else None
             memory = tensors.storage_key(tensor) if copy else None, bool(copy) and tensors.lies_in(tensor, reused)
             state = tensor.requires_grad, tensor.is_leaf, grad, dict(vars(tensor))
             tangent = autograd.tangent_of(tensor)
-            self.tensors[id(tensor)] = Reached(name, tensor, before, copy, *state, *memory, tangent=tangent)
+            self.tensors[id(tensor)] = Reached(
+                name, tensor, before, copy, *state, *memory, tangent=tangent, parts=parts
+            )
         # Twins may run on other streams.
         devices.wait()
 
@@ -261,11 +286,8 @@ class Snapshot:
         return self._copies[key]
 
     def _hold_random_state(self) -> None:
-        self.torch_random = holders.Hidden(torch, "torch", devices.random_states, devices.set_random_states)
-        self.numpy_random = holders.Hidden(np, "numpy", np.random.get_state, np.random.set_state)
-        python_random = holders.Hidden(random, "random", random.getstate, random.setstate)
-        for holder in (self.torch_random, self.numpy_random, python_random):
-            self.contents[holder] = holder.read()
+        self.torch_random, self.numpy_random, _ = generators = holders.global_generators()
+        self.contents |= {holder: holder.read() for holder in generators}
 
 
 def _argument_names(subject: Any, count: int) -> list[str]:

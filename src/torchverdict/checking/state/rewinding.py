@@ -1,0 +1,101 @@
+"""Keeps just enough from before a call to check it afterwards: what the last checked call was seen to change."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchverdict import policy
+from torchverdict.checking.state import holders
+from torchverdict.checking.state.holders import Holder
+from torchverdict.checking.state.modes import Modes
+from torchverdict.checking.state.snapshot import Snapshot
+from torchverdict.compat import tensors
+from torchverdict.compat.dynamo import FunctionModes
+from torchverdict.errors import CannotRepeat
+from torchverdict.reasons import Refusal
+
+# The function or module, and its arguments.
+Invocation = tuple[Any, tuple[Any, ...], dict[str, Any]]
+
+
+@dataclass
+class Changes:
+    """What one call changes, or may."""
+
+    holders: list[Holder]
+    tensors: list[torch.Tensor]
+
+
+@dataclass
+class Footprint:
+    """The same for calls to come. They may have other arguments, so it keeps none alive."""
+
+    graphs: list[int] = field(default_factory=list)
+    holders: list[Holder] = field(default_factory=holders.global_generators)
+    tensors: list[weakref.ref[torch.Tensor]] = field(default_factory=list)
+    changes_arguments: bool = False
+    # Among the tensors that the arguments lead to.
+    positions: list[int] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, changes: Changes, call: Invocation, graphs: list[int]) -> "Footprint":
+        arguments = Snapshot(None, *call[1:], copying=False)
+        given = {id(each.target) for each in arguments.contents if not holders.is_global_generator(each)}
+        lasting = [each for each in changes.holders if id(each.target) not in given]
+        written = set(map(id, changes.tensors))
+        positions = [n for n, each in enumerate(arguments.reached) if id(each) in written]
+        others = [weakref.ref(each) for each in changes.tensors if id(each) not in arguments.objects]
+        return cls(graphs, lasting, others, bool(positions) or len(lasting) < len(changes.holders), positions)
+
+    def expected(self, call: Invocation) -> Changes:
+        changes = Changes(list(self.holders), [tensor for each in self.tensors if (tensor := each()) is not None])
+        if self.changes_arguments:
+            with contextlib.suppress(CannotRepeat):  # a check of this call would be refused too
+                arguments = Snapshot(None, *call[1:], copying=False)
+                changes.holders += (each for each in arguments.contents if not isinstance(each.target, np.ndarray))
+                changes.tensors += (arguments.reached[n] for n in self.positions if n < len(arguments.reached))
+        return changes
+
+
+class Rewind:
+    """Made just before a call."""
+
+    def __init__(self, footprint: Footprint, call: Invocation) -> None:
+        self.graphs, self._call, expected = footprint.graphs, call, footprint.expected(call)
+        self._modes, self._function_modes = Modes.current(), FunctionModes()
+        self._contents = {holder: holder.read() for holder in expected.holders}
+        self.written = expected.tensors
+        dense = {tensors.storage_key(each): each for each in self.written if tensors.is_dense(each)}
+        self.has_copies = sum(each.untyped_storage().nbytes() for each in dense.values()) <= policy.MOST_KEPT_BYTES
+        self._bytes = {key: tensors.storage_bytes(each).clone() for key, each in dense.items() if self.has_copies}
+        self._gradients = [(each, each.grad) for each in self.written if each.is_leaf]
+
+    def snapshot(self) -> Snapshot:
+        """As it would have been then. Raises CannotRepeat."""
+        if not self.has_copies:
+            raise CannotRepeat(Refusal.WRITES_TOO_MUCH(most=policy.MOST_KEPT_BYTES >> 20))
+        with self._as_before(), self._modes.restored(), self._function_modes.restored():
+            return Snapshot(*self._call, earlier=self._bytes)
+
+    def require_kept(self, changes: Changes) -> None:
+        """Raises CannotRepeat if the call changes more than was expected."""
+        targets, written = {id(each.target) for each in self._contents}, set(map(id, self.written))
+        lost = [each for each in changes.holders if id(each.target) not in targets]
+        if lost or any(id(each) not in written for each in changes.tensors):
+            raise CannotRepeat(Refusal.STATE_LOST())
+
+    @contextlib.contextmanager
+    def _as_before(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for holder, entries in self._contents.items():
+                stack.callback(holder.restore, now := holder.read(), entries)
+                holder.restore(entries, now)
+            for tensor, gradient in self._gradients:
+                stack.callback(setattr, tensor, "grad", tensor.grad)
+                tensor.grad = gradient
+            yield

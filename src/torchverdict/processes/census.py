@@ -1,0 +1,120 @@
+"""Which processes of a job had torch: those that said so in its journal, and those that were only seen from outside."""
+
+import contextlib
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchverdict.compat.first_use import is_compilers_helper
+from torchverdict.processes.startup.torchverdict_startup import JOURNAL
+from torchverdict.rundir.directory import RunDirectory
+
+_SECONDS_FOR_STRAGGLERS, _LONGEST_NAME = 10.0, 80
+CAN_SEE_PROCESSES = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
+
+
+@dataclass
+class Process:
+    id: int
+    # Its command. A fork has its parent's.
+    words: list[str]
+    is_fork: bool = False
+    # Of its own run directory, if it has compiled.
+    folder: str | None = None
+    rank: tuple[int, int] | None = None
+    # multiprocessing ends these with SIGTERM once their work is done.
+    is_daemon: bool = False
+    why_unwatched: str | None = None
+    has_exited: bool = False
+    # Known only if its parent is a Python process, or the command itself.
+    status: int | None = None
+
+    @property
+    def name(self) -> str:
+        if self.is_fork or "--multiprocessing-fork" in self.words:
+            return f"{self.id} (a {'fork' if self.is_fork else 'worker of multiprocessing'})"
+        command = " ".join([*map(os.path.basename, self.words[:1]), *self.words[1:]]).strip().partition("\n")[0]
+        return f"{self.id} ({command[:_LONGEST_NAME]})"
+
+    @property
+    def matters(self) -> bool:
+        """Forks that only load data may be left to end by themselves."""
+        return not self.is_fork or self.folder is not None or self.status is not None
+
+    @property
+    def is_running(self) -> bool:
+        return not self.has_exited and self.status is None and bool(_words_of(self.id))
+
+
+class Census:
+    def __init__(self, directory: RunDirectory) -> None:
+        self._directory = directory
+        directory.write(JOURNAL, b"")
+        # With the commands of their parents.
+        self._descendants: dict[int, list[str]] = {}
+        self._with_torch: dict[int, list[str]] = {}
+
+    def look_below(self, root: int) -> None:
+        """Importing torch takes far longer than the time between two looks."""
+        # Those whose parents have ended can no longer be reached from the root.
+        earlier, self._descendants = self._descendants, {}
+        self._visit(root, [])
+        for process, parents_words in earlier.items():
+            self._visit(process, parents_words)
+
+    def _visit(self, process: int, parents_words: list[str]) -> None:
+        if process in self._descendants or not (words := _words_of(process)):
+            return
+        self._descendants[process] = parents_words
+        with contextlib.suppress(OSError):  # it has just ended, or is another user's
+            # A fork has its parent's memory, even if it is about to become another program.
+            is_new = words != parents_words and process not in self._with_torch
+            if is_new and b"libtorch_python" in Path(f"/proc/{process}/maps").read_bytes():
+                self._with_torch[process] = words
+        for children in Path(f"/proc/{process}/task").glob("*/children"):
+            with contextlib.suppress(OSError):  # the thread has just ended
+                for child in children.read_text().split():
+                    self._visit(int(child), words)
+
+    def close(self, root: int, status: int, patiently: bool) -> list[Process]:
+        """Once the command has ended."""
+        deadline = time.monotonic() + _SECONDS_FOR_STRAGGLERS * patiently
+        while any(each.is_running and each.matters for each in self._read()) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        found = self._read()
+        self._directory.remove(JOURNAL)
+        for each in found:
+            each.status = status if each.id == root else each.status
+        known = {each.id for each in found}
+        unknown = (Process(process, words) for process, words in self._with_torch.items() if process not in known)
+        for each in unknown:
+            each.why_unwatched = "it was started without torchverdict's variables, with -S, or by a Python before 3.10"
+            found += [each] * (not is_compilers_helper(each.words))
+        return found
+
+    def _read(self) -> list[Process]:
+        found, latest = [], {}
+        for process, event, value in self._directory.logged(JOURNAL, "process"):
+            if event == "has torch":
+                latest[process] = Process(process, **value)
+                found.append(latest[process])
+            elif (known := latest.get(process)) is None:
+                continue
+            elif event == "compiles":
+                known.folder, known.rank, known.is_daemon = value["folder"], value["rank"], value["is_daemon"]
+            elif event == "cannot be watched":
+                known.why_unwatched = f"torchverdict failed with {value}"
+            elif event == "exits":
+                known.has_exited = True
+            elif event == "status":
+                # Its number may now be given to another.
+                latest.pop(process).status = value
+        return [each for each in found if not is_compilers_helper(each.words)]
+
+
+def _words_of(process: int) -> list[str]:
+    """Empty once it has ended."""
+    with contextlib.suppress(OSError):  # there is no such process
+        return os.fsdecode(Path(f"/proc/{process}/cmdline").read_bytes()).split("\0")[:-1]
+    return []

@@ -1,0 +1,66 @@
+"""Watches a process that the program has started, or forked. It keeps a run directory of its own inside the job's."""
+
+import functools
+import multiprocessing
+import os
+import sys
+from typing import NoReturn
+
+from torchverdict.processes.commands import rank_in, steering_variables
+from torchverdict.processes.startup.torchverdict_startup import Member
+from torchverdict.processes.watched import WatchedProcess, progress
+from torchverdict.results import Report
+from torchverdict.rundir.directory import RunDirectory
+from torchverdict.watching.session import Session
+
+
+def follow(member: Member) -> None:
+    job = RunDirectory(member.folder)
+    directory = job.create_for_process()
+    facts = {"folder": directory.path.name, "rank": rank_in(member.variables)}
+    member.note("compiles", facts | {"is_daemon": multiprocessing.current_process().daemon})
+    report = Report(command=_command_of(member), cwd=member.cwd, schedule=job.read_report().schedule)
+    report.launched_with = steering_variables(member.variables)
+    directory.write_report(report)
+    process = WatchedProcess(directory, functools.partial(Session, progress=progress), member.variables)
+
+    def finish() -> None:
+        process.error = getattr(sys, "last_value", None)
+        process.finish()
+
+    leave = os._exit
+
+    def finish_and_leave(status: int) -> NoReturn:
+        """Forks end this way."""
+        try:
+            finish()
+        finally:
+            leave(status)
+
+    member.at_exit, os._exit = finish, finish_and_leave
+    process.start_watching()
+    follow_forks(member)
+
+
+def follow_forks(member: Member) -> None:
+    """From their first compiled call on."""
+    from torchverdict.compat import caches
+    from torchverdict.processes.forks import stop_openmp_threads
+    from torchverdict.watching.watcher import watcher
+
+    def start() -> None:
+        caches.forget_compile_threads()
+        follow(member)
+
+    if watcher.on_call_in_fork is None:
+        # Checks use threads that the program alone may never have started.
+        os.register_at_fork(before=stop_openmp_threads)
+    watcher.on_call_in_fork = start
+
+
+def _command_of(member: Member) -> list[str]:
+    """What followed `python` and its options. Empty if that would not start this process by itself."""
+    first, *rest = member.arguments
+    if member.is_fork or first in ("", "-", "-c"):
+        return []
+    return ["-m", member.words[-len(member.arguments)].removeprefix("-m"), *rest] if first == "-m" else [first, *rest]

@@ -1,0 +1,37 @@
+"""One call of a compiled region, as the watcher and the collectors know it."""
+
+from dataclasses import dataclass, field
+
+from torchverdict.checking.state.rewinding import Invocation
+from torchverdict.checking.state.snapshot import Snapshot
+from torchverdict.compat import settings
+from torchverdict.reasons import Reason
+from torchverdict.results import Region, Source
+from torchverdict.user_code import calling_line
+from torchverdict.watching.schedule import Outline
+from torchverdict.watching.surprises import Sizes
+
+
+@dataclass
+class CallSite:
+    region: Region
+    compiled_at: Source | None
+    call: Invocation
+    outline: Outline
+    # These three take time to find, so only a checked call has them.
+    called_from: Source | None = None
+    settings: dict[str, str] = field(default_factory=dict)
+    snapshot: Snapshot | None = None
+    # The numbers of the graphs that it ran, in order.
+    graphs: list[int] = field(default_factory=list)
+    # Which call of its region this is, by the count of each collector that saw it.
+    numbers: dict[object, int] = field(default_factory=dict)
+    # By group, what the cheap look saw.
+    sizes: dict[str, Sizes] = field(default_factory=dict)
+    is_checked: bool = False
+    # How much there was to check, as the schedule counts it.
+    work: float = 0.0
+    why_not_afterwards: Reason | None = None
+
+    def begin_check(self) -> None:
+        self.called_from, self.settings = calling_line(), settings.non_default_settings()

@@ -1,0 +1,34 @@
+"""What a long run says about itself on the way. Only this depends on the clock."""
+
+import time
+from collections.abc import Callable
+
+from torchverdict.results import Region, Report
+from torchverdict.verdict import Verdict
+
+_SECONDS_OF_SILENCE = 15.0
+
+
+class Progress:
+    def __init__(self, write: Callable[[str], None]) -> None:
+        self._write, self._last_said = write, time.monotonic()
+        self._last_shown: dict[tuple[str, str], int] = {}
+
+    def say(self, text: str) -> None:
+        self._write(text)
+        self._last_said = time.monotonic()
+
+    def calling(self, region: Region, report: Report) -> bool:
+        """Whether it was time to give the counts."""
+        if region.calls == 1:
+            self.say(f"checking {region.name}")
+        if time.monotonic() - self._last_said < _SECONDS_OF_SILENCE:
+            return False
+        worst = "".join(f", {each.verdict} so far" for each in report.findings[:1])
+        self.say(f"{report.total('calls'):,} calls, {report.total('calls_checked'):,} checked{worst}")
+        return True
+
+    def judged(self, region: Region, call: int, phase: str, verdict: Verdict) -> None:
+        if call >= 2 * self._last_shown.get((region.key, phase), 0):
+            self._last_shown[region.key, phase] = call
+            self.say(f"{region.name}, call {call}, {phase}: {verdict}")
