@@ -524,7 +524,8 @@ class Report:
         self.remarks.append(sentences.say(reason))
 
     def add_doubt(self, reason: Reason) -> None:
-        self.set_doubts([*self.doubt_reasons, reason])
+        self.doubt_reasons.append(reason)
+        self.doubts.append(sentences.say(reason))
 
     def set_doubts(self, reasons: list[Reason]) -> None:
         self.doubt_reasons, self.doubts = reasons, [sentences.say(each) for each in reasons]

@@ -87,18 +87,18 @@ def about_difference(reasons: Iterable[Reason]) -> str:
     return say(first) + "".join(wording(each) for each in others if each.is_a(Detail) and not first.is_a(Caveat))
 
 
-def on_ranks(ranks: list[int], sentence: str) -> str:
-    return f"On rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}: {sentence[:1].lower()}{sentence[1:]}"
-
-
-def in_processes(names: list[str], sentence: str) -> str:
-    others = f" and {len(names) - 1} more" if names[1:] else ""
-    return f"In process {names[0]}{others}: {sentence[:1].lower()}{sentence[1:]}"
+def placed(sentence: str, facts: dict[str, Any]) -> str:
+    """Begins it with the ranks or the processes that it is about, if there are any."""
+    if ranks := facts.get("ranks"):
+        opening = f"On rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
+    elif names := facts.get("processes"):
+        opening = f"In process {names[0]}" + f" and {len(names) - 1} more" * (len(names) > 1)
+    else:
+        return sentence
+    return f"{opening}: {sentence[:1].lower()}{sentence[1:]}"
 
 
 def _framed(reason: Reason) -> str:
     text = _FRAMES.get(type(_CODES[reason.code]), "{}").format(wording(reason))
     text = text[0].upper() + text[1:] if reason.is_a(Cause.SETTING, Cause.STAGE_ROUNDS) else text
-    if "processes" in reason.facts:
-        return in_processes(reason.facts["processes"], text)
-    return on_ranks(reason.facts["ranks"], text) if "ranks" in reason.facts else text
+    return placed(text, reason.facts)

@@ -10,6 +10,7 @@ import torch.distributed._functional_collectives as functional
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import torchverdict
@@ -128,9 +129,47 @@ def an_all_to_all_with_other_splits(_):
     return torch.compile(exchange, backend=backend)(torch.arange(4.0))
 
 
+def a_function_that_calls_ddp(backend):
+    class Calling(nn.ModuleList):
+        forward = torch.compile(lambda self, x: self[0](x) + self[0].module[0].norm.running_mean[:2], backend=backend)
+
+    return trained(Calling([DistributedDataParallel(network())]))
+
+
 def a_whole_step_around_ddp(backend):
     model = DistributedDataParallel(network())
+    torch.compile(lambda x: model(x).square().sum().backward(), backend=backend)(torch.rand(4, 6) + dist.get_rank())
+    return model.module[2].weight.grad
+
+
+def a_function_that_calls_fsdp(backend):
+    model = sharded(network())
     return torch.compile(lambda x: model(x).sum(), backend=backend)(torch.ones(4, 6)).detach()
+
+
+def tensor_parallel(backend):
+    class Mixer(nn.Sequential):
+        def forward(self, x):
+            return self[1](torch.tanh(self[0](x)))
+
+    plan = {"0": ColwiseParallel(), "1": RowwiseParallel()}
+    model = parallelize_module(Mixer(nn.Linear(6, 8), nn.Linear(8, 2)), init_device_mesh("cpu", (2,)), plan)
+    return trained(torch.compile(model, backend=backend))
+
+
+def a_compiled_optimizer_on_shards(backend):
+    model = sharded(network())
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+
+    @torch.compile(backend=backend)
+    def step():
+        optimizer.step()
+        return torch.tanh(model[2].bias.detach())
+
+    for _ in range(2):
+        model(torch.randn(4, 6)).square().sum().backward()
+        step()
+    return [each.to_local() for each in model.parameters()]
 
 
 def a_bare_sequential_in_ddp(backend):

@@ -22,9 +22,13 @@ SCENARIOS = {
     "compile_around_fsdp": 2,
     "collectives": 0,
     "a_collective_in_backward": 1,
+    "a_function_that_calls_ddp": 2,
+    "tensor_parallel": 2,
+    "a_compiled_optimizer_on_shards": 0,
 }
 NOT_JUDGED = {
-    "a_whole_step_around_ddp": "must not run twice",
+    "a_whole_step_around_ddp": "a collective that eager mode does not",
+    "a_function_that_calls_fsdp": "must not run twice",
     "a_bare_sequential_in_ddp": "torch.nn's own modules",
     "an_all_to_all_with_other_splits": "size or split",
     "a_collective_that_only_the_compiled_backward_makes": "a collective that eager mode does not",

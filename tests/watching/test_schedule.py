@@ -15,15 +15,12 @@ from torchverdict.results import Schedule
 from torchverdict.watching.schedule import Outline, Planner
 
 
-def checked_calls(schedule, visits, call_seconds=1.0, check_seconds=50.0):
-    now, checked = 0.0, []
-    planner = Planner(schedule, lambda: now)
+def checked_calls(schedule, visits, work=10_000):
+    checked, planner = [], Planner(schedule)
     for call, visit in enumerate(visits, 1):
-        now += call_seconds
         if planner.wants("region", call, visit):
             checked.append(call)
-            visit.charge(check_seconds)
-            now += check_seconds
+            planner.checked("region", visit, {0}, work)
     return checked
 
 
@@ -31,14 +28,17 @@ def alike(count):
     return [Outline("one kind") for _ in range(count)]
 
 
-def test_the_sample_takes_a_fiftieth_of_the_time():
-    assert checked_calls(Schedule(), alike(6000)) == [1, 2, 2250, 4700]
+def test_the_sample_thins_out_to_a_steady_rate():
+    assert checked_calls(Schedule(), alike(2000)) == [1, 2, 5, 10, 21, 42, 85, 170, 341, 682, 1191, 1700]
 
 
-def test_cheap_calls_are_all_checked_at_first_and_then_thin_out():
-    checked = checked_calls(Schedule(), alike(20_000), call_seconds=0.001, check_seconds=0.02)
-    assert checked[:150] == list(range(1, 151))
-    assert 10 < len(checked[150:]) < 40
+def test_small_calls_are_all_checked_at_first():
+    assert checked_calls(Schedule(), alike(200), work=10) == [*range(1, 61), 121]
+
+
+def test_new_shapes_that_run_a_checked_graph_thin_out():
+    growing = (Outline("decoding", shapes=length) for length in range(200))
+    assert checked_calls(Schedule(every=1000), growing) == [*range(1, 18), 33, 65, 129]
 
 
 def test_the_flags_choose():
@@ -46,12 +46,12 @@ def test_the_flags_choose():
 
 
 def test_every_new_kind_of_call_is_checked():
-    assert checked_calls(Schedule(), map(Outline, "aaaabbbacb")) == [1, 2, 5, 9]
+    assert checked_calls(Schedule(every=99), map(Outline, "aaaabbbacb")) == [1, 2, 5, 9]
 
 
 def test_a_number_that_changes_after_a_calm_is_checked_and_a_counter_is_not():
-    assert checked_calls(Schedule(), (Outline("", call // 20) for call in range(30))) == [1, 2, 21]
-    assert checked_calls(Schedule(), (Outline("", call) for call in range(30))) == [1, 2]
+    assert checked_calls(Schedule(every=99), (Outline("", call // 20) for call in range(30))) == [1, 2, 21]
+    assert checked_calls(Schedule(every=99), (Outline("", call) for call in range(30))) == [1, 2]
 
 
 @pytest.mark.parametrize("options", [{"check_every": 0}, {"check_first": -1}, {"check_every": 1.5}])
@@ -78,7 +78,7 @@ def test_a_wrong_gradient_in_a_shape_that_first_comes_at_step_30_is_caught():
     assert "3 of 50 calls" in flat(session.report) and "47 calls of Linear, left out" in flat(session.report)
 
 
-def test_a_recompile_that_no_argument_foretells_is_checked_at_the_next_call():
+def test_a_recompile_that_no_argument_foretells_is_checked_afterwards():
     state = {"doubled": False}
     backends = iter([backend_with(lambda outputs, _: outputs), first_output(torch.neg)])
     fast = torch.compile(lambda x: x * 2 if state["doubled"] else x + 1, backend=lambda *args: next(backends)(*args))
@@ -86,7 +86,7 @@ def test_a_recompile_that_no_argument_foretells_is_checked_at_the_next_call():
         for call in range(1, 12):
             state["doubled"] = call >= 7
             fast(torch.ones(3))
-    assert [(each.verdict, each.call, each.calls) for each in session.report.findings] == [("bug", 8, 2)]
+    assert [(each.verdict, each.call, each.calls) for each in session.report.findings] == [("bug", 7, 2)]
 
 
 def test_a_run_of_recompiles_is_checked_to_its_end():
@@ -110,14 +110,27 @@ def run_with_a_rare_branch(rare_calls, fault):
     return session.report
 
 
-@pytest.mark.parametrize(("fault", "verdict", "calls"), [(torch.neg, "bug", [30]), (torch.clone, "identical", [])])
-def test_a_graph_that_runs_every_tenth_call_is_checked_the_third_time(fault, verdict, calls):
-    report = run_with_a_rare_branch({10, 20, 30, 40}, fault)
+@pytest.mark.parametrize(("fault", "verdict", "calls"), [(torch.neg, "bug", [10]), (torch.clone, "identical", [])])
+def test_a_graph_that_runs_once_is_checked(fault, verdict, calls):
+    report = run_with_a_rare_branch({10}, fault)
     assert (report.verdict, [each.call for each in report.findings], report.doubts) == (verdict, calls, [])
 
 
-def test_a_graph_that_no_checked_call_ran_is_no_pass():
-    report = run_with_a_rare_branch({10}, torch.neg)
+def test_a_graph_that_changes_state_which_was_not_kept_is_no_pass():
+    state = {"rare": False, "total": 0}
+
+    def step(x):
+        if state["rare"]:
+            state["rare"], state["total"] = False, state["total"] + 1
+            return x * 2
+        return x + 1
+
+    fast = torch.compile(step, backend="eager")
+    with torchverdict.watch(check_every=1000) as session:
+        for call in range(1, 20):
+            state["rare"] = call == 10
+            fast(torch.ones(3))
+    report = session.report
     assert (report.verdict, report.summary[:7]) == ("inconclusive", "Call 10")
     assert "Run again with --check-every 1" in flat(report)
 
@@ -137,8 +150,8 @@ def test_an_error_in_a_call_that_was_left_out_is_no_pass(phase):
         for call in range(1, 9):  # noqa: B007
             with contextlib.suppress(AssertionError):
                 fast(torch.ones(3, requires_grad=True)).sum().backward()
-    assert session.verdict == "inconclusive"
-    assert "left out by the schedule and raised AssertionError: a kernel's own check" in session.report.summary
+    assert session.verdict == ("bug" if phase == "forward" else "inconclusive")
+    assert "AssertionError: a kernel's own check" in session.report.summary
 
 
 def test_a_harmless_verdict_on_a_sample_says_so_first():

@@ -1,6 +1,5 @@
 """The one call that `check` makes, in a private copy of the program's state, with a made-up backward pass."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 from torchverdict.checking.comparison.observe import tensors_in_result
 from torchverdict.checking.state.private_copy import PrivateCopy
 from torchverdict.checking.state.snapshot import Snapshot
-from torchverdict.compat import dynamo
+from torchverdict.compat import dynamo, subclasses
 from torchverdict.compat.redirect import Call
 from torchverdict.errors import TorchVerdictError
 
@@ -53,5 +52,14 @@ def _backward_from(result: Any, copy: PrivateCopy, from_sum: bool) -> None:
 
 def made_up_cotangents(results: list[torch.Tensor]) -> list[torch.Tensor]:
     """Random, because a constant gives gradients of nearly zero through a norm or a softmax."""
-    draw = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0), device="cpu")
-    return [draw(each.shape, dtype=torch.promote_types(each.dtype, torch.float32)).to(each) for each in results]
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(like: torch.Tensor) -> torch.Tensor:
+        if subclasses.is_wrapper(like):
+            return subclasses.rebuilt(like, subclasses.parts_of(like), draw)
+        if not (like.is_floating_point() or like.is_complex()):
+            return like
+        dtype = torch.promote_types(like.dtype, torch.float32)
+        return torch.randn(like.shape, generator=generator, dtype=dtype, device="cpu").to(like.device, like.dtype)
+
+    return [draw(each) for each in results]

@@ -7,6 +7,7 @@ import functools
 import sys
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -64,6 +65,18 @@ def wrapper_of(module: torch.nn.Module) -> str | None:
     if isinstance(module, DistributedDataParallel):
         return "DistributedDataParallel"
     return "FSDP" if any(map(is_fsdp_hook, getattr(module, "_forward_pre_hooks", {}).values())) else None
+
+
+def refusing_fsdp(error: BaseException) -> contextlib.AbstractContextManager[Any]:
+    """Raises before a sharded module is called, or told anything."""
+
+    def refuse(state: Any, name: str) -> Any:
+        # Asking what it is does no harm.
+        if name.startswith("__"):
+            return object.__getattribute__(state, name)
+        raise error
+
+    return mock.patch.object(sys.modules[f"{_FSDP}._fsdp_state"].FSDPState, "__getattribute__", refuse)
 
 
 def is_fsdp_hook(hook: Any) -> bool:

@@ -2,11 +2,12 @@
 
 import dataclasses
 from dataclasses import dataclass
+from typing import Any
 
 from torchverdict.reasons import Doubt, Reason, Skipped
 from torchverdict.results import Ending, Finding, Region, Report, Stop
 from torchverdict.rundir.directory import RANKS
-from torchverdict.sentences import in_processes, on_ranks
+from torchverdict.sentences import placed
 
 _COUNTS = [field.name for field in dataclasses.fields(Region) if field.name.startswith(("calls", "gradients"))]
 # The job's ending is that of the rank that vouches for least.
@@ -22,10 +23,12 @@ class Part:
     # None for the program's main process.
     name: str | None = None
 
+    @property
+    def place(self) -> dict[str, Any]:
+        return {"ranks": [self.rank]} if self.rank is not None else {"processes": [self.name]} if self.name else {}
+
     def placing(self, reason: Reason) -> Reason:
-        if self.rank is not None:
-            return reason.adding(ranks=[self.rank])
-        return reason.adding(processes=[self.name]) if self.name else reason
+        return reason.adding(**self.place)
 
 
 def combined(parts: list[Part], reruns_first_alone: bool = False) -> Report:
@@ -47,8 +50,8 @@ def combined(parts: list[Part], reruns_first_alone: bool = False) -> Report:
             # One process may compile what only its forks call.
             if not (reason.is_a(Skipped.NEVER_CALLED) and reason.facts["region"] in called):
                 whole.note(reason)
-        for reason in part.report.doubt_reasons:
-            whole.add_doubt(part.placing(reason))
+        whole.doubt_reasons += map(part.placing, part.report.doubt_reasons)
+        whole.doubts += (placed(doubt, part.place) for doubt in part.report.doubts)
         for reason in part.report.remark_reasons:
             whole.remark(part.placing(reason))
         whole.environment = part.report.environment | whole.environment
@@ -67,10 +70,7 @@ def _standing_for(group: list[tuple[Part, Finding]]) -> Finding:
     first.calls = sum(finding.calls for _, finding in group)
     first.ranks = sorted({each.rank for each, _ in group if each.rank is not None})
     first.processes = first.processes or list(dict.fromkeys(each.name for each, _ in group if each.name))
-    if first.ranks:
-        first.summary = on_ranks(first.ranks, first.summary)
-    elif part.name:
-        first.summary = in_processes(first.processes, first.summary)
+    first.summary = placed(first.summary, {"ranks": first.ranks, "processes": first.processes if part.name else []})
     return first
 
 

@@ -44,7 +44,6 @@ class History:
     changes: int = 0
     # Graphs that have run only in calls that were left out, each with the last of those calls.
     missed: dict[int, int] = field(default_factory=dict)
-    due: set[int] = field(default_factory=set)
 
     def numbers_jump(self, numbers: Hashable) -> bool:
         """They change after a calm. A step counter never has one, and each calm has to be longer than the last."""
@@ -69,11 +68,10 @@ class Planner:
     def wants(self, region: str, call: int, outline: Outline, is_surprising: bool = False) -> bool:
         history, kind = self._histories.setdefault(region, History()), outline.kind
         outline.is_of_new_kind = kind not in history.kinds
-        is_awaited = call in history.due or kind in history.restless
+        is_awaited = kind in history.restless
         is_new = history.numbers_jump(outline.numbers)
         is_new |= outline.is_of_new_kind and history.wants_new_shape(hash(outline.form))
         history.restless.discard(kind)
-        history.due.discard(call)
         if not (is_new or is_awaited or is_surprising or self._samples(history, call)):
             return False
         history.kinds.add(kind)
@@ -94,14 +92,10 @@ class Planner:
         return graphs <= self._graphs_checked
 
     def missed(self, region: str, call: int, outline: Outline, graphs: Set[int]) -> None:
-        """It should have been checked, and could not be afterwards. Calls that may be like it then are."""
+        """It should have been checked, and could not be afterwards. The next call like it then is."""
         history = self._histories.setdefault(region, History())
         history.restless.add(outline.kind)
-        for graph in graphs - self._graphs_checked:
-            if graph in history.missed:
-                # It may come at regular intervals, as a branch for every tenth step does.
-                history.due.add(2 * call - history.missed[graph])
-            history.missed[graph] = call
+        history.missed |= dict.fromkeys(graphs - self._graphs_checked, call)
 
     def last_miss(self, region: str) -> int | None:
         """The latest call that ran a graph which no checked call has run."""

@@ -137,7 +137,7 @@ class Twin(Run):
         with self.isolated(), self.snapshot.modes.restored(), self.snapshot.function_modes.restored():
             try:
                 switches = global_state.as_in(self.snapshot.switches)
-                with self._without_reducers(), self._observed(), switches, self._noting_switches():
+                with self._without_wrappers(), self._observed(), switches, self._noting_switches():
                     self.result = function(*args, **kwargs)
                 self.modes_after = Modes.current()
                 devices.wait()
@@ -145,10 +145,14 @@ class Twin(Run):
                 self.error = error
         self.contents = self.copy.contents
 
-    def _without_reducers(self) -> contextlib.AbstractContextManager[Any]:
-        if not (wrappers := self.snapshot.replicated):
-            return contextlib.nullcontext()
-        return parallel.as_plain_modules([each for each, shares_buffers in wrappers.items() if shares_buffers])
+    @contextlib.contextmanager
+    def _without_wrappers(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if wrappers := self.snapshot.replicated:
+                stack.enter_context(parallel.as_plain_modules([each for each, shares in wrappers.items() if shares]))
+            if self.snapshot.has_sharded_modules:
+                stack.enter_context(parallel.refusing_fsdp(CannotRepeat(Refusal.WRAPPER(wrapper="FSDP"))))
+            yield
 
     def overwrite(self, live: torch.Tensor, values: torch.Tensor) -> None:
         """Gives the stand-in of `live` these values, without autograd noticing."""

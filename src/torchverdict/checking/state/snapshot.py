@@ -101,6 +101,8 @@ class Snapshot:
         self.aliases: dict[int, torch.Tensor] = {}
         # The DDP wrappers that it reaches, and whether each is about to get rank 0's buffers.
         self.replicated: dict[torch.nn.Module, bool] = {}
+        # Twins may read their weights, as an optimizer does, but not call them.
+        self.has_sharded_modules = False
         # The numbers of the graphs that the real call ran, in order.
         self.graphs: list[int] = []
         self._found: list[tuple[torch.Tensor, str]] = []
@@ -177,7 +179,9 @@ class Snapshot:
             self._queue.append((inner, f"{name}.module"))
             return
         if isinstance(value, torch.nn.Module):
-            if wrapper := parallel.wrapper_of(value):
+            if (wrapper := parallel.wrapper_of(value)) == "FSDP":
+                self.has_sharded_modules = True
+            elif wrapper:
                 raise CannotRepeat(Refusal.WRAPPER(wrapper=wrapper))
             for part in filter(lambda part: isinstance(part, dict), map(vars(value).get, _MODULE_PARTS)):
                 self.objects[id(part)] = name, part
