@@ -29,6 +29,11 @@ class Block(nn.Module):
         return x + self.mix(x)
 
 
+def gpt(layers, width):
+    blocks = (Block(width) for _ in range(layers))
+    return nn.Sequential(nn.Embedding(VOCABULARY, width), *blocks, nn.LayerNorm(width), nn.Linear(width, VOCABULARY))
+
+
 def seconds(step, times):
     """The median, after one step that is not timed."""
     taken = []
@@ -41,9 +46,7 @@ def seconds(step, times):
 
 def measure(options, autocast):
     torch.manual_seed(0)
-    width, device = options.width, options.device
-    blocks = (Block(width) for _ in range(options.layers))
-    model = nn.Sequential(nn.Embedding(VOCABULARY, width), *blocks, nn.LayerNorm(width), nn.Linear(width, VOCABULARY))
+    model, device = gpt(options.layers, options.width), options.device
     ids = torch.randint(VOCABULARY, (4, options.tokens // 4), device=device)
     fast = torch.compile(model.to(device))
 

@@ -223,6 +223,13 @@ def test_each_legal_way_of_rounding_is_harmless(function, requires_grad, options
     assert all(each.kernels and each.kernels.checked for each in report.findings)
 
 
+def test_a_library_that_adds_up_in_16_bits_is_not_held_to_float32(monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    x, weight = torch.randn(2, 4, 4, 4).bfloat16(), torch.randn(4, 1, 3, 3).bfloat16()
+    report = check(lambda x, weight: (F.conv_transpose2d(x, weight, groups=4), x * 1.3 + 0.1), (x, weight))
+    assert report.verdict.harmless, report
+
+
 def test_a_convolution_whose_result_is_copied_to_another_layout_keeps_its_bias():
     model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.ReLU(), torch.nn.Conv2d(8, 4, 3)).bfloat16()
     with config.patch(fx_graph_cache=False):

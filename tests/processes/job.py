@@ -166,7 +166,7 @@ def a_compiled_optimizer_on_shards(backend):
         optimizer.step()
         return torch.tanh(model[2].bias.detach())
 
-    for _ in range(2):
+    for _ in range(3):
         model(torch.randn(4, 6)).square().sum().backward()
         step()
     return [each.to_local() for each in model.parameters()]

@@ -43,7 +43,7 @@ def torchrun(*words, cwd):
 
 def test_each_way_to_distribute_is_judged_and_left_as_it_was(tmp_path):
     done = torchrun(Path(__file__).with_name("job.py"), *SCENARIOS, *NOT_JUDGED, cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
+    assert (done.returncode, "torchverdict/compat" in done.stderr) == (0, False), done.stderr
     first, second = (json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in (0, 1))
     for name, gradients in SCENARIOS.items():
         harmless = (first[name]["right"], first[name]["wrong"], second[name]["right"])

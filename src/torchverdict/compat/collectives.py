@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from torchverdict.compat import autograd, dispatch
+from torchverdict.compat.redirect import untraced
 from torchverdict.context import pushed
 
 # For each operator, its family and the position of what it sends. All receive into their first argument.
@@ -107,7 +108,7 @@ def intercepting(handler: Handler) -> Iterator[None]:
         if not _handlers:
             library = stack.enter_context(torch.library._scoped_library("c10d", "IMPL"))
             for name in filter(functools.partial(hasattr, torch.ops.c10d), (*_COLLECTIVES, *_OTHERS)):
-                kernel = functools.partial(_on_message, getattr(torch.ops.c10d, name).default)
+                kernel = untraced(functools.partial(_on_message, getattr(torch.ops.c10d, name).default))
                 library.impl(name, kernel, _KEY.name, with_keyset=True)
         with pushed(_handlers, (threading.get_ident(), handler)):
             yield

@@ -75,6 +75,20 @@ def _resume(tracer: Any, original: Call, /, *args: Any, **kwargs: Any) -> Any:
         set_eval_frame(None)
 
 
+def untraced(function: Call) -> Call:
+    """For what torch calls back in the middle of a compiled function, where Dynamo would trace it."""
+
+    def run(*args: Any) -> Any:
+        tracer = set_eval_frame(None)
+        try:
+            return function(*args)
+        finally:
+            set_eval_frame(tracer)
+
+    skip_code(run.__code__)
+    return run
+
+
 skip_code(_route.__code__)
 
 

@@ -11,6 +11,7 @@ from torch.utils.hooks import RemovableHandle
 from torchverdict.checking.runs.backward_tap import Gradients, has_values
 from torchverdict.checking.sizes import Size, sizes_of
 from torchverdict.compat import autograd
+from torchverdict.compat.redirect import untraced
 
 # Where a gradient goes: the id of a leaf, or the number of a node and one of its inputs.
 Target = int | tuple[int, int]
@@ -63,9 +64,9 @@ class GradientLook:
                     leaf, outer[n] = autograd.leaf_of(following), len(self._targets)
                     self._targets.append((autograd.node_number(following), index) if leaf is None else id(leaf))
             if node in entries:
-                self._handles.append(node.register_prehook(functools.partial(self._before, entries[node])))
+                self._handles.append(node.register_prehook(untraced(functools.partial(self._before, entries[node]))))
             if inner or outer:
-                self._handles.append(node.register_hook(functools.partial(self._after, inner, outer)))
+                self._handles.append(node.register_hook(untraced(functools.partial(self._after, inner, outer))))
         self._edges.update(self._targets)
         return bool(nodes)
 

@@ -33,6 +33,10 @@ class Layout:
         # On a GPU, a convolution's buffer lacks the bias, which the next kernel adds.
         self.without_bias: set[Node] = set()
         self._name_buffers(graph.kernels)
+        # Convolutions whose buffer is a kernel's copy of the library's result, in another layout.
+        convolutions = {node for node in self.library_calls if rule_at(node).kind is Kind.CONVOLUTION}
+        self.rearranged = {n for kernel, n in self.buffers.values() if not kernel.is_library_call} & convolutions
+        self.rearranged -= self.without_bias
         # Nodes whose values show only when the graph has run, with their positions among its inputs or outputs.
         last_writes = {self._writes[node][-1]: n for n, node in enumerate(self.inputs) if node in self._writes}
         self.written_inputs = {node: n for node, n in last_writes.items() if node.args[:1] == (self.inputs[n],)}

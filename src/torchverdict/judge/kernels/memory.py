@@ -66,7 +66,7 @@ class RunMemory:
 
     def _add(self, node: Node, value: torch.Tensor, is_from_library: bool) -> None:
         is_without_bias = is_from_library and node in self.layout.without_bias
-        self.stored.append(Stored(node, value, is_from_library, is_without_bias))
+        self.stored.append(Stored(node, value, is_from_library or node in self.layout.rearranged, is_without_bias))
         (self.without_bias if is_without_bias else self.values)[node] = value
         if not is_from_library:
             self.generated.add(node)

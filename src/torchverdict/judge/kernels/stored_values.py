@@ -4,6 +4,7 @@ A fault far below one 16-bit step still moves many elements across a rounding bo
 quick estimate is right. Any other is held against bounds, and only those can accuse it.
 """
 
+import dataclasses
 import functools
 import math
 import statistics
@@ -91,7 +92,7 @@ def _check_run(memory: RunMemory, may_accuse: bool, coarse_products: set[torch.d
         if fit is None and may_accuse and stored.value.is_floating_point() and not stored.is_without_bias:
             fit = _best_fit(memory, functools.partial(_fit, memory, stored, coarse_products))
         release_pages()
-        if fit and fit.outside and stored.has_loop:
+        if fit and fit.outside and stored.has_loop and not _library_rounds_more(memory, library, stored):
             found.fault = _fault(stored, fit)
             return
         if fit and not fit.outside and fit.resolution < policy.COARSEST_BOUNDS:
@@ -101,6 +102,18 @@ def _check_run(memory: RunMemory, may_accuse: bool, coarse_products: set[torch.d
             unchecked.add(provenance.producer_of(stored.node))
     found.left |= unchecked | (memory.layout.rounding - checked)
     found.checked = (found.checked | (memory.layout.rounding & checked)) - found.left
+
+
+def _library_rounds_more(memory: RunMemory, library: LibraryCalls, stored: Stored) -> bool:
+    """Some of eager mode's own kernels add up in 16 bits. Bounds for float32 then say nothing about their calls."""
+    if not stored.is_from_library:
+        return False
+    try:
+        again = dataclasses.replace(stored, value=_comparable(library.repeat(stored)[0], stored))
+    except (Unbounded, RecursionError):
+        return False  # nothing shows that it does
+    fit = _fit(memory, again, set(), frozenset())
+    return bool(fit and fit.outside)
 
 
 def _cleared(memory: RunMemory, library: LibraryCalls, stored: Stored) -> _Fit | None:
