@@ -126,7 +126,8 @@ def run_script(folder, source, **options):
 
 
 def flat(text):
-    return " ".join(str(text).split())
+    """Of a report, all that it has to say."""
+    return " ".join(str(getattr(text, "details", text)).split())
 
 
 def inductor_then(fault):

@@ -14,6 +14,9 @@ from torchverdict.errors import TorchVerdictError
 from torchverdict.reasons import Doubt, Fault, Reason, Same, error_outline
 from torchverdict.verdict import Evidence, Verdict, decide
 
+# What the names of a call's results begin with.
+RESULT = "output"
+
 
 @dataclass(frozen=True)
 class Source:
@@ -331,6 +334,25 @@ class KernelCheck:
 
 
 @dataclass
+class Choices:
+    """What a difference does where the program picks among a result's entries, over the checked calls."""
+
+    # "argmax", "sample" or "cross-entropy", of this result and on this line.
+    way: str
+    name: str
+    source: Source | None
+    # Rows of scores, and those whose largest entry is another one than in eager mode.
+    total: int
+    changed: int
+    # In log-probability: the most by which eager mode's choice led in one of those, and the largest difference in any.
+    widest_lead: float
+    largest_gap: float
+    first_changed_call: int | None
+    # It picks at the last position of each sequence, as generation does.
+    are_tokens: bool
+
+
+@dataclass
 class Finding:
     """The calls of one compiled region that got one verdict in one phase, shown by one of the worst."""
 
@@ -381,6 +403,16 @@ class Finding:
     # The child processes that had it, and whether the report's `command` alone would not make its call.
     processes: list[str] = field(default_factory=list)
     in_other_process: bool = False
+    # What the program calls its results, as in {"output[0]": "logits"}.
+    names: dict[str, str] = field(default_factory=dict)
+    choices: Choices | None = None
+
+    def known_as(self, name: str) -> str:
+        """The name of a difference, in the program's words."""
+        for position, own in self.names.items():
+            if name == position or name.startswith((f"{position}[", f"{position}.")):
+                return own + name.removeprefix(position)
+        return name
 
 
 @dataclass

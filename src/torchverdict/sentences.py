@@ -68,12 +68,20 @@ class _Formatter(string.Formatter):
             case "p":  # a place, if it is known
                 return f" at {os.path.basename(value['file'])}:{value['line']}" if value else ""
             case "x":  # an excess, if it is small enough to mean something
-                return f" (worst: {float(f'{value:.2g}'):,g} times the allowance)" if value and value < 1e6 else ""
+                return f", by up to {float(f'{value:.2g}'):,g} times" if value and value < 1e6 else ""
         return value
 
 
 def wording(reason: Reason) -> str:
     return _Formatter().format(_CODES[reason.code].value, **reason.facts)
+
+
+def of_stored(reason: Reason) -> str:
+    """Empty if it comes from a report that is damaged, or from a later release."""
+    try:
+        return wording(reason)
+    except (LookupError, TypeError, ValueError):
+        return ""
 
 
 def say(*reasons: Reason) -> str:

@@ -27,10 +27,9 @@ def test_a_harmless_report_explains_the_frightening_numbers(args):
     text = flat(check(lambda x, w: x @ w, args, backend=wide_matmul))
     assert text.startswith("ROUNDING Harmless")
     for part in (
-        "Compiled is closer.",
+        "Compiled is closer to float64.",
         "is on an element near zero",
         "comes with large values",
-        "is the same in all 200 rows",
         "torch._dynamo.utils.same, given the float64 reference, says True.",
     ):
         assert part in text

@@ -5,8 +5,11 @@ import shutil
 
 import pytest
 
+from torchverdict.reasons import Fault
 from torchverdict.reporters import html
+from torchverdict.results import Choices, Difference, KernelCheck
 from torchverdict.rundir.directory import REPRO
+from torchverdict.verdict import Evidence
 
 webdriver = pytest.importorskip("selenium.webdriver")
 
@@ -96,6 +99,19 @@ def test_the_verdict_comes_first_and_then_the_evidence(browser, open_page, repor
     (tensor,), (worst,) = boxes(browser, ".map svg"), boxes(browser, ".map path.d0")
     assert (worst["left"] - tensor["left"]) / tensor["width"] == pytest.approx(2 / 8, abs=0.01)
     assert worst["height"] / tensor["height"] == pytest.approx(2 / 4, abs=0.01)
+
+
+def test_what_the_judge_checked_is_on_the_page(browser, open_page, report):
+    fault = Fault.KERNEL(ops=["aten.gelu"], source=None, outside=41, total=999, dtype="bfloat16", effect=2e-4)
+    finding = report.findings[0]
+    finding.differences = [Difference.of(Evidence("output[0]", [fault]))]
+    finding.kernels, finding.names = KernelCheck(190, 192, 2e-5), {"output[0]": "logits"}
+    finding.choices = Choices("argmax", "logits", None, 50, 2, 0.008, 0.03, 17, are_tokens=True)
+    open_page(report)
+    rows = dict(each(browser, ".row", "[...each.children].map(cell => cell.innerText)"))
+    assert rows["Found"].startswith("logits cannot be trusted: a kernel is wrong. The one for aten.gelu stores 41 of")
+    assert "190 of the compiled graph's 192 operators, in which a relative fault of about 2e-05" in rows["Resolution"]
+    assert "changes in 2 of 50 rows, first at step 17" in rows["Choices"]
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])

@@ -149,7 +149,7 @@ def test_only_buffers_that_went_into_a_ruling_are_called_checked(show, report, d
         row.local_verdict = None
     rows[0].is_partial_result = True
     directory.write_report(report)
-    assert "of the kernels that use them: 1. Not checked: 2." in flat(show()[1])
+    assert "of the kernels that use them: 1. Not checked: 2." in flat(show("--details")[1])
 
 
 @pytest.mark.parametrize(

@@ -202,7 +202,7 @@ class ForwardCheck:
         if aligned.error is not None:
             self._caveat = Caveat.OTHER_DRAWS()
             rerun = Outcome.of(changed or "the result", Doubt.NO_RERUN(error=describe_error(aligned.error)))
-            return random_streams.combine(outcome, rerun, changed)
+            return random_streams.combine(outcome, rerun, changed, tape)
         self._aligned = aligned
         if not lined_up:
             self._caveat = Caveat.OTHER_DRAWS()
@@ -215,7 +215,7 @@ class ForwardCheck:
         if rerun.verdict.harmless and check_distribution and not steered:
             with self._recorded.isolated():
                 rerun.evidence += streams.implausible(tape, drawn.pairs)
-        return random_streams.combine(outcome, rerun, changed)
+        return random_streams.combine(outcome, rerun, changed, tape)
 
     def _on_another_branch(self) -> Outcome | None:
         """If Python read a close call, the compiled code may be right about the way that eager mode did not go."""

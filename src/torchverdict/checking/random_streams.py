@@ -49,14 +49,15 @@ def split(comparison: Comparison, random: set[int], draws_steer: bool) -> tuple[
     return fixed, drawn
 
 
-def combine(fixed: Outcome, rerun: Outcome, changed: str | None) -> Outcome:
+def combine(fixed: Outcome, rerun: Outcome, changed: str | None, tape: Tape) -> Outcome:
     """`rerun` judged the random part on eager's draws. `changed` names something that the real draws changed."""
     for ruling in rerun.rulings:
         if ruling.verdict is not Verdict.INCONCLUSIVE:
             ruling.reasons.append(Detail.SAME_DRAWS())
     outcome = Outcome(fixed.evidence + rerun.evidence, fixed.advice or rerun.advice, fixed.kernels or rerun.kernels)
     if changed and rerun.verdict.harmless:
-        outcome.evidence.append(Evidence(changed, [Free.RANDOM()]))
+        are_masks = all(step.is_dropout for step in tape.steps if step.random_state is not None)
+        outcome.evidence.append(Evidence(changed, [Free.RANDOM(are_masks=are_masks)]))
     if outcome.verdict in (Verdict.UNSPECIFIED, Verdict.INCONCLUSIVE):
         outcome.advice = outcome.advice or [Advice.EAGER_RANDOM()]
     return outcome

@@ -1,7 +1,9 @@
 """Private parts of the dispatcher: operators, their schemas, and the mode that sees them."""
 
+import contextlib
 import functools
 import pkgutil
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
 from typing import Any
 
@@ -9,6 +11,8 @@ import torch
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves
+
+from torchverdict.compat.redirect import untraced
 
 __all__ = ["HigherOrderOperator", "Operator", "TorchDispatchMode", "tree_leaves", "without_modes"]
 
@@ -146,3 +150,19 @@ def without_function_overrides() -> Any:
 
 def is_faking() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+@contextlib.contextmanager
+def overhearing(ops: Iterable[Operator], listener: Callable[[Operator, dict[str, Any]], None]) -> Iterator[None]:
+    """Of each call of these aten operators that has succeeded. Dynamo would guard on a mode, and recompile."""
+    key = torch._C.DispatchKey.BackendSelect
+
+    def kernel(op: Operator, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        result = op.redispatch(keys.remove(key), *args, **kwargs)
+        listener(op, by_name(op, args, kwargs))
+        return result
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for op in ops:
+            library.impl(op, untraced(functools.partial(kernel, op)), key.name, with_keyset=True)
+        yield

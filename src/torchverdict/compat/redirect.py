@@ -78,10 +78,10 @@ def _resume(tracer: Any, original: Call, /, *args: Any, **kwargs: Any) -> Any:
 def untraced(function: Call) -> Call:
     """For what torch calls back in the middle of a compiled function, where Dynamo would trace it."""
 
-    def run(*args: Any) -> Any:
+    def run(*args: Any, **kwargs: Any) -> Any:
         tracer = set_eval_frame(None)
         try:
-            return function(*args)
+            return function(*args, **kwargs)
         finally:
             set_eval_frame(tracer)
 

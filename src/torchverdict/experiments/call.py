@@ -81,7 +81,9 @@ class Call:
     def _judge(self, retry: Callable[[], Retry]) -> Tried:
         with passes.noting() as fired:
             outcome = retry().judge()
-        return Tried(*self.symptom.match(None if outcome.verdict.harmless else finding_of(outcome, "")), fired=fired)
+        return Tried(
+            *self.symptom.match(None if outcome.verdict.harmless else finding_of(outcome, "", {})), fired=fired
+        )
 
     @cached_property
     def _graph_runs(self) -> list[Program]:

@@ -30,7 +30,6 @@ class Watching:
         self._session: Session | None = None
 
     def begin(self) -> None:
-        # The default schedule goes by the clock, which would make a test's outcome depend on the machine.
         self._session = self._session or watch(check_every=1).__enter__()
         if not self.is_hooked:
             from torchverdict.watching.watcher import watcher

@@ -4,14 +4,28 @@ import functools
 import multiprocessing
 import os
 import sys
-from typing import NoReturn
+from collections.abc import Callable
+from typing import NoReturn, Protocol
 
 from torchverdict.processes.commands import rank_in, steering_variables
-from torchverdict.processes.startup.torchverdict_startup import Member
 from torchverdict.processes.watched import WatchedProcess, progress
 from torchverdict.results import Report
 from torchverdict.rundir.directory import RunDirectory
 from torchverdict.watching.session import Session
+
+
+class Member(Protocol):
+    """What `startup` noted as this process began."""
+
+    folder: str
+    is_fork: bool
+    variables: dict[str, str]
+    words: list[str]
+    arguments: list[str]
+    cwd: str
+    at_exit: Callable[[], None]
+
+    def note(self, event: str, value: object) -> None: ...
 
 
 def follow(member: Member) -> None:

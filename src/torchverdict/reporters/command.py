@@ -21,7 +21,7 @@ class Form(NamedTuple):
 # Each is a flag of the command.
 FORMS = {
     "json": Form("print the report as JSON", lambda report, _: report_json(report).rstrip()),
-    "details": Form("add the generated code and every intermediate", functools.partial(text.render, details=True)),
+    "details": Form("print everything, the generated code too", functools.partial(text.render, details=True)),
     "html": Form("write DIR/report.html, with plots; it needs no network", html.render, "report.html"),
     "issue": Form("print a draft of a PyTorch issue, in Markdown; nothing is sent", issue.render),
 }

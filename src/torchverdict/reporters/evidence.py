@@ -5,7 +5,7 @@ import os
 
 from torchverdict.reasons import Doubt, Free, Skipped
 from torchverdict.reporters.page import Page, count
-from torchverdict.results import Difference, Ending, Finding, Measurements, Region, Report, Repro, Stop
+from torchverdict.results import Choices, Difference, Ending, Finding, Measurements, Region, Report, Repro, Stop
 from torchverdict.verdict import Verdict
 
 MEANINGS = {
@@ -16,10 +16,8 @@ MEANINGS = {
     Verdict.BUG: "The compiled program is wrong.",
 }
 _MOST_NAMED = 3
-_ONLY_A_LOOK = (
-    " by the schedule. They got only a look for NaN and unusual sizes. --check-every 1, before the script's name, "
-    "checks them all"
-)
+_ONLY_A_LOOK = ", except for NaN and unusual sizes (see --check-every)"
+_NOT_FINITE = "This leaves out the elements where the reference is NaN or infinite."
 _ENDINGS = {
     Stop.RUNNING: "The program had not ended when this report was written",
     Stop.ASSERTION: "The program stopped at a failed assertion",
@@ -31,14 +29,16 @@ _ENDINGS = {
 }
 
 
-def headline(report: Report) -> str:
+def headline(report: Report, with_summary: bool = True) -> str:
+    return f"{MEANINGS[report.verdict]}{f' {report.summary}' * with_summary}{calls_covered(report)}"
+
+
+def calls_covered(report: Report) -> str:
     checked, calls = report.total("calls_checked"), report.total("calls")
-    sample = ""
     if _vouches_for_a_sample(report):
-        sample = f" This covers {checked:,} of {calls:,} calls."
-    elif report.verdict.harmless:
-        sample = f" This covers {f'all {calls:,} calls' if checked == calls > 1 else count(checked, 'call')}."
-    return f"{MEANINGS[report.verdict]} {report.summary}{sample}"
+        return f" This covers {checked:,} of {calls:,} calls."
+    everything = f"all {calls:,} calls" if checked == calls > 1 else count(checked, "call")
+    return f" This covers {everything}." if report.verdict.harmless else ""
 
 
 def _vouches_for_a_sample(report: Report) -> bool:
@@ -55,9 +55,7 @@ def add_finding(page: Page, finding: Finding, report: Report) -> None:
     if source and f"{os.sep}torch{os.sep}nn{os.sep}" in source.file:
         source = finding.compiled_at
     defined = f" ({page.place(source)})" if source else ""
-    called = f" from {page.place(finding.called_from)}" if finding.called_from else ""
-    others = f" and {count(finding.calls - 1, 'other call')}" if finding.calls > 1 else ""
-    page.heading(finding.verdict, f"{finding.region}{defined}, {finding.phase}, call {finding.call}{called}{others}")
+    page.heading(finding.verdict, f"{finding.region}{defined}, {finding.phase}, {_which_call(page, finding)}")
     if finding.ranks:
         page.row("Rank" if len(finding.ranks) == 1 else "Ranks", ", ".join(map(str, finding.ranks)))
     elif finding.processes:
@@ -67,27 +65,57 @@ def add_finding(page: Page, finding: Finding, report: Report) -> None:
     if not finding.differences:
         page.row("Found", finding.summary)
     for n, difference in enumerate(finding.differences):
-        page.rows("Found" if n == 0 else "Also", _evidence(difference, in_full=n == 0))
+        page.rows("Found" if n == 0 else "Also", _evidence(finding, difference, in_full=n == 0))
     if finding.differences_omitted:
         page.row("Also", f"{count(finding.differences_omitted, 'more difference')}, none worse.")
-    if finding.top1_rows:
-        changed = f"changes in {finding.top1_changed} of" if finding.top1_changed else "is the same in all"
-        page.row("Top-1", f"The largest entry along the last dimension {changed} {count(finding.top1_rows, 'row')}.")
-    if finding.tolerance:
-        rtol, atol = finding.tolerance.rtol, finding.tolerance.atol
-        page.row(
-            "Your test", f"torch.testing.assert_close(compiled, eager, rtol={rtol:g}, atol={atol:g})", is_code=True
-        )
-    elif finding.verdict is Verdict.ROUNDING:
-        page.row("Your test", "No rtol and atol are safe: rounding can change a result here by as much as its size.")
-    elif finding.verdict.harmless and not _only_layouts_differ(finding):
-        page.row("Your test", "No rtol and atol suit this: the results may differ by any amount.")
-    if finding.verdict.harmless and (finding.kernels or finding.resolution):
+    page.rows("Choices", [about_choices(page, finding.choices)] if finding.choices else [])
+    add_tolerance(page, finding)
+    if finding.kernels or (finding.verdict.harmless and finding.resolution):
         page.row("Resolution", _resolution(finding))
     if finding.torch_same is not None:
         page.row("PyTorch", f"torch._dynamo.utils.same, given the float64 reference, says {finding.torch_same}.")
-    if finding.advice and not finding.cause:
+    if finding.advice and not finding.cause and not any(map(is_random, finding.differences)):
         page.row("Next", finding.advice)
+
+
+def about_call(page: Page, finding: Finding) -> str:
+    return f"The {finding.phase} pass of {_which_call(page, finding)}."
+
+
+def _which_call(page: Page, finding: Finding) -> str:
+    called = f" from {page.place(finding.called_from)}" if finding.called_from else ""
+    others = f" and {count(finding.calls - 1, 'other call')}" if finding.calls > 1 else ""
+    return f"call {finding.call:,}{called}{others}"
+
+
+def about_choices(page: Page, choices: Choices) -> str:
+    where = f" ({page.place(choices.source)})" if choices.source else ""
+    top = f"the top {'token' if choices.are_tokens else 'choice'} changes"
+    text = (
+        f"{choices.way.capitalize()} of {choices.name}{where}: {top} in {choices.changed:,} of {choices.total:,} rows"
+    )
+    if choices.changed and choices.are_tokens:
+        text += f", first at step {choices.first_changed_call}"
+    if choices.changed:
+        text += f", all within {number(choices.widest_lead)} of a tie"
+    return f"{text}. Log-probabilities differ by at most {number(choices.largest_gap)}."
+
+
+def add_tolerance(page: Page, finding: Finding) -> None:
+    if finding.tolerance:
+        rtol, atol = finding.tolerance.rtol, finding.tolerance.atol
+        test = f"torch.testing.assert_close(compiled, eager, rtol={rtol:g}, atol={atol:g})"
+        page.row("Your test", test, is_code=True)
+    elif finding.verdict is Verdict.ROUNDING:
+        page.row("Your test", "No rtol and atol are safe: rounding can change a result here by as much as its size.")
+    elif finding.verdict.harmless and any(map(is_random, finding.differences)):
+        page.row("Your test", "torch._inductor.config.fallback_random = True  # draws as eager mode does", is_code=True)
+    elif finding.verdict.harmless and not _only_layouts_differ(finding):
+        page.row("Your test", "Do not compare these values: either side's are right.")
+
+
+def is_random(difference: Difference) -> bool:
+    return any(each.is_a(Free.RANDOM) for each in difference.reasons)
 
 
 def _only_layouts_differ(finding: Finding) -> bool:
@@ -118,18 +146,20 @@ def add_coverage(page: Page, report: Report) -> None:
     elif report.processes > 1:
         page.row("Job", f"{report.processes} processes compiled something, and all counts are their totals.")
     page.rows("Note", report.remarks)
-    page.rows("Not checked", _not_checked(page, report))
-    page.rows("Try", _advice(report))
+    notes = [early_stop(page, report.ending)] if report.ending.kind is not Stop.FINISHED else []
+    doubts = [doubt for doubt in report.doubts if doubt != report.summary]
+    page.rows("Not checked", [*notes, *calls_not_checked(report), *doubts, *report.not_checked])
+    page.rows("Try", advice_on(report))
     if report.ending.exit_status is not None:
         page.row("Program", f"Exit status {report.ending.exit_status}.")
 
 
-def _evidence(difference: Difference, in_full: bool) -> list[str]:
-    measured = difference.measurements
+def _evidence(finding: Finding, difference: Difference, in_full: bool) -> list[str]:
+    measured, name = difference.measurements, finding.known_as(difference.name)
     if measured is None or not in_full:
-        return [f"{difference.name} {difference.reason}."]
+        return [f"{name} {difference.reason}."]
     return [
-        f"{difference.name} ({measured.dtype}{measured.shape}) {difference.reason}.",
+        f"{name} ({measured.dtype}{measured.shape}) {difference.reason}.",
         largest_difference(measured),
         distances(measured),
         *reassurances(difference),
@@ -141,8 +171,8 @@ def _coverage(region: Region) -> str:
     return f"{region.name}: {region.calls_checked} of {count(region.calls, 'call')}{gradients}."
 
 
-def _not_checked(page: Page, report: Report) -> list[str]:
-    notes = [_early_stop(page, report.ending)] if report.ending.kind is not Stop.FINISHED else []
+def calls_not_checked(report: Report) -> list[str]:
+    notes = []
     for region in report.regions:
         if region.calls_not_compiled:
             notes.append(
@@ -151,20 +181,20 @@ def _not_checked(page: Page, report: Report) -> list[str]:
             )
         if region.calls_left_out:
             were_put_off = any(reason.is_a(Skipped.PUT_OFF) for reason in report.not_checked_reasons)
-            why = "" if were_put_off else _ONLY_A_LOOK
-            notes.append(f"{count(region.calls_left_out, 'call')} of {region.name}, left out{why}.")
+            how = ", left out" if were_put_off else _ONLY_A_LOOK
+            notes.append(f"{count(region.calls_left_out, 'call')} of {region.name}{how}.")
         if missed := region.calls_with_gradients - region.gradients_checked:
             notes.append(f"The gradients of {count(missed, 'call')} of {region.name}: no backward pass was judged.")
-    return notes + [doubt for doubt in report.doubts if doubt != report.summary] + report.not_checked
+    return notes
 
 
-def _early_stop(page: Page, ending: Ending) -> str:
+def early_stop(page: Page, ending: Ending) -> str:
     where = f" at {page.place(ending.source)}" if ending.source else ""
     detail = f" ({ending.detail.rstrip('.')})" if ending.detail else ""
     return f"{_ENDINGS[ending.kind]}{where}{detail}. Later code was not checked."
 
 
-def _advice(report: Report) -> list[str]:
+def advice_on(report: Report) -> list[str]:
     if report.ending.kind is Stop.ASSERTION and _vouches_for_a_sample(report):
         return ["Your assertion may be about a call that was left out. Run again with --check-every 1."]
     if report.verdict is not Verdict.INCONCLUSIVE:
@@ -199,16 +229,19 @@ def number(value: float, digits: int = 2) -> str:
 
 def distances(measured: Measurements) -> str:
     eager, compiled = measured.eager_error, measured.compiled_error
-    if not math.isfinite(measured.largest_absolute.reference):
-        closer = "This leaves out the elements where the reference is NaN or infinite."
-    elif math.isclose(eager.rms, compiled.rms, rel_tol=0.1):
-        closer = "They are equally close."
-    else:
-        closer = f"{'Eager' if eager.rms < compiled.rms else 'Compiled'} is closer."
+    is_finite = math.isfinite(measured.largest_absolute.reference)
+    closer = which_is_closer(measured) if is_finite else _NOT_FINITE
     return (
         f"Distance from the float64 reference (RMS, largest): eager {number(eager.rms)}, {number(eager.largest)}; "
         f"compiled {number(compiled.rms)}, {number(compiled.largest)}. {closer}"
     )
+
+
+def which_is_closer(measured: Measurements) -> str:
+    eager, compiled = measured.eager_error.rms, measured.compiled_error.rms
+    if math.isclose(eager, compiled, rel_tol=0.1):
+        return "Both are equally close to float64."
+    return f"{'Eager' if eager < compiled else 'Compiled'} is closer to float64."
 
 
 def largest_difference(measured: Measurements) -> str:

@@ -19,8 +19,8 @@ from torchverdict.results import (
     Report,
     Repro,
     Source,
-    Timing,
     Trace,
+    Workaround,
 )
 from torchverdict.rundir.directory import REPRO
 from torchverdict.verdict import Verdict
@@ -53,9 +53,13 @@ def add_trace(page: Page, analysis: Analysis) -> None:
         page.rows("Kernels", _about_trace(page, analysis.trace))
 
 
-def add_other_torches(page: Page, finding: Finding) -> None:
-    others = (f"{_FATES[each.gone]} with torch {each.torch}. {each.summary}" for each in finding.other_torches)
-    page.rows("Other torch", [*others, *_turning_points(finding)])
+def add_other_torches(page: Page, finding: Finding, with_summaries: bool = True) -> None:
+    others = [
+        f"{_FATES[each.gone]} with torch {each.torch}." + f" {each.summary}" * (with_summaries or each.gone is None)
+        for each in finding.other_torches
+    ]
+    others += _turning_points(finding)
+    page.rows("Other torch", others if with_summaries or not others else [" ".join(others)])
 
 
 def _turning_points(finding: Finding) -> Iterator[str]:
@@ -68,11 +72,16 @@ def _turning_points(finding: Finding) -> Iterator[str]:
 
 
 def add_next_commands(page: Page, report: Report, folder: str) -> None:
+    for label, command in next_commands(report, folder):
+        page.row(label, command, is_code=True)
+
+
+def next_commands(report: Report, folder: str) -> Iterator[tuple[str, str]]:
     can_go_on = report.command or any(finding.case for finding in report.findings)
     if report.findings and can_go_on and not any(finding.analysis for finding in report.findings):
-        page.row("Why", f"torchverdict analyze {shlex.quote(folder)}", is_code=True)
+        yield "Why", f"torchverdict analyze {shlex.quote(folder)}"
     if report.verdict is Verdict.BUG and can_go_on and not any(finding.repro for finding in report.findings):
-        page.row("Reduce", f"torchverdict minify {shlex.quote(folder)}", is_code=True)
+        yield "Reduce", f"torchverdict minify {shlex.quote(folder)}"
 
 
 def add_repro(page: Page, repro: Repro, folder: str) -> None:
@@ -80,15 +89,20 @@ def add_repro(page: Page, repro: Repro, folder: str) -> None:
     add_repro_facts(page, repro, "")
 
 
-def add_repro_facts(page: Page, repro: Repro, label: str) -> None:
+def state_of(repro: Repro, with_trials: bool = False) -> str:
     if repro.replayed:
         state = "In a fresh process it fails, and passes with compilation off."
     else:
         state = (
             "It was not confirmed in a fresh process." if repro.finished else "Unfinished: run minify again to go on."
         )
+    trials = f", after {count(repro.trials, 'trial')}" * with_trials
     data = f" Its inputs are in {', '.join(repro.data)}, and are your real values." if repro.data else ""
-    page.row(label, f"{describe_size(repro)}, after {count(repro.trials, 'trial')}. {state}{data}")
+    return f"{describe_size(repro)}{trials}. {state}{data}"
+
+
+def add_repro_facts(page: Page, repro: Repro, label: str) -> None:
+    page.row(label, state_of(repro, with_trials=True))
     page.rows("", [f"The bug comes and goes: {repro.rate:.0%} of calls had it."] * (repro.rate < 1) + repro.notes)
     page.rows("Depends on", ["; ".join(repro.depends_on) + "."] * bool(repro.depends_on))
 
@@ -117,11 +131,11 @@ def add_table(page: Page, trace: Trace) -> None:
 def _add_cause(page: Page, finding: Finding, analysis: Analysis, culprit: Culprit) -> None:
     is_bug = finding.verdict is Verdict.BUG
     if culprit.source:
-        page.row("Place" if is_bug else "Began", _located(page, culprit.source, culprit.ops))
+        page.row("Place" if is_bug else "Began", located(page, culprit.source, culprit.ops))
         page.rows("", [culprit.source_text] if culprit.source_text else [], is_code=True)
     page.row("Cause", culprit.cause + (f" (Stage: {culprit.stage}.)" if culprit.stage else ""))
     if not is_bug and analysis.trace:
-        page.rows("Growth", _about_growth(page, analysis, analysis.trace.intermediates))
+        page.rows("Growth", about_growth(page, analysis, analysis.trace.intermediates))
 
 
 def add_experiments(page: Page, finding: Finding, culprit: Culprit) -> None:
@@ -163,7 +177,7 @@ def _times_eagers(ratio: float) -> str:
     return f"{ratio:.2f} times eager's" if ratio < 100 else f"{ratio:,.0f} times eager's"
 
 
-def _about_growth(page: Page, analysis: Analysis, rows: list[Intermediate]) -> list[str]:
+def about_growth(page: Page, analysis: Analysis, rows: list[Intermediate]) -> list[str]:
     differing = [row for row in rows if row.difference and row.size and math.isfinite(row.difference)]
     if len(differing) < 2:
         return []
@@ -214,10 +228,10 @@ def _row_at(rows: list[Intermediate], position: int | None) -> Intermediate | No
 
 
 def _row_located(page: Page, row: Intermediate) -> str:
-    return f"{_located(page, row.source, row.ops)} ({row.graph}, {row.buffer})"
+    return f"{located(page, row.source, row.ops)} ({row.graph}, {row.buffer})"
 
 
-def _located(page: Page, source: Source | None, ops: list[str]) -> str:
+def located(page: Page, source: Source | None, ops: list[str]) -> str:
     return ", ".join([*([page.place_in_module(source)] if source else []), *_few(ops)])
 
 
@@ -230,14 +244,19 @@ def add_workaround(page: Page, finding: Finding, patch_command: str | None) -> N
         return
     page.row("Fix", workaround.description)
     page.code("", workaround.code, indent=4)
-    is_tested = "Tested" if workaround.tested_on_case else "Unverified"
-    page.row("Verified" if workaround.verified else is_tested, workaround.result)
-    page.rows("Cost", _cost(workaround.before, workaround.after))
+    add_verification(page, workaround)
+    page.rows("Cost", cost_of(workaround))
     if patch_command:
         page.row("Patch", patch_command, is_code=True)
 
 
-def _cost(before: Timing | None, after: Timing | None) -> list[str]:
+def add_verification(page: Page, workaround: Workaround) -> None:
+    is_tested = "Tested" if workaround.tested_on_case else "Unverified"
+    page.row("Verified" if workaround.verified else is_tested, workaround.result)
+
+
+def cost_of(workaround: Workaround) -> list[str]:
+    before, after = workaround.before, workaround.after
     if after:
         without = f"{_duration(before.compiled)} without it, " if before else ""
         return [
@@ -264,7 +283,7 @@ _LEGEND = (
 
 def _cells(page: Page, row: Intermediate) -> list[str]:
     figures = (row.size, row.eager_error, row.compiled_error, row.local_error, row.allowance)
-    place = _located(page, row.source, []).replace(" in module ", " ")
+    place = located(page, row.source, []).replace(" in module ", " ")
     ops = ",".join(op.removeprefix("aten.") for op in _few(row.ops))
     shown = ["-" if each is None else number(each) for each in figures]
     return [row.graph, row.buffer, f"{row.dtype}{row.shape}", *shown, str(row.local_verdict or "-"), place, ops]

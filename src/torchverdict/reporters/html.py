@@ -77,7 +77,7 @@ class _Document:
     def fill(self, template: str) -> str:
         report = self._report
         findings = [(each.verdict, _not_empty(self._about(each))) for each in report.findings[:_MOST_FINDINGS]]
-        facts = {"report": report, "meaning": evidence.MEANINGS[report.verdict], "findings": findings}
+        facts = {"report": report, "meaning": evidence.headline(report, with_summary=False), "findings": findings}
         return _templates().get_template(template).render(facts, closing=self._closing())
 
     def _page(self, add: Callable[..., None], *arguments: Any) -> Page:
@@ -118,7 +118,7 @@ class _Document:
             measured = difference.measurements
             plots: list[Part] = list(filter(None, (plot_map(measured), plot_histogram(measured)))) if measured else []
             if measured and plots:
-                name = f"{difference.name} ({measured.dtype}{measured.shape}): {difference.verdict}"
+                name = f"{finding.known_as(difference.name)} ({measured.dtype}{measured.shape}): {difference.verdict}"
                 section.parts.append(Folded(name, plots, is_open=n == 0))
         return section
 

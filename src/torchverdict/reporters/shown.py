@@ -16,13 +16,14 @@ class Report(results.Report):
     # Each writes a case that is so far only in memory.
     _unsaved: Sequence[Callable[[RunDirectory], None]] = ()
 
+    @property
+    def details(self) -> str:
+        """The text of `torchverdict report --details`."""
+        return render(self, RunDirectory(self.directory) if self.directory else None, details=True)
+
     def __str__(self) -> str:
-        text = render(self, RunDirectory(self.directory) if self.directory else None)
-        return (
-            f"{text}\n  Next        torchverdict.analyze(report), torchverdict.minify(report)"
-            if self._unsaved
-            else text
-        )
+        calls = ["torchverdict.analyze(report), torchverdict.minify(report)"] * bool(self._unsaved)
+        return render(self, RunDirectory(self.directory) if self.directory else None, in_python=calls)
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
         """What a notebook shows."""

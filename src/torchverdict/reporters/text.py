@@ -1,19 +1,18 @@
 """The report for a terminal or a log: verdict, place, evidence, what was not checked."""
 
 import os
-import shlex
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from torchverdict.reporters import evidence, explanation, files
+from torchverdict.reporters import brief, evidence, explanation, files
 from torchverdict.reporters.page import Heading, Page, Row, Table
 from torchverdict.results import Report
 from torchverdict.rundir.directory import RunDirectory
 from torchverdict.verdict import Verdict
 
-WIDTH, _MOST_FINDINGS = 100, 6
+WIDTH, _NARROWEST = 100, 40
 
 
 def print_report(report: Report, directory: RunDirectory, details: bool = False) -> None:
@@ -35,28 +34,39 @@ def render(
     colour: bool = False,
     width: int = WIDTH,
     details: bool = False,
+    in_python: Sequence[str] = (),
 ) -> str:
+    """`in_python` has the calls that can go on from a report that is in no folder."""
+    width = max(width, _NARROWEST)
+    if details:
+        return lay_out(_in_full(report, directory), width, colour)
+    for room in reversed(brief.Room):
+        short = brief.Brief(report, directory, room, width - len(_margin("")))
+        short.add_commands(list(in_python))
+        if (text := lay_out(short.page, width, colour)).count("\n") < brief.most_lines(report):
+            break
+    return text
+
+
+def _in_full(report: Report, directory: RunDirectory | None) -> Page:
     page = Page(report.cwd)
-    page.heading(report.verdict, evidence.headline(report))
+    is_told_below = any(each.summary == report.summary for each in report.findings)
+    page.heading(report.verdict, evidence.headline(report, with_summary=not is_told_below))
     page.gap()
     if report.drift:
         page.row("Drift", report.drift.summary)
         page.gap()
-    for finding in report.findings[:_MOST_FINDINGS]:
+    for finding in report.findings:
         evidence.add_finding(page, finding, report)
         explanation.add_explanation(page, finding, files.patch_command(report, directory))
         if finding.repro:
             explanation.add_repro(page, finding.repro, directory.given if directory else "")
-        if details:
-            explanation.add_details(page, finding)
+        explanation.add_details(page, finding)
         page.gap()
-    evidence.add_omitted(page, report, _MOST_FINDINGS)
     evidence.add_coverage(page, report)
     if directory is not None:
-        flag = " --details" if any(finding.analysis or finding.repro for finding in report.findings) else ""
-        page.row("Saved", f"torchverdict report {shlex.quote(directory.given)}{flag}", is_code=True)
         explanation.add_next_commands(page, report, directory.given)
-    return lay_out(page, width, colour)
+    return page
 
 
 _COLOURS = {Verdict.BUG: "1;31", Verdict.INCONCLUSIVE: "1;33"}
@@ -64,7 +74,7 @@ _HARMLESS_COLOUR = "1;32"
 
 
 def lay_out(page: Page, width: int = WIDTH, colour: bool = False) -> str:
-    return "\n".join(line for entry in page.entries for line in _lines(entry, max(width, 40), colour)).rstrip()
+    return "\n".join(line for entry in page.entries for line in _lines(entry, width, colour)).rstrip()
 
 
 def _lines(entry: Heading | Row | Table | None, width: int, colour: bool) -> Iterator[str]:

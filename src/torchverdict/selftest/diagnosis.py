@@ -32,4 +32,6 @@ def try_diagnosis(device: str) -> Result:
     is_placed = finding.ops == [str(torch.ops.aten.relu)] and finding.workaround and finding.workaround.verified
     if is_placed and finding.repro and (finding.repro.ops, finding.repro.replayed) == (1, True):
         return Result(NAME, "")
-    return Result(NAME, "", problem=f"It should blame the ReLU, with a workaround and a repro of it alone:\n{report}")
+    return Result(
+        NAME, "", problem=f"It should blame the ReLU, with a workaround and a repro of it alone:\n{report.details}"
+    )

@@ -8,7 +8,8 @@ import torch
 
 from torchverdict import api
 from torchverdict.compat import faults
-from torchverdict.results import Report, Sign
+from torchverdict.reporters.shown import Report
+from torchverdict.results import Sign
 from torchverdict.selftest.case import GAIN, Case, Place, Step
 from torchverdict.selftest.results import Result, Sensitivity
 from torchverdict.verdict import Verdict
@@ -27,9 +28,9 @@ def try_case(case: Case, device: str) -> Result:
     report = _judged(_built(case, device))
     result = Result(case.name, str(report.verdict))
     if not report.verdict.harmless:
-        result.problem, result.is_false_alarm = f"It is correct, but:\n{report}", True
+        result.problem, result.is_false_alarm = f"It is correct, but:\n{report.details}", True
     elif report.total("gradients_checked") < report.total("calls_with_gradients"):
-        result.problem = f"Its gradients were not all checked:\n{report}"
+        result.problem = f"Its gradients were not all checked:\n{report.details}"
     for place, required in case.required.items():
         smallest, missed = _search(_with_fault(case, device, place), required)
         result.faults.append(Sensitivity(place.value, required, smallest))
@@ -60,7 +61,7 @@ def _with_fault(case: Case, device: str, place: Place) -> Callable[[float], Repo
         with fault.in_graph() if place.is_graph else fault.in_kernel():
             report = _judged(_built(case, device))
         if not fault.is_planted:
-            raise RuntimeError(f"No fault could be planted in a {place.value}:\n{report}")
+            raise RuntimeError(f"No fault could be planted in a {place.value}:\n{report.details}")
         return report
 
     return judge

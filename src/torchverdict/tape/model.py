@@ -117,6 +117,12 @@ class Step:
         return None if arguments.get("stable") or arguments.get("accumulate") else freedom
 
     @property
+    def is_dropout(self) -> bool:
+        """Of a step that draws. On a CPU, dropout draws its mask in place."""
+        rule = self.rule
+        return rule.is_attention or rule.is_recurrent or (rule.draws_mask and bool(self.written or rule.from_mask))
+
+    @property
     def steers(self) -> bool:
         """Its inputs' values decide something other than values: a Python branch, or a shape."""
         return self.op is None or (bool(self.eager_results) and torch.Tag.dynamic_output_shape in self.op.tags)

@@ -8,6 +8,7 @@ from torchverdict.compat import settings
 from torchverdict.reasons import Reason
 from torchverdict.results import Region, Source
 from torchverdict.user_code import calling_line
+from torchverdict.watching.result_names import result_names
 from torchverdict.watching.schedule import Outline
 from torchverdict.watching.surprises import Sizes
 
@@ -18,7 +19,8 @@ class CallSite:
     compiled_at: Source | None
     call: Invocation
     outline: Outline
-    # These three take time to find, so only a checked call has them.
+    # These four take time to find, so only a checked call has them.
+    names: dict[str, str] = field(default_factory=dict)
     called_from: Source | None = None
     settings: dict[str, str] = field(default_factory=dict)
     snapshot: Snapshot | None = None
@@ -35,3 +37,4 @@ class CallSite:
 
     def begin_check(self) -> None:
         self.called_from, self.settings = calling_line(), settings.non_default_settings()
+        self.names = self.names or result_names(self.region.source)

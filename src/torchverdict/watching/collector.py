@@ -27,6 +27,7 @@ from torchverdict.user_code import describe_error, excerpt_at
 from torchverdict.verdict import Verdict, decide
 from torchverdict.watching import findings
 from torchverdict.watching.call_site import CallSite
+from torchverdict.watching.choices import ChoiceLog
 from torchverdict.watching.progress import Progress
 from torchverdict.watching.schedule import Planner
 from torchverdict.watching.surprises import INPUTS, RESULTS, WRITES, Covered, Surprise
@@ -55,6 +56,7 @@ class Collector:
         self._outcomes = 0
         self._covered: dict[str, Covered] = defaultdict(Covered)
         self._remarked: set[tuple[str, str]] = set()
+        self.choices = ChoiceLog()
         # By the name of what it compiled, a line that did.
         self._compiled: dict[str, Source] = {}
         # Without a run directory, cases wait here until they are asked for.
@@ -78,6 +80,7 @@ class Collector:
     def begin(self, site: CallSite) -> None:
         region = self.region(site)
         region.calls += 1
+        self.choices.forget(region.key)
         site.numbers[self] = region.calls
         if self._progress.calling(region, self.report):
             self.save()
@@ -188,6 +191,8 @@ class Collector:
             finding.drew_other_numbers |= check.needed_eager_random
             if self.keeps_cases and finding.verdict is Verdict.BUG and finding.calls == 1:
                 self._keep_case(finding, check, real)
+            if self.looks and phase == "forward":
+                self.choices.expect(site.region.key, site.numbers[self], finding, outcome, check.real.tensors)
 
     def _remark_on(self, site: CallSite, phase: str, outcome: Outcome) -> None:
         if (site.region.key, phase) in self._remarked or not outcome.verdict.harmless:
@@ -244,11 +249,11 @@ class Collector:
     def _show(self, site: CallSite, phase: str, outcome: Outcome, instead_of: Finding | None) -> Finding:
         """Makes this call the one that stands for its group. It is not counted yet."""
         with quiet():
-            finding = self._placed(findings.finding_of(outcome, site.region.name), site, phase)
+            finding = self._placed(findings.finding_of(outcome, site.region.name, site.names), site, phase)
         finding.calls = 0
         if instead_of is not None:
             self.report.findings.remove(instead_of)
-            totals = ("order", "calls", "tolerance", "top1_rows", "top1_changed")
+            totals = ("order", "calls", "tolerance", "top1_rows", "top1_changed", "choices")
             finding = dataclasses.replace(finding, **{name: getattr(instead_of, name) for name in totals})
         self.report.add(finding)
         return finding

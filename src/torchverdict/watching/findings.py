@@ -10,22 +10,22 @@ from torchverdict.checking.sizes import sizes_of
 from torchverdict.judge import measure
 from torchverdict.judge.pairs import Ruling
 from torchverdict.reasons import Free
-from torchverdict.results import Difference, Finding, Sign, Tolerance
+from torchverdict.results import RESULT, Difference, Finding, Sign, Tolerance
 from torchverdict.verdict import Verdict
 
 _MOST_SHOWN = 4
 
 
-def finding_of(outcome: Outcome, region: str) -> Finding:
+def finding_of(outcome: Outcome, region: str, names: dict[str, str]) -> Finding:
     """Something differs."""
     found = sorted(outcome.differences, key=lambda each: (-each.verdict.severity, -getattr(each, "excess", math.inf)))
     shown = [
         Difference.of(each, measure.measure(each) if isinstance(each, Ruling) else None) for each in found[:_MOST_SHOWN]
     ]
     resolutions = [each.resolution for each in outcome.rulings if each.resolution and math.isfinite(each.resolution)]
-    return Finding(
+    finding = Finding(
         verdict=outcome.verdict,
-        summary=f"In compiled {region}, {shown[0].name} {shown[0].reason}.",
+        summary="",
         differences=shown,
         differences_omitted=len(found) - len(shown),
         excess=max((ruling.excess for ruling in outcome.rulings), default=0.0),
@@ -34,7 +34,10 @@ def finding_of(outcome: Outcome, region: str) -> Finding:
         reasons=shown[0].reasons + outcome.advice,
         kernels=outcome.kernels,
         resolution=statistics.median(resolutions) if resolutions else None,
+        names=names,
     )
+    finding.summary = f"In compiled {region}, {finding.known_as(shown[0].name)} {shown[0].reason}."
+    return finding
 
 
 def kind_of(outcome: Outcome) -> frozenset[object]:
@@ -63,7 +66,7 @@ def wider(first: Tolerance | None, second: Tolerance | None) -> Tolerance | None
 
 def top1_changes(outcome: Outcome) -> tuple[int, int]:
     """For the first output that has rows, which by convention is the prediction."""
-    counts = (measure.top1_changes(ruling) for ruling in outcome.rulings if ruling.name.startswith("output"))
+    counts = (measure.top1_changes(ruling) for ruling in outcome.rulings if ruling.name.startswith(RESULT))
     return next((count for count in counts if count[0]), (0, 0))
 
 

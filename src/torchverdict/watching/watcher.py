@@ -19,13 +19,15 @@ from torchverdict.checking.runs.backward_tap import BackwardTap
 from torchverdict.checking.runs.twins import Role, around_graphs, graph_log, role
 from torchverdict.checking.state.rewinding import Changes, Invocation
 from torchverdict.checking.state.threads import Threads
-from torchverdict.compat import autograd, devices, dynamo, inductor, parallel, probes
+from torchverdict.compat import autograd, devices, dispatch, dynamo, inductor, parallel, probes, tensors
 from torchverdict.compat.redirect import Call, Handler, Redirects
 from torchverdict.context import holding
 from torchverdict.errors import NotNow
 from torchverdict.judge.precedents import Precedents
+from torchverdict.operators import choosing
 from torchverdict.reasons import Doubt, Fault, Skipped
-from torchverdict.user_code import describe_error
+from torchverdict.results import Source
+from torchverdict.user_code import calling_line, describe_error
 from torchverdict.watching.call_site import CallSite
 from torchverdict.watching.collector import Collector
 from torchverdict.watching.collectors import Collectors
@@ -35,6 +37,7 @@ from torchverdict.watching.passes import Passes
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+_MOST_INNER_CHOICES = 4
 
 
 @dataclass
@@ -69,7 +72,9 @@ class Watcher:
     def __init__(self) -> None:
         self._collectors = Collectors()
         self._users = 0
-        self._redirects = Redirects()
+        self._redirects, self._listening = Redirects(), contextlib.ExitStack()
+        # Those that the eager twin of the call in hand has made.
+        self._inner_choices: list[tuple[choosing.Choice, Source | None]] | None = None
         self._process = os.getpid()
         # Twins swap the contents of shared objects, so other threads' compiled calls have to wait.
         self._threads = Threads()
@@ -91,6 +96,7 @@ class Watcher:
                 unwatched = functools.partial(holding, role, Role.REAL_CALL)
                 packages.intercept(self._redirects, self._handler_for, self._handler_for_graph, unwatched)
             autograd.intercept_backward(self._redirects, self._on_backward)
+            self._listening.enter_context(dispatch.overhearing(choosing.WAYS, self._on_choice))
         self._users += 1
         self._collectors.open += collectors
         # A finding takes its figures from a call that was judged in full.
@@ -101,6 +107,7 @@ class Watcher:
         self._users -= 1
         if not self._users:
             self._redirects.undo()
+            self._listening.close()
             self._passes.clear()
             self._threads.forget()
             self._precedents = Precedents()
@@ -172,7 +179,8 @@ class Watcher:
         elif any([collector.wants(site) for collector in self._collectors.open]):  # noqa: C419  each has its own schedule
             site.begin_check()
             try:
-                changes = self._check_call(site, compiled, real, once)
+                with self._noting_inner_choices():
+                    changes = self._check_call(site, compiled, real, once)
             except NotNow as refusal:
                 for collector in self._collectors.of(site):
                     collector.put_off(site, refusal.reason)
@@ -226,6 +234,32 @@ class Watcher:
                 self._passes.expect(tap, site, check)
         self._collectors.settle(site)
         return changes
+
+    @contextlib.contextmanager
+    def _noting_inner_choices(self) -> Iterator[None]:
+        """A model that returns its loss beside its logits picks among them before they are compared."""
+        made = self._inner_choices = []
+        try:
+            yield
+        finally:
+            self._inner_choices = None
+        for choice, source in made:
+            for collector in self._collectors.open:
+                collector.choices.saw(choice, source)
+
+    def _on_choice(self, op: dispatch.Operator, given: Kwargs) -> None:
+        logs = [each.choices for each in self._collectors.open if each.choices.is_waiting]
+        inner, now = self._inner_choices, role.get()
+        is_inner = now is Role.EAGER_TWIN and inner is not None and len(inner) < _MOST_INNER_CHOICES
+        if not (is_inner or (logs and now is Role.PROGRAM)) or os.getpid() != self._process:
+            return
+        with self._collectors.guarded():
+            if tensors.is_dense(given["self"]) and not (dispatch.is_faking() or devices.is_capturing()):
+                choice, source = choosing.choice_by(op, given), calling_line()
+                if inner is not None and is_inner:
+                    inner.append((choice, source))
+                for log in () if is_inner else logs:
+                    log.saw(choice, source)
 
     def _on_backward(self, engine: Call, args: Args, kwargs: Kwargs) -> Any:
         if role.get() not in (Role.PROGRAM, Role.REAL_CALL) or os.getpid() != self._process:

@@ -17,6 +17,7 @@ from torchverdict.checking.state.rewinding import Changes
 from torchverdict.checking.state.snapshot import Reached, Snapshot
 from torchverdict.compat import autograd, subclasses, tensors
 from torchverdict.reasons import Reason, Skipped
+from torchverdict.results import RESULT
 
 REPLACED = "the tensor that was"
 _VALUE_TYPES = (enum.Enum, torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format, slice)
@@ -56,7 +57,7 @@ class Observation:
         # For results whose contents cannot be looked at.
         self.opaque: list[Reason] = [Skipped.CUDA_GRAPH_MEMORY(name=each.name) for each in spent[:1]]
         self._seen: dict[int, str] = {}
-        self._add("output", run.result)
+        self._add(RESULT, run.result)
         if run.modes_after:
             self.values["grad mode after the call"] = Described("on" if run.modes_after.grad else "off")
             self.values["autocast after the call"] = Described("on" if any(run.modes_after.autocast) else "off")

@@ -19,6 +19,7 @@ from torchverdict.compat.dynamo import FunctionModes
 from torchverdict.errors import CannotRepeat
 from torchverdict.reasons import Refusal
 
+_MEGABYTE = 1 << 20
 # The function or module, and its arguments.
 Invocation = tuple[Any, tuple[Any, ...], dict[str, Any]]
 
@@ -78,7 +79,7 @@ class Rewind:
     def snapshot(self) -> Snapshot:
         """As it would have been then. Raises CannotRepeat."""
         if not self.has_copies:
-            raise CannotRepeat(Refusal.WRITES_TOO_MUCH(most=policy.MOST_KEPT_BYTES >> 20))
+            raise CannotRepeat(Refusal.WRITES_TOO_MUCH(most=policy.MOST_KEPT_BYTES // _MEGABYTE))
         with self._as_before(), self._modes.restored(), self._function_modes.restored():
             return Snapshot(*self._call, earlier=self._bytes)
 

@@ -121,7 +121,9 @@ def _watch(member: Member) -> None:
         # This may be another environment's Python, which has no torchverdict of its own.
         if "torchverdict" not in sys.modules:
             _load("torchverdict", "__init__.py")
-        __import__("torchverdict.processes.follower", fromlist=["follow"]).follow(member)
+        from torchverdict.processes.follower import follow
+
+        follow(member)
     except Exception as error:
         member.note("cannot be watched", f"{type(error).__name__}: {error}")
 

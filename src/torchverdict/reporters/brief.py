@@ -1,0 +1,232 @@
+"""The report on one screen: the verdict, what it rests on, what to do, and what was not checked.
+
+The full report has everything that this leaves out.
+"""
+
+import os
+import shlex
+import textwrap
+from enum import IntEnum
+
+from torchverdict import sentences
+from torchverdict.reasons import Cause, Detail, Free, Skipped
+from torchverdict.reporters import evidence, explanation, files
+from torchverdict.reporters.evidence import number
+from torchverdict.reporters.page import Page, count
+from torchverdict.results import Analysis, Culprit, Finding, Report, Stop
+from torchverdict.rundir.directory import REPRO, RunDirectory
+from torchverdict.verdict import Verdict
+
+_HARMLESS_LINES, _OTHER_LINES = 10, 24
+_MOST_OTHERS = 3
+
+
+class Room(IntEnum):
+    """How much there is. Each step down gives up what matters least."""
+
+    LEAST = 0
+    FOR_ALL_CAUSES = 1
+    FOR_LONG_CODE = 2
+    FOR_NOTES = 3
+    FOR_FIGURES = 4
+    FOR_ALL_THAT_WAS_NOT_CHECKED = 5
+
+
+def most_lines(report: Report) -> int:
+    was_explained = any(each.analysis or each.repro or each.other_torches for each in report.findings)
+    return _HARMLESS_LINES if report.verdict.harmless and not was_explained else _OTHER_LINES
+
+
+class Brief:
+    def __init__(self, report: Report, directory: RunDirectory | None, room: Room, line_length: int) -> None:
+        self._report, self._directory, self._room, self._line_length = report, directory, room, line_length
+        self.page = Page(report.cwd)
+        shown = self._add_harmless() if report.verdict.harmless else self._add_trouble()
+        if shown:
+            self._add_explanation(shown)
+        if not report.verdict.harmless:
+            self._add_other_findings(shown)
+        self.page.rows("Drift", [report.drift.summary] if report.drift else [])
+        self._add_some("Note", report.remarks, Room.FOR_NOTES)
+        self._add_not_checked()
+        self.page.rows("Try", evidence.advice_on(report))
+
+    def _add_harmless(self) -> Finding | None:
+        report, page = self._report, self.page
+        finding = max((each for each in report.findings if each.verdict is report.verdict), key=_weight, default=None)
+        page.heading(report.verdict, f"Harmless: {_why_harmless(report, finding)}{evidence.calls_covered(report)}")
+        if finding:
+            page.row("Found", self._what_differs(finding))
+            self._add_choices(report.findings)
+            if self._room > Room.LEAST:
+                evidence.add_tolerance(page, finding)
+        page.rows("Checked", _depth_of_checks(report))
+        return next((each for each in report.findings if each.analysis), finding)
+
+    def _what_differs(self, finding: Finding) -> str:
+        if not finding.differences:
+            return finding.summary
+        first = min(finding.differences, key=evidence.is_random)
+        subject, measured = f"In {finding.region}, {finding.known_as(first.name)}", first.measurements
+        if first.verdict is not Verdict.ROUNDING or not (measured and measured.largest_absolute.gap):
+            return f"{subject} {first.reason}."
+        sizes = (
+            f"by up to {number(measured.largest_absolute.gap)}, among values of about {number(measured.typical_size)}"
+        )
+        jumps = "".join(sentences.of_stored(each) for each in first.reasons if each.is_a(Detail.CLOSE_CALLS))
+        then = " then" * any(each.is_a(Detail.SAME_DRAWS) for each in first.reasons)
+        closer = f" {evidence.which_is_closer(measured)}" * (self._room >= Room.FOR_FIGURES)
+        return f"{subject}{then} differs {sizes}{jumps}.{closer}"
+
+    def _add_choices(self, findings: list[Finding]) -> None:
+        chosen = [each.choices for each in findings if each.choices]
+        if choices := max(chosen, key=lambda each: each.changed, default=None):
+            self.page.row("Choices", evidence.about_choices(self.page, choices))
+
+    def _add_trouble(self) -> Finding | None:
+        report, page = self._report, self.page
+        page.heading(report.verdict, f"{evidence.MEANINGS[report.verdict]} {report.summary}")
+        if not report.findings or report.findings[0].summary != report.summary:
+            return None
+        finding = report.findings[0]
+        page.row("Call", evidence.about_call(page, finding))
+        measured = finding.differences[0].measurements if finding.differences else None
+        if measured and self._room >= Room.FOR_FIGURES:
+            page.row("Values", evidence.largest_difference(measured))
+        self._add_choices([finding])
+        page.rows("Try", [finding.advice] if finding.advice and not finding.cause else [])
+        return finding
+
+    def _add_explanation(self, finding: Finding) -> None:
+        page, analysis, is_bug = self.page, finding.analysis or Analysis(), finding.verdict is Verdict.BUG
+        for n, culprit in enumerate(analysis.culprits):
+            is_told = not n or self._room >= Room.FOR_ALL_CAUSES
+            if culprit.source:
+                label = "Also at" if n else "Place" if is_bug else "Began"
+                page.row(label, explanation.located(page, culprit.source, []))
+                page.rows("", [culprit.source_text] if culprit.source_text and is_told else [], is_code=True)
+            page.rows("Cause", [_cause_of(culprit)] if is_told else [])
+        if not is_bug and analysis.trace and analysis.amplified is not None:
+            page.rows("Growth", explanation.about_growth(page, analysis, analysis.trace.intermediates))
+        page.rows("Bit for bit", analysis.exact_settings or [], is_code=True)
+        self._add_fix(finding)
+        explanation.add_other_torches(page, finding, with_summaries=False)
+        self._add_some("Note", analysis.notes, Room.FOR_NOTES)
+
+    def _add_fix(self, finding: Finding) -> None:
+        if (workaround := finding.workaround) is None:
+            return
+        self.page.row("Fix", workaround.description)
+        if self._room >= Room.FOR_LONG_CODE or workaround.code.count("\n") < 2:
+            self.page.code("", workaround.code, indent=4)
+        explanation.add_verification(self.page, workaround)
+        if self._room >= Room.FOR_FIGURES:
+            self.page.rows("Cost", explanation.cost_of(workaround))
+
+    def _add_other_findings(self, shown: Finding | None) -> None:
+        report = self._report
+        others = [each for each in report.findings if each is not shown and not each.verdict.harmless]
+        lines = [self._in_one_line(each, shown) for each in others if not report.follows_from_forward(each)]
+        most = _MOST_OTHERS if self._room >= Room.FOR_ALL_CAUSES else 1
+        self.page.rows("Also", lines[:most] + [f"And {len(lines) - most} more."] * (len(lines) > most))
+
+    def _in_one_line(self, finding: Finding, shown: Finding | None) -> str:
+        opening = f"{finding.verdict.value.upper()} in {finding.region}, {finding.phase}, call {finding.call}"
+        if finding.cause and finding.source:
+            is_known = shown is not None and (shown.source, shown.cause) == (finding.source, finding.cause)
+            what = "the same fault." if is_known else f"{self.page.place(finding.source)}. {finding.cause}"
+        elif finding.differences:
+            what = f"{finding.known_as(finding.differences[0].name)} {finding.differences[0].reason}."
+        else:
+            what = finding.summary
+        return self._shortened(f"{opening}: {what}", lines=1 + (self._room >= Room.FOR_NOTES))
+
+    def _add_not_checked(self) -> None:
+        report = self._report
+        devices = [each for each in report.not_checked_reasons if each.is_a(Skipped.UNTESTED_DEVICE)]
+        said_below = set(map(sentences.of_stored, devices))
+        items = [each for each in report.not_checked if each not in said_below]
+        items = [*_early_stop(self.page, report), *items, *evidence.calls_not_checked(report)]
+        self._add_some("Doubt", [each for each in report.doubts if each != report.summary], Room.FOR_NOTES)
+        self._add_some("Not checked", items, Room.FOR_ALL_THAT_WAS_NOT_CHECKED)
+        for device in devices[:1]:
+            command = f"torchverdict selftest --device {device.facts.get('device')}"
+            self.page.row("Device", f"We have not tested on this kind. Run `{command}`.")
+
+    def _add_some(self, label: str, items: list[str], room_for_all: Room) -> None:
+        """Without room for all, the first and a count."""
+        if self._room >= room_for_all:
+            self.page.rows(label, items)
+        elif items:
+            more = f" (And {len(items) - 1} more.)" * (len(items) > 1)
+            self.page.row(label, self._shortened(items[0], 1 + (self._room >= Room.FOR_NOTES), len(more)) + more)
+
+    def _shortened(self, text: str, lines: int, spare: int = 0) -> str:
+        # A line that is broken between words is seldom full.
+        length = lines * self._line_length - (lines - 1) * 12 - spare
+        return textwrap.shorten(text, max(length, 12), placeholder=" ...")
+
+    def add_commands(self, in_python: list[str]) -> None:
+        """`in_python` has the calls that can go on from a report that is in no folder."""
+        page, report = self.page, self._report
+        if self._directory is None:
+            page.rows("Next", in_python, is_code=True)
+            page.row("Details", "print(report.details)", is_code=True)
+            return
+        folder = self._directory.given
+        page.rows("Patch", list(filter(None, [files.patch_command(report, self._directory)])), is_code=True)
+        for repro in [each.repro for each in report.findings if each.repro][:1]:
+            page.row("Repro", f"python {shlex.quote(os.path.join(folder, REPRO))}", is_code=True)
+            page.row("", explanation.state_of(repro))
+            self._add_some("", repro.notes, Room.FOR_FIGURES)
+        if not report.verdict.harmless:
+            page.rows("Next", [command for _, command in explanation.next_commands(report, folder)][:1], is_code=True)
+        page.row("Details", f"torchverdict report {shlex.quote(folder)} --details", is_code=True)
+
+
+def _weight(finding: Finding) -> tuple[bool, float]:
+    """Results say more than their gradients do."""
+    measured = (each.measurements for each in finding.differences if each.measurements)
+    gaps = (each.largest_absolute.gap / each.typical_size for each in measured if each.typical_size)
+    return finding.phase == "forward", max(gaps, default=0.0)
+
+
+def _why_harmless(report: Report, finding: Finding | None) -> str:
+    if finding is None:
+        return "compiled and eager agree bit for bit."
+    differences = [each for found in report.findings for each in found.differences]
+    reasons = [reason for each in differences for reason in each.reasons]
+    if finding.verdict is Verdict.ROUNDING:
+        precisions = {str(each.facts["precision"]) for each in reasons if "precision" in each.facts}
+        return f"only {precisions.pop() + ' ' if len(precisions) == 1 else ''}rounding differs."
+    free = [each for each in reasons if each.is_a(Free)]
+    if not free or not all(each.is_a(Free.RANDOM) for each in free):
+        return "PyTorch allows both results."
+    kind, things = ("dropout", "masks") if all(each.facts.get("are_masks") for each in free) else ("random", "numbers")
+    rest = "nothing" if all(map(evidence.is_random, differences)) else "only rounding"
+    return f"the {kind} {things} differ, as they may. With the same {things}, {rest} does."
+
+
+def _depth_of_checks(report: Report) -> list[str]:
+    parts = ["Forward and backward."] * bool(report.total("gradients_checked"))
+    if kernels := [each.kernels for each in report.findings if each.kernels]:
+        checked, operators = sum(each.checked for each in kernels), sum(each.operators for each in kernels)
+        resolution = max(each.resolution for each in kernels)
+        parts.append(f"{checked:,} of {count(operators, 'operator')} one by one, for faults down to {resolution:.0e}.")
+    left = (each for each in report.findings if not each.kernels or each.kernels.checked < each.kernels.operators)
+    if resolutions := [each.resolution for each in left if each.resolution]:
+        parts.append(f"{'The rest' if kernels else 'Results'} for faults down to {max(resolutions):.0e}.")
+    return [" ".join(parts)] if parts else []
+
+
+def _early_stop(page: Page, report: Report) -> list[str]:
+    ending = report.ending
+    if ending.kind is Stop.ASSERTION and ending.source:
+        return [f"The code after the assertion that failed at {page.place(ending.source)}."]
+    return [evidence.early_stop(page, ending)] if ending.kind is not Stop.FINISHED else []
+
+
+def _cause_of(culprit: Culprit) -> str:
+    """How wrong it is has been said."""
+    repeated = next((sentences.of_stored(each) for each in culprit.reasons if each.is_a(Cause.FAILS_ALONE)), "")
+    return culprit.cause.replace(f" {repeated}", "") if repeated else culprit.cause
