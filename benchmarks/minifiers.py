@@ -17,12 +17,13 @@ STOCK_MODES = {"default": ([], 10), "no-isolate": (["--no-isolate"], 2)}
 def ours(script):
     with workplace(script) as place:
         place.torchverdict("run", "--out", "out", "program.py")
-        seconds = place.torchverdict("minify", "out").seconds
+        done = place.torchverdict("minify", "out")
         repro = place.finding()["repro"]
-    _row(
-        script, "torchverdict", seconds, repro["trials"], repro["lines"], repro["ops"], f"replayed: {repro['replayed']}"
-    )
-    return seconds
+    # PyTorch's minifier ends there: it shrinks no shapes or values, and replays nothing.
+    fewest = re.search(rf", {repro['ops']} ops? on .*; \d+ trials, (\d+) s", done.output)
+    note = f"replayed: {repro['replayed']}; had that few ops after {fewest and fewest[1]} s"
+    _row(script, "torchverdict", done.seconds, repro["trials"], repro["lines"], repro["ops"], note)
+    return done.seconds
 
 
 def stock(script, modes):

@@ -190,7 +190,9 @@ def test_a_number_that_python_read_carries_its_rounding_error():
 
 def test_no_reference_is_inconclusive():
     x = torch.eye(3)
-    ruling = rule(lambda x: x.to_sparse().mul(2).to_dense(), x, compiled=x * 2 + 1e-7)
+    ruling = rule(
+        lambda x: torch.quantize_per_tensor(x * 2, 1.0, 0, torch.qint8).dequantize(), x, compiled=x * 2 + 1e-7
+    )
     assert (ruling.verdict, "no float64 reference" in about_difference(ruling.reasons)) == ("inconclusive", True)
 
 

@@ -135,13 +135,13 @@ def test_only_a_bug_fails_a_test_and_the_hooks_are_installed_once(run, monkeypat
 
 
 def test_every_call_is_judged_however_long_that_takes(run, monkeypatch):
-    monkeypatch.setattr(policy, "HEAD_START_SECONDS", -1.0)
+    monkeypatch.setattr(policy, "HEAD_START_WORK", 0)
     tests = """
         def test_loop():
             function = compiled(lambda y: y.clamp(max=100))
-            for n in (0.0, 1.0, 2.0, 3.0, 9.0): function(torch.tensor([n]))
+            for n in (4.4, 4.4, 4.4, 4.8): function(torch.tensor([n]))
     """
-    assert "call 5" in run(tests, "--torchverdict").texts["loop"]
+    assert "call 4" in run(tests, "--torchverdict").texts["loop"]
 
 
 def test_strict_fails_on_inconclusive_but_not_where_nothing_was_compiled(run):

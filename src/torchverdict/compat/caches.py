@@ -5,27 +5,36 @@ import functools
 import os
 import shutil
 
+import sympy
 import torch
 from torch._functorch import config as aot_config
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
-from torch._inductor import codecache, config
+from torch._inductor import codecache, config, cpu_vec_isa
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codecache import FxGraphCache
 
 from torchverdict.compat import autograd
 
 
+def prepare() -> None:
+    """Does what the first compile of any process does besides compiling: imports, hashing torch, probing the CPU."""
+    with contextlib.suppress(Exception):  # no compiler, say: the program's own compile will report that
+        codecache.torch_key()
+        cpu_vec_isa.pick_vec_isa()
+        # Its first call imports a library of physical units.
+        sympy.simplify(sympy.Symbol("x") + 1)
+
+
 def warm_up() -> None:
-    """Does, on the CPU, what the first compile of any program does: imports, patterns, probing the processor."""
+    """For a process that will fork. Each fork would otherwise load the patterns, and preprocess the C++ headers."""
     autograd.start_without_threads()
+    prepare()
     with (
-        contextlib.suppress(Exception),  # no compiler, say: the program's own compile will report that
+        contextlib.suppress(Exception),  # as above
         config.patch(fx_graph_cache=False),
         aot_config.patch(enable_autograd_cache=False),
     ):
         torch.compile(lambda x: x.sin() @ x)(torch.ones(2, 2, requires_grad=True))
-        # Each fork would otherwise hash all of torch's source, and preprocess the headers for scalar kernels.
-        codecache.torch_key()
         torch.compile(lambda x: x + 1, options={"cpp.simdlen": 1})(torch.ones(2))
     torch._dynamo.reset()
     forget_compile_threads()

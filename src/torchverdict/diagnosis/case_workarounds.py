@@ -19,7 +19,8 @@ def workaround_on_case(directory: RunDirectory, case: str, diagnosis: Diagnosis,
     for change, description, code in list(_changes(diagnosis))[:_MOST_TRIES]:
         report = reruns.run(verifying([]), command=manifest.command(directory, case, change)).report
         if report.ending.is_regular and not report.doubts and all(each.verdict.harmless for each in report.findings):
-            result = "The saved case was run with it, and the bug is gone. The program itself was not run."
+            left = "" if report.total("calls_checked") else ", though nothing of it is compiled any more"
+            result = f"The saved case was run with it, and the bug is gone{left}. The program itself was not run."
             return Workaround(code, False, f"{description}.", result, tested_on_case=True)
     return None
 

@@ -32,6 +32,8 @@ class Switch:
     rounds: bool = False
     # People blame it, so it is ruled out even for a harmless difference.
     often_blamed: bool = False
+    # Where it applies at all, it accounts for most of a harmless difference.
+    is_likely: bool = False
     # It turns off much more than one thing.
     broad: bool = False
 
@@ -64,6 +66,7 @@ CASTS = setting(
     True,
     "fused kernels keep 16-bit values in float32 from one operator to the next, where eager mode rounds each",
     rounds=True,
+    is_likely=True,
 )
 RANDOM = setting("fallback_random", True, "Inductor draws from a random number generator of its own")
 
@@ -135,7 +138,7 @@ def _undoing_users(graph: inductor.Graph) -> Iterator[Switch]:
     tuning = [INDUCTOR + name for name in _AUTOTUNING if changed.pop(INDUCTOR + name, None)]
     if tuning:
         recipe = Recipe(settings=tuple((name, False) for name in tuning))
-        yield Switch(DEFAULT_MODE, recipe, "max-autotune picks other kernels", rounds=True)
+        yield Switch(DEFAULT_MODE, recipe, "max-autotune picks other kernels", rounds=True, is_likely=True)
     for name, value in changed.items():
         default = settings.default_of(name)
         # Those that make the two sides more alike are not suspects.

@@ -23,14 +23,14 @@ from torchverdict.errors import TorchVerdictError
 from torchverdict.processes.commands import reject_unrunnable
 from torchverdict.processes.endings import finish_report
 from torchverdict.processes.startup.torchverdict_startup import JOB
-from torchverdict.processes.worker import LOG, RESULT, Job, Task, serve
+from torchverdict.processes.worker import LOG, RESULT, Job, Task, serve, stand_by
 from torchverdict.results import Finding, Report, Stop
 from torchverdict.rundir.directory import RunDirectory
 
 # The worker may be another release of Python.
 _PROTOCOL = 4
 _WORKER = f"__import__('importlib').import_module({serve.__module__!r}).serve()"
-_STANDBY = "__import__('torch._inductor.compile_fx');__import__('runpy').run_path(input(), run_name='__main__')"
+_STANDBY = f"__import__('importlib').import_module({stand_by.__module__!r}).stand_by()"
 # Trials run side by side, and OpenMP threads that spin while they wait would starve each other.
 _SHORT_SPIN = {"GOMP_SPINCOUNT": "20000"}
 _AS_THE_ONLY_RANK = {
@@ -141,7 +141,7 @@ class Reruns:
         variables["TORCH_TRACE"] = str(folder / "trace")
         with (folder / LOG).open("wb") as log:
             process = subprocess.Popen(
-                [sys.executable, "-c", _STANDBY if self._is_warm else _STANDBY.partition(";")[2]],
+                [sys.executable, "-c", _STANDBY, "warm" if self._is_warm else "cold"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=log,

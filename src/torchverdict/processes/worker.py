@@ -7,6 +7,7 @@ import gc
 import math
 import os
 import pickle
+import runpy
 import select
 import shutil
 import signal
@@ -64,6 +65,18 @@ def serve() -> None:
             return
         print(_wait(process, job.seconds, jobs, scratch), file=answers, flush=True)
     _end(scratch)
+
+
+def stand_by() -> None:
+    """Runs the script that stdin names, unwatched and as the first program of this process."""
+    if sys.argv.pop() == "warm":
+        gc.disable()
+        from torchverdict.compat import caches
+
+        caches.prepare()
+        gc.freeze()
+        gc.enable()
+    runpy.run_path(input(), run_name="__main__")
 
 
 def _send_output_to(path: str) -> None:

@@ -152,7 +152,7 @@ def add_experiments(page: Page, finding: Finding, culprit: Culprit) -> None:
     if analysis.exact_settings:
         page.rows("Bit for bit", analysis.exact_settings, is_code=True)
     elif not is_bug and culprit.experiments:
-        page.row("Bit for bit", "None of the settings tried, alone or together, makes the two sides equal.")
+        page.row("Bit for bit", "None of the settings that were tried makes the two sides equal.")
 
 
 def _changes(experiments: list[Experiment]) -> list[str]:

@@ -28,6 +28,9 @@ from torchverdict.verdict import Verdict
 # Below this, growth is the ordinary give and take between one step and the next.
 _AMPLIFYING = 8.0
 _MOST_PATTERNS = 4
+# Each experiment compiles the whole call again, which from so many intermediates on takes a minute or more.
+_LARGE = 200
+_ONLY_A_FEW = "The graph is large, so only the settings that bear on where the difference began were tried."
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,10 @@ def explain_harmless(call: Call) -> Diagnosis:
         analysis.notes.append(f"No experiments were made: {baseline.reason}.")
     elif call.graphs:
         call.progress("trying settings")
-        experiments = _Experiments(call, baseline)
+        rows = analysis.trace.intermediates if analysis.trace else []
+        first_ops = rows[analysis.began or 0].ops if len(rows) > _LARGE else None
+        analysis.notes += [_ONLY_A_FEW] * (first_ops is not None)
+        experiments = _Experiments(call, baseline, first_ops)
         results = experiments.on_each_switch([] if isinstance(traced, Lost) else traced.fired)
         analysis.error, analysis.exact_settings = baseline.error, experiments.exact_settings(results)
     analysis.culprits = [describe(call, analysis, results)]
@@ -95,8 +101,9 @@ def _flat(value: torch.Tensor) -> torch.Tensor:
 
 
 class _Experiments:
-    def __init__(self, call: Call, baseline: _Measured) -> None:
-        self._call, self._baseline = call, baseline
+    def __init__(self, call: Call, baseline: _Measured, first_ops: list[str] | None) -> None:
+        """With `first_ops`, which are where the difference began, it makes few experiments."""
+        self._call, self._baseline, self._first_ops = call, baseline, first_ops
 
     def on_each_switch(self, fired: list[str]) -> dict[Switch, Experiment]:
         call, found = self._call, {}
@@ -108,6 +115,8 @@ class _Experiments:
         ops = [name for step in call.check.tape.steps if (name := provenance.op_name(step.op))]
         candidates = switches.that_bear_on(call.graphs[0], ops, call.device, call.has_narrow_floats)
         patterns = [switches.leaving_out(name) for name in fired if name.startswith("pattern")][:_MOST_PATTERNS]
+        if (first := self._first_ops) is not None:
+            patterns, candidates = [], [each for each in candidates if each.is_likely or each.affects_any(first)]
         levels = map(switches.stopping_after, call.candidate.stops)
         solo = [*levels, *self._full_precision(), *(switch for switch in candidates if switch.rounds), *patterns]
         groups = [*([switch] for switch in solo), [switch for switch in candidates if switch.often_blamed]]
@@ -116,7 +125,7 @@ class _Experiments:
     def exact_settings(self, results: dict[Switch, Experiment]) -> list[str] | None:
         settable = [switch for switch in results if switch.recipe.settings and switch is not switches.RANDOM]
         needed = [switch for switch in settable if results[switch].effect is Effect.EXACT][:1]
-        if not (needed or self._baseline.is_exact):
+        if not (needed or self._baseline.is_exact) and self._first_ops is None:
             needed = self._exact_together([switch for switch in settable if results[switch].effect is Effect.CHANGES])
         chosen = [switches.RANDOM] * (switches.RANDOM in results and (bool(needed) or self._baseline.is_exact)) + needed
         return [settings.statement(*each) for switch in chosen for each in switch.assignments.items()] or None
