@@ -16,6 +16,8 @@ class Tries(NamedTuple):
 
 # In elements that a tape's steps read and write. Beyond it, the usual numbers of replays take minutes.
 LARGE_TAPE = 1 << 20
+# Beyond this even a few take longer than the compile, so float32 too is first judged by its kernels and its graph.
+HUGE_TAPE = 1 << 25
 FIRST_SAMPLES = Tries("rounding samples", 12, 3)
 STRICT_SAMPLES = Tries("samples of strict arithmetic", 32, 8)
 FLIPS = Tries("flips of close calls", 256, 8)

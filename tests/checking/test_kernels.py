@@ -11,9 +11,11 @@ from support import codes, flat
 from torch._dynamo.utils import counters
 from torch._inductor import config, lowering, select_algorithm
 from torch._inductor.codecache import FxGraphCache
+from torch._inductor.graph import GraphLowering
 from torch._inductor.utils import run_and_get_code
 from torch._inductor.virtualized import V
 
+import torchverdict
 from torchverdict import check, watch
 
 aten = torch.ops.aten
@@ -161,6 +163,48 @@ def test_a_graph_from_the_cache_is_checked_too(spoil, own_cache, dtype):
     hits = counters["inductor"]["fxgraph_cache_hit"]
     kernels = check(normalised, arguments(dtype)).findings[0].kernels
     assert (counters["inductor"]["fxgraph_cache_hit"] - hits, kernels.checked) == (1, kernels.operators)
+
+
+def test_a_cached_training_graph_is_built_again_with_the_same_saved_tensors(own_cache, monkeypatch):
+    saved = []
+
+    def note(self, module, *args, real=GraphLowering.__init__, **kwargs):
+        saved.append([each.name for each in module.graph.output_node().all_input_nodes])
+        real(self, module, *args, **kwargs)
+
+    monkeypatch.setattr(GraphLowering, "__init__", note)
+    model, x = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(2))), torch.randn(4, 8, requires_grad=True)
+    for _ in range(2):
+        torch._dynamo.reset()
+        with torch._functorch.config.patch(enable_autograd_cache=False), torchverdict.watch():
+            torch.compile(lambda x: model(x).softmax(-1))(x)
+    cold, rebuilt = saved
+    assert rebuilt == cold
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "rounding"), (1.001, "bug")])
+def test_a_gelu_whose_results_are_mostly_near_zero_counts_as_checked(spoil, factor, verdict):
+    spoil(aten.erf.default, lambda: factor)
+    report = check(lambda x: F.gelu(x * 1.1) @ x[:8].T, (torch.randn(64, 512) * 3 - 5).bfloat16())
+    assert (report.verdict, skipped(report)) == (verdict, {})
+
+
+def test_a_sum_that_one_term_dominates_and_the_rest_cancel_counts_as_checked():
+    terms = torch.randn(2000, 64) / 300
+    terms[0] = 5 + torch.rand(64)
+    terms[1:] -= terms.sum(0) / 1999
+    kernels = check(lambda x: x.sum(0), terms).findings[0].kernels
+    assert kernels.checked == kernels.operators
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "rounding"), (1.00002, "bug")])
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_huge_float32_call_needs_no_samples_unless_it_is_wrong(spoil, monkeypatch, backward, factor, verdict):
+    monkeypatch.setattr("torchverdict.policy.HUGE_TAPE", 0)
+    spoil(aten.erf.default, lambda: factor, backward)
+    report = check(lambda x, weight: F.gelu(x @ weight) @ weight.T, arguments(torch.float32, requires_grad=True))
+    assert report.verdict == verdict
+    assert verdict == "bug" or [each.resolution for each in report.findings] == [None, None]
 
 
 def test_a_new_build_that_gives_other_bits_than_the_cached_one_vouches_for_nothing(spoil, own_cache):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from torchverdict import policy
 from torchverdict.checking.reruns import Reruns
 from torchverdict.checking.runs.sinks import CallRecording
 from torchverdict.judge.allowance.dependencies import precisions_of
@@ -38,6 +39,7 @@ class ValueCheck:
         self._twin = self.reruns.recorded
         self._precisions = precisions_of(self._twin.tape, self.pairs)
         self._coarse = [pair for pair, precision in self._precisions.items() if precision.is_coarse]
+        self._is_huge = self._twin.tape.elements > policy.HUGE_TAPE
         self._has_kernels = self.recording is not None
         self._needs_new_build = self.recording is not None and not self.recording.is_whole
         self._can_compare_graphs = not self._twin.tape.gap
@@ -104,7 +106,7 @@ class ValueCheck:
             compiled, eager = (Gaps.between(side, ruling.reference, precision) for side in (pair.compiled, pair.eager))
             return compiled.are_like(eager)
 
-        if not (pairs := list(filter(set(self._coarse).__contains__, pairs))):
+        if not (pairs := list(filter(self._is_for_the_graph, pairs))):
             return []
         with self._twin.isolated():
             rulings = with_references(self._twin.tape, pairs)
@@ -112,6 +114,13 @@ class ValueCheck:
             with self._graphs() as rewrites:
                 return list(map(self._cleared, rewrites.unchanged(rulings))) if rewrites else []
         return []
+
+    def _is_for_the_graph(self, pair: Pair) -> bool:
+        """In float32 the allowance is about as sharp, but a large call gets few samples, and they take minutes."""
+        precision = self._precisions.get(pair)
+        return precision is not None and (
+            precision.is_coarse or (self._is_huge and precision.unit >= unit(torch.float32))
+        )
 
     def _clear_amplified(self, rulings: list[Ruling]) -> None:
         """Within an allowance that could hide a fault, right kernels and a right graph leave room for none."""

@@ -147,7 +147,14 @@ def _refake(fake_mode: FakeTensorMode, value: Any) -> Any:
 
 def _copy_graph(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
     """Inductor rewrites the graph that it is given. Parameters and constants stay shared."""
-    return torch.fx.GraphModule(module, copy.deepcopy(module.graph))
+    copied = torch.fx.GraphModule(module, copy.deepcopy(module.graph))
+    # By these AOTAutograd knows the weights, which decides what it saves for the backward pass, and so the kernels.
+    if hasattr(module, "_param_name_to_source"):
+        copied._param_name_to_source = module._param_name_to_source
+        copied.meta |= module.meta
+        for old, new in zip(*(each.graph.find_nodes(op="placeholder") for each in (module, copied)), strict=True):
+            new._dynamo_source = getattr(old, "_dynamo_source", None)
+    return copied
 
 
 def _runner(graph: Graph) -> Call:

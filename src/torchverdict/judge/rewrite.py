@@ -17,9 +17,9 @@ from torchverdict.judge.added_roundings import added_roundings
 from torchverdict.judge.allowance import dependencies
 from torchverdict.judge.allowance.spread import distance, gap_norm
 from torchverdict.judge.pairs import Pair, Ruling, as_real
-from torchverdict.judge.reference.pieces import pieces, some_of, typical_size
+from torchverdict.judge.reference.pieces import mean_size, pieces, some_of, typical_size
 from torchverdict.judge.reference.precision import Precision, is_narrow, unit
-from torchverdict.judge.reference.replay import Replay, Variation, plain_arithmetic
+from torchverdict.judge.reference.replay import Replay, Variation, numbers_in, plain_arithmetic
 from torchverdict.judge.reference.widening import Widened, rounds_when_replayed
 from torchverdict.judge.rulings import judge_tensors
 from torchverdict.reasons import Fault, Reason
@@ -50,13 +50,13 @@ class Rewrites:
     def unchanged(self, rulings: list[Ruling]) -> list[Ruling]:
         """Those whose tensors the two tapes plainly compute alike."""
         with self._comparing(rulings) as refs:
-            suspects = {ruling.pair for ruling, _ in _suspects(rulings, self._compiled, refs)}
+            suspects = {ruling.pair for ruling, _ in _suspects(rulings, self._eager, self._compiled, refs)}
         return [each for each in rulings if each.pair not in suspects]
 
     def convict(self, rulings: list[Ruling]) -> None:
         """Adds a fault to each whose tensor the compiled tape computes in another way."""
         with self._comparing(rulings) as refs:
-            _convict(self._eager, _suspects(rulings, self._compiled, refs))
+            _convict(self._eager, _suspects(rulings, self._eager, self._compiled, refs))
 
     def added_roundings(self, pairs: list[Pair], is_fused: bool) -> Reason | None:
         rulings, wanted = [Ruling.on(pair) for pair in pairs], [pair.ref for pair in pairs if pair.ref]
@@ -94,10 +94,12 @@ def _require_comparable(eager: Tape, compiled: Tape, refs: list[Ref]) -> None:
             raise CannotCompare("not_widened")
 
 
-def _suspects(rulings: list[Ruling], compiled: Tape, refs: list[Ref]) -> list[tuple[Ruling, torch.Tensor]]:
+def _suspects(rulings: list[Ruling], eager: Tape, compiled: Tape, refs: list[Ref]) -> list[tuple[Ruling, torch.Tensor]]:
     """Those whose two float64 values are not plainly the same, each with the compiled one."""
     wide, spool, found = Widened(compiled), Spool(), []
-    replay = Replay(wide.tape)
+    # A constant that a decomposition spells out, as GELU's 1 / sqrt(2), is not rounded in the reference either.
+    own, programs = ({it for step in each.steps for it in numbers_in(step).values()} for each in (compiled, eager))
+    replay = Replay(wide.tape, exact=own - programs)
     for n, value in replay.run(Variation(), list(map(wide.ref, refs))):
         reference = rulings[n].reference
         assert reference is not None
@@ -115,7 +117,7 @@ def _plainly_same(first: torch.Tensor, second: torch.Tensor, eager: torch.Tensor
     """Where terms cancel, as in a gradient that should be zero, eager mode's error tells how large they were."""
     errors = distance(some_of(eager).to(first), some_of(first))
     terms = errors.median().nan_to_num(0.0, 0.0).item() / unit(torch.bfloat16)
-    typical = max(terms, typical_size(first))
+    typical = max(terms, typical_size(first), mean_size(first) * policy.SAME_MATHEMATICS)
     return not any(
         (distance(mine, theirs) > mine.abs().nan_to_num_(0.0, 0.0).add_(typical).mul_(policy.SAME_MATHEMATICS)).any()
         for mine, theirs in pieces(first, second)

@@ -78,13 +78,14 @@ def slack_for(terms: int, dtype: torch.dtype) -> float:
 def size_of_terms(op: dispatch.Operator, arguments: Arguments, dtype: torch.dtype) -> Any:
     """How large each element of a sum would be if its terms had signs at random. Its errors follow that size."""
 
-    def unsigned(item: Any) -> Any:
-        return item.map(torch.abs) if isinstance(item, Interval) and item.is_float else item
+    def squared(item: Any) -> Any:
+        return item.map(torch.square) if isinstance(item, Interval) and item.is_float else item
 
-    sizes = estimate(op, {name: map_nested(unsigned, each) for name, each in arguments.items()}, dtype)
-    if not isinstance(sizes, Interval):
+    squares = estimate(op, {name: map_nested(squared, each) for name, each in arguments.items()}, dtype)
+    if not isinstance(squares, Interval):
         raise Unbounded
-    return Interval.exactly(sizes.low / math.sqrt(terms_in(op, arguments, sizes) or 1))
+    divisor = terms_in(op, arguments, squares) if rule_of(op).averages else 1
+    return Interval.exactly((squares.low / max(divisor, 1)).sqrt())
 
 
 def is_near(stored: torch.Tensor, estimated: torch.Tensor, slack: float, sizes: torch.Tensor | None = None) -> bool:

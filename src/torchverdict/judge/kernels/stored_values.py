@@ -24,7 +24,7 @@ from torchverdict.judge.kernels.library_calls import LibraryCalls
 from torchverdict.judge.kernels.memory import GraphRun, RunMemory, Stored
 from torchverdict.judge.kernels.registers import Choice, EstimatedRegisters, Registers, TermRegisters
 from torchverdict.judge.pairs import same_bits
-from torchverdict.judge.reference.pieces import typical_size
+from torchverdict.judge.reference.pieces import mean_size
 from torchverdict.judge.reference.precision import dtype_name, unit
 from torchverdict.judge.reference.replay import plain_arithmetic
 from torchverdict.operators.rule import PRODUCTS
@@ -206,7 +206,7 @@ def _fit(
     # Where a NaN or an infinity may stand is for the comparison of the results to say.
     not_finite, legal = ~stored.isfinite(), bounds.rounded(dtype)
     gaps = (legal.low - stored).maximum(stored - legal.high).clamp_(min=0).masked_fill_(not_finite, 0).nan_to_num_(0.0)
-    size = stored.abs().masked_fill_(not_finite, 0).add_(typical_size(stored) or 1)
+    size = stored.abs().masked_fill_(not_finite, 0).add_(mean_size(stored) or 1)
     widths = (bounds.high - bounds.low).masked_fill_(not_finite | (bounds.high == bounds.low), 0)
     width = widths.nan_to_num_(math.inf, math.inf).div_(size).clamp_(max=1).mean().item()
     effect = gaps.div(size).clamp_(max=1).mean().item()

@@ -29,9 +29,19 @@ def some_of(values: torch.Tensor) -> torch.Tensor:
 
 def typical_size(values: torch.Tensor) -> float:
     """The median of those that are neither zero nor a mask's, of which there may be more than of the rest. Else 0."""
-    sizes = some_of(values).abs()
-    sizes = sizes[(sizes > 0) & (sizes < policy.MASK_SIZE)]
+    sizes = _ordinary_sizes(values)
     return sizes.median().item() if len(sizes) else 0.0
+
+
+def mean_size(values: torch.Tensor) -> float:
+    """Of the same. Where most are nearly zero, as after a GELU, the median says nothing of what a sum of them needs."""
+    sizes = _ordinary_sizes(values)
+    return sizes.float().mean().item() if len(sizes) else 0.0
+
+
+def _ordinary_sizes(values: torch.Tensor) -> torch.Tensor:
+    sizes = some_of(values).abs()
+    return sizes[(sizes > 0) & (sizes < policy.MASK_SIZE)]
 
 
 def in_memory_order(values: torch.Tensor, like: torch.Tensor | None = None) -> torch.Tensor:

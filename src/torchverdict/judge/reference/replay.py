@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from typing import Any
 
 import torch
@@ -19,6 +19,9 @@ from torchverdict.tape.model import Ref, Step, Storage, Tape, map_nested
 from torchverdict.user_code import describe_error
 
 _MOST_CACHED_BYTES = 256 << 20
+VALUE_ARGUMENTS = frozenset(
+    {"self", "other", "value", "fill_value", "s", "min", "max", "min_val", "max_val", "threshold", "alpha", "exponent"}
+)
 
 
 @contextlib.contextmanager
@@ -44,8 +47,9 @@ class Variation:
 
 
 class Replay:
-    def __init__(self, tape: Tape) -> None:
-        self.tape = tape
+    def __init__(self, tape: Tape, exact: Set[float] = frozenset()) -> None:
+        """The numbers in `exact` are not rounded as a kernel would round them."""
+        self.tape, self._exact = tape, exact
         # Some replay would have taken another Python branch, or got another shape, than eager mode did.
         self.control_flow_varies = False
         # The single integers or truth values that it would have read instead.
@@ -126,14 +130,11 @@ class Replay:
 
     def _template(self, step: Step) -> Arguments:
         if step not in self._templates:
-            # Only values take part in the arithmetic. A scale factor or a probability stays as it was given.
-            self._templates[step] = {
-                name: as_kernel_sees(step, value) if type(value) is float and name in VALUE_ARGUMENTS else value
-                for name, value in step.arguments.items()
-            }
+            rounded = {name: as_kernel_sees(step, it) for name, it in numbers_in(step).items() if it not in self._exact}
+            self._templates[step] = step.arguments | rounded
         return self._templates[step]
 
 
-VALUE_ARGUMENTS = frozenset(
-    {"self", "other", "value", "fill_value", "s", "min", "max", "min_val", "max_val", "threshold", "alpha", "exponent"}
-)
+def numbers_in(step: Step) -> dict[str, float]:
+    """Those that take part in the arithmetic. A scale factor or a probability stays as it was given."""
+    return {name: value for name, value in step.arguments.items() if type(value) is float and name in VALUE_ARGUMENTS}
