@@ -68,11 +68,16 @@ def workplace(script, also=()):
         yield Workplace(Path(folder), script)
 
 
-def build_precompiled_headers():
-    """They live outside the cache, are built once on a machine, and would be charged to whatever ran first."""
+def build_precompiled_headers(keep_cache_in=None):
+    """They live outside the cache, are built once on a machine, and would be charged to whatever ran first.
+
+    The cache that this leaves has Inductor's probes of the processor, which take ten seconds.
+    """
     compile_with = "torch.compile(lambda x: x.sin(), options={{'cpp.simdlen': {}}})(torch.ones(99))"
     with workplace(__file__) as place:
         place.python("-c", f"import torch; {compile_with.format(None)}; {compile_with.format(1)}")
+        if keep_cache_in:
+            shutil.copytree(place.folder / "cache", keep_cache_in, dirs_exist_ok=True)
 
 
 def _family_of(process):

@@ -5,16 +5,18 @@ with plain Python.
 """
 
 import argparse
+import functools
 import json
 import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from commands import workplace
+from commands import build_precompiled_headers, workplace
 
 CORPUS = Path(__file__).parent.parent / "corpus"
 LABELS = json.loads((CORPUS / "labels.json").read_text())
@@ -88,10 +90,11 @@ def fault_of_repro(place):
     return "" if is_small else f"{lines} lines, and {ops} ops on up to {elements} elements"
 
 
-def score(name, last_step):
+def score(cache, name, last_step):
     """The verdict, and for each check that applies what is wrong, if anything."""
     case, steps = LABELS[name], STEPS[: STEPS.index(last_step) + 1]
     with workplace(CORPUS / f"{name}.py") as place:
+        shutil.copytree(cache, place.folder / "cache")
         label = case["label"] if plain(place, "program.py").status else "passes"
         status = plain(place, "-m", "torchverdict", "run", "--out", "out", "program.py").status
         report = place.report()
@@ -121,8 +124,10 @@ def main():
     names = [name for name in options.names or LABELS if "quick" in LABELS[name] or not options.quick]
     steps = [LABELS[name]["quick"] if options.quick else options.upto for name in names]
     tried, right = Counter(), Counter()
-    with ThreadPoolExecutor(options.jobs) as pool:
-        for name, (verdict, faults) in zip(names, pool.map(score, names, steps), strict=True):
+    with ThreadPoolExecutor(options.jobs) as pool, tempfile.TemporaryDirectory() as cache:
+        build_precompiled_headers(keep_cache_in=cache)
+        scores = pool.map(functools.partial(score, cache), names, steps)
+        for name, (verdict, faults) in zip(names, scores, strict=True):
             tried.update(faults.keys())
             right.update(check for check, fault in faults.items() if not fault)
             wrong = "; ".join(f"WRONG {check}: {fault}" for check, fault in faults.items() if fault)

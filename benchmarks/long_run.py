@@ -4,6 +4,7 @@ import argparse
 import re
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import checked_step
@@ -38,11 +39,15 @@ def main():
     build_precompiled_headers()
     with tempfile.TemporaryDirectory() as folder:
         (script := Path(folder, "loop.py")).write_text(PROGRAM)
-        with workplace(script, [checked_step.__file__]) as place:
-            plain = place.python(*words, THP_MEM_ALLOC_ENABLE="1")
-        with workplace(script, [checked_step.__file__]) as place:
-            watched = place.torchverdict("run", "--out", "out", *words)
-            report = place.report()
+        with (
+            workplace(script, [checked_step.__file__]) as first,
+            workplace(script, [checked_step.__file__]) as second,
+            ThreadPoolExecutor() as pool,
+        ):
+            # At the same time, because a machine's speed changes by more than the difference.
+            running = pool.submit(first.python, *words, THP_MEM_ALLOC_ENABLE="1")
+            watched, plain = second.torchverdict("run", "--out", "out", *words), running.result()
+            report = second.report()
     for label, done in (("plain", plain), ("run", watched)):
         print(
             f"{label:6}{done.seconds:7.1f} s; MB after each tenth:", *re.findall(r"^resident (\d+)", done.output, re.M)
