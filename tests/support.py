@@ -127,7 +127,7 @@ def run_script(folder, source, **options):
 
 def flat(text):
     """Of a report, all that it has to say."""
-    return " ".join(str(getattr(text, "details", text)).split())
+    return " ".join(str(getattr(getattr(text, "report", text), "details", text)).split())
 
 
 def inductor_then(fault):

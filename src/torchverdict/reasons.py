@@ -83,9 +83,8 @@ class Fault(Code):
 
     OUTSIDE_ALLOWANCE = "has {outside:,} of {total:,} elements outside what {precision} rounding can explain{excess!x}"
     REWRITTEN = (
-        "comes from a graph that the compiler has turned into other mathematics: with no {precision} rounding on "
-        "either side, {outside:,} of {total:,} elements still differ. That moves it by {effect:.2g} of its size, where "
-        "eager mode's rounding moves it by {rounding:.2g}"
+        "is computed by another formula than in eager mode: without any {precision} rounding, {outside:,} of "
+        "{total:,} elements still differ. That moves it by {effect:.2g} of its size, and rounding by {rounding:.2g}"
     )
     KERNEL = (
         "cannot be trusted: a kernel is wrong. The one for {ops!l}{source!p} stores {outside:,} of {total:,} {dtype} "

@@ -23,7 +23,7 @@ TERMS = {
     "close_call": "a comparison, rounding or ranking was too close to call",
     "conditioning": "an ill-conditioned step amplifies rounding",
     "not_rebuilt": "it cannot be run again without its kernels, as happens with compiled optimizers and FSDP",
-    "opaque": "it uses values that the compiler computed out of sight",
+    "opaque": "it uses constants that the compiler worked out beforehand",
     "not_widened": "it has steps that cannot be made in float64",
     "no_room": "the device has no room for it in float64",
     "left_narrow": "the two differ by no more than constants or operators that stay in 16 bits could explain",

@@ -39,7 +39,7 @@ def test_a_folder_that_was_moved_away_from_a_deleted_script(tmp_path):
     done = command("analyze", "sent", "--python", sys.executable, cwd=tmp_path)
     assert done.returncode == 1, done.stderr
     assert done.stderr.index("place: ") < done.stderr.index("cause: ") < done.stderr.index("trying workarounds")
-    for text in ("program.py:6, aten.relu return torch.relu(scaled) + 1", "program itself was not run", "Still there"):
+    for text in ("program.py:6 return torch.relu(scaled) + 1", "program itself was not run", "Still there"):
         assert text in flat(done.stdout)
 
     assert torchverdict.minify(tmp_path / "sent").findings[0].repro.replayed
@@ -54,7 +54,7 @@ def test_a_folder_that_was_moved_away_from_a_deleted_script(tmp_path):
 def test_no_rerun_never_starts_the_program(tmp_path):
     run_script(tmp_path, UNSEEDED)
     done = command("analyze", "out", "--no-rerun", cwd=tmp_path)
-    assert ("program.py:6, aten.relu" in done.stdout, (tmp_path / "starts").read_text()) == (True, "x")
+    assert ("Place program.py:6 " in flat(done.stdout), (tmp_path / "starts").read_text()) == (True, "x")
 
 
 @pytest.fixture

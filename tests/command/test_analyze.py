@@ -64,12 +64,13 @@ def test_a_bug_in_an_imported_file_gets_a_patch_that_works(tmp_path):
     assert finding["workaround"]["code"].endswith("return run_eagerly(lambda: torch.relu(scaled)) + 1")
     assert finding["other_torches"][0]["gone"] is False
     for part in (
-        "Place model.py:6, aten.relu",
+        "Place model.py:6 return torch.relu(scaled) + 1 Cause",
         "A call takes",
         "git apply out/workaround.patch",
         "Still there with torch",
     ):
         assert part in flat(done.stdout)
+    assert done.stdout.count("\n") <= 24
     assert "local ruling" in command("report", "out", "--details", cwd=tmp_path).stdout
 
     assert ((tmp_path / "model.py").read_text(), graphs_in(cache)) == (MODEL, cached)

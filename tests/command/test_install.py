@@ -5,6 +5,7 @@ import subprocess
 import sysconfig
 
 import pytest
+import torch
 from support import ROOT, command, python, write
 
 
@@ -51,10 +52,15 @@ def test_installed(package, source, tmp_path):
     assert (done.returncode, location.startswith(str(tmp_path / "venv")), verdict.split()[0]) == (0, True, "IDENTICAL")
 
 
-@pytest.mark.parametrize(("example", "verdict"), [("harmless", "ROUNDING"), ("miscompile", "BUG")])
-def test_examples(example, verdict, tmp_path):
-    done = command("run", ROOT / "examples" / f"{example}.py", cwd=tmp_path)
-    if "Exit status 0" in done.stdout:
-        assert done.returncode == 0
+def test_the_harmless_example(tmp_path):
+    done = command("run", ROOT / "examples" / "harmless.py", cwd=tmp_path)
+    assert (done.returncode, done.stdout.count("\n") <= 10) == (0, True)
+    if "the assertion that failed" not in done.stdout:
         pytest.skip("this torch or processor does not show the mismatch")
-    assert done.stdout.split()[0] == verdict
+    assert done.stdout.split()[0] == "ROUNDING"
+
+
+def test_the_miscompile_that_a_tolerance_misses(tmp_path):
+    done = command("run", ROOT / "examples" / "miscompile.py", cwd=tmp_path)
+    loses_alpha = torch.compile(lambda x: torch.add(x @ x, x.t().contiguous(), alpha=0.5))(torch.eye(2))[0, 0] == 2
+    assert done.stdout.startswith(f"assert_close passes\n{'BUG' if loses_alpha else 'ROUNDING'}")

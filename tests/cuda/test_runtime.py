@@ -222,7 +222,8 @@ def test_analyze_names_tf32_and_a_way_to_turn_it_off(tmp_path):
         torch.compile(stem)(images)
     """
     run_script(tmp_path, program)
-    done = command("analyze", "out", cwd=tmp_path)
+    command("analyze", "out", cwd=tmp_path)
+    done = command("report", "out", "--details", cwd=tmp_path)
     assert (done.returncode, "TF32" in done.stdout, "Not settled" in done.stdout) == (0, True, False), done.stdout
 
 

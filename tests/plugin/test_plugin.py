@@ -213,7 +213,7 @@ def test_calls_in_fixtures(run):
     """
     results = run(tests, "--torchverdict")
     assert list(results.outcomes.values()) == ["failed", "failed in teardown", "failed in setup", "passed"]
-    assert "backward, call 1" in results.texts["backward"]
+    assert "The backward pass of call 1" in results.texts["backward"]
     assert ("its own" in results.texts["setup"], "BUG" in results.texts["setup"]) == (True, True)
 
 

@@ -69,7 +69,7 @@ def test_a_script_that_only_prints(tmp_path):
     plain, done = python("project/main.py", cwd=tmp_path), command("run", "project/main.py", cwd=tmp_path)
     assert done.stdout.startswith(plain.stdout + "IDENTICAL")
     assert (done.returncode, "\x1b" in done.stdout, "torchverdict: checking wave" in done.stderr) == (0, False, True)
-    assert "wave: 2 of 2 calls" in done.stdout
+    assert "This covers all 2 calls." in done.stdout
     assert len(list(tmp_path.glob("torchverdict-runs/*-1/report.json"))) == 1
 
 
@@ -87,8 +87,9 @@ def test_an_early_stop(tmp_path, source, verdict, status, ending):
     done, report = run_script(tmp_path, PRELUDE + source)
     assert (report["verdict"], done.returncode, report["ending"]["kind"]) == (verdict, status, ending)
     assert "at program.py:10" in flat(done.stdout)
-    assert "Later code was not checked" in flat(done.stdout)
-    assert f"Exit status {4 if ending == 'exit' else 1}." in done.stdout
+    details = flat(command("report", "out", "--details", cwd=tmp_path).stdout)
+    assert "Later code was not checked" in details
+    assert f"Exit status {4 if ending == 'exit' else 1}." in details
     assert "runner/child.py" not in done.stderr
 
 

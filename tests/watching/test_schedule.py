@@ -75,7 +75,7 @@ def test_a_wrong_gradient_in_a_shape_that_first_comes_at_step_30_is_caught():
     (finding,), (region,) = session.report.findings, session.report.regions
     assert (finding.verdict, finding.phase, finding.call) == ("bug", "backward", 30)
     assert (region.calls, region.calls_checked, region.calls_left_out) == (50, 3, 47)
-    assert "3 of 50 calls" in flat(session.report) and "47 calls of Linear, left out" in flat(session.report)
+    assert "3 of 50 calls" in flat(session.report) and "47 calls of Linear, except for NaN" in flat(session.report)
 
 
 def test_a_recompile_that_no_argument_foretells_is_checked_afterwards():

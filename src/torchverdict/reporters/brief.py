@@ -131,21 +131,19 @@ class Brief:
         self.page.rows("Also", lines[:most] + [f"And {len(lines) - most} more."] * (len(lines) > most))
 
     def _in_one_line(self, finding: Finding, shown: Finding | None) -> str:
-        opening = f"{finding.verdict.value.upper()} in {finding.region}, {finding.phase}, call {finding.call}"
+        opening, what = f"{finding.verdict.value.upper()}, {finding.phase}, call {finding.call}", finding.summary
         if finding.cause and finding.source:
             is_known = shown is not None and (shown.source, shown.cause) == (finding.source, finding.cause)
+            opening += f" of {finding.region}"
             what = "the same fault." if is_known else f"{self.page.place(finding.source)}. {finding.cause}"
-        elif finding.differences:
-            what = f"{finding.known_as(finding.differences[0].name)} {finding.differences[0].reason}."
-        else:
-            what = finding.summary
         return self._shortened(f"{opening}: {what}", lines=1 + (self._room >= Room.FOR_NOTES))
 
     def _add_not_checked(self) -> None:
         report = self._report
         devices = [each for each in report.not_checked_reasons if each.is_a(Skipped.UNTESTED_DEVICE)]
         said_below = set(map(sentences.of_stored, devices))
-        items = [each for each in report.not_checked if each not in said_below]
+        lesser = {sentences.of_stored(each) for each in report.not_checked_reasons if each.is_a(Skipped.FEWER_TRIES)}
+        items = sorted((each for each in report.not_checked if each not in said_below), key=lesser.__contains__)
         items = [*_early_stop(self.page, report), *items, *evidence.calls_not_checked(report)]
         self._add_some("Doubt", [each for each in report.doubts if each != report.summary], Room.FOR_NOTES)
         self._add_some("Not checked", items, Room.FOR_ALL_THAT_WAS_NOT_CHECKED)
