@@ -7,6 +7,8 @@ from torchverdict.compat import autograd
 
 # An internal failure normally becomes an inconclusive verdict. Here it should fail the test with its traceback.
 os.environ["TORCHVERDICT_DEBUG"] = "1"
+# Tests start hundreds of processes, side by side. Each would probe the processor, and spin while its threads wait.
+os.environ |= {"TORCHINDUCTOR_VEC_ISA_OK": "1", "GOMP_SPINCOUNT": "2000"}
 pytest.register_assert_rewrite("support")
 # As the process in which `analyze` works does. Some tests do that work here, and fork.
 autograd.start_without_threads()

@@ -176,6 +176,8 @@ FIRST_CALLS = 2
 HEAD_START_WORK, WORK_OF_A_CHECK, ELEMENTS_AS_WORK = 3000, 40, 50_000
 # After that each gap is as long as the run has been, up to this. A check costs about ten calls, so that is 2%.
 LONGEST_GAP = 509
+# Up to this much work a check takes a fraction of a second, and a gap is only this share of the run.
+SMALL_WORK, SMALL_GAPS = 200, 1 / 8
 # So many new shapes in a row are checked although they bring no new graph. They meet each length of a loop's tail.
 FIRST_SHAPES = 16
 # How far into its arguments a call's shapes are read. Deep enough for the tensors in a KV cache.

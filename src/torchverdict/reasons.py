@@ -250,7 +250,7 @@ class Skipped(Code):
         "In {region}: what becomes of earlier results of CUDA graphs, such as `{name}`, whose memory they reuse."
     )
     PUT_OFF = "In {region}: calls that were left out because {why}."
-    SURPRISE = "In {region}: calls with sizes beyond those that had been checked, because {why}. The next ones were."
+    SURPRISE = "In {region}: calls with sizes beyond those that had been checked, because {why}."
     NEVER_CALLED = "{region}, which was compiled{source!p} and never called."
     COMPILED_AUTOGRAD = (
         "In {region}: how compiled autograd captures its backward pass. Its gradients were compared for random "

@@ -429,6 +429,9 @@ class Region:
     calls_left_out: int = 0
     calls_with_gradients: int = 0
     gradients_checked: int = 0
+    _: KW_ONLY
+    # Those that were left out at the end.
+    calls_since_check: int = 0
 
     @property
     def key(self) -> str:

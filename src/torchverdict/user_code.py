@@ -14,6 +14,7 @@ from torchverdict.results import Excerpt, Source
 
 _OWN_FOLDER = os.path.dirname(__file__) + os.sep
 GENERATED_FILE = "<torchverdict>"
+_INSTALLED = [f"{os.sep}{kind}-packages{os.sep}" for kind in ("site", "dist")]
 
 
 @functools.cache
@@ -30,7 +31,8 @@ def is_own_file(path: str) -> bool:
 
 
 def is_user_file(path: str) -> bool:
-    return not path.startswith(_library_folders())
+    # An environment may be layered on others, as with `uv run --with`, whose folders it does not list.
+    return not (path.startswith(_library_folders()) or any(each in path for each in _INSTALLED))
 
 
 def innermost_user_line(frames: Iterable[tuple[FrameType, int]]) -> Source | None:

@@ -51,6 +51,7 @@ def test_a_folder_that_was_moved_away_from_a_deleted_script(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_no_rerun_never_starts_the_program(tmp_path):
     run_script(tmp_path, UNSEEDED)
     done = command("analyze", "out", "--no-rerun", cwd=tmp_path)

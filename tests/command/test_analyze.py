@@ -65,13 +65,13 @@ def test_a_bug_in_an_imported_file_gets_a_patch_that_works(tmp_path):
     assert finding["other_torches"][0]["gone"] is False
     for part in (
         "Place model.py:6 return torch.relu(scaled) + 1 Cause",
-        "A call takes",
         "git apply out/workaround.patch",
         "Still there with torch",
     ):
         assert part in flat(done.stdout)
     assert done.stdout.count("\n") <= 24
-    assert "local ruling" in command("report", "out", "--details", cwd=tmp_path).stdout
+    details = command("report", "out", "--details", cwd=tmp_path).stdout
+    assert ("local ruling" in details, "A call takes" in details) == (True, True)
 
     assert ((tmp_path / "model.py").read_text(), graphs_in(cache)) == (MODEL, cached)
     subprocess.run(["git", "apply", "out/workaround.patch"], cwd=tmp_path, check=True)
@@ -141,6 +141,7 @@ def test_what_cannot_be_run_again_is_refused_and_left_as_it_was(tmp_path, name):
     assert (tmp_path / "out/report.json").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_a_stale_graph_on_disk_is_named_and_the_patch_escapes_it(tmp_path):
     program = """\
     import torch

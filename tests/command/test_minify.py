@@ -43,6 +43,7 @@ def wait_for(condition):
         time.sleep(0.05)
 
 
+@pytest.mark.slow
 def test_a_killed_reduction_leaves_a_repro_and_no_process_and_resumes(tmp_path):
     run_script(tmp_path, WRONG_RELU)
     repro = tmp_path / "out/repro/repro.py"
@@ -93,6 +94,7 @@ def test_a_bug_of_call_history_in_a_program_that_asserts_nothing(tmp_path):
     assert text.splitlines()[-1] == "torch.testing.assert_close(actual, expected)"
 
 
+@pytest.mark.slow
 def test_a_harmless_difference_is_reduced_only_when_asked(tmp_path):
     program = """\
     import torch
@@ -142,6 +144,7 @@ def minified_with(folder, fault):
     return repro, (folder / "out/repro/repro.py").read_text()
 
 
+@pytest.mark.slow
 def test_a_bug_that_comes_and_goes_is_repeated_and_has_a_rate(tmp_path):
     repro, text = minified_with(tmp_path, "next(calls) % 2")
     assert (repro["rate"], "# it comes and goes" in text) == (0.5, True)
@@ -152,6 +155,7 @@ def test_a_crash_stays_a_crash(tmp_path):
     assert (repro["sign"], "tanh" in text) == ("crash", True)
 
 
+@pytest.mark.slow
 def test_a_compile_error_stays_the_same_error(tmp_path):
     options = {"cpp.inject_relu_bug_TESTING_ONLY": "compile_error"}
     run_script(tmp_path, f"import torch\ntorch.compile(lambda x: x.relu() + 1, options={options})(torch.ones(1))")

@@ -42,6 +42,12 @@ def test_the_suggested_tolerance_passes_and_is_not_lavish(args):
     assert not torch.allclose(compiled, eager, rtol=tolerance.rtol, atol=tolerance.atol / 20)
 
 
+def test_the_suggested_tolerance_leaves_room_for_an_element_that_cancels():
+    x = 4 + torch.rand(8)
+    report = check(lambda x: x * 1.1, x, backend=first_output(lambda y: y.nextafter(2 * y)))
+    assert report.findings[0].tolerance.atol == pytest.approx(4e-6)
+
+
 def test_a_lost_nan_is_not_called_equally_close():
     x = torch.tensor([1.0, math.nan])
     text = flat(check(lambda x: x * 0, x, backend=first_output(torch.nan_to_num)))

@@ -30,6 +30,7 @@ def test_curves(again, compiled, nudged, expected):
     assert compare_curves(curve(1, 0.5), curve(*again), curve(*compiled), [curve(*nudged)])[0] is expected
 
 
+@pytest.mark.slow
 def test_a_chaotic_training_run_drifts_no_more_than_eager_mode_does(tmp_path):
     program = """\
     import torch

@@ -97,7 +97,7 @@ elif __name__ == "__main__":
         ["in_parent", "in_subprocess", "spawned", "forked", "in_pool", "Tanh"], 1
     )
     assert (done.returncode, report["processes"], report["doubts"], report["not_checked"]) == (1, 5, [], [])
-    assert "(a worker of multiprocessing)" in flat(done.stdout) and "(a fork)" in flat(done.stdout)
+    assert "(SpawnProcess-" in flat(done.stdout) and "(ForkProcess-" in flat(done.stdout)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows the processes")
@@ -117,6 +117,7 @@ subprocess.run(["env", "-i", sys.executable, "-c", "import torch", "hidden"])
     assert "import torch hidden) used torch and could not be watched" in third
 
 
+@pytest.mark.slow
 def test_a_shell_script_that_replaces_the_python_path_is_followed_to_a_fix(tmp_path):
     program = """\
     import sys, torch

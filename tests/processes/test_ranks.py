@@ -103,6 +103,7 @@ def test_one_rank_does_not_vouch_for_another():
 
 
 @pytest.mark.parametrize(("alpha", "verdicts"), [(0.5, {"bug"}), (1, {"identical", "rounding"})])
+@pytest.mark.slow
 def test_a_job_with_a_real_miscompile_and_the_same_job_without(tmp_path, alpha, verdicts):
     def residual(x, weight):
         return torch.add(x @ weight, x, alpha=0.5)
@@ -129,6 +130,7 @@ def test_a_job_with_a_real_miscompile_and_the_same_job_without(tmp_path, alpha, 
     assert (report["verdict"] in verdicts, report["regions"][0]["gradients_checked"]) == (True, 2), report["summary"]
 
 
+@pytest.mark.slow
 def test_a_bug_on_one_rank_is_analyzed_from_its_case(tmp_path):
     program = """\
     import os, torch

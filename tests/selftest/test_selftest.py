@@ -43,6 +43,7 @@ def test_a_program_is_judged_in_a_process_of_its_own(monkeypatch, capsys):
         ("ROUNDING_SPREAD /= 1000", "float32 transformer", "False alarms: 1. Faults missed: 0."),
     ],
 )
+@pytest.mark.slow
 def test_a_threshold_that_is_far_off_fails_it(monkeypatch, capsys, tmp_path, change, name, counts):
     write(tmp_path, "sitecustomize.py", f"from torchverdict import policy; policy.{change}")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)

@@ -222,3 +222,21 @@ def test_what_was_compiled_and_never_called_is_named_with_its_line():
     assert session.verdict == "inconclusive"
     assert f"Sampler, which was compiled at test_looks.py:{line} and never called" in flat(session)
     assert "Use model.compile()" in flat(session)
+
+
+def test_a_nan_that_a_wrong_call_left_behind_is_not_called_the_programs_own():
+    factors = iter([1, 1, math.nan, 1, 1])
+    step, x = torch.compile(lambda x: x * 1, backend=first_output(lambda y: y * next(factors, 1))), torch.ones(4)
+    with torchverdict.watch() as session:
+        for _ in range(5):
+            x = step(x)
+    assert (session.verdict, session.report.remarks) == ("bug", [])
+
+
+def test_a_small_model_is_sampled_to_the_end_of_its_run():
+    calls = itertools.count(1)
+    step = torch.compile(lambda x: x * 2, backend=first_output(lambda y: y * (0.5 if next(calls) > 420 else 1)))
+    with torchverdict.watch() as session:
+        for _ in range(500):
+            step(torch.ones(4))
+    assert session.verdict == "bug"

@@ -51,6 +51,7 @@ def test_a_right_package_and_what_cannot_be_said_of_it(tmp_path):
     assert "in memory is unknown" in doubt(lambda: load(io.BytesIO((tmp_path / "moved.pt2").read_bytes()))(x, scale=2))
 
 
+@pytest.mark.slow
 def test_a_miscompile_in_a_package_gets_its_line_and_a_repro(tmp_path):
     program = """\
     import torch

@@ -125,3 +125,15 @@ def test_listening_changes_no_result_and_no_error():
     with torchverdict.watch():
         heard = program()
     torch.testing.assert_close(heard, program(), rtol=0, atol=0)
+
+
+def test_the_variables_of_a_rewritten_assert_are_no_names():
+    with torchverdict.watch() as session:
+        assert nudged()(SCORES).shape == (3, 4)
+    assert session.report.findings[0].names == {}
+
+
+def test_an_exact_tie_in_a_loop_is_called_that():
+    step = torch.compile(lambda x: x * 1, backend=first_output(lambda y: y + NUDGE.flip(0)))
+    report = watched(lambda: [step(row).argmax(-1) for row in (SCORES[:1], torch.tensor([[0.0, 0.0, 1.0, 1.0]]))])
+    assert "the top choice changes in 1 of 2 rows, first at call 2, all exact ties" in flat(report)

@@ -33,7 +33,19 @@ def test_the_sample_thins_out_to_a_steady_rate():
 
 
 def test_small_calls_are_all_checked_at_first():
-    assert checked_calls(Schedule(), alike(200), work=10) == [*range(1, 61), 121]
+    assert checked_calls(Schedule(), alike(200), work=10) == [
+        *range(1, 61),
+        67,
+        76,
+        85,
+        96,
+        109,
+        122,
+        137,
+        154,
+        173,
+        194,
+    ]
 
 
 def test_new_shapes_that_run_a_checked_graph_thin_out():
@@ -75,7 +87,9 @@ def test_a_wrong_gradient_in_a_shape_that_first_comes_at_step_30_is_caught():
     (finding,), (region,) = session.report.findings, session.report.regions
     assert (finding.verdict, finding.phase, finding.call) == ("bug", "backward", 30)
     assert (region.calls, region.calls_checked, region.calls_left_out) == (50, 3, 47)
-    assert "3 of 50 calls" in flat(session.report) and "47 calls of Linear, except for NaN" in flat(session.report)
+    assert "3 of 50 calls" in flat(session.report) and "47 calls of Linear (among them the last 20), except" in flat(
+        session.report
+    )
 
 
 def test_a_recompile_that_no_argument_foretells_is_checked_afterwards():

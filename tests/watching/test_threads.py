@@ -12,6 +12,7 @@ import torch
 from support import first_output, flat, watched
 
 import torchverdict
+from torchverdict.user_code import is_user_file
 
 WRONG = first_output(lambda value: value + 1)
 progress = 0
@@ -133,3 +134,8 @@ def test_threads_that_share_a_compiled_model_take_turns():
         results = list(pool.map(lambda x: fast(x), torch.ones(9, 4)))
     assert all(torch.equal(each, model(torch.ones(4)).tanh()) for each in results)
     assert (session.verdict, session.report.regions[0].calls_checked) == ("identical", 9)
+
+
+@pytest.mark.parametrize("folder", ["site-packages", "dist-packages"])
+def test_a_library_of_an_environment_underneath_is_not_the_programs_code(folder):
+    assert (is_user_file(f"/opt/base/{folder}/ipykernel/control.py"), is_user_file("/opt/base/a.py")) == (False, True)

@@ -8,7 +8,7 @@ import torch
 from torchverdict.compat import dynamo
 from torchverdict.judge.allowance.spread import distance
 from torchverdict.judge.pairs import Ruling, as_real
-from torchverdict.judge.reference.pieces import piece_on, pieces
+from torchverdict.judge.reference.pieces import piece_on, pieces, typical_size
 from torchverdict.judge.reference.precision import dtype_name, real_dtype
 from torchverdict.results import DifferenceMap, Distance, Element, ErrorCounts, Histogram, Measurements, Tolerance
 from torchverdict.tape.spool import release_pages
@@ -163,7 +163,9 @@ def tolerance(ruling: Ruling) -> Tolerance | None:
     rtol, _ = DEFAULT_TOLERANCES.get(real_dtype(ruling.pair.eager.dtype), (None, None))
     if not ruling.smooth or rtol is None:
         return None
-    needed, wide = 0.0, torch.promote_types(real_dtype(ruling.pair.eager.dtype), torch.float32)
+    wide = torch.promote_types(real_dtype(ruling.pair.eager.dtype), torch.float32)
+    # On other inputs an element may cancel to nearly zero, and keep the error of an ordinary one.
+    needed = rtol / 2 * typical_size(as_real(ruling.pair.eager))
     for eager, compiled in pieces(as_real(ruling.pair.eager).flatten(), as_real(ruling.pair.compiled).flatten()):
         shortfall = distance(compiled.to(wide), eager.to(wide)).mul_(2).sub_(eager.abs().nan_to_num_(), alpha=rtol)
         needed = max(needed, shortfall.max().item())

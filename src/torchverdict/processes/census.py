@@ -25,6 +25,8 @@ class Process:
     rank: tuple[int, int] | None = None
     # multiprocessing ends these with SIGTERM once their work is done.
     is_daemon: bool = False
+    # Its name in multiprocessing.
+    title: str | None = None
     why_unwatched: str | None = None
     has_exited: bool = False
     # Known only if its parent is a Python process, or the command itself.
@@ -33,7 +35,8 @@ class Process:
     @property
     def name(self) -> str:
         if self.is_fork or "--multiprocessing-fork" in self.words:
-            return f"{self.id} (a {'fork' if self.is_fork else 'worker of multiprocessing'})"
+            kind = "a fork" if self.is_fork else "a worker of multiprocessing"
+            return f"{self.id} ({self.title or kind})"
         command = " ".join([*map(os.path.basename, self.words[:1]), *self.words[1:]]).strip().partition("\n")[0]
         return f"{self.id} ({command[:_LONGEST_NAME]})"
 
@@ -103,6 +106,7 @@ class Census:
                 continue
             elif event == "compiles":
                 known.folder, known.rank, known.is_daemon = value["folder"], value["rank"], value["is_daemon"]
+                known.title = value["title"]
             elif event == "cannot be watched":
                 known.why_unwatched = f"torchverdict failed with {value}"
             elif event == "exits":

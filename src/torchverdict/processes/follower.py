@@ -32,7 +32,8 @@ def follow(member: Member) -> None:
     job = RunDirectory(member.folder)
     directory = job.create_for_process()
     facts = {"folder": directory.path.name, "rank": rank_in(member.variables)}
-    member.note("compiles", facts | {"is_daemon": multiprocessing.current_process().daemon})
+    own = multiprocessing.current_process()
+    member.note("compiles", facts | {"is_daemon": own.daemon, "title": multiprocessing.parent_process() and own.name})
     report = Report(command=_command_of(member), cwd=member.cwd, schedule=job.read_report().schedule)
     report.launched_with = steering_variables(member.variables)
     directory.write_report(report)

@@ -19,6 +19,8 @@ from torchverdict.verdict import Verdict
 
 _HARMLESS_LINES, _OTHER_LINES = 10, 24
 _MOST_OTHERS = 3
+# In seconds. The time of a shorter call is mostly that of waking threads.
+_SHORTEST_TIMED = 0.01
 
 
 class Room(IntEnum):
@@ -74,7 +76,8 @@ class Brief:
             f"by up to {number(measured.largest_absolute.gap)}, among values of about {number(measured.typical_size)}"
         )
         jumps = "".join(sentences.of_stored(each) for each in first.reasons if each.is_a(Detail.CLOSE_CALLS))
-        then = " then" * any(each.is_a(Detail.SAME_DRAWS) for each in first.reasons)
+        has_other_draws = any(map(evidence.is_random, finding.differences))
+        then = " then" * (has_other_draws and any(each.is_a(Detail.SAME_DRAWS) for each in first.reasons))
         closer = f" {evidence.which_is_closer(measured)}" * (self._room >= Room.FOR_FIGURES)
         return f"{subject}{then} differs {sizes}{jumps}.{closer}"
 
@@ -120,7 +123,7 @@ class Brief:
         if self._room >= Room.FOR_LONG_CODE or workaround.code.count("\n") < 2:
             self.page.code("", workaround.code, indent=4)
         explanation.add_verification(self.page, workaround)
-        if self._room >= Room.FOR_FIGURES:
+        if self._room >= Room.FOR_FIGURES and workaround.before and workaround.before.compiled > _SHORTEST_TIMED:
             self.page.rows("Cost", explanation.cost_of(workaround))
 
     def _add_other_findings(self, shown: Finding | None) -> None:
@@ -177,7 +180,7 @@ class Brief:
             page.row("Repro", f"python {shlex.quote(os.path.join(folder, REPRO))}", is_code=True)
             page.row("", explanation.state_of(repro))
             self._add_some("", repro.notes, Room.FOR_FIGURES)
-        if not report.verdict.harmless:
+        if not all(each.verdict.harmless for each in report.findings):
             page.rows("Next", [command for _, command in explanation.next_commands(report, folder)][:1], is_code=True)
         page.row("Details", f"torchverdict report {shlex.quote(folder)} --details", is_code=True)
 

@@ -94,10 +94,10 @@ def about_choices(page: Page, choices: Choices) -> str:
     text = (
         f"{choices.way.capitalize()} of {choices.name}{where}: {top} in {choices.changed:,} of {choices.total:,} rows"
     )
-    if choices.changed and choices.are_tokens:
-        text += f", first at step {choices.first_changed_call}"
+    if choices.changed and choices.way != "cross-entropy":
+        text += f", first at {'step' if choices.are_tokens else 'call'} {choices.first_changed_call}"
     if choices.changed:
-        text += f", all within {number(choices.widest_lead)} of a tie"
+        text += f", all within {number(choices.widest_lead)} of a tie" if choices.widest_lead else ", all exact ties"
     return f"{text}. Log-probabilities differ by at most {number(choices.largest_gap)}."
 
 
@@ -182,7 +182,9 @@ def calls_not_checked(report: Report) -> list[str]:
         if region.calls_left_out:
             were_put_off = any(reason.is_a(Skipped.PUT_OFF) for reason in report.not_checked_reasons)
             how = ", left out" if were_put_off else _ONLY_A_LOOK
-            notes.append(f"{count(region.calls_left_out, 'call')} of {region.name}{how}.")
+            is_long_ago = region.calls / 10 < region.calls_since_check < region.calls_left_out
+            end = f" (among them the last {region.calls_since_check:,})" * is_long_ago
+            notes.append(f"{count(region.calls_left_out, 'call')} of {region.name}{end}{how}.")
         if missed := region.calls_with_gradients - region.gradients_checked:
             notes.append(f"The gradients of {count(missed, 'call')} of {region.name}: no backward pass was judged.")
     return notes

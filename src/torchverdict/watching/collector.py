@@ -55,7 +55,7 @@ class Collector:
         self._put_off: dict[str, tuple[int, str]] = {}
         self._outcomes = 0
         self._covered: dict[str, Covered] = defaultdict(Covered)
-        self._remarked: set[tuple[str, str]] = set()
+        self._remarked: set[str] = set()
         self.choices = ChoiceLog()
         # By the name of what it compiled, a line that did.
         self._compiled: dict[str, Source] = {}
@@ -104,16 +104,17 @@ class Collector:
         if surprise and not was_checked and site.why_not_afterwards:
             facts = {"region": site.region.name, "why": sentences.wording(site.why_not_afterwards)}
             self._planner.missed(key, site.numbers[self], site.outline, set())
-            if surprise is Surprise.DRIFT:
-                self.note(Skipped.SURPRISE(**facts))
-            else:
+            if surprise is not Surprise.DRIFT:
                 self.doubt(Doubt.SURPRISE(call=site.numbers[self], what=surprise.name.lower(), **facts), key)
+            elif Skipped.PUT_OFF(**facts) not in self.report.not_checked_reasons:
+                self.note(Skipped.SURPRISE(**facts))
         for group in site.sizes.keys() & groups:
             self._covered[key].saw(group, site.sizes[group])
             if was_checked or (surprise and site.why_not_afterwards):
                 self._covered[key].cover(group, site.sizes[group])
 
     def checked(self, site: CallSite) -> None:
+        self.region(site).calls_since_check = 0
         self._planner.checked(site.region.key, site.outline, set(site.graphs), site.work)
         self.looked(site, [INPUTS, RESULTS, WRITES], was_checked=True)
         if self.report.doubts:
@@ -122,6 +123,7 @@ class Collector:
     def left_out(self, site: CallSite, error: str | None) -> None:
         region, call = self.region(site), site.numbers[self]
         region.calls_left_out += 1
+        region.calls_since_check += 1
         self.looked(site, [INPUTS, RESULTS, WRITES], was_checked=False)
         if error:
             self.doubt(Doubt.LEFT_OUT_RAISED(call=call, region=region.name, error=error.rstrip(".")), region.key)
@@ -186,7 +188,7 @@ class Collector:
         self.save()
 
     def judged(self, site: CallSite, phase: str, outcome: Outcome, check: CallCheck, real: BackwardPass | None) -> None:
-        self._remark_on(site, phase, outcome)
+        self._remark_on(site, outcome)
         if finding := self.record(site, phase, outcome, real.cotangents if real else {}):
             finding.drew_other_numbers |= check.needed_eager_random
             if self.keeps_cases and finding.verdict is Verdict.BUG and finding.calls == 1:
@@ -194,13 +196,15 @@ class Collector:
             if self.looks and phase == "forward":
                 self.choices.expect(site.region.key, site.numbers[self], finding, outcome, check.real.tensors)
 
-    def _remark_on(self, site: CallSite, phase: str, outcome: Outcome) -> None:
-        if (site.region.key, phase) in self._remarked or not outcome.verdict.harmless:
+    def _remark_on(self, site: CallSite, outcome: Outcome) -> None:
+        # After a wrong call, both sides may start from a NaN that the compiler made.
+        is_all_right = outcome.verdict.harmless and all(each.verdict.harmless for each in self.report.findings)
+        if site.region.key in self._remarked or self._doubts or not is_all_right:
             return
         # An infinity that is there from the start is a mask's.
         was_finite = self._covered[site.region.key].was_finite(RESULTS)
         if found := findings.not_finite_in_both(outcome, infinity_counts=was_finite):
-            self._remarked.add((site.region.key, phase))
+            self._remarked.add(site.region.key)
             inherited = "from_inputs" * (not all(size.is_finite for size in site.sizes.get(INPUTS, {}).values()))
             facts = {"call": site.numbers[self], "region": site.region.name, "inherited": inherited}
             self.report.remark(Remark.NOT_FINITE(name=found[0], what=found[1], **facts))

@@ -25,9 +25,9 @@ def result_names(definition: Source | None) -> dict[str, str]:
     function = _function_at(definition)
     caller = _caller()
     names = (caller and _assigned(caller.f_code, caller.f_lasti)) or (_returned(function) if function else {})
-    # After `x = block(x)`, x would be two things.
+    # After `x = block(x)`, x would be two things. pytest's own variables are no identifiers.
     taken = {"_", *(each.arg for each in ast.walk(function.args) if isinstance(each, ast.arg))} if function else {"_"}
-    return {position: name for position, name in names.items() if name not in taken}
+    return {position: name for position, name in names.items() if name.isidentifier() and name not in taken}
 
 
 def _caller() -> FrameType | None:

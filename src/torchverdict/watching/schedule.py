@@ -39,6 +39,7 @@ class History:
     restless: set[int] = field(default_factory=set)
     last_checked: int = 0
     work: float = 0.0
+    is_small: bool = False
     numbers: Hashable = ()
     steady_calls: int = 0
     changes: int = 0
@@ -81,6 +82,7 @@ class Planner:
     def checked(self, region: str, outline: Outline, graphs: Set[int], work: float = 0.0) -> None:
         history = self._histories.setdefault(region, History())
         history.work += policy.WORK_OF_A_CHECK + work
+        history.is_small = work <= policy.SMALL_WORK
         if not graphs <= self._graphs_checked:
             history.new_shapes[hash(outline.form)] = 0
             if not outline.is_of_new_kind:
@@ -108,5 +110,6 @@ class Planner:
         if self._schedule.every:
             return call % self._schedule.every == 0
         # Odd, so that it meets both of two kinds of step that take turns.
-        gap = min(history.last_checked, policy.LONGEST_GAP) | 1
+        share = policy.SMALL_GAPS if history.is_small else 1
+        gap = min(int(history.last_checked * share), policy.LONGEST_GAP) | 1
         return history.work < policy.HEAD_START_WORK or call - history.last_checked >= gap
