@@ -19,16 +19,15 @@ from torchverdict.checking.runs.backward_tap import BackwardTap
 from torchverdict.checking.runs.twins import Role, around_graphs, graph_log, role
 from torchverdict.checking.state.rewinding import Changes, Invocation
 from torchverdict.checking.state.threads import Threads
-from torchverdict.compat import autograd, devices, dispatch, dynamo, inductor, parallel, probes, tensors
+from torchverdict.compat import autograd, devices, dynamo, inductor, parallel, probes
 from torchverdict.compat.redirect import Call, Handler, Redirects
 from torchverdict.context import holding
 from torchverdict.errors import NotNow
 from torchverdict.judge.precedents import Precedents
-from torchverdict.operators import choosing
 from torchverdict.reasons import Doubt, Fault, Skipped
-from torchverdict.results import Source
-from torchverdict.user_code import calling_line, describe_error
+from torchverdict.user_code import describe_error
 from torchverdict.watching.call_site import CallSite
+from torchverdict.watching.choice_listener import ChoiceListener
 from torchverdict.watching.collector import Collector
 from torchverdict.watching.collectors import Collectors
 from torchverdict.watching.looks import Look, Memory
@@ -37,7 +36,6 @@ from torchverdict.watching.passes import Passes
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
-_MOST_INNER_CHOICES = 4
 
 
 @dataclass
@@ -73,8 +71,7 @@ class Watcher:
         self._collectors = Collectors()
         self._users = 0
         self._redirects, self._listening = Redirects(), contextlib.ExitStack()
-        # Those that the eager twin of the call in hand has made.
-        self._inner_choices: list[tuple[choosing.Choice, Source | None]] | None = None
+        self._choices = ChoiceListener(self._collectors)
         self._process = os.getpid()
         # Twins swap the contents of shared objects, so other threads' compiled calls have to wait.
         self._threads = Threads()
@@ -96,7 +93,7 @@ class Watcher:
                 unwatched = functools.partial(holding, role, Role.REAL_CALL)
                 packages.intercept(self._redirects, self._handler_for, self._handler_for_graph, unwatched)
             autograd.intercept_backward(self._redirects, self._on_backward)
-            self._listening.enter_context(dispatch.overhearing(choosing.WAYS, self._on_choice))
+            self._listening.enter_context(self._choices.listening())
         self._users += 1
         self._collectors.open += collectors
         # A finding takes its figures from a call that was judged in full.
@@ -179,7 +176,7 @@ class Watcher:
         elif any([collector.wants(site) for collector in self._collectors.open]):  # noqa: C419  each has its own schedule
             site.begin_check()
             try:
-                with self._noting_inner_choices():
+                with self._choices.around_check():
                     changes = self._check_call(site, compiled, real, once)
             except NotNow as refusal:
                 for collector in self._collectors.of(site):
@@ -234,32 +231,6 @@ class Watcher:
                 self._passes.expect(tap, site, check)
         self._collectors.settle(site)
         return changes
-
-    @contextlib.contextmanager
-    def _noting_inner_choices(self) -> Iterator[None]:
-        """A model that returns its loss beside its logits picks among them before they are compared."""
-        made = self._inner_choices = []
-        try:
-            yield
-        finally:
-            self._inner_choices = None
-        for choice, source in made:
-            for collector in self._collectors.open:
-                collector.choices.saw(choice, source)
-
-    def _on_choice(self, op: dispatch.Operator, given: Kwargs) -> None:
-        logs = [each.choices for each in self._collectors.open if each.choices.is_waiting]
-        inner, now = self._inner_choices, role.get()
-        is_inner = now is Role.EAGER_TWIN and inner is not None and len(inner) < _MOST_INNER_CHOICES
-        if not (is_inner or (logs and now is Role.PROGRAM)) or os.getpid() != self._process:
-            return
-        with self._collectors.guarded():
-            if tensors.is_dense(given["self"]) and not (dispatch.is_faking() or devices.is_capturing()):
-                choice, source = choosing.choice_by(op, given), calling_line()
-                if inner is not None and is_inner:
-                    inner.append((choice, source))
-                for log in () if is_inner else logs:
-                    log.saw(choice, source)
 
     def _on_backward(self, engine: Call, args: Args, kwargs: Kwargs) -> Any:
         if role.get() not in (Role.PROGRAM, Role.REAL_CALL) or os.getpid() != self._process:
