@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
 import torch
 from support import command, flat, python, run_script, write
 from torch._dynamo.repro.after_aot import save_graph_repro
