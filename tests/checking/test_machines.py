@@ -43,7 +43,8 @@ def test_twins_leave_the_generator_of_another_accelerator_alone(monkeypatch):
         is_available=lambda: True, device_count=lambda: 1, init=lambda: None, default_generators=[generator]
     )
     monkeypatch.setattr(devices, "kinds", lambda: ("cpu", "xpu"))
-    monkeypatch.setattr(torch, "get_device_module", lambda _: module)
+    real = torch.get_device_module
+    monkeypatch.setattr(torch, "get_device_module", lambda kind: module if "xpu" in str(kind) else real(kind))
 
     @torch.compiler.disable
     def draw():

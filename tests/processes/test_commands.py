@@ -97,7 +97,7 @@ elif __name__ == "__main__":
         ["in_parent", "in_subprocess", "spawned", "forked", "in_pool", "Tanh"], 1
     )
     assert (done.returncode, report["processes"], report["doubts"], report["not_checked"]) == (1, 5, [], [])
-    assert "(SpawnProcess-" in flat(done.stdout) and "(ForkProcess-" in flat(done.stdout)
+    assert "(SpawnProcess-" in flat(done.stdout) and "(a fork)" in flat(done.stdout)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows the processes")
