@@ -10,6 +10,7 @@ from torchverdict.judge.allowance.spread import distance
 from torchverdict.judge.pairs import as_real
 from torchverdict.judge.reference.pieces import in_memory_order, pieces, some_of, typical_size
 from torchverdict.judge.reference.precision import Precision
+from torchverdict.tape.spool import release_pages
 
 # Relative gaps are counted by powers of two, from this many above one rounding.
 _FIRST_POWER, _POWERS = 2, 24
@@ -37,6 +38,7 @@ class Gaps:
             mine, theirs = (each.to(centre.device, dtype) for each in piece)
             gaps = distance(mine, theirs).div_(theirs.abs().nan_to_num_(0.0, 0.0).add_(typical))
             largest = max(largest, gaps.max().item())
+        release_pages()
         relative = distance(some, some_centres).div_(sizes.add_(tiny)).div_(precision.unit)
         powers = torch.arange(_FIRST_POWER, _POWERS, device=relative.device, dtype=dtype).exp2()
         return cls(largest / precision.unit, (relative > powers.unsqueeze(1)).sum(1).tolist())
