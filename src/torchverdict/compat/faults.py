@@ -10,9 +10,10 @@ import torch
 from torch._functorch import config as aot_config
 from torch._inductor import config, lowering
 from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.utils import is_big_gpu
 from torch._inductor.virtualized import V
 
-scaled_mm = torch._scaled_mm
+scaled_mm, has_triton_matmuls = torch._scaled_mm, is_big_gpu
 _MULTIPLY = torch.ops.aten.mul.Tensor
 
 

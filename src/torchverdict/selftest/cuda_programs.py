@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from torchverdict.compat.faults import scaled_mm
+from torchverdict.compat.faults import has_triton_matmuls, scaled_mm
 from torchverdict.selftest.case import GAIN, Case, Place, Step
 from torchverdict.selftest.programs import Tensor, convnet, inference, training
 
@@ -60,8 +60,8 @@ def deep_tf32(tuned: bool) -> Step:
     model = nn.Sequential(*(layer for _ in range(8) for layer in (nn.Linear(512, 512, bias=False), nn.ReLU())))
     if not tuned:
         return training(model, torch.randn(64, 512))
-    # Otherwise cuBLAS may win every race.
-    options = {"max_autotune": True, "max_autotune_gemm_backends": "TRITON"}
+    # Otherwise cuBLAS may win every race. On a small GPU, Inductor enters nothing else.
+    options = {"max_autotune": True, "max_autotune_gemm_backends": "TRITON" if has_triton_matmuls() else "ATEN"}
     return inference(model, torch.randn(64, 512), options=options)
 
 
