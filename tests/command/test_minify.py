@@ -172,5 +172,5 @@ def test_a_launcher_that_pytorch_wrote_is_judged_and_not_started(tmp_path):
         graph = make_fx(lambda x: (x.relu(),))(x)
         save_graph_repro(file, graph, [x], "inductor_accuracy", save_dir=None, command="minify")
     done = python("-m", "torchverdict", "run", "minifier_launcher.py", cwd=tmp_path)
-    assert (done.returncode, "In compiled Repro, output[0]" in flat(done.stdout)) == (1, True)
+    assert (done.returncode, "In compiled Repro, relu has" in flat(done.stdout)) == (1, True)
     assert not (tmp_path / "repro.py").exists()
