@@ -39,7 +39,6 @@ class ValueCheck:
         self._twin = self.reruns.recorded
         self._precisions = precisions_of(self._twin.tape, self.pairs)
         self._coarse = [pair for pair, precision in self._precisions.items() if precision.is_coarse]
-        self._is_huge = self._twin.tape.elements > policy.HUGE_TAPE
         self._has_kernels = self.recording is not None
         self._needs_new_build = self.recording is not None and not self.recording.is_whole
         self._can_compare_graphs = not self._twin.tape.gap
@@ -69,6 +68,10 @@ class ValueCheck:
     @property
     def _precision(self) -> Precision:
         return max(self._precisions.values())
+
+    @functools.cached_property
+    def _is_huge(self) -> bool:
+        return self._twin.tape.elements > policy.HUGE_TAPE
 
     def _without(self, rulings: list[Ruling]) -> list[Pair]:
         ruled = {each.pair for each in rulings}

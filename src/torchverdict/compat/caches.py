@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import os
 import shutil
 
@@ -19,6 +20,7 @@ from torchverdict.compat import autograd
 def prepare() -> None:
     """Does what the first compile of any process does besides compiling: imports, hashing torch, probing the CPU."""
     with contextlib.suppress(Exception):  # no compiler, say: the program's own compile will report that
+        importlib.import_module("torch._inductor.compile_fx")
         codecache.torch_key()
         cpu_vec_isa.pick_vec_isa()
         # Its first call imports a library of physical units.

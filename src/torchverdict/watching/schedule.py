@@ -109,7 +109,7 @@ class Planner:
             return True
         if self._schedule.every:
             return call % self._schedule.every == 0
-        # Odd, so that it meets both of two kinds of step that take turns.
         share = policy.SMALL_GAPS if history.is_small else 1
+        # Odd, so that it meets both of two kinds of step that take turns.
         gap = min(int(history.last_checked * share), policy.LONGEST_GAP) | 1
         return history.work < policy.HEAD_START_WORK or call - history.last_checked >= gap

@@ -36,7 +36,7 @@ def typical_size(values: torch.Tensor) -> float:
 def mean_size(values: torch.Tensor) -> float:
     """Of the same. Where most are nearly zero, as after a GELU, the median says nothing of what a sum of them needs."""
     sizes = _ordinary_sizes(values)
-    return sizes.float().mean().item() if len(sizes) else 0.0
+    return sizes.mean().item() if len(sizes) else 0.0
 
 
 def _ordinary_sizes(values: torch.Tensor) -> torch.Tensor:
