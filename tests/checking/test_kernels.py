@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from torch._inductor.virtualized import V
 
 import torchverdict
 from torchverdict import check, watch
+from torchverdict.checking.reruns import Reruns
 
 aten = torch.ops.aten
 
@@ -33,6 +35,10 @@ def spoil(monkeypatch):
 
     with config.patch(fx_graph_cache=False), torch._functorch.config.patch(enable_autograd_cache=False):
         yield plant
+
+
+def scaled_above_two(x, real=lowering.lowerings[aten.sigmoid.default]):
+    return lowering.where(lowering.lowerings[aten.gt.Scalar](x, 2), lowering.mul(real(x), 1.0002), real(x))
 
 
 def gated(x, weight):
@@ -165,6 +171,39 @@ def test_a_graph_from_the_cache_is_checked_too(spoil, own_cache, dtype):
     assert (counters["inductor"]["fxgraph_cache_hit"] - hits, kernels.checked) == (1, kernels.operators)
 
 
+@pytest.mark.parametrize(("shift", "verdict"), [(0, "rounding"), (3, "bug")])
+def test_later_calls_of_a_cached_graph_are_tapped_themselves(own_cache, monkeypatch, shift, verdict):
+    def step(shift):
+        x = (torch.rand(64, 64) + shift).bfloat16().requires_grad_()
+        torch.compile(lambda x: (x * 1.7).sigmoid())(x).backward(torch.randn_like(x))
+
+    monkeypatch.setitem(lowering.lowerings, aten.sigmoid.default, scaled_above_two)
+    counting = mock.patch.object(Reruns, "kernels", autospec=True, side_effect=Reruns.kernels)
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        step(0)
+        torch._dynamo.reset()
+        with watch(check_every=1) as session, counting as rebuilt:
+            step(0)
+            first = rebuilt.call_count
+            step(shift)
+    assert (session.verdict, first, rebuilt.call_count) == (verdict, 2, 2)
+
+
+def test_a_cached_graph_with_other_code_than_its_new_build_is_never_tapped(own_cache, monkeypatch):
+    def call(shift):
+        torch.compile(lambda x: (x * 1.7).sigmoid())((torch.rand(64, 64) + shift).bfloat16())
+
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        with monkeypatch.context() as patch:
+            patch.setitem(lowering.lowerings, aten.sigmoid.default, scaled_above_two)
+            call(0)
+        torch._dynamo.reset()
+        with watch(check_every=1) as session:
+            call(0)
+            call(1)
+    assert skipped(session.report) == {"skipped.kernels": "other_bits"}
+
+
 def test_a_cached_training_graph_is_built_again_with_the_same_saved_tensors(own_cache, monkeypatch):
     saved = []
 
@@ -216,10 +255,7 @@ def test_a_new_build_that_gives_other_bits_than_the_cached_one_vouches_for_nothi
 
 
 def test_a_small_fault_that_only_a_late_call_meets(spoil, monkeypatch):
-    def lower(x, real=lowering.lowerings[aten.sigmoid.default]):
-        return lowering.where(lowering.lowerings[aten.gt.Scalar](x, 2), lowering.mul(real(x), 1.0002), real(x))
-
-    monkeypatch.setitem(lowering.lowerings, aten.sigmoid.default, lower)
+    monkeypatch.setitem(lowering.lowerings, aten.sigmoid.default, scaled_above_two)
     fast = torch.compile(lambda x: (x * 1.7).sigmoid())
     with watch(check_every=1) as session:
         for shift in (0, 0, 0, 1, 0):

@@ -80,7 +80,10 @@ class ValueCheck:
     def _check_kernels(self) -> None:
         is_real = True
         if self._needs_new_build and self._precisions:
+            real = self.recording
             self.recording, is_real = self.reruns.kernels(list(self._precisions))
+            if real and self.recording and is_real:
+                real.learn_from(self.recording)
         if self.recording and self.recording.runs:
             with self._twin.isolated():
                 found = check_kernels(self.recording.runs, self._twin.tape)
@@ -153,7 +156,8 @@ class ValueCheck:
 
     @functools.cached_property
     def _rewrites(self) -> Rewrites:
-        return self.reruns.rewrites(list(self._precisions), self._needs_new_build)
+        is_cached = any(run.lowered.describes_cached for run in self.recording.runs) if self.recording else False
+        return self.reruns.rewrites(list(self._precisions), self._needs_new_build or is_cached)
 
     @contextlib.contextmanager
     def _graphs(self) -> Iterator[Rewrites | None]:

@@ -61,6 +61,8 @@ class Lowered:
     # The generated Python with taps, and the variables of the module that was made from it without them.
     source: str = ""
     variables: dict[str, Any] = field(default_factory=dict)
+    # It is of a second build, and the variables are those of the program's own, which came from a cache.
+    describes_cached: bool = False
     # Only where the kernels were built apart: the graph of Dynamo's that it came from, and itself before the last
     # passes, for when they leave something that eager mode cannot run.
     owner: object = None
@@ -72,6 +74,10 @@ class Lowered:
         exec(self._wrapper, variables)
         call: Call = variables["call"]
         return call
+
+    def has_code(self, source: str) -> bool:
+        """But for comments, which count the compiles of a process."""
+        return _without_comments(_TAP_LINE.sub("", self.source)) == _without_comments(source)
 
     @functools.cached_property
     def _wrapper(self) -> CodeType:
@@ -95,6 +101,10 @@ class Lowered:
             definition = rf"^{re.escape(kernel.name)} = async_compile\..*?'''(.*?)'''"
             defined = re.search(definition, self.source, flags=re.M | re.S)
             kernel.code = "\n".join([*([defined[1].strip(), ""] if defined else []), *lines[-6:]])
+
+
+def _without_comments(source: str) -> list[str]:
+    return [line for line in source.splitlines() if not line.lstrip().startswith("# ")]
 
 
 def _defines_wrapper(statement: ast.stmt) -> bool:

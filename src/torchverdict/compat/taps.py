@@ -5,6 +5,7 @@ import copy
 import functools
 import threading
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -28,6 +29,23 @@ class CannotRun(Exception):
     """The graph holds something that only generated code can do."""
 
 
+@dataclass
+class Loaded:
+    """A compiled graph, as the program runs it."""
+
+    call: Call
+    # None if it came from a cache, is a CUDA graph, or has a wrapper in C++.
+    graph: Lowered | None = None
+    # Its generated Python, if it came from a cache.
+    source: str = ""
+
+    def recognise(self, rebuilt: Lowered) -> None:
+        """If a new build of it has the very same code, the notes on that build tap this one from now on."""
+        if self.source and hasattr(self.call, "__globals__") and rebuilt.has_code(self.source):
+            rebuilt.variables, rebuilt.describes_cached, self.graph = self.call.__globals__, True, rebuilt
+        self.source = ""
+
+
 class Sink:
     """No dispatch mode sees what it does with the tensors. They are live memory, which a later kernel may overwrite."""
 
@@ -40,9 +58,9 @@ class Sink:
     def finish(self, outputs: list[Any]) -> None:
         """The graph has run."""
 
-    def run_unseen(self, call: Call, inputs: list[Any]) -> Any:
-        """A graph that came from a cache, is a CUDA graph, or has a wrapper in C++."""
-        return call(inputs)
+    def run_unseen(self, loaded: Loaded, inputs: list[Any]) -> Any:
+        """A graph that cannot be tapped."""
+        return loaded.call(inputs)
 
     def run(self, graph: Lowered, inputs: list[Any]) -> Any:
         with dispatch.without_modes():
@@ -63,7 +81,7 @@ class Sink:
 class WithoutKernels(Sink):
     """Has eager mode run the compiler's last graphs."""
 
-    def run_unseen(self, call: Call, inputs: list[Any]) -> Any:
+    def run_unseen(self, loaded: Loaded, inputs: list[Any]) -> Any:
         raise CannotRun("its last graph is not known")
 
     def run(self, graph: Lowered, inputs: list[Any]) -> Any:
@@ -120,25 +138,27 @@ def _on_loaded(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     """From the compiler or from a cache. This is where it gets its CUDA graph, and aligned inputs."""
     compiled, _, _, options = *args, *kwargs.values()
     if not options["cudagraphs"]:
-        compiled.current_callable = _switch(compiled.current_callable, _lowered_for.get(compiled))
+        graph = _lowered_for.get(compiled)
+        source = "" if graph else compiled.source_code
+        compiled.current_callable = _switch(Loaded(compiled.current_callable, graph, source))
         return original(*args, **kwargs)
     result = original(*args, **kwargs)
-    compiled.current_callable = _switch(compiled.current_callable, None)
+    compiled.current_callable = unseen(compiled.current_callable)
     return result
 
 
 def unseen(call: Call) -> Call:
     """Tells a sink that kernels run which it cannot tap."""
-    return _switch(call, None)
+    return _switch(Loaded(call))
 
 
-def _switch(call: Call, graph: Lowered | None) -> Call:
+def _switch(loaded: Loaded) -> Call:
     def run(inputs: list[Any]) -> Any:
         if not _sinks or (sink := _sinks.get(threading.get_ident())) is None:
-            return call(inputs)
+            return loaded.call(inputs)
         # A graph that runs inside this one is part of a custom operator.
         with collecting(None):
-            return sink.run(graph, inputs) if graph else sink.run_unseen(call, inputs)
+            return sink.run(loaded.graph, inputs) if loaded.graph else sink.run_unseen(loaded, inputs)
 
     return run
 

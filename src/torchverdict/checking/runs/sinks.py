@@ -10,7 +10,6 @@ from torch.fx import Node
 from torchverdict.checking.state.snapshot import Snapshot
 from torchverdict.compat import devices, taps, tensors
 from torchverdict.compat.lowered import Kernel, Lowered
-from torchverdict.compat.redirect import Call
 from torchverdict.judge.kernels.layout import layout_of
 from torchverdict.judge.kernels.memory import GraphRun
 from torchverdict.tape import free_memory
@@ -59,8 +58,18 @@ class CallRecording(Recording):
         gpus = {each.live.device for each in snapshot.tensors.values() if each.live.is_cuda}
         self._spool = Spool(int(min(map(free_memory.available, gpus)) / _SHARE_OF_GPU) if gpus else _KEPT_IN_MEMORY)
         self._written: dict[Node, torch.Tensor] = {}
+        # Each graph that ran, or None where it could be tapped.
+        self._unseen: list[taps.Loaded | None] = []
+
+    def learn_from(self, rebuilt: "CallRecording") -> None:
+        """A new build of the same call has given the same bits. Later calls may then need none."""
+        if len(rebuilt.runs) == len(self._unseen):
+            for loaded, run in zip(self._unseen, rebuilt.runs, strict=True):
+                if loaded:
+                    loaded.recognise(run.lowered)
 
     def start(self, graph: Lowered, inputs: list[Any]) -> None:
+        self._unseen.append(None)
         with self._giving_up():
             if self.is_whole:
                 super().start(graph, inputs)
@@ -79,9 +88,10 @@ class CallRecording(Recording):
                 run.at_end = {node: self._spool.keep(value) for node, value in (found | self._written).items()}
         self._written = {}
 
-    def run_unseen(self, call: Call, inputs: list[Any]) -> Any:
+    def run_unseen(self, loaded: taps.Loaded, inputs: list[Any]) -> Any:
         self.is_whole, self.runs = False, []
-        return call(inputs)
+        self._unseen.append(loaded)
+        return loaded.call(inputs)
 
     def _keep_storage(self, value: torch.Tensor) -> torch.Tensor:
         known = self._snapshot.unchanged_bytes_of(value)
