@@ -2,6 +2,7 @@
 
 import operator
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,9 +14,10 @@ from planted import draft_of
 from torchverdict.compat import provenance
 from torchverdict.experiments.answers import Result, Tried
 from torchverdict.graphs import narrowing
-from torchverdict.reduction.graph.passes import PASSES
+from torchverdict.reduction.graph import passes
 from torchverdict.reduction.reducer import Reducer
 
+PASSES = passes.in_order(lambda: None)
 ORDINARY = [torch.sin, torch.cos, torch.tanh, torch.add, torch.mul, torch.maximum]
 
 
@@ -105,8 +107,17 @@ def test_every_pass_fires():
         function, x.requires_grad_(), torch.randn(7, 9), settings={"torch._inductor.config.cpp.simdlen": 1}
     )
     reducer = reduce(draft, has_bug)
-    assert set(reducer.successes) == set(PASSES)
+    assert set(reducer.successes) == set(PASSES) - {"window"}
     assert (shapes(reducer)[0], reducer.best.settings) == ((1, 1), {})
+
+
+@pytest.mark.parametrize(("shape", "index"), [([40, 40], [31, 17]), ([40, 40], [0, 39]), ([3, 40, 40], [2, 9, 0])])
+def test_the_first_cut_keeps_the_element_that_is_wrong(shape, index):
+    x = torch.randn(shape)
+    measured = SimpleNamespace(shape=shape, largest_absolute=SimpleNamespace(index=index))
+    window = passes.in_order(lambda: SimpleNamespace(measurements=measured))["window"]
+    first = next(window(draft_of(lambda x: x.exp(), x)))
+    assert first.case.program.inputs[0].flatten().tolist() == [x[tuple(index)].item()]
 
 
 def test_sizes_that_must_agree_shrink_together():

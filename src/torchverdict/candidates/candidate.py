@@ -32,6 +32,11 @@ class Candidate:
         """The key by which `torch.compile` takes this setting among its `options`, if it does."""
         return None
 
+    def options_keyword(self, settings: dict[str, str]) -> str:
+        """As source, from the full names of settings that it takes, and their values as source."""
+        entries = ", ".join(f'"{self.option_for(name)}": {value}' for name, value in settings.items())
+        return f"options={{{entries}}}"
+
     @property
     def keywords(self) -> list[str]:
         """What `torch.compile` needs to pick it, as source."""

@@ -34,18 +34,20 @@ def main() -> None:
             values = _tensors(saved.tensors)
             runs = [_compiled(run, change) for run in saved.case.runs]
             inputs = [[values[each] for each in run.inputs] for run in saved.case.runs]
+            arriving = [each for run in saved.case.runs for each in run.cotangents]
+            cotangents = {position: values[each] for position, each in enumerate(arriving) if each}
         except (ValueError, LookupError, TypeError, RuntimeError, RecursionError) as error:
             raise manifest.damaged(name, error) from error
 
         # Each graph is compiled by itself, as it was.
         each_graph = torch.compiler.disable(
-            lambda inputs: [run(given) for run, given in zip(runs, inputs, strict=True)]
+            lambda inputs: [each for run, given in zip(runs, inputs, strict=True) for each in run(given)]
         )
 
         def case(inputs: list[list[torch.Tensor]]) -> Any:
             return each_graph(inputs)
 
-        SingleCall(case, (inputs,), None, {}).run(backward=saved.case.phase == "backward")
+        SingleCall(case, (inputs,), None, {}).run(saved.case.phase == "backward", cotangents=cotangents)
 
 
 def _changed_settings(change: dict[str, Any]) -> dict[str, Any]:

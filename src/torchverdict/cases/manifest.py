@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +49,8 @@ class SavedRun:
     autocast: dict[str, str]
     backend: str
     options: dict[str, Any]
+    # For each of the other results, the name among the tensors of the gradient that arrived there, if it is known.
+    cotangents: list[str | None] = field(default_factory=list)
 
 
 @dataclass

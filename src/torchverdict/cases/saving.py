@@ -46,7 +46,7 @@ def case_of(check: ForwardCheck, real_pass: BackwardPass | None, finding: Findin
         raise NotInACase("there was no memory for a copy of its tensors")
     unbuilt = [Program.of(graph, graph.failed_on) for graph in check.graphs if graph.failed_on is not None]
     programs = [each.with_sizes_from_tensors() for each in unbuilt or graph_runs(check, real_pass, may_trace=False)]
-    if _size([value for each in programs for value in each.inputs]) > directory.MOST_TENSOR_BYTES // 2:
+    if not _fit(programs):
         programs = [_guilty_part(programs, finding)]
     case = Case(Outline(finding.phase, [], _settings(settings.named_changes()), torch.get_num_threads(), {}), {})
     why = "its graphs are tied to particular tensors, as an optimizer's are"
@@ -58,6 +58,11 @@ def case_of(check: ForwardCheck, real_pass: BackwardPass | None, finding: Findin
     if not case.outline.runs:
         raise NotInACase(why)
     return case
+
+
+def _fit(programs: list[Program]) -> bool:
+    values = [value for each in programs for value in (*each.inputs, *each.cotangents.values())]
+    return _size(values) <= directory.MOST_TENSOR_BYTES // 2
 
 
 def _size(values: list[Any]) -> int:
@@ -78,7 +83,7 @@ def _guilty_part(programs: list[Program], finding: Finding) -> Program:
         )
         program = program.surveyed()
         for names in reversed(narrowing.around(program.units, {node.name})):
-            if _size((part := program.keeping(names)).inputs) <= directory.MOST_TENSOR_BYTES // 2:
+            if _fit([part := program.keeping(names)]):
                 return part
     raise NotInACase("its tensors are too large, and no part that fits is known to have the bug")
 
@@ -98,9 +103,11 @@ def _add(case: Case, program: Program) -> None:
     varying = list(map(provenance.varying_dims, program.placeholders))
     casting = zip(devices.kinds(), program.modes.autocast, strict=True)
     autocast = {device: str(dtype).removeprefix("torch.") for device, dtype in casting if dtype}
-    case.outline.runs.append(
-        SavedRun(nodes, names, varying, program.unused, program.modes.grad, autocast, origin.candidate.name, options)
-    )
+    run = SavedRun(nodes, names, varying, program.unused, program.modes.grad, autocast, origin.candidate.name, options)
+    arriving = {n: f"{len(case.outline.runs)}.cotangent.{n}" for n in program.cotangents}
+    run.cotangents = [arriving.get(n) for n in range(len(program.outputs)) if n not in run.unused]
+    case.tensors |= {arriving[n]: (each, False) for n, each in program.cotangents.items()}
+    case.outline.runs.append(run)
     case.tensors |= {
         name: (each.detach(), each.requires_grad) for name, each in zip(names, program.inputs, strict=True)
     }

@@ -25,8 +25,17 @@ class SingleCall:
         self._compiled = dynamo.compile_apart(model, options)
         self.error: Exception | None = None
 
-    def run(self, backward: bool = True, from_sum: bool = False, unused: Sequence[int] = ()) -> None:
-        """With `from_sum`, the cotangents are ones. The results at `unused` get none. Raises CannotRepeat."""
+    def run(
+        self,
+        backward: bool = True,
+        from_sum: bool = False,
+        unused: Sequence[int] = (),
+        cotangents: Mapping[int, torch.Tensor] | None = None,
+    ) -> None:
+        """Raises CannotRepeat.
+
+        By their positions, results get no cotangent or a given one. The rest get random ones, or ones `from_sum`.
+        """
         copy = PrivateCopy(Snapshot(self._model, self._args, self._kwargs))
         args = map(copy.stand_in, self._args)
         kwargs = {name: copy.stand_in(value) for name, value in self._kwargs.items()}
@@ -35,18 +44,22 @@ class SingleCall:
                 result = self._compiled(*args, **kwargs)
                 if backward:
                     used = [each for n, each in enumerate(result) if n not in unused] if unused else result
-                    _backward_from(used, copy, from_sum)
+                    given = {id(result[n]): each for n, each in (cotangents or {}).items()}
+                    _backward_from(used, copy, from_sum, given)
         except TorchVerdictError:
             raise
         except Exception as error:
             self.error = error  # the watcher has judged it, and the caller decides what else it means
 
 
-def _backward_from(result: Any, copy: PrivateCopy, from_sum: bool) -> None:
+def _backward_from(result: Any, copy: PrivateCopy, from_sum: bool, given: dict[int, torch.Tensor]) -> None:
     outputs = [tensor for tensor in tensors_in_result(result, copy.snapshot) if tensor.grad_fn is not None]
     if not outputs or not copy.leaves:
         return
     cotangents = list(map(torch.ones_like, outputs)) if from_sum else made_up_cotangents(outputs)
+    for n, output in enumerate(outputs):
+        if id(output) in given and given[id(output)].shape == output.shape:
+            cotangents[n] = given[id(output)].to(output.device, copy=True)
     torch.autograd.grad(outputs, list(copy.leaves.values()), cotangents, allow_unused=True)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from torchverdict.candidates.recipes import INDUCTOR
+from torchverdict.candidates.candidate import DEFAULT
 from torchverdict.cases import manifest
 from torchverdict.diagnosis import patches
 from torchverdict.diagnosis.remedies import Diagnosis, RemedyKind
@@ -27,9 +27,8 @@ def workaround_on_case(directory: RunDirectory, case: str, diagnosis: Diagnosis,
 
 def _as_setting(settings: dict[str, str]) -> tuple[dict[str, Any], str, str]:
     description, code = patches.describe_settings(settings)
-    if all(name.startswith(INDUCTOR) for name in settings):
-        options = ", ".join(f'"{name.removeprefix(INDUCTOR)}": {value}' for name, value in settings.items())
-        code = f"torch.compile(..., options={{{options}}})"
+    if all(map(DEFAULT.option_for, settings)):
+        code = f"torch.compile(..., {DEFAULT.options_keyword(settings)})"
     return {"settings": settings}, description, code
 
 

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from torchverdict.candidates.recipes import INDUCTOR
+from torchverdict.candidates.candidate import DEFAULT
 from torchverdict.diagnosis.remedies import Remedy, RemedyKind
 from torchverdict.results import Finding, Source
 from torchverdict.source_file import Edit, Function, SourceFile, called_name, first_line, own_statements, value_of
@@ -131,9 +131,8 @@ class Patcher:
         is_plain = site and not (isinstance(site[1], ast.Call) and _has_keyword(site[1], "mode", "options", None))
         if len(own) >= len(settings):
             yield Patch(description, code, tuple(own))
-        if site and is_plain and all(name.startswith(INDUCTOR) for name in settings):
-            options = ", ".join(f'"{name.removeprefix(INDUCTOR)}": {value}' for name, value in settings.items())
-            yield _with_keyword(*site, f"options={{{options}}}", description)
+        if site and is_plain and all(map(DEFAULT.option_for, settings)):
+            yield _with_keyword(*site, DEFAULT.options_keyword(settings), description)
             return
         modules = dict.fromkeys(name.partition(".config.")[0] for name in settings if ".config." in name)
         imports = [f"import {module}.config" for module in modules]

@@ -19,6 +19,7 @@ from torchverdict.checking.runs.twins import Twin
 from torchverdict.compat import inductor, passes, taps
 from torchverdict.experiments.answers import Symptom, Tried
 from torchverdict.experiments.trials import answer_from
+from torchverdict.graphs import cotangents
 from torchverdict.graphs.capture import graph_runs
 from torchverdict.graphs.program import Program
 from torchverdict.judge.reference.precision import is_narrow
@@ -107,6 +108,15 @@ class Call:
             except Exception as error:
                 self.unanswered.append(f"a graph could not be run alone ({describe_error(error)})")
         return programs
+
+    def programs_with_own_cotangents(self) -> Iterator[tuple[int, Program]]:
+        """With their positions among the `programs`. They cost an eager step each."""
+        for number, program in enumerate(self.programs):
+            try:
+                if program.cotangents:
+                    yield number, cotangents.traced_back(program)
+            except RuntimeError as error:
+                self.unanswered.append(f"a graph's backward pass could not be run alone ({describe_error(error)})")
 
     def user_functions(self) -> list[Source]:
         """Where each of the user's functions that the call runs is defined, the most deeply nested first."""

@@ -3,11 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
 from torchverdict.candidates.recipes import Level, Recipe, Variant
 from torchverdict.checking.forward_check import ForwardCheck
 from torchverdict.checking.runs.backward_tap import BackwardPass
 from torchverdict.checking.runs.twins import CompiledTwin
-from torchverdict.compat import autograd, dynamo, inductor
+from torchverdict.compat import autograd, dynamo, inductor, subclasses, tensors
+from torchverdict.errors import CannotRepeat
 from torchverdict.graphs.program import Program
 
 # A graph that runs once for each layer is the same program each time, on other values.
@@ -16,13 +20,13 @@ _MOST_RUNS_OF_A_GRAPH = 4
 
 def graph_runs(check: ForwardCheck, real_pass: BackwardPass | None, may_trace: bool) -> list[Program]:
     """In order, from a twin in which eager mode runs them. Tracing adds to Dynamo's cache, so it is for reruns."""
-    runs: dict[Program, list[Any]] = {}
+    runs: dict[Program, list[GradientEdge | None]] = {}
 
     def keep(graph: inductor.Graph, args: tuple[Any, ...]) -> Callable[[Any], None] | None:
         if sum(run.origin is graph for run in runs) == _MOST_RUNS_OF_A_GRAPH:
             return None
-        nodes = runs.setdefault(Program.of(graph, args), [])
-        return lambda results: nodes.extend(getattr(each, "grad_fn", None) for each in results)
+        edges = runs.setdefault(Program.of(graph, args), [])
+        return lambda results: edges.extend(map(_edge_to, results))
 
     with inductor.listening(keep):
         twin = CompiledTwin(check.snapshot, check.untracked, Variant(recipe=Recipe(Level.DYNAMO)))
@@ -34,5 +38,32 @@ def graph_runs(check: ForwardCheck, real_pass: BackwardPass | None, may_trace: b
     if real_pass is None or twin.error or not twin.graphs:
         return list(runs)
     results = check.results_of(twin)
-    used = {None, *autograd.nodes_behind(results[name] for name in real_pass.cotangents if name in results)}
-    return [run.with_unused([n for n, node in enumerate(nodes) if node not in used]) for run, nodes in runs.items()]
+    starts = {name: results[name] for name in real_pass.cotangents if name in results and results[name].requires_grad}
+    used = set(autograd.nodes_behind(starts.values()))
+    arriving = _arriving_at([edge for edges in runs.values() for edge in edges if edge], twin, starts, real_pass)
+    return [
+        run.with_cotangents(
+            {n: arriving[edge] for n, edge in enumerate(edges) if edge in arriving},
+            unused=[n for n, edge in enumerate(edges) if edge and edge.node not in used],
+        )
+        for run, edges in runs.items()
+    ]
+
+
+def _edge_to(result: Any) -> GradientEdge | None:
+    """Taken at once, since the program may go on to modify the result."""
+    return get_gradient_edge(result) if getattr(result, "grad_fn", None) else None
+
+
+def _arriving_at(
+    edges: list[GradientEdge], twin: CompiledTwin, starts: dict[str, torch.Tensor], real_pass: BackwardPass
+) -> dict[GradientEdge | None, torch.Tensor]:
+    """The gradients that the program's own pass sends there, in eager mode."""
+    cotangents = [subclasses.copy_of(real_pass.cotangents[name]) for name in starts]
+    try:
+        with twin.isolated():
+            found = torch.autograd.grad(list(starts.values()), edges, cotangents, allow_unused=True)
+    except (RuntimeError, ValueError, CannotRepeat):  # random ones show most bugs
+        return {}
+    pairs = zip(edges, found, strict=True)
+    return {edge: each.clone() for edge, each in pairs if each is not None and tensors.is_dense(each)}

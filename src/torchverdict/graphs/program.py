@@ -27,6 +27,8 @@ from torchverdict.tape.spool import Spool
 Edit = Callable[[Graph, dict[str, Node]], None]
 
 _FACTS, _DEVICE, _UNUSED = "torchverdict_facts", "torchverdict_device", "torchverdict_unused"
+# The gradient that arrived at a node in the program's own backward pass.
+COTANGENT = "torchverdict_cotangent"
 # Eager, compiled, and float64 with its samples.
 _COPIES_IN_A_TRIAL = 8
 
@@ -72,6 +74,8 @@ class Program:
     left_to_eager: frozenset[tuple[Any, ...]] = frozenset()
     # Where the inputs of its parts are kept, if not in memory.
     spool: Spool | None = None
+    # Its backward pass starts from `cotangents`, and not from random ones.
+    uses_cotangents: bool = False
 
     @classmethod
     def of(cls, graph: inductor.Graph, args: Sequence[Any]) -> Program:
@@ -93,9 +97,8 @@ class Program:
 
     @cached_property
     def fingerprint(self) -> str:
-        digest = hashlib.sha256(
-            repr((self.module.code, self.modes, self.unused, sorted(map(repr, self.left_to_eager)))).encode()
-        )
+        how = self.modes, self.unused, sorted(map(repr, self.left_to_eager)), self.uses_cotangents
+        digest = hashlib.sha256(repr((self.module.code, *how)).encode())
         storages: dict[tensors.StorageKey, int] = {}
         for node, value in zip(self.placeholders, self.inputs, strict=True):
             if _is_dense(value):
@@ -130,12 +133,20 @@ class Program:
         """The positions of the outputs that get no gradient."""
         return [n for n, each in enumerate(self.outputs) if isinstance(each, Node) and _UNUSED in each.meta]
 
-    def with_unused(self, positions: list[int]) -> Program:
-        def mark(_: Graph, nodes: dict[str, Node]) -> None:
-            for position in positions:
-                nodes[self.outputs[position].name].meta[_UNUSED] = True
+    @property
+    def cotangents(self) -> dict[int, torch.Tensor]:
+        """By the position of the output, those that are known."""
+        nodes = {n: each for n, each in enumerate(self.outputs) if isinstance(each, Node)}
+        return {n: node.meta[COTANGENT] for n, node in nodes.items() if COTANGENT in node.meta}
 
-        return self.edited(mark) if positions else self
+    def with_cotangents(self, cotangents: dict[int, torch.Tensor], unused: list[int]) -> Program:
+        def mark(_: Graph, nodes: dict[str, Node]) -> None:
+            for position in unused:
+                nodes[self.outputs[position].name].meta[_UNUSED] = True
+            for position, cotangent in cotangents.items():
+                nodes[self.outputs[position].name].meta[COTANGENT] = cotangent
+
+        return self.edited(mark) if unused or cotangents else self
 
     @property
     def draws(self) -> bool:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from torch.fx import Node
 
@@ -33,7 +33,12 @@ def explain_bug(call: Call, thorough: bool) -> Diagnosis:
     if not found:
         call.progress("comparing every intermediate")
         traced = tracing.start_tracing(call)
-        found = _in_pieces(call, traced, thorough) or _in_whole_call(call)
+        in_pieces = functools.partial(_in_pieces, call, traced, thorough)
+        found = (
+            in_pieces(enumerate(call.programs))
+            or in_pieces(call.programs_with_own_cotangents())
+            or _in_whole_call(call)
+        )
         if isinstance(result := traced(), Lost):
             analysis.notes.append(f"The intermediates were not compared: {result.reason}.")
         else:
@@ -110,10 +115,12 @@ def _blame_custom_op(call: Call, node: Node, op: str, wrong: Reason, without: Tr
     ), remedies
 
 
-def _in_pieces(call: Call, traced: Callable[[], Traced | Lost], thorough: bool) -> list[Found]:
+def _in_pieces(
+    call: Call, traced: Callable[[], Traced | Lost], thorough: bool, programs: Iterable[tuple[int, Program]]
+) -> list[Found]:
     trials, found = Trials(call.symptom, call.unanswered), list[Found]()
     search, blamed = Search(trials, call.progress), set()
-    for number, program in enumerate(call.programs):
+    for number, program in programs:
         if program.origin in blamed or (found and not thorough):
             continue
         trials.symptom = call.symptom

@@ -14,6 +14,7 @@ from torchverdict.reduction.graph import formulas, shapes
 from torchverdict.reduction.graph.draft import Draft, bases_of, is_compact, with_values
 from torchverdict.reduction.graph.function_text import input_names
 from torchverdict.reduction.reducer import Pass, Proposal
+from torchverdict.results import Difference
 
 Proposals = Iterator[Proposal[Draft]]
 
@@ -157,17 +158,27 @@ def fewer_settings(draft: Draft) -> Proposals:
             yield Proposal(draft.changing(settings=rest), f"default {name}", settings.statement(name, repr(value)), 0.1)
 
 
-# Those that make later trials cheaper come first, and those that need no new kernel last.
-PASSES: dict[str, Pass[Draft]] = {
-    "nodes": _only_valid(fewer_nodes),
-    "outputs": _only_valid(fewer_outputs),
-    "bypasses": _only_valid(bypassed_nodes),
-    "modes": _only_valid(plainer_modes),
-    "settings": fewer_settings,
-    "layouts": _only_valid(plainer_layouts),
-    "dtypes": _only_valid(plainer_dtypes),
-    "shapes": shapes.smaller_shapes,
-    "elements": shapes.other_elements,
-    "arguments": _only_valid(fewer_arguments),
-    "values": _only_valid(plainer_values),
-}
+def in_order(latest: Callable[[], Difference | None]) -> dict[str, Pass[Draft]]:
+    """Those that make later trials cheaper come first, and those that need no new kernel last.
+
+    `latest` says how the best draft fails.
+    """
+
+    def around_the_error(draft: Draft) -> Proposals:
+        if (difference := latest()) and (measured := difference.measurements):
+            yield from shapes.around_element(draft, measured.shape, measured.largest_absolute.index)
+
+    return {
+        "nodes": _only_valid(fewer_nodes),
+        "outputs": _only_valid(fewer_outputs),
+        "bypasses": _only_valid(bypassed_nodes),
+        "modes": _only_valid(plainer_modes),
+        "settings": fewer_settings,
+        "layouts": _only_valid(plainer_layouts),
+        "dtypes": _only_valid(plainer_dtypes),
+        "window": around_the_error,
+        "shapes": shapes.smaller_shapes,
+        "elements": shapes.other_elements,
+        "arguments": _only_valid(fewer_arguments),
+        "values": _only_valid(plainer_values),
+    }

@@ -81,10 +81,9 @@ def _settings(draft: Draft) -> tuple[list[str], list[str]]:
     texts = {name: settings.as_literal(value) for name, value in draft.settings.items()}
     if unwritable := [name for name, text in texts.items() if text is None]:
         raise Unprintable(f"the setting {unwritable[0]} holds code")
-    own = {name: text for name, text in texts.items() if candidate.option_for(name)}
+    own = {name: str(text) for name, text in texts.items() if candidate.option_for(name)}
     if own:
-        entries = ", ".join(f'"{candidate.option_for(name)}": {text}' for name, text in own.items())
-        options.append(f"options={{{entries}}}")
+        options.append(candidate.options_keyword(own))
     return options, [settings.statement(name, str(text)) for name, text in texts.items() if name not in own]
 
 

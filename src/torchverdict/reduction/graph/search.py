@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 import os
 import platform
@@ -18,11 +19,12 @@ from torchverdict.experiments.awaited import Experimenter
 from torchverdict.experiments.call import Call
 from torchverdict.experiments.culprits import Search
 from torchverdict.experiments.trials import Job, Trials
+from torchverdict.graphs import cotangents
 from torchverdict.graphs.program import Program
 from torchverdict.reduction.checkpoints import Checkpoints, Request
+from torchverdict.reduction.graph import passes
 from torchverdict.reduction.graph.draft import Draft
 from torchverdict.reduction.graph.function_text import Unprintable
-from torchverdict.reduction.graph.passes import PASSES
 from torchverdict.reduction.graph.script_text import Setup, script_text
 from torchverdict.reduction.reducer import Reducer
 from torchverdict.results import Finding, Repro, Sign
@@ -72,13 +74,14 @@ class _GraphReduction:
         options = {INDUCTOR + name: value for name, value in program.origin.settings.items()}
         changes = settings.named_changes() | options
         self._original = {name: value for name, value in changes.items() if value != settings.default_of(name)}
-        program = program.keeping(program.names)
+        program, from_sum = program.keeping(program.names), program.uses_cotangents
+        program = cotangents.as_weights(program) if from_sum else program
         wanted = self._original | {f"{INDUCTOR}fallback_random": True} if program.draws else self._original
-        draft = Draft(program, wanted, self._call.finding.phase == "backward")
+        draft = Draft(program, wanted, self._call.finding.phase == "backward", from_sum)
         if not self._confirm(draft):
             return "no graph has it when compiled alone"
         reducer = Reducer(draft, lambda drafts: self._trials.run(map(self._job, drafts)), self._improved)
-        best = reducer.run(PASSES)
+        best = reducer.run(passes.in_order(lambda: self._answer.difference))
         nearest = min(reducer.near_misses, key=lambda each: each.distance, default=None)
         needs = list(dict.fromkeys(each.needs for each in sorted(reducer.near_misses, key=lambda x: x.distance)))
         passing = script_text(nearest.case, self._answer.difference, self._setup)[0] if nearest else None
@@ -95,7 +98,7 @@ class _GraphReduction:
             if known and (part := search.part_around(known[0], set(culprit.nodes))):
                 return part
         traced = functools.cache(lambda: tracing.start_tracing(call)())
-        for program in programs:
+        for program in itertools.chain(programs, (each for _, each in call.programs_with_own_cotangents())):
             if part := search.failing_part(program, functools.partial(tracing.suspects_from, call, traced)):
                 return part
         call.progress("it does not show in one call; trying whether it comes and goes")

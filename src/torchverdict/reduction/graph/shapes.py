@@ -1,7 +1,7 @@
 """Proposes smaller shapes. Which sizes must change together is found by running the program in eager mode."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,11 +31,26 @@ class Size:
 Group = dict[Size, int]
 
 
+def around_element(draft: Draft, shape: Sequence[int], index: Sequence[int]) -> Iterator[Proposal[Draft]]:
+    """A result of this `shape` is wrong at `index`. Where an input has the same size, that place likely matters."""
+    groups, starts = _groups(draft) if any(index) else [], dict[Size, int]()
+    for group in groups:
+        for size in (each for each in group if each.is_dimension):
+            from_the_right = draft.program.inputs[_position(draft, size)].dim() - size.index
+            alike = [dim for dim, length in enumerate(shape) if length == size.value]
+            if alike and size not in starts:
+                dim = min(alike, key=lambda dim: abs(len(shape) - dim - from_the_right))
+                starts |= {each: index[dim] for each in group if each.value == size.value}
+    for cap in _CAPS if any(starts.values()) else ():
+        if (capped := _capped(draft, groups, cap, starts)) is not None:
+            yield Proposal(capped, f"every size at most {cap}, around the error")
+
+
 def smaller_shapes(draft: Draft) -> Iterator[Proposal[Draft]]:
     groups = _groups(draft)
     if len(groups) > 1:
         for cap in _CAPS:
-            if (capped := _capped(draft, groups, cap)) is not None:
+            if (capped := _capped(draft, groups, cap, {})) is not None:
                 yield Proposal(capped, f"every size at most {cap}")
     for group in groups:
         first = next(iter(group))
@@ -53,7 +68,8 @@ def other_elements(draft: Draft) -> Iterator[Proposal[Draft]]:
         first = next(iter(group))
         cuts = (first.value // 2**n for n in range(1, first.value.bit_length()))
         for cut in cuts:
-            if (resized := _resized(draft, {x: x.value - way * cut for x, way in group.items()}, True)) is not None:
+            smaller = {size: size.value - way * cut for size, way in group.items()}
+            if (resized := _resized(draft, smaller, {size: size.value for size in group})) is not None:
                 yield Proposal(resized, f"{first.owner}[{first.index}] loses its first {cut} of {first.value}")
 
 
@@ -63,14 +79,14 @@ def _targets(value: int) -> list[int]:
     return [target for target in dict.fromkeys([1, 2, *steps]) if target < value]
 
 
-def _capped(draft: Draft, groups: list[Group], cap: int) -> Draft | None:
+def _capped(draft: Draft, groups: list[Group], cap: int, starts: dict[Size, int]) -> Draft | None:
     values: dict[Size, int] = {}
     best = None
     for group in groups:
         first = next(iter(group))
         if first.value > cap and not values.keys() & group.keys():
             more = values | {size: size.value + way * (cap - first.value) for size, way in group.items()}
-            if (resized := _resized(draft, more)) is not None:
+            if (resized := _resized(draft, more, starts)) is not None:
                 values, best = more, resized
     return best
 
@@ -125,8 +141,8 @@ def _smallest_group(draft: Draft, first: Size, sizes: list[Size]) -> Group | Non
     return next(valid, None)
 
 
-def _resized(draft: Draft, values: dict[Size, int], from_the_end: bool = False) -> Draft | None:
-    """None unless the result runs in eager mode."""
+def _resized(draft: Draft, values: dict[Size, int], starts: dict[Size, int] | None = None) -> Draft | None:
+    """None unless the result runs in eager mode. What is kept of a dimension begins as near to its start as it can."""
     program, inputs = draft.program, []
     for node, value in zip(program.placeholders, program.inputs, strict=True):
         cut = value.detach() if getattr(value, "requires_grad", False) else value
@@ -134,7 +150,7 @@ def _resized(draft: Draft, values: dict[Size, int], from_the_end: bool = False) 
         if any(not 0 < new <= size.value for size, new in mine):
             return None
         for size, new in mine:
-            cut = cut.narrow(size.index, size.value - new if from_the_end else 0, new)
+            cut = cut.narrow(size.index, min((starts or {}).get(size, 0), size.value - new), new)
         if mine and is_compact(value) and not program.inputs_overlap:
             cut = cut.clone()
         inputs.append(cut.requires_grad_(value.requires_grad) if mine else value)

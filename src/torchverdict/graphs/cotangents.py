@@ -1,0 +1,52 @@
+"""For a bug that random cotangents do not show, because it needs the size or the zeros of the program's own."""
+
+import dataclasses
+import functools
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Interpreter, Node
+
+from torchverdict.checking.runs.quiet import quiet
+from torchverdict.compat import tensors
+from torchverdict.graphs.program import COTANGENT, Program
+from torchverdict.tape.spool import Spool
+
+
+def traced_back(program: Program) -> Program:
+    """Every node gets the gradient that eager mode sends it, so that any part starts from its real ones."""
+    traced, cotangents = program.edited(lambda *_: None), program.cotangents
+    with quiet(), program.modes.restored(), torch.random.fork_rng(devices=[]):
+        results = _Listener(traced.module).run(*traced.arguments())
+    torch.autograd.backward([results[n] for n in cotangents], [each.clone() for each in cotangents.values()])
+    return dataclasses.replace(traced, uses_cotangents=True)
+
+
+def as_weights(program: Program) -> Program:
+    """Each result is multiplied by its cotangent, which is then an input that can be cut down and written out."""
+    graph, inputs = Graph(), list(program.inputs)
+    results = list(graph.graph_copy(program.module.graph, {}))  # type: ignore[arg-type]
+    for position, cotangent in program.cotangents.items():
+        with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
+            weight = graph.placeholder(f"cotangent{position or ''}")
+        results[position] = graph.call_function(operator.mul, (results[position], weight))
+        inputs.append(cotangent.to(program.device_of(0), copy=True))
+    graph.output(tuple(results))
+    return dataclasses.replace(program, module=GraphModule(program.module, graph), inputs=inputs, uses_cotangents=False)
+
+
+class _Listener(Interpreter):
+    def __init__(self, module: GraphModule) -> None:
+        super().__init__(module)
+        self._spool = Spool()
+
+    def run_node(self, node: Node) -> Any:
+        value = super().run_node(node)
+        if node.op.startswith("call") and isinstance(value, torch.Tensor) and value.requires_grad:
+            value.register_hook(functools.partial(self._note, node))
+        return value
+
+    def _note(self, node: Node, gradient: torch.Tensor | None) -> None:
+        if COTANGENT not in node.meta and gradient is not None and tensors.is_dense(gradient):
+            node.meta[COTANGENT] = self._spool.keep(gradient)
