@@ -525,6 +525,8 @@ class Report:
     # What was found on the way that is no fault of the compiler's.
     remarks: list[str] = field(default_factory=list)
     remark_reasons: list[Reason] = field(default_factory=list)
+    # By the file name that Python has for it, what a notebook calls each of its cells.
+    cells: dict[str, str] = field(default_factory=dict)
 
     @property
     def verdict(self) -> Verdict:

@@ -59,6 +59,13 @@ def excerpt_at(source: Source | None) -> Excerpt | None:
     return Excerpt(first, [line.rstrip()[:300] for line in lines[first - 1 : source.line + Excerpt.LINES_AROUND]])
 
 
+def notebook_cells() -> dict[str, str]:
+    """IPython gives the code of each cell a temporary file's name."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    label = getattr(getattr(shell, "compile", None), "format_code_name", None)
+    return {file: " ".join(words) for file in list(linecache.cache) if (words := label(file))} if label else {}
+
+
 def is_own_error(error: BaseException) -> bool:
     """Raised by torchverdict's own code, and not merely passed through it."""
     files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]

@@ -1,6 +1,7 @@
 """`check` and `watch` in a real Jupyter kernel, on functions that were defined in its cells."""
 
 import os
+import re
 
 import pytest
 from support import ROOT
@@ -70,7 +71,8 @@ import os
 os.chdir({str(tmp_path)!r})
 report = torchverdict.check(layer, torch.randn(8), options={{"cpp.inject_relu_bug_TESTING_ONLY": "accuracy"}})
 print(report.directory, os.listdir())
-print(torchverdict.analyze(report).findings[0].analysis.culprits[0].source_text)
+print((analyzed := torchverdict.analyze(report)).findings[0].analysis.culprits[0].source_text)
 print(report.directory.parent.name)
 """)
     assert printed.splitlines() == ["None []", "return torch.relu(scaled) + 1", "torchverdict-runs"]
+    assert re.search(r"Place +Cell In\[\d+\], line 3\n", run_cell("print(analyzed)")[0])

@@ -59,15 +59,15 @@ def test_the_histogram_counts_each_element_once_on_each_side():
 
 def marks(report):
     finding = report.findings[0]
-    chart = plot_trace(Page(report.cwd), finding, finding.analysis)
+    chart = plot_trace(Page(report), finding, finding.analysis)
     return [(int(mark.at / 100 * len(finding.analysis.trace.intermediates)), mark.label) for mark in chart.marks]
 
 
 def test_values_that_are_zero_but_for_rounding_do_not_dwarf_the_fault(report):
     finding = report.findings[0]
-    before = plot_trace(Page(""), finding, finding.analysis).y_ticks
+    before = plot_trace(Page(report), finding, finding.analysis).y_ticks
     finding.analysis.trace.intermediates[3].size = 4e-17
-    assert plot_trace(Page(""), finding, finding.analysis).y_ticks == before
+    assert plot_trace(Page(report), finding, finding.analysis).y_ticks == before
 
 
 def test_a_line_without_a_buffer_of_its_own_is_marked_nearby(report):

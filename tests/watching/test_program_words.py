@@ -73,6 +73,19 @@ def test_nothing_is_said_where_the_program_picks_nothing_from_it(use):
     assert (report.findings[0].choices, "Choices" in report.details) == (None, False)
 
 
+def test_a_loss_and_a_prediction_are_not_added_up():
+    def program():
+        fast, labels = nudged(), torch.tensor([0, 1, 2])
+        F.cross_entropy(fast(SCORES), labels)
+        fast(SCORES).argmax(-1)
+        F.cross_entropy(fast(SCORES), labels)
+
+    with torchverdict.watch(check_every=1) as session:
+        program()
+    choices = session.report.findings[0].choices
+    assert (choices.way, choices.changed, choices.total) == ("argmax", 1, 3)
+
+
 def test_a_loss_inside_the_model_counts_and_its_ignored_rows_do_not():
     def model(x, labels):
         logits = x * 1

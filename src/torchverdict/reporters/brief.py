@@ -42,7 +42,7 @@ def most_lines(report: Report) -> int:
 class Brief:
     def __init__(self, report: Report, directory: RunDirectory | None, room: Room, line_length: int) -> None:
         self._report, self._directory, self._room, self._line_length = report, directory, room, line_length
-        self.page = Page(report.cwd)
+        self.page = Page(report)
         shown = self._add_harmless() if report.verdict.harmless else self._add_trouble()
         if shown:
             self._add_explanation(shown)

@@ -81,7 +81,7 @@ class _Document:
         return _templates().get_template(template).render(facts, closing=self._closing())
 
     def _page(self, add: Callable[..., None], *arguments: Any) -> Page:
-        add(page := Page(self._report.cwd), *arguments)
+        add(page := Page(self._report), *arguments)
         return page
 
     def _about(self, finding: Finding) -> list[Section]:
@@ -125,7 +125,7 @@ class _Document:
     def _source(self, finding: Finding) -> Section:
         if not (finding.source and finding.excerpt):
             return Section("Source")
-        place = Page(self._report.cwd).place_in_module(finding.source)
+        place = Page(self._report).place_in_module(finding.source)
         is_placed = finding.analysis is not None and any(each.source for each in finding.analysis.culprits[:1])
         caption = place if is_placed else f"{place}, where {finding.region} is defined"
         lines = [printable(line.expandtabs()) for line in finding.excerpt.lines]

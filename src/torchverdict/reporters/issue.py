@@ -57,7 +57,7 @@ class _Draft:
         return markdown.block(self._scrubber.text(text), language)
 
     def _page(self) -> Page:
-        return Page(self._report.cwd, self._scrubber.text)
+        return Page(self._report, self._scrubber.text)
 
     def _rows(self, page: Page) -> list[str]:
         return [markdown.block(text)] if (text := lay_out(page)) else []

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from torchverdict.results import Source
+from torchverdict.results import Report, Source
 from torchverdict.verdict import Verdict
 
 
@@ -33,8 +33,8 @@ class Table:
 class Page:
     """All its text is printable, so that nothing from the user's program can act on a terminal or hide itself."""
 
-    def __init__(self, cwd: str, scrub: Callable[[str], str] = str) -> None:
-        self._cwd, self._scrub = cwd, scrub
+    def __init__(self, report: Report, scrub: Callable[[str], str] = str) -> None:
+        self._cwd, self._cells, self._scrub = report.cwd, report.cells, scrub
         # None is a gap.
         self.entries: list[Heading | Row | Table | None] = []
 
@@ -59,6 +59,8 @@ class Page:
         self.entries.append(None)
 
     def place(self, source: Source) -> str:
+        if source.file in self._cells:
+            return f"{self._cells[source.file]}, line {source.line}"
         file = source.file.removeprefix(self._cwd + os.sep) if self._cwd else source.file
         return f"{file.rpartition('site-packages' + os.sep)[2]}:{source.line}"
 

@@ -49,7 +49,7 @@ def render(
 
 
 def _in_full(report: Report, directory: RunDirectory | None) -> Page:
-    page = Page(report.cwd)
+    page = Page(report)
     is_told_below = any(each.summary == report.summary for each in report.findings)
     page.heading(report.verdict, evidence.headline(report, with_summary=not is_told_below))
     page.gap()

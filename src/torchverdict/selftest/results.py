@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from torchverdict.reporters.page import Page
 from torchverdict.reporters.text import lay_out
+from torchverdict.results import Report
 
 
 @dataclass
@@ -42,7 +43,7 @@ def render(results: list[Result], environment: dict[str, str]) -> str:
         faults = [[each.place, _size(each.smallest), _size(each.required)] for each in result.faults] or [["", "", ""]]
         rows += [[result.name, result.correct, *faults[0], mark], *(["", "", *each, ""] for each in faults[1:])]
     versions = ", ".join(f"{name} {version}" for name, version in environment.items())
-    page = Page("")
+    page = Page(Report())
     page.table(rows)
     return "\n".join([*problems, lay_out(page), "", _LEGEND, textwrap.fill(versions, 100), _conclusion(results)])
 

@@ -126,9 +126,11 @@ def _compared(*sides: torch.Tensor) -> tuple[torch.Tensor, ...]:
 
 
 def _added(so_far: Choices | None, new: Choices) -> Choices:
-    """The first use of a result stands for the later ones."""
-    if so_far is None:
+    """Only uses of one kind add up. What a model predicts says more than what its loss would have picked."""
+    if so_far is None or (so_far.way == "cross-entropy" and new.way != so_far.way):
         return new
+    if (so_far.way, so_far.name) != (new.way, new.name):
+        return so_far
     so_far.total, so_far.changed = so_far.total + new.total, so_far.changed + new.changed
     so_far.widest_lead = max(so_far.widest_lead, new.widest_lead)
     so_far.largest_gap = max(so_far.largest_gap, new.largest_gap)

@@ -13,7 +13,7 @@ from torchverdict.errors import TorchVerdictError
 from torchverdict.reporters.shown import shown
 from torchverdict.results import Ending, Stop
 from torchverdict.rundir.directory import RunDirectory
-from torchverdict.user_code import describe_error, raising_line
+from torchverdict.user_code import describe_error, notebook_cells, raising_line
 from torchverdict.verdict import Verdict
 
 if TYPE_CHECKING:
@@ -67,6 +67,7 @@ class Session:
         watcher.close(self._collector)
         failure = self._collector.failure
         self.report.ending = Ending(Stop.TOOL_ERROR, failure) if failure else ending_after(error)
+        self.report.cells = notebook_cells()
         self._collector.finish()
         if self._directory:
             self._directory.remove_unused_inputs(self.report)
