@@ -186,7 +186,11 @@ def underlying_error(error: BaseException) -> BaseException:
     return getattr(error, "inner_exception", error)
 
 
-def same(eager: torch.Tensor, compiled: torch.Tensor, reference: torch.Tensor, tol: float = 1e-4) -> bool:
+# Its default. What is this close, element by element, passes without a look at the reference.
+SAME_TOLERANCE = 1e-4
+
+
+def same(eager: torch.Tensor, compiled: torch.Tensor, reference: torch.Tensor, tol: float = SAME_TOLERANCE) -> bool:
     """PyTorch's own accuracy check, which maintainers ask about."""
     from torch._dynamo.utils import same as torch_same
 

@@ -50,7 +50,7 @@ class _Marks(Variation):
         self._marks: dict[Step, Mark] = {}
         # Additions, other than those that only put disjoint pieces together.
         self._adding: set[Step] = set()
-        for _ in Replay(tape).run(self, wanted):
+        for _ in Replay(tape, runs_once=True).run(self, wanted):
             pass
         self._sorted = sorted(self._marks.values())
 

@@ -128,6 +128,8 @@ def measure(ruling: Ruling) -> Measurements | None:
             errors = distance(values, reference)
             sizes.add(errors)
             binades.add(errors)
+    eager_has_nan = bool(flat[0].isnan().any())
+    release_pages()
 
     def element(position: int) -> Element:
         index = [int(n) for n in torch.unravel_index(torch.tensor(position), shape)]
@@ -142,7 +144,7 @@ def measure(ruling: Ruling) -> Measurements | None:
         compiled_error=compiled_error.distance(),
         largest_absolute=element(absolute.position),
         largest_relative=element(relative.position),
-        eager_has_nan=bool(flat[0].isnan().any()),
+        eager_has_nan=eager_has_nan,
         map=blocks.map(),
         histogram=histogram(eager_binades, compiled_binades),
     )
@@ -184,8 +186,14 @@ def torch_same(rulings: list[Ruling]) -> bool | None:
         or any(eager.element_size() == 1 and eager.is_floating_point() for eager, _, _ in judged)
     ):
         return None
-    for each in judged:
-        if not dynamo.same(*each):
+    tol = dynamo.SAME_TOLERANCE
+    for eager, compiled, reference in judged:
+        # In pieces, its first step takes far less memory.
+        parts = pieces(eager.flatten(), compiled.flatten())
+        if not (
+            all(torch.allclose(first, second, tol, tol, equal_nan=True) for first, second in parts)
+            or dynamo.same(eager, compiled, reference)
+        ):
             return False
         release_pages()
     return True

@@ -23,6 +23,7 @@ from torchverdict.judge.reference.replay import Replay, Variation, numbers_in, p
 from torchverdict.judge.reference.widening import Widened, rounds_when_replayed
 from torchverdict.judge.rulings import judge_tensors
 from torchverdict.reasons import Fault, Reason
+from torchverdict.tape import free_memory
 from torchverdict.tape.model import Ref, Tape
 from torchverdict.tape.spool import Spool, release_pages
 from torchverdict.verdict import Verdict
@@ -99,7 +100,8 @@ def _suspects(rulings: list[Ruling], eager: Tape, compiled: Tape, refs: list[Ref
     wide, spool, found = Widened(compiled), Spool(), []
     # A constant that a decomposition spells out, as GELU's 1 / sqrt(2), is not rounded in the reference either.
     own, programs = ({it for step in each.steps for it in numbers_in(step).values()} for each in (compiled, eager))
-    replay = Replay(wide.tape, exact=own - programs)
+    replay = Replay(wide.tape, exact=own - programs, runs_once=True)
+    free_memory.make_way_for(each.pair.eager for each in rulings)
     for n, value in replay.run(Variation(), list(map(wide.ref, refs))):
         reference = rulings[n].reference
         assert reference is not None

@@ -14,6 +14,7 @@ from torchverdict.judge.local.stretches import rule_locally
 from torchverdict.judge.pairs import Pair, Ruling
 from torchverdict.judge.reference import placement
 from torchverdict.judge.reference.replay import Replay, Variation, plain_arithmetic
+from torchverdict.tape import free_memory
 from torchverdict.tape.model import Tape
 from torchverdict.tape.spool import Spool
 from torchverdict.verdict import Verdict
@@ -59,6 +60,7 @@ def _in_batches(tape: Tape, pairs: list[Pair], rule: Judge) -> dict[Pair, Ruling
     """Each batch is judged on the device that has room for it."""
     rulings: dict[Pair, Ruling] = {}
     for batch in in_batches(pairs, lambda pair: pair.eager.numel(), _ELEMENTS_AT_ONCE):
+        free_memory.make_way_for(pair.eager for pair in batch)
         # The need is only an estimate, and other processes may share the device.
         with contextlib.suppress(torch.OutOfMemoryError):
             rulings |= _on(placement.placed(tape, batch), tape, batch, rule)
@@ -86,6 +88,7 @@ def _referenced(tape: Tape, rulings: list[Ruling]) -> list[Ruling]:
     spool = Spool()
     # The rulings are then left without.
     with contextlib.suppress(NoReference):
-        for n, value in Replay(tape).run(Variation(), [ruling.pair.ref for ruling in rulings if ruling.pair.ref]):
+        wanted = [ruling.pair.ref for ruling in rulings if ruling.pair.ref]
+        for n, value in Replay(tape, runs_once=True).run(Variation(), wanted):
             rulings[n].reference = spool.shelve(value)
     return rulings

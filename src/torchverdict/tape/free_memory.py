@@ -5,6 +5,7 @@ import ctypes
 import gc
 import math
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -51,10 +52,20 @@ def require(needed: float, device: torch.device) -> None:
 
 
 def give_back() -> None:
-    """glibc keeps the memory of tensors up to 32 MB for itself, and larger ones cannot use it."""
     gc.collect()
+    trim()
+
+
+def trim() -> None:
+    """glibc keeps the memory of tensors up to 32 MB for itself, and larger ones cannot use it."""
     with contextlib.suppress(AttributeError, OSError, TypeError):  # another C library
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def make_way_for(like: Iterable[torch.Tensor]) -> None:
+    """Before as much again is allocated. What has been given back is slow to get anew, so only if that is much."""
+    if sum(each.numel() * each.element_size() for each in like if each.is_cpu) > _RESERVE:
+        trim()
 
 
 def _figure(file: Path, name: str) -> int:

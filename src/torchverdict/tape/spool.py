@@ -9,8 +9,10 @@ import torch
 
 from torchverdict.compat import tensors
 from torchverdict.errors import TorchVerdictError
+from torchverdict.tape import free_memory
 
 _KEPT_IN_MEMORY = 32 << 20
+_TRIM_EVERY = 128 << 20
 _FILE_SIZE = 1 << 30
 _ALIGNMENT = 64
 
@@ -57,6 +59,8 @@ class Spool:
         stored = torch.frombuffer(self._map, dtype=torch.uint8, count=size, offset=self._used)
         self._used += size + -size % _ALIGNMENT
         release_pages()
+        if self._total // _TRIM_EVERY > (self._total - size) // _TRIM_EVERY:
+            free_memory.trim()
         return stored
 
     def _open(self, size: int) -> None:

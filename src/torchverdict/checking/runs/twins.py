@@ -33,6 +33,7 @@ from torchverdict.compat.taps import CannotRun
 from torchverdict.context import holding
 from torchverdict.errors import CannotRepeat
 from torchverdict.reasons import Refusal
+from torchverdict.tape import free_memory
 from torchverdict.tape.draws import DrawLog
 from torchverdict.tape.recorder import CompiledRecorder, Recorder
 from torchverdict.tape.spool import Spool
@@ -176,6 +177,7 @@ class Twin(Run):
             arriving = (each for each in zip(names, cotangents, strict=True) if each[0] in real_pass.differentiable)
             leaves |= {name: cotangent.requires_grad_() for name, cotangent in arriving}
         before = self.copy.contents_of_tensors()
+        free_memory.make_way_for(leaves.values())
         with self.isolated(), self._observed():
             if real_pass.directions:
                 found = _twice(outputs, cotangents, leaves, directions)

@@ -18,7 +18,8 @@ from torchverdict.reasons import Gap
 from torchverdict.tape.model import Ref, Step, Storage, Tape, map_nested
 from torchverdict.user_code import describe_error
 
-_MOST_CACHED_BYTES = 256 << 20
+# Of widened inputs. A single run meets most weights only once or twice.
+_MOST_CACHED_BYTES, _MOST_CACHED_FOR_ONE_RUN = 256 << 20, 16 << 20
 VALUE_ARGUMENTS = frozenset(
     {"self", "other", "value", "fill_value", "s", "min", "max", "min_val", "max_val", "threshold", "alpha", "exponent"}
 )
@@ -47,7 +48,7 @@ class Variation:
 
 
 class Replay:
-    def __init__(self, tape: Tape, exact: Set[float] = frozenset()) -> None:
+    def __init__(self, tape: Tape, exact: Set[float] = frozenset(), runs_once: bool = False) -> None:
         """The numbers in `exact` are not rounded as a kernel would round them."""
         self.tape, self._exact = tape, exact
         # Some replay would have taken another Python branch, or got another shape, than eager mode did.
@@ -55,7 +56,7 @@ class Replay:
         # The single integers or truth values that it would have read instead.
         self.other_reads: set[tuple[Step, int]] = set()
         self._initial: dict[int, WideStorage] = {}
-        self._cached_bytes = 0
+        self._room = _MOST_CACHED_FOR_ONE_RUN if runs_once else _MOST_CACHED_BYTES
         # Weights that are widened anew for each step, so that a large model is never in memory as float64.
         self._too_large: set[int] = set()
         self._templates: dict[Step, Arguments] = {}
@@ -94,8 +95,8 @@ class Replay:
             return WideStorage.at_start(storage)
         first = self._initial.get(number) or WideStorage.at_start(storage)
         if number not in self._initial and not storage.approximate:
-            if self._cached_bytes + first.flat.nbytes <= _MOST_CACHED_BYTES:
-                self._initial[number], self._cached_bytes = first, self._cached_bytes + first.flat.nbytes
+            if first.flat.nbytes <= self._room:
+                self._initial[number], self._room = first, self._room - first.flat.nbytes
             elif not storage.derived:
                 self._too_large.add(number)
         flat = variation.constant(storage, first.flat) if first.flat.is_floating_point() else first.flat
