@@ -228,6 +228,16 @@ def test_a_gelu_whose_results_are_mostly_near_zero_counts_as_checked(spoil, fact
     assert (report.verdict, skipped(report)) == (verdict, {})
 
 
+def test_a_buffer_that_took_anothers_memory_but_was_never_stored_is_not_read():
+    def statistics_only(x, mean, variance):
+        F.batch_norm(x, mean, variance, training=True)
+        return (x - x.mean((0, 2, 3), keepdim=True)).square().sum((0, 2, 3))
+
+    x = torch.randn(4, 8, 8, 8).contiguous(memory_format=torch.channels_last)
+    report = check(statistics_only, (x, torch.zeros(8), torch.ones(8)))
+    assert (report.verdict, skipped(report)) == ("rounding", {})
+
+
 def test_a_sum_that_one_term_dominates_and_the_rest_cancel_counts_as_checked():
     terms = torch.randn(2000, 64) / 300
     terms[0] = 5 + torch.rand(64)

@@ -284,3 +284,46 @@ def test_a_stored_maximum_is_rounded_where_the_values_beside_it_are_not(prepare,
     unrounded = x.float().sin() if prepare is torch.sin else x.float() * -1.001
     compiled = (unrounded - unrounded.amax(1, keepdim=True).bfloat16()).bfloat16()
     assert rule(shifted, x, compiled=compiled).verdict == verdict
+
+
+def added_one_by_one(rows):
+    return torch.from_numpy(rows.numpy().cumsum(-1, dtype="float32")[..., -1])
+
+
+def after_pooling():
+    """As the gradient at a ReLU before a mean: for each channel, a few numbers over and over, with zeros between."""
+    return torch.randn(4, 16, 1) * (torch.rand(4, 16, 256) < 0.5)
+
+
+@pytest.mark.parametrize(("factor", "verdicts"), [(1, ["rounding", "identical"]), (1.002, ["bug"])])
+@pytest.mark.parametrize("norm", ["batch", "batch in eval mode", "group", "layer", "none"])
+def test_a_bias_gradient_may_add_the_same_few_numbers_one_by_one(norm, factor, verdicts):
+    def gradient(x, arriving):
+        weight, bias = torch.ones(16, requires_grad=True), torch.zeros(16, requires_grad=True)
+        y = {
+            "batch": lambda: F.batch_norm(x, None, None, weight, bias, training=True),
+            "batch in eval mode": lambda: F.batch_norm(x, torch.zeros(16), torch.ones(16), weight, bias),
+            "group": lambda: F.group_norm(x, 2, weight, bias),
+            "layer": lambda: F.layer_norm(x.mT, (16,), weight, bias).mT,
+            "none": lambda: x + bias[:, None],
+        }[norm]()
+        return torch.autograd.grad(y, bias, arriving)[0]
+
+    for _ in range(5):
+        x, arriving = torch.randn(4, 16, 256), after_pooling()
+        compiled = added_one_by_one(arriving.transpose(0, 1).flatten(1)) * factor
+        assert rule(gradient, x, arriving, compiled=compiled).verdict in verdicts
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "rounding"), (1.01, "bug")])
+def test_the_error_of_that_sum_shifts_a_batch_norms_whole_channel(factor, verdict):
+    def gradient(x, arriving):
+        return torch.autograd.grad(F.batch_norm(x.requires_grad_(), None, None, training=True), x, arriving)[0]
+
+    for _ in range(5):
+        x, arriving = torch.randn(4, 16, 256), after_pooling()
+        rows = arriving.transpose(0, 1).flatten(1)
+        error = (added_one_by_one(rows).double() * factor - rows.double().sum(1)) / rows.shape[1]
+        shift = (error / (x.double().var((0, 2), correction=0) + 1e-5).sqrt())[:, None]
+        compiled = (gradient(x.double(), arriving.double()) - shift).float()
+        assert rule(gradient, x, arriving, compiled=compiled).verdict == verdict

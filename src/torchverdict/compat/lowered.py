@@ -228,7 +228,9 @@ def _describe(scheduler: Any, node: Any) -> Kernel:
     buffers = {}
     for name in names:
         buffer = V.graph.try_get_buffer(name)
-        if isinstance(buffer, ir.Buffer) and name not in V.graph.graph_inputs:
+        # One that was to take another's memory keeps its variable, even if its value never leaves a register.
+        is_stored = name not in V.graph.graph_inputs and name not in V.graph.inplaced_to_remove
+        if isinstance(buffer, ir.Buffer) and is_stored:
             origin = buffer.get_origin_node()
             buffers[name] = origin.name if origin is not None and not V.graph.name else None
     # A library call also counts among its origins whatever it had to have computed first.

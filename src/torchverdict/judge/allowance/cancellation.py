@@ -5,6 +5,7 @@ import math
 import torch
 
 from torchverdict.judge.allowance.noise import Noise, chain_units, finite_size
+from torchverdict.judge.allowance.sums import spread_of_means
 from torchverdict.judge.reference.precision import accumulator_unit
 from torchverdict.operators.rule import Arguments, Kind
 from torchverdict.tape.model import Step
@@ -45,7 +46,21 @@ def mean_size(values: torch.Tensor) -> float:
     return values.abs().nan_to_num_(0.0, 0.0).mean(dtype=torch.float64).item()
 
 
-def with_shared_error(step: Step, arguments: Arguments, values: list[torch.Tensor], noise: Noise) -> list[torch.Tensor]:
+def spread_of_bias_gradient(step: Step, arguments: Arguments) -> torch.Tensor | None:
+    """The third result of a normalisation's backward pass is a plain sum of the gradient that arrives."""
+    bias = step.results[2] if step.rule.is_backward and step.rule.cancelling and len(step.results) > 2 else None
+    if bias is None or not (incoming := arguments[step.rule.cancelling[0]]).numel():
+        return None
+    rows = (
+        incoming.reshape(-1, bias.numel).T if step.rule.sums_rows else incoming.transpose(0, 1).reshape(bias.numel, -1)
+    )
+    return spread_of_means(rows, accumulator_unit(bias.dtype)).mul_(rows.shape[1]).view(bias.shape)
+
+
+def with_shared_error(
+    step: Step, arguments: Arguments, values: list[torch.Tensor], noise: Noise, means: dict[Step, torch.Tensor]
+) -> list[torch.Tensor]:
+    """`means` keeps, for all samples, how far each group's mean may be off."""
     if step.rule.is_backward:
         source, inverse_std = map(arguments.get, step.rule.cancelling)
     else:
@@ -59,8 +74,11 @@ def with_shared_error(step: Step, arguments: Arguments, values: list[torch.Tenso
     groups = inverse_std.numel()
     grouped = (source.transpose(0, 1) if by_channel else source).reshape(groups, -1)
     roundoff, chain = accumulator_unit(step.outputs[0].dtype), chain_units(grouped.shape[1])
-    offset = finite_size(grouped.mean(1) * inverse_std.flatten())
-    shift = noise.like(offset) * roundoff * (chain * offset + (not step.rule.is_backward))
+    if step not in means:
+        # After a pooling, the gradient is a few numbers over and over, whose errors add up.
+        means[step] = spread_of_means(grouped, roundoff).maximum(grouped.mean(1).abs() * (roundoff * chain))
+    offset = finite_size(means[step] * inverse_std.flatten())
+    shift = noise.like(offset) * (offset + roundoff * (not step.rule.is_backward))
     stretch = 1 + noise.like(offset) * roundoff * (1 + chain / 2)
     if (weight := arguments.get("weight")) is not None:
         shift = shift * (weight if by_channel else weight.square().mean().sqrt())

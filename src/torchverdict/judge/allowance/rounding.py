@@ -8,7 +8,12 @@ from typing import Any
 import torch
 
 from torchverdict import policy
-from torchverdict.judge.allowance.cancellation import size_of_terms, terms_by_element, with_shared_error
+from torchverdict.judge.allowance.cancellation import (
+    size_of_terms,
+    spread_of_bias_gradient,
+    terms_by_element,
+    with_shared_error,
+)
 from torchverdict.judge.allowance.noise import Noise, chain_units, finite_size, keep_unit_interval
 from torchverdict.judge.allowance.sums import SumError, evaluate_product, is_heavy, sum_errors
 from torchverdict.judge.reference.evaluate import evaluate
@@ -32,6 +37,9 @@ class RoundingModel:
         self.settled = settled
         self.sums: dict[Step, list[SumError]] = {}
         self._spool = Spool(_SUMS_KEPT_IN_MEMORY)
+        # The spreads of the sums inside a normalisation.
+        self.means: dict[Step, torch.Tensor] = {}
+        self.bias_gradients: dict[Step, torch.Tensor | None] = {}
         # For the other steps, the size of the terms that may cancel in them.
         self.terms: dict[Step, float] = {}
         self.terms_by_element: dict[Step, list[torch.Tensor | None]] = {}
@@ -254,7 +262,11 @@ class Sample(Settled):
             return self._rowwise(value, roundoff * (policy.OWN_UNITS + chain), roundoff * chain)
 
         values = evaluate(step, self._disturb_inputs(step, arguments, disturb_input))
-        return self._finish(step, with_shared_error(step, arguments, values, self.noise), disturb)
+        if step not in self.model.bias_gradients:
+            self.model.bias_gradients[step] = spread_of_bias_gradient(step, arguments)
+        if (spread := self.model.bias_gradients[step]) is not None:
+            values[-1] = self.noise.add(values[-1], spread)
+        return self._finish(step, with_shared_error(step, arguments, values, self.noise, self.model.means), disturb)
 
     def _attention(self, step: Step, arguments: Arguments) -> Outputs:
         dtype = step.arguments["query"].dtype

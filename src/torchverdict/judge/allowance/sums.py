@@ -131,27 +131,66 @@ def _reduction_error(step: Step, arguments: Arguments, result: torch.Tensor) -> 
     terms = torch.where(terms.isfinite(), terms, 0)
     roundoff = accumulator_unit(step.outputs[0].dtype)
     if step.rule.is_running:
-        dim = arguments["dim"]
-        count, square = terms.shape[dim], terms.abs().square().cumsum(dim)
-        partials = terms.cumsum(dim).abs()
-        runs = ((terms == terms.roll(1, dim)) & (terms != 0)).sum(dim, keepdim=True) / count
-        variance, total, absorbed = partials.square().cumsum(dim) + square, partials, 0.0
+        chain = _Chain.running(terms, arguments["dim"])
     else:
-        rows = _rows(terms, arguments.get("dim"))
+        chain = _Chain.along(_rows(terms, arguments.get("dim")), roundoff)
+    divisor = chain.count if step.rule.averages else 1
+    typical = math.sqrt(chain.square.mean().item()) / divisor
+    if _holds_whole_numbers(terms) and _fits(chain.square, chain.count, roundoff):
+        spread = chain.total * (roundoff if step.rule.averages else 0.0)
+    else:
+        spread = chain.spread(terms, roundoff)
+    by_element = (chain.square.sqrt() / divisor).reshape(result.shape)
+    return SumError((spread / divisor).reshape(result.shape), typical, by_element)
+
+
+def spread_of_means(rows: torch.Tensor, roundoff: float) -> torch.Tensor:
+    """For an operator that takes the mean of each row on its way."""
+    rows = torch.where(rows.isfinite(), rows, 0)
+    return _Chain.along(rows, roundoff).spread(rows, roundoff) / rows.shape[-1]
+
+
+@dataclass
+class _Chain:
+    """Terms that are added one by one. Its tensors have an entry for each sum."""
+
+    count: int
+    # The sums of the squared terms and of the squared partial sums, and the size of the sum.
+    square: torch.Tensor
+    variance: torch.Tensor
+    total: torch.Tensor
+    # Where runs of terms cancel each other, the partial sums were larger than that.
+    reach: torch.Tensor
+    # The share of terms that equal the one before, and what is lost of those that are too small to register.
+    runs: torch.Tensor
+    absorbed: torch.Tensor | float
+
+    @classmethod
+    def running(cls, terms: torch.Tensor, dim: int) -> "_Chain":
+        count, square, partials = terms.shape[dim], terms.abs().square().cumsum(dim), terms.cumsum(dim).abs()
+        runs = ((terms == terms.roll(1, dim)) & (terms != 0)).sum(dim, keepdim=True) / count
+        return cls(count, square, partials.square().cumsum(dim) + square, partials, partials, runs, 0.0)
+
+    @classmethod
+    def along(cls, rows: torch.Tensor, roundoff: float) -> "_Chain":
         count, size = rows.shape[-1], rows.abs()
         square, total = size.square().sum(-1), rows.sum(-1).abs()
+        in_order = rows.cumsum(-1).abs().square_().sum(-1)
         # The worse of the order in memory, whose partial sums are large in sorted data, and a random order.
-        variance = torch.maximum(rows.cumsum(-1).abs().square_().sum(-1), count * (square / 6 + total**2 / 3))
-        runs = ((rows[..., 1:] == rows[..., :-1]) & (rows[..., 1:] != 0)).sum(-1) / count
-        absorbed = size.mul_(size < roundoff * total.unsqueeze(-1)).sum(-1) * policy.ABSORBED_SHARE  # type: ignore[assignment]
-    divisor = count if step.rule.averages else 1
-    typical = math.sqrt(square.mean().item()) / divisor
-    if _holds_whole_numbers(terms) and _fits(square, count, roundoff):
-        spread = total * (roundoff if step.rule.averages else 0.0)
-    else:
-        drift = runs.clamp(min=_share_repeated(terms)) * count * policy.REPEATED_UNITS * roundoff * total
-        spread = variance.sqrt_() * (policy.ROUNDING_SPREAD * roundoff) + drift + absorbed
-    return SumError((spread / divisor).reshape(result.shape), typical, (square.sqrt() / divisor).reshape(result.shape))
+        variance = torch.maximum(in_order, count * (square / 6 + total**2 / 3))
+        reach = torch.maximum(total, (3 * in_order / count).sqrt())
+        # Zeros, as of a mask, interrupt no run.
+        counts = rows != 0
+        are_neighbours = counts[..., 1:] & counts[..., :-1]
+        alike = ((rows[..., 1:] == rows[..., :-1]) & are_neighbours).sum(-1) / are_neighbours.sum(-1).clamp_(min=1)
+        runs = alike * (counts.sum(-1) - 1).clamp_(min=0) / count
+        absorbed = size.mul_(size < roundoff * total.unsqueeze(-1)).sum(-1) * policy.ABSORBED_SHARE
+        return cls(count, square, variance, total, reach, runs, absorbed)
+
+    def spread(self, terms: torch.Tensor, roundoff: float) -> torch.Tensor:
+        repeats = self.runs.clamp(min=_share_repeated(terms)) * self.count
+        drift = repeats * policy.REPEATED_UNITS * roundoff * self.reach
+        return self.variance.sqrt() * (policy.ROUNDING_SPREAD * roundoff) + drift + self.absorbed
 
 
 def _rows(terms: torch.Tensor, dims: int | list[int] | None) -> torch.Tensor:
