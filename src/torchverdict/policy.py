@@ -30,6 +30,8 @@ MATCHINGS = Tries("rounds of matching intermediates", 3, 2)
 # Few samples are enough to clear a result. Accusing one takes all of them.
 SAMPLE_ROUNDS = (3, 6, 12, 32)
 MOST_SAMPLES = SAMPLE_ROUNDS[-1]
+# After the first round, one sample in this many has independent errors. In the rest, equal values get equal ones.
+INDEPENDENT_EVERY = 4
 # The chance that a correct result has an element outside its allowance, if errors are as large as they legally may be.
 FALSE_ALARM_RATE = 1e-3
 # A smaller tensor counts as this large, because a run has many of them.

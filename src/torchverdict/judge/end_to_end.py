@@ -9,6 +9,7 @@ import torch
 from torchverdict import policy
 from torchverdict.errors import NoReference
 from torchverdict.judge.allowance import dependencies
+from torchverdict.judge.allowance.noise import NoiseByValue
 from torchverdict.judge.allowance.open_elements import OpenElements
 from torchverdict.judge.allowance.rounding import RoundingModel, Sample, Settled
 from torchverdict.judge.allowance.spread import Spread, distance, gap_norm, threshold
@@ -85,9 +86,12 @@ class _EndToEnd:
         for elements in tensors:
             elements.may_jump = elements.ref.storage in after
         drawn, first = 0, self.tape.tries(policy.FIRST_SAMPLES)
+        # Kernels mostly treat equal values alike, but not a loop's tail. Independent errors are quicker to draw.
+        alike = RoundingModel(noise=NoiseByValue)
         for target in (each for each in policy.SAMPLE_ROUNDS if each >= first):
             for seed in range(drawn, target):
-                for elements, values in self._each(Sample(self.model, seed, pinned), tensors):
+                model = alike if seed >= first and seed % policy.INDEPENDENT_EVERY else self.model
+                for elements, values in self._each(Sample(model, seed, pinned), tensors):
                     elements.spread.add(values)
             drawn = target
             sizes = dependencies.sizes_before_cancellation(self.tape, self.model)

@@ -11,6 +11,8 @@ from torchverdict.judge.reference.pieces import PIECE, in_memory_order, pieces
 from torchverdict.judge.reference.precision import real_dtype, unit
 
 _POOL_SIZE = 1 << 20
+# The middle bits of a product with a random odd number.
+_HASH_BITS, _HASH_SHIFT = 31, 16
 
 
 @functools.cache
@@ -90,6 +92,21 @@ class Noise:
             return rounded
         # Overflow happens where it really would, whatever the stretch.
         return torch.where(values.abs() <= torch.finfo(dtype).max, rounded, values.to(dtype).double())
+
+
+class NoiseByValue(Noise):
+    """Equal values get equal errors, as rows of padding do in a real kernel. In a later sum those do not cancel."""
+
+    def like(self, values: torch.Tensor) -> torch.Tensor:
+        if values.is_complex():
+            return super().like(values)
+        bits = values.float().view(torch.int32).long()
+        scattered = bits.mul_(self._random.getrandbits(_HASH_BITS) | 1).bitwise_right_shift_(_HASH_SHIFT)
+        return pool_on(values.device)[scattered.add_(self._random.randrange(_POOL_SIZE)).remainder_(_POOL_SIZE)]
+
+    def add_in_place(self, values: torch.Tensor, spread: torch.Tensor) -> torch.Tensor:
+        """Not in pieces, each of which would get other errors."""
+        return self.add(values, spread)
 
 
 def chain_units(count: int) -> float:

@@ -32,7 +32,8 @@ _ATTENTION_OPERANDS = ("query", "key", "value", "grad_out", "grad_out_", "out")
 class RoundingModel:
     """What all the samples of one tape share."""
 
-    def __init__(self, settled: Collection[Step] = ()) -> None:
+    def __init__(self, settled: Collection[Step] = (), noise: type[Noise] = Noise) -> None:
+        self.noise = noise
         # Steps that have only one legal result, which they are then given.
         self.settled = settled
         self.sums: dict[Step, list[SumError]] = {}
@@ -71,7 +72,7 @@ class Sample(Settled):
         """The `pinned` steps get these operands, and make no error."""
         super().__init__(model)
         self._pinned = pinned or {}
-        self.noise = Noise(seed)
+        self.noise = model.noise(seed)
         self._extremes: set[int] = set()
         self._relative_read_error = 0.0
         self._absolute_read_error = 0.0
