@@ -92,8 +92,9 @@ TRUNCATED_TERMS, TRUNCATED_RESULT = 0.8, 0.5
 TRUNCATION_SHRINK = 0.72
 # Terms too small to register are all lost, not lost on average. This share of them counts as one deviation.
 ABSORBED_SHARE = 1 / 4
-# Adding one number over and over makes one error over and over: this much for each term. Some values tell how often.
-REPEATED_UNITS, REPEAT_PROBES = 1 / 16, 512
+# Adding one number over and over makes one error over and over, until the sum has doubled. That comes to this much for
+# each term, by calculation and in float32 sums of up to 1,024. Some values tell how often.
+REPEATED_UNITS, REPEAT_PROBES = 1 / 8, 512
 # Larger products are sampled in float32, one more legal execution, if their squared terms lie in this range.
 HEAVY_CONVOLUTION, HEAVY_MATRIX_SIDE, FLOAT32_SQUARES = 1 << 14, 128, (1e-20, 1e15)
 
@@ -147,6 +148,8 @@ GARBAGE = (float("nan"), 12345.678, -12345.678)
 MATCH_PROBES, MATCH_CANDIDATES = 96, 4
 # The mean gap of a match, in ordinary errors. The probes, being few, may show this many times as much.
 MATCH_GAP, PROBE_SLACK = 1 / 8, 4
+# A match that is further off than this share of the value's own size may be another tensor, and convicts nothing.
+SURE_MATCH = 0.25
 # The share of integers or booleans that may differ in a match.
 DISCRETE_MISMATCH = 0.05
 # Beyond this relative difference, a tolerance is not worth suggesting.

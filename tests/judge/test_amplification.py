@@ -5,6 +5,7 @@ import torch
 from support import changed, in_float64, rule
 
 from torchverdict.judge.allowance.open_elements import OpenElements
+from torchverdict.judge.local.stretches import rule_locally
 from torchverdict.judge.pairs import Pair
 from torchverdict.judge.reference.precision import precision_of
 from torchverdict.judge.rulings import judge_tensors
@@ -210,3 +211,17 @@ def test_duplicate_indices_do_not_excuse_their_sum():
     assert not rule(
         lambda *xs: xs[0].index_put((xs[1],), xs[2]) / 2, logits, index, values, compiled=added / 2
     ).verdict.harmless
+
+
+def test_a_lookalike_of_a_sum_that_cancels_does_not_convict_it():
+    def cancelling(x):
+        return (x - x.mean(0)).sum(0) * 3
+
+    x = torch.randn(64, 32)
+    own = (x.flip(0) - x.flip(0).mean(0)).sum(0)
+    lookalike = cancelling(x) / 3 + torch.randn(32) * own.std() / 2
+    recorder = Recorder()
+    with recorder.recording():
+        eager = cancelling(x)
+    pair = Pair("output", eager, own * 3, recorder.ref(eager))
+    assert "bug" not in [each.verdict for each in rule_locally(recorder.tape, [pair], [lookalike, own])]

@@ -327,3 +327,14 @@ def test_the_error_of_that_sum_shifts_a_batch_norms_whole_channel(factor, verdic
         shift = (error / (x.double().var((0, 2), correction=0) + 1e-5).sqrt())[:, None]
         compiled = (gradient(x.double(), arriving.double()) - shift).float()
         assert rule(gradient, x, arriving, compiled=compiled).verdict == verdict
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "rounding"), (1.001, "bug")])
+def test_equal_rows_make_equal_errors_which_a_sum_adds_up(factor, verdict):
+    def padded(x, weight):
+        return ((x @ weight).tanh() @ weight).sum(0)
+
+    for _ in range(3):
+        x, weight = torch.randn(1, 32).repeat(600, 1), torch.randn(32, 32) / 6
+        rows = (x.flip(1) @ weight.flip(0)).tanh().flip(1) @ weight.flip(0)
+        assert rule(padded, x, weight, compiled=added_one_by_one(rows.T) * factor).verdict == verdict

@@ -107,7 +107,7 @@ def _suspects(rulings: list[Ruling], eager: Tape, compiled: Tape, refs: list[Ref
         assert reference is not None
         if value.shape != reference.shape:
             raise CannotCompare("unlike_real")
-        if not _plainly_same(_flat(reference), _flat(value.to(reference.device)), _flat(rulings[n].pair.eager)):
+        if not _plainly_same(_flat(reference), _flat(value.to(reference.device)), rulings[n].pair):
             found.append((rulings[n], spool.keep(value)))
         release_pages()
     if found and replay.control_flow_varies:
@@ -115,9 +115,13 @@ def _suspects(rulings: list[Ruling], eager: Tape, compiled: Tape, refs: list[Ref
     return found
 
 
-def _plainly_same(first: torch.Tensor, second: torch.Tensor, eager: torch.Tensor) -> bool:
-    """Where terms cancel, as in a gradient that should be zero, eager mode's error tells how large they were."""
-    errors = distance(some_of(eager).to(first), some_of(first))
+def _plainly_same(first: torch.Tensor, second: torch.Tensor, pair: Pair) -> bool:
+    """Where terms cancel, as in a gradient that should be zero, the real errors tell how large they were.
+
+    One side may happen to have none. A difference goes unseen only if it is thousands of times smaller than those.
+    """
+    sides = (some_of(_flat(each)).to(first) for each in (pair.eager, pair.compiled))
+    errors = torch.maximum(*(distance(each, some_of(first)) for each in sides))
     terms = errors.median().nan_to_num(0.0, 0.0).item() / unit(torch.bfloat16)
     typical = max(terms, typical_size(first), mean_size(first) * policy.SAME_MATHEMATICS)
     return not any(

@@ -1,7 +1,7 @@
 """Finds, among tensors that the compiled code produced on its way, the one that stands for a value on the tape.
 
-Matching goes by value, so it needs no knowledge of how the compiler rewrote the program. It may be wrong at no risk:
-whatever is matched still has to pass the judge as a legal result of its step.
+Matching goes by value, so it needs no knowledge of how the compiler rewrote the program. A wrong match clears nothing
+that is wrong: whatever is matched still has to pass the judge as a legal result of its step.
 """
 
 import math
@@ -34,6 +34,8 @@ class Matcher:
         self._closest: dict[int, float] = {}
         # Steps for which only a mask was found, so that the values are eager mode's and not the compiled code's.
         self.guessed: set[Step] = set()
+        # Steps whose terms cancel to mere rounding error, which any other such tensor matches as well.
+        self.unsure: set[Step] = set()
 
     def find(
         self, step: Step, arguments: Arguments, ref: Ref, value: torch.Tensor, precision: Precision
@@ -59,6 +61,8 @@ class Matcher:
             # A later step that changes a value a little, and matches less well, is not the one that made it.
             if min(gaps) <= min(limit, self._closest.get(id(stored), math.inf)):
                 self._closest[id(stored)] = min(gaps)
+                if ref.inexact and min(gaps) > mean_size(value) * policy.SURE_MATCH:
+                    self.unsure.add(step)
                 return candidate
         guess = self._from_mask(ref, value) if step.rule.may_save_mask else None
         if guess is not None:

@@ -41,7 +41,7 @@ def rule_locally(tape: Tape, pairs: list[Pair], intermediates: list[torch.Tensor
     rejected: set[Place] = set()
     for _ in range(tape.tries(policy.MATCHINGS)):
         matcher = Matcher(intermediates)
-        guide = _Guide(tape, matcher, rejected)
+        guide = _Guide(tape, matcher, rejected, {pair.ref.storage for pair in pairs if pair.ref})
         try:
             values = Replay(tape).run(guide, [pair.ref for pair in pairs if pair.ref])
             spool = Spool()
@@ -64,14 +64,15 @@ def rule_locally(tape: Tape, pairs: list[Pair], intermediates: list[torch.Tensor
     after_illegal, after_free = (
         cut.tape.storages_after({cut.splices[place] for place in group}.__contains__) for group in (illegal, free)
     )
-    after_guess = tape.storages_after(matcher.guessed.__contains__)
+    after_guess, after_unsure = (tape.storages_after(each.__contains__) for each in (matcher.guessed, matcher.unsure))
     settled = {}
     for ruling, pair in zip(rule_end_to_end(cut.tape, list(finals)), finals.values(), strict=True):
         assert pair.ref is not None
         release_pages()
         # A guess hides the rounding that went before it, and so cannot convict of an error of that size.
-        is_small = ruling.verdict is Verdict.BUG and _within(pair, guide.precision_of(pair.ref).ordinary_error)
-        if is_small and pair.ref.storage in after_guess:
+        is_bug = ruling.verdict is Verdict.BUG
+        is_small = is_bug and _within(pair, guide.precision_of(pair.ref).ordinary_error)
+        if (is_small and pair.ref.storage in after_guess) or (is_bug and pair.ref.storage in after_unsure):
             continue
         if pair.ref.storage not in after_illegal and ruling.verdict is not Verdict.INCONCLUSIVE:
             settled[pair] = _restated(pair, ruling, guide.precision_of(pair.ref), pair.ref.storage in after_free)
@@ -109,8 +110,8 @@ def _within(pair: Pair, share: float) -> bool:
 class _Guide(Variation):
     """Runs eager mode's own kernels, and goes on from the compiled code's value wherever it finds one."""
 
-    def __init__(self, tape: Tape, matcher: Matcher, rejected: set[Place]) -> None:
-        self._matcher, self._rejected = matcher, rejected
+    def __init__(self, tape: Tape, matcher: Matcher, rejected: set[Place], results: set[int]) -> None:
+        self._matcher, self._rejected, self._results = matcher, rejected, results
         self._coarsest = dependencies.coarsest_precisions(tape)
         self._spool = Spool()
         self.cuts: dict[Place, _Cut] = {}
@@ -131,7 +132,10 @@ class _Guide(Variation):
             # A vendor's integers are seeds and scratch memory, which no reference has.
             if (step, ref) not in self._rejected and (ref.inexact or not step.rule.plain):
                 found = self._matcher.find(step, arguments, ref, value, self.precision_of(ref))
-                if found is not None:
+                # A result is known, and a lookalike must not stand in for it.
+                if found is not None and ref.storage in self._results and step in self._matcher.unsure:
+                    self._matcher.unsure.discard(step)
+                elif found is not None:
                     compiled = found.new_empty(ref.shape, dtype=ref.dtype).copy_(found)
                     self.cuts[step, ref] = _Cut(self._spool.keep(value.to(ref.dtype)), self._spool.keep(compiled))
                     values[n] = found
