@@ -93,8 +93,8 @@ TRUNCATION_SHRINK = 0.72
 # Terms too small to register are all lost, not lost on average. This share of them counts as one deviation.
 ABSORBED_SHARE = 1 / 4
 # Adding one number over and over makes one error over and over, until the sum has doubled. That comes to this much for
-# each term, by calculation and in float32 sums of up to 1,024. Some values tell how often.
-REPEATED_UNITS, REPEAT_PROBES = 1 / 8, 512
+# each term, by calculation and in float32 sums of up to 1,024. Some terms of some of the sums tell how often.
+REPEATED_UNITS, REPEAT_PROBES, REPEAT_SUMS = 1 / 8, 512, 32
 # Larger products are sampled in float32, one more legal execution, if their squared terms lie in this range.
 HEAVY_CONVOLUTION, HEAVY_MATRIX_SIDE, FLOAT32_SQUARES = 1 << 14, 128, (1e-20, 1e15)
 

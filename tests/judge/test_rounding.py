@@ -338,3 +338,9 @@ def test_equal_rows_make_equal_errors_which_a_sum_adds_up(factor, verdict):
         x, weight = torch.randn(1, 32).repeat(600, 1), torch.randn(32, 32) / 6
         rows = (x.flip(1) @ weight.flip(0)).tanh().flip(1) @ weight.flip(0)
         assert rule(padded, x, weight, compiled=added_one_by_one(rows.T) * factor).verdict == verdict
+
+
+def test_equal_terms_need_not_be_neighbours():
+    for _ in range(5):
+        terms = torch.randn(4, 96).repeat(200, 1)
+        assert rule(lambda x: x.sum(0), terms, compiled=added_one_by_one(terms.T)).verdict == "rounding"

@@ -139,7 +139,7 @@ def _reduction_error(step: Step, arguments: Arguments, result: torch.Tensor) -> 
     if _holds_whole_numbers(terms) and _fits(chain.square, chain.count, roundoff):
         spread = chain.total * (roundoff if step.rule.averages else 0.0)
     else:
-        spread = chain.spread(terms, roundoff)
+        spread = chain.spread(roundoff)
     by_element = (chain.square.sqrt() / divisor).reshape(result.shape)
     return SumError((spread / divisor).reshape(result.shape), typical, by_element)
 
@@ -147,7 +147,7 @@ def _reduction_error(step: Step, arguments: Arguments, result: torch.Tensor) -> 
 def spread_of_means(rows: torch.Tensor, roundoff: float) -> torch.Tensor:
     """For an operator that takes the mean of each row on its way."""
     rows = torch.where(rows.isfinite(), rows, 0)
-    return _Chain.along(rows, roundoff).spread(rows, roundoff) / rows.shape[-1]
+    return _Chain.along(rows, roundoff).spread(roundoff) / rows.shape[-1]
 
 
 @dataclass
@@ -161,15 +161,16 @@ class _Chain:
     total: torch.Tensor
     # Where runs of terms cancel each other, the partial sums were larger than that.
     reach: torch.Tensor
-    # The share of terms that equal the one before, and what is lost of those that are too small to register.
-    runs: torch.Tensor
+    # The share of terms that repeat others, and what is lost of those that are too small to register.
+    repeats: torch.Tensor
     absorbed: torch.Tensor | float
 
     @classmethod
     def running(cls, terms: torch.Tensor, dim: int) -> "_Chain":
         count, square, partials = terms.shape[dim], terms.abs().square().cumsum(dim), terms.cumsum(dim).abs()
         runs = ((terms == terms.roll(1, dim)) & (terms != 0)).sum(dim, keepdim=True) / count
-        return cls(count, square, partials.square().cumsum(dim) + square, partials, partials, runs, 0.0)
+        repeats = runs.clamp(min=_share_repeated(terms.movedim(dim, -1)))
+        return cls(count, square, partials.square().cumsum(dim) + square, partials, partials, repeats, 0.0)
 
     @classmethod
     def along(cls, rows: torch.Tensor, roundoff: float) -> "_Chain":
@@ -185,11 +186,10 @@ class _Chain:
         alike = ((rows[..., 1:] == rows[..., :-1]) & are_neighbours).sum(-1) / are_neighbours.sum(-1).clamp_(min=1)
         runs = alike * (counts.sum(-1) - 1).clamp_(min=0) / count
         absorbed = size.mul_(size < roundoff * total.unsqueeze(-1)).sum(-1) * policy.ABSORBED_SHARE
-        return cls(count, square, variance, total, reach, runs, absorbed)
+        return cls(count, square, variance, total, reach, runs.clamp(min=_share_repeated(rows)), absorbed)
 
-    def spread(self, terms: torch.Tensor, roundoff: float) -> torch.Tensor:
-        repeats = self.runs.clamp(min=_share_repeated(terms)) * self.count
-        drift = repeats * policy.REPEATED_UNITS * roundoff * self.reach
+    def spread(self, roundoff: float) -> torch.Tensor:
+        drift = self.repeats * self.count * policy.REPEATED_UNITS * roundoff * self.reach
         return self.variance.sqrt() * (policy.ROUNDING_SPREAD * roundoff) + drift + self.absorbed
 
 
@@ -199,13 +199,13 @@ def _rows(terms: torch.Tensor, dims: int | list[int] | None) -> torch.Tensor:
     return terms.movedim(summed, list(range(-len(summed), 0))).flatten(-len(summed))
 
 
-def _share_repeated(terms: torch.Tensor) -> float:
-    sample = terms.flatten()[:: max(1, terms.numel() // policy.REPEAT_PROBES)].abs()
-    sample = sample[sample != 0]
-    if len(sample) < 2:
-        return 0.0
-    repeats = sample.unique(return_counts=True)[1].double()
-    return math.sqrt((repeats * (repeats - 1)).sum() / (len(sample) * (len(sample) - 1)))
+def _share_repeated(rows: torch.Tensor) -> float:
+    """The root of the chance that two terms of one sum are equal and not zero, wherever in it they stand."""
+    some = rows[..., :: rows.shape[-1] // policy.REPEAT_PROBES | 1]
+    some = some.reshape(-1, count := some.shape[-1])
+    sizes = some[:: len(some) // policy.REPEAT_SUMS | 1].abs().sort().values.contiguous()
+    equal = torch.searchsorted(sizes, sizes, right=True) - torch.searchsorted(sizes, sizes) - 1
+    return math.sqrt(equal.masked_fill_(sizes == 0, 0).double().mean().item() / max(count - 1, 1))
 
 
 def _fits(square: torch.Tensor, count: Any, roundoff: float) -> bool:
