@@ -344,3 +344,10 @@ def test_equal_terms_need_not_be_neighbours():
     for _ in range(5):
         terms = torch.randn(4, 96).repeat(200, 1)
         assert rule(lambda x: x.sum(0), terms, compiled=added_one_by_one(terms.T)).verdict == "rounding"
+
+
+def test_a_sum_over_two_dimensions_may_nest_its_loops_the_other_way():
+    terms = torch.randn(1, 4, 96)
+    terms = (terms - terms.mean(1, keepdim=True) * 0.99).repeat(200, 1, 1)
+    compiled = added_one_by_one(terms.permute(2, 1, 0).flatten(1))
+    assert rule(lambda x: x.sum((0, 1)), terms, compiled=compiled).verdict == "rounding"

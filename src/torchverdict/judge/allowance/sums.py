@@ -1,6 +1,8 @@
 """How far a correct sum, matmul or convolution may be from the exact one, whatever order it adds in."""
 
+import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -131,15 +133,15 @@ def _reduction_error(step: Step, arguments: Arguments, result: torch.Tensor) -> 
     terms = torch.where(terms.isfinite(), terms, 0)
     roundoff = accumulator_unit(step.outputs[0].dtype)
     if step.rule.is_running:
-        chain = _Chain.running(terms, arguments["dim"])
+        chain, others = _Chain.running(terms, arguments["dim"]), []
     else:
-        chain = _Chain.along(_rows(terms, arguments.get("dim")), roundoff)
+        chain, *others = (_Chain.along(rows, roundoff) for rows in _rows(terms, arguments.get("dim")))
     divisor = chain.count if step.rule.averages else 1
     typical = math.sqrt(chain.square.mean().item()) / divisor
     if _holds_whole_numbers(terms) and _fits(chain.square, chain.count, roundoff):
         spread = chain.total * (roundoff if step.rule.averages else 0.0)
     else:
-        spread = chain.spread(roundoff)
+        spread = functools.reduce(torch.maximum, (each.spread(roundoff) for each in (chain, *others)))
     by_element = (chain.square.sqrt() / divisor).reshape(result.shape)
     return SumError((spread / divisor).reshape(result.shape), typical, by_element)
 
@@ -193,10 +195,12 @@ class _Chain:
         return self.variance.sqrt() * (policy.ROUNDING_SPREAD * roundoff) + drift + self.absorbed
 
 
-def _rows(terms: torch.Tensor, dims: int | list[int] | None) -> torch.Tensor:
+def _rows(terms: torch.Tensor, dims: int | list[int] | None) -> Iterator[torch.Tensor]:
+    """The terms of each sum. A kernel nests its loops as its own inputs lie, so also with the first innermost."""
     summed = [dims] if isinstance(dims, int) else dims or list(range(terms.dim()))
     summed = sorted(dim % terms.dim() for dim in summed)
-    return terms.movedim(summed, list(range(-len(summed), 0))).flatten(-len(summed))
+    for order in (summed, summed[::-1])[: 1 + (sum(terms.shape[dim] > 1 for dim in summed) > 1)]:
+        yield terms.movedim(order, list(range(-len(order), 0))).flatten(-len(order))
 
 
 def _share_repeated(rows: torch.Tensor) -> float:
