@@ -357,6 +357,7 @@ class Cause(Code):
     CALL_SHARING = "It goes wrong in {stage!t}, which has to rebuild writes to, and views of, inputs that share memory."
     CALL_ONLY = "It goes wrong in {stage!t}, but no part of a graph shows it when compiled alone."
     NOT_FOUND = "The cause was not found: rebuilding the call settled nothing ({detail})."
+    INTERRUPTED = "It is in {op}. The analysis was stopped before it had the cause: run it again to go on."
     CACHE_KEY = "AOTAutograd's cache returned code that was compiled for other values: its key misses one."
     STALE_CACHE = (
         "A graph in the compile cache on disk, left by an earlier program or an earlier version of this one, is "

@@ -1,8 +1,12 @@
 """A bug is analyzed and reduced from its run directory alone, and a stranger's case can only call operators."""
 
 import json
+import os
 import shutil
+import signal
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -14,6 +18,7 @@ import torchverdict
 from torchverdict import TorchVerdictError
 from torchverdict.cases import graph_data, manifest
 from torchverdict.compat import settings
+from torchverdict.processes.rerun import Reruns
 from torchverdict.reporters.shown import saved
 from torchverdict.rundir import codec
 from torchverdict.rundir.directory import RunDirectory
@@ -56,6 +61,24 @@ def test_no_rerun_never_starts_the_program(tmp_path):
     run_script(tmp_path, UNSEEDED)
     done = command("analyze", "out", "--no-rerun", cwd=tmp_path)
     assert ("Place program.py:6 " in flat(done.stdout), (tmp_path / "starts").read_text()) == (True, "x")
+
+
+@pytest.mark.slow
+def test_an_interrupt_keeps_the_place(case, monkeypatch):
+    def ask(self, job, real=Reruns._ask):
+        with ThreadPoolExecutor() as pool:
+            running = pool.submit(real, self, job)
+            while not (running.done() or self.results_so_far()):
+                time.sleep(0.01)
+            os.killpg(self._worker.pid, signal.SIGKILL)
+        raise KeyboardInterrupt
+
+    directory, _ = case()
+    monkeypatch.setattr(Reruns, "_ask", ask)
+    with pytest.raises(KeyboardInterrupt):
+        torchverdict.analyze(directory.path)
+    (culprit,) = directory.read_report().findings[0].analysis.culprits
+    assert ("torch.relu(x * 2)" in culprit.source_text, culprit.reasons[0].code) == (True, "cause.interrupted")
 
 
 @pytest.fixture

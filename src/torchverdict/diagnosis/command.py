@@ -1,8 +1,9 @@
 """The order of events in `analyze`. The report is saved after each step, so an interrupt loses little."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torchverdict.cases import manifest
@@ -101,6 +102,16 @@ class _Analyst:
         for culprit in diagnosis.analysis.culprits if finding.verdict is Verdict.BUG else ():
             self._say(printable(f"cause: {culprit.cause}"))
 
+    @contextlib.contextmanager
+    def _keeping_places(self, findings: list[Finding]) -> Iterator[None]:
+        try:
+            yield
+        except KeyboardInterrupt:
+            for number, diagnosis in self._reruns.results_so_far().items():
+                self._adopt(findings[number], diagnosis)
+            self._directory.write_report(self._report)
+            raise
+
     def _adopt(self, finding: Finding, diagnosis: Diagnosis) -> None:
         """A file may have changed since the run, or be another one on this machine."""
         case = self._cases.get(finding.case or "") if self._reruns.no_program else None
@@ -111,7 +122,8 @@ class _Analyst:
             return None
         self._say("running the saved case")
         command = manifest.command(self._directory, finding.case)
-        rerun = self._reruns.run(investigating([manifest.as_replayed(finding)]), command=command)
+        with self._keeping_places([finding]):
+            rerun = self._reruns.run(investigating([manifest.as_replayed(finding)]), command=command)
         diagnosis: Diagnosis | None = rerun.results.get(0)
         # Where no part of a graph fails alone, the call's surroundings matter, and only the program has those.
         if diagnosis and (self._reruns.no_program or any(each.nodes for each in diagnosis.analysis.culprits)):
@@ -165,7 +177,8 @@ class _Analyst:
             return [Diagnosis(Analysis(notes=[_not_analyzed(each, why)]), needs_patch=False) for each in findings]
         self._say("running the program again, up to the calls that differ")
         # The graphs that `run` left in the cache spare a compile, and are the very ones that it judged.
-        rerun = self._reruns.run(investigating(findings), users_caches=True)
+        with self._keeping_places(findings):
+            rerun = self._reruns.run(investigating(findings), users_caches=True)
         diagnoses: dict[int, Diagnosis] = rerun.results
         if cached := [number for number, diagnosis in diagnoses.items() if diagnosis.blames_a_cache]:
             self._say("running it again with empty graph caches")

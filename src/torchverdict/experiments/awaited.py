@@ -1,5 +1,6 @@
 """Collectors that wait, inside a rerun of the user's program, for the calls that findings are about."""
 
+import functools
 import os
 import pickle
 from collections.abc import Callable
@@ -53,6 +54,9 @@ class InRerun(Collector):
 
     def hand_in(self, number: int, result: Any) -> None:
         self._waiting.pop(number, None)
+        self.keep(number, result)
+
+    def keep(self, number: int, result: Any) -> None:
         self._out.write(RESULT.format(number), pickle.dumps((number, result)))
 
 
@@ -79,7 +83,8 @@ class Experimenter(InRerun):
     def judged(self, site: CallSite, phase: str, outcome: Outcome, check: CallCheck, real: BackwardPass | None) -> None:
         for number, finding in self.awaited(site).items():
             if finding.phase == phase and (self._defers or outcome.verdict is finding.verdict):
-                self.hand_in(number, self._work(Call(finding, check, real, outcome, self.say)))
+                call = Call(finding, check, real, outcome, self.say, functools.partial(self.keep, number))
+                self.hand_in(number, self._work(call))
         if not self._waiting:
             os._exit(0)
 

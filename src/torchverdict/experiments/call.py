@@ -38,6 +38,8 @@ class Call:
     real_pass: BackwardPass | None
     outcome: Outcome
     progress: Callable[[str], None]
+    # Takes what is to be kept should the work be interrupted.
+    so_far: Callable[[Any], None] = lambda _: None
     # For each experiment that gave no result, why not.
     unanswered: list[str] = field(default_factory=list)
 

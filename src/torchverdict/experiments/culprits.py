@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from torch.fx import Node
 
 from torchverdict.candidates.recipes import Level, Recipe
-from torchverdict.compat import provenance
 from torchverdict.experiments.answers import Result, Symptom, Tried
 from torchverdict.experiments.tracing import KernelOutline, outline_kernels
 from torchverdict.experiments.trials import Trials
@@ -14,7 +13,6 @@ from torchverdict.graphs import narrowing
 from torchverdict.graphs.narrowing import Names
 from torchverdict.graphs.program import Kind, Program, facts_of, line_key
 from torchverdict.operators.table import rule_named
-from torchverdict.reporters.page import printable
 
 # Up to here, a trial of the whole graph costs about as much as one of a part.
 SMALL_GRAPH = 24
@@ -43,8 +41,10 @@ class Piece:
 
 
 class Search:
-    def __init__(self, trials: Trials, progress: Callable[[str], None]) -> None:
-        self._trials, self._progress = trials, progress
+    def __init__(
+        self, trials: Trials, progress: Callable[[str], None], on_blame: Callable[[Node], None] = lambda _: None
+    ) -> None:
+        self._trials, self._progress, self._on_blame = trials, progress, on_blame
 
     def pieces(self, program: Program, suspects: Suspects, thorough: bool) -> list[Piece]:
         """Unless `thorough`, stops at the first of a large graph, which may be harmless where it stands."""
@@ -95,8 +95,7 @@ class Search:
         unused = [smallest.outputs[position] for position in smallest.unused]
         blamed = max(curing or smallest.units, key=lambda node: (node in unused, _does_own_work(node, kernels), node))
         kernels = [kernel for kernel in kernels if kernel.is_backward == is_backward]
-        if source := provenance.source_of(blamed):
-            self._progress(f"place: {printable(source.file)}:{source.line}, {provenance.name_of(blamed)}")
+        self._on_blame(blamed)
         return Piece(smallest, level, failure, kernels, blamed, curing, self._trials.shortcut, self._trials.symptom)
 
     def _origin_in(self, piece: Program, level: Level) -> Program:

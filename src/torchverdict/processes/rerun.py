@@ -72,6 +72,7 @@ class Reruns:
         self.no_program = why_no_program(original, rerun)
         self._original, self._deadline = original, deadline
         self._numbers = itertools.count()
+        self._latest: RunDirectory | None = None
         self._scratch = Path(tempfile.mkdtemp(prefix="torchverdict-"))
         variables = _SHORT_SPIN | ({} if self.no_program else original.launched_with) | _variables()
         if original.ranks > 1:
@@ -119,7 +120,7 @@ class Reruns:
         """`edited` maps real paths to the text to run in their place."""
         if command is None and self.no_program:
             raise TorchVerdictError(self.no_program)
-        directory = RunDirectory.create(self._scratch / str(next(self._numbers)))
+        directory = self._latest = RunDirectory.create(self._scratch / str(next(self._numbers)))
         command, start = command or self._original.command, time.monotonic()
         directory.write_report(Report(command=command, cwd=self._original.cwd, schedule=self._original.schedule))
         status = self._ask(Job(str(directory.path), command, edited or {}, task, users_caches, compiling, seconds))
@@ -129,9 +130,14 @@ class Reruns:
             print(_tail(directory.path / LOG), file=sys.stderr, end="")
         if report.ending.kind is Stop.TOOL_ERROR:
             raise TorchVerdictError(report.ending.detail)
-        results = dict(pickle.loads(file.read_bytes()) for file in directory.path.glob(RESULT.format("*")))
+        results = self.results_so_far()
         shutil.rmtree(directory.path, ignore_errors=True)
         return Rerun(report, results, elapsed, timed_out=seconds is not None and elapsed > seconds)
+
+    def results_so_far(self) -> dict[int, Any]:
+        """Of a `run` that has not returned."""
+        files = self._latest.path.glob(RESULT.format("*")) if self._latest else ()
+        return dict(pickle.loads(file.read_bytes()) for file in files)
 
     def prepare_fresh_process(self) -> None:
         """Starts the process for the next `run_freshly`, which can import torch while other work goes on."""

@@ -20,6 +20,7 @@ from torchverdict.experiments.trials import Trials
 from torchverdict.graphs.program import Program
 from torchverdict.processes.forks import Lost
 from torchverdict.reasons import Cause, Reason
+from torchverdict.reporters.page import printable
 from torchverdict.results import Analysis, Culprit, Effect, Experiment
 
 Found = tuple[Culprit, list[Remedy]]
@@ -119,7 +120,7 @@ def _in_pieces(
     call: Call, traced: Callable[[], Traced | Lost], thorough: bool, programs: Iterable[tuple[int, Program]]
 ) -> list[Found]:
     trials, found = Trials(call.symptom, call.unanswered), list[Found]()
-    search, blamed = Search(trials, call.progress), set()
+    search, blamed = Search(trials, call.progress, functools.partial(_tell_place, call, [])), set()
     for number, program in programs:
         if program.origin in blamed or (found and not thorough):
             continue
@@ -131,6 +132,13 @@ def _in_pieces(
             found.append((culprit, remedies))
             blamed.add(program.origin)
     return found
+
+
+def _tell_place(call: Call, told: list[Culprit], node: Node) -> None:
+    if source := provenance.source_of(node, call.finding.called_from):
+        told.append(Culprit.of(None, Cause.INTERRUPTED(op=provenance.name_of(node)), source=source))
+        call.so_far(Diagnosis(Analysis(told), needs_patch=False))
+        call.progress(f"place: {printable(source.file)}:{source.line}, {provenance.name_of(node)}")
 
 
 def _in_whole_call(call: Call) -> list[Found]:
