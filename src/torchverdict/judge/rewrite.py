@@ -122,6 +122,7 @@ def _plainly_same(first: torch.Tensor, second: torch.Tensor, pair: Pair) -> bool
     """
     sides = (some_of(_flat(each)).to(first) for each in (pair.eager, pair.compiled))
     errors = torch.maximum(*(distance(each, some_of(first)) for each in sides))
+    release_pages()
     terms = errors.median().nan_to_num(0.0, 0.0).item() / unit(torch.bfloat16)
     typical = max(terms, typical_size(first), mean_size(first) * policy.SAME_MATHEMATICS)
     return not any(
