@@ -14,6 +14,7 @@ from torchverdict.compat import subclasses, tensors
 from torchverdict.compat.redirect import Call
 from torchverdict.judge.pairs import Pair, same_bits
 from torchverdict.judge.rewrite import CannotCompare, Rewrites
+from torchverdict.tape.spool import release_pages
 
 Named = dict[str, torch.Tensor]
 # Takes a twin that has made the call through the phase that is being judged, and gives its tensors.
@@ -64,4 +65,8 @@ class Reruns:
 
 def _reproduces(results: Named, pairs: list[Pair]) -> bool:
     """Otherwise the intermediates are those of another computation."""
-    return all(pair.name in results and same_bits(results[pair.name], pair.compiled) for pair in pairs)
+    for pair in pairs:
+        if pair.name not in results or not same_bits(results[pair.name], pair.compiled):
+            return False
+        release_pages()
+    return True
