@@ -13,11 +13,14 @@ import torch
 import torch.nn.functional as F
 from planted import WRONG_RELU
 from support import command, flat, python, run_script
+from torch._inductor import lowering
+from torch._inductor.codecache import FxGraphCache
 
 import torchverdict
 from torchverdict import TorchVerdictError
+from torchverdict.candidates.recipes import INDUCTOR, Recipe
 from torchverdict.cases import graph_data, manifest
-from torchverdict.compat import settings
+from torchverdict.compat import inductor, settings
 from torchverdict.processes.rerun import Reruns
 from torchverdict.reporters.shown import saved
 from torchverdict.rundir import codec
@@ -197,3 +200,17 @@ def test_a_node_can_only_call_an_operator(change):
 )
 def test_a_setting_can_only_choose_among_pytorchs_own_code(name, value, is_allowed):
     assert settings.is_plain_choice(name, value) == is_allowed
+
+
+def test_a_trial_whose_graph_comes_from_its_own_cache_still_sees_a_fault_below_rounding(tmp_path, monkeypatch):
+    def lower(x, real=lowering.lowerings[torch.ops.aten.sigmoid.default]):
+        return lowering.mul(real(x), 1.001)
+
+    monkeypatch.setitem(lowering.lowerings, torch.ops.aten.sigmoid.default, lower)
+    monkeypatch.setattr(FxGraphCache, "_get_tmp_dir", lambda: str(tmp_path))
+    x, verdicts = torch.randn(64, 64).bfloat16(), []
+    for _ in range(2):
+        with inductor.building(Recipe(settings=((f"{INDUCTOR}fx_graph_cache", True),))):
+            torch._dynamo.reset()
+            verdicts.append(torchverdict.check(lambda x: x.sigmoid(), x).verdict)
+    assert verdicts == ["bug", "bug"]

@@ -117,7 +117,7 @@ def out_of_sight(result):
 @pytest.mark.parametrize(
     ("function", "change", "why"),
     [
-        (block, out_of_sight, "opaque"),
+        (block, out_of_sight, "unseen"),
         (block, lambda result: (result.view(torch.int32) & -(1 << 13)).view(torch.float32), "not_widened"),
     ],
 )
@@ -174,3 +174,16 @@ def test_a_wrong_graph_behind_an_amplified_result_is_not_cleared_by_its_right_ke
     with config.patch(post_grad_custom_post_pass=Changing(1e-7, 2e-7)):
         report = check(lambda x: 1 / (F.layer_norm(x, (256,)).abs() + 1e-7), (torch.randn(256, 256),))
     assert not report.verdict.harmless
+
+
+def test_check_does_not_reuse_a_graph_from_before_and_watch_says_that_it_did():
+    def gated(x):
+        return torch.sigmoid(x * 0.5) * x
+
+    x = torch.randn(32, 32).bfloat16()
+    with config.patch(post_grad_custom_post_pass=Changing(0.5, 0.502), fx_graph_cache=False):
+        torch.compile(gated)(x)
+        with watch() as session:
+            torch.compile(gated)(x)
+        assert check(gated, x).verdict == "bug"
+    assert [each.facts.get("why") for each in session.report.not_checked_reasons] == ["unseen"]

@@ -15,6 +15,8 @@ from torch._dynamo.repro.after_aot import save_graph_repro
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import torchverdict
+from torchverdict.processes.rerun import Reruns
+from torchverdict.results import Report, Stop
 
 WRONG_RELU = """\
 import torch
@@ -174,3 +176,10 @@ def test_a_launcher_that_pytorch_wrote_is_judged_and_not_started(tmp_path):
     done = python("-m", "torchverdict", "run", "minifier_launcher.py", cwd=tmp_path)
     assert (done.returncode, "In compiled Repro, relu has" in flat(done.stdout)) == (1, True)
     assert not (tmp_path / "repro.py").exists()
+
+
+def test_a_repro_that_compares_unwritten_memory_does_not_pass_with_compilation_off(tmp_path):
+    script = tmp_path / "repro.py"
+    script.write_text("import torch\nx = torch.empty(1 << 24)\ntorch.testing.assert_close(x, x)\n")
+    with Reruns(Report(), loud=False) as reruns:
+        assert reruns.run(None, command=[str(script)], compiling=False).report.ending.kind is Stop.ASSERTION

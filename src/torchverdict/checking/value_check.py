@@ -174,8 +174,9 @@ class ValueCheck:
             yield
         except CannotCompare as failure:
             self._can_compare_graphs = False
+            why = "unseen" if failure.why == "opaque" and self.precedents is None else failure.why
             if self._coarse:
-                self.skipped.append(Skipped.REWRITES(why=failure.why, precision=self._precision.name))
+                self.skipped.append(Skipped.REWRITES(why=why, precision=self._precision.name))
 
     def _report_kernels(self, rulings: list[Ruling]) -> None:
         found, differing = self.kernels, [each for each in rulings if each.pair.differs]

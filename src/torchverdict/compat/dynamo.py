@@ -110,10 +110,23 @@ def compile_apart(model: Call, options: dict[str, Any]) -> Call:
         return model
     if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
         options = {"isolate_recompiles": True} | options
-    compiled: Call = torch.compile(
-        model._orig_mod if isinstance(model, eval_frame.OptimizedModule) else model, **options
-    )
+    with redirected({torch._TorchCompileInductorWrapper.__init__: _with_own_options}):
+        compiled: Call = torch.compile(
+            model._orig_mod if isinstance(model, eval_frame.OptimizedModule) else model, **options
+        )
     return compiled
+
+
+class _OwnOptions(dict[str, Any]):
+    """Dynamo reuses any graph whose backend has equal options. One from before the check could not be looked into."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _OwnOptions) and super().__eq__(other)
+
+
+def _with_own_options(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    original(*args, **kwargs)
+    args[0].config = _OwnOptions(args[0].config)
 
 
 def mark_varying(tensor: torch.Tensor, dims: list[int]) -> None:

@@ -122,6 +122,8 @@ class Graph:
         recipe = variant.recipe or self._recipe or Recipe()
         if variant.eager_random:
             recipe |= Recipe(settings=((f"{INDUCTOR}fallback_random", True),))
+        if variant.anew:
+            recipe |= Recipe(settings=((f"{INDUCTOR}fx_graph_cache", False),))
         return builds.build(self._compile, module, inputs, options, recipe, self if variant.tapped else None)
 
 

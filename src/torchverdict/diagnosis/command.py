@@ -75,6 +75,8 @@ class _Analyst:
     ) -> None:
         self._directory, self._report, self._reruns, self._say = directory, report, reruns, say
         self._cases = cases
+        # A place alone must not replace it.
+        self._has_earlier_analysis = any(each.analysis for each in report.findings)
 
     def analyze(self, findings: list[Finding]) -> None:
         for finding in self._report.findings:
@@ -107,9 +109,10 @@ class _Analyst:
         try:
             yield
         except KeyboardInterrupt:
-            for number, diagnosis in self._reruns.results_so_far().items():
-                self._adopt(findings[number], diagnosis)
-            self._directory.write_report(self._report)
+            if not self._has_earlier_analysis:
+                for number, diagnosis in self._reruns.results_so_far().items():
+                    self._adopt(findings[number], diagnosis)
+                self._directory.write_report(self._report)
             raise
 
     def _adopt(self, finding: Finding, diagnosis: Diagnosis) -> None:

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO, TYPE_CHECKING
 
-from torchverdict.compat import probes
+from torchverdict.compat import first_use, probes
 from torchverdict.errors import TorchVerdictError
 from torchverdict.processes import child
 from torchverdict.results import Report
@@ -137,6 +137,8 @@ def _do(job: Job, progress: IO[str] | None) -> None:
     _send_output_to(os.path.join(job.directory, LOG))
     if not job.compiling:
         os.environ["TORCHDYNAMO_DISABLE"] = "1"
+        # That fills new memory with NaN, so that a repro which compares unwritten memory does not pass by luck.
+        first_use.after_import("torch", lambda torch: torch.use_deterministic_algorithms(True, warn_only=True))
     # Runs last. Taking torch apart takes a second, and nobody is waiting for that.
     atexit.register(_exit_quickly, os.getpid())
     child.watch_program(RunDirectory(job.directory), job.command, job.edited, make_session)

@@ -31,7 +31,11 @@ def minify(directory: RunDirectory, options: Options, progress: Callable[[str], 
     if options.budget is not None and not options.budget > 0:
         raise TorchVerdictError("The budget must be a positive number of seconds.")
     if (finding := finding_to_minify(report, options.strict_accuracy)) is None:
-        hint = " To reduce a difference that is not a bug, use --strict-accuracy." if report.findings else ""
+        hint = (
+            " To reduce a difference that is not a bug, use --strict-accuracy, or strict_accuracy=True."
+            if report.findings
+            else ""
+        )
         raise TorchVerdictError(f"The verdict is `{report.verdict}`, so there is no bug to minify.{hint}")
     deadline = options.budget and time.monotonic() + options.budget
     require_case_or_program(report, [finding], options.rerun)
