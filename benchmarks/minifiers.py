@@ -11,7 +11,7 @@ from pathlib import Path
 
 from commands import build_precompiled_headers, workplace
 
-STOCK_MODES = {"default": ([], 10), "no-isolate": (["--no-isolate"], 2)}
+STOCK_MODES = {"default": ([], 10), "no-isolate": (["--no-isolate"], 4)}
 
 
 def ours(script):

@@ -48,6 +48,7 @@ def graphs_in(cache):
     }
 
 
+@pytest.mark.slow
 def test_a_bug_in_an_imported_file_gets_a_patch_that_works(tmp_path):
     write(tmp_path, "model.py", MODEL)
     cache = tmp_path / "cache"
@@ -174,6 +175,7 @@ def test_a_stale_graph_on_disk_is_named_and_the_patch_escapes_it(tmp_path):
     assert f"delete the folders fxgraph and aotautograd in {tmp_path / 'cache'}" in flat(done.stdout)
 
 
+@pytest.mark.slow
 def test_a_rerun_gets_the_launchers_variables_and_the_folder_no_secret(tmp_path):
     program = f"""{SWAPPING}
 import os

@@ -55,6 +55,7 @@ def test_a_chaotic_training_run_drifts_no_more_than_eager_mode_does(tmp_path):
     assert "Drift Rounding accounts for the drift." in flat(report)
 
 
+@pytest.mark.slow
 def test_curves_that_an_error_cut_short_are_not_compared(tmp_path):
     program = """\
     import os, torch

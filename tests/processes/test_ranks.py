@@ -41,6 +41,7 @@ def torchrun(*words, cwd):
     return python("-m", "torch.distributed.run", *rendezvous, "--nproc-per-node", 2, *words, cwd=cwd, env=loopback)
 
 
+@pytest.mark.slow
 def test_each_way_to_distribute_is_judged_and_left_as_it_was(tmp_path):
     done = torchrun(Path(__file__).with_name("job.py"), *SCENARIOS, *NOT_JUDGED, cwd=tmp_path)
     assert (done.returncode, "torchverdict/compat" in done.stderr) == (0, False), done.stderr

@@ -26,6 +26,7 @@ def only(monkeypatch, program):
     monkeypatch.setattr(selftest, "_ask", lambda device, *name: ask(device, *name) if name else ([program], {}))
 
 
+@pytest.mark.slow
 def test_a_program_is_judged_in_a_process_of_its_own(monkeypatch, capsys):
     only(monkeypatch, "long sums")
     assert cli.main(["selftest"]) == 0
