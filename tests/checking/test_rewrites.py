@@ -133,7 +133,7 @@ def test_memory_that_a_kernel_fills_out_of_sight_is_not_taken_for_zeros():
         return copy
 
     report = check(block, arguments(torch.float16), backend=in_float32(filled))
-    assert (report.verdict, skipped(report)) == ("rounding", {"skipped.rewrites": "opaque"})
+    assert (report.verdict, skipped(report)) == ("rounding", {"skipped.rewrites": "unseen"})
 
 
 def test_a_float32_program_is_not_run_again():
