@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -21,8 +22,10 @@ from torchverdict import TorchVerdictError
 from torchverdict.candidates.recipes import INDUCTOR, Recipe
 from torchverdict.cases import graph_data, manifest
 from torchverdict.compat import inductor, settings
+from torchverdict.diagnosis.remedies import Diagnosis
 from torchverdict.processes.rerun import Reruns
 from torchverdict.reporters.shown import saved
+from torchverdict.results import Analysis
 from torchverdict.rundir import codec
 from torchverdict.rundir.directory import RunDirectory
 
@@ -82,6 +85,19 @@ def test_an_interrupt_keeps_the_place(case, monkeypatch):
         torchverdict.analyze(directory.path)
     (culprit,) = directory.read_report().findings[0].analysis.culprits
     assert ("torch.relu(x * 2)" in culprit.source_text, culprit.reasons[0].code) == (True, "cause.interrupted")
+
+
+@pytest.mark.parametrize(("earlier", "kept"), [(None, "so far"), (Analysis(notes=["finished"]), "finished")])
+def test_an_interrupted_analysis_replaces_no_finished_one(case, monkeypatch, earlier, kept):
+    directory, _ = case()
+    report = directory.read_report()
+    report.findings[0].analysis = earlier
+    directory.write_report(report)
+    monkeypatch.setattr(Reruns, "_ask", mock.Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr(Reruns, "results_so_far", lambda _: {0: Diagnosis(Analysis(notes=["so far"]))})
+    with pytest.raises(KeyboardInterrupt):
+        torchverdict.analyze(directory.path)
+    assert directory.read_report().findings[0].analysis.notes == [kept]
 
 
 @pytest.fixture
