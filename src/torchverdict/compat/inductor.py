@@ -123,6 +123,7 @@ class Graph:
         if variant.eager_random:
             recipe |= Recipe(settings=((f"{INDUCTOR}fallback_random", True),))
         if variant.anew:
+            # A trial's recipe turns the cache on, and would get the same unseen graph back.
             recipe |= Recipe(settings=((f"{INDUCTOR}fx_graph_cache", False),))
         return builds.build(self._compile, module, inputs, options, recipe, self if variant.tapped else None)
 

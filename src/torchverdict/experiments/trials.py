@@ -133,11 +133,9 @@ class Trials:
 
     def _call_once(self, trial: SingleCall, job: Job, fired: list[str]) -> Tried:
         report, phase = Report(ending=Ending(Stop.FINISHED), schedule=Schedule(every=1)), self.symptom.phase
+        cotangents = job.program.cotangents if job.program.uses_cotangents else None
         with watcher.reporting_only_to(_InTrial(report, None, lambda _: None)):
-            program = job.program
-            trial.run(
-                phase == "backward", job.from_sum, program.unused, program.cotangents if program.uses_cotangents else {}
-            )
+            trial.run(phase == "backward", job.from_sum, job.program.unused, cotangents)
         if trial.error is not None and not report.findings:
             return Tried(Result.INVALID, reason="it raises in eager mode too")
         if any(each.phase != phase and each.verdict is Verdict.BUG for each in report.findings):

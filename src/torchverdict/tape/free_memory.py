@@ -18,6 +18,7 @@ CPU = torch.device("cpu")
 # Smaller requests are not worth the time that asking takes.
 NEGLIGIBLE = 32 << 20
 _RESERVE = 256 << 20
+_WORTH_A_TRIM = 256 << 20
 _KILO, _GIGA = 1024, 1e9
 # Files of a container's limit and its use, in the two versions of cgroups.
 _CGROUPS = (("memory.max", "memory.current"), ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"))
@@ -64,7 +65,7 @@ def trim() -> None:
 
 def make_way_for(like: Iterable[torch.Tensor]) -> None:
     """Before as much again is allocated. What has been given back is slow to get anew, so only if that is much."""
-    if sum(each.numel() * each.element_size() for each in like if each.is_cpu) > _RESERVE:
+    if sum(each.numel() * each.element_size() for each in like if each.is_cpu) > _WORTH_A_TRIM:
         trim()
 
 

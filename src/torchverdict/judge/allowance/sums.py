@@ -199,7 +199,8 @@ def _rows(terms: torch.Tensor, dims: int | list[int] | None) -> Iterator[torch.T
     """The terms of each sum. A kernel nests its loops as its own inputs lie, so also with the first innermost."""
     summed = [dims] if isinstance(dims, int) else dims or list(range(terms.dim()))
     summed = sorted(dim % terms.dim() for dim in summed)
-    for order in (summed, summed[::-1])[: 1 + (sum(terms.shape[dim] > 1 for dim in summed) > 1)]:
+    is_nested = sum(terms.shape[dim] > 1 for dim in summed) > 1
+    for order in (summed, summed[::-1]) if is_nested else (summed,):
         yield terms.movedim(order, list(range(-len(order), 0))).flatten(-len(order))
 
 

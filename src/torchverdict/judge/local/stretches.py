@@ -69,11 +69,11 @@ def rule_locally(tape: Tape, pairs: list[Pair], intermediates: list[torch.Tensor
     for ruling, pair in zip(rule_end_to_end(cut.tape, list(finals)), finals.values(), strict=True):
         assert pair.ref is not None
         release_pages()
-        # A guess hides the rounding that went before it, and so cannot convict of an error of that size.
-        is_bug = ruling.verdict is Verdict.BUG
-        is_small = is_bug and _within(pair, guide.precision_of(pair.ref).ordinary_error)
-        if (is_small and pair.ref.storage in after_guess) or (is_bug and pair.ref.storage in after_unsure):
-            continue
+        if ruling.verdict is Verdict.BUG:
+            # A guess hides the rounding that went before it, and so cannot convict of an error of that size.
+            is_small = _within(pair, guide.precision_of(pair.ref).ordinary_error)
+            if pair.ref.storage in after_unsure or (is_small and pair.ref.storage in after_guess):
+                continue
         if pair.ref.storage not in after_illegal and ruling.verdict is not Verdict.INCONCLUSIVE:
             settled[pair] = _restated(pair, ruling, guide.precision_of(pair.ref), pair.ref.storage in after_free)
     return [settled[pair] for pair in pairs if pair in settled]
