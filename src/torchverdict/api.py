@@ -1,6 +1,7 @@
 """The functions that programs call."""
 
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from torchverdict.reduction.checkpoints import Options
 from torchverdict.reporters.shown import Report, saved, shown
 from torchverdict.results import Schedule
 from torchverdict.rundir.directory import RunDirectory
+from torchverdict.user_code import is_interactive
 from torchverdict.watching.session import Session
 
 Path = str | os.PathLike[str]
@@ -66,7 +68,7 @@ def analyze(
     """
     others = [python] if isinstance(python, str | os.PathLike) else python or []
     out = _directory_of(directory)
-    return shown(diagnosis.analyze(out, [os.fspath(each) for each in others], None, drift, rerun), out)
+    return shown(diagnosis.analyze(out, [os.fspath(each) for each in others], _progress(), drift, rerun), out)
 
 
 def minify(
@@ -83,7 +85,11 @@ def minify(
     It works as `analyze` does. The arguments are those of the command; `budget` is in seconds.
     """
     options, out = Options(strict_accuracy, isolate, offload_to_disk, budget, rerun), _directory_of(directory)
-    return shown(reduction.minify(out, options, None), out)
+    return shown(reduction.minify(out, options, _progress()), out)
+
+
+def _progress() -> Callable[[str], None] | None:
+    return (lambda text: print(f"torchverdict: {text}", file=sys.stderr)) if is_interactive() else None
 
 
 def _directory_of(given: Path | Report) -> RunDirectory:

@@ -138,6 +138,10 @@ class Doubt(Code):
 
     AMPLIFIED = "differs a lot. Here {cause!t}, which can explain that but could also hide a bug"
     NEAR_ALLOWANCE = "has {outside:,} of {total:,} elements just outside what {precision} rounding explains"
+    OLDER_GRAPH = (
+        "differs by what could be {precision} rounding or a fault of several percent. Its graph was compiled before it "
+        "was watched, so the two cannot be told apart"
+    )
     OUT_OF_MEMORY = "ran out of memory"
     NOT_IN_EAGER = "has nothing to be compared with: eager mode raises {eager}"
     DECLINED = "was not compiled: {error}"
@@ -230,6 +234,7 @@ class Detail(Code):
     """How a finding was arrived at."""
 
     CLOSE_CALLS = "; {count} of its elements jumped because a comparison, rounding or ranking was too close to call"
+    NOT_FINITE = "; it is NaN or infinite in {count:,} of them, where eager mode is finite"
     INTERMEDIATES = ", judged from the compiled code's own intermediate values"
     FIRST_KERNEL = "; the first kernel that is wrong on its own inputs is the one for {ops!l}{source!p}"
     MODIFIED_INPUT = "; `{name}` was modified in place after the call, for which eager mode's backward pass raises"
@@ -312,6 +317,7 @@ class Advice(Code):
     OTHER_DTYPE = "Try a dtype that eager mode supports."
     ALLOW_BREAKS = "The compiler declined this code. Drop fullgraph=True, or rewrite the line that it names."
     EAGER_RANDOM = "To get eager mode's random numbers, set torch._inductor.config.fallback_random = True."
+    COMPILE_ANEW = "Call torch._dynamo.reset() first, so that it is compiled again while it is watched."
     OPCHECK = "Correct its declaration, and test it with torch.library.opcheck."
 
 

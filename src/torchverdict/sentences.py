@@ -23,7 +23,7 @@ TERMS = {
     "close_call": "a comparison, rounding or ranking was too close to call",
     "conditioning": "an ill-conditioned step amplifies rounding",
     "not_rebuilt": "it cannot be run again without its kernels, as happens with compiled optimizers and FSDP",
-    "unseen": "it was compiled before it was watched (call torch._dynamo.reset() first), or by another backend",
+    "unseen": "another backend than Inductor runs it, with kernels that cannot be looked into",
     "opaque": "it uses constants that the compiler worked out beforehand",
     "not_widened": "it has steps that cannot be made in float64",
     "no_room": "the device has no room for it in float64",

@@ -59,6 +59,11 @@ def excerpt_at(source: Source | None) -> Excerpt | None:
     return Excerpt(first, [line.rstrip()[:300] for line in lines[first - 1 : source.line + Excerpt.LINES_AROUND]])
 
 
+def is_interactive() -> bool:
+    """At a prompt or in a notebook."""
+    return hasattr(sys, "ps1")
+
+
 def notebook_cells() -> dict[str, str]:
     """IPython gives the code of each cell a temporary file's name."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None

@@ -176,7 +176,7 @@ def test_a_wrong_graph_behind_an_amplified_result_is_not_cleared_by_its_right_ke
     assert not report.verdict.harmless
 
 
-def test_check_does_not_reuse_a_graph_from_before_and_watch_says_that_it_did():
+def test_check_does_not_reuse_a_graph_from_before_and_watch_does_not_vouch_for_one():
     def gated(x):
         return torch.sigmoid(x * 0.5) * x
 
@@ -186,4 +186,20 @@ def test_check_does_not_reuse_a_graph_from_before_and_watch_says_that_it_did():
         with watch() as session:
             torch.compile(gated)(x)
         assert check(gated, x).verdict == "bug"
-    assert [each.facts.get("why") for each in session.report.not_checked_reasons] == ["unseen"]
+    assert (session.verdict, session.report.not_checked) == ("inconclusive", [])
+    assert codes(session.report.findings[0]) == ["doubt.older_graph", "advice.compile_anew"]
+
+
+def test_a_graph_from_before_is_judged_in_float32_and_if_an_earlier_session_saw_it_built():
+    fast, x = torch.compile(lambda x: torch.sigmoid(x * 0.3).cumsum(0).sum(1)), torch.randn(32, 32)
+    fast(x)
+    with watch():
+        fast(x.bfloat16())
+    with watch() as session:
+        fast(x), fast(x.bfloat16())
+    assert session.verdict == "rounding"
+
+
+def test_a_result_that_turns_to_nan_is_said_to():
+    report = check(block, arguments(torch.float32), backend=first_output(lambda x: changed(x, (0, 1), torch.nan)))
+    assert "; it is NaN or infinite in 1 of them, where eager mode is finite" in report.summary

@@ -22,7 +22,9 @@ from torchverdict.checking.value_check import ValueCheck
 from torchverdict.compat import dynamo, inductor
 from torchverdict.compat.redirect import Call
 from torchverdict.errors import CannotRepeat
+from torchverdict.judge.allowance.dependencies import precisions_of
 from torchverdict.judge.alternatives import flips, streams
+from torchverdict.judge.pairs import Ruling
 from torchverdict.judge.precedents import Precedents
 from torchverdict.judge.rulings import judge_tensors
 from torchverdict.reasons import Advice, Caveat, Doubt, Free, Gap, Reason, Refusal, Rounding, Same, Skipped
@@ -39,6 +41,8 @@ class ForwardCheck:
         # Those that the compiled call ran, or failed to compile.
         self.graphs: list[inductor.Graph] = []
         self._graphs_with_kernels = 0
+        # One from before this session. Unless an earlier session saw it built, nothing in it can be looked at.
+        self.ran_older_graph = False
         self.eager_function, self.compiled_function = eager, compiled
         self.real = Run(snapshot)
         self._skipped: list[Reason] = []
@@ -76,6 +80,10 @@ class ForwardCheck:
     def _own_variant(self) -> Variant:
         """The build that gave the results which are judged."""
         return Variant(self._aligned is not None or not self._own_random, recipe=self._recipe)
+
+    @property
+    def _is_blind(self) -> bool:
+        return self.ran_older_graph and len(self.graphs) < len(self.snapshot.graphs)
 
     def run_eager(self, after_real_call: bool = False) -> None:
         """The recorded twin goes first: it can stop before doing what must not be done twice."""
@@ -239,10 +247,12 @@ class ForwardCheck:
         if finish and not self._caveat:
             values = self._value_check(comparison, finish, recording)
             rulings, kernels = values.rule(), values.kernels.summary() if values.kernels else None
-            self._skipped += values.skipped
+            self._skipped += (each for each in values.skipped if not (self._is_blind and each.is_a(Skipped.REWRITES)))
         else:
             with self._recorded.isolated():
                 rulings = judge_tensors(tape, comparison.pairs, self._saved)
+        if self._is_blind:
+            _doubt_coarse(rulings, tape)
         if divergences:
             with self._recorded.isolated():
                 add_caveat(divergences, flips.close_calls(tape).caveat)
@@ -252,6 +262,8 @@ class ForwardCheck:
         outcome = Outcome([*divergences, *comparison.mismatches, *rulings, rest], kernels=kernels)
         if outcome.verdict is Verdict.BUG and tape.misdeclared:
             outcome.advice = [next(iter(tape.misdeclared.values())), Advice.OPCHECK()]
+        elif self._is_blind and outcome.verdict is Verdict.INCONCLUSIVE:
+            outcome.advice = [Advice.COMPILE_ANEW()]
         return outcome
 
     def _value_check(self, comparison: Comparison, finish: Finish, recording: CallRecording | None) -> ValueCheck:
@@ -264,6 +276,14 @@ class ForwardCheck:
     @staticmethod
     def _results_of(twin: Twin) -> Named:
         return twin.tensors
+
+
+def _doubt_coarse(rulings: list[Ruling], tape: Tape) -> None:
+    """The allowance alone passes faults of several percent, and a sharp check is only a new compile away."""
+    passed = {each.pair: each for each in rulings if each.pair.differs and each.verdict.harmless}
+    for pair, precision in precisions_of(tape, list(passed)).items():
+        if precision.is_coarse:
+            passed[pair].reasons, passed[pair].smooth = [Doubt.OLDER_GRAPH(precision=precision.name)], False
 
 
 def add_caveat(evidence: list[Evidence], caveat: Reason | None) -> None:

@@ -60,9 +60,12 @@ class Compiled:
 
 
 def intercept(
-    redirects: Redirects, for_function: Callable[[Compiled], Handler], for_graph: Callable[[], Handler]
+    redirects: Redirects, for_function: Callable[[Compiled], Handler], for_graph: Callable[[bool], Handler]
 ) -> None:
-    """Reroute every compiled function and every graph that Dynamo calls, those that already exist included."""
+    """Reroute every compiled function and every graph that Dynamo calls, those that already exist included.
+
+    `for_graph` is told whether the graph is new.
+    """
 
     def adopt(function: Any, context: Any, is_new: bool) -> None:
         if not isinstance(function, types.FunctionType):
@@ -72,7 +75,7 @@ def intercept(
             compiled = Compiled(eager, _options(context), calling_line() if is_new else None)
             redirects.add(function, for_function(compiled))
         elif getattr(function, "_torchdynamo_disable_msg", None) == _GRAPH_MARK:
-            redirects.add(function, for_graph())
+            redirects.add(function, for_graph(is_new))
 
     def on_wrap(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         function = original(*args, **kwargs)

@@ -35,7 +35,7 @@ _loaded: weakref.WeakKeyDictionary[AOTICompiledModel, Made] = weakref.WeakKeyDic
 def intercept(
     redirects: Redirects,
     for_function: Callable[[Compiled], Handler],
-    for_graph: Callable[[], Handler],
+    for_graph: Callable[[bool], Handler],
     unwatched: Callable[[], contextlib.AbstractContextManager[Any]],
 ) -> None:
     """Tracing calls compiled functions of its own, which are to run `unwatched`."""
@@ -64,7 +64,7 @@ def intercept(
     def on_call(original: Call, args: Args, kwargs: Kwargs) -> Any:
         if (model := args[0]) not in handlers:
             made = _loaded.get(model, (Refusal.UNKNOWN_PACKAGE(name="that was loaded earlier"), None))
-            handlers[model] = _handler(*made, for_function, for_graph())
+            handlers[model] = _handler(*made, for_function, for_graph(True))
         return handlers[model](functools.partial(original, model), args[1:], kwargs)
 
     redirects.add(torch.export.export, on_export)

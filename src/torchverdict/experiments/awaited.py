@@ -18,6 +18,7 @@ from torchverdict.experiments.answers import Symptom
 from torchverdict.experiments.call import Call
 from torchverdict.judge.allowance import noise
 from torchverdict.processes.worker import RESULT
+from torchverdict.reporters.page import Page
 from torchverdict.results import Finding, Report, Timing
 from torchverdict.rundir.directory import RunDirectory
 from torchverdict.verdict import Verdict
@@ -83,7 +84,8 @@ class Experimenter(InRerun):
     def judged(self, site: CallSite, phase: str, outcome: Outcome, check: CallCheck, real: BackwardPass | None) -> None:
         for number, finding in self.awaited(site).items():
             if finding.phase == phase and (self._defers or outcome.verdict is finding.verdict):
-                call = Call(finding, check, real, outcome, self.say, functools.partial(self.keep, number))
+                keep, place = functools.partial(self.keep, number), Page(self.report).place
+                call = Call(finding, check, real, outcome, self.say, keep, place)
                 self.hand_in(number, self._work(call))
         if not self._waiting:
             os._exit(0)

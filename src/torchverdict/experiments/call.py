@@ -40,6 +40,8 @@ class Call:
     progress: Callable[[str], None]
     # Takes what is to be kept should the work be interrupted.
     so_far: Callable[[Any], None] = lambda _: None
+    # As the report will name it.
+    place: Callable[[Source], str] = str
     # For each experiment that gave no result, why not.
     unanswered: list[str] = field(default_factory=list)
 

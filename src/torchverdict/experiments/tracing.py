@@ -45,19 +45,31 @@ class Traced:
     fired: list[str] = field(default_factory=list)
 
 
-def start_tracing(call: Call) -> Callable[[], Traced | Lost]:
-    """It goes on in the background, and the function that is returned waits for it."""
-    if not any(graph.candidate.has_kernels for graph in call.graphs):
-        return lambda: Lost("no graph went through Inductor")
-    return forks.start(lambda: _trace(call))
+class Tracing:
+    """It compiles the whole call again, so it waits until it is needed, or no longer holds up the place."""
 
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._wait: Callable[[], Traced | Lost] | None = None
 
-def suspects_from(call: Call, traced: Callable[[], Traced | Lost], program: Program) -> list[set[str]]:
-    """The nodes of this program's kernels that are wrong on their own inputs, the worst first."""
-    if isinstance(result := traced(), Lost):
-        return []
-    worst = sorted(result.suspects, key=lambda each: -result.trace.intermediates[each.row].local_excess)
-    return [each.nodes for each in worst if call.graphs[each.graph] is program.origin]
+    def start(self) -> Callable[[], Traced | Lost]:
+        """It goes on in the background."""
+        if not any(graph.candidate.has_kernels for graph in self._call.graphs):
+            return lambda: Lost("no graph went through Inductor")
+        if self._wait is None:
+            self._call.progress("comparing every intermediate")
+            self._wait = forks.start(lambda: _trace(self._call))
+        return self._wait
+
+    def result(self) -> Traced | Lost:
+        return self.start()()
+
+    def suspects_in(self, program: Program) -> list[set[str]]:
+        """The nodes of its kernels that are wrong on their own inputs, the worst first."""
+        if isinstance(result := self.result(), Lost):
+            return []
+        worst = sorted(result.suspects, key=lambda each: -result.trace.intermediates[each.row].local_excess)
+        return [each.nodes for each in worst if self._call.graphs[each.graph] is program.origin]
 
 
 def _trace(call: Call) -> Traced:

@@ -169,7 +169,10 @@ class _EndToEnd:
             caveats.append(Caveat.PYTHON_ARITHMETIC())
         rounds = elements.precision.unit and elements.ref.inexact
         excess = worst if math.isfinite(worst) else None
-        return [Fault.OUTSIDE_ALLOWANCE(**facts, excess=excess) if rounds else Fault.EXACT_VALUES(**facts), *caveats]
+        fault = Fault.OUTSIDE_ALLOWANCE(**facts, excess=excess) if rounds else Fault.EXACT_VALUES(**facts)
+        is_lost = (elements.excess > 1) & elements.eager.isfinite() & ~elements.compiled.isfinite()
+        lost = len((elements.open[is_lost] // parts).unique_consecutive())
+        return [fault, *[Detail.NOT_FINITE(count=lost)] * bool(lost), *caveats]
 
     def _python_took_part(self, elements: OpenElements) -> bool:
         steps = self.tape.steps_behind([elements.ref])

@@ -122,7 +122,10 @@ class Reruns:
             raise TorchVerdictError(self.no_program)
         directory = self._latest = RunDirectory.create(self._scratch / str(next(self._numbers)))
         command, start = command or self._original.command, time.monotonic()
-        directory.write_report(Report(command=command, cwd=self._original.cwd, schedule=self._original.schedule))
+        original = self._original
+        directory.write_report(
+            Report(command=command, cwd=original.cwd, schedule=original.schedule, cells=original.cells)
+        )
         status = self._ask(Job(str(directory.path), command, edited or {}, task, users_caches, compiling, seconds))
         report, elapsed = directory.read_report(), time.monotonic() - start
         finish_report(report, status)
@@ -227,7 +230,9 @@ def why_no_program(report: Report, rerun: bool) -> str | None:
 def require_case_or_program(report: Report, findings: list[Finding], rerun: bool) -> None:
     if (why := why_no_program(report, rerun)) and not any(finding.case for finding in findings):
         lacking = next((each.no_case for each in findings if each.no_case), "only a bug that a graph holds gets one")
-        hint = "Leave that flag out." if report.command and not rerun else "Use `torchverdict run` on the program."
+        hint = "Leave that flag out." if report.command and not rerun else "Use `torchverdict run` on a script."
+        if report.verdict.harmless and not report.command:
+            hint = f"The verdict is `{report.verdict}`, so nothing needs a fix. To see where it begins: {hint}"
         hint = "Make the call in a script of its own." if any(each.in_other_process for each in findings) else hint
         raise TorchVerdictError(f"{why} No case was saved either: {lacking}. {hint}")
 

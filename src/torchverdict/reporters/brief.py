@@ -167,22 +167,28 @@ class Brief:
         length = lines * self._line_length - (lines - 1) * 12 - spare
         return textwrap.shorten(text, max(length, 12), placeholder=" ...")
 
-    def add_commands(self, in_python: list[str]) -> None:
-        """`in_python` has the calls that can go on from a report that is in no folder."""
+    def add_commands(self, in_python: list[str] | None) -> None:
+        """With `in_python`, the calls that can go on from here, the reader has the report as an object."""
         page, report = self.page, self._report
-        if self._directory is None:
-            page.rows("Next", in_python, is_code=True)
-            page.row("Details", "print(report.details)", is_code=True)
-            return
-        folder = self._directory.given
-        page.rows("Patch", list(filter(None, [files.patch_command(report, self._directory)])), is_code=True)
+        if self._directory:
+            self._add_files(self._directory)
+        if self._directory and in_python is None:
+            folder = self._directory.given
+            steps = [command for _, command in explanation.next_commands(report, folder)]
+            details = f"torchverdict report {shlex.quote(folder)} --details"
+        else:
+            steps, details = [", ".join(in_python)] if in_python else [], "print(report.details)"
+        if not all(each.verdict.harmless for each in report.findings):
+            page.rows("Next", steps[:1], is_code=True)
+        page.row("Details", details, is_code=True)
+
+    def _add_files(self, directory: RunDirectory) -> None:
+        page, report = self.page, self._report
+        page.rows("Patch", list(filter(None, [files.patch_command(report, directory)])), is_code=True)
         for repro in [each.repro for each in report.findings if each.repro][:1]:
-            page.row("Repro", f"python {shlex.quote(os.path.join(folder, REPRO))}", is_code=True)
+            page.row("Repro", f"python {shlex.quote(os.path.join(directory.given, REPRO))}", is_code=True)
             page.row("", explanation.state_of(repro))
             self._add_some("", repro.notes, Room.FOR_FIGURES)
-        if not all(each.verdict.harmless for each in report.findings):
-            page.rows("Next", [command for _, command in explanation.next_commands(report, folder)][:1], is_code=True)
-        page.row("Details", f"torchverdict report {shlex.quote(folder)} --details", is_code=True)
 
 
 def _weight(finding: Finding) -> tuple[bool, float]:

@@ -76,12 +76,17 @@ def add_next_commands(page: Page, report: Report, folder: str) -> None:
         page.row(label, command, is_code=True)
 
 
-def next_commands(report: Report, folder: str) -> Iterator[tuple[str, str]]:
+def next_steps(report: Report) -> Iterator[str]:
     can_go_on = report.command or any(finding.case for finding in report.findings)
     if report.findings and can_go_on and not any(finding.analysis for finding in report.findings):
-        yield "Why", f"torchverdict analyze {shlex.quote(folder)}"
+        yield "analyze"
     if report.verdict is Verdict.BUG and can_go_on and not any(finding.repro for finding in report.findings):
-        yield "Reduce", f"torchverdict minify {shlex.quote(folder)}"
+        yield "minify"
+
+
+def next_commands(report: Report, folder: str) -> Iterator[tuple[str, str]]:
+    labels = {"analyze": "Why", "minify": "Reduce"}
+    return ((labels[step], f"torchverdict {step} {shlex.quote(folder)}") for step in next_steps(report))
 
 
 def add_repro(page: Page, repro: Repro, folder: str) -> None:

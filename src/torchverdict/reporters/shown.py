@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from torchverdict import results
+from torchverdict.reporters.explanation import next_steps
 from torchverdict.reporters.text import render
 from torchverdict.rundir.directory import RunDirectory
+from torchverdict.user_code import is_interactive
 
 
 class Report(results.Report):
@@ -22,8 +24,11 @@ class Report(results.Report):
         return render(self, RunDirectory(self.directory) if self.directory else None, details=True)
 
     def __str__(self) -> str:
-        calls = ["torchverdict.analyze(report), torchverdict.minify(report)"] * bool(self._unsaved)
-        return render(self, RunDirectory(self.directory) if self.directory else None, in_python=calls)
+        directory = RunDirectory(self.directory) if self.directory else None
+        if directory and not is_interactive():
+            return render(self, directory)
+        steps = next_steps(self) if directory else ["analyze", "minify"] * bool(self._unsaved)
+        return render(self, directory, in_python=[f"torchverdict.{step}(report)" for step in steps])
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
         """What a notebook shows."""

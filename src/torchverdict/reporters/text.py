@@ -4,7 +4,7 @@ import os
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from torchverdict.reporters import brief, evidence, explanation, files
 from torchverdict.reporters.page import Heading, Page, Row, Table
@@ -34,15 +34,15 @@ def render(
     colour: bool = False,
     width: int = WIDTH,
     details: bool = False,
-    in_python: Sequence[str] = (),
+    in_python: list[str] | None = None,
 ) -> str:
-    """`in_python` has the calls that can go on from a report that is in no folder."""
+    """With `in_python`, those calls stand in for the commands that can go on from here."""
     width = max(width, _NARROWEST)
     if details:
         return lay_out(_in_full(report, directory), width, colour)
     for room in reversed(brief.Room):
         short = brief.Brief(report, directory, room, width - len(_margin("")))
-        short.add_commands(list(in_python))
+        short.add_commands(in_python)
         if (text := lay_out(short.page, width, colour)).count("\n") < brief.most_lines(report):
             break
     return text

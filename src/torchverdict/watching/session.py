@@ -67,7 +67,7 @@ class Session:
         watcher.close(self._collector)
         failure = self._collector.failure
         self.report.ending = Ending(Stop.TOOL_ERROR, failure) if failure else ending_after(error)
-        self.report.cells = notebook_cells()
+        self.report.cells |= notebook_cells()
         self._collector.finish()
         if self._directory:
             self._directory.remove_unused_inputs(self.report)

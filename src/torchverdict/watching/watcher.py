@@ -76,6 +76,8 @@ class Watcher:
         # Twins swap the contents of shared objects, so other threads' compiled calls have to wait.
         self._threads = Threads()
         self._graph_numbers = itertools.count()
+        # The numbers of those that were there before the hooks.
+        self._older_graphs: set[int] = set()
         self._passes = Passes(self._collectors, self._threads)
         self._precedents = Precedents()
         # May open a session there. Those of the parent stay behind.
@@ -107,6 +109,7 @@ class Watcher:
             self._listening.close()
             self._passes.clear()
             self._threads.forget()
+            self._older_graphs.clear()
             self._precedents = Precedents()
 
     @contextlib.contextmanager
@@ -127,8 +130,11 @@ class Watcher:
                 collector.saw_compile(region_of(compiled).name, compiled.made_at)
         return functools.partial(self._on_call, compiled, Memory())
 
-    def _handler_for_graph(self) -> Handler:
-        return functools.partial(self._on_graph, next(self._graph_numbers))
+    def _handler_for_graph(self, is_new: bool) -> Handler:
+        number = next(self._graph_numbers)
+        if not is_new:
+            self._older_graphs.add(number)
+        return functools.partial(self._on_graph, number)
 
     def _on_graph(self, number: int, graph: Call, args: Args, kwargs: Kwargs) -> Any:
         if role.get() in (Role.REAL_CALL, Role.COMPILED_TWIN) and (log := graph_log.get()) is not None:
@@ -216,6 +222,7 @@ class Watcher:
         tap = BackwardTap(check.snapshot, self._passes.on_start)
         order.run_compiled(once)
         check.snapshot.graphs = site.graphs
+        check.ran_older_graph = not self._older_graphs.isdisjoint(site.graphs)
         failures.reject_broken_setup(once.error)
         # A kernel that writes out of bounds is often found out only by the next allocations.
         self._collectors.expect_crash(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from torch.fx import Node
 
@@ -11,11 +11,11 @@ from torchverdict.compat import provenance
 from torchverdict.diagnosis.causes import custom_ops
 from torchverdict.diagnosis.causes.piece_cause import explain_piece, stopping_after
 from torchverdict.diagnosis.remedies import Diagnosis, Remedy, RemedyKind
-from torchverdict.experiments import switches, tracing
+from torchverdict.experiments import switches
 from torchverdict.experiments.answers import Result, Tried
 from torchverdict.experiments.call import Call
 from torchverdict.experiments.culprits import Search
-from torchverdict.experiments.tracing import Traced
+from torchverdict.experiments.tracing import Traced, Tracing
 from torchverdict.experiments.trials import Trials
 from torchverdict.graphs.program import Program
 from torchverdict.processes.forks import Lost
@@ -32,15 +32,14 @@ def explain_bug(call: Call, thorough: bool) -> Diagnosis:
     analysis = Analysis()
     found = _in_dynamo(call) or _in_custom_op(call)
     if not found:
-        call.progress("comparing every intermediate")
-        traced = tracing.start_tracing(call)
+        traced = Tracing(call)
         in_pieces = functools.partial(_in_pieces, call, traced, thorough)
         found = (
             in_pieces(enumerate(call.programs))
             or in_pieces(call.programs_with_own_cotangents())
             or _in_whole_call(call)
         )
-        if isinstance(result := traced(), Lost):
+        if isinstance(result := traced.result(), Lost):
             analysis.notes.append(f"The intermediates were not compared: {result.reason}.")
         else:
             analysis.trace = result.trace
@@ -116,16 +115,15 @@ def _blame_custom_op(call: Call, node: Node, op: str, wrong: Reason, without: Tr
     ), remedies
 
 
-def _in_pieces(
-    call: Call, traced: Callable[[], Traced | Lost], thorough: bool, programs: Iterable[tuple[int, Program]]
-) -> list[Found]:
+def _in_pieces(call: Call, traced: Tracing, thorough: bool, programs: Iterable[tuple[int, Program]]) -> list[Found]:
     trials, found = Trials(call.symptom, call.unanswered), list[Found]()
     search, blamed = Search(trials, call.progress, functools.partial(_tell_place, call, [])), set()
     for number, program in programs:
         if program.origin in blamed or (found and not thorough):
             continue
         trials.symptom = call.symptom
-        for piece in search.pieces(program, functools.partial(tracing.suspects_from, call, traced), thorough):
+        for piece in search.pieces(program, traced.suspects_in, thorough):
+            traced.start()
             call.progress("trying settings on the culprit")
             culprit, remedies = explain_piece(call, trials, piece)
             culprit.graph_run, culprit.nodes = number, piece.program.names
@@ -138,7 +136,7 @@ def _tell_place(call: Call, told: list[Culprit], node: Node) -> None:
     if source := provenance.source_of(node, call.finding.called_from):
         told.append(Culprit.of(None, Cause.INTERRUPTED(op=provenance.name_of(node)), source=source))
         call.so_far(Diagnosis(Analysis(told), needs_patch=False))
-        call.progress(f"place: {printable(source.file)}:{source.line}, {provenance.name_of(node)}")
+        call.progress(f"place: {printable(call.place(source))}, {provenance.name_of(node)}")
 
 
 def _in_whole_call(call: Call) -> list[Found]:

@@ -44,8 +44,7 @@ class _Measured:
 
 def explain_harmless(call: Call) -> Diagnosis:
     analysis = Analysis()
-    call.progress("comparing every intermediate")
-    traced = tracing.start_tracing(call)()
+    traced = tracing.Tracing(call).result()
     if isinstance(traced, Lost):
         analysis.notes.append(f"The intermediates were not compared: {traced.reason}.")
     else:

@@ -13,11 +13,11 @@ import torch
 from torchverdict.candidates.recipes import INDUCTOR, Level, Recipe
 from torchverdict.compat import settings
 from torchverdict.errors import TorchVerdictError
-from torchverdict.experiments import tracing
 from torchverdict.experiments.answers import Journal, Result, Symptom, Tried, least_error_like, sign_of
 from torchverdict.experiments.awaited import Experimenter
 from torchverdict.experiments.call import Call
 from torchverdict.experiments.culprits import Search
+from torchverdict.experiments.tracing import Tracing
 from torchverdict.experiments.trials import Job, Trials
 from torchverdict.graphs import cotangents
 from torchverdict.graphs.program import Program
@@ -97,9 +97,9 @@ class _GraphReduction:
             known = [each for number, each in enumerate(programs) if number == culprit.graph_run]
             if known and (part := search.part_around(known[0], set(culprit.nodes))):
                 return part
-        traced = functools.cache(lambda: tracing.start_tracing(call)())
+        traced = Tracing(call)
         for program in itertools.chain(programs, (each for _, each in call.programs_with_own_cotangents())):
-            if part := search.failing_part(program, functools.partial(tracing.suspects_from, call, traced)):
+            if part := search.failing_part(program, traced.suspects_in):
                 return part
         call.progress("it does not show in one call; trying whether it comes and goes")
         self._trials.calls = _CALLS_FOR_RARE
