@@ -5,10 +5,11 @@ import json
 from pathlib import Path
 
 import pytest
-from support import command
+from support import command, python
 
 import torchverdict
 from torchverdict import cli
+from torchverdict.cases import manifest
 from torchverdict.rundir import codec
 from torchverdict.rundir.directory import RunDirectory
 
@@ -22,6 +23,8 @@ CALLS = [
     ("analyze", ("DIR", "python"), {}),
     ("analyze", (), {"directory": "DIR", "python": "python", "drift": True}),
     ("minify", (), {"directory": "DIR", "strict_accuracy": 1, "isolate": 0, "offload_to_disk": 1, "budget": 9}),
+    ("analyze", ("report", ["python", "other"]), {"rerun": False}),
+    ("minify", ("report",), {"rerun": False}),
 ]
 COMMANDS = [
     "run --out DIR --analyze --minify --strict-accuracy --check-first 1 --check-every 1 script.py --flag",
@@ -29,6 +32,10 @@ COMMANDS = [
     "analyze DIR --python OTHER --drift",
     "minify DIR --strict-accuracy --no-isolate --offload-to-disk --budget 9",
     "selftest --device cuda",
+    "selftest",
+    "run torchrun --nproc-per-node 2 script.py",
+    "analyze DIR --python ONE --python OTHER --no-rerun",
+    "minify DIR --no-rerun",
     *(f"report DIR --{form} -o FILE" for form in ("json", "details", "html", "issue")),
 ]
 
@@ -45,6 +52,19 @@ def test_a_released_run_directory_opens_whole(folder):
     for form in ("--details", "--html", "--issue"):
         done = command("report", folder, form, "-o", "-", cwd=folder)
         assert (done.returncode, "alpha" in done.stdout) == (1, True), done.stderr
+
+
+def test_a_released_case_still_runs(tmp_path):
+    directory = RunDirectory(Path(__file__).with_name("format-1-with-case"))
+    done = python(*manifest.command(directory, directory.read_report().findings[0].case), cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_report_has_its_details_and_its_directory(tmp_path):
+    with torchverdict.watch(tmp_path / "out") as session:
+        pass
+    assert session.report.directory == tmp_path / "out"
+    assert session.report.details.startswith("INCONCLUSIVE")
 
 
 def test_the_present_format_has_such_a_folder():

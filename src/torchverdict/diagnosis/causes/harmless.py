@@ -44,24 +44,26 @@ class _Measured:
 
 def explain_harmless(call: Call) -> Diagnosis:
     analysis = Analysis()
-    traced = tracing.Tracing(call).result()
-    if isinstance(traced, Lost):
+    wait_for_trace = tracing.Tracing(call).start()
+    baseline = forks.run(functools.partial(_measure, call, None))
+    experiments = _Experiments(call, baseline) if call.graphs and not isinstance(baseline, Lost) else None
+    # These do not depend on the trace, and run beside it.
+    results = experiments.on_each_stage() if experiments else {}
+    if isinstance(traced := wait_for_trace(), Lost):
         analysis.notes.append(f"The intermediates were not compared: {traced.reason}.")
     else:
         analysis.trace = traced.trace
         _mark_rows(analysis)
-    results: dict[Switch, Experiment] = {}
-    baseline = forks.run(functools.partial(_measure, call, None))
     if isinstance(baseline, Lost):
         analysis.notes.append(f"No experiments were made: {baseline.reason}.")
-    elif call.graphs:
+    elif experiments:
         call.progress("trying settings")
         rows = analysis.trace.intermediates if analysis.trace else []
         first_ops = rows[analysis.began or 0].ops if len(rows) > _LARGE else None
         analysis.notes += [_ONLY_A_FEW] * (first_ops is not None)
-        experiments = _Experiments(call, baseline, first_ops)
-        results = experiments.on_each_switch([] if isinstance(traced, Lost) else traced.fired)
-        analysis.error, analysis.exact_settings = baseline.error, experiments.exact_settings(results)
+        results |= experiments.on_each_setting([] if isinstance(traced, Lost) else traced.fired, first_ops)
+        analysis.error = baseline.error
+        analysis.exact_settings = experiments.exact_settings(results, may_combine=first_ops is None)
     analysis.culprits = [describe(call, analysis, results)]
     return Diagnosis(analysis)
 
@@ -77,13 +79,14 @@ def _mark_rows(analysis: Analysis) -> None:
 
 def _measure(call: Call, recipe: Recipe | None) -> _Measured:
     comparison = call.retry(recipe).compare()
-    references = {each.pair.name: each.reference for each in call.outcome.rulings if each.reference is not None}
+    references = {each.pair.name: each.reference for each in call.outcome.rulings}
     differences, errors, checksums = [], [], []
     for pair in comparison.pairs:
         eager, compiled = _flat(pair.eager), _flat(pair.compiled)
-        differences.append(gap_norm(compiled, eager))
+        differences.append(gap_norm(compiled, eager) if pair.differs else 0.0)
         if (reference := references.get(pair.name)) is not None and reference.shape == pair.eager.shape:
-            errors.append((gap_norm(compiled, _flat(reference)), gap_norm(eager, _flat(reference))))
+            own = gap_norm(eager, _flat(reference))
+            errors.append((gap_norm(compiled, _flat(reference)) if pair.differs else own, own))
         checksums.append(intermediates.checksum(pair.compiled))
         release_pages()
     compiled_error, eager_error = (math.hypot(*(each[side] for each in errors)) for side in (0, 1))
@@ -100,31 +103,35 @@ def _flat(value: torch.Tensor) -> torch.Tensor:
 
 
 class _Experiments:
-    def __init__(self, call: Call, baseline: _Measured, first_ops: list[str] | None) -> None:
-        """With `first_ops`, which are where the difference began, it makes few experiments."""
-        self._call, self._baseline, self._first_ops = call, baseline, first_ops
+    def __init__(self, call: Call, baseline: _Measured) -> None:
+        self._call, self._baseline = call, baseline
 
-    def on_each_switch(self, fired: list[str]) -> dict[Switch, Experiment]:
-        call, found = self._call, {}
-        if call.check.needed_eager_random:
+    def on_each_stage(self) -> dict[Switch, Experiment]:
+        found = {}
+        if self._call.check.needed_eager_random:
             effect = Effect.EXACT if self._baseline.is_exact else Effect.CURES
             found[switches.RANDOM] = Experiment(switches.RANDOM.label, effect)
+        stops = [] if self._baseline.is_exact else self._call.candidate.stops
+        return found | switches.sift([[switches.stopping_after(level)] for level in stops], self._attempts)
+
+    def on_each_setting(self, fired: list[str], first_ops: list[str] | None) -> dict[Switch, Experiment]:
+        """With `first_ops`, which are where the difference began, it makes few experiments."""
         if self._baseline.is_exact:
-            return found
+            return {}
+        call = self._call
         ops = [name for step in call.check.tape.steps if (name := provenance.op_name(step.op))]
         candidates = switches.that_bear_on(call.graphs[0], ops, call.device, call.has_narrow_floats)
         patterns = [switches.leaving_out(name) for name in fired if name.startswith("pattern")][:_MOST_PATTERNS]
-        if (first := self._first_ops) is not None:
-            patterns, candidates = [], [each for each in candidates if each.is_likely or each.affects_any(first)]
-        levels = map(switches.stopping_after, call.candidate.stops)
-        solo = [*levels, *self._full_precision(), *(switch for switch in candidates if switch.rounds), *patterns]
+        if first_ops is not None:
+            patterns, candidates = [], [each for each in candidates if each.is_likely or each.affects_any(first_ops)]
+        solo = [*self._full_precision(), *(switch for switch in candidates if switch.rounds), *patterns]
         groups = [*([switch] for switch in solo), [switch for switch in candidates if switch.often_blamed]]
-        return found | switches.sift(groups, self._attempts)
+        return switches.sift(groups, self._attempts)
 
-    def exact_settings(self, results: dict[Switch, Experiment]) -> list[str] | None:
+    def exact_settings(self, results: dict[Switch, Experiment], may_combine: bool) -> list[str] | None:
         settable = [switch for switch in results if switch.recipe.settings and switch is not switches.RANDOM]
         needed = [switch for switch in settable if results[switch].effect is Effect.EXACT][:1]
-        if not (needed or self._baseline.is_exact) and self._first_ops is None:
+        if not (needed or self._baseline.is_exact) and may_combine:
             needed = self._exact_together([switch for switch in settable if results[switch].effect is Effect.CHANGES])
         chosen = [switches.RANDOM] * (switches.RANDOM in results and (bool(needed) or self._baseline.is_exact)) + needed
         return [settings.statement(*each) for switch in chosen for each in switch.assignments.items()] or None
