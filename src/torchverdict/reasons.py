@@ -75,7 +75,7 @@ class Free(Code):
         "differs because the program itself asks whether it is being compiled{source!p}. The rest of this verdict is "
         "about eager mode on the branch for compiled code"
     )
-    RANDOM = "comes from another random stream; given the same random numbers, the two sides agree"
+    RANDOM = "comes from another random stream; given the same random numbers, the two sides agree up to rounding"
 
 
 class Fault(Code):
@@ -348,6 +348,10 @@ class Cause(Code):
     PASSES = "Inductor's graph passes rewrite {ops!l} wrongly."
     REWRITE = "Inductor's {rewrite} rewrites {ops!l} wrongly."
     LAST_REWRITE = "Inductor's {rewrite} (after its {before!l}) rewrites {ops!l} wrongly."
+    CUSTOM_PASS = (
+        "The {rewrite} rewrites {ops!l} wrongly. It is not PyTorch's own: the program, or a library that it uses, "
+        "sets it."
+    )
     DECOMPOSITION = "The decomposition of {ops!l} into simpler operators is wrong{doing!w}."
     DERIVATIVE = "AOTAutograd derives the backward pass of {ops!l}, or splits it off, wrongly{doing!w}."
     UNUSED_RESULT = (
@@ -358,7 +362,7 @@ class Cause(Code):
     LOST_WRITE = "AOTAutograd, which replaces writes and views by copies, loses track of them at {ops!l}{doing!w}."
     TRACING = "AOTAutograd traces {ops!l} wrongly{doing!w}."
     FAILS_ALONE = "Compiled alone, {detail}."
-    KEYWORDS = "Without {keywords} it is right."
+    KEYWORDS = "The fault is gone without {keywords}."
     CALL_SETTING = "It goes wrong in {stage!t}{doing!w}."
     CALL_SHARING = "It goes wrong in {stage!t}, which has to rebuild writes to, and views of, inputs that share memory."
     CALL_ONLY = "It goes wrong in {stage!t}, but no part of a graph shows it when compiled alone."

@@ -116,6 +116,15 @@ def case(tmp_path, monkeypatch):
     return make
 
 
+def test_a_case_that_does_not_hold_the_bug_leads_to_the_command_and_not_to_minify(case, monkeypatch):
+    directory, _ = case()
+    monkeypatch.setattr(Reruns, "run", lambda *_, **__: mock.Mock(results={}))
+    shown = flat(str(torchverdict.analyze(directory.path)))
+    assert "Its case did not show the bug" in shown
+    assert "`-m pytest --assert=plain TEST`" in shown
+    assert "minify" not in shown.replace(str(directory.path), "")
+
+
 def test_over_the_size_limit_only_the_guilty_part_is_saved(case, monkeypatch):
     monkeypatch.setattr("torchverdict.rundir.directory.MOST_TENSOR_BYTES", 10_000)
     found = manifest.read(*case())

@@ -1,5 +1,7 @@
 """What autograd promises beyond the gradients' values. Each fault is planted, and has a twin test without it."""
 
+from unittest import mock
+
 import pytest
 import torch
 from support import backend_with, first_output, flat, watched
@@ -57,12 +59,15 @@ def test_a_result_that_has_become_a_leaf():
     ],
 )
 def test_tangents(fault, verdict):
+    backend = mock.Mock(wraps=first_output(fault))
+
     def program():
         with forward_ad.dual_level():
             dual = forward_ad.make_dual(torch.randn(4), torch.randn(4))
-            torch.compile(lambda x: x.sin(), backend=first_output(fault))(dual)
+            torch.compile(lambda x: x.sin(), backend=lambda *arguments: backend(*arguments))(dual)
 
-    assert watched(program).verdict == verdict
+    # Newer releases of Dynamo leave a call with dual tensors to eager mode.
+    assert watched(program).verdict == (verdict if backend.called else "inconclusive")
 
 
 @pytest.mark.parametrize(("backend", "verdict"), [("eager", "identical"), (as_one_node(recomputed), "bug")])

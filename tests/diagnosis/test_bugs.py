@@ -56,7 +56,7 @@ def test_a_wrong_graph_pass_is_named():
     _, diagnosis = investigate(lambda: torch.compile(chain, options=options)(torch.randn(8)))
     (culprit,) = diagnosis.analysis.culprits
     assert (culprit.stage, culprit.source.line) == ("inductor", line_of(chain, "torch.sin"))
-    assert "pass post_grad_custom_post_pass rewrites aten.sin" in culprit.cause
+    assert "The pass post_grad_custom_post_pass rewrites aten.sin wrongly. It is not PyTorch's own" in culprit.cause
     assert all(row.local_verdict.harmless for row in diagnosis.analysis.trace.intermediates)
 
 

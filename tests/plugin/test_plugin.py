@@ -6,7 +6,7 @@ import os
 import re
 
 import pytest
-from support import ROOT, flat, python, write
+from support import ROOT, command, flat, python, write
 
 from torchverdict import TorchVerdictError, policy
 from torchverdict.compat import probes
@@ -283,15 +283,27 @@ def test_a_torch_that_cannot_be_watched_fails_each_test_once(run, monkeypatch):
     assert (results.outcomes, "too old" in results.texts["plain"]) == ({"plain": "failed in setup"}, True)
 
 
-def test_a_bug_is_saved_and_the_next_command_is_printed(tmp_path):
-    source = """
-    import torch
+WRONG_TEST = """
+import torch
 
-    def test_layer():
-        torch.compile(torch.relu, options={"cpp.inject_relu_bug_TESTING_ONLY": "accuracy"})(torch.randn(8))
-    """
-    write(tmp_path, "test_it.py", source)
+def test_layer():
+    torch.compile(torch.relu, options={"cpp.inject_relu_bug_TESTING_ONLY": "accuracy"})(torch.randn(8))
+"""
+
+
+def test_a_bug_is_saved_and_the_next_command_is_printed(tmp_path):
+    write(tmp_path, "test_it.py", WRONG_TEST)
     done = python("-m", "pytest", *LOAD, "--torchverdict", cwd=tmp_path, env=os.environ | ALONE)
     (folder,) = (tmp_path / "torchverdict-runs").iterdir()
     assert f"torchverdict analyze {folder}" in done.stdout
     assert '"case": "inputs/' in (folder / "report.json").read_text()
+
+
+@pytest.mark.slow
+def test_a_test_that_ran_under_the_command_gets_a_repro(tmp_path):
+    write(tmp_path, "test_it.py", WRONG_TEST)
+    done = command(
+        "run", "--minify", "--out", "out", "-m", "pytest", "test_it.py", cwd=tmp_path, env=os.environ | ALONE
+    )
+    assert "In a fresh process it fails" in flat(done.stdout), done.stderr
+    assert "torch.relu" in (tmp_path / "out/repro/repro.py").read_text()

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import os
+import sysconfig
 import textwrap
 import types
 
@@ -120,7 +122,9 @@ def test_a_repro_never_fails_merely_for_its_random_numbers(tmp_path, is_set):
     bug, directory = dataclasses.replace(finding(WRONG), drew_other_numbers=not is_set), RunDirectory(tmp_path)
     request = Request(Options(), directory, "", 0)
     saved = Checkpoints(request, lambda _: None)
-    assert SourceReduction(original, bug, request, types.SimpleNamespace(run=rerun), saved).run()
+    assert SourceReduction(
+        single_file.main_file(original), original, bug, request, types.SimpleNamespace(run=rerun), saved
+    ).run()
     text = (tmp_path / "repro/repro.py").read_text()
     assert (setting in text, "unrelated" in text) == (True, False)
 
@@ -134,7 +138,7 @@ def test_a_larger_repro_is_taken_if_the_smallest_does_not_hold_up(tmp_path, monk
     monkeypatch.setattr(command._Minifier, "_reduce_graph", reduce_graph)
     monkeypatch.setattr(command, "_problem_with", lambda repro, *_: "it passes" if repro.largest_input < 30 else None)
     reruns, request = (
-        types.SimpleNamespace(prepare_fresh_process=lambda: None),
+        types.SimpleNamespace(prepare_fresh_process=lambda: None, no_program=None),
         Request(Options(), RunDirectory(tmp_path), "", 0),
     )
     minifier = command._Minifier(Report(), finding(WRONG), reruns, request, lambda _: None)
@@ -174,3 +178,8 @@ RAISES = Fault.RAISES(error="RuntimeError: size 12 of buf3 is not valid here")
 )
 def test_what_counts_as_the_same_bug(original, seen, strict, expected):
     assert Symptom.of(finding(original), strict).match(seen)[0] is expected
+
+
+@pytest.mark.parametrize("words", [["-m", "pytest"], [os.path.join(sysconfig.get_path("scripts"), "pytest")]])
+def test_an_installed_program_is_no_repro(tmp_path, words):
+    assert single_file.as_text(Report(command=words, cwd=str(tmp_path))) is None

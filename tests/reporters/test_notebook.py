@@ -28,11 +28,11 @@ def run_cell(tmp_path_factory):
     variables = os.environ | {"PYTHONPATH": path, "IPYTHONDIR": str(folder)}
     kernel, client = manager.start_new_kernel(120, env=variables)
 
-    def run_cell(code):
+    def run_cell(code, stream="stdout"):
         outputs = []
         reply = client.execute_interactive(code, output_hook=lambda each: outputs.append(each["content"]), timeout=300)
         assert reply["content"]["status"] == "ok", reply["content"]
-        printed = "".join(each["text"] for each in outputs if each.get("name") == "stdout")
+        printed = "".join(each["text"] for each in outputs if each.get("name") == stream)
         return printed, next((each["data"] for each in outputs if "data" in each), None)
 
     try:
@@ -75,4 +75,11 @@ print((analyzed := torchverdict.analyze(report)).findings[0].analysis.culprits[0
 print(report.directory.parent.name)
 """)
     assert printed.splitlines() == ["None []", "return torch.relu(scaled) + 1", "torchverdict-runs"]
-    assert re.search(r"Place +Cell In\[\d+\], line 3\n", run_cell("print(analyzed)")[0])
+    shown, _ = run_cell("print(analyzed)")
+    assert re.search(r"Place +Cell In\[\d+\], line 3\n", shown)
+    assert [line.split() for line in shown.splitlines()[-2:]] == [
+        ["Next", "torchverdict.minify(report)"],
+        ["Details", "print(report.details)"],
+    ]
+    progress, _ = run_cell("torchverdict.analyze(report)", stream="stderr")
+    assert re.search(r"^torchverdict: .*Cell In\[\d+\], line 3", progress, re.M)

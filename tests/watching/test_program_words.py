@@ -117,8 +117,14 @@ def test_generate_names_the_step_at_which_eager_mode_would_pick_another_token():
 @pytest.mark.parametrize(
     ("function", "headline"),
     [
-        (lambda x: F.dropout(x * 2, 0.5), "the dropout masks differ, as they may. With the same masks, nothing does."),
-        (lambda x: torch.rand_like(x), "the random numbers differ, as they may. With the same numbers, nothing does."),
+        (
+            lambda x: F.dropout(x * 2, 0.5),
+            "the dropout masks differ, as they may. With the same masks, nothing differs.",
+        ),
+        (
+            lambda x: torch.rand_like(x),
+            "the random numbers differ, as they may. With the same numbers, nothing differs.",
+        ),
     ],
 )
 def test_dropout_is_called_by_its_name(function, headline):

@@ -24,6 +24,11 @@ def noting() -> contextlib.AbstractContextManager[Any]:
     return holding(_fired, [])
 
 
+def is_custom(name: str) -> bool:
+    """Inductor has hooks, such as post_grad_custom_post_pass, for passes that are not its own."""
+    return name.startswith("pass ") and "custom" in name.split()[1].split("_")
+
+
 def skipping(skipped: frozenset[str]) -> contextlib.AbstractContextManager[Any]:
     fired = _fired.get()
     # Patterns are found by passes, and may run passes on their replacements. Only the pattern is named.

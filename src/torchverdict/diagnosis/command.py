@@ -14,7 +14,7 @@ from torchverdict.diagnosis.other_torch import OtherPython
 from torchverdict.diagnosis.remedies import Diagnosis
 from torchverdict.diagnosis.workarounds import Attempt, Search
 from torchverdict.experiments.tasks import confirming
-from torchverdict.processes.rerun import Rerun, Reruns, compile_cache, require_case_or_program
+from torchverdict.processes.rerun import USE_THE_COMMAND, Rerun, Reruns, compile_cache, require_case_or_program
 from torchverdict.processes.worker import Task
 from torchverdict.reasons import Cause, Detail, Fault
 from torchverdict.reporters.page import printable
@@ -177,6 +177,7 @@ class _Analyst:
 
     def _from_program(self, findings: list[Finding]) -> list[Diagnosis]:
         if why := self._reruns.no_program:
+            why += "" if self._report.command or self._report.launcher else f" {USE_THE_COMMAND}"
             return [Diagnosis(Analysis(notes=[_not_analyzed(each, why)]), needs_patch=False) for each in findings]
         self._say("running the program again, up to the calls that differ")
         # The graphs that `run` left in the cache spare a compile, and are the very ones that it judged.

@@ -37,6 +37,7 @@ _AS_THE_ONLY_RANK = {
     "RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1",
     "MASTER_PORT": "0", "TORCHELASTIC_USE_AGENT_STORE": "False",
 }  # fmt: skip
+USE_THE_COMMAND = "Use `torchverdict run --analyze` on a script, or on `-m pytest --assert=plain TEST`."
 _REMOTE_CACHES = ("TORCHINDUCTOR_FX_GRAPH_REMOTE_CACHE", "TORCHINDUCTOR_AUTOGRAD_REMOTE_CACHE")
 
 
@@ -230,7 +231,7 @@ def why_no_program(report: Report, rerun: bool) -> str | None:
 def require_case_or_program(report: Report, findings: list[Finding], rerun: bool) -> None:
     if (why := why_no_program(report, rerun)) and not any(finding.case for finding in findings):
         lacking = next((each.no_case for each in findings if each.no_case), "only a bug that a graph holds gets one")
-        hint = "Leave that flag out." if report.command and not rerun else "Use `torchverdict run` on a script."
+        hint = "Leave that flag out." if report.command and not rerun else USE_THE_COMMAND
         if report.verdict.harmless and not report.command:
             hint = f"The verdict is `{report.verdict}`, so nothing needs a fix. To see where it begins: {hint}"
         hint = "Make the call in a script of its own." if any(each.in_other_process for each in findings) else hint

@@ -43,7 +43,7 @@ def minify(directory: RunDirectory, options: Options, progress: Callable[[str], 
         manifest.read(directory, finding.case)  # a damaged one is refused before anything starts
     with directory.locked(), Reruns(report, progress is not None, deadline=deadline, rerun=options.rerun) as reruns:
         source = None if reruns.no_program else single_file.as_text(report)
-        question = options.strict_accuracy, source or finding.case, report.environment
+        question = options.strict_accuracy, source or finding.case or report.command, report.environment
         topic = hashlib.sha256(repr(question).encode()).hexdigest()[:16]
         minifier = _Minifier(
             report, finding, reruns, Request(options, directory, topic, started), progress or (lambda _: None)
@@ -81,7 +81,8 @@ class _Minifier:
         self._reruns.prepare_fresh_process()
         problems = []
         on_case = [self._reduce_case] if self._finding.case and self._finding.stage != "dynamo" else []
-        for reduce in (*on_case, *([self._reduce_graph, self._reduce_source] if source is not None else [])):
+        on_program = [] if self._reruns.no_program else [self._reduce_graph, self._reduce_source]
+        for reduce in (*on_case, *on_program):
             # Trials stop at the stage that has the bug. Later stages could hide what that leads to.
             for only_real_builds in (False, True):
                 if reason := reduce(dataclasses.replace(self._request, only_real_builds=only_real_builds)):
@@ -123,8 +124,10 @@ class _Minifier:
         return rerun.results[0] and f"no graph can be the repro: {rerun.results[0]}"
 
     def _reduce_source(self, request: Request) -> str | None:
+        if (path := single_file.main_file(self._report)) is None:
+            return "the program is an installed one, whose source cannot be reduced: make the call in a script"
         self._say("reducing the program's source")
-        reduction = SourceReduction(self._report, self._finding, request, self._reruns, self.checkpoints)
+        reduction = SourceReduction(path, self._report, self._finding, request, self._reruns, self.checkpoints)
         return None if reduction.run() else "the program could not be made into one file that asserts the difference"
 
     def _step_back(self, problem: str) -> bool:

@@ -60,7 +60,8 @@ class Brief:
         if finding:
             page.row("Found", self._what_differs(finding))
             self._add_choices(report.findings)
-            if self._room > Room.LEAST:
+            has_exact_settings = finding.analysis and finding.analysis.exact_settings
+            if self._room > Room.LEAST and (finding.tolerance or not has_exact_settings):
                 evidence.add_tolerance(page, finding)
         page.rows("Checked", _depth_of_checks(report))
         return next((each for each in report.findings if each.analysis), finding)
@@ -211,7 +212,7 @@ def _why_harmless(report: Report, finding: Finding | None) -> str:
         return "PyTorch allows both results."
     kind, things = ("dropout", "masks") if all(each.facts.get("are_masks") for each in free) else ("random", "numbers")
     rest = "nothing" if all(map(evidence.is_random, differences)) else "only rounding"
-    return f"the {kind} {things} differ, as they may. With the same {things}, {rest} does."
+    return f"the {kind} {things} differ, as they may. With the same {things}, {rest} differs."
 
 
 def _depth_of_checks(report: Report) -> list[str]:
@@ -219,10 +220,12 @@ def _depth_of_checks(report: Report) -> list[str]:
     if kernels := [each.kernels for each in report.findings if each.kernels]:
         checked, operators = sum(each.checked for each in kernels), sum(each.operators for each in kernels)
         resolution = max(each.resolution for each in kernels)
-        parts.append(f"{checked:,} of {count(operators, 'operator')} one by one, for faults down to {resolution:.0e}.")
+        parts.append(
+            f"{checked:,} of {count(operators, 'operator')} one by one, for relative faults over {resolution:.0e}."
+        )
     left = (each for each in report.findings if not each.kernels or each.kernels.checked < each.kernels.operators)
     if resolutions := [each.resolution for each in left if each.resolution]:
-        parts.append(f"{'The rest' if kernels else 'Results'} for faults down to {max(resolutions):.0e}.")
+        parts.append(f"{'The rest' if kernels else 'Results'} for faults over {max(resolutions):.0e}.")
     return [" ".join(parts)] if parts else []
 
 

@@ -77,7 +77,9 @@ def add_next_commands(page: Page, report: Report, folder: str) -> None:
 
 
 def next_steps(report: Report) -> Iterator[str]:
-    can_go_on = report.command or any(finding.case for finding in report.findings)
+    # An analysis without a culprit has found that the case does not hold the bug.
+    cases = (each.case for each in report.findings if each.analysis is None or each.analysis.culprits)
+    can_go_on = report.command or any(cases)
     if report.findings and can_go_on and not any(finding.analysis for finding in report.findings):
         yield "analyze"
     if report.verdict is Verdict.BUG and can_go_on and not any(finding.repro for finding in report.findings):
@@ -215,7 +217,7 @@ def _about_trace(page: Page, trace: Trace) -> list[str]:
         )
     elif compared:
         doubt = f", though {unclear} could not be judged" if unclear else ""
-        sentences.append(f"No kernel computes anything but what it was asked to{doubt}.")
+        sentences.append(f"On its own inputs, each is within the allowance{doubt}.")
     if trace.matches_real_run:
         sentences.append("Watching them did not change the result.")
     else:

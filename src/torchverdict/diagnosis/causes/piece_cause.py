@@ -6,7 +6,7 @@ import torch
 from torch.fx import Node
 
 from torchverdict.candidates.recipes import Level, Recipe
-from torchverdict.compat import provenance
+from torchverdict.compat import passes, provenance
 from torchverdict.diagnosis.remedies import Remedy, RemedyKind
 from torchverdict.experiments import switches
 from torchverdict.experiments.answers import Tried
@@ -131,6 +131,8 @@ def _what(piece: Piece, level: Level, left_out: list[Switch], call: Call) -> Rea
     if level is Level.PASSES and left_out:
         # Each of a chain of rewrites is needed. Only after the last is the graph wrong.
         *before, last = (name for switch in left_out for name in switch.recipe.skipped)
+        if passes.is_custom(last):
+            return Cause.CUSTOM_PASS(rewrite=last)
         return Cause.LAST_REWRITE(rewrite=last, before=before) if before else Cause.REWRITE(rewrite=last)
     if level > Level.AOT:
         return Cause.PASSES() if level is Level.PASSES else Cause.DECOMPOSITION()

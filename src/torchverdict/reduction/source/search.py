@@ -22,11 +22,12 @@ _ENDINGS = {Sign.ERROR: Stop.EXCEPTION, Sign.CRASH: Stop.CRASH}
 
 
 class SourceReduction:
-    def __init__(self, report: Report, finding: Finding, request: Request, reruns: Reruns, saved: Checkpoints) -> None:
-        self._report, self._finding, self._request = report, finding, request
+    def __init__(
+        self, path: str, report: Report, finding: Finding, request: Request, reruns: Reruns, saved: Checkpoints
+    ) -> None:
+        self._path, self._report, self._finding, self._request = path, report, finding, request
         self._reruns, self._journal, self._checkpoints = reruns, Journal(request.directory, request.topic), saved
         self._symptom = Symptom.of(finding, request.options.strict_accuracy)
-        self._path = single_file.main_file(report)
         self._level = Level.KERNELS
         self._seconds: float | None = None
 
@@ -46,7 +47,7 @@ class SourceReduction:
         return True
 
     def _start(self) -> str | None:
-        tree = single_file.gathered(self._report)
+        tree = single_file.gathered(self._report, self._path)
         if self._finding.drew_other_numbers and not self._request.options.strict_accuracy:
             futures = sum(getattr(each, "module", None) == "__future__" for each in tree.body)
             tree.body[futures:futures] = ast.parse(_EAGER_RANDOM).body

@@ -2,6 +2,7 @@
 
 import ast
 import os
+import sysconfig
 
 from torchverdict.errors import TorchVerdictError
 from torchverdict.reduction.source.passes import unparse
@@ -12,20 +13,20 @@ from torchverdict.source_file import SourceFile
 ORIGIN = "torchverdict_file"
 
 
-def main_file(report: Report) -> str:
+def main_file(report: Report) -> str | None:
+    """None where the program is an installed one, such as pytest, which loads the user's code in its own way."""
     target = report.command[1].replace(".", os.sep) if report.command[0] == "-m" else report.command[0]
     stem = os.path.join(report.cwd, target)
     found = next(
         (path for path in (stem, f"{stem}.py", os.path.join(stem, "__main__.py")) if os.path.isfile(path)), None
     )
-    if found is None:
-        raise TorchVerdictError(f"Cannot find the source of {' '.join(report.command[:2])} in {report.cwd}.")
+    if found is None or os.path.dirname(found) == sysconfig.get_path("scripts"):
+        return None
     return os.path.realpath(found)
 
 
-def gathered(report: Report) -> ast.Module:
-    """Nodes keep their line numbers, and statements know their files."""
-    path = main_file(report)
+def gathered(report: Report, path: str) -> ast.Module:
+    """From the main file. Nodes keep their line numbers, and statements know their files."""
     root = report.cwd if report.command[0] == "-m" else os.path.dirname(path)
     body = _Gatherer(root).statements(path, is_main=True)
     futures = [each for each in body if isinstance(each, ast.ImportFrom) and each.module == "__future__"]
@@ -39,8 +40,9 @@ def gathered(report: Report) -> ast.Module:
     return ast.Module(sorted(kept, key=lambda each: each not in futures), [])
 
 
-def as_text(report: Report) -> str:
-    return unparse(gathered(report))
+def as_text(report: Report) -> str | None:
+    path = main_file(report)
+    return unparse(gathered(report, path)) if path else None
 
 
 class _Gatherer:
