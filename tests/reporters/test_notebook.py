@@ -26,6 +26,7 @@ def run_cell(tmp_path_factory):
     folder = tmp_path_factory.mktemp("kernel")
     path = os.pathsep.join(filter(None, (str(ROOT / "tests"), os.environ.get("PYTHONPATH"))))
     variables = os.environ | {"PYTHONPATH": path, "IPYTHONDIR": str(folder)}
+    del variables["PYTEST_CURRENT_TEST"]  # with it, the kernel does not show what child processes print
     kernel, client = manager.start_new_kernel(120, env=variables)
 
     def run_cell(code, stream="stdout"):
@@ -82,4 +83,5 @@ print(report.directory.parent.name)
         ["Details", "print(report.details)"],
     ]
     progress, _ = run_cell("torchverdict.analyze(report)", stream="stderr")
-    assert re.search(r"^torchverdict: .*Cell In\[\d+\], line 3", progress, re.M)
+    assert re.search(r"^torchverdict: place: Cell In\[\d+\], line 3", progress, re.M)
+    assert not re.search(r"\d\.py:3", progress + shown)

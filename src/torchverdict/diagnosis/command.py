@@ -17,7 +17,7 @@ from torchverdict.experiments.tasks import confirming
 from torchverdict.processes.rerun import USE_THE_COMMAND, Rerun, Reruns, compile_cache, require_case_or_program
 from torchverdict.processes.worker import Task
 from torchverdict.reasons import Cause, Detail, Fault
-from torchverdict.reporters.page import printable
+from torchverdict.reporters.page import Page
 from torchverdict.results import Analysis, Culprit, Excerpt, Finding, Report, Source, Workaround
 from torchverdict.rundir.directory import PATCH, RunDirectory
 from torchverdict.user_code import excerpt_at
@@ -102,7 +102,7 @@ class _Analyst:
         self._adopt(finding, diagnosis)
         self._directory.write_report(self._report)
         for culprit in diagnosis.analysis.culprits if finding.verdict is Verdict.BUG else ():
-            self._say(printable(f"cause: {culprit.cause}"))
+            self._say(Page(self._report).readable(f"cause: {culprit.cause}"))
 
     @contextlib.contextmanager
     def _keeping_places(self, findings: list[Finding]) -> Iterator[None]:

@@ -38,11 +38,17 @@ class Page:
         # None is a gap.
         self.entries: list[Heading | Row | Table | None] = []
 
+    def readable(self, text: str) -> str:
+        # A sentence names a place by its file, which for a notebook's cell is a number that the user has never seen.
+        for file, cell in self._cells.items():
+            text = text.replace(f" at {os.path.basename(file)}:", f" at {cell}, line ")
+        return printable(self._scrub(text))
+
     def heading(self, verdict: Verdict, text: str) -> None:
-        self.entries.append(Heading(verdict, printable(self._scrub(text))))
+        self.entries.append(Heading(verdict, self.readable(text)))
 
     def row(self, label: str, text: str, is_code: bool = False) -> None:
-        self.entries.append(Row(label, printable(self._scrub(text)), is_code))
+        self.entries.append(Row(label, self.readable(text), is_code))
 
     def rows(self, label: str, texts: list[str], is_code: bool = False) -> None:
         for n, text in enumerate(texts):
