@@ -31,7 +31,8 @@ def git_url(source):
 
 
 @pytest.mark.parametrize("package", [wheel, git_url])
-def test_installed(package, source, tmp_path):
+def test_installed(package, source, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     python("-m", "venv", "--without-pip", "venv", cwd=tmp_path, check=True)
     interpreter = tmp_path / "venv" / "bin" / "python"
     # Lends torch and pip. Python reads no .pth file in that folder, so the checkout itself stays out of reach.

@@ -9,6 +9,7 @@ import torch
 from functorch.compile import make_boxed_func, nop
 from support import ScaleGradient, backend_with, first_output, flat
 from torch._dynamo.backends.common import aot_autograd
+from torch._guards import TracingContext
 
 import torchverdict
 from torchverdict.results import Schedule
@@ -195,6 +196,18 @@ def test_calls_leave_nothing_behind():
             fast(x).sum().backward()
         gc.collect()
         assert len(alive) <= 1
+
+
+def test_a_kept_graph_lets_go_of_dynamos_guards(monkeypatch):
+    contexts, begin = [], TracingContext.__init__
+    monkeypatch.setattr(TracingContext, "__init__", lambda *args: contexts.append(weakref.ref(args[0])) or begin(*args))
+    with torchverdict.watch():
+        fast = torch.compile(lambda x: x.sin() * 2)
+        fast(torch.randn(4))
+    # Dynamo itself remembers its latest compile.
+    torch.compile(torch.cos, backend="eager")(torch.randn(4))
+    gc.collect()
+    assert contexts[0]() is None
 
 
 def test_saved_inputs_stay_within_their_limit(tmp_path, monkeypatch):

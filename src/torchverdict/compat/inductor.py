@@ -48,7 +48,8 @@ class Graph:
         self.runs = 0
         self._compile, self._options = compile_graph, options | {"config_patches": self.settings}
         self._recipe = _recipe.get()
-        self._context = TracingContext.try_get()
+        # Not the whole context: it owns captured tracebacks, and torch can deadlock when it frees one with a graph.
+        self._fake_mode = getattr(TracingContext.try_get(), "fake_mode", None)
         self._symbolic_inputs = self._fake(inputs) if any(isinstance(x, torch.SymInt) for x in inputs) else None
         hits = _cache_hits()
         # Its inputs, if the backend raised.
@@ -74,8 +75,7 @@ class Graph:
         return recipe.level <= Level.AOT or self.candidate.draws_like_eager(changed)
 
     def _fake(self, inputs: list[Any]) -> list[Any] | None:
-        context = self._context
-        if context is None or context.fake_mode is None:
+        if self._fake_mode is None:
             return None
         placeholders = self.module.graph.find_nodes(op="placeholder")
         return [node.meta.get("example_value", value) for node, value in zip(placeholders, inputs, strict=True)]
@@ -105,8 +105,8 @@ class Graph:
             fake_mode = FakeTensorMode(shape_env=ShapeEnv())
             options = options | {"ignore_shape_env": True}
         else:
-            assert self._context is not None and self._context.fake_mode is not None
-            fake_mode = self._context.fake_mode
+            assert self._fake_mode is not None
+            fake_mode = self._fake_mode
             inputs = [_refake(fake_mode, value) for value in self._symbolic_inputs]
         with (
             holding(_compiling, True),
