@@ -302,7 +302,12 @@ def written_in_place(x, y):
         (scaled_operand_saved_for_backward, True, {}),
         (constants_and_masks, False, {}),
         (written_in_place, False, {}),
-        (read_back_in_a_second_loop, False, {"emulate_precision_casts": True}),
+        pytest.param(
+            read_back_in_a_second_loop,
+            False,
+            {"emulate_precision_casts": True},
+            marks=pytest.mark.skipif(torch.__version__ < "2.11", reason="this torch fails to compile it"),
+        ),
     ],
 )
 def test_each_legal_way_of_rounding_is_harmless(function, requires_grad, options):

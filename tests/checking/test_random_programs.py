@@ -1,5 +1,6 @@
 """Seeded random programs with views, in-place writes, several results, hooks and unused results."""
 
+import contextlib
 import random
 
 import pytest
@@ -58,6 +59,7 @@ def test_it_is_identical_and_undisturbed_and_no_planted_change_is_harmless(seed)
     # The cotangent of a result that also feeds another is found by a subtraction, which rounds.
     found = {(finding.phase, finding.verdict) for finding in session.report.findings}
     assert session.verdict == "identical" or found == {("backward", "rounding")}, source_of(seed)
-    with torchverdict.watch() as session:
+    # Where a hook breaks the graph, a planted detach makes the program raise.
+    with torchverdict.watch() as session, contextlib.suppress(RuntimeError):
         run(seed, backend_with(FAULTS[seed % len(FAULTS)]))
     assert not session.verdict.harmless, source_of(seed)

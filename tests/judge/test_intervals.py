@@ -38,6 +38,12 @@ def values():
     return torch.randn(64, 48) * 10 ** torch.randint(-3, 2, (64, 1)).float() * (torch.rand(64, 48) > 0.05)
 
 
+def somewhere_in(interval):
+    """An exact zero keeps its sign, which lerp and clamp may lose."""
+    low, high = interval.low, interval.high
+    return low if interval.is_exact else low.lerp(high, torch.rand_like(low)).clamp(low, high)
+
+
 def name_of(call):
     return " ".join(str(each) for each in call if each not in (X, Y))
 
@@ -58,10 +64,7 @@ def test_every_legal_result_is_inside(call, radius):
     dtype = dispatch.tree_leaves(op(*filled(centres)))[0].dtype
     found = dispatch.tree_leaves(bounds_of(op, *filled(given), dtype=dtype))
     for wide in (torch.float32, torch.float64) * 4:
-        inside = {
-            key: each.low.lerp(each.high, torch.rand(64, 48)).clamp(each.low, each.high).to(wide)
-            for key, each in given.items()
-        }
+        inside = {key: somewhere_in(each).to(wide) for key, each in given.items()}
         for result, interval in zip(dispatch.tree_leaves(op(*filled(inside))), found, strict=True):
             assert not ((result < interval.low) | (result > interval.high)).any()
 
