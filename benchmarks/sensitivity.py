@@ -14,7 +14,7 @@ import models
 import torch
 
 from torchverdict.candidates.recipes import Variant
-from torchverdict.checking.runs.twins import Buffers
+from torchverdict.checking.runs.sinks import Buffers
 from torchverdict.compat import inductor, taps
 from torchverdict.compat.dynamo import same
 from torchverdict.compat.redirect import Redirects
