@@ -74,17 +74,15 @@ def smallest(sizes, caught):
 
 def run_compiled(model, inputs, main):
     """The output, and what a local check would see if the fault were in the kernel that writes the output."""
-    redirects, buffers = Redirects(), Buffers()
-    inductor.keep_graphs(redirects)
+    buffers = Buffers()
     compiled = torch.compile(model)
     output = main(compiled(**inputs))
-    redirects.undo()
 
     @functools.cache
     def intermediates():
         with torch.no_grad(), inductor.running(Variant(tapped=True)), taps.collecting(buffers):
             again = main(compiled(**inputs))
-        assert torch.equal(again, output)
+        assert buffers.values and torch.equal(again, output)
         return [buffer for buffer in buffers.values if not torch.equal(buffer.flatten(), again.flatten())]
 
     return output, intermediates
@@ -139,6 +137,7 @@ def main():
     first, last = (power * options.steps for power in options.range)
     grid = [10 ** (step / options.steps) for step in range(first, last - 1, -1)]
     logging.disable(logging.ERROR)
+    inductor.keep_graphs(Redirects())
     print(f"{'':32}{'ours':>10}", *(f"{f'same {tol:g}':>12}" for tol in TOLERANCES))
     advantages = {}
     for dtype, name in itertools.product(options.dtypes, options.models):
