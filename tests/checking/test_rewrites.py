@@ -153,6 +153,49 @@ def test_a_running_sum_that_only_the_compiler_keeps_in_16_bits():
     assert (report.verdict, codes(report.findings[0])) == ("bug", ["fault.added_roundings"])
 
 
+def add_rows_one_by_one(dtype, graph):
+    (node,) = graph.find_nodes(op="call_function", target=aten.sum.dim_IntList)
+    rows = node.args[0]
+
+    def call(op, *args):
+        new = graph.call_function(op, args)
+        new.meta["val"] = op(*torch.fx.map_arg(args, lambda each: each.meta["val"]))
+        return new
+
+    def add(total, term):
+        if dtype is torch.bfloat16:
+            return call(aten.add.Tensor, total, term)
+        cast = torch.ops.prims.convert_element_type.default
+        return call(cast, call(aten.add.Tensor, total, call(cast, term, dtype)), torch.bfloat16)
+
+    with graph.inserting_before(node):
+        terms = [call(aten.select.int, rows, 0, n) for n in range(len(rows.meta["val"]))]
+        node.replace_all_uses_with(functools.reduce(add, terms))
+    graph.erase_node(node)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "settings", "code"),
+    [
+        (torch.float32, {}, "rounding.kernel_by_kernel"),
+        (torch.float32, {"emulate_precision_casts": True}, "fault.added_roundings"),
+        (torch.bfloat16, {}, "rounding.kernel_by_kernel"),
+        (torch.bfloat16, {"max_fusion_size": 1, "realize_opcount_threshold": 1}, "fault.added_roundings"),
+    ],
+    ids=["casts skipped", "casts kept", "in registers", "through memory"],
+)
+def test_a_running_sum_of_inductor_is_a_bug_where_its_kernels_really_round(dtype, settings, code):
+    def total(rows):
+        return (rows * 1.3).sum(0)
+
+    rows, rewrite = torch.randn(24, 256).bfloat16(), functools.partial(add_rows_one_by_one, dtype)
+    with config.patch(settings), config.patch(post_grad_custom_post_pass=rewrite, fx_graph_cache=False):
+        fast = torch.compile(total)
+        report = check(fast, (rows,))
+        error, eager_error = ((each(rows) - total(rows.double())).norm() for each in (fast, total))
+    assert (codes(report.findings[0]), error > 1.3 * eager_error) == ([code], report.verdict == "bug")
+
+
 class WrongForLargeValues(CustomGraphPass):
     def __call__(self, graph):
         (node,) = graph.find_nodes(op="call_function", target=aten.clamp_max.default)

@@ -149,7 +149,7 @@ class ValueCheck:
         if not (coarse := [each for each in rulings if each.name in names and each.reference is not None]):
             return
         with self._graphs() as rewrites:
-            if rewrites and (fault := rewrites.added_roundings(self._coarse, is_fused=self._has_kernels)):
+            if rewrites and (fault := rewrites.added_roundings(self._coarse)):
                 _accuse(coarse, fault)
             elif rewrites:
                 rewrites.convict([each for each in coarse if not each.reasons[0].is_a(Rounding.KERNEL_BY_KERNEL)])

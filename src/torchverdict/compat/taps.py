@@ -78,22 +78,12 @@ class Sink:
                     self.take(kernel, name, value.detach())
 
 
-class WithoutKernels(Sink):
-    """Has eager mode run the compiler's last graphs."""
-
-    def run_unseen(self, loaded: Loaded, inputs: list[Any]) -> Any:
-        raise CannotRun("its last graph is not known")
-
-    def run(self, graph: Lowered, inputs: list[Any]) -> Any:
-        return interpreted(graph.module)(inputs)
-
-
-def interpreted(module: torch.fx.GraphModule) -> Call:
+def interpreted(module: torch.fx.GraphModule, interpreter: Call = torch.fx.Interpreter) -> Call:
     if any(hasattr(node.target, "_inductor_lowering_function") for node in module.graph.nodes):
         raise CannotRun("a pattern left a node that has no eager implementation")
 
     def run(inputs: list[Any]) -> Any:
-        return torch.fx.Interpreter(module).boxed_run(inputs)
+        return interpreter(module).boxed_run(inputs)
 
     run._boxed_call = True  # type: ignore[attr-defined]
     return run

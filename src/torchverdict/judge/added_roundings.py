@@ -5,7 +5,7 @@ Without rounding that is the same mathematics, and among a model's other roundin
 
 import bisect
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Iterable
 
 import torch
 
@@ -15,7 +15,7 @@ from torchverdict.judge.pairs import as_real
 from torchverdict.judge.reference.evaluate import evaluate
 from torchverdict.judge.reference.precision import dtype_name, is_narrow
 from torchverdict.judge.reference.replay import Replay, Variation
-from torchverdict.operators.rule import SUMS, Arguments, Kind
+from torchverdict.operators.rule import SUMS, Arguments, Bounds, Kind
 from torchverdict.reasons import Fault, Reason
 from torchverdict.tape.model import Ref, Step, Tape
 
@@ -23,22 +23,45 @@ from torchverdict.tape.model import Ref, Step, Tape
 Mark = tuple[float, float]
 
 
-def added_roundings(eager: Tape, wanted: list[Ref], compiled: Tape, refs: list[Ref], is_fused: bool) -> Reason | None:
-    """Where the compiled graph `is_fused`, only library calls are sure to round. Raises NoReference."""
-
-    def is_real(step: Step) -> bool:
-        return _rounds(step) and (step.kind in SUMS or not is_fused)
-
-    if sum(map(is_real, compiled.steps)) - sum(map(is_real, eager.steps)) < policy.ADDED_ROUNDINGS - 1:
+def added_roundings(eager: Tape, wanted: list[Ref], compiled: Tape, refs: list[Ref]) -> Reason | None:
+    """Raises NoReference."""
+    if not _is_possible(eager, compiled):
         return None
     theirs, mine = _Marks(eager, wanted), _Marks(compiled, refs)
-    count, dtype = mine.longest_sum(theirs, is_real)
-    if count < policy.ADDED_ROUNDINGS or theirs.longest_sum(mine, _rounds)[0] > count * policy.EAGER_ROUNDINGS_SHARE:
+    count, dtype = mine.longest_sum(theirs)
+    if count < policy.ADDED_ROUNDINGS or theirs.longest_sum(mine)[0] > count * policy.EAGER_ROUNDINGS_SHARE:
         return None
     return Fault.ADDED_ROUNDINGS(count=count, dtype=dtype_name(dtype))
 
 
-def _rounds(step: Step) -> bool:
+def _is_possible(eager: Tape, compiled: Tape) -> bool:
+    """As far as the steps tell without their values, which cost two replays."""
+    mine, theirs = ([step for step in each.steps if _has_rounding(step)] for each in (compiled, eager))
+    more_sums = sum(step.kind in SUMS for step in mine) - sum(step.kind in SUMS for step in theirs)
+    if max(more_sums, len(mine) - len(theirs)) < policy.ADDED_ROUNDINGS - 1:
+        return False
+    adding = {step for step in compiled.steps if step.rule.operation == "+" or _bias_of(step)}
+    return _longest_sum([step for step in compiled.steps if step.outputs], adding, set())[0] >= policy.ADDED_ROUNDINGS
+
+
+def _longest_sum(steps: Iterable[Step], adding: set[Step], shared: set[Step]) -> tuple[int, torch.dtype]:
+    """How often its partial sums are rounded, and to what. A sum starts anew at each of the `shared` steps."""
+    # By the storage, the additions and the roundings of the sum that it holds.
+    chains: dict[int, tuple[int, int]] = defaultdict(lambda: (0, 0))
+    longest = 0, torch.float32
+    for step in steps:
+        is_cast = step.kind is Kind.CAST or step.rule.bounds is Bounds.CAST
+        goes_on = is_cast or step.kind is Kind.EXACT or step.rule.operation == "+"
+        sources = [] if step in shared else step.sources if goes_on else _bias_of(step)
+        additions, roundings = max((chains[ref.storage] for ref in sources), key=min, default=(0, 0))
+        rounds = _has_rounding(step) and not step.may_skip_rounding
+        chain = chains[step.outputs[0].storage] = additions + (step in adding), roundings + rounds
+        if rounds and min(chain) > longest[0]:
+            longest = min(chain), step.outputs[0].dtype
+    return longest
+
+
+def _has_rounding(step: Step) -> bool:
     is_exact = step.kind is Kind.EXACT or (step.kind is Kind.CAST and not casts_with_rounding(step))
     return not is_exact and is_narrow(step.outputs[0].dtype)
 
@@ -70,19 +93,9 @@ class _Marks(Variation):
         first, last = bisect.bisect_left(self._sorted, (low[0],)), bisect.bisect_right(self._sorted, tuple(high))
         return any(low[1] <= each[1] <= high[1] for each in self._sorted[first:last])
 
-    def longest_sum(self, other: "_Marks", rounds: Callable[[Step], bool]) -> tuple[int, torch.dtype]:
-        """How often it rounds partial sums that the other tape does not have, and to what."""
-        # By the storage, the additions and the roundings of the sum that it holds.
-        chains: dict[int, tuple[int, int]] = defaultdict(lambda: (0, 0))
-        longest = 0, torch.float32
-        for step, mark in self._marks.items():
-            goes_on = step.kind in (Kind.EXACT, Kind.CAST) or step.rule.operation == "+"
-            sources = (step.sources if goes_on else _bias_of(step)) if not other.has(mark) else []
-            additions, roundings = max((chains[ref.storage] for ref in sources), key=min, default=(0, 0))
-            chain = chains[step.outputs[0].storage] = additions + (step in self._adding), roundings + rounds(step)
-            if rounds(step) and min(chain) > longest[0]:
-                longest = min(chain), step.outputs[0].dtype
-        return longest
+    def longest_sum(self, other: "_Marks") -> tuple[int, torch.dtype]:
+        """Of partial sums that the other tape does not have."""
+        return _longest_sum(self._marks, self._adding, {step for step, mark in self._marks.items() if other.has(mark)})
 
 
 def _bias_of(step: Step) -> list[Ref]:

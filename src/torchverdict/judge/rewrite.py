@@ -59,10 +59,10 @@ class Rewrites:
         with self._comparing(rulings) as refs:
             _convict(self._eager, _suspects(rulings, self._eager, self._compiled, refs))
 
-    def added_roundings(self, pairs: list[Pair], is_fused: bool) -> Reason | None:
+    def added_roundings(self, pairs: list[Pair]) -> Reason | None:
         rulings, wanted = [Ruling.on(pair) for pair in pairs], [pair.ref for pair in pairs if pair.ref]
         with self._comparing(rulings) as refs:
-            return added_roundings(self._eager, wanted, self._compiled, refs, is_fused)
+            return added_roundings(self._eager, wanted, self._compiled, refs)
 
     @contextlib.contextmanager
     def _comparing(self, rulings: list[Ruling]) -> Iterator[list[Ref]]:

@@ -69,6 +69,8 @@ class Step:
     # "tf32" or "bf16" if settings let this matmul or convolution work below its dtype.
     reduced_precision: str | None = None
     sums_in_low_precision: bool = False
+    # It stands for part of a fused kernel, which may go on with its result unrounded.
+    may_skip_rounding: bool = False
     after_python_read: bool = False
     # It brings in values that code outside of torch may have computed from any tensor so far.
     reads_unseen: bool = False

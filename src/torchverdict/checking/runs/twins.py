@@ -12,6 +12,7 @@ from torchverdict.candidates.recipes import Variant
 from torchverdict.checking.runs.backward_tap import BackwardPass, Key, Writes, has_values
 from torchverdict.checking.runs.quiet import quiet
 from torchverdict.checking.runs.sinks import CallRecording
+from torchverdict.checking.runs.without_kernels import WithoutKernels
 from torchverdict.checking.state.holders import Entries, Holder
 from torchverdict.checking.state.modes import Modes
 from torchverdict.checking.state.peers import Peers, sent_in
@@ -338,5 +339,5 @@ class RecordedCompiledTwin(RecordedTwin, CompiledTwin):
 
     @contextlib.contextmanager
     def _observed(self) -> Iterator[None]:
-        with self.recorder.recording(), taps.collecting(taps.WithoutKernels()):
+        with self.recorder.recording(), taps.collecting(WithoutKernels(self.recorder.tape)):
             yield

@@ -1,13 +1,15 @@
 """Which buffer holds which node of a graph, and which loops compute it. That is the same in every run."""
 
+import operator
 import weakref
 from collections import defaultdict
+from collections.abc import Iterator
 
 from torch.fx import Node
 
 from torchverdict.compat import dispatch, provenance
 from torchverdict.compat.lowered import Kernel, Lowered
-from torchverdict.operators.rule import Kind, Rule
+from torchverdict.operators.rule import SUMS, Kind, Rule
 from torchverdict.operators.table import rule_of
 
 
@@ -43,6 +45,8 @@ class Layout:
         known = {*self.inputs, *(node for _, node in self.buffers.values())}
         outputs = enumerate(dispatch.tree_leaves(graph.module.graph.output_node().args))
         self.loose_outputs = {node: n for n, node in outputs if _is_tensor(node) and known.isdisjoint(_viewed(node))}
+        # Nodes whose results are rounded to their dtype before anything goes on with them.
+        self.always_rounded = {node for node in self.order if self._is_always_rounded(node, graph)}
 
     def share_loop(self, first: Node, second: Node) -> bool:
         return not self._loops[first].isdisjoint(self._loops[second])
@@ -55,6 +59,11 @@ class Layout:
         end = self.order[reader] if reader else len(self.order)
         writes = self._writes.get(provenance.base_of(node), ()) if self._writes else ()
         return any(self.order[node] < self.order[each] < end for each in writes)
+
+    def _is_always_rounded(self, node: Node, graph: Lowered) -> bool:
+        if node in graph.rounded or provenance.rounds_like_eager(node) or rule_at(node).kind in SUMS:
+            return True
+        return all(read in graph.loads and not self.share_kernel(node, read[0]) for read in _reads_of(node))
 
     def _name_buffers(self, kernels: list[Kernel]) -> None:
         # A copy of an input in another layout is named after that input.
@@ -90,6 +99,15 @@ def _is_tensor(item: object) -> bool:
 def _viewed(node: Node) -> list[Node]:
     """Itself, and what it is a view of."""
     return [node, *_viewed(node.all_input_nodes[0])] if provenance.is_view(node) else [node]
+
+
+def _reads_of(node: Node) -> Iterator[tuple[Node, Node]]:
+    """Each node that computes with it, and the view through which it does."""
+    for user in node.users:
+        if provenance.is_view(user) or user.target is operator.getitem:
+            yield from _reads_of(user)
+        elif user.op != "output":
+            yield user, node
 
 
 def _leaves_out_bias(kernel: Kernel) -> bool:
