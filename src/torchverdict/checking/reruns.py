@@ -48,6 +48,9 @@ class Reruns:
         twin = RecordedCompiledTwin(self.eager.snapshot, Variant(draws, recipe=self.variant.recipe, anew=anew))
         # Kernels that are run again might write to tensors that no twin has a copy of.
         results = {} if self.recorded.untracked else self._finished(twin)
+        # The graph of this phase may be new, and that of an earlier one from a cache.
+        if twin.without_kernels.met_unknown_graph and not anew:
+            return self.rewrites(pairs, anew=True)
         if not all(pair.name in results and tensors.is_dense(results[pair.name]) for pair in pairs):
             raise CannotCompare("not_rebuilt")
         refs = {pair.name: twin.recorder.ref(results[pair.name]) for pair in pairs}

@@ -336,8 +336,9 @@ class RecordedCompiledTwin(RecordedTwin, CompiledTwin):
     def __init__(self, snapshot: Snapshot, variant: Variant) -> None:
         super().__init__(snapshot, CompiledRecorder())
         self._variant = variant
+        self.without_kernels = WithoutKernels(self.recorder.tape)
 
     @contextlib.contextmanager
     def _observed(self) -> Iterator[None]:
-        with self.recorder.recording(), taps.collecting(WithoutKernels(self.recorder.tape)):
+        with self.recorder.recording(), taps.collecting(self.without_kernels):
             yield

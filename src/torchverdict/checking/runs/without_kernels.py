@@ -13,8 +13,10 @@ from torchverdict.tape.model import Tape
 class WithoutKernels(taps.Sink):
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
+        self.met_unknown_graph = False
 
     def run_unseen(self, loaded: taps.Loaded, inputs: list[Any]) -> Any:
+        self.met_unknown_graph = True
         raise taps.CannotRun("its last graph is not known")
 
     def run(self, graph: Lowered, inputs: list[Any]) -> Any:
