@@ -138,6 +138,10 @@ class Doubt(Code):
 
     AMPLIFIED = "differs a lot. Here {cause!t}, which can explain that but could also hide a bug"
     NEAR_ALLOWANCE = "has {outside:,} of {total:,} elements just outside what {precision} rounding explains"
+    KERNEL = (
+        "may come from a wrong kernel. The one for {ops!l}{source!p} stores {outside:,} of {total:,} {dtype} values "
+        "that no rounding was found to give, but it can round in too many ways to try them all"
+    )
     OLDER_GRAPH = (
         "differs by what could be {precision} rounding or a fault of several percent. Its graph was compiled before it "
         "was watched, so the two cannot be told apart"

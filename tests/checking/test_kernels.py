@@ -19,6 +19,7 @@ from torch._inductor.virtualized import V
 import torchverdict
 from torchverdict import check, watch
 from torchverdict.checking.reruns import Reruns
+from torchverdict.judge.kernels import stored_values
 
 aten = torch.ops.aten
 
@@ -124,6 +125,39 @@ def test_the_slices_of_a_concatenation(spoil):
     assert codes(report.findings[0]) == ["fault.kernel"]
 
 
+@pytest.mark.parametrize(
+    ("op", "pool"),
+    [
+        (aten.avg_pool2d.default, lambda x: F.avg_pool2d(x, 3, 1, 1, count_include_pad=False)),
+        (aten.avg_pool2d_backward.default, lambda x: F.avg_pool2d(x, 3, 2)),
+        (aten._adaptive_avg_pool2d.default, lambda x: F.adaptive_avg_pool2d(x, 5)),
+    ],
+    ids=["forward", "backward", "adaptive"],
+)
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "rounding"), (1.001, "bug")])
+def test_average_pooling(spoil, monkeypatch, op, pool, factor, verdict):
+    # Without the quick estimate, the bounds have to clear the right kernel too.
+    monkeypatch.setattr(stored_values, "_estimated", lambda *_: None)
+    is_backward = op is aten.avg_pool2d_backward.default
+    spoil(op, lambda: factor, is_backward)
+    x = torch.randn(2, 4, 16, 16).bfloat16().requires_grad_(is_backward)
+    report = check(lambda x: pool(x * 1.7) * 1.3, (x,))
+    assert (report.verdict, skipped(report)) == (verdict, {})
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "identical"), (1.003, "inconclusive")])
+def test_a_kernel_that_fits_none_of_too_many_ways_to_round_is_not_harmless(spoil, factor, verdict):
+    def residual(x):
+        for _ in range(4):
+            x = x + torch.tanh(x)
+        return x
+
+    spoil(aten.tanh.default, lambda: factor)
+    with config.patch(emulate_precision_casts=True):
+        report = check(residual, (torch.randn(8, 32).bfloat16(),))
+    assert (report.verdict, "too many ways" in flat(report)) == (verdict, factor != 1)
+
+
 def test_a_mask_excuses_nothing_beside_it(spoil):
     spoil(aten.sigmoid.default, lambda: 1.0002)
     mask = torch.where(torch.rand(48, 40) < 0.8, -1e30, 0.0).bfloat16()
@@ -202,6 +236,20 @@ def test_a_cached_graph_with_other_code_than_its_new_build_is_never_tapped(own_c
             call(0)
             call(1)
     assert skipped(session.report) == {"skipped.kernels": "other_bits"}
+
+
+@torch._functorch.config.patch(enable_autograd_cache=False)
+def test_a_new_backward_graph_after_a_cached_forward_one_whose_results_are_identical(own_cache):
+    def inverse(x):
+        return x.reciprocal()
+
+    x = torch.randn(32, 32).bfloat16().requires_grad_()
+    torch.compile(inverse)(x)
+    torch._dynamo.reset()
+    with watch() as session:
+        torch.compile(inverse)(x).backward(torch.randn_like(x))
+    found = {each.phase: codes(each) for each in session.report.findings}
+    assert (found["backward"], skipped(session.report)) == (["rounding.kernel_by_kernel"], {})
 
 
 def test_a_cached_training_graph_is_built_again_with_the_same_saved_tensors(own_cache, monkeypatch):

@@ -59,6 +59,8 @@ class ValueCheck:
         if precedent and not _has_bug(rulings):
             self._clear_amplified(rulings)
         rulings = self._settle(rulings)
+        if self.kernels and self.kernels.doubt and not _has_bug(rulings):
+            _accuse([each for each in rulings if each.pair.differs], self.kernels.doubt)
         if precedent and all(each.verdict.harmless for each in rulings):
             for ruling in (each for each in rulings if each.pair in self._precisions):
                 precedent.add(ruling, self._precisions[ruling.pair])

@@ -72,6 +72,7 @@ class Bounds(Enum):
     CAST = auto()
     COPY = auto()
     SUM = auto()
+    WINDOW = auto()  # each element is a scaled sum of a few neighbours
     PRODUCT = auto()
     VARIANCE = auto()  # with the mean as a second result, if it averages
 

@@ -225,7 +225,7 @@ def _depth_of_checks(report: Report) -> list[str]:
         )
     left = (each for each in report.findings if not each.kernels or each.kernels.checked < each.kernels.operators)
     if resolutions := [each.resolution for each in left if each.resolution]:
-        parts.append(f"{'The rest' if kernels else 'Results'} for faults over {max(resolutions):.0e}.")
+        parts.append(f"{'The rest' if kernels else 'Only the results,'} for faults over {max(resolutions):.0e}.")
     return [" ".join(parts)] if parts else []
 
 

@@ -275,6 +275,20 @@ def _sum(call: _Call) -> Interval:
     return Interval(low, high).widened(error).held_in(call.dtype)
 
 
+def _window(call: _Call) -> Interval:
+    if not call.dtype.is_floating_point:
+        raise Unbounded
+    call = call.in_registers()
+    result = call.at_corners()
+    # The windows of an adaptive pooling follow from the two shapes, and overlap.
+    sizes = zip(call.inputs[0].low.shape, result.low.shape, strict=True)
+    terms = math.prod(before // after + 2 for before, after in sizes if before != after)
+    if sides := call.arguments.get("kernel_size"):
+        terms = math.prod(sides) if len(sides) > 1 else sides[0] ** 3
+    # The bounds' own sum errs as the kernel's does.
+    return result.widened(call.at(Interval.size).abs() * (2 * terms * _UNIT + _OPERATION) + _TINY)
+
+
 def _variance(call: _Call) -> Any:
     """By two passes or by Welford's updates. A standard deviation moves by no more than the values do."""
     has_mean, call = call.rule.averages, replace(call.in_registers(), op=torch.ops.aten.var_mean.correction)
@@ -301,6 +315,7 @@ _BY_RULE: dict[Bounds, Callable[[_Call], Any]] = {
     Bounds.CAST: _cast,
     Bounds.COPY: _copy,
     Bounds.SUM: _sum,
+    Bounds.WINDOW: _window,
     Bounds.PRODUCT: _product,
     Bounds.VARIANCE: _variance,
 }

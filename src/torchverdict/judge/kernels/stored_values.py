@@ -28,7 +28,7 @@ from torchverdict.judge.reference.pieces import mean_size
 from torchverdict.judge.reference.precision import dtype_name, unit
 from torchverdict.judge.reference.replay import plain_arithmetic
 from torchverdict.operators.rule import PRODUCTS
-from torchverdict.reasons import Fault, Reason
+from torchverdict.reasons import Doubt, Fault, Reason
 from torchverdict.results import KernelCheck
 from torchverdict.tape.model import Tape
 from torchverdict.tape.spool import release_pages
@@ -38,6 +38,8 @@ from torchverdict.tape.spool import release_pages
 class Found:
     # About the first kernel that is wrong. Those after it are not looked at.
     fault: Reason | None = None
+    # About the first that fits none of the ways to round that were tried, and has others.
+    doubt: Reason | None = None
     checked: set[Node] = field(default_factory=set)
     left: set[Node] = field(default_factory=set)
     resolutions: list[float] = field(default_factory=list)
@@ -66,6 +68,8 @@ class _Fit:
     resolution: float
     computed: set[Node]
     choices: list[Choice] = field(default_factory=list)
+    # A guess that was not tried might fit.
+    has_untried: bool = False
 
 
 Fitter = Callable[[frozenset[Choice]], _Fit | None]
@@ -93,8 +97,10 @@ def _check_run(memory: RunMemory, may_accuse: bool, coarse_products: set[torch.d
             fit = _best_fit(memory, functools.partial(_fit, memory, stored, coarse_products))
         release_pages()
         if fit and fit.outside and stored.has_loop and not _library_rounds_more(memory, library, stored):
-            found.fault = _fault(stored, fit)
-            return
+            if not fit.has_untried:
+                found.fault = Fault.KERNEL(**_facts(stored, fit), effect=fit.effect)
+                return
+            found.doubt = found.doubt or Doubt.KERNEL(**_facts(stored, fit))
         if fit and not fit.outside and fit.resolution < policy.COARSEST_BOUNDS:
             checked |= fit.computed
             found.resolutions += [fit.resolution] * stored.value.is_floating_point()
@@ -169,19 +175,20 @@ def _resolution(width: float, stored: torch.Tensor) -> float:
 
 
 def _best_fit(memory: RunMemory, fitter: Fitter) -> _Fit | None:
-    """None if it cannot be told. Elements are left outside only when every way of making the open choices fails."""
+    """Over the ways of making the open choices. None if it has no bounds."""
     fits: dict[frozenset[Choice], _Fit] = {}
     waiting: list[frozenset[Choice]] = [frozenset()]
-    while waiting:
+    while waiting and len(fits) < policy.MOST_GUESSES:
         guess = waiting.pop(0)
-        if len(fits) == policy.MOST_GUESSES or (fit := fitter(guess)) is None:
+        if (fit := fitter(guess)) is None:
             return None
         if not fit.outside:
             return fit
         fits[guess] = fit
         others = (guess | {each} for each in fit.choices if each.is_open(memory))
         waiting += [each for each in others if each not in fits and each not in waiting]
-    return _improved(fitter, *min(fits.items(), key=lambda each: each[1].outside))
+    guess, fit = min(fits.items(), key=lambda each: each[1].outside)
+    return dataclasses.replace(fit, has_untried=True) if waiting else _improved(fitter, guess, fit)
 
 
 def _improved(fitter: Fitter, guess: frozenset[Choice], fit: _Fit) -> _Fit:
@@ -214,14 +221,13 @@ def _fit(
     return _Fit(int(gaps.count_nonzero()), effect, resolution, registers.computed, list(registers.choices))
 
 
-def _fault(stored: Stored, fit: _Fit) -> Reason:
+def _facts(stored: Stored, fit: _Fit) -> dict[str, Any]:
     work = sorted(each for each in fit.computed if not provenance.is_view(each)) or [stored.node]
     source = next(filter(None, map(provenance.source_of, reversed(work))), None)
-    return Fault.KERNEL(
-        ops=list(dict.fromkeys(filter(None, map(provenance.original_op, work)))),
-        source={"file": source.file, "line": source.line} if source else None,
-        outside=fit.outside,
-        total=stored.value.numel(),
-        dtype=dtype_name(stored.value.dtype),
-        effect=fit.effect,
-    )
+    return {
+        "ops": list(dict.fromkeys(filter(None, map(provenance.original_op, work)))),
+        "source": {"file": source.file, "line": source.line} if source else None,
+        "outside": fit.outside,
+        "total": stored.value.numel(),
+        "dtype": dtype_name(stored.value.dtype),
+    }
