@@ -282,7 +282,7 @@ def _window(call: _Call) -> Interval:
     result = call.at_corners()
     # The windows of an adaptive pooling follow from the two shapes, and overlap.
     sizes = zip(call.inputs[0].low.shape, result.low.shape, strict=True)
-    terms = math.prod(before // after + 2 for before, after in sizes if before != after)
+    terms = math.prod(before // max(after, 1) + 2 for before, after in sizes if before != after)
     if sides := call.arguments.get("kernel_size"):
         terms = math.prod(sides) if len(sides) > 1 else sides[0] ** 3
     # The bounds' own sum errs as the kernel's does.
