@@ -145,7 +145,8 @@ def test_average_pooling(spoil, monkeypatch, op, pool, factor, verdict):
     assert (report.verdict, skipped(report)) == (verdict, {})
 
 
-@pytest.mark.parametrize(("factor", "verdict"), [(1, "identical"), (1.003, "inconclusive")])
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="this torch fails to compile it")
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "identical"), (1 + 2**-7, "inconclusive")])
 def test_a_kernel_that_fits_none_of_too_many_ways_to_round_is_not_harmless(spoil, factor, verdict):
     def residual(x):
         for _ in range(4):

@@ -178,7 +178,12 @@ def add_rows_one_by_one(dtype, graph):
     ("dtype", "settings", "code"),
     [
         (torch.float32, {}, "rounding.kernel_by_kernel"),
-        (torch.float32, {"emulate_precision_casts": True}, "fault.added_roundings"),
+        pytest.param(
+            torch.float32,
+            {"emulate_precision_casts": True},
+            "fault.added_roundings",
+            marks=pytest.mark.skipif(torch.__version__ < "2.11", reason="this torch fails to compile it"),
+        ),
         (torch.bfloat16, {}, "rounding.kernel_by_kernel"),
         (torch.bfloat16, {"max_fusion_size": 1, "realize_opcount_threshold": 1}, "fault.added_roundings"),
     ],
