@@ -159,6 +159,13 @@ def test_a_kernel_that_fits_none_of_too_many_ways_to_round_is_not_harmless(spoil
     assert (report.verdict, "too many ways" in flat(report)) == (verdict, factor != 1)
 
 
+def test_the_resolution_allows_for_ties_that_a_guessed_rounding_makes(spoil):
+    # With tanh rounded to 16 bits, a tenth of it puts every close call exactly halfway between two values.
+    spoil(aten.tanh.default, lambda: 1.0005)
+    report = check(lambda x: x + 0.1 * torch.tanh(x), (torch.randn(128, 128).bfloat16(),))
+    assert report.verdict == "bug" or report.findings[0].kernels.resolution > 0.1 * 0.0005
+
+
 def test_a_mask_excuses_nothing_beside_it(spoil):
     spoil(aten.sigmoid.default, lambda: 1.0002)
     mask = torch.where(torch.rand(48, 40) < 0.8, -1e30, 0.0).bfloat16()

@@ -214,8 +214,13 @@ def _fit(
     not_finite, legal = ~stored.isfinite(), bounds.rounded(dtype)
     gaps = (legal.low - stored).maximum(stored - legal.high).clamp_(min=0).masked_fill_(not_finite, 0).nan_to_num_(0.0)
     size = stored.abs().masked_fill_(not_finite, 0).add_(mean_size(stored) or 1)
-    widths = (bounds.high - bounds.low).masked_fill_(not_finite | (bounds.high == bounds.low), 0)
-    width = widths.nan_to_num_(math.inf, math.inf).div_(size).clamp_(max=1).mean().item()
+
+    def width_of(ends: Interval) -> float:
+        widths = (ends.high - ends.low).masked_fill_(not_finite | (ends.high == ends.low), 0)
+        return widths.nan_to_num_(math.inf, math.inf).div_(size).clamp_(max=1).mean().item()
+
+    # A guessed rounding can put many values on ties, where the narrowest bounds allow both neighbours.
+    width = max(width_of(bounds), width_of(legal) if switched else 0.0)
     effect = gaps.div(size).clamp_(max=1).mean().item()
     resolution = _resolution(width, target.value)
     return _Fit(int(gaps.count_nonzero()), effect, resolution, registers.computed, list(registers.choices))
