@@ -45,7 +45,8 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 
 def plain(place, *words, **variables):
     place.forget_graphs()
-    return place.python(*words, **variables)
+    # Each process would otherwise try out the processor's vector instructions, which takes longer than most cases do.
+    return place.python(*words, TORCHINDUCTOR_VEC_ISA_OK="1", **variables)
 
 
 def size_of(place, script):
