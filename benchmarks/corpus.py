@@ -45,7 +45,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 
 def plain(place, *words, **variables):
     place.forget_graphs()
-    # Each process would otherwise try out the processor's vector instructions, which takes longer than most cases do.
+    # Each process would otherwise try out the processor's vector instructions again. The build flags stay the same.
     return place.python(*words, TORCHINDUCTOR_VEC_ISA_OK="1", **variables)
 
 
