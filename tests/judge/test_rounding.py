@@ -340,6 +340,20 @@ def test_equal_rows_make_equal_errors_which_a_sum_adds_up(factor, verdict):
         assert rule(padded, x, weight, compiled=added_one_by_one(rows.T) * factor).verdict == verdict
 
 
+@pytest.mark.parametrize(("fault", "verdict"), [(0, "rounding"), (0.01, "bug")])
+@pytest.mark.parametrize("is_backward", [False, True])
+def test_equal_results_of_different_inputs_do_not_make_equal_errors(is_backward, fault, verdict):
+    x, incoming = torch.randn(16, 4096), torch.randn(16, 4096) * 10
+    # As in a trained network, most units are far below zero.
+    x[:, 64:] -= 20
+
+    def total(x, incoming):
+        return (torch.ops.aten.gelu_backward(incoming, x) if is_backward else F.gelu(x)).sum(-1)
+
+    compiled = in_float64(total, x, incoming)
+    assert rule(total, x, incoming, compiled=changed(compiled, 3, compiled[3] + fault)).verdict == verdict
+
+
 def test_equal_terms_need_not_be_neighbours():
     for _ in range(5):
         terms = torch.randn(4, 96).repeat(200, 1)

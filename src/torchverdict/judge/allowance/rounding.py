@@ -205,9 +205,10 @@ class Sample(Settled):
             return keep_unit_interval(value, self.noise.scale(value, accumulator_unit(ref.dtype)))
 
         if step.rule.error_follows:
-            size = finite_size(arguments[step.rule.error_follows])
-            spread = size.mul_(policy.OWN_UNITS * accumulator_unit(step.outputs[0].dtype))
-            return self._finish(step, evaluate(step, arguments), lambda value, _: self.noise.add(value, spread))
+            factor = arguments[step.rule.error_follows].nan_to_num(0.0, 0.0, 0.0)
+            # Equal inputs err alike. Equal results need not: every input far below zero gives the same one.
+            error = self.noise.like(arguments["self"]) * (policy.OWN_UNITS * accumulator_unit(step.outputs[0].dtype))
+            return self._finish(step, evaluate(step, arguments), lambda value, _: value.addcmul(factor, error))
         return self._library_result(step, evaluate(step, self._disturb_inputs(step, arguments, twice)))
 
     def _sum(self, step: Step, arguments: Arguments) -> Outputs:
