@@ -329,7 +329,8 @@ class KernelCheck:
 
     checked: int
     operators: int
-    # The median, over the tensors that were checked, of the smallest relative fault that would not have passed.
+    # The smallest relative fault that would not have passed: the median over the tensors that generated kernels stored,
+    # or over those of library calls if that is coarser.
     resolution: float
 
 

@@ -84,6 +84,11 @@ def test_a_harmless_verdict_states_its_resolution():
     assert "Kernel by kernel: 5 of the compiled graph's 5 operators" in flat(report)
 
 
+def test_exact_library_calls_do_not_lend_their_resolution_to_the_generated_kernel():
+    report = check(lambda x, weight: F.gelu(x @ weight) @ weight.T, arguments(torch.float32))
+    assert report.verdict == "rounding" and 1e-6 < report.findings[0].kernels.resolution < 1e-5
+
+
 @torch.library.custom_op("kernel_tests::halved", mutates_args=())
 def halved(x: torch.Tensor) -> torch.Tensor:
     return x / 2

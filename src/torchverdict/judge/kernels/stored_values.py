@@ -42,7 +42,8 @@ class Found:
     doubt: Reason | None = None
     checked: set[Node] = field(default_factory=set)
     left: set[Node] = field(default_factory=set)
-    resolutions: list[float] = field(default_factory=list)
+    # By whether a library call stored the tensor. Those repeat exactly, and would hide the generated kernels' figure.
+    resolutions: dict[bool, list[float]] = field(default_factory=dict)
 
     @property
     def is_complete(self) -> bool:
@@ -52,7 +53,8 @@ class Found:
     def summary(self) -> KernelCheck | None:
         if self.fault or not (self.checked and self.resolutions):
             return None
-        return KernelCheck(len(self.checked), len(self.checked | self.left), statistics.median(self.resolutions))
+        resolution = max(map(statistics.median, self.resolutions.values()))
+        return KernelCheck(len(self.checked), len(self.checked | self.left), resolution)
 
     def operators_left(self) -> list[str]:
         return sorted({provenance.original_op(node) or provenance.name_of(node) for node in self.left})
@@ -103,7 +105,8 @@ def _check_run(memory: RunMemory, may_accuse: bool, coarse_products: set[torch.d
             found.doubt = found.doubt or Doubt.KERNEL(**_facts(stored, fit))
         if fit and not fit.outside and fit.resolution < policy.COARSEST_BOUNDS:
             checked |= fit.computed
-            found.resolutions += [fit.resolution] * stored.value.is_floating_point()
+            if stored.value.is_floating_point():
+                found.resolutions.setdefault(stored.is_from_library, []).append(fit.resolution)
         else:
             unchecked.add(provenance.producer_of(stored.node))
     found.left |= unchecked | (memory.layout.rounding - checked)
