@@ -75,6 +75,8 @@ NOISE_LIMIT = 3.5
 FUNCTION_UNITS = 3.0
 # The few roundings of its own that each element of a softmax, norm, attention, GELU or unknown operator goes through.
 OWN_UNITS = 2
+# Welford's merge of two means, a + (b - a) * share, rounds three times, and `a` may be the largest term alone.
+MERGED_MEAN_UNITS = ROUNDING_SPREAD * 3**0.5
 # The compiler may redo in float32 what eager mode's Python did in float64, cancellation included.
 PYTHON_ARITHMETIC_UNITS = 64
 # Adding n terms one by one errs by this times the root of n. Kernels split longer chains than this.

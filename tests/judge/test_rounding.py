@@ -246,6 +246,19 @@ def test_the_mean_of_centred_values_may_err_at_the_size_of_those_values():
     assert verdicts == ["rounding", "bug"]
 
 
+@pytest.mark.parametrize(
+    "program",
+    [lambda x: torch.var_mean(x, -1)[1], lambda x: torch.std_mean(x.view(5, 5))[1]],
+    ids=["one dimension", "all"],
+)
+def test_a_mean_that_is_merged_from_two_may_err_at_the_size_of_its_largest_term(program):
+    for x in torch.randn(12, 25):
+        x[-1] *= 30
+        # As a vector loop's tail of one element takes in the rest.
+        merged = x[-1] + (x[:-1].mean() - x[-1]) * (24 / 25)
+        assert [rule(program, x, compiled=merged + off).verdict for off in (0, 1e-4)] == ["rounding", "bug"]
+
+
 @pytest.mark.parametrize("which", ["weight", "bias", "plain sum"])
 def test_a_large_channel_whose_gradient_cancels_is_measured_by_its_own_terms(which):
     def gradient(x, incoming):

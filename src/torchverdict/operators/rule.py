@@ -125,6 +125,7 @@ class Rule:
     is_extreme: bool = False  # it stores the largest or smallest of values that others may go on with unrounded
     keeps_size: bool = False  # its result is about as large as its largest input
     averages: bool = False  # its last result is a mean
+    merges_means: bool = False  # that mean may come from Welford's updates, and not from a sum
     is_running: bool = False  # it returns every partial sum
     is_backward: bool = False
     is_by_channel: bool = False

@@ -4,8 +4,10 @@ import math
 
 import torch
 
+from torchverdict import policy
 from torchverdict.judge.allowance.noise import Noise, chain_units, finite_size
 from torchverdict.judge.allowance.sums import spread_of_means
+from torchverdict.judge.reference.evaluate import evaluate
 from torchverdict.judge.reference.precision import accumulator_unit
 from torchverdict.operators.rule import Arguments, Kind
 from torchverdict.tape.model import Step
@@ -44,6 +46,15 @@ def mean_size(values: torch.Tensor) -> float:
     if not values.is_floating_point() or not values.numel():
         return 0.0
     return values.abs().nan_to_num_(0.0, 0.0).mean(dtype=torch.float64).item()
+
+
+def spread_of_average(step: Step, arguments: Arguments) -> torch.Tensor:
+    """Partial results round at the size of the terms, however well those cancel in the end."""
+    sizes, result = finite_size(arguments["self"]), step.outputs[-1]
+    if step.rule.merges_means and sizes.numel():
+        largest = sizes.amax(arguments.get("dim") or ()).reshape(result.shape)
+        return largest * (policy.MERGED_MEAN_UNITS * accumulator_unit(result.dtype))
+    return evaluate(step, arguments | {"self": sizes})[-1] * (accumulator_unit(result.dtype) / 2)
 
 
 def spread_of_bias_gradient(step: Step, arguments: Arguments) -> torch.Tensor | None:

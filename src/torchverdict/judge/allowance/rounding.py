@@ -10,6 +10,7 @@ import torch
 from torchverdict import policy
 from torchverdict.judge.allowance.cancellation import (
     size_of_terms,
+    spread_of_average,
     spread_of_bias_gradient,
     terms_by_element,
     with_shared_error,
@@ -309,9 +310,7 @@ class Sample(Settled):
             roundoff = accumulator_unit(ref.dtype)
             chain = 1 + chain_units(largest // ref.numel)
             if step.rule.averages and ref is step.outputs[-1]:
-                # Partial sums round at the size of the terms, however well those cancel in the end.
-                sizes = evaluate(step, arguments | {"self": finite_size(arguments["self"])})[-1]
-                value = self.noise.add(value, sizes * (roundoff / 2))
+                value = self.noise.add(value, spread_of_average(step, arguments))
             # Some operators pass flags to their backward as ones and zeros.
             return torch.where(value == 1, value, self._rowwise(value, policy.OWN_UNITS * roundoff, roundoff * chain))
 
