@@ -31,7 +31,7 @@ def measure(depth, rows):
         script.write_text(PROGRAM.format(depth=depth, rows=rows))
         with workplace(script) as place:
             place.torchverdict("run", "--out", "out", "program.py")
-            peak = place.torchverdict("analyze", "out").peak_megabytes
+            peak = place.torchverdict("analyze", "out", "--rerun").peak_megabytes
             count = len(place.finding()["analysis"]["trace"]["intermediates"])
     print(f"{depth:6}{count:15}{count * rows * 64 * 4 / 2**20:13.0f}{peak:10.0f}", flush=True)
     return peak

@@ -14,7 +14,7 @@ def compare(script):
         plain = place.python("program.py").seconds
     with workplace(script) as place:
         watched = place.torchverdict("run", "--out", "out", "program.py").seconds
-        analysis = place.torchverdict("analyze", "out").seconds
+        analysis = place.torchverdict("analyze", "out", "--rerun").seconds
         finding = place.finding()
     verified = bool(finding["workaround"] and finding["workaround"]["verified"])
     found = f"module {finding['source']['module']}, line {finding['source']['line']}, workaround verified: {verified}"

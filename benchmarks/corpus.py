@@ -91,7 +91,7 @@ def fault_of_repro(place):
     return "" if is_small else f"{lines} lines, and {ops} ops on up to {elements} elements"
 
 
-def score(cache, name, last_step):
+def score(cache, rerun, name, last_step):
     """The verdict, and for each check that applies what is wrong, if anything."""
     case, steps = LABELS[name], STEPS[: STEPS.index(last_step) + 1]
     with workplace(CORPUS / f"{name}.py") as place:
@@ -102,11 +102,11 @@ def score(cache, name, last_step):
         is_right = report["verdict"] in RIGHT[label] and status == EXIT_STATUS.get(report["verdict"], 0)
         faults = {"verdict": "" if is_right else f"it is {label}, and the exit status {status}. {report['summary']}"}
         if "analyze" in steps and label == "bug" and is_right:
-            plain(place, "-m", "torchverdict", "analyze", "out")
+            plain(place, "-m", "torchverdict", "analyze", "out", rerun)
             faults |= {"line": fault_of_line(place, case)} if case["lines"] else {}
             faults["workaround"] = fault_of_workaround(place, case)
         if "minify" in steps and label == "bug" and is_right:
-            plain(place, "-m", "torchverdict", "minify", "out")
+            plain(place, "-m", "torchverdict", "minify", "out", rerun)
             faults["repro"] = fault_of_repro(place)
     return report["verdict"], faults
 
@@ -118,6 +118,7 @@ def main():
     parser.add_argument(
         "--quick", action="store_true", help="only the varied few that CI runs, each as far as labelled"
     )
+    parser.add_argument("--no-rerun", action="store_true", help="give analyze and minify only the saved cases")
     parser.add_argument("--jobs", type=int, default=1, help="how many cases to run at once")
     options = parser.parse_args()
     if unknown := set(options.names) - LABELS.keys():
@@ -127,7 +128,9 @@ def main():
     tried, right = Counter(), Counter()
     with ThreadPoolExecutor(options.jobs) as pool, tempfile.TemporaryDirectory() as cache:
         build_precompiled_headers(keep_cache_in=cache)
-        scores = pool.map(functools.partial(score, cache), names, steps)
+        scores = pool.map(
+            functools.partial(score, cache, "--no-rerun" if options.no_rerun else "--rerun"), names, steps
+        )
         for name, (verdict, faults) in zip(names, scores, strict=True):
             tried.update(faults.keys())
             right.update(check for check, fault in faults.items() if not fault)

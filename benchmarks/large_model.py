@@ -24,7 +24,7 @@ def main():
         if options.cold:
             shutil.rmtree(place.folder / "cache")
         misses = 0
-        for words in [("run", "--out", "out", *arguments), *[("analyze", "out")] * (not options.no_analyze)]:
+        for words in [("run", "--out", "out", *arguments), *[("analyze", "out", "--rerun")] * (not options.no_analyze)]:
             done = place.torchverdict(*words)
             ratio = done.peak_megabytes / plain
             misses += ratio > TARGETS[words[0]]

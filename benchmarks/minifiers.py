@@ -17,7 +17,7 @@ STOCK_MODES = {"default": ([], 10), "no-isolate": (["--no-isolate"], 4)}
 def ours(script):
     with workplace(script) as place:
         place.torchverdict("run", "--out", "out", "program.py")
-        done = place.torchverdict("minify", "out")
+        done = place.torchverdict("minify", "out", "--rerun")
         repro = place.finding()["repro"]
     # PyTorch's minifier ends there: it shrinks no shapes or values, and replays nothing.
     fewest = re.search(rf", {repro['ops']} ops? on .*; \d+ trials, (\d+) s", done.output)

@@ -14,6 +14,11 @@ pytest.register_assert_rewrite("support")
 autograd.start_without_threads()
 
 
+@pytest.fixture(autouse=True, scope="session")
+def own_secret_store(tmp_path_factory):
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture
 def rounding_processor(monkeypatch):
     """One that uses TF32 and bfloat16 matmuls wherever they are allowed, which few do."""

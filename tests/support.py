@@ -108,6 +108,8 @@ def write(folder, name, source):
 
 
 def python(*words, cwd, **options):
+    # With `pytest -s` it would otherwise have the terminal, and ask questions there.
+    options = options if "input" in options else {"stdin": subprocess.DEVNULL} | options
     return subprocess.run(
         [sys.executable, *map(str, words)], cwd=cwd, capture_output=True, text=True, timeout=600, **options
     )

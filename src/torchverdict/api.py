@@ -10,13 +10,14 @@ from torchverdict.compat import probes
 from torchverdict.diagnosis import command as diagnosis
 from torchverdict.errors import CannotRepeat, TorchVerdictError
 from torchverdict.policy import FIRST_CALLS
+from torchverdict.processes.consent import Consent
 from torchverdict.reduction import command as reduction
 from torchverdict.reduction.checkpoints import Options
 from torchverdict.reporters.shown import Report, saved, shown
 from torchverdict.results import Schedule
 from torchverdict.rundir.directory import RunDirectory
 from torchverdict.user_code import is_interactive
-from torchverdict.watching.session import Session
+from torchverdict.watching.session import Session, require_no_tool_error
 
 Path = str | os.PathLike[str]
 
@@ -49,6 +50,7 @@ def check(
             call.run()
         except CannotRepeat as refusal:
             raise TorchVerdictError(f"This call cannot be checked: {sentences.wording(refusal.reason)}.") from None
+    require_no_tool_error(session.report)
     if call.error is not None and not session.report.findings:
         # Eager mode raises too, so the mistake is in the call.
         raise call.error
@@ -56,19 +58,24 @@ def check(
 
 
 def analyze(
-    directory: Path | Report, python: Path | Sequence[Path] | None = None, *, drift: bool = False, rerun: bool = True
+    directory: Path | Report,
+    python: Path | Sequence[Path] | None = None,
+    *,
+    drift: bool = False,
+    rerun: bool | None = None,
 ) -> Report:
     """Find the place, the cause and a workaround for the findings of a report or a run directory.
 
     A report with no `directory` is first saved in a new one. The work is done in other processes, on the saved case of
-    each bug. Unless `rerun` is False, the program of a `torchverdict run` is run again to verify a patch, and for what
-    no case holds. With `python`, one or more other interpreters or virtual environments, it also sees whether each
-    finding is gone with their torch. With `drift`, it instead compares the compiled loss curve with those of eager
-    runs that are one rounding apart.
+    each bug. With `rerun=True`, the program of a `torchverdict run` is also run again, with all that it writes or
+    sends: to verify the patch, and for what no case holds. With `python`, one or more other interpreters or virtual
+    environments, it also sees whether each finding is gone with their torch. With `drift`, it instead compares the
+    compiled loss curve with those of eager runs that are one rounding apart. Those two run the program, unless
+    `rerun` is False.
     """
     others = [python] if isinstance(python, str | os.PathLike) else python or []
     out = _directory_of(directory)
-    return shown(diagnosis.analyze(out, [os.fspath(each) for each in others], _progress(), drift, rerun), out)
+    return shown(diagnosis.analyze(out, [os.fspath(each) for each in others], _progress(), Consent(rerun), drift), out)
 
 
 def minify(
@@ -78,14 +85,14 @@ def minify(
     isolate: bool = True,
     offload_to_disk: bool = False,
     budget: float | None = None,
-    rerun: bool = True,
+    rerun: bool | None = None,
 ) -> Report:
     """Reduce the first bug of a report or a run directory to repro/repro.py there. Calling it again resumes.
 
     It works as `analyze` does. The arguments are those of the command; `budget` is in seconds.
     """
-    options, out = Options(strict_accuracy, isolate, offload_to_disk, budget, rerun), _directory_of(directory)
-    return shown(reduction.minify(out, options, _progress()), out)
+    options, out = Options(strict_accuracy, isolate, offload_to_disk, budget), _directory_of(directory)
+    return shown(reduction.minify(out, options, _progress(), Consent(rerun)), out)
 
 
 def _progress() -> Callable[[str], None] | None:

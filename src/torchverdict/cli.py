@@ -1,17 +1,19 @@
 """The `torchverdict` command. Only the process that runs the user's program imports torch."""
 
 import argparse
+import contextlib
 import os
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from torchverdict.diagnosis.command import analyze
 from torchverdict.errors import TorchVerdictError
 from torchverdict.policy import FIRST_CALLS
+from torchverdict.processes.consent import Consent, NeedsRerun
+from torchverdict.processes.job import latest_report, read_whole_report
 from torchverdict.processes.launch import launch
 from torchverdict.processes.ranks import Rank, launch_rank
-from torchverdict.processes.watched import progress
 from torchverdict.reduction.checkpoints import Options
 from torchverdict.reduction.command import finding_to_minify, minify
 from torchverdict.reporters.command import FORMS, show
@@ -22,6 +24,7 @@ from torchverdict.selftest.command import selftest
 from torchverdict.selftest.results import render
 from torchverdict.verdict import Verdict
 from torchverdict.version import VERSION
+from torchverdict.watching.progress import tell
 
 Command = Callable[[argparse.Namespace], int]
 
@@ -85,31 +88,39 @@ def _parser() -> argparse.ArgumentParser:
         "analyze",
         _analyze,
         "find the line, the cause and a tested workaround",
-        "Finds where and why compiled calls differ, from their saved cases. It runs the program again to verify a "
-        "patch, and for what no case holds.",
+        "Finds where and why compiled calls differ, from their saved cases. With --rerun it also runs the program "
+        "again, to verify the patch and for what no case holds.",
     )
     explain.add_argument(
         "--python",
         metavar="OTHER",
         action="append",
         default=[],
-        help="also see whether it is gone with this interpreter's torch; may be given several times",
+        help="also run the program with this interpreter's torch, to see if it is gone; may be given several times",
     )
-    explain.add_argument("--drift", action="store_true", help="instead, see whether rounding explains the loss curve")
+    explain.add_argument(
+        "--drift",
+        action="store_true",
+        help="instead, run the program six times to see whether rounding explains its loss curve",
+    )
 
     reduce = on_a_run(
         "minify",
         _minify,
         "reduce a bug to a few lines of plain PyTorch",
-        "Writes DIR/repro/repro.py, from the saved case or the program. Once stopped, it resumes.",
+        "Writes DIR/repro/repro.py, from the saved case, or with --rerun from the program. Once stopped, it resumes.",
     )
     reduce.add_argument("--strict-accuracy", action="store_true", help="reduce any difference, harmless ones too")
     reduce.add_argument("--no-isolate", action="store_true", help="run a graph's trials in one process")
     reduce.add_argument("--offload-to-disk", action="store_true", help="keep intermediates on disk even if they fit")
     reduce.add_argument("--budget", metavar="SECONDS", type=float, help="stop after this long, with the best so far")
 
-    for each in (explain, reduce):
-        each.add_argument("--no-rerun", dest="rerun", action="store_false", help="never start the program itself")
+    for each in (run, explain, reduce):
+        each.add_argument(
+            "--rerun",
+            action=argparse.BooleanOptionalAction,
+            help="start the program again, with all that it writes or sends (default: only after a yes at a terminal)",
+        )
 
     report = on_a_run("report", _report, "show a finished run again", "Shows a saved run. It runs none of the program.")
     form = report.add_mutually_exclusive_group()
@@ -135,44 +146,58 @@ def _run(options: argparse.Namespace) -> int:
         raise TorchVerdictError("Name the program to run: torchverdict run SCRIPT, or torchverdict run -m MODULE.")
     if options.strict_accuracy and not options.minify:
         raise TorchVerdictError("--strict-accuracy changes only what --minify reduces. Add --minify.")
+    if options.rerun and not (options.analyze or options.minify):
+        raise TorchVerdictError("--rerun changes only what --analyze and --minify do. Add one of those.")
     schedule = Schedule.from_options(options.check_first, options.check_every)
     job, rank = (command, options.out, schedule), Rank.current()
     if (finished := launch_rank(rank, *job) if rank else launch(*job)) is None:
         return 0
     directory, report = finished
     if report.ending.kind is Stop.TOOL_ERROR:
-        if report.findings:
-            print_report(report, directory)
+        if report.findings or report.total("calls_checked"):
+            # Without a run directory there will be no later chance to see the details.
+            is_saved = (saved := latest_report(directory, {})) is not None and saved.ending.kind is Stop.TOOL_ERROR
+            print_report(report, directory if is_saved else None, details=not is_saved)
         raise TorchVerdictError(report.ending.detail)
     if report.ending.kind is Stop.INTERRUPT:
         print_report(report, directory)
         return INTERRUPTED
+    consent = Consent(options.rerun, may_ask=True)
     try:
         if options.analyze:
-            analyze(directory, [], progress)
+            with _going_on_without_rerun():
+                analyze(directory, [], tell, consent)
         if options.minify and finding_to_minify(report, options.strict_accuracy):
-            minify(directory, Options(options.strict_accuracy), progress)
+            with _going_on_without_rerun():
+                minify(directory, Options(options.strict_accuracy), tell, consent)
         elif options.minify:
-            progress("there is no bug to minify; --strict-accuracy reduces a harmless difference")
+            tell("there is no bug to minify; --strict-accuracy reduces a harmless difference")
     finally:
         # The verdict is shown even if what follows it fails or is interrupted.
-        print_report(directory.read_report(), directory)
+        print_report(latest_report(directory, {}) or report, directory)
     return _EXIT_STATUS.get(report.verdict, 0)
 
 
+@contextlib.contextmanager
+def _going_on_without_rerun() -> Iterator[None]:
+    """`run` has reached a verdict, so its exit status is that verdict's."""
+    try:
+        yield
+    except NeedsRerun as how:
+        tell(str(how))
+
+
 def _analyze(options: argparse.Namespace) -> int:
-    directory: RunDirectory = options.directory
-    if not directory.read_report().findings and not options.drift:
-        progress("there are no findings, so there is nothing to analyze")
-    return _then_report(directory, lambda: analyze(directory, options.python, progress, options.drift, options.rerun))
+    directory, consent = options.directory, Consent(options.rerun, may_ask=True)
+    if not read_whole_report(directory).findings and not options.drift:
+        tell("there are no findings, so there is nothing to analyze")
+    return _then_report(directory, lambda: analyze(directory, options.python, tell, consent, options.drift))
 
 
 def _minify(options: argparse.Namespace) -> int:
-    directory: RunDirectory = options.directory
-    chosen = Options(
-        options.strict_accuracy, not options.no_isolate, options.offload_to_disk, options.budget, options.rerun
-    )
-    return _then_report(directory, lambda: minify(directory, chosen, progress))
+    directory, consent = options.directory, Consent(options.rerun, may_ask=True)
+    chosen = Options(options.strict_accuracy, not options.no_isolate, options.offload_to_disk, options.budget)
+    return _then_report(directory, lambda: minify(directory, chosen, tell, consent))
 
 
 def _then_report(directory: RunDirectory, work: Callable[[], Report]) -> int:
@@ -188,13 +213,13 @@ def _then_report(directory: RunDirectory, work: Callable[[], Report]) -> int:
 
 
 def _selftest(options: argparse.Namespace) -> int:
-    results, environment = selftest(options.device, progress)
+    results, environment = selftest(options.device, tell)
     print_safely(render(results, {"torchverdict": VERSION} | environment))
     failed = [each for each in results if each.problem]
     return 0 if not failed else 3 if all(each.is_unavailable for each in failed) else 1
 
 
 def _report(options: argparse.Namespace) -> int:
-    report = options.directory.read_report()
+    report = read_whole_report(options.directory)
     show(report, options.directory, options.form, options.output)
     return _EXIT_STATUS.get(report.verdict, 0)

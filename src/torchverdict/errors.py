@@ -1,4 +1,4 @@
-"""The exception that users are meant to read, and the two by which a check gives up."""
+"""The exception that users are meant to read, and those by which a check gives up."""
 
 from torchverdict.reasons import Reason
 
@@ -19,6 +19,10 @@ class NoReference(Exception):
 
     def __init__(self, reason: Reason) -> None:
         self.reason = reason
+
+
+class OutsideEffect(CannotRepeat):
+    """The call writes, sends or starts something. Its graphs can still be judged one by one."""
 
 
 class NotNow(CannotRepeat):

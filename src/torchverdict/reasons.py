@@ -129,6 +129,7 @@ class Caveat(Code):
     NUMPY_SHARES = "it uses a NumPy array and a tensor that share memory, which the eager twin keeps apart"
     OWN_BACKWARD = "its own backward pass runs on into code outside it, where the eager twin cannot follow"
     OTHER_DRAWS = "it could not be made to draw eager mode's random numbers"
+    SIGNAL = "a signal handler changed what it can reach while it ran"
     BACKWARD_DRAWS = "its backward pass draws random numbers"
     MODIFIED = "`{name}` was modified between the call and its backward pass"
 
@@ -163,11 +164,13 @@ class Doubt(Code):
     SURPRISE = "Call {call} of {region} had {what!t}, and could not be checked afterwards: {why}."
     OWN_DRAWS = "is NaN or infinite with the compiled code's own random numbers, and finite with eager mode's"
     PUT_OFF = "Call {call} of {region} could not be checked: {why}. No call that was checked ran its graph."
+    GRADIENTS_PUT_OFF = "The backward pass of call {call} of {region} could not be checked: {why}. No other was."
     FAILED = "A check may have been lost: torchverdict failed with {error}."
     NOT_WATCHED = "Process {process} used torch and could not be watched: {why}."
     PROCESS_STOPPED = "Process {process} stopped early ({how}), so its later code was not checked."
     PROCESS_GOES_ON = "Process {process} was still running when the command ended."
     UNFINISHED = "No bug was found, but the program did not run to its end."
+    UNWATCHED = "No bug was found, but torchverdict could not watch the program to its end."
     NOTHING_COMPILED = "No compiled code ran, so there was nothing to compare."
     ASSERTION = "An assertion failed although nothing that was compared differed."
     ASSERTION_ON_RANK = "An assertion failed although nothing that was compared there differed."
@@ -198,6 +201,10 @@ class Refusal(Code):
     TOO_MANY_OBJECTS = "it can reach more than {most:,} Python objects"
     WRAPPER = "it runs {wrapper}, which must not run twice. Compile the model itself instead"
     SUBCLASS = "`{name}` is a {type}, which has no `__tensor_flatten__` and so cannot be copied"
+    EFFECT = "it {action}{source!p}, which must happen only once"
+    RAISES_UNCOMPARED = "it raised {error}, and was not run in eager mode because {why}"
+    SIGNAL = "a signal arrived, and its handler could not wait for the check"
+    PROFILER = "a profiler was running that a check would have stopped"
     READS_FILE = "it reads from the open file `{name}`"
     USES_FILE = "it calls `{method}` on the open file {name}"
     ITERATES = "it iterates over `{name}`"
@@ -259,6 +266,12 @@ class Skipped(Code):
         "In {region}: what becomes of earlier results of CUDA graphs, such as `{name}`, whose memory they reuse."
     )
     PUT_OFF = "In {region}: calls that were left out because {why}."
+    ONLY_GRAPHS = (
+        "In {region}: its Python code, and whether Dynamo captured that rightly, because {why}. Each of its graphs was "
+        "judged by itself."
+    )
+    LATER_RUNS = "In {region}: the runs of one graph in one call, beyond the first {most}."
+    GRADIENTS_PUT_OFF = "In {region}: backward passes that were left out because {why}."
     SURPRISE = "In {region}: calls with sizes beyond those that had been checked, because {why}."
     NEVER_CALLED = "{region}, which was compiled{source!p} and never called."
     COMPILED_AUTOGRAD = (

@@ -579,7 +579,7 @@ class Report:
     def _about_the_run(self) -> list[tuple[Reason, str]]:
         """The evidence that is in no finding."""
         if not self.ending.is_regular:
-            reason = Doubt.UNFINISHED()
+            reason = Doubt.UNWATCHED() if self.ending.kind is Stop.TOOL_ERROR else Doubt.UNFINISHED()
         elif self.doubts or self.findings:
             reasons = [each for each in self.doubt_reasons if each.is_a(Doubt)] + [Doubt.UNCODED()] * len(self.doubts)
             return list(zip(reasons, self.doubts, strict=False))

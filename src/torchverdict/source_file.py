@@ -85,11 +85,11 @@ class SourceFile:
             position = max(position, edit.end)
         return "".join([*pieces, self.text[position:]])
 
-    def diff(self, edits: Iterable[Edit], name: str) -> bytes:
+    def diff(self, edits: Iterable[Edit], name: str, context: int = 3) -> bytes:
         """In the file's own encoding, as `git apply` wants it."""
         before, after = (re.findall(r"[^\n]*\n|[^\n]+", text) for text in (self.text, self.edited(edits)))
         ending = b"\t\n" if " " in name else b"\n"
-        hunks = itertools.islice(difflib.unified_diff(before, after), 2, None)
+        hunks = itertools.islice(difflib.unified_diff(before, after, n=context), 2, None)
         lines = (line if line.endswith("\n") else line + "\n\\ No newline at end of file\n" for line in hunks)
         header = b"".join(mark + os.fsencode(name) + ending for mark in (b"--- a/", b"+++ b/"))
         return header + "".join(lines).encode(self.encoding)

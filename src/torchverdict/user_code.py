@@ -1,6 +1,7 @@
 """Telling the user's code from libraries, and finding it on the stack."""
 
 import functools
+import itertools
 import linecache
 import os
 import site
@@ -15,6 +16,10 @@ from torchverdict.results import Excerpt, Source
 _OWN_FOLDER = os.path.dirname(__file__) + os.sep
 GENERATED_FILE = "<torchverdict>"
 _INSTALLED = [f"{os.sep}{kind}-packages{os.sep}" for kind in ("site", "dist")]
+_COMPILERS = tuple(
+    """filelock triton torch._dynamo torch._functorch torch._inductor torch._logging torch.fx torch.utils._filelock
+    torch.utils.cpp_extension""".split()  # noqa: SIM905
+)
 
 
 @functools.cache
@@ -30,9 +35,13 @@ def is_own_file(path: str) -> bool:
     return path.startswith((_OWN_FOLDER, GENERATED_FILE))
 
 
-def is_user_file(path: str) -> bool:
+def is_installed_file(path: str) -> bool:
     # An environment may be layered on others, as with `uv run --with`, whose folders it does not list.
-    return not (path.startswith(_library_folders()) or any(each in path for each in _INSTALLED))
+    return any(each in path for each in _INSTALLED)
+
+
+def is_user_file(path: str) -> bool:
+    return not (path.startswith(_library_folders()) or is_installed_file(path))
 
 
 def innermost_user_line(frames: Iterable[tuple[FrameType, int]]) -> Source | None:
@@ -41,6 +50,25 @@ def innermost_user_line(frames: Iterable[tuple[FrameType, int]]) -> Source | Non
         if is_user_file(frame.f_code.co_filename):
             return Source(frame.f_code.co_filename, line)
     return None
+
+
+def programs_frames(innermost: FrameType) -> list[tuple[FrameType, int]] | None:
+    """Returns the stack up to torchverdict's own code, or None if it is at work for us, a compiler or an import."""
+    stack = traceback.walk_stack(innermost)
+    frames = list(itertools.takewhile(lambda each: not is_own_file(each[0].f_code.co_filename), stack))
+    asker = next((module_of(frame) for frame, _ in frames if not is_standard_library(frame)), None)
+    if asker is None or any(module_of(frame) == "importlib._bootstrap" for frame, _ in frames):
+        return None
+    # That one module of Dynamo's only passes the program's calls on.
+    return None if asker.startswith(_COMPILERS) and not asker.endswith(".eval_frame") else frames
+
+
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def is_standard_library(frame: FrameType) -> bool:
+    return module_of(frame).partition(".")[0] in sys.stdlib_module_names and not is_user_file(frame.f_code.co_filename)
 
 
 def calling_line() -> Source | None:

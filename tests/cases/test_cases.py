@@ -63,13 +63,6 @@ def test_a_folder_that_was_moved_away_from_a_deleted_script(tmp_path):
 
 
 @pytest.mark.slow
-def test_no_rerun_never_starts_the_program(tmp_path):
-    run_script(tmp_path, UNSEEDED)
-    done = command("analyze", "out", "--no-rerun", cwd=tmp_path)
-    assert ("Place program.py:6 " in flat(done.stdout), (tmp_path / "starts").read_text()) == (True, "x")
-
-
-@pytest.mark.slow
 def test_an_interrupt_keeps_the_place(case, monkeypatch):
     def ask(self, job, real=Reruns._ask):
         with ThreadPoolExecutor() as pool:

@@ -90,7 +90,7 @@ def second(x):
 print(first(torch.ones(3)), second(torch.ones(3)))
 """
     run_script(tmp_path, SWAPPING + program)
-    report = torchverdict.analyze(tmp_path / "out")
+    report = torchverdict.analyze(tmp_path / "out", rerun=True)
     assert [(each.ops, each.workaround.verified) for each in report.findings] == [
         (["aten.sin"], True),
         (["aten.exp"], True),
@@ -114,7 +114,7 @@ def test_a_crash_is_placed_and_worked_around(tmp_path):
     torch.compile(model, backend=backend)(torch.ones(3))
     """
     write(tmp_path, "program.py", program)
-    done = command("run", "--out", "out", "--analyze", "program.py", cwd=tmp_path)
+    done = command("run", "--out", "out", "--analyze", "--rerun", "program.py", cwd=tmp_path)
     (finding,) = json.loads((tmp_path / "out/report.json").read_text())["findings"]
     assert (done.returncode, finding["source"]["line"], finding["workaround"]["verified"]) == (1, 8, True)
 
@@ -122,7 +122,7 @@ def test_a_crash_is_placed_and_worked_around(tmp_path):
 def test_a_bug_that_does_not_come_back_gets_no_workaround(tmp_path):
     run_script(tmp_path, SWAPPING + "torch.compile(lambda x: torch.sin(x), backend=backend)(torch.ones(3))\n")
     write(tmp_path, "program.py", SWAPPING + "torch.compile(lambda x: torch.tan(x), backend=backend)(torch.ones(3))\n")
-    done = command("analyze", "out", cwd=tmp_path)
+    done = command("analyze", "out", "--rerun", cwd=tmp_path)
     assert done.returncode == 1
     assert "did not happen again" in flat(done.stdout)
     assert not (tmp_path / "out/workaround.patch").exists()
@@ -163,13 +163,13 @@ def test_a_stale_graph_on_disk_is_named_and_the_patch_escapes_it(tmp_path):
     env = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
     original = write(tmp_path, "program.py", program).read_text()
     assert "yours to fix" in flat(
-        command("run", "--out", "out", "--analyze", "program.py", cwd=tmp_path, env=env).stdout
+        command("run", "--out", "out", "--analyze", "--rerun", "program.py", cwd=tmp_path, env=env).stdout
     )
     subprocess.run(["git", "apply", "out/workaround.patch"], cwd=tmp_path, check=True)
     assert python("program.py", cwd=tmp_path, env=env).returncode == 0
 
     write(tmp_path, "program.py", original.replace("mutates_args=()", 'mutates_args=("x",)'))
-    done = command("run", "--analyze", "program.py", cwd=tmp_path, env=env)
+    done = command("run", "--analyze", "--rerun", "program.py", cwd=tmp_path, env=env)
     if done.returncode == 0:
         pytest.skip("this torch has the declaration in its cache key")
     assert f"delete the folders fxgraph and aotautograd in {tmp_path / 'cache'}" in flat(done.stdout)
@@ -185,4 +185,4 @@ if os.environ.get("ACCELERATE_MIXED_PRECISION") == "no":
     given = {"ACCELERATE_MIXED_PRECISION": "no", "ACCELERATE_HUB_TOKEN": "hidden", "OTHER": "hidden"}
     _, report = run_script(tmp_path, program, env=os.environ | given)
     assert "hidden" not in json.dumps(report)
-    assert torchverdict.analyze(tmp_path / "out").findings[0].ops == ["aten.sin"]
+    assert torchverdict.analyze(tmp_path / "out", rerun=True).findings[0].ops == ["aten.sin"]

@@ -15,6 +15,7 @@ from torch._dynamo.repro.after_aot import save_graph_repro
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import torchverdict
+from torchverdict.processes.consent import Consent
 from torchverdict.processes.rerun import Reruns
 from torchverdict.results import Report, Stop
 
@@ -50,17 +51,17 @@ def wait_for(condition):
 def test_a_killed_reduction_leaves_a_repro_and_no_process_and_resumes(tmp_path):
     run_script(tmp_path, WRONG_RELU)
     repro = tmp_path / "out/repro/repro.py"
-    stopped = command("minify", "out", "--budget", "0.1", cwd=tmp_path)
+    stopped = command("minify", "out", "--rerun", "--budget", "0.1", cwd=tmp_path)
     assert (stopped.returncode, "Unfinished" in stopped.stdout, "Sequential" in repro.read_text()) == (1, True, True)
 
-    words = [sys.executable, "-m", "torchverdict", "minify", "out", "--offload-to-disk"]
+    words = [sys.executable, "-m", "torchverdict", "minify", "out", "--rerun", "--offload-to-disk"]
     with subprocess.Popen(words, cwd=tmp_path, stderr=subprocess.DEVNULL) as process:
         wait_for(lambda: "def f(" in repro.read_text())
         process.send_signal(signal.SIGKILL)
     wait_for(lambda: not processes_in(tmp_path))
     answered = (tmp_path / "out/minify/trials.jsonl").read_text()
 
-    (finding,) = torchverdict.minify(tmp_path / "out").findings
+    (finding,) = torchverdict.minify(tmp_path / "out", rerun=True).findings
     assert (finding.repro.ops, finding.repro.largest_input, finding.repro.replayed) == (1, 1, True)
     trials = (tmp_path / "out/minify/trials.jsonl").read_text()
     keys = [json.loads(line)[1] for line in trials.split("\n") if line]
@@ -90,7 +91,7 @@ def test_a_bug_of_call_history_in_a_program_that_asserts_nothing(tmp_path):
         result = fast(torch.tensor(value))
     """
     write(tmp_path, "program.py", program)
-    done = command("run", "--out", "out", "--minify", "program.py", cwd=tmp_path)
+    done = command("run", "--out", "out", "--minify", "--rerun", "program.py", cwd=tmp_path)
     assert "In a fresh process it fails, and passes with compilation off." in flat(done.stdout)
     text = (tmp_path / "out/repro/repro.py").read_text()
     assert "unrelated" not in text
@@ -108,7 +109,7 @@ def test_a_harmless_difference_is_reduced_only_when_asked(tmp_path):
     _, report = run_script(tmp_path, program)
     refused = command("minify", "out", cwd=tmp_path)
     assert (report["verdict"], refused.returncode, "--strict-accuracy" in refused.stderr) == ("rounding", 2, True)
-    (finding,) = torchverdict.minify(tmp_path / "out", strict_accuracy=True, isolate=False).findings
+    (finding,) = torchverdict.minify(tmp_path / "out", rerun=True, strict_accuracy=True, isolate=False).findings
     assert (finding.repro.replayed, finding.repro.ops, finding.repro.largest_input) == (True, 2, 1)
     assert "rtol=0, atol=0" in (tmp_path / "out/repro/repro.py").read_text()
 
@@ -141,7 +142,7 @@ def minified_with(folder, fault):
     folders = [write(folder, "site/sitecustomize.py", planting).parent, *sys.path]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
     write(folder, "program.py", program)
-    done = command("run", "--out", "out", "--minify", "program.py", cwd=folder, env=env)
+    done = command("run", "--out", "out", "--minify", "--rerun", "program.py", cwd=folder, env=env)
     repro = json.loads((folder / "out/report.json").read_text())["findings"][0]["repro"]
     assert (repro["ops"], repro["largest_input"], repro["replayed"]) == (1, 1, True), done.stderr
     return repro, (folder / "out/repro/repro.py").read_text()
@@ -162,7 +163,7 @@ def test_a_crash_stays_a_crash(tmp_path):
 def test_a_compile_error_stays_the_same_error(tmp_path):
     options = {"cpp.inject_relu_bug_TESTING_ONLY": "compile_error"}
     run_script(tmp_path, f"import torch\ntorch.compile(lambda x: x.relu() + 1, options={options})(torch.ones(1))")
-    repro = torchverdict.minify(tmp_path / "out").findings[0].repro
+    repro = torchverdict.minify(tmp_path / "out", rerun=True).findings[0].repro
     assert (repro.sign, repro.ops, repro.replayed) == ("error", 1, True), repro
     assert "CppCompileError" in python("repro.py", cwd=tmp_path / "out/repro").stderr
 
@@ -181,5 +182,5 @@ def test_a_launcher_that_pytorch_wrote_is_judged_and_not_started(tmp_path):
 def test_a_repro_that_compares_unwritten_memory_does_not_pass_with_compilation_off(tmp_path):
     script = tmp_path / "repro.py"
     script.write_text("import torch\nx = torch.empty(1 << 24)\ntorch.testing.assert_close(x, x)\n")
-    with Reruns(Report(), loud=False) as reruns:
+    with Reruns(Report(), Consent(), loud=False) as reruns:
         assert reruns.run(None, command=[str(script)], compiling=False).report.ending.kind is Stop.ASSERTION

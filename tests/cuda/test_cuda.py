@@ -171,6 +171,6 @@ def test_the_worker_analyzes_and_minifies_after_cuda_has_started(tmp_path):
     torch.compile(lambda x: (x @ x.T).relu().sum(0), options={WRONG_RELU})(x)
     """
     run_script(tmp_path, program)
-    assert torchverdict.analyze(tmp_path / "out").findings[0].ops == ["aten.relu"]
-    repro = torchverdict.minify(tmp_path / "out").findings[0].repro
+    assert torchverdict.analyze(tmp_path / "out", rerun=True).findings[0].ops == ["aten.relu"]
+    repro = torchverdict.minify(tmp_path / "out", rerun=True).findings[0].repro
     assert (repro.ops, repro.replayed) == (1, True)

@@ -207,7 +207,7 @@ def test_the_repro_of_a_bug_under_tf32_and_autotuning_fails_for_that_bug(tmp_pat
     torch.compile(lambda x: (x @ x).relu(), options=options)(x)
     """
     run_script(tmp_path, program)
-    repro = torchverdict.minify(tmp_path / "out", budget=60).findings[0].repro
+    repro = torchverdict.minify(tmp_path / "out", budget=60, rerun=True).findings[0].repro
     assert (repro.sign, repro.replayed) == ("values", True)
 
 
@@ -222,7 +222,7 @@ def test_analyze_names_tf32_and_a_way_to_turn_it_off(tmp_path):
         torch.compile(stem)(images)
     """
     run_script(tmp_path, program)
-    command("analyze", "out", cwd=tmp_path)
+    command("analyze", "out", "--rerun", cwd=tmp_path)
     done = command("report", "out", "--details", cwd=tmp_path)
     assert (done.returncode, "TF32" in done.stdout, "Not settled" in done.stdout) == (0, True, False), done.stdout
 

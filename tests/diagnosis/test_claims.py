@@ -18,7 +18,7 @@ def analyzed(folder, bugs, *investigations):
     findings = [Finding(Verdict.BUG, "", f"f{n}", n, compiled_at=source) for n in range(bugs)]
 
     class Reruns:
-        no_program = None
+        has_program = True
 
         def run(self, task, *_, **__):
             stop, diagnoses = remaining.pop(0) if task.func is investigating([]).func else (Stop.FINISHED, [])

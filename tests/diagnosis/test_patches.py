@@ -129,7 +129,8 @@ def test_every_other_byte_of_the_file_survives(tmp_path, save):
 
 def test_no_diff_reaches_outside_the_folder_of_the_run(tmp_path):
     (patch,) = patches_for(tmp_path, OFF)
-    assert patches.unified_diff([patch], tmp_path / "elsewhere") is None
+    with pytest.raises(patches.NoDiff, match="outside the folder"):
+        patches.unified_diff([patch], tmp_path / "elsewhere")
 
 
 @pytest.mark.parametrize(

@@ -131,7 +131,7 @@ def test_a_shell_script_that_replaces_the_python_path_is_followed_to_a_fix(tmp_p
     """
     write(tmp_path, "code/train.py", program)
     write(tmp_path, "job.sh", "set -e\ncd code\nPYTHONPATH=. python train.py accuracy\necho never")
-    _, report = run(tmp_path, "--analyze", "job.sh")
+    _, report = run(tmp_path, "--analyze", "--rerun", "job.sh")
     assert (report["launcher"], report["command"]) == (["job.sh"], ["train.py", "accuracy"])
     assert (report["cwd"], report["ending"]["kind"]) == (str(tmp_path / "code"), "assertion")
     (finding,) = report["findings"]
@@ -211,4 +211,4 @@ def test_how_a_child_ended(tmp_path, ending, differs, process, verdict):
         Report(findings, [Region("f", calls=1, calls_checked=1)], ending=Ending(ending))
     )
     own = Report(launcher=["job.sh"], ending=Ending(Stop.FINISHED))
-    assert report_of_job(job, own, 0, [Process(-1, ["python"], folder="1", **process)]).verdict == verdict
+    assert report_of_job(job, own, 0, [Process(-1, ["python"], folder="1", **process)], {}).verdict == verdict

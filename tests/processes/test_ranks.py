@@ -77,7 +77,7 @@ def test_one_report_names_the_rank_and_can_be_analyzed(tmp_path):
         done.stderr
     )
     assert sorted(os.listdir(folder / "ranks")) == ["0", "1"]
-    report = torchverdict.analyze(folder)
+    report = torchverdict.analyze(folder, rerun=True)
     assert (report.ranks, report.findings[0].ranks, report.regions[0].calls_checked) == (2, [1], 2)
     assert "did not happen again" in flat(report) and "had a single rank" in flat(report)
     assert not any(finding.workaround for finding in report.findings)
@@ -144,6 +144,6 @@ def test_a_bug_on_one_rank_is_analyzed_from_its_case(tmp_path):
     """
     write(tmp_path, "train.py", program)
     torchrun("-m", "torchverdict", "run", "--out", "out", "train.py", cwd=tmp_path)
-    finding = torchverdict.analyze(tmp_path / "out").findings[0]
+    finding = torchverdict.analyze(tmp_path / "out", rerun=True).findings[0]
     assert (finding.ranks, finding.source.line, finding.ops) == ([1], 4, ["aten.relu"])
     assert (finding.workaround.tested_on_case, finding.workaround.verified) == (True, False)

@@ -36,6 +36,9 @@ COMMANDS = [
     "run torchrun --nproc-per-node 2 script.py",
     "analyze DIR --python ONE --python OTHER --no-rerun",
     "minify DIR --no-rerun",
+    "run --analyze --minify --rerun script.py",
+    "analyze DIR --rerun",
+    "minify DIR --rerun",
     *(f"report DIR --{form} -o FILE" for form in ("json", "details", "html", "issue")),
 ]
 

@@ -1,6 +1,5 @@
-"""Whatever fails inside torchverdict, a call with a bug never ends in a harmless verdict."""
+"""Whatever fails inside torchverdict, the program goes on, and a call with a bug never ends in a harmless verdict."""
 
-import contextlib
 import os
 import sys
 import types
@@ -30,13 +29,12 @@ PROGRAMS = {
 
 
 def verdict_when(profile, compiled):
-    """The program swallows every error, and makes a correct call too. So only the watcher can keep it from passing."""
+    """The program makes a correct call too, so only the watcher can keep it from passing."""
     x, weight = torch.randn(2, 4, 4, generator=torch.Generator().manual_seed(0)).requires_grad_().unbind()
     with torchverdict.watch(check_every=1) as session:
         torch.compile(torch.neg, backend="eager")(x.detach())
         sys.setprofile(profile)
-        with contextlib.suppress(Exception):
-            compiled(x, weight).sum().backward()
+        compiled(x, weight).sum().backward()
         sys.setprofile(None)
     return str(session.verdict)
 
@@ -62,8 +60,9 @@ def failing_in(code):
     return lambda frame, event, _: event == "call" and frame.f_code is code and fail()
 
 
-# They hand the call to the watcher, which is then not yet running.
-ENTRIES = {"redirected", "_route", "_on_call", "_on_backward", "watch", "guarded"}
+# They only pass the program's own call, graph or hook on.
+ENTRIES = {"redirected", "_route", "_resume", "_on_call", "_on_backward", "_on_graph", "guarded", "open"}
+ENTRIES |= {"make", "__call__", "run", "hook", "_run_hook"}
 
 
 @pytest.mark.parametrize("name", PROGRAMS)

@@ -68,5 +68,5 @@ def test_a_miscompile_in_a_package_gets_its_line_and_a_repro(tmp_path):
     done, _ = run_script(tmp_path, program)
     assert done.returncode == 1, done.stderr
     torchverdict.analyze(tmp_path / "out", rerun=False)
-    (finding,) = torchverdict.minify(tmp_path / "out").findings
+    (finding,) = torchverdict.minify(tmp_path / "out", rerun=True).findings
     assert (finding.source.line, finding.ops, finding.repro.replayed) == (6, ["aten.relu"], True)

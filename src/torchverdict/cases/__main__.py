@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from torchverdict.candidates.recipes import INDUCTOR
+from torchverdict.candidates.recipes import INDUCTOR, Recipe
 from torchverdict.cases import graph_data, manifest
-from torchverdict.cases.manifest import SavedRun, SavedTensor
+from torchverdict.cases.manifest import Change, SavedRun, SavedTensor
 from torchverdict.checking.single_call import SingleCall
 from torchverdict.checking.state.modes import Modes
 from torchverdict.checking.state.private_copy import with_history
-from torchverdict.compat import devices, dynamo, provenance, settings, tensors
+from torchverdict.compat import devices, dynamo, inductor, provenance, settings, tensors
 from torchverdict.compat.redirect import Call
 from torchverdict.errors import TorchVerdictError
 from torchverdict.graphs.program import outside_the_graph
@@ -25,8 +25,10 @@ from torchverdict.rundir.directory import RunDirectory
 
 def main() -> None:
     _, folder, name, change_text = sys.argv
-    change, saved = json.loads(change_text), manifest.read(RunDirectory(folder), name)
+    change, saved = Change(**json.loads(change_text)), manifest.read(RunDirectory(folder), name)
     with contextlib.ExitStack() as stack:
+        if change.fallbacks:
+            stack.enter_context(inductor.building(Recipe(fallbacks=frozenset(change.fallbacks))))
         try:
             torch.set_num_threads(min(saved.case.threads, torch.get_num_threads()))
             for setting, value in _checked(saved.case.settings | _changed_settings(change)).items():
@@ -50,8 +52,8 @@ def main() -> None:
         SingleCall(case, (inputs,), None, {}).run(saved.case.phase == "backward", cotangents=cotangents)
 
 
-def _changed_settings(change: dict[str, Any]) -> dict[str, Any]:
-    return {name: ast.literal_eval(text) for name, text in change.get("settings", {}).items()}
+def _changed_settings(change: Change) -> dict[str, Any]:
+    return {name: ast.literal_eval(text) for name, text in change.settings.items()}
 
 
 def _checked(chosen: dict[str, Any]) -> dict[str, Any]:
@@ -85,19 +87,24 @@ def _tensors(saved: dict[str, SavedTensor]) -> dict[str, torch.Tensor]:
     return found
 
 
-def _compiled(run: SavedRun, change: dict[str, Any]) -> Call:
+def _is_left_to_eager(node: torch.fx.Node, change: Change) -> bool:
+    source, module = provenance.source_of(node), f"{provenance.module_of(node)}."
+    is_named = source is not None and manifest.call_key(source, provenance.name_of(node)) in change.eager_calls
+    return is_named or any(module.startswith(f"{name}.") for name in change.eager_modules)
+
+
+def _compiled(run: SavedRun, change: Change) -> Call:
     module = graph_data.module_from(run.nodes)
     if len(module.graph.find_nodes(op="placeholder")) != len(run.inputs) or len(run.varying) != len(run.inputs):
         raise ValueError("a graph has another number of inputs than it is given")
     if not settings.is_stock_backend(run.backend):
         raise ValueError(f"{run.backend[:80]!r} is none of PyTorch's backends")
     for node in module.graph.nodes:
-        source = provenance.source_of(node)
-        if source and node.op.startswith("call") and [source.file, source.line] == change.get("eager"):
+        if node.op.startswith("call") and _is_left_to_eager(node, change):
             node.op, node.target = "call_function", outside_the_graph(node.target)
     module.recompile()
     changed = _checked(run.options).items()
-    options = {name.removeprefix(INDUCTOR): value for name, value in changed if name not in change.get("settings", ())}
+    options = {name.removeprefix(INDUCTOR): value for name, value in changed if name not in change.settings}
     compiled = torch.compile(module, backend=run.backend, options=options or None)
     modes = Modes(run.grad, tuple(_dtype(run.autocast[k]) if k in run.autocast else None for k in devices.kinds()))
 

@@ -2,17 +2,20 @@
 
 import dataclasses
 import json
+import linecache
+import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from torchverdict import redaction
 from torchverdict.errors import TorchVerdictError
 from torchverdict.results import Excerpt, Finding, Source
 from torchverdict.rundir import codec
 from torchverdict.rundir.directory import INPUTS, MOST_TENSOR_BYTES, PROCESSES, RANKS, TENSORS, RunDirectory
 
-_MOST_BYTES = 64 << 20
+_MOST_BYTES, _LONGEST_LINE = 64 << 20, 300
 _NAME = re.compile(rf"({RANKS}/\d+/)?({PROCESSES}/\d+/)?{INPUTS}/\w+\.json", re.A)
 _TENSOR_FILE = re.compile(rf"{TENSORS}/\w+\.bin", re.A)
 
@@ -84,6 +87,37 @@ class Outline:
             last += 1
         return Excerpt(first, [lines[str(n)] for n in range(first, last + 1)]) if str(source.line) in lines else None
 
+    def is_unchanged(self, real_path: str) -> bool:
+        """Tells whether lines of this file were saved, and it still has them in the same places."""
+        saved = [
+            each for file, own in self.lines.items() if os.path.realpath(file) == real_path for each in own.items()
+        ]
+        linecache.checkcache(real_path)
+        return bool(saved) and all(n.isdecimal() and line_to_save(real_path, int(n)) == text for n, text in saved)
+
+
+@dataclass
+class Change:
+    """A workaround, as the program of a case applies it."""
+
+    # As Python text.
+    settings: dict[str, str] = field(default_factory=dict)
+    # Operators for which Inductor runs eager mode's kernel.
+    fallbacks: list[str] = field(default_factory=list)
+    # What is left to eager mode: submodules by name, and calls by `call_key`.
+    eager_modules: list[str] = field(default_factory=list)
+    eager_calls: list[str] = field(default_factory=list)
+
+
+def call_key(source: Source, name: str) -> str:
+    """Returns the same text for the nodes that one call in the source made."""
+    return f"{source.file}:{source.line}:{name}"
+
+
+def line_to_save(file: str, number: int) -> str | None:
+    text = linecache.getline(file, number)
+    return redaction.redacted(text.rstrip())[:_LONGEST_LINE] if text else None
+
 
 @dataclass
 class Manifest:
@@ -126,6 +160,6 @@ def as_replayed(finding: Finding) -> Finding:
     return dataclasses.replace(finding, region="case", region_number=0, call=1)
 
 
-def command(directory: RunDirectory, name: str, change: dict[str, Any] | None = None) -> list[str]:
-    """Of the program that runs a case. `change` may have `settings` to assign, or a line to leave to `eager` mode."""
-    return ["-m", str(__package__), str(directory.path), name, json.dumps(change or {})]
+def command(directory: RunDirectory, name: str, change: Change | None = None) -> list[str]:
+    """Returns what follows `python` to run a case."""
+    return ["-m", str(__package__), str(directory.path), name, json.dumps(codec.plain(change or Change()))]

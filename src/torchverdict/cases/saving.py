@@ -1,7 +1,7 @@
 """Makes a case of a call that has a bug."""
 
 import contextlib
-import linecache
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 
 from torchverdict.candidates.recipes import INDUCTOR
 from torchverdict.cases import graph_data
-from torchverdict.cases.manifest import NotInACase, Outline, SavedRun
+from torchverdict.cases.manifest import NotInACase, Outline, SavedRun, line_to_save
 from torchverdict.checking.forward_check import ForwardCheck
 from torchverdict.checking.runs.backward_tap import BackwardPass
 from torchverdict.checking.runs.quiet import quiet
@@ -17,7 +17,7 @@ from torchverdict.compat import devices, provenance, settings, tensors
 from torchverdict.graphs import narrowing
 from torchverdict.graphs.capture import graph_runs
 from torchverdict.graphs.program import Program
-from torchverdict.results import Excerpt, Finding, Report
+from torchverdict.results import Excerpt, Finding, Report, Source
 from torchverdict.rundir import codec, directory
 from torchverdict.rundir.directory import RunDirectory
 from torchverdict.rundir.inputs import InputStore
@@ -57,6 +57,8 @@ def case_of(check: ForwardCheck, real_pass: BackwardPass | None, finding: Findin
             why = f"a case cannot hold {lacking}"
     if not case.outline.runs:
         raise NotInACase(why)
+    # A patch may have to change these lines too.
+    _add_lines(case, [finding.compiled_at, finding.called_from])
     return case
 
 
@@ -111,7 +113,11 @@ def _add(case: Case, program: Program) -> None:
     case.tensors |= {
         name: (each.detach(), each.requires_grad) for name, each in zip(names, program.inputs, strict=True)
     }
-    for source in filter(None, map(provenance.source_of, program.module.graph.nodes)):
-        around = range(source.line - Excerpt.LINES_AROUND, source.line + Excerpt.LINES_AROUND + 1)
-        lines = ((str(number), linecache.getline(source.file, number)) for number in around)
-        case.outline.lines.setdefault(source.file, {}).update((n, text.rstrip()[:300]) for n, text in lines if text)
+    _add_lines(case, map(provenance.source_of, program.module.graph.nodes))
+
+
+def _add_lines(case: Case, sources: Iterable[Source | None]) -> None:
+    for source in dict.fromkeys(filter(None, sources)):
+        for number in range(source.line - Excerpt.LINES_AROUND, source.line + Excerpt.LINES_AROUND + 1):
+            if (text := line_to_save(source.file, number)) is not None:
+                case.outline.lines.setdefault(source.file, {})[str(number)] = text

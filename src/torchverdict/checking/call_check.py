@@ -31,7 +31,6 @@ from torchverdict.verdict import Evidence, Verdict
 class CallCheck(ForwardCheck):
     def __init__(self, snapshot: Snapshot, eager: Call, compiled: Call, precedents: Precedents) -> None:
         super().__init__(snapshot, eager, compiled, precedents)
-        self.gradients_checked = False
         # By their storages on the tape, the names of tensors that the program wrote to before the backward pass.
         self._rewritten: dict[int, str] = {}
         # What the real call left in the tensors that it wrote to.

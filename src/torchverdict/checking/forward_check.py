@@ -11,6 +11,7 @@ from torchverdict.checking import failures, random_streams
 from torchverdict.checking.comparison.aliasing import overwritten_results
 from torchverdict.checking.comparison.compare import Comparison, compare, other_switches
 from torchverdict.checking.comparison.observe import changes_by, observe
+from torchverdict.checking.handler_changes import HandlerChanges
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.random_streams import same_state
 from torchverdict.checking.reruns import Finish, Named, Reruns
@@ -45,6 +46,7 @@ class ForwardCheck:
         self.ran_older_graph = False
         self.eager_function, self.compiled_function = eager, compiled
         self.real = Run(snapshot)
+        self.handlers = HandlerChanges(snapshot)
         self._skipped: list[Reason] = []
         # The compiled side with eager's random numbers, where the real call drew others.
         self._aligned: CompiledTwin | None = None
@@ -129,6 +131,7 @@ class ForwardCheck:
         self._own_random = not all(graph.draws_like_eager for graph in graphs)
 
     def judge_forward(self, check_distribution: bool) -> Outcome:
+        self.handlers.take_out_of(self.real.contents)
         if self._only_eager_draws_from_numpy():
             self._numpy_is_traced = True
             self._start_again(self._as_if_compiled)
@@ -141,7 +144,7 @@ class ForwardCheck:
             outcome.evidence += other_switches(self._eager, self.real)
         if type(self.real) is Run:
             outcome.evidence += overwritten_results(self._eager, self.real)
-        return outcome
+        return self.handlers.excuse(outcome)
 
     def _only_eager_draws_from_numpy(self) -> bool:
         unmoved = (same_state(self.snapshot.numpy_random, self.snapshot, run) for run in (self._eager, self.real))

@@ -39,6 +39,9 @@ class RunOrder:
         with self._shards.as_plain() if self._shards else contextlib.nullcontext():
             self.check = CallCheck(Snapshot(compiled.subject, args, kwargs), compiled.eager, real, precedents)
         self.eager_went_first = False
+
+    def run_eager_first(self) -> None:
+        """Raises CannotRepeat."""
         if self._shards is None and not self.check.snapshot.replicated:
             with contextlib.suppress(peers.Communicates):  # `catch_up` runs them then
                 self.check.run_eager()

@@ -10,7 +10,6 @@ from torchverdict.checking.state.private_copy import PrivateCopy
 from torchverdict.checking.state.snapshot import Snapshot
 from torchverdict.compat import dynamo, subclasses
 from torchverdict.compat.redirect import Call
-from torchverdict.errors import TorchVerdictError
 
 
 class SingleCall:
@@ -46,8 +45,6 @@ class SingleCall:
                     used = [each for n, each in enumerate(result) if n not in unused] if unused else result
                     given = {id(result[n]): each for n, each in (cotangents or {}).items()}
                     _backward_from(used, copy, from_sum, given)
-        except TorchVerdictError:
-            raise
         except Exception as error:
             self.error = error  # the watcher has judged it, and the caller decides what else it means
 

@@ -239,3 +239,16 @@ def saved_tensor_hooks_active() -> bool:
 
 def global_module_hooks() -> list[dict[int, Any]]:
     return [value for name, value in vars(torch.nn.modules.module).items() if name.startswith("_global_") and value]
+
+
+@contextlib.contextmanager
+def unprofiled() -> Iterator[None]:
+    """Keeps this thread's operators out of a profile that the program is recording."""
+    if not torch.autograd.profiler._is_profiler_enabled:
+        yield
+        return
+    torch._C._autograd._enable_record_function(False)
+    try:
+        yield
+    finally:
+        torch._C._autograd._enable_record_function(True)

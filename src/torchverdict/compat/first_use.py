@@ -48,6 +48,21 @@ def on_first_compile(callback: Callable[[], None]) -> None:
         after_import(module, functools.partial(arm, path))
 
 
+def before_torch_save(callback: Callable[[object], None]) -> None:
+    """Tells `callback` of each file that `torch.save` is about to write. It opens those in C++, with no audit event."""
+
+    def patch(serialization: Any) -> None:
+        original = serialization._open_zipfile_writer
+
+        def announced(file: object) -> Any:
+            callback(file)
+            return original(file)
+
+        serialization._open_zipfile_writer = announced
+
+    after_import("torch.serialization", patch)
+
+
 def is_compilers_helper(words: list[str]) -> bool:
     """Whether this is the command of a process that Inductor starts, to compile kernels or to probe the processor."""
     return any("/torch/_inductor/" in word or "cdll.LoadLibrary(" in word for word in words)

@@ -6,6 +6,7 @@ Calling the same function again, rather than compiling a copy, keeps Dynamo's gu
 import contextlib
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -31,7 +32,12 @@ _variant: ContextVar[Variant | None] = ContextVar("variant", default=None)
 _recipe: ContextVar[Recipe | None] = ContextVar("recipe", default=None)
 _listeners: ContextVar[tuple[Listener, ...]] = ContextVar("listeners", default=())
 _every_backend: ContextVar[bool] = ContextVar("every_backend", default=False)
+_diversion: ContextVar[Callable[["Graph", tuple[Any, ...]], Any] | None] = ContextVar("diversion", default=None)
 _compiling: ContextVar[bool] = ContextVar("compiling", default=False)
+
+
+class _CannotCopy(Exception):
+    pass
 
 
 class Graph:
@@ -41,7 +47,10 @@ class Graph:
 
     def __init__(self, compile_graph: Call, module: torch.fx.GraphModule, inputs: list[Any], **options: Any) -> None:
         changed, patches = settings.changed_in(INDUCTOR), options.get("config_patches") or {}
-        self.module = _copy_graph(module)
+        try:
+            self.module = _copy_graph(module)
+        except Exception as error:
+            raise _CannotCopy from error
         # The Inductor settings that are not at their default, and what `torch.compile` needs to build another alike.
         self.settings = {name.removeprefix(INDUCTOR): value for name, value in changed.items()} | patches
         self.compile_options: dict[str, Any] = {"options": self.settings}
@@ -162,12 +171,22 @@ def _copy_graph(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
 
 def _runner(graph: Graph) -> Call:
     def run(*inputs: Any) -> Any:
-        return graph.run(*inputs)
+        if (diversion := _diversion.get()) is None:
+            return graph.run(*inputs)
+        with holding(_diversion, None):
+            return diversion(graph, inputs)
 
     # Dynamo's own marks would tell it to look through this wrapper.
     attributes = getattr(graph.real, "__dict__", {})
     vars(run).update({name: value for name, value in attributes.items() if not name.startswith("_torchdynamo")})
     return run
+
+
+def _kept(make: Callable[[], Graph], compile_plainly: Call) -> Any:
+    """A graph that cannot be kept is compiled all the same, and then counts as one that cannot be looked into."""
+    with contextlib.suppress(_CannotCopy):  # the compiler has not been called yet
+        return _runner(make())
+    return compile_plainly()
 
 
 def keep_graphs(redirects: Redirects) -> None:
@@ -176,13 +195,13 @@ def keep_graphs(redirects: Redirects) -> None:
         if _compiling.get() or len(args) != 2 or TracingContext.try_get() is None or V.aot_compilation is True:
             return original(*args, **kwargs)
         with holding(_compiling, True):
-            return _runner(Graph(original, *args, **kwargs))
+            return _kept(functools.partial(Graph, original, *args, **kwargs), lambda: original(*args, **kwargs))
 
     def on_other_backend(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_wanted = _every_backend.get() or settings.is_stock_backend(args[0].compiler_name)
         if _compiling.get() or kwargs or not is_wanted:
             return original(*args, **kwargs)
-        return _runner(ForeignGraph(original, *args))
+        return _kept(functools.partial(ForeignGraph, original, *args), lambda: original(*args))
 
     redirects.add(compile_fx.compile_fx, on_compile)
     redirects.add(torch._TorchCompileWrapper.__call__, on_other_backend)
@@ -209,6 +228,11 @@ def running(variant: Variant) -> Iterator[None]:
 def listening(listener: Listener) -> contextlib.AbstractContextManager[Any]:
     """`listener` is told of each graph, with its arguments, just before it runs, or when it fails to compile."""
     return holding(_listeners, (*_listeners.get(), listener))
+
+
+def diverting(diversion: Callable[[Graph, tuple[Any, ...]], Any]) -> contextlib.AbstractContextManager[Any]:
+    """Has `diversion` called in place of each graph that Dynamo runs. It gets the graph and its arguments."""
+    return holding(_diversion, diversion)
 
 
 def is_rerun() -> bool:

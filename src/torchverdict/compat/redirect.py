@@ -89,6 +89,12 @@ def untraced(function: Call) -> Call:
     return run
 
 
+def never_traced(function: Call) -> Call:
+    """Keeps Dynamo out of a function that is called too often for `untraced`, but not out of those that it calls."""
+    skip_code(function.__code__)
+    return function
+
+
 skip_code(_route.__code__)
 
 

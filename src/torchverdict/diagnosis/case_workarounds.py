@@ -1,46 +1,94 @@
-"""Tries remedies on a case, where there is no program to try a patch on."""
+"""Finds a workaround without running the program: each remedy is tried on the saved case, and then made a patch."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
-from torchverdict.candidates.candidate import DEFAULT
 from torchverdict.cases import manifest
 from torchverdict.diagnosis import patches
-from torchverdict.diagnosis.remedies import Diagnosis, RemedyKind
+from torchverdict.diagnosis.patches import Patch, Patcher
+from torchverdict.diagnosis.remedies import Diagnosis, Remedy, RemedyKind, narrowest_first
 from torchverdict.experiments.tasks import verifying
 from torchverdict.processes.rerun import Reruns
-from torchverdict.results import Workaround
+from torchverdict.results import Finding, Report, Workaround
 from torchverdict.rundir.directory import RunDirectory
 
 _MOST_TRIES = 4
+_KINDS = (RemedyKind.SETTINGS, RemedyKind.EXPRESSION, RemedyKind.MODULE, RemedyKind.FALLBACK)
+_NO_PATCH = "No patch was written: the source is not in a file here, has changed since the run, or has no place for it."
 
 
-def workaround_on_case(directory: RunDirectory, case: str, diagnosis: Diagnosis, reruns: Reruns) -> Workaround | None:
-    for change, description, code in list(_changes(diagnosis))[:_MOST_TRIES]:
-        report = reruns.run(verifying([]), command=manifest.command(directory, case, change)).report
-        if report.ending.is_regular and not report.doubts and all(each.verdict.harmless for each in report.findings):
-            left = "" if report.total("calls_checked") else ", though nothing of it is compiled any more"
-            result = f"The saved case was run with it, and the bug is gone{left}. The program itself was not run."
-            return Workaround(code, False, f"{description}.", result, tested_on_case=True)
-    return None
+class _Option(NamedTuple):
+    remedy: Remedy
+    # The changes to the source that do the same. There are none if the source is not at hand.
+    patches: list[Patch]
+
+    @property
+    def shown(self) -> list[Patch]:
+        return self.patches or [patches.without_source(self.remedy)]
+
+    @property
+    def is_awkward(self) -> bool:
+        """A setting can be used without a patch, so it goes before what the user would have to work in by hand."""
+        return self.remedy.is_broad or not (self.patches or self.remedy.kind is RemedyKind.SETTINGS)
 
 
-def _as_setting(settings: dict[str, str]) -> tuple[dict[str, Any], str, str]:
-    description, code = patches.describe_settings(settings)
-    if all(map(DEFAULT.option_for, settings)):
-        code = f"torch.compile(..., {DEFAULT.options_keyword(settings)})"
-    return {"settings": settings}, description, code
+class CaseSearch:
+    def __init__(
+        self, directory: RunDirectory, report: Report, cases: dict[str, manifest.Outline], reruns: Reruns
+    ) -> None:
+        self._directory, self._report, self._reruns = directory, report, reruns
+        # The cases' line numbers mean something only in files that are as they were.
+        self._patcher = Patcher(lambda path: any(case.is_unchanged(path) for case in cases.values()))
+        self.accepted: list[Patch] = []
+
+    def work_around(self, finding: Finding, diagnosis: Diagnosis, say: Callable[[str], None]) -> None:
+        """Gives the finding the first workaround that cures its case, or a note that none does."""
+        say("trying workarounds on the saved case")
+        choices = [self._options(remedies, finding) for remedies in diagnosis.remedies]
+        for options in narrowest_first(choices)[:_MOST_TRIES]:
+            if result := self._result_with([each.remedy for each in options], finding):
+                shown = list(dict.fromkeys(patch for each in options for patch in each.shown))
+                code, description = patches.as_text(shown)
+                finding.workaround = Workaround(code, False, description, result, tested_on_case=True)
+                if all(each.patches for each in options):
+                    self.accepted += shown
+                elif self._report.command:
+                    diagnosis.analysis.notes.append(_NO_PATCH)
+                return
+        diagnosis.analysis.notes.append("No workaround was found on the saved case.")
+
+    def _options(self, remedies: list[Remedy], finding: Finding) -> list[_Option]:
+        regions = self._report.regions[finding.region_number :][:1]
+        given = regions[0].options if regions else {}
+        usable = (each for each in remedies if each.kind in _KINDS)
+        options = (_Option(each, self._patcher.sure_to_apply(each, finding, given)) for each in usable)
+        return sorted(options, key=lambda each: each.is_awkward)
+
+    def _result_with(self, remedies: list[Remedy], finding: Finding) -> str | None:
+        """Returns a sentence about the case with these remedies, or None if they do not cure it."""
+        assert finding.case is not None
+        command = manifest.command(self._directory, finding.case, _change_for(remedies))
+        report = self._reruns.run(verifying([]), command=command).report
+        if not report.ending.is_regular or report.doubts or not all(each.verdict.harmless for each in report.findings):
+            return None
+        if not report.total("calls_checked"):
+            left = ", though nothing of it is compiled any more"
+        elif finding.phase == "backward" and not report.total("gradients_checked"):
+            return None
+        else:
+            left = ""
+        return f"The fix was verified on the saved call, where the bug is gone{left}. The program itself was not run."
 
 
-def _changes(diagnosis: Diagnosis) -> Iterator[tuple[dict[str, Any], str, str]]:
-    """A setting comes first: it can be used without the source at hand."""
-    remedies = [remedy for each in diagnosis.remedies for remedy in each]
+def _change_for(remedies: list[Remedy]) -> manifest.Change:
+    change = manifest.Change()
     for remedy in remedies:
-        if remedy.kind is RemedyKind.SETTINGS and not remedy.is_broad:
-            yield _as_setting(remedy.settings)
-    for source in dict.fromkeys(each.source for each in remedies if each.kind is RemedyKind.EXPRESSION and each.source):
-        code = f"{patches.RUN_EAGERLY}... = run_eagerly(lambda: ...)"
-        yield {"eager": [source.file, source.line]}, f"Leave the expression on line {source.line} to eager mode", code
-    for remedy in remedies:
-        if remedy.kind is RemedyKind.SETTINGS and remedy.is_broad:
-            yield _as_setting(remedy.settings)
+        if remedy.kind is RemedyKind.SETTINGS:
+            change.settings |= remedy.settings
+        elif remedy.kind is RemedyKind.FALLBACK:
+            change.fallbacks.append(remedy.name)
+        elif remedy.kind is RemedyKind.MODULE:
+            change.eager_modules.append(remedy.name)
+        elif remedy.source:
+            change.eager_calls.append(manifest.call_key(remedy.source, remedy.words[0]))
+    return change

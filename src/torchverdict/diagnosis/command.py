@@ -8,13 +8,22 @@ from typing import Any
 
 from torchverdict.cases import manifest
 from torchverdict.diagnosis import patches
-from torchverdict.diagnosis.case_workarounds import workaround_on_case
+from torchverdict.diagnosis.case_workarounds import CaseSearch
 from torchverdict.diagnosis.drift import measure_drift
 from torchverdict.diagnosis.other_torch import OtherPython
 from torchverdict.diagnosis.remedies import Diagnosis
 from torchverdict.diagnosis.workarounds import Attempt, Search
+from torchverdict.errors import TorchVerdictError
 from torchverdict.experiments.tasks import confirming
-from torchverdict.processes.rerun import USE_THE_COMMAND, Rerun, Reruns, compile_cache, require_case_or_program
+from torchverdict.processes.consent import (
+    Consent,
+    how_to_go_on,
+    require_case_or_program,
+    what_a_rerun_means,
+    why_it_cannot_run,
+)
+from torchverdict.processes.job import read_whole_report
+from torchverdict.processes.rerun import Rerun, Reruns, compile_cache
 from torchverdict.processes.worker import Task
 from torchverdict.reasons import Cause, Detail, Fault
 from torchverdict.reporters.page import Page
@@ -24,6 +33,7 @@ from torchverdict.user_code import excerpt_at
 from torchverdict.verdict import Verdict
 
 _MOST_BUGS, _MOST_OTHERS = 4, 2
+_CASES_FALL_SHORT = "The saved cases did not lead to a fix for every finding."
 _NOT_AGAIN = (
     "This did not happen again when the program was rerun. The program, its data or its environment may have changed, "
     "or it sets no seed."
@@ -34,25 +44,37 @@ def analyze(
     directory: RunDirectory,
     pythons: list[str],
     progress: Callable[[str], None] | None,
+    consent: Consent,
     drift: bool = False,
-    rerun: bool = True,
 ) -> Report:
-    report, others = directory.read_report(), list(map(OtherPython, pythons))
+    """Explains the findings of a run, and saves what it finds there. Without consent it uses only their cases."""
+    report, others = read_whole_report(directory), list(map(OtherPython, pythons))
     findings, say = chosen_findings(report), progress or (lambda _: None)
-    if findings and not drift:
-        require_case_or_program(report, findings, rerun)
-    cases = {each.case: manifest.read(directory, each.case).case for each in findings if each.case and not drift}
-    # With --python, an earlier analysis is kept.
-    if drift or (findings and not (others and all(finding.analysis for finding in findings))):
-        with directory.locked(), Reruns(report, loud=progress is not None, rerun=rerun) as reruns:
-            if drift:
-                report.drift = measure_drift(report, reruns, say)
-                directory.write_report(report)
-            else:
+    if consent.is_given is None and (others or drift):
+        consent = Consent(is_given=True)
+    if drift:
+        if why_it_cannot_run(report) or not consent.is_given:
+            raise TorchVerdictError(why_it_cannot_run(report) or "--drift runs the program. Leave out --no-rerun.")
+        say(what_a_rerun_means(report))
+        with directory.locked(), Reruns(report, consent, loud=progress is not None) as reruns:
+            report.drift = measure_drift(report, reruns, say)
+            directory.write_report(report)
+    elif findings:
+        require_case_or_program(report, findings, consent, directory, "analyze")
+        cases = {each.case: manifest.read(directory, each.case).case for each in findings if each.case}
+
+        def explain() -> None:
+            with directory.locked(), Reruns(report, consent, loud=progress is not None) as reruns:
                 _Analyst(directory, report, cases, reruns, say).analyze(findings)
+
+        # With --python, an earlier analysis is kept.
+        if not (others and all(finding.analysis for finding in findings)):
+            explain()
+            if not all(each.workaround for each in findings) and consent.request(report, _CASES_FALL_SHORT):
+                explain()
     for other in others if findings else ():
         say(f"trying torch {other.torch}")
-        other.replay(directory, report, findings, rerun)
+        other.replay(directory, report, findings, consent)
         directory.write_report(report)
     return report
 
@@ -74,7 +96,7 @@ class _Analyst:
         say: Callable[[str], None],
     ) -> None:
         self._directory, self._report, self._reruns, self._say = directory, report, reruns, say
-        self._cases = cases
+        self._cases, self._case_search = cases, CaseSearch(directory, report, cases, reruns)
         # A place alone must not replace it.
         self._has_earlier_analysis = any(each.analysis for each in report.findings)
 
@@ -90,10 +112,11 @@ class _Analyst:
             if later.verdict is Verdict.BUG and self._report.follows_from_forward(later):
                 later.analysis = Analysis(notes=["These are the gradients of a call whose results are already wrong."])
         diagnoses = [found[number] for number in range(len(findings))]
-        if self._reruns.no_program:
-            self._work_around_cases(findings, diagnoses)
-        else:
+        if self._reruns.has_program:
             self._patch_program(findings, diagnoses)
+        else:
+            self._work_around_cases(findings, diagnoses)
+            self._write_patch(self._case_search.accepted, [each for each in findings if each.workaround])
         self._directory.write_report(self._report)
 
     def _publish(self, finding: Finding, diagnosis: Diagnosis) -> None:
@@ -117,7 +140,7 @@ class _Analyst:
 
     def _adopt(self, finding: Finding, diagnosis: Diagnosis) -> None:
         """A file may have changed since the run, or be another one on this machine."""
-        case = self._cases.get(finding.case or "") if self._reruns.no_program else None
+        case = None if self._reruns.has_program else self._cases.get(finding.case or "")
         _adopt(finding, diagnosis, case.excerpt_at if case else excerpt_at)
 
     def _from_case(self, finding: Finding) -> Diagnosis | None:
@@ -129,7 +152,7 @@ class _Analyst:
             rerun = self._reruns.run(investigating([manifest.as_replayed(finding)]), command=command)
         diagnosis: Diagnosis | None = rerun.results.get(0)
         # Where no part of a graph fails alone, the call's surroundings matter, and only the program has those.
-        if diagnosis and (self._reruns.no_program or any(each.nodes for each in diagnosis.analysis.culprits)):
+        if diagnosis and (not self._reruns.has_program or any(each.nodes for each in diagnosis.analysis.culprits)):
             diagnosis.is_from_case = True
             self._publish(finding, diagnosis)
             return diagnosis
@@ -138,9 +161,17 @@ class _Analyst:
     def _work_around_cases(self, findings: list[Finding], diagnoses: list[Diagnosis]) -> None:
         for finding, diagnosis in zip(findings, diagnoses, strict=True):
             if finding.case and diagnosis.needs_patch:
-                self._say("trying workarounds on the saved case")
-                finding.workaround = workaround_on_case(self._directory, finding.case, diagnosis, self._reruns)
-                diagnosis.analysis.notes += ["No workaround was found."] * (finding.workaround is None)
+                self._case_search.work_around(finding, diagnosis, self._say)
+                if finding.workaround is None and not self._reruns.has_program:
+                    diagnosis.analysis.notes.append(how_to_go_on(self._report, self._directory, "analyze"))
+
+    def _write_patch(self, accepted: list[patches.Patch], cured: list[Finding]) -> None:
+        try:
+            if accepted:
+                self._directory.write(PATCH, patches.unified_diff(accepted, self._report.cwd))
+        except patches.NoDiff as why:
+            for analysis in filter(None, (finding.analysis for finding in cured)):
+                analysis.notes.append(f"No patch was written: {why}.")
 
     def _patch_program(self, findings: list[Finding], diagnoses: list[Diagnosis]) -> None:
         search = Search(self._report, self._reruns, self._say)
@@ -176,8 +207,8 @@ class _Analyst:
         return regions[finding.region_number].source if finding.region_number < len(regions) else finding.source
 
     def _from_program(self, findings: list[Finding]) -> list[Diagnosis]:
-        if why := self._reruns.no_program:
-            why += "" if self._report.command or self._report.launcher else f" {USE_THE_COMMAND}"
+        if not self._reruns.has_program:
+            why = how_to_go_on(self._report, self._directory, "analyze")
             return [Diagnosis(Analysis(notes=[_not_analyzed(each, why)]), needs_patch=False) for each in findings]
         self._say("running the program again, up to the calls that differ")
         # The graphs that `run` left in the cache spare a compile, and are the very ones that it judged.
@@ -218,15 +249,13 @@ class _Analyst:
             return
         search.accept(attempt)
         _place_by_patch(finding, diagnosis, attempt)
-        code, description = ("\n\n".join(each.code for each in attempt.patches), _described(attempt))
+        code, description = patches.as_text(attempt.patches)
         finding.workaround = Workaround(code, False, description, before=diagnosis.timing, after=attempt.timing)
 
     def _conclude(self, search: Search, last: Attempt, unseen: list[Finding]) -> None:
         """All the patches together were in the last rerun. The `unseen` do not show in reruns, patched or not."""
         calls = [(each.region_number, each.call) for each in unseen]
-        diff = patches.unified_diff(search.accepted, self._report.cwd)
-        if diff is not None:
-            self._directory.write(PATCH, diff)
+        cured = []
         patched = (each for each in self._report.findings if all(each is not other for other in unseen))
         shared = next(each.workaround for each in patched if each.workaround)
         for finding in self._report.findings:
@@ -238,8 +267,8 @@ class _Analyst:
                     finding.analysis = finding.analysis or Analysis()
                     finding.analysis.notes.append("The fix for an earlier finding cures this one too.")
                 finding.workaround.verified, finding.workaround.result = last.is_clean, _outcome(last)
-                if diff is None and finding.analysis:
-                    finding.analysis.notes.append("No patch was written: a file lies outside the folder of the run.")
+                cured.append(finding)
+        self._write_patch(search.accepted, cured)
 
 
 def investigating(findings: list[Finding], thorough: bool = False) -> Task:
@@ -300,10 +329,6 @@ def _place_by_patch(finding: Finding, diagnosis: Diagnosis, attempt: Attempt) ->
     if culprit and culprit.source is None and source is not None:
         culprit.source = source
         _adopt(finding, diagnosis, excerpt_at)
-
-
-def _described(attempt: Attempt) -> str:
-    return " ".join(dict.fromkeys(f"{patch.description}." for patch in attempt.patches))
 
 
 def _outcome(attempt: Attempt) -> str:

@@ -13,6 +13,7 @@ from torchverdict.cases import manifest
 from torchverdict.compat import probes
 from torchverdict.errors import TorchVerdictError
 from torchverdict.experiments.tasks import verifying
+from torchverdict.processes.consent import Consent
 from torchverdict.processes.rerun import Reruns
 from torchverdict.results import Finding, OtherTorch, Report
 from torchverdict.rundir.directory import RunDirectory
@@ -46,7 +47,7 @@ class OtherPython:
     def torch(self) -> str:
         return str(self._torch)
 
-    def replay(self, directory: RunDirectory, report: Report, findings: list[Finding], rerun: bool) -> None:
+    def replay(self, directory: RunDirectory, report: Report, findings: list[Finding], consent: Consent) -> None:
         with tempfile.TemporaryDirectory(prefix="torchverdict-") as lent:
             for package in ("torchverdict", *(() if self._has_numpy else ("numpy",))):
                 spec = importlib.util.find_spec(package)
@@ -54,8 +55,8 @@ class OtherPython:
                 folder = Path(spec.origin).parent
                 for each in (folder, *folder.parent.glob(f"{package}.libs")):
                     Path(lent, each.name).symlink_to(each)
-            with Reruns(report, loud=False, python=self._python, path=lent, rerun=rerun) as reruns:
-                if reruns.no_program:
+            with Reruns(report, consent, loud=False, python=self._python, path=lent) as reruns:
+                if not reruns.has_program:
                     findings = [each for each in findings if each.case]
                     fates = [_fate_of_case(directory, each, reruns) for each in findings]
                 else:

@@ -4,9 +4,10 @@ import ast
 import contextlib
 import functools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
+from torchverdict import redaction
 from torchverdict.candidates.candidate import DEFAULT
 from torchverdict.diagnosis.remedies import Remedy, RemedyKind
 from torchverdict.results import Finding, Source
@@ -60,17 +61,17 @@ Expression = tuple[SourceFile, ast.expr]
 
 
 class Patcher:
-    def __init__(self) -> None:
+    def __init__(self, may_edit: Callable[[str], bool] = lambda _: True) -> None:
         # Edits are told apart by the identity of their file.
-        self.file = functools.cache(_user_file)
+        self.file = functools.cache(lambda path: _user_file(path) if may_edit(path) else None)
 
     def patches_for(self, remedy: Remedy, finding: Finding, functions: list[Source]) -> list[Patch]:
         """None if the place is not in the user's own files, or does not look as expected."""
         if remedy.kind is RemedyKind.SETTINGS:
             found = self._settings(remedy.settings, finding)
         elif remedy.kind is RemedyKind.FALLBACK:
-            code = _FALLBACK.format(op=remedy.name)
-            found = self._prelude(f"Let Inductor run eager mode's kernel for {remedy.name}", code, finding)
+            general = without_source(remedy)
+            found = self._prelude(general.description, general.code, finding)
         elif remedy.kind is RemedyKind.EXPRESSION:
             found = (leave_to_eager([each]) for each in self._expressions(remedy))
         elif remedy.kind is RemedyKind.MODULE:
@@ -80,6 +81,23 @@ class Patcher:
         else:
             found = self._declaration(remedy, [*filter(None, [finding.compiled_at]), *functions])
         return list(found)
+
+    def sure_to_apply(self, remedy: Remedy, finding: Finding, options: dict[str, str]) -> list[Patch]:
+        """Returns patches that together do at least what the remedy does, for when no rerun can show that they do.
+
+        `options` are those that the program gave to `torch.compile`.
+        """
+        if remedy.kind is RemedyKind.EXPRESSION:
+            found = [leave_to_eager(every)] if (every := self._every_expression(remedy)) else []
+        elif remedy.kind is RemedyKind.SETTINGS:
+            # What the program sets itself would override a line at the top of its file.
+            is_chosen = any(name in finding.settings or _key_of(name) in options for name in remedy.settings)
+            found = list(self._settings(remedy.settings, finding, may_be_global=not is_chosen))[:1]
+        else:
+            found = self.patches_for(remedy, finding, [])[:1]
+        allowed = self.allowing_breaks(found, finding)
+        would_raise = "fullgraph" in options and allowed == found and any(each.breaks_the_graph for each in found)
+        return [] if would_raise else allowed
 
     def statement_values(self, functions: list[Source]) -> list[Expression]:
         """For each statement of these functions that computes something, the expression that does it."""
@@ -124,7 +142,7 @@ class Patcher:
         ]
         return (file, sites[0]) if len(sites) == 1 else None
 
-    def _settings(self, settings: dict[str, str], finding: Finding) -> Iterator[Patch]:
+    def _settings(self, settings: dict[str, str], finding: Finding, may_be_global: bool = True) -> Iterator[Patch]:
         description, code = describe_settings(settings)
         own = [edit for name, value in settings.items() for edit in self._reassign(name, value, finding)]
         site = self._compile_site(finding)
@@ -136,11 +154,12 @@ class Patcher:
             return
         modules = dict.fromkeys(name.partition(".config.")[0] for name in settings if ".config." in name)
         imports = [f"import {module}.config" for module in modules]
-        yield from self._prelude(f"{description} for the whole process", code, finding, imports)
+        if may_be_global:
+            yield from self._prelude(f"{description} for the whole process", code, finding, imports)
 
     def _reassign(self, name: str, value: str, finding: Finding) -> Iterator[Edit]:
         """Where the program itself gives the setting another value."""
-        key = name.partition(".config.")[2]
+        key = _key_of(name)
         for file in {place[0] for place in map(self._at, (finding.compiled_at, finding.called_from)) if place}:
             for node in ast.walk(file.tree):
                 if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]).endswith(f"config.{key}"):
@@ -165,6 +184,18 @@ class Patcher:
         # An inner one first: it leaves less to eager mode.
         candidates = dict.fromkeys([*reversed(named[:2]), value])
         return [(place[0], node) for node in candidates if _can_be_deferred(node) and _computes(node)]
+
+    def _every_expression(self, remedy: Remedy) -> list[Expression]:
+        """Returns expressions that together hold every use of the remedy's operator in its statement."""
+        if (place := self._at(remedy.source)) is None or (value := value_of(statement := place[1][-1])) is None:
+            return []
+        named = [node for node in ast.walk(value) if isinstance(node, ast.expr) and _is_called(node, remedy.words)]
+        inner = {part for node in named for part in ast.walk(node) if part is not node}
+        # Otherwise the operator is in a function that the statement calls, or is the assignment itself.
+        is_a_write = isinstance(statement, ast.AugAssign) or remedy.words[0] == "setitem"
+        has_lambda = any(isinstance(node, ast.Lambda) for node in ast.walk(value))
+        found = [node for node in named if node not in inner] or ([] if is_a_write or has_lambda else [value])
+        return [(place[0], node) for node in found] if all(map(_can_be_deferred, found)) else []
 
     def _submodule(self, name: str, finding: Finding) -> Iterator[Patch]:
         site = self._compile_site(finding)
@@ -205,6 +236,31 @@ def describe_settings(settings: dict[str, str]) -> tuple[str, str]:
     return f"Set {short}", "\n".join(f"{name} = {value}" for name, value in settings.items())
 
 
+def without_source(remedy: Remedy) -> Patch:
+    """Returns what to type for a remedy, with dots in place of the user's own code."""
+    if remedy.kind is RemedyKind.SETTINGS:
+        description, code = describe_settings(remedy.settings)
+        if all(map(DEFAULT.option_for, remedy.settings)):
+            code = f"torch.compile(..., {DEFAULT.options_keyword(remedy.settings)})"
+    elif remedy.kind is RemedyKind.FALLBACK:
+        description, code = f"Let Inductor run eager mode's kernel for {remedy.name}", _FALLBACK.format(op=remedy.name)
+    elif remedy.kind is RemedyKind.MODULE:
+        description = f"Do not compile the submodule {remedy.name}"
+        code = f'{_LEAVE_TO_EAGER}torch.compile(leave_to_eager(..., "{remedy.name}"))'
+    else:
+        line = f" on line {remedy.source.line}" if remedy.source else ""
+        description, code = (
+            f"Leave {remedy.words[0]}{line} to eager mode",
+            f"{RUN_EAGERLY}... = run_eagerly(lambda: ...)",
+        )
+    return Patch(description, code, ())
+
+
+def as_text(patches: list[Patch]) -> tuple[str, str]:
+    """Returns the code of several patches, and their description."""
+    return "\n\n".join(each.code for each in patches), " ".join(dict.fromkeys(f"{p.description}." for p in patches))
+
+
 def leave_to_eager(expressions: list[Expression]) -> Patch:
     edits: list[Edit] = []
     for file, node in expressions:
@@ -232,13 +288,26 @@ def edited_texts(patches: Iterable[Patch]) -> dict[str, str]:
     return {file.path: file.edited(edits) for file in dict.fromkeys(edit.file for edit in edits)}
 
 
-def unified_diff(patches: Iterable[Patch], folder: str) -> bytes | None:
-    """None if a file lies outside `folder`, where `git apply` would not reach it."""
+class NoDiff(Exception):
+    """Says why the patches cannot be written to a file."""
+
+
+def unified_diff(patches: Iterable[Patch], folder: str) -> bytes:
+    """Returns the patches for `git apply` in `folder`. Raises NoDiff."""
     edits = [edit for patch in patches for edit in patch.edits]
     names = {edit.file: os.path.relpath(edit.file.path, os.path.realpath(folder)) for edit in edits}
     if any(name.split(os.sep)[0] == os.pardir for name in names.values()):
-        return None
-    return b"".join(file.diff(edits, name) for file, name in names.items())
+        raise NoDiff("a file lies outside the folder of the run")
+    # A diff must quote the lines around each change as they are, and git needs at least one.
+    for context in (3, 1):
+        diff = b"".join(file.diff(edits, name, context) for file, name in names.items())
+        if redaction.redacted(text := diff.decode(errors="replace")) == text:
+            return diff
+    raise NoDiff("it would have to quote a line that holds a secret")
+
+
+def _key_of(setting: str) -> str:
+    return setting.partition(".config.")[2]
 
 
 def _user_file(path: str) -> SourceFile | None:

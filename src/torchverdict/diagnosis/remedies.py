@@ -1,9 +1,14 @@
 """What the experiments hand back to `analyze`. Imports no torch."""
 
+import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum
+from typing import TypeVar
 
 from torchverdict.results import Analysis, Source, Timing
+
+Choice = TypeVar("Choice")
 
 
 @dataclass
@@ -56,3 +61,10 @@ class Diagnosis:
     needs_patch: bool = True
     # So it is not yet known whether a rerun of the program has the bug.
     is_from_case: bool = False
+
+
+def narrowest_first(choices: Iterable[Iterable[Choice]]) -> list[list[Choice]]:
+    """Returns the ways to pick one choice for each culprit that has any, with the early choices first."""
+    ranked = [each for each in (list(enumerate(own)) for own in choices) if each]
+    combinations = sorted(itertools.product(*ranked), key=lambda each: sum(rank for rank, _ in each))
+    return [[choice for _, choice in each] for each in combinations if each]

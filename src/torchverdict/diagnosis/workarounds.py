@@ -2,12 +2,12 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torchverdict.diagnosis import patches
 from torchverdict.diagnosis.patches import Patch, Patcher
-from torchverdict.diagnosis.remedies import Diagnosis
+from torchverdict.diagnosis.remedies import Diagnosis, narrowest_first
 from torchverdict.experiments.tasks import verifying
 from torchverdict.processes.rerun import Reruns
 from torchverdict.results import Finding, Report, Stop, Timing
@@ -100,14 +100,11 @@ class Search:
         self.accepted += attempt.patches
         self.last, self._unreported = attempt, []
 
-    def _candidates(self, finding: Finding, diagnosis: Diagnosis) -> Iterator[list[Patch]]:
+    def _candidates(self, finding: Finding, diagnosis: Diagnosis) -> list[list[Patch]]:
         """A patch for each culprit: the combinations of the narrowest first."""
         patches_for = functools.partial(self._patcher.patches_for, finding=finding, functions=diagnosis.functions)
         choices = (dict.fromkeys(itertools.chain(*map(patches_for, remedies))) for remedies in diagnosis.remedies)
-        ranked = [list(enumerate(each)) for each in choices if each]
-        combinations = itertools.product(*ranked) if ranked else ()
-        for combination in sorted(combinations, key=lambda each: sum(rank for rank, _ in each)):
-            yield list(dict.fromkeys(patch for _, patch in combination))
+        return [list(dict.fromkeys(each)) for each in narrowest_first(choices)]
 
     def _attempt(self, candidate: list[Patch], finding: Finding) -> Attempt:
         candidate = self._patcher.allowing_breaks(candidate, finding)

@@ -44,6 +44,11 @@ class InRerun(Collector):
         if level is not None:
             self.build_from(Recipe(level))
 
+    def fail(self, message: str) -> None:
+        if not self.has_failed:
+            super().fail(message)
+            os._exit(0)  # nobody wants the rest of an unwatched rerun
+
     def build_from(self, recipe: Recipe) -> None:
         """For the rest of the program."""
         self._building = inductor.building(recipe)

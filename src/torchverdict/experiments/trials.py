@@ -18,6 +18,7 @@ from torchverdict.processes.forks import Lost
 from torchverdict.results import Ending, Report, Schedule, Sign, Stop
 from torchverdict.verdict import Verdict
 from torchverdict.watching.collector import Collector
+from torchverdict.watching.session import require_no_tool_error
 from torchverdict.watching.watcher import watcher
 
 # A trial has hung once it takes this many times as long as the slowest that ended, and at least this long.
@@ -136,6 +137,7 @@ class Trials:
         cotangents = job.program.cotangents if job.program.uses_cotangents else None
         with watcher.reporting_only_to(_InTrial(report, None, lambda _: None)):
             trial.run(phase == "backward", job.from_sum, job.program.unused, cotangents)
+        require_no_tool_error(report)
         if trial.error is not None and not report.findings:
             return Tried(Result.INVALID, reason="it raises in eager mode too")
         if any(each.phase != phase and each.verdict is Verdict.BUG for each in report.findings):

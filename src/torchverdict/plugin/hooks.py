@@ -41,8 +41,7 @@ class Watching:
     def end(self, error: BaseException | None) -> Report | None:
         session, self._session = self._session, None
         if session is not None:
-            with contextlib.suppress(TorchVerdictError):  # the report's ending has it
-                session.__exit__(None, error, None)
+            session.__exit__(None, error, None)
         return session.report if session else None
 
     def unhook(self) -> None:

@@ -6,9 +6,9 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from torchverdict import redaction
 from torchverdict.compat.first_use import is_compilers_helper
-from torchverdict.processes.startup.torchverdict_startup import JOURNAL
-from torchverdict.rundir.directory import RunDirectory
+from torchverdict.processes.journal import Journal
 
 _SECONDS_FOR_STRAGGLERS, _LONGEST_NAME = 10.0, 80
 CAN_SEE_PROCESSES = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
@@ -16,7 +16,10 @@ CAN_SEE_PROCESSES = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
 
 @dataclass
 class Process:
-    id: int
+    """One program that ran in a process. A process that calls exec has one of these for each, with the same `id`."""
+
+    # None if only its folder is known.
+    id: int | None
     # Its command. A fork has its parent's.
     words: list[str]
     is_fork: bool = False
@@ -29,15 +32,19 @@ class Process:
     title: str | None = None
     why_unwatched: str | None = None
     has_exited: bool = False
+    was_replaced: bool = False
     # Known only if its parent is a Python process, or the command itself.
     status: int | None = None
 
     @property
     def name(self) -> str:
+        if self.id is None:
+            return self.words[0]
         if self.is_fork or "--multiprocessing-fork" in self.words:
             kind = "a fork" if self.is_fork else "a worker of multiprocessing"
             return f"{self.id} ({self.title or kind})"
-        command = " ".join([*map(os.path.basename, self.words[:1]), *self.words[1:]]).strip().partition("\n")[0]
+        words = redaction.with_placeholders([*map(os.path.basename, self.words[:1]), *self.words[1:]], {})
+        command = redaction.PLACEHOLDER.sub(redaction.MARK, " ".join(words)).strip().partition("\n")[0]
         return f"{self.id} ({command[:_LONGEST_NAME]})"
 
     @property
@@ -47,13 +54,13 @@ class Process:
 
     @property
     def is_running(self) -> bool:
-        return not self.has_exited and self.status is None and bool(_words_of(self.id))
+        has_ended = self.has_exited or self.was_replaced or self.status is not None
+        return not has_ended and self.id is not None and bool(_words_of(self.id))
 
 
 class Census:
-    def __init__(self, directory: RunDirectory) -> None:
-        self._directory = directory
-        directory.write(JOURNAL, b"")
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
         # With the commands of their parents.
         self._descendants: dict[int, list[str]] = {}
         self._with_torch: dict[int, list[str]] = {}
@@ -86,9 +93,9 @@ class Census:
         while any(each.is_running and each.matters for each in self._read()) and time.monotonic() < deadline:
             time.sleep(0.1)
         found = self._read()
-        self._directory.remove(JOURNAL)
         for each in found:
-            each.status = status if each.id == root else each.status
+            if each.id == root and not each.was_replaced:
+                each.status = status
         known = {each.id for each in found}
         unknown = (Process(process, words) for process, words in self._with_torch.items() if process not in known)
         for each in unknown:
@@ -98,7 +105,8 @@ class Census:
 
     def _read(self) -> list[Process]:
         found, latest = [], {}
-        for process, event, value in self._directory.logged(JOURNAL, "process"):
+        self._journal.catch_up()
+        for process, event, value in list(self._journal.notes):
             if event == "has torch":
                 latest[process] = Process(process, **value)
                 found.append(latest[process])
@@ -111,6 +119,8 @@ class Census:
                 known.why_unwatched = f"torchverdict failed with {value}"
             elif event == "exits":
                 known.has_exited = True
+            elif event == "is replaced":
+                known.was_replaced = value
             elif event == "status":
                 # Its number may now be given to another.
                 latest.pop(process).status = value

@@ -9,13 +9,15 @@ import functools
 import os
 import signal
 import sys
+from types import ModuleType
 
 from torchverdict.compat import first_use, probes, stock_repros
 from torchverdict.errors import TorchVerdictError
 from torchverdict.processes import follower, program
 from torchverdict.processes.startup.torchverdict_startup import Member
-from torchverdict.processes.watched import MakeSession, WatchedProcess, progress
+from torchverdict.processes.watched import MakeSession, WatchedProcess
 from torchverdict.rundir.directory import RunDirectory
+from torchverdict.watching.progress import tell
 from torchverdict.watching.session import Session
 
 _SET_PARENT_DEATH_SIGNAL = 1
@@ -26,7 +28,9 @@ def main() -> None:
     _, path, *command = sys.argv
     end_with_parent()
     use_huge_pages()
-    watch_program(RunDirectory(path), command, {}, functools.partial(Session, progress=progress), Member(path))
+    member = Member(path)
+    directory = follower.reporting_to(member, RunDirectory(path))
+    watch_program(directory, command, {}, functools.partial(Session, progress=tell), member)
 
 
 def end_with_parent() -> None:
@@ -44,18 +48,28 @@ def use_huge_pages() -> None:
 def watch_program(
     directory: RunDirectory, command: list[str], edited: dict[str, str], make: MakeSession, member: Member | None = None
 ) -> None:
-    """As a `member` of a job, its forks are watched too."""
-    process = WatchedProcess(directory, make, dict(os.environ))
+    """Runs a program, watched. A `member` of a job has its forks watched too, and without one this is a rerun."""
+    process = WatchedProcess(directory, directory.read_report(), make, dict(os.environ))
+
+    def verify(torch: ModuleType) -> None:
+        with process.guarded():
+            probes.verify_version(torch.__version__)
 
     def start() -> None:
-        process.start_watching()
-        if member:
-            follower.follow_forks(member) if process.is_this_one else follower.follow(member)
+        if member and not process.is_this_one:
+            member.start_watching()
+            return
+        with process.guarded():
+            process.start_watching()
+            if member:
+                follower.follow_forks(member)
+        if process.has_failed and not member:
+            os._exit(0)  # nobody wants the rest of an unwatched rerun
 
     # Registered first, so it runs last: threads and exit handlers may still make compiled calls.
     atexit.register(process.finish)
     stock_repros.take_over()
-    first_use.after_import("torch", lambda torch: probes.verify_version(torch.__version__))
+    first_use.after_import("torch", verify)
     first_use.on_first_compile(start)
     try:
         program.execute(command, edited)

@@ -1,29 +1,44 @@
 """How a process ended, if it could not say so itself."""
 
 import signal
+from collections.abc import Collection
 
 from torchverdict.results import Ending, Report, Stop
 from torchverdict.verdict import Verdict
 
 # The program brought these on itself. Any other signal was sent to it, and proves nothing.
 _FAULTS = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGTRAP")
+# A shell adds this to the number of the signal that ended its command.
+_SHELLS_OFFSET = 128
 
 
-def finish_report(report: Report, status: int, interrupted: bool = False) -> None:
-    """Adds the exit status, and says how the program ended if it died before it could."""
+def finish_report(report: Report, status: int, received: Collection[int] = ()) -> None:
+    """Adds the exit status, and says how the program ended if it could not. It was sent the `received` signals."""
     if report.ending.kind is not Stop.RUNNING:
         report.ending.exit_status = status
         return
     pending, report.if_crashed = report.if_crashed, None
     where = pending.called_from if pending else None
-    if interrupted:
-        report.ending = Ending(Stop.INTERRUPT, "a signal", where, status)
+    if stopping := [number for number in received if _ended_by(number, status)]:
+        report.ending = Ending(Stop.INTERRUPT, _name_of(stopping[-1]), where, status)
     elif status >= 0:
         kind = Stop.FINISHED if status == 0 and not pending else Stop.EXIT
         report.ending = Ending(kind, f"exit status {status}" if status else "", where, status)
     else:
-        name = signal.Signals(-status).name if -status in set(signal.Signals) else f"signal {-status}"
+        name = _name_of(-status)
         report.ending = Ending(Stop.CRASH, name, where, status)
-        if pending and report.verdict is not Verdict.BUG and (name in _FAULTS or pending.verdict is not Verdict.BUG):
+        # Wrong code that has been found already may well be what crashed.
+        accused = {each.region_number for each in report.findings if each.verdict is Verdict.BUG}
+        if pending and pending.region_number not in accused and (name in _FAULTS or pending.verdict is not Verdict.BUG):
             pending.summary = f"{pending.summary.removesuffix('.')} ({name})."
             report.add(pending)
+
+
+def _ended_by(number: int, status: int) -> bool:
+    """Tells whether a signal ended a process. A program may save a checkpoint on SIGUSR1, say, and go on for days."""
+    asks_to_stop = number in (signal.SIGINT, signal.SIGTERM) and (status >= 0 or _name_of(-status) not in _FAULTS)
+    return asks_to_stop or status in (-number, _SHELLS_OFFSET + number)
+
+
+def _name_of(number: int) -> str:
+    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"

@@ -8,9 +8,11 @@ from collections.abc import Callable
 from typing import NoReturn, Protocol
 
 from torchverdict.processes.commands import rank_in, steering_variables
-from torchverdict.processes.watched import WatchedProcess, progress
+from torchverdict.processes.watched import WatchedProcess
 from torchverdict.results import Report
+from torchverdict.rundir import secret_store
 from torchverdict.rundir.directory import RunDirectory
+from torchverdict.watching.progress import tell
 from torchverdict.watching.session import Session
 
 
@@ -27,17 +29,25 @@ class Member(Protocol):
 
     def note(self, event: str, value: object) -> None: ...
 
+    def start_watching(self) -> None: ...
+
+
+def reporting_to(member: Member, directory: RunDirectory) -> RunDirectory:
+    """Has the `run` command get a copy of each report that is written to the directory."""
+    directory.on_report = lambda text: member.note("report", {"path": str(directory.path), "text": text})
+    return directory
+
 
 def follow(member: Member) -> None:
     job = RunDirectory(member.folder)
-    directory = job.create_for_process()
+    directory, parents = reporting_to(member, job.create_for_process()), job.read_report()
+    secret_store.secrets_of(parents)  # they may have been handed on in a form that does not show what they are
     facts = {"folder": directory.path.name, "rank": rank_in(member.variables)}
     own = multiprocessing.current_process()
     member.note("compiles", facts | {"is_daemon": own.daemon, "title": multiprocessing.parent_process() and own.name})
-    report = Report(command=_command_of(member), cwd=member.cwd, schedule=job.read_report().schedule)
-    report.launched_with = steering_variables(member.variables)
-    directory.write_report(report)
-    process = WatchedProcess(directory, functools.partial(Session, progress=progress), member.variables)
+    report = Report(cwd=member.cwd, schedule=parents.schedule)
+    secret_store.record_command(report, _command_of(member), steering_variables(member.variables))
+    process = WatchedProcess(directory, report, functools.partial(Session, progress=tell), member.variables)
 
     def finish() -> None:
         process.error = getattr(sys, "last_value", None)
@@ -53,8 +63,9 @@ def follow(member: Member) -> None:
             leave(status)
 
     member.at_exit, os._exit = finish, finish_and_leave
-    process.start_watching()
-    follow_forks(member)
+    with process.guarded():
+        process.start_watching()
+        follow_forks(member)
 
 
 def follow_forks(member: Member) -> None:
@@ -65,7 +76,7 @@ def follow_forks(member: Member) -> None:
 
     def start() -> None:
         caches.forget_compile_threads()
-        follow(member)
+        member.start_watching()
 
     if watcher.on_call_in_fork is None:
         # Checks use threads that the program alone may never have started.

@@ -1,7 +1,10 @@
 """Makes one report of a command and the processes that it started."""
 
+import contextlib
 import dataclasses
+import json
 import signal
+from collections.abc import Mapping
 
 from torchverdict.errors import TorchVerdictError
 from torchverdict.processes.census import CAN_SEE_PROCESSES, Process
@@ -9,18 +12,25 @@ from torchverdict.processes.endings import finish_report
 from torchverdict.processes.merging import Part, combined
 from torchverdict.reasons import Doubt, Reason, Skipped
 from torchverdict.results import Ending, Report, Stop
+from torchverdict.rundir import codec
 from torchverdict.rundir.directory import PROCESSES, RunDirectory
 
+# By the path of its run directory, the JSON of the latest report that a process sent to the journal.
+Copies = Mapping[str, str]
 
-def report_of_job(directory: RunDirectory, own: Report, root: int, processes: list[Process]) -> Report:
-    """`own` is the report in `directory` itself. It has a `command` if the `root` process has written it."""
-    processes = [each for each in processes if not (own.command and each.id == root)]
-    reports = {each.folder: _read(directory, each) for each in processes if each.folder}
+
+def report_of_job(directory: RunDirectory, own: Report, root: int, processes: list[Process], copies: Copies) -> Report:
+    """Merges the processes' reports into `own`, which has a `command` if the `root` process has written it."""
+    if own.command:
+        # Only the first program of the root process wrote `own`. Those that it became by exec are like any other.
+        processes = [each for each in processes if each.id != root or each.folder or each.why_unwatched]
+    processes = processes + _unannounced(directory, processes)
+    reports = {each.folder: _read(directory, each, copies) for each in processes if each.folder}
     whole = _combined(own, root, [(each, reports[each.folder]) for each in processes if each.folder])
     for process in processes:
         report = reports.get(process.folder or "")
         if report and report.ending.kind is Stop.TOOL_ERROR:
-            whole.ending = report.ending
+            whole.ending = dataclasses.replace(report.ending, exit_status=own.ending.exit_status)
         elif doubt := _doubt_about(process, report, speaks_for_itself=process.id == root):
             whole.add_doubt(doubt)
     if not CAN_SEE_PROCESSES:
@@ -28,22 +38,57 @@ def report_of_job(directory: RunDirectory, own: Report, root: int, processes: li
     return whole
 
 
-def _read(job: RunDirectory, process: Process) -> Report:
-    directory = RunDirectory(job.path / PROCESSES / str(process.folder))
+def read_whole_report(directory: RunDirectory) -> Report:
+    """Reads a run. If `run` was killed or is not over, that includes what its child processes have found so far."""
+    report = directory.read_report()
+    if report.ending.kind is not Stop.RUNNING or any(each.processes for each in report.findings):
+        return report
+    followed = [
+        (each, latest_report(directory.of_process(str(each.folder)), {})) for each in _unannounced(directory, [])
+    ]
+    return _combined(report, 0, [(process, part) for process, part in followed if part])
+
+
+def latest_report(directory: RunDirectory, copies: Copies) -> Report | None:
+    """Returns a process's report from its directory, or the journal's copy if the process could not save it."""
+    text = copies.get(str(directory.path))
+    copy = codec.decode(json.loads(text)) if text else None
+    if copy is None or copy.ending.kind is not Stop.TOOL_ERROR:
+        with contextlib.suppress(TorchVerdictError):  # it has been removed, or the process died before it wrote one
+            return directory.read_report()
+    return copy
+
+
+def save(directory: RunDirectory, report: Report, tidy: bool = True) -> None:
+    """Writes a finished report. A failure to do so becomes its ending, so that its findings can still be shown."""
     try:
-        report = directory.read_report()
-    except TorchVerdictError:
-        return Report()  # it died before it could write one
-    is_done = process.status == -signal.SIGTERM and process.is_daemon and not report.if_crashed
-    if is_done or (process.status == 0 and not report.if_crashed and report.ending.kind is not Stop.TOOL_ERROR):
+        directory.write_report(report)
+        if tidy:
+            directory.remove_unused_inputs(report)
+    except TorchVerdictError as error:
+        if report.ending.kind is not Stop.TOOL_ERROR:
+            report.ending = Ending(Stop.TOOL_ERROR, str(error), exit_status=report.ending.exit_status)
+
+
+def _unannounced(job: RunDirectory, processes: list[Process]) -> list[Process]:
+    """Returns those that have a folder but did not reach the journal, as happens from another machine."""
+    known = {each.folder for each in processes}
+    folders = (each for each in job.process_folders() if each not in known)
+    return [Process(None, [f"{PROCESSES}/{each}"], folder=each) for each in folders]
+
+
+def _read(job: RunDirectory, process: Process, copies: Copies) -> Report:
+    directory = job.of_process(str(process.folder))
+    report = latest_report(directory, copies) or Report()
+    is_done = process.was_replaced or process.status == 0 or (process.status == -signal.SIGTERM and process.is_daemon)
+    if is_done and not report.if_crashed and report.ending.kind is not Stop.TOOL_ERROR:
         report.ending = Ending(Stop.FINISHED)
     elif process.status is not None:
         finish_report(report, process.status)
         if report.ending.kind is Stop.FINISHED and process.status > 0:
             report.ending = Ending(Stop.EXIT, f"exit status {process.status}", exit_status=process.status)
-    if not process.is_running:
-        directory.write_report(report)
-        directory.remove_unused_inputs(report)
+    if process.id is not None and not process.is_running:
+        save(directory, report)
     return report
 
 
@@ -68,10 +113,12 @@ def _combined(own: Report, root: int, followed: list[tuple[Process, Report]]) ->
 
 def _ending_of(own: Report, root: int, followed: list[tuple[Process, Report]]) -> Ending:
     """A command's status does not tell a failed assertion from any other failure, but its processes do."""
-    if own.command or own.ending.kind is not Stop.EXIT:
+    if own.ending.kind not in (Stop.EXIT, Stop.CRASH):
         return own.ending
-    endings = (each.ending for process, each in followed if process.id == root or each.ending.kind is Stop.ASSERTION)
-    return next(endings, own.ending)
+    endings = [each.ending for process, each in followed if process.id == root and not process.was_replaced]
+    if own.ending.kind is Stop.EXIT and not own.command:
+        endings += (each.ending for _, each in followed if each.ending.kind is Stop.ASSERTION)
+    return next(iter(endings), own.ending)
 
 
 def _doubt_about(process: Process, report: Report | None, speaks_for_itself: bool) -> Reason | None:
@@ -82,7 +129,7 @@ def _doubt_about(process: Process, report: Report | None, speaks_for_itself: boo
     if process.is_running:
         return Doubt.PROCESS_GOES_ON(process=process.name)
     if report is None:
-        report = Report(ending=Ending(Stop.FINISHED if process.has_exited else Stop.RUNNING))
+        report = Report(ending=Ending(Stop.FINISHED if process.has_exited or process.was_replaced else Stop.RUNNING))
         if process.status is not None:
             report.ending = Ending()
             finish_report(report, 0 if process.status == -signal.SIGTERM else process.status)

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 
 from torchverdict.errors import TorchVerdictError
 from torchverdict.processes.commands import other_than_python, rank_in
-from torchverdict.processes.launch import launch
+from torchverdict.processes.job import save
+from torchverdict.processes.launch import Program, launch
 from torchverdict.processes.merging import merged
 from torchverdict.reasons import Skipped
 from torchverdict.results import Ending, Report, Schedule, Stop
@@ -21,7 +22,7 @@ from torchverdict.rundir.directory import RANKS, RunDirectory
 
 # torchrun would stop the others at once. They may be about to find the bug that made one rank fail.
 _SECONDS_AFTER_A_FAILURE = 120.0
-_SECONDS_AFTER_AN_INTERRUPT = 10.0
+_SECONDS_TO_SAVE, _SECONDS_AFTER_AN_INTERRUPT = 30.0, 10.0
 
 
 @dataclass(frozen=True)
@@ -52,23 +53,24 @@ def launch_rank(
         return None
     try:
         own = os.path.join(folder, RANKS, str(rank.number))
-        _, report = launch(command, own, schedule, should_stop=store.failed_long_ago)
+        _, report = launch(command, own, schedule, meanwhile=store.stop_after_a_failure)
     except TorchVerdictError as error:
         report = Report(ending=Ending(Stop.TOOL_ERROR, str(error)))
-    if report.ending.kind is not Stop.FINISHED:
+    # A failure of torchverdict's alone is no reason to stop the other ranks.
+    if report.ending.exit_status != 0:
         store.post("failure", "")
     store.post(f"report/{rank.number}", json.dumps(codec.encode(report)))
     if rank.number:
         return None
     directory, whole = RunDirectory(folder), merged(_collect(store, rank.of, report.ending.kind is Stop.INTERRUPT))
-    directory.write_report(whole)
+    save(directory, whole, tidy=False)
     return directory, whole
 
 
 def _launch_alone(rank: Rank, command: list[str], out: str | None, schedule: Schedule) -> tuple[RunDirectory, Report]:
     directory, report = launch(command, out and os.path.join(out, RANKS, str(rank.number)), schedule)
     report.note(Skipped.OTHER_RANKS(rank=rank.number, of=rank.of))
-    directory.write_report(report)
+    save(directory, report, tidy=False)
     return directory, report
 
 
@@ -94,6 +96,7 @@ class _SharedStore:
         except RuntimeError as error:
             raise TorchVerdictError(f"Cannot reach torchrun at {host}:{port}: {error}") from error
         self._failure_seen: float | None = None
+        self._has_asked_to_stop = False
 
     def post(self, key: str, text: str) -> None:
         self._store.set(key, json.dumps(text))
@@ -104,7 +107,12 @@ class _SharedStore:
     def has(self, key: str) -> bool:
         return bool(self._store.check([key]))
 
-    def failed_long_ago(self) -> bool:
-        if self._failure_seen is None and self.has("failure"):
-            self._failure_seen = time.monotonic()
-        return self._failure_seen is not None and time.monotonic() - self._failure_seen > _SECONDS_AFTER_A_FAILURE
+    def stop_after_a_failure(self, program: Program) -> None:
+        """Ends this rank's program some time after another has failed, in the way that torchrun would."""
+        if self._failure_seen is None:
+            self._failure_seen = time.monotonic() if self.has("failure") else None
+        elif (waited := time.monotonic() - self._failure_seen) > _SECONDS_AFTER_A_FAILURE + _SECONDS_TO_SAVE:
+            program.kill()
+        elif waited > _SECONDS_AFTER_A_FAILURE and not self._has_asked_to_stop:
+            self._has_asked_to_stop = True
+            program.terminate()

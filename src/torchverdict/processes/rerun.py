@@ -15,16 +15,19 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from torchverdict.errors import TorchVerdictError
-from torchverdict.processes.commands import reject_unrunnable
+from torchverdict.processes.commands import steering_variables
+from torchverdict.processes.consent import Consent, why_it_cannot_run
 from torchverdict.processes.endings import finish_report
 from torchverdict.processes.startup.torchverdict_startup import JOB
 from torchverdict.processes.worker import LOG, RESULT, Job, Task, serve, stand_by
-from torchverdict.results import Finding, Report, Stop
+from torchverdict.results import Report, Stop
+from torchverdict.rundir import secret_store
 from torchverdict.rundir.directory import RunDirectory
 
 # The worker may be another release of Python.
@@ -37,7 +40,6 @@ _AS_THE_ONLY_RANK = {
     "RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1",
     "MASTER_PORT": "0", "TORCHELASTIC_USE_AGENT_STORE": "False",
 }  # fmt: skip
-USE_THE_COMMAND = "Use `torchverdict run --analyze` on a script, or on `-m pytest --assert=plain TEST`."
 _REMOTE_CACHES = ("TORCHINDUCTOR_FX_GRAPH_REMOTE_CACHE", "TORCHINDUCTOR_AUTOGRAD_REMOTE_CACHE")
 
 
@@ -60,22 +62,27 @@ class Reruns:
     def __init__(
         self,
         original: Report,
+        consent: Consent,
         loud: bool,
         python: str | None = None,
         path: str | None = None,
         deadline: float | None = None,
-        rerun: bool = True,
     ) -> None:
         """With `python`, another interpreter runs the program, and finds torchverdict in the folder `path`."""
         if not hasattr(os, "fork"):
             raise TorchVerdictError("This needs Linux or macOS.")
-        # Why only cases and repros can be run, and not the program.
-        self.no_program = why_no_program(original, rerun)
+        # Without the program, only cases and repros can be run.
+        self.has_program = bool(consent.is_given) and not why_it_cannot_run(original)
+        secrets = secret_store.secrets_of(original) if self.has_program else {}
+        self._secrets = {name: value or "" for name, value in secrets.items()}
         self._original, self._deadline = original, deadline
         self._numbers = itertools.count()
         self._latest: RunDirectory | None = None
-        self._scratch = Path(tempfile.mkdtemp(prefix="torchverdict-"))
-        variables = _SHORT_SPIN | ({} if self.no_program else original.launched_with) | _variables()
+        self.scratch = Path(tempfile.mkdtemp(prefix="torchverdict-"))
+        # The user has agreed to the command, and not to any variable that the report may name, such as LD_PRELOAD.
+        recorded = steering_variables(original.launched_with) if self.has_program else {}
+        variables = _SHORT_SPIN | {name: secret_store.filled_in(each, secrets) for name, each in recorded.items()}
+        variables |= _variables() | self._secrets
         if original.ranks > 1:
             variables |= _AS_THE_ONLY_RANK
         if path:
@@ -86,10 +93,10 @@ class Reruns:
         self._fresh: tuple[subprocess.Popen[str], Path] | None = None
         temperature = "warm" if self._is_warm else "cold"
         self._worker = subprocess.Popen(
-            [python or sys.executable, "-c", _WORKER, self._scratch, temperature, "loud" if loud else "quiet"],
+            [python or sys.executable, "-c", _WORKER, self.scratch, temperature, "loud" if loud else "quiet"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            cwd=self._scratch if self.no_program else original.cwd,
+            cwd=original.cwd if self.has_program else self.scratch,
             env=variables,
             text=True,
             preexec_fn=os.setpgrp,
@@ -106,7 +113,7 @@ class Reruns:
         self._worker.wait()
         if self._fresh:
             self._fresh[0].communicate()
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        shutil.rmtree(self.scratch, ignore_errors=True)
 
     def run(
         self,
@@ -117,17 +124,18 @@ class Reruns:
         command: list[str] | None = None,
         compiling: bool = True,
         seconds: float | None = None,
+        prelude: Callable[[], None] | None = None,
     ) -> Rerun:
         """`edited` maps real paths to the text to run in their place."""
-        if command is None and self.no_program:
-            raise TorchVerdictError(self.no_program)
-        directory = self._latest = RunDirectory.create(self._scratch / str(next(self._numbers)))
-        command, start = command or self._original.command, time.monotonic()
-        original = self._original
-        directory.write_report(
-            Report(command=command, cwd=original.cwd, schedule=original.schedule, cells=original.cells)
+        if command is None:
+            assert self.has_program
+            command = [secret_store.filled_in(word, self._secrets) for word in self._original.command]
+        directory = self._latest = RunDirectory.create(self.scratch / str(next(self._numbers)))
+        original, start = self._original, time.monotonic()
+        directory.write_report(Report(cwd=original.cwd, schedule=original.schedule, cells=original.cells))
+        status = self._ask(
+            Job(str(directory.path), command, edited or {}, task, users_caches, compiling, seconds, prelude)
         )
-        status = self._ask(Job(str(directory.path), command, edited or {}, task, users_caches, compiling, seconds))
         report, elapsed = directory.read_report(), time.monotonic() - start
         finish_report(report, status)
         if os.environ.get("TORCHVERDICT_DEBUG") == "2":
@@ -145,9 +153,9 @@ class Reruns:
 
     def prepare_fresh_process(self) -> None:
         """Starts the process for the next `run_freshly`, which can import torch while other work goes on."""
-        folder = self._scratch / str(next(self._numbers))
+        folder = self.scratch / str(next(self._numbers))
         folder.mkdir()
-        variables = _variables() | {"TORCHINDUCTOR_CACHE_DIR": _kernels_only(folder / "cache")}
+        variables = _variables() | self._secrets | {"TORCHINDUCTOR_CACHE_DIR": _kernels_only(folder / "cache")}
         variables["TORCH_TRACE"] = str(folder / "trace")
         with (folder / LOG).open("wb") as log:
             process = subprocess.Popen(
@@ -187,7 +195,7 @@ class Reruns:
                 raise OutOfTime
             if answer := self._worker.stdout.readline():
                 return int(answer)
-        last = "".join(f": {line}" for line in _tail(self._scratch / LOG).splitlines()[-1:])
+        last = "".join(f": {line}" for line in _tail(self.scratch / LOG).splitlines()[-1:])
         raise TorchVerdictError(f"The process that reruns the program has stopped{last}.")
 
 
@@ -209,33 +217,6 @@ def _kernels_only(folder: Path) -> str:
             if entry.name not in ("fxgraph", "aotautograd"):
                 (folder / entry.name).symlink_to(entry)
     return str(folder)
-
-
-def why_no_program(report: Report, rerun: bool) -> str | None:
-    if any(each.in_other_process for each in report.findings[:1]) or (report.launcher and not report.command):
-        return "The call was made in a child process, which cannot be started by itself."
-    if not report.command:
-        return "This run comes from watch(), check() or pytest, so there is no program to run again."
-    if not rerun:
-        return "With --no-rerun, the program is not run again."
-    if not os.path.isdir(report.cwd):
-        return f"The program ran in {report.cwd}, which is no longer there."
-    try:
-        if report.command[0] != "-m":
-            reject_unrunnable(os.path.join(report.cwd, report.command[0]))
-    except TorchVerdictError as error:
-        return str(error)
-    return None
-
-
-def require_case_or_program(report: Report, findings: list[Finding], rerun: bool) -> None:
-    if (why := why_no_program(report, rerun)) and not any(finding.case for finding in findings):
-        lacking = next((each.no_case for each in findings if each.no_case), "only a bug that a graph holds gets one")
-        hint = "Leave that flag out." if report.command and not rerun else USE_THE_COMMAND
-        if report.verdict.harmless and not report.command:
-            hint = f"The verdict is `{report.verdict}`, so nothing needs a fix. To see where it begins: {hint}"
-        hint = "Make the call in a script of its own." if any(each.in_other_process for each in findings) else hint
-        raise TorchVerdictError(f"{why} No case was saved either: {lacking}. {hint}")
 
 
 def _tail(path: Path, size: int = 1 << 16) -> str:

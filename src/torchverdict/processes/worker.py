@@ -45,6 +45,8 @@ class Job:
     users_caches: bool
     compiling: bool
     seconds: float | None
+    # It is called just before the program starts.
+    prelude: Callable[[], None] | None = None
 
 
 def serve() -> None:
@@ -141,6 +143,8 @@ def _do(job: Job, progress: IO[str] | None) -> None:
         first_use.after_import("torch", lambda torch: torch.use_deterministic_algorithms(True, warn_only=True))
     # Runs last. Taking torch apart takes a second, and nobody is waiting for that.
     atexit.register(_exit_quickly, os.getpid())
+    if job.prelude:
+        job.prelude()
     child.watch_program(RunDirectory(job.directory), job.command, job.edited, make_session)
 
 

@@ -6,10 +6,11 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from torchverdict import redaction
 from torchverdict.reporters.evidence import describe_size
 from torchverdict.results import Repro
 from torchverdict.rundir import codec
-from torchverdict.rundir.directory import EARLIER, REPRO, REPRO_FOLDER, REPRO_STATE, RunDirectory
+from torchverdict.rundir.directory import REPRO, REPRO_FOLDER, REPRO_STATE, RunDirectory
 
 
 @dataclass(frozen=True)
@@ -19,14 +20,19 @@ class Options:
     offload_to_disk: bool = False
     # In seconds.
     budget: float | None = None
-    # The user's program may be started.
-    rerun: bool = True
+
+    @property
+    def command(self) -> str:
+        """The words of the command that asks the same question."""
+        return "minify --strict-accuracy" if self.strict_accuracy else "minify"
 
 
 @dataclass(frozen=True)
 class Request:
     options: Options
     directory: RunDirectory
+    # This command's own. Repros that may be run later wait here, since the run directory may be someone else's.
+    scratch: RunDirectory
     # Names the question, so that answers from an earlier command are reused only for the same one.
     topic: str
     # Seconds since the epoch.
@@ -35,12 +41,13 @@ class Request:
     only_real_builds: bool = False
 
 
-_MOST_BYTES_REMEMBERED = 1 << 18
+_EARLIER, _MOST_BYTES_REMEMBERED = "earlier.jsonl", 1 << 18
 
 
 class Checkpoints:
     def __init__(self, request: Request, say: Callable[[str], None]) -> None:
         self._directory, self._topic, self._started, self._say = request.directory, request.topic, request.started, say
+        self._scratch = request.scratch
 
     def read(self) -> Repro | None:
         with contextlib.suppress(OSError, ValueError, TypeError):  # then the reduction starts again
@@ -54,16 +61,16 @@ class Checkpoints:
         """A resumed reduction passes through larger repros again, and those replace nothing until it has finished."""
         repro.lines, repro.seconds = len(text.splitlines()), time.time() - self._started
         repro.data = sorted(data)
+        if sum(map(len, data.values())) <= _MOST_BYTES_REMEMBERED:
+            encoded = {name: content.hex() for name, content in data.items()}
+            self._scratch.log(_EARLIER, self._topic, [text, encoded, codec.plain(repro)])
         before = self.read()
         if before and not repro.finished and _size(before) < _size(repro):
             return
         for name, content in data.items():
             self._directory.write(f"{REPRO_FOLDER}/{name}", content)
-        self._directory.write(REPRO, text.encode())
+        self._directory.write_text(REPRO, text)
         self.update(repro)
-        if sum(map(len, data.values())) <= _MOST_BYTES_REMEMBERED:
-            encoded = {name: content.hex() for name, content in data.items()}
-            self._directory.log(EARLIER, self._topic, [text, encoded, codec.plain(repro)])
         for file in (self._directory.path / REPRO_FOLDER).glob("data-*.pt"):
             if file.name not in data:
                 self._directory.remove(f"{REPRO_FOLDER}/{file.name}")
@@ -73,7 +80,7 @@ class Checkpoints:
     def earlier(self) -> list[tuple[str, dict[str, bytes], Repro]]:
         """What `save` was given, the smallest first, and one for each size."""
         found = {}
-        for entry in self._directory.logged(EARLIER, self._topic):
+        for entry in self._scratch.logged(_EARLIER, self._topic):
             with contextlib.suppress(ValueError, TypeError):  # a damaged entry is one repro fewer to fall back on
                 text, encoded, state = entry
                 repro = codec.typed(Repro, state, "repro")
@@ -81,7 +88,9 @@ class Checkpoints:
         return [found[size] for size in sorted(found)]
 
     def update(self, repro: Repro) -> None:
-        self._directory.write(REPRO_STATE, json.dumps([self._topic, codec.plain(repro)]).encode())
+        self._directory.write(
+            REPRO_STATE, json.dumps([self._topic, redaction.redacted_data(codec.plain(repro))]).encode()
+        )
 
 
 def _size(repro: Repro) -> tuple[float, ...]:

@@ -4,14 +4,20 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import os
 import re
+import shutil
+import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from torchverdict.cases import manifest
 from torchverdict.errors import TorchVerdictError
-from torchverdict.processes.rerun import OutOfTime, Reruns, require_case_or_program
+from torchverdict.processes.consent import Consent, NeedsRerun, how_to_go_on, require_case_or_program
+from torchverdict.processes.job import read_whole_report
+from torchverdict.processes.rerun import OutOfTime, Reruns
 from torchverdict.reduction.checkpoints import Checkpoints, Options, Request
 from torchverdict.reduction.source import single_file
 from torchverdict.reduction.source.search import SourceReduction
@@ -26,8 +32,11 @@ def finding_to_minify(report: Report, strict: bool) -> Finding | None:
     return next((each for each in report.findings if strict or each.verdict is Verdict.BUG), None)
 
 
-def minify(directory: RunDirectory, options: Options, progress: Callable[[str], None] | None) -> Report:
-    report, started = directory.read_report(), time.time()
+def minify(
+    directory: RunDirectory, options: Options, progress: Callable[[str], None] | None, consent: Consent
+) -> Report:
+    """Reduces the first bug of a run to a repro there. Without consent it uses only that bug's case."""
+    report, started = read_whole_report(directory), time.time()
     if options.budget is not None and not options.budget > 0:
         raise TorchVerdictError("The budget must be a positive number of seconds.")
     if (finding := finding_to_minify(report, options.strict_accuracy)) is None:
@@ -37,23 +46,31 @@ def minify(directory: RunDirectory, options: Options, progress: Callable[[str], 
             else ""
         )
         raise TorchVerdictError(f"The verdict is `{report.verdict}`, so there is no bug to minify.{hint}")
-    deadline = options.budget and time.monotonic() + options.budget
-    require_case_or_program(report, [finding], options.rerun)
+    require_case_or_program(report, [finding], consent, directory, options.command)
     if finding.case:
         manifest.read(directory, finding.case)  # a damaged one is refused before anything starts
-    with directory.locked(), Reruns(report, progress is not None, deadline=deadline, rerun=options.rerun) as reruns:
-        source = None if reruns.no_program else single_file.as_text(report)
-        question = options.strict_accuracy, source or finding.case or report.command, report.environment
-        topic = hashlib.sha256(repr(question).encode()).hexdigest()[:16]
-        minifier = _Minifier(
-            report, finding, reruns, Request(options, directory, topic, started), progress or (lambda _: None)
-        )
-        try:
-            with contextlib.suppress(OutOfTime):  # the repro stays marked as unfinished
-                minifier.run(source)
-        finally:
-            finding.repro = minifier.checkpoints.read()
-            directory.write_report(report)
+
+    def reduce() -> None:
+        deadline = options.budget and time.monotonic() + options.budget
+        with directory.locked(), Reruns(report, consent, progress is not None, deadline=deadline) as reruns:
+            source = single_file.as_text(report) if reruns.has_program else None
+            question = options.strict_accuracy, finding.case or source or report.command, report.environment
+            topic = hashlib.sha256(repr(question).encode()).hexdigest()[:16]
+            request = Request(options, directory, RunDirectory(reruns.scratch), topic, started)
+            minifier = _Minifier(report, finding, reruns, request, progress or (lambda _: None))
+            try:
+                with contextlib.suppress(OutOfTime):  # the repro stays marked as unfinished
+                    minifier.run(source)
+            finally:
+                finding.repro = minifier.checkpoints.read() or finding.repro
+                directory.write_report(report)
+
+    try:
+        reduce()
+    except NeedsRerun:
+        if not consent.request(report, "The saved case did not lead to a repro."):
+            raise
+        reduce()
     return report
 
 
@@ -81,7 +98,7 @@ class _Minifier:
         self._reruns.prepare_fresh_process()
         problems = []
         on_case = [self._reduce_case] if self._finding.case and self._finding.stage != "dynamo" else []
-        on_program = [] if self._reruns.no_program else [self._reduce_graph, self._reduce_source]
+        on_program = [self._reduce_graph, self._reduce_source] if self._reruns.has_program else []
         for reduce in (*on_case, *on_program):
             # Trials stop at the stage that has the bug. Later stages could hide what that leads to.
             for only_real_builds in (False, True):
@@ -95,11 +112,13 @@ class _Minifier:
                 self._say(f"in a fresh process {problem}")
                 if only_real_builds and reduce != self._reduce_source and self._step_back(problem):
                     return
-        if repro := self.checkpoints.read():
-            repro.notes += dict.fromkeys(problems)
-            self.checkpoints.update(repro)
-        else:
-            raise TorchVerdictError(" ".join(["No repro could be made.", *problems, self._reruns.no_program or ""]))
+        if not self._reruns.has_program:
+            problems.append(how_to_go_on(self._report, self._request.directory, self._request.options.command))
+        if (repro := self.checkpoints.read()) is None:
+            error = TorchVerdictError if self._reruns.has_program else NeedsRerun
+            raise error(" ".join(["No repro could be made.", *problems]))
+        repro.notes += dict.fromkeys(problems)
+        self.checkpoints.update(repro)
 
     def _reduce_case(self, request: Request) -> str | None:
         assert self._finding.case is not None
@@ -115,6 +134,8 @@ class _Minifier:
 
     def _reduce_call(self, finding: Finding, request: Request, command: list[str] | None) -> str | None:
         rerun = self._reruns.run(functools.partial(_graph_reducer, finding, request), command=command)
+        if 0 not in rerun.results and command and rerun.report.ending.is_regular:
+            return "the saved case does not show the bug"
         if 0 not in rerun.results:
             ending = rerun.report.ending
             hint = " Leave out --no-isolate." if not request.options.isolate and (ending.exit_status or 0) < 0 else ""
@@ -154,11 +175,15 @@ class _Minifier:
 
 def _problem_with(repro: Repro, directory: RunDirectory, reruns: Reruns) -> str | None:
     """None if it fails as it should when its reader runs it, and passes with compilation off."""
-    plain = reruns.run(None, command=[str(directory.path / REPRO)], compiling=False).report.ending
+    # Whatever else lies beside the repro may have come with the folder, and Python would import from there.
+    alone = Path(tempfile.mkdtemp(dir=reruns.scratch))
+    for name in (os.path.basename(REPRO), *repro.data):
+        shutil.copyfile(directory.path / REPRO_FOLDER / name, alone / name)
+    plain = reruns.run(None, command=[str(alone / os.path.basename(REPRO))], compiling=False).report.ending
     if plain.kind is not Stop.FINISHED:
         return f"it fails with compilation off too ({plain.detail})"
-    status, errors, trace = reruns.run_freshly(directory.path / REPRO_FOLDER, "repro.py")
-    directory.write(TORCH_TRACE, trace)
+    status, errors, trace = reruns.run_freshly(alone, os.path.basename(REPRO))
+    directory.write_text(TORCH_TRACE, trace.decode(errors="replace"))
     if status == 0:
         return "it passes"
     asserted = bool(re.search(r"^AssertionError", errors, re.M))

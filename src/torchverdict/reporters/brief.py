@@ -186,6 +186,8 @@ class Brief:
     def _add_files(self, directory: RunDirectory) -> None:
         page, report = self.page, self._report
         page.rows("Patch", list(filter(None, [files.patch_command(report, directory)])), is_code=True)
+        if self._room >= Room.FOR_FIGURES and any(each.case for each in report.findings):
+            page.row("Saved", "The case, which holds real inputs and weights of yours.")
         for repro in [each.repro for each in report.findings if each.repro][:1]:
             page.row("Repro", f"python {shlex.quote(os.path.join(directory.given, REPRO))}", is_code=True)
             page.row("", explanation.state_of(repro))

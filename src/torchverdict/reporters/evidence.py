@@ -25,7 +25,7 @@ _ENDINGS = {
     Stop.EXIT: "The program exited early",
     Stop.CRASH: "The program was killed",
     Stop.INTERRUPT: "The program was interrupted",
-    Stop.TOOL_ERROR: "torchverdict had to stop",
+    Stop.TOOL_ERROR: "torchverdict stopped watching",
 }
 
 
@@ -35,10 +35,12 @@ def headline(report: Report, with_summary: bool = True) -> str:
 
 def calls_covered(report: Report) -> str:
     checked, calls = report.total("calls_checked"), report.total("calls")
+    has_effects = report.verdict.harmless and any(each.is_a(Skipped.ONLY_GRAPHS) for each in report.not_checked_reasons)
+    but = f", but not all of {'its' if calls == 1 else 'their'} Python code" if has_effects else ""
     if _vouches_for_a_sample(report):
-        return f" This covers {checked:,} of {calls:,} calls."
+        return f" This covers {checked:,} of {calls:,} calls{but}."
     everything = f"all {calls:,} calls" if checked == calls > 1 else count(checked, "call")
-    return f" This covers {everything}." if report.verdict.harmless else ""
+    return f" This covers {everything}{but}." if report.verdict.harmless else ""
 
 
 def _vouches_for_a_sample(report: Report) -> bool:
@@ -201,13 +203,15 @@ def advice_on(report: Report) -> list[str]:
         return ["Your assertion may be about a call that was left out. Run again with --check-every 1."]
     if report.verdict is not Verdict.INCONCLUSIVE:
         return []
+    if report.ending.kind is Stop.TOOL_ERROR:
+        return ["Put right what stopped torchverdict, and run it again."]
     if not report.ending.is_regular:
         return ["Get the program to run to its end, or to its own comparison, and run it again."]
     if any(reason.is_a(Doubt.NOT_WATCHED) for reason in report.grounds()[0]):
         return ["Let that process keep its environment, or give its own command to torchverdict run."]
     if any(reason.is_a(Doubt.PROCESS_STOPPED, Doubt.PROCESS_GOES_ON) for reason in report.grounds()[0]):
         return ["Get that process to run to its end, and have the command wait for it."]
-    if any(reason.is_a(Doubt.PUT_OFF) for reason in report.grounds()[0]):
+    if any(reason.is_a(Doubt.PUT_OFF, Doubt.GRADIENTS_PUT_OFF) for reason in report.grounds()[0]):
         return ["Make one more call, once that is over."]
     if report.summary in report.doubts and report.total("calls_left_out"):
         return ["Run again with --check-every 1."]

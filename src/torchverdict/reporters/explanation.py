@@ -76,19 +76,23 @@ def add_next_commands(page: Page, report: Report, folder: str) -> None:
         page.row(label, command, is_code=True)
 
 
-def next_steps(report: Report) -> Iterator[str]:
+def next_steps(report: Report) -> Iterator[tuple[str, bool]]:
+    """Yields each command that can go on from here, and whether it has to run the program again."""
     # An analysis without a culprit has found that the case does not hold the bug.
-    cases = (each.case for each in report.findings if each.analysis is None or each.analysis.culprits)
-    can_go_on = report.command or any(cases)
-    if report.findings and can_go_on and not any(finding.analysis for finding in report.findings):
-        yield "analyze"
-    if report.verdict is Verdict.BUG and can_go_on and not any(finding.repro for finding in report.findings):
-        yield "minify"
+    has_case = any(each.case for each in report.findings if each.analysis is None or each.analysis.culprits)
+    if not (report.findings and (report.command or has_case)):
+        return
+    if not any(finding.analysis for finding in report.findings):
+        yield "analyze", not has_case
+    if report.verdict is Verdict.BUG and not any(finding.repro for finding in report.findings):
+        yield "minify", not has_case
 
 
 def next_commands(report: Report, folder: str) -> Iterator[tuple[str, str]]:
     labels = {"analyze": "Why", "minify": "Reduce"}
-    return ((labels[step], f"torchverdict {step} {shlex.quote(folder)}") for step in next_steps(report))
+    for step, needs_rerun in next_steps(report):
+        rerun = " --rerun  # starts your program again" if needs_rerun else ""
+        yield labels[step], f"torchverdict {step} {shlex.quote(folder)}{rerun}"
 
 
 def add_repro(page: Page, repro: Repro, folder: str) -> None:

@@ -1,12 +1,13 @@
 """The report that programs get: the data, which also knows how to show itself, and where its files are."""
 
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from torchverdict import results
 from torchverdict.reporters.explanation import next_steps
 from torchverdict.reporters.text import render
-from torchverdict.rundir.directory import RunDirectory
+from torchverdict.rundir.directory import RunDirectory, holds_real_values
 from torchverdict.user_code import is_interactive
 
 
@@ -27,8 +28,9 @@ class Report(results.Report):
         directory = RunDirectory(self.directory) if self.directory else None
         if directory and not is_interactive():
             return render(self, directory)
-        steps = next_steps(self) if directory else ["analyze", "minify"] * bool(self._unsaved)
-        return render(self, directory, in_python=[f"torchverdict.{step}(report)" for step in steps])
+        steps = next_steps(self) if directory else [(step, False) for step in ("analyze", "minify") if self._unsaved]
+        calls = [f"torchverdict.{step}(report{', rerun=True' if needs_rerun else ''})" for step, needs_rerun in steps]
+        return render(self, directory, in_python=calls)
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
         """What a notebook shows."""
@@ -52,5 +54,7 @@ def saved(report: Report) -> RunDirectory:
     for save in report._unsaved:
         save(directory)
     directory.write_report(report)
+    if any(finding.case for finding in report.findings):
+        print(f"torchverdict: {holds_real_values(directory)}", file=sys.stderr)
     report.directory, report._unsaved = directory.path, ()
     return directory

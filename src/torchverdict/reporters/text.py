@@ -15,7 +15,7 @@ from torchverdict.verdict import Verdict
 WIDTH, _NARROWEST = 100, 40
 
 
-def print_report(report: Report, directory: RunDirectory, details: bool = False) -> None:
+def print_report(report: Report, directory: RunDirectory | None, details: bool = False) -> None:
     terminal = sys.stdout.isatty()
     colour = terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     width = min(WIDTH, shutil.get_terminal_size().columns) if terminal else WIDTH

@@ -7,21 +7,22 @@ import datetime
 import itertools
 import json
 import os
-import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from torchverdict import redaction
 from torchverdict.errors import TorchVerdictError
 from torchverdict.results import Report
 from torchverdict.rundir import codec
 
 DEFAULT_PARENT = "torchverdict-runs"
 REPORT, INPUTS, TENSORS, PATCH = "report.json", "inputs", "tensors", "workaround.patch"
+_IGNORE = ".gitignore"
 RANKS, PROCESSES = "ranks", "processes"
 MOST_TENSOR_BYTES = 2 << 30
 REPRO_FOLDER, REPRO, TORCH_TRACE = "repro", "repro/repro.py", "torch_trace.log"
-JOURNAL, EARLIER, REPRO_STATE = "minify/trials.jsonl", "minify/earlier.jsonl", "minify/state.json"
+JOURNAL, REPRO_STATE = "minify/trials.jsonl", "minify/state.json"
 
 
 class RunDirectory:
@@ -29,12 +30,17 @@ class RunDirectory:
         # The program may change its working directory.
         self.path = Path(os.path.abspath(path))
         self.given = os.fspath(path)
+        # It gets the JSON of each report before that is written, in case it cannot be.
+        self.on_report: Callable[[str], None] | None = None
 
     @classmethod
     def create(cls, path: str | os.PathLike[str] | None) -> RunDirectory:
         """Takes a new or empty folder, or with no path the next free name under DEFAULT_PARENT."""
         if path is None:
-            return cls._create_numbered(Path(DEFAULT_PARENT), f"{datetime.date.today()}-")
+            directory = cls._create_numbered(Path(DEFAULT_PARENT), f"{datetime.date.today()}-")
+            # Runs hold real inputs and weights, which `git add .` should not pick up.
+            directory.write(_IGNORE, b"*\n")
+            return directory
         directory = cls(path)
         with _explaining(f"create {path}"):
             if directory.path.exists() and not directory.path.is_dir():
@@ -47,6 +53,15 @@ class RunDirectory:
 
     def create_for_process(self) -> RunDirectory:
         return self._create_numbered(self.path / PROCESSES, "")
+
+    def of_process(self, folder: str) -> RunDirectory:
+        return RunDirectory(self.path / PROCESSES / folder)
+
+    def process_folders(self) -> list[str]:
+        """Returns the names of its child processes' run directories, in the order in which they were made."""
+        folders = (self.path / PROCESSES).glob("*/")
+        inside = (each for each in folders if each.resolve().is_relative_to(self.path.resolve()))
+        return sorted((each.name for each in inside if each.name.isdecimal()), key=int)
 
     @classmethod
     def _create_numbered(cls, parent: Path, prefix: str) -> RunDirectory:
@@ -63,16 +78,22 @@ class RunDirectory:
         with self._writing(name) as target:
             replace_file(target, content)
 
+    def write_text(self, name: str, text: str) -> None:
+        """Writes prose or source code, without the secrets in it."""
+        self.write(name, redaction.redacted(text).encode())
+
     def log(self, name: str, topic: str, entry: list[Any]) -> None:
         # The newline goes first, so that a line which a kill cut short spoils no other.
-        content = b"\n" + json.dumps([topic, *entry]).encode()
+        content = b"\n" + json.dumps([topic, *redaction.redacted_data(entry)]).encode()
         with self._writing(name) as target, target.open("ab") as file:
             file.write(content)
 
     @contextlib.contextmanager
     def _writing(self, name: str) -> Iterator[Path]:
         with _explaining(f"write {os.path.join(self.given, name)}"):
-            (self.path / name).parent.mkdir(exist_ok=True)
+            # The run directory itself is not made again if someone has removed it.
+            if os.path.dirname(name):
+                (self.path / name).parent.mkdir(exist_ok=True)
             yield self.path / name
 
     def logged(self, name: str, topic: str) -> Iterator[list[Any]]:
@@ -106,7 +127,10 @@ class RunDirectory:
             (self.path / name).unlink(missing_ok=True)
 
     def write_report(self, report: Report) -> None:
-        self.write(REPORT, report_json(report).encode())
+        text = report_json(report)
+        if self.on_report:
+            self.on_report(text)
+        self.write(REPORT, text.encode())
 
     def read_report(self) -> Report:
         shown = os.path.join(self.given, REPORT)
@@ -138,6 +162,7 @@ class RunDirectory:
                 if folder.exists():
                     folder.rmdir()
             if self.path.parent.name == DEFAULT_PARENT:
+                (self.path / _IGNORE).unlink(missing_ok=True)
                 self.path.rmdir()
 
     def remove_unused_inputs(self, report: Report) -> None:
@@ -154,9 +179,14 @@ class RunDirectory:
                         file.unlink()
 
 
+def holds_real_values(directory: RunDirectory) -> str:
+    """Returns what the user is told when a call's tensors are saved."""
+    return f"a call was saved in {directory.given}, which now holds real inputs and weights of yours"
+
+
 def replace_file(target: Path, content: bytes | memoryview) -> None:
     """Readers see the old file or the new one, never a part. Neither step goes through a link."""
-    partial = target.parent / f".{secrets.token_hex(8)}.partial"
+    partial = target.parent / f".{os.urandom(8).hex()}.partial"
     try:
         with partial.open("xb") as file:
             file.write(content)
@@ -166,7 +196,7 @@ def replace_file(target: Path, content: bytes | memoryview) -> None:
 
 
 def report_json(report: Report) -> str:
-    return json.dumps(codec.encode(report), indent=1, allow_nan=False) + "\n"
+    return json.dumps(redaction.redacted_data(codec.encode(report)), indent=1, allow_nan=False) + "\n"
 
 
 @contextlib.contextmanager

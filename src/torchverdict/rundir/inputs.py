@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from torchverdict import redaction
 from torchverdict.compat import subclasses, tensors
 from torchverdict.results import Report
 from torchverdict.rundir import directory
@@ -42,7 +43,7 @@ class InputStore:
         manifest = {
             "tensors": {name: self._entry(*entry, storages) for name, entry in inputs.items() if _has_values(entry[0])},
             "cotangents": {name: self._entry(value, False, storages) for name, value in parts.items()},
-            "other_arguments": others,
+            "other_arguments": {name: redaction.redacted(text) for name, text in others.items()},
             **more,
         }
         content = json.dumps(manifest, indent=1).encode()

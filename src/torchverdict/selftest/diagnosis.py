@@ -26,8 +26,8 @@ def try_diagnosis(device: str) -> Result:
         script, out = Path(folder, "program.py"), Path(folder, "out")
         script.write_text(_PROGRAM.format(device=device))
         launch([str(script)], str(out), Schedule())
-        api.analyze(out)
-        report = api.minify(out)
+        api.analyze(out, rerun=True)
+        report = api.minify(out, rerun=True)
     finding = report.findings[0]
     is_placed = finding.ops == [str(torch.ops.aten.relu)] and finding.workaround and finding.workaround.verified
     if is_placed and finding.repro and (finding.repro.ops, finding.repro.replayed) == (1, True):

@@ -1,5 +1,6 @@
 """One call of a compiled region, as the watcher and the collectors know it."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from torchverdict.checking.state.rewinding import Invocation
@@ -34,6 +35,16 @@ class CallSite:
     # How much there was to check, as the schedule counts it.
     work: float = 0.0
     why_not_afterwards: Reason | None = None
+    # It stands for one graph of a call that is judged graph by graph.
+    is_one_graph: bool = False
+    # What the call has been counted in. The sites of its graphs share this.
+    counted: set[Hashable] = field(default_factory=set)
+
+    def counts_in(self, *total: Hashable) -> bool:
+        """Returns True the first time that it is asked about this total, so that a call is counted once."""
+        is_new = total not in self.counted
+        self.counted.add(total)
+        return is_new
 
     def begin_check(self) -> None:
         self.called_from, self.settings = calling_line(), settings.non_default_settings()

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import os
 import platform
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -19,16 +20,17 @@ from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.runs.backward_tap import BackwardPass
 from torchverdict.checking.runs.quiet import quiet
 from torchverdict.compat import devices, probes, settings
+from torchverdict.errors import TorchVerdictError
 from torchverdict.reasons import Doubt, Reason, Remark, Skipped
-from torchverdict.results import Finding, Region, Report, Source, Tolerance
-from torchverdict.rundir.directory import RunDirectory
+from torchverdict.results import Ending, Finding, Region, Report, Source, Stop, Tolerance
+from torchverdict.rundir.directory import RunDirectory, holds_real_values
 from torchverdict.rundir.inputs import InputStore
 from torchverdict.user_code import describe_error, excerpt_at
 from torchverdict.verdict import Verdict, decide
 from torchverdict.watching import findings
 from torchverdict.watching.call_site import CallSite
 from torchverdict.watching.choices import ChoiceLog
-from torchverdict.watching.progress import Progress
+from torchverdict.watching.progress import Progress, tell, tell_of_failure
 from torchverdict.watching.schedule import Planner
 from torchverdict.watching.surprises import INPUTS, RESULTS, WRITES, Covered, Surprise
 
@@ -43,7 +45,6 @@ class Collector:
 
     def __init__(self, report: Report, directory: RunDirectory | None, progress: Callable[[str], None]) -> None:
         self.report = report
-        self.failure: str | None = None
         self._directory, self._progress = directory, Progress(progress)
         self._store = InputStore(directory) if directory and self.keeps_inputs else None
         self._regions: dict[str, Region] = {}
@@ -53,7 +54,11 @@ class Collector:
         self._doubts: dict[tuple[str, str], Reason] = {}
         # By region, the latest call that was put off, and why.
         self._put_off: dict[str, tuple[int, str]] = {}
+        # The graphs of the calls whose gradients were judged, and by region a call whose backward pass was put off.
+        self._differentiated: set[int] = set()
+        self._gradients_put_off: dict[str, tuple[set[int], Reason]] = {}
         self._outcomes = 0
+        self._has_told_of_values = False
         self._covered: dict[str, Covered] = defaultdict(Covered)
         self._remarked: set[str] = set()
         self.choices = ChoiceLog()
@@ -66,6 +71,25 @@ class Collector:
         for feature in ("taps", "named_passes", "lowering", "packages"):
             if name := probes.missing(feature):
                 self.note(Skipped.MISSING_HOOK(name=name, feature=feature))
+
+    @property
+    def has_failed(self) -> bool:
+        return self.report.ending.kind is Stop.TOOL_ERROR
+
+    def fail(self, message: str) -> None:
+        """Ends this session's watching, with the findings so far."""
+        if not self.has_failed:
+            self.report.ending = Ending(Stop.TOOL_ERROR, message)
+            tell_of_failure(message)
+            self.settle()
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        """A run directory that cannot be written ends only the session that it belongs to."""
+        try:
+            yield
+        except TorchVerdictError as error:
+            self.fail(str(error))
 
     def region(self, site: CallSite) -> Region:
         key = site.region.key
@@ -139,12 +163,24 @@ class Collector:
         for name in (name for name in self._compiled if name not in called):
             self.note(Skipped.NEVER_CALLED(region=name, source=dataclasses.asdict(self._compiled[name])))
         self.settle()
+        if self._directory:
+            with self._writing():
+                self._directory.remove_unused_inputs(self.report)
 
     def put_off(self, site: CallSite, refusal: Reason) -> None:
         """It will be left out, although the schedule wants it."""
         why = sentences.wording(refusal)
         self._put_off[site.region.key] = site.numbers[self], why
         self.note(Skipped.PUT_OFF(region=site.region.name, why=why))
+
+    def gradients_put_off(self, site: CallSite, refusal: Reason) -> None:
+        """The run is in doubt until a backward pass through these graphs is judged, so the next call is checked."""
+        facts = {"region": site.region.name, "why": sentences.wording(refusal)}
+        self.note(Skipped.GRADIENTS_PUT_OFF(**facts))
+        doubt = Doubt.GRADIENTS_PUT_OFF(call=site.numbers[self], **facts)
+        self._gradients_put_off[site.region.key] = set(site.graphs), doubt
+        self._planner.missed(site.region.key, site.numbers[self], site.outline, set())
+        self._review_doubts()
 
     def unchecked_backward_raised(self, error: str) -> None:
         if self.report.total("calls_left_out"):
@@ -157,6 +193,9 @@ class Collector:
 
     def _review_doubts(self) -> None:
         doubts = list(self._doubts.values())
+        doubts += (
+            doubt for graphs, doubt in self._gradients_put_off.values() if graphs.isdisjoint(self._differentiated)
+        )
         for key, region in self._regions.items():
             if call := self._planner.last_miss(key):
                 put_off, why = self._put_off.get(key, (0, ""))
@@ -189,9 +228,12 @@ class Collector:
 
     def judged(self, site: CallSite, phase: str, outcome: Outcome, check: CallCheck, real: BackwardPass | None) -> None:
         self._remark_on(site, outcome)
+        if phase == "backward":
+            self._differentiated.update(site.graphs)
+            self._review_doubts()
         if finding := self.record(site, phase, outcome, real.cotangents if real else {}):
             finding.drew_other_numbers |= check.needed_eager_random
-            if self.keeps_cases and finding.verdict is Verdict.BUG and finding.calls == 1:
+            if self.keeps_cases and finding.verdict is Verdict.BUG and not (finding.case or finding.no_case):
                 self._keep_case(finding, check, real)
             if self.looks and phase == "forward":
                 self.choices.expect(site.region.key, site.numbers[self], finding, outcome, check.real.tensors)
@@ -221,7 +263,9 @@ class Collector:
             finding.no_case = f"torchverdict failed with {describe_error(error)}"
             return
         if self._directory:
-            case.save(self._directory, self.report, finding)
+            with self._writing():
+                case.save(self._directory, self.report, finding)
+                self._tell_of_values(finding.case)
         else:
             self.unsaved.append(functools.partial(case.save, report=self.report, finding=finding))
 
@@ -243,9 +287,10 @@ class Collector:
             # The verdict is on disk before the inputs are, which may be large.
             self.save()
             finding.inputs = self._save_inputs(site, cotangents)
+            self._tell_of_values(finding.inputs)
         finding.tolerance = findings.wider(finding.tolerance, tolerance) if finding.calls else tolerance
         rows, changed = findings.top1_changes(outcome)
-        finding.calls += 1
+        finding.calls += not site.is_one_graph or site.counts_in(self, phase, outcome.verdict, key)
         finding.top1_rows += rows
         finding.top1_changed += changed
         return finding
@@ -273,10 +318,17 @@ class Collector:
         if self._store is None or site.snapshot is None or devices.failure():
             return None
         reached = {each.name: (each.before, each.requires_grad) for each in site.snapshot.tensors.values()}
-        saved = self._store.save(self.report, reached, cotangents, site.snapshot.plain_arguments)
-        if saved is None:
-            self._progress.say(f"the inputs of {site.region.name} are too large to save")
-        return saved
+        with self._writing():
+            saved = self._store.save(self.report, reached, cotangents, site.snapshot.plain_arguments)
+            if saved is None:
+                self._progress.say(f"the inputs of {site.region.name} are too large to save")
+            return saved
+        return None
+
+    def _tell_of_values(self, manifest: str | None) -> None:
+        if manifest and self._directory and not self._has_told_of_values:
+            self._has_told_of_values = True
+            tell(holds_real_values(self._directory))
 
     def settle(self) -> None:
         self.report.if_crashed = None
@@ -284,7 +336,8 @@ class Collector:
 
     def save(self) -> None:
         if self._directory:
-            self._directory.write_report(self.report)
+            with self._writing():
+                self._directory.write_report(self.report)
 
 
 def _needs_much_more(tolerance: Tolerance | None, so_far: Tolerance | None) -> bool:

@@ -8,7 +8,8 @@ from torchverdict import policy
 from torchverdict.checking.call_check import CallCheck
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.runs.backward_tap import BackwardPass
-from torchverdict.errors import CannotRepeat, NoReference, NotNow, TorchVerdictError
+from torchverdict.checking.state.signals import signals
+from torchverdict.errors import CannotRepeat, NoReference, NotNow, OutsideEffect, TorchVerdictError
 from torchverdict.reasons import Code, Doubt, Refusal, Skipped
 from torchverdict.user_code import describe_error
 from torchverdict.verdict import Verdict
@@ -18,7 +19,12 @@ from torchverdict.watching.collector import Collector
 
 class Collectors:
     def __init__(self) -> None:
-        self.open: list[Collector] = []
+        self.all: list[Collector] = []
+
+    @property
+    def open(self) -> list[Collector]:
+        """Those that are still watching."""
+        return [collector for collector in self.all if not collector.has_failed]
 
     def of(self, site: CallSite) -> list[Collector]:
         return [collector for collector in self.open if collector in site.numbers]
@@ -42,7 +48,7 @@ class Collectors:
         for collector in self.of(site):
             collector.saw_devices({storage.device for storage in check.tape.storages})
             region = collector.region(site)
-            region.calls_checked += counts
+            region.calls_checked += counts and site.counts_in(collector, "checked")
             region.calls_not_compiled += not counts and not both_raised
             for reason in skipped:
                 collector.note(reason.adding(region=region.name))
@@ -55,21 +61,24 @@ class Collectors:
     ) -> None:
         both_raised = raised and outcome.verdict is Verdict.IDENTICAL
         for collector in self.of(site):
-            collector.region(site).gradients_checked += not (check.gradients_checked or both_raised)
+            collector.region(site).gradients_checked += not both_raised and site.counts_in(collector, "gradients")
             for reason in [Skipped.BOTH_RAISED(what="backward pass")] * both_raised + check.skipped:
                 collector.note(reason.adding(region=site.region.name))
-            collector.judged(site, "backward", outcome, check, real_pass)
-        check.gradients_checked |= not both_raised
+            collector.judged(site, "backward", check.handlers.excuse(outcome), check, real_pass)
+
+    def has_gradients(self, site: CallSite) -> None:
+        for collector in self.of(site):
+            collector.region(site).calls_with_gradients += site.counts_in(collector, "with gradients")
 
     @contextlib.contextmanager
     def checking(self, site: CallSite, phase: str) -> Iterator[None]:
-        """A check that cannot be made becomes an inconclusive finding about its call."""
+        """A check that cannot be made becomes an inconclusive finding, unless a later call or its graphs may do."""
         try:
             yield
             return
-        except NotNow:
-            raise
         except (CannotRepeat, NoReference) as refusal:
+            if isinstance(refusal, NotNow) or (isinstance(refusal, OutsideEffect) and not site.is_one_graph):
+                raise
             reason = refusal.reason
         except Exception as error:
             if isinstance(error, TorchVerdictError) or os.environ.get("TORCHVERDICT_DEBUG"):
@@ -80,14 +89,15 @@ class Collectors:
 
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
-        """Any other failure becomes a doubt about the run. The program may catch a tool error, so that is noted too."""
+        """Keeps any other failure from the program. A tool error ends the watching, and the rest become doubts."""
         try:
             yield
         except TorchVerdictError as error:
             for collector in self.open:
-                collector.failure = collector.failure or str(error)
-            raise
+                collector.fail(str(error))
         except Exception as error:
+            if signals.raised(error):
+                raise
             for collector in self.open:
                 collector.doubt(Doubt.FAILED(error=describe_error(error)))
                 collector.settle()

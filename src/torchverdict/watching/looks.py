@@ -17,6 +17,7 @@ from torchverdict.compat import autograd, devices, dynamo
 from torchverdict.compat.redirect import Call
 from torchverdict.errors import CannotRepeat, NoReference
 from torchverdict.judge.precedents import Precedents
+from torchverdict.reasons import Refusal
 from torchverdict.watching.call_site import CallSite
 from torchverdict.watching.collectors import Collectors
 from torchverdict.watching.surprises import GRADIENTS, INPUTS, RESULTS, WRITES
@@ -42,6 +43,8 @@ class Look:
     # None if the call is checked as it happens.
     rewind: Rewind | None = None
     samples: list[torch.Tensor | None] = field(default_factory=list)
+    # A signal handler ran during the call, and may have changed what it read.
+    had_signal: bool = False
 
 
 class Looks:
@@ -95,7 +98,7 @@ class Looks:
         )
         look.site.sizes[RESULTS] = _by_position(sizes_of(results))
         look.site.sizes[WRITES] = _by_position(sizes_of(written if is_worth_it else ()))
-        gradients = GradientLook(self._started.append, self._is_surprising)
+        gradients = GradientLook(self._started.append, self._is_surprising, self._collectors.guarded)
         if torch.is_grad_enabled() and gradients.attach(results, look.first_node):
             look.samples = list(map(sample_of, results)) if look.rewind else []
             self._waiting[gradients] = look
@@ -142,8 +145,7 @@ class Looks:
                     collector.region(look.site).calls_left_out -= 1
                     collector.checked(look.site)
             outcome, real_pass = check.judge_pass(gradients)
-            for collector in self._collectors.of(look.site):
-                collector.region(look.site).calls_with_gradients += 1
+            self._collectors.has_gradients(look.site)
             self._collectors.judged_backward(look.site, check, outcome, real_pass)
             return True
         return False
@@ -151,6 +153,8 @@ class Looks:
     def _repeat(self, look: Look) -> Afterwards:
         site = look.site
         assert look.rewind is not None
+        if look.had_signal:
+            raise CannotRepeat(Refusal.STATE_LOST())
         if refusal := look.compiled.refusal(*site.call[1:]) or self._threads.in_the_way(*site.call):
             raise CannotRepeat(refusal)
         site.begin_check()

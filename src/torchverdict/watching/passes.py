@@ -13,16 +13,17 @@ from torchverdict.checking.call_check import CallCheck
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.runs.backward_tap import BackwardPass, BackwardTap
 from torchverdict.checking.state import peers
+from torchverdict.checking.state.signals import signals
 from torchverdict.checking.state.threads import Threads
 from torchverdict.compat import autograd, collectives, devices
-from torchverdict.compat.redirect import Call
-from torchverdict.errors import CannotRepeat
-from torchverdict.reasons import Doubt, Refusal, Skipped
+from torchverdict.errors import CannotRepeat, NotNow, OutsideEffect
+from torchverdict.reasons import Doubt, Reason, Refusal, Skipped
 from torchverdict.user_code import describe_error
 from torchverdict.watching.call_site import CallSite
 from torchverdict.watching.collectors import Collectors
 from torchverdict.watching.idle_weights import IdleWeights
 from torchverdict.watching.looks import Looks
+from torchverdict.watching.real_call import RealCall
 
 
 class Passes:
@@ -32,6 +33,8 @@ class Passes:
         self._waiting: weakref.WeakKeyDictionary[BackwardTap, tuple[CallSite, CallCheck]] = weakref.WeakKeyDictionary()
         self._in_backward: list[BackwardTap] = []
         self.idle_weights = IdleWeights()
+        # By region, an effect that was found only once the call had been made. Later calls go graph by graph.
+        self.effects: dict[str, Reason] = {}
 
     def expect(self, tap: BackwardTap, site: CallSite, check: CallCheck) -> None:
         self._waiting[tap] = site, check
@@ -42,29 +45,25 @@ class Passes:
         self._waiting.clear()
         self.idle_weights.clear()
         self.looks.clear()
+        self.effects.clear()
 
-    def watch(self, engine: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def watch(self, once: RealCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Makes the program's backward pass, which has these arguments, and judges the calls that it comes by."""
         first = len(self._in_backward)
         unheard: dict[BackwardTap, tuple[CallSite, CallCheck]] = {}
-        result = error = None
         with contextlib.ExitStack() as stack:
             stack.callback(self._in_backward.__delitem__, slice(first, None))
             looks = stack.enter_context(self.looks.in_backward())
-            with self._collectors.guarded():
-                for collector in self._collectors.open:
-                    collector.saw_backward(autograd.roots_of(args))
-                if autograd.is_compiled():
-                    unheard = {tap.detach(): self._waiting.pop(tap) for tap in list(self._waiting)}
-                if self._waiting:
-                    stack.enter_context(collectives.intercepting(self._on_message))
-            try:
-                result = engine(*args, **kwargs)
-            except Exception as raised:
-                error = raised
-            taps = self._in_backward[first:]
+            for collector in self._collectors.open:
+                collector.saw_backward(autograd.roots_of(args))
+            if autograd.is_compiled():
+                unheard = {tap.detach(): self._waiting.pop(tap) for tap in list(self._waiting)}
+            if self._waiting:
+                stack.enter_context(collectives.intercepting(self._on_message))
+            once.make()
+            taps, error = self._in_backward[first:], once.error
         # A pass that is nested in another runs on the engine's thread, and the other may be waiting for it.
-        turn = self._threads.turn() if taps or unheard else contextlib.nullcontext()
-        with turn, self._collectors.guarded():
+        with self._threads.turn() if taps or unheard else contextlib.nullcontext():
             passes = [(tap, tap.take()) for tap in taps]
             self._judge_passes(passes, autograd.roots_of(args), autograd.keeps_graph(args, kwargs), error)
             for tap, (site, check) in unheard.items():
@@ -72,9 +71,6 @@ class Passes:
                 self._collectors.settle(site)
             for look in looks:
                 self.looks.after_backward(look, autograd.keeps_graph(args, kwargs), has_failed=error is not None)
-        if error is not None:
-            raise error
-        return result
 
     def _on_message(self, message: collectives.Message) -> Any:
         """Those that reduce gradients for DDP come after the call's own nodes, and pass untouched."""
@@ -99,7 +95,9 @@ class Passes:
                 site, check = self._waiting[tap] if keeps_graph else self._waiting.pop(tap)
                 failures.reject_broken_setup(error)
                 # A pass that failed elsewhere has left this call's gradients incomplete, and they count as not checked.
-                if error is None and check.has_covered(real_pass):
+                if signals.raised(error):
+                    self._put_off(site, Refusal.SIGNAL())
+                elif error is None and check.has_covered(real_pass):
                     for collector in self._collectors.of(site):
                         collector.note(Skipped.LATER_PASS(region=site.region.name))
                 elif error is None or real_pass.running:
@@ -107,7 +105,7 @@ class Passes:
                 if check.idle:
                     self.idle_weights.add(check.idle, roots, functools.partial(self._record_later, site))
                 self._collectors.settle(site)
-        if error is None or any(real_pass.running for _, real_pass in passes):
+        if error is None or signals.raised(error) or any(real_pass.running for _, real_pass in passes):
             return
         if failures.is_own(error):
             raise error
@@ -117,13 +115,22 @@ class Passes:
     def _judge_backward(
         self, site: CallSite, check: CallCheck, real_pass: BackwardPass, error: Exception | None
     ) -> None:
-        with self._collectors.checking(site, "backward"):
-            if error is None and (failure := devices.failure()):
-                raise CannotRepeat(Refusal.DEVICE_FAILED(error=describe_error(failure)))
-            if rival := self._threads.in_the_way(*site.call):
-                raise CannotRepeat(rival)
-            outcome = check.judge_backward(real_pass, error)
-            self._collectors.judged_backward(site, check, outcome, real_pass, raised=error is not None)
+        try:
+            with self._collectors.checking(site, "backward"):
+                if error is None and (failure := devices.failure()):
+                    raise CannotRepeat(Refusal.DEVICE_FAILED(error=describe_error(failure)))
+                if rival := self._threads.in_the_way(*site.call):
+                    raise CannotRepeat(rival)
+                outcome = check.judge_backward(real_pass, error)
+                self._collectors.judged_backward(site, check, outcome, real_pass, raised=error is not None)
+        except (NotNow, OutsideEffect) as refusal:
+            if isinstance(refusal, OutsideEffect):
+                self.effects[site.region.key] = refusal.reason
+            self._put_off(site, refusal.reason)
+
+    def _put_off(self, site: CallSite, reason: Reason) -> None:
+        for collector in self._collectors.of(site):
+            collector.gradients_put_off(site, reason)
 
     def _record_later(self, site: CallSite, outcome: Outcome) -> None:
         """What came of a backward pass."""

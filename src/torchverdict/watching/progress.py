@@ -1,5 +1,8 @@
-"""What a long run says about itself on the way. Only this depends on the clock."""
+"""What a run says about itself on the way. Only this depends on the clock."""
 
+import contextlib
+import os
+import sys
 import time
 from collections.abc import Callable
 
@@ -7,6 +10,19 @@ from torchverdict.results import Region, Report
 from torchverdict.verdict import Verdict
 
 _SECONDS_OF_SILENCE = 15.0
+
+
+def tell(text: str) -> None:
+    """Prints a line on the process's own stderr. The program may have replaced `sys.stderr` to capture its output."""
+    rank = f"rank {os.environ['RANK']}: " if "RANK" in os.environ else ""
+    with contextlib.suppress(OSError, ValueError):  # the terminal has hung up, or the log's disk is full
+        if sys.__stderr__:
+            # In one write, so that the lines of several ranks do not run together.
+            print(f"torchverdict: {rank}{text}\n", end="", file=sys.__stderr__, flush=True)
+
+
+def tell_of_failure(message: str) -> None:
+    tell(f"{message} The program goes on, but is no longer watched.")
 
 
 class Progress:

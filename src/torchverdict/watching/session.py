@@ -65,14 +65,16 @@ class Session:
 
         assert self._collector is not None
         watcher.close(self._collector)
-        failure = self._collector.failure
-        self.report.ending = Ending(Stop.TOOL_ERROR, failure) if failure else ending_after(error)
+        if not self._collector.has_failed:
+            self.report.ending = ending_after(error)
         self.report.cells |= notebook_cells()
         self._collector.finish()
-        if self._directory:
-            self._directory.remove_unused_inputs(self.report)
-        if failure and not isinstance(error, TorchVerdictError):
-            raise TorchVerdictError(failure)
+
+
+def require_no_tool_error(report: results.Report) -> None:
+    """Raises the error that ended the watching, if one did. It is for calls that are torchverdict's own."""
+    if report.ending.kind is Stop.TOOL_ERROR:
+        raise TorchVerdictError(report.ending.detail)
 
 
 def ending_after(error: BaseException | None) -> Ending:

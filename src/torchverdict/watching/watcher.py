@@ -10,7 +10,6 @@ import functools
 import itertools
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 from torchverdict.checking import failures
@@ -18,50 +17,27 @@ from torchverdict.checking.run_order import RunOrder
 from torchverdict.checking.runs.backward_tap import BackwardTap
 from torchverdict.checking.runs.twins import Role, around_graphs, graph_log, role
 from torchverdict.checking.state.rewinding import Changes, Invocation
+from torchverdict.checking.state.signals import signals
 from torchverdict.checking.state.threads import Threads
 from torchverdict.compat import autograd, devices, dynamo, inductor, parallel, probes
 from torchverdict.compat.redirect import Call, Handler, Redirects
 from torchverdict.context import holding
-from torchverdict.errors import NotNow
+from torchverdict.errors import NotNow, OutsideEffect
 from torchverdict.judge.precedents import Precedents
-from torchverdict.reasons import Doubt, Fault, Skipped
+from torchverdict.reasons import Doubt, Fault, Refusal, Skipped
 from torchverdict.user_code import describe_error
 from torchverdict.watching.call_site import CallSite
 from torchverdict.watching.choice_listener import ChoiceListener
 from torchverdict.watching.collector import Collector
 from torchverdict.watching.collectors import Collectors
+from torchverdict.watching.graph_by_graph import GraphByGraph
 from torchverdict.watching.looks import Look, Memory
 from torchverdict.watching.outlines import is_the_programs, outline_of, region_of
 from torchverdict.watching.passes import Passes
+from torchverdict.watching.real_call import RealCall
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
-
-
-@dataclass
-class _Once:
-    """A call of the program's. Calling it again only repeats what it returned or raised."""
-
-    function: Call
-    is_made: bool = False
-    result: Any = None
-    error: Exception | None = None
-    graphs: list[int] = field(default_factory=list)
-
-    def make(self) -> None:
-        if not self.is_made:
-            with holding(role, Role.REAL_CALL), holding(graph_log, self.graphs):
-                self.is_made = True
-                try:
-                    self.result = self.function()
-                except Exception as error:
-                    self.error = error
-
-    def __call__(self, /, *_: Any, **__: Any) -> Any:
-        self.make()
-        if self.error is not None:
-            raise self.error
-        return self.result
 
 
 class Watcher:
@@ -97,12 +73,12 @@ class Watcher:
             autograd.intercept_backward(self._redirects, self._on_backward)
             self._listening.enter_context(self._choices.listening())
         self._users += 1
-        self._collectors.open += collectors
+        self._collectors.all += collectors
         # A finding takes its figures from a call that was judged in full.
         self._precedents = Precedents()
 
     def close(self, *collectors: Collector) -> None:
-        self._collectors.open = [each for each in self._collectors.open if each not in collectors]
+        self._collectors.all = [each for each in self._collectors.all if each not in collectors]
         self._users -= 1
         if not self._users:
             self._redirects.undo()
@@ -115,19 +91,20 @@ class Watcher:
     @contextlib.contextmanager
     def reporting_only_to(self, collector: Collector) -> Iterator[None]:
         """For calls that are not the program's."""
-        others, self._collectors.open = self._collectors.open, [collector]
+        others, self._collectors.all = self._collectors.all, [collector]
         process, self._process = self._process, os.getpid()
         self._precedents = Precedents()
         try:
             with holding(role, Role.PROGRAM):
                 yield
         finally:
-            self._collectors.open, self._process = others, process
+            self._collectors.all, self._process = others, process
 
     def _handler_for(self, compiled: dynamo.Compiled) -> Handler:
-        if compiled.made_at and role.get() is Role.PROGRAM and is_the_programs(compiled):
-            for collector in self._collectors.open:
-                collector.saw_compile(region_of(compiled).name, compiled.made_at)
+        with self._collectors.guarded():
+            if compiled.made_at and role.get() is Role.PROGRAM and is_the_programs(compiled):
+                for collector in self._collectors.open:
+                    collector.saw_compile(region_of(compiled).name, compiled.made_at)
         return functools.partial(self._on_call, compiled, Memory())
 
     def _handler_for_graph(self, is_new: bool) -> Handler:
@@ -147,10 +124,10 @@ class Watcher:
         if now is Role.RECORDED_TWIN or (now is Role.EAGER_TWIN and not compiled.is_operator):
             return compiled.eager(*args, **kwargs)
         if now is Role.PROGRAM and os.getpid() != self._process and self.on_call_in_fork:
-            self._process, self._collectors.open, self._threads = os.getpid(), [], Threads()
+            self._process, self._collectors.all, self._threads = os.getpid(), [], Threads()
             self._passes = Passes(self._collectors, self._threads)
             self.on_call_in_fork()
-        if now is Role.PROGRAM and os.getpid() == self._process:
+        if now is Role.PROGRAM and os.getpid() == self._process and self._collectors.open:
             with self._collectors.guarded():
                 inner = parallel.replicated_module(compiled.subject)
                 is_watched = not (compiled.is_operator or autograd.is_recomputing())
@@ -160,15 +137,17 @@ class Watcher:
                 return real(*args, **kwargs)
         if not is_watched:
             return real(*args, **kwargs)
-        once = _Once(functools.partial(real, *args, **kwargs))
+        once = RealCall(functools.partial(real, *args, **kwargs))
         # On a GPU, the thread whose turn it is may be waiting for a backward pass that runs on this one.
         with self._collectors.guarded(), self._threads.turn(waiting=not autograd.in_backward()) as is_my_turn:
             if is_my_turn:
-                with self._passes.idle_weights.paused():
+                with signals.held(), self._passes.idle_weights.paused():
                     self._watch_call(compiled, memory, real, (compiled.subject, args, kwargs), once)
         return once()
 
-    def _watch_call(self, compiled: dynamo.Compiled, memory: Memory, real: Call, call: Invocation, once: _Once) -> None:
+    def _watch_call(
+        self, compiled: dynamo.Compiled, memory: Memory, real: Call, call: Invocation, once: RealCall
+    ) -> None:
         site = CallSite(region_of(compiled), compiled.made_at, call, outline_of(*call), graphs=once.graphs)
         looks = self._passes.looks
         look = Look(site, compiled, real, memory, self._precedents) if looks.can_look() else None
@@ -183,7 +162,7 @@ class Watcher:
             site.begin_check()
             try:
                 with self._choices.around_check():
-                    changes = self._check_call(site, compiled, real, once)
+                    changes = self._check_whole_or_graphs(site, compiled, real, once)
             except NotNow as refusal:
                 for collector in self._collectors.of(site):
                     collector.put_off(site, refusal.reason)
@@ -194,33 +173,64 @@ class Watcher:
                 for collector in self._collectors.of(site):
                     collector.checked(site)
                 return
-        self._leave_out(site, look, once)
+        self._leave_out(site, None if once.is_made else look, once)
 
-    def _leave_out(self, site: CallSite, look: Look | None, once: _Once) -> None:
+    def _leave_out(self, site: CallSite, look: Look | None, once: RealCall) -> None:
         if look:
             self._passes.looks.before_unchecked_call(look)
         once.make()
         failures.reject_broken_setup(once.error)
-        is_checked = look and self._passes.looks.after_unchecked_call(look, once.result, once.error)
-        error = None if once.error is None else describe_error(dynamo.underlying_error(once.error))
+        is_checked = False
+        if look and not once.was_interrupted:
+            look.had_signal = once.had_signal
+            is_checked = self._passes.looks.after_unchecked_call(look, once.result, once.error)
+        error = None if once.was_interrupted else once.error
         for collector in self._collectors.of(site):
-            collector.checked(site) if is_checked else collector.left_out(site, error)
+            if is_checked:
+                collector.checked(site)
+            else:
+                collector.left_out(site, describe_error(dynamo.underlying_error(error)) if error is not None else None)
 
-    def _check_call(self, site: CallSite, compiled: dynamo.Compiled, real: Call, once: _Once) -> Changes | None:
-        order = changes = None
+    def _check_whole_or_graphs(
+        self, site: CallSite, compiled: dynamo.Compiled, real: Call, once: RealCall
+    ) -> Changes | None:
+        """Makes the call and checks it: as a whole, or graph by graph if it has an effect. Raises NotNow."""
+        if (effect := self._passes.effects.get(site.region.key)) is None:
+            try:
+                return self._check_call(site, compiled, real, once)
+            except OutsideEffect as refusal:
+                effect = refusal.reason
+        if once.is_made:
+            self._passes.effects[site.region.key] = effect
+            raise NotNow(effect)
+        self._collectors.settle(site)
+        GraphByGraph(site, self._collectors, self._check_call, self._on_graph).check(once, effect)
+        return None
+
+    def _check_call(self, site: CallSite, compiled: dynamo.Compiled, real: Call, once: RealCall) -> Changes | None:
         self._collectors.expect_crash(site, "forward", Doubt.DIED_IN_EAGER)
-        with self._collectors.checking(site, "forward"):
-            if rival := self._threads.in_the_way(*site.call):
-                raise NotNow(rival)
-            order = RunOrder(compiled, real, *site.call[1:], self._precedents)
-        if order is None:
-            self._collectors.settle(site)
-            once.make()
-            return None
-        check, site.snapshot = order.check, order.check.snapshot
+        with contextlib.ExitStack() as stack:
+            order = None
+            with self._collectors.checking(site, "forward"):
+                if rival := self._threads.in_the_way(*site.call):
+                    raise NotNow(rival)
+                planned = RunOrder(compiled, real, *site.call[1:], self._precedents)
+                stack.enter_context(signals.observed_by(planned.check.handlers.noting))
+                planned.run_eager_first()
+                order = planned
+            if order is not None:
+                return self._run_and_judge(site, order, once)
+        self._collectors.settle(site)
+        once.make()
+        return None
+
+    def _run_and_judge(self, site: CallSite, order: RunOrder, once: RealCall) -> Changes | None:
+        check, site.snapshot, changes = order.check, order.check.snapshot, None
         self._collectors.expect_crash(site, "forward", Fault.CRASHES if order.eager_went_first else Doubt.DIED_IN_CALL)
-        tap = BackwardTap(check.snapshot, self._passes.on_start)
+        tap = BackwardTap(check.snapshot, self._passes.on_start, self._collectors.guarded)
         order.run_compiled(once)
+        if once.was_interrupted:
+            raise NotNow(Refusal.SIGNAL())
         check.snapshot.graphs = site.graphs
         check.ran_older_graph = not self._older_graphs.isdisjoint(site.graphs)
         failures.reject_broken_setup(once.error)
@@ -233,8 +243,7 @@ class Watcher:
             changes = check.changes()
             outcome = check.judge_forward(check_distribution=min(site.numbers.values()) == 1)
             if self._collectors.judged_forward(site, check, outcome) and check.listen_for_backward(tap):
-                for collector in self._collectors.of(site):
-                    collector.region(site).calls_with_gradients += 1
+                self._collectors.has_gradients(site)
                 self._passes.expect(tap, site, check)
         self._collectors.settle(site)
         return changes
@@ -242,7 +251,10 @@ class Watcher:
     def _on_backward(self, engine: Call, args: Args, kwargs: Kwargs) -> Any:
         if role.get() not in (Role.PROGRAM, Role.REAL_CALL) or os.getpid() != self._process:
             return engine(*args, **kwargs)
-        return self._passes.watch(engine, args, kwargs)
+        once = RealCall(functools.partial(engine, *args, **kwargs), is_backward=True)
+        with self._collectors.guarded(), signals.held():
+            self._passes.watch(once, args, kwargs)
+        return once()
 
 
 watcher = Watcher()

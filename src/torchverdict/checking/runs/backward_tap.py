@@ -24,6 +24,7 @@ from torchverdict.checking.state.snapshot import Snapshot
 from torchverdict.compat import autograd, parallel, subclasses, taps, tensors
 from torchverdict.reasons import Reason, Refusal
 from torchverdict.tape.spool import Spool
+from torchverdict.user_code import describe_error
 
 # By the id of the real tensor.
 Values = dict[int, torch.Tensor]
@@ -80,6 +81,8 @@ def has_values(gradient: torch.Tensor | None) -> TypeGuard[torch.Tensor]:
 # The id of one of the call's inputs, or the name of one of its results.
 Key = int | str
 Gradients = tuple[torch.Tensor | None, ...]
+# It is entered around each hook, and keeps a failure of ours out of the program's backward pass.
+Guard = Callable[[], contextlib.AbstractContextManager[None]]
 # One input of a backward node, which is one output of the forward operator.
 Slot = tuple[Node, int]
 
@@ -132,8 +135,8 @@ class BackwardPass:
 class BackwardTap:
     """Hooks hold this object, so it must not hold their nodes: Python cannot collect a cycle through autograd."""
 
-    def __init__(self, snapshot: Snapshot, on_start: Callable[[BackwardTap], None]) -> None:
-        self._snapshot = snapshot
+    def __init__(self, snapshot: Snapshot, on_start: Callable[[BackwardTap], None], guard: Guard) -> None:
+        self._snapshot, self._guard = snapshot, guard
         # Reading a saved tensor may then run the forward pass again, with all that it writes.
         self._sees_writes = not autograd.saved_tensor_hooks_active()
         self._watch: WriteWatch | None = None
@@ -204,8 +207,19 @@ class BackwardTap:
             pairs.append((functools.partial(self._before_writes, names), self._after_writes))
         if autograd.is_reentrant_checkpoint(node):
             pairs.append((self._before_nested_pass, self._after_nested_pass))
-        self._handles += [node.register_prehook(before) for before, _ in pairs]
-        self._handles += [node.register_hook(after) for _, after in reversed(pairs)]
+        self._handles += [node.register_prehook(functools.partial(self._run_hook, before)) for before, _ in pairs]
+        self._handles += [node.register_hook(functools.partial(self._run_hook, after)) for _, after in reversed(pairs)]
+
+    def _run_hook(self, hook: Callable[..., None], *gradients: Any) -> None:
+        with self._guard():
+            try:
+                hook(*gradients)
+            except Exception as error:
+                # What was heard of this pass is incomplete, and would look like a wrong gradient.
+                self.problem = Refusal.FAILED(error=describe_error(error))
+                if self.real_pass:
+                    self.real_pass.problem = self.problem
+                raise
 
     def detach(self) -> BackwardTap:
         """Compiled autograd would trace the hooks into the program's graph."""
@@ -301,7 +315,11 @@ class BackwardTap:
             if each.requires_grad and each.live.requires_grad:
                 # The program's own hooks would come first, and a tensor with a history passes its gradient on.
                 can_hear = each.is_leaf and not autograd.hooks_of(each.live)
-                self._nested.enter_context(each.live.register_hook(functools.partial(self._hear, key, can_hear)))
+                self._nested.enter_context(
+                    each.live.register_hook(
+                        functools.partial(self._run_hook, functools.partial(self._hear, key, can_hear))
+                    )
+                )
 
     def _hear(self, key: int, can_hear: bool, gradient: torch.Tensor) -> None:
         if self.real_pass and can_hear:

@@ -1,6 +1,5 @@
 """Takes the sizes of the gradients that leave one compiled call. It copies only those that are surprising."""
 
-import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable
 
@@ -8,7 +7,7 @@ import torch
 from torch.autograd.graph import Node
 from torch.utils.hooks import RemovableHandle
 
-from torchverdict.checking.runs.backward_tap import Gradients, has_values
+from torchverdict.checking.runs.backward_tap import Gradients, Guard, has_values
 from torchverdict.checking.sizes import Size, sizes_of
 from torchverdict.compat import autograd
 from torchverdict.compat.redirect import untraced
@@ -25,9 +24,9 @@ class GradientLook:
     """Hooks hold this object, so it holds neither nodes nor the call."""
 
     def __init__(
-        self, on_start: Callable[["GradientLook"], None], is_surprising: Callable[["GradientLook"], bool]
+        self, on_start: Callable[["GradientLook"], None], is_surprising: Callable[["GradientLook"], bool], guard: Guard
     ) -> None:
-        self._on_start, self._is_surprising = on_start, is_surprising
+        self._on_start, self._is_surprising, self._guard = on_start, is_surprising, guard
         self._handles: list[RemovableHandle] = []
         self._targets: list[Target] = []
         self._edges: Counter[Target] = Counter()
@@ -64,11 +63,18 @@ class GradientLook:
                     leaf, outer[n] = autograd.leaf_of(following), len(self._targets)
                     self._targets.append((autograd.node_number(following), index) if leaf is None else id(leaf))
             if node in entries:
-                self._handles.append(node.register_prehook(untraced(functools.partial(self._before, entries[node]))))
+                self._handles.append(node.register_prehook(self._as_hook(self._before, entries[node])))
             if inner or outer:
-                self._handles.append(node.register_hook(untraced(functools.partial(self._after, inner, outer))))
+                self._handles.append(node.register_hook(self._as_hook(self._after, inner, outer)))
         self._edges.update(self._targets)
         return bool(nodes)
+
+    def _as_hook(self, method: Callable[..., None], *first: object) -> Callable[..., None]:
+        def hook(*gradients: Gradients) -> None:
+            with self._guard():
+                method(*first, *gradients)
+
+        return untraced(hook)
 
     def detach(self) -> None:
         while self._handles:

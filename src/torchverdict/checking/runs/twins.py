@@ -2,21 +2,23 @@
 
 import contextlib
 from collections.abc import Iterator
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from enum import Enum, auto
 from typing import Any
 
 import torch
 
 from torchverdict.candidates.recipes import Variant
+from torchverdict.checking.runs import effects
 from torchverdict.checking.runs.backward_tap import BackwardPass, Key, Writes, has_values
 from torchverdict.checking.runs.quiet import quiet
 from torchverdict.checking.runs.sinks import CallRecording
 from torchverdict.checking.runs.without_kernels import WithoutKernels
-from torchverdict.checking.state.holders import Entries, Holder
+from torchverdict.checking.state.holders import Entries, Holder, Variable
 from torchverdict.checking.state.modes import Modes
 from torchverdict.checking.state.peers import Peers, sent_in
 from torchverdict.checking.state.private_copy import PrivateCopy
+from torchverdict.checking.state.signals import signals
 from torchverdict.checking.state.snapshot import Snapshot
 from torchverdict.compat import (
     autograd,
@@ -32,7 +34,7 @@ from torchverdict.compat import (
 from torchverdict.compat.redirect import Call
 from torchverdict.compat.taps import CannotRun
 from torchverdict.context import holding
-from torchverdict.errors import CannotRepeat
+from torchverdict.errors import CannotRepeat, OutsideEffect
 from torchverdict.reasons import Refusal
 from torchverdict.tape import free_memory
 from torchverdict.tape.draws import DrawLog
@@ -139,13 +141,27 @@ class Twin(Run):
         with self.isolated(), self.snapshot.modes.restored(), self.snapshot.function_modes.restored():
             try:
                 switches = global_state.as_in(self.snapshot.switches)
-                with self._without_wrappers(), self._observed(), switches, self._noting_switches():
-                    self.result = function(*args, **kwargs)
+                with self._without_wrappers(), self._observed(), switches, self._noting_switches(), self._guarded():
+                    self.result = self._in_own_context(function, args, kwargs)
                 self.modes_after = Modes.current()
                 devices.wait()
+            except SystemExit:
+                raise OutsideEffect(Refusal.EFFECT(action="calls sys.exit", source=None)) from None
             except Exception as error:
+                self.copy.refuse_if_caused_by_stand_in(error)
                 self.error = error
         self.contents = self.copy.contents
+
+    def _in_own_context(self, function: Call, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """A context variable that the call gives its first value could not be put back to having none."""
+        context = copy_context()
+        try:
+            return context.run(function, *args, **kwargs)
+        finally:
+            # Those that are compared are read from here, and put back like any other state.
+            for holder in self.snapshot.contents:
+                if isinstance(holder, Variable) and holder.target in context:
+                    holder.target.set(context[holder.target])
 
     @contextlib.contextmanager
     def _without_wrappers(self) -> Iterator[None]:
@@ -179,7 +195,7 @@ class Twin(Run):
             leaves |= {name: cotangent.requires_grad_() for name, cotangent in arriving}
         before = self.copy.contents_of_tensors()
         free_memory.make_way_for(leaves.values())
-        with self.isolated(), self._observed():
+        with self.isolated(), self._observed(), self._guarded():
             if real_pass.directions:
                 found = _twice(outputs, cotangents, leaves, directions)
             elif any(map(autograd.is_reentrant_checkpoint, autograd.nodes_behind(outputs))):
@@ -228,6 +244,7 @@ class Twin(Run):
         current = [live.clone() for live, _ in self.untracked]
         try:
             with (
+                signals.kept_from_twin(),
                 holding(role, self.role),
                 taps.collecting(None),
                 self.copy.entered(),
@@ -235,7 +252,10 @@ class Twin(Run):
                 autograd.without_saved_tensor_hooks(),
                 autograd.without_compiled_autograd(),
                 autograd.on_this_thread(),
+                autograd.unprofiled(),
                 collectives.intercepting(self.peers.answer),
+                effects.forbidden(),
+                signals.interruptible(),
             ):
                 yield
         finally:
@@ -246,6 +266,10 @@ class Twin(Run):
 
     def _observed(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
+
+    def _guarded(self) -> contextlib.AbstractContextManager[Any]:
+        """A compiled twin runs the Python that the eager ones got through, and watching its calls slows a compile."""
+        return contextlib.nullcontext() if self.role is Role.COMPILED_TWIN else effects.watching_calls()
 
 
 def _twice(

@@ -10,22 +10,21 @@ import functools
 import io
 import itertools
 import os
-import queue
-import socket
 import types
 import weakref
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch.autograd.forward_ad import make_dual
 
 from torchverdict.checking.state.holders import Entries, Hidden, Holder, is_atom
-from torchverdict.checking.state.reach import SEQUENCE_ITERATORS
+from torchverdict.checking.state.reach import SEQUENCE_ITERATORS, is_handle
 from torchverdict.checking.state.snapshot import Reached, Snapshot
 from torchverdict.compat import autograd, collectives, subclasses, tensors
-from torchverdict.errors import CannotRepeat
-from torchverdict.reasons import Reason, Refusal
+from torchverdict.errors import CannotRepeat, OutsideEffect
+from torchverdict.reasons import Refusal
 
 
 class PrivateCopy:
@@ -75,9 +74,22 @@ class PrivateCopy:
                 holder.restore(entries, outside[holder])
             yield
         finally:
-            self.contents = {holder: holder.read() for holder in self.contents}
-            for holder, entries in outside.items():
-                holder.restore(entries, self.contents[holder])
+            try:
+                self._leave(outside)
+            except KeyboardInterrupt:
+                # The program may catch it, and save a checkpoint.
+                self._leave(outside)
+                raise
+
+    def refuse_if_caused_by_stand_in(self, error: Exception) -> None:
+        """Raises OutsideEffect if a C function has rejected the stand-in for a file or another handle by its type."""
+        if any(kind.__name__ in str(error) for kind in (_Refusing, _Sink)):
+            raise OutsideEffect(Refusal.EFFECT(action="uses an open file or connection", source=None))
+
+    def _leave(self, outside: dict[Holder, Entries]) -> None:
+        self.contents = {holder: holder.read() for holder in self.contents}
+        for holder, entries in outside.items():
+            holder.restore(entries, self.contents[holder])
 
     def _remember(self, value: Any, stand_in: Any) -> None:
         self._stand_ins[id(value)] = stand_in
@@ -108,7 +120,8 @@ class PrivateCopy:
                 return kind(function, *args, **{name: self.stand_in(item) for name, item in value.keywords.items()})
         elif kind in (types.MethodType, types.BuiltinMethodType):
             if (owner := self.stand_in(value.__self__)) is not value.__self__:
-                return getattr(owner, value.__name__)
+                is_refused = type(owner) is _Refusing or (type(owner) is _Sink and value.__name__ not in vars(_Sink))
+                return _refusing_use(value.__self__, value.__name__) if is_refused else getattr(owner, value.__name__)
         elif kind is weakref.ReferenceType and id(value()) in self.snapshot.tensors:
             return weakref.ref(self.stand_in(value()))
         return self._stream_stand_in(value)
@@ -121,11 +134,13 @@ class PrivateCopy:
             return value
         if issubclass(kind, io.IOBase):
             if value.closed or not value.writable():
-                return value if value.closed else _Refusing(Refusal.READS_FILE(name=name))
+                return value if value.closed else _Refusing(OutsideEffect(Refusal.READS_FILE(name=name)))
             return _Sink(value)
         if any(base.__module__ == "tqdm.std" and base.__name__ == "tqdm" for base in kind.__mro__):
             silent = object.__new__(kind)
-            vars(silent).update(vars(value), disable=True, iterable=_Refusing(Refusal.ITERATES(name=name)))
+            vars(silent).update(
+                vars(value), disable=True, iterable=_Refusing(CannotRepeat(Refusal.ITERATES(name=name)))
+            )
             return silent
         if kind is type(iter(range(1))):
             return copy.copy(value)
@@ -135,11 +150,13 @@ class PrivateCopy:
             start, _, step = repr(value).removeprefix("count(").removesuffix(")").partition(", ")
             with contextlib.suppress(ValueError):  # a count of floats is refused below
                 return itertools.count(int(start), int(step or 1))
+        if is_handle(kind) and not (issubclass(kind, np.ndarray) and not value.flags.writeable):
+            return _refusing_use(value, name)
         is_foreign_iterator = hasattr(kind, "__next__") and (
             not isinstance(kind.__next__, types.FunctionType) or kind.__module__.startswith("torch.")
         )
-        if is_foreign_iterator or issubclass(kind, queue.Queue | queue.SimpleQueue | socket.socket):
-            return _Refusing(Refusal.CANNOT_REWIND(name=name, type=kind.__name__))
+        if is_foreign_iterator:
+            return _Refusing(CannotRepeat(Refusal.CANNOT_REWIND(name=name, type=kind.__name__)))
         return value
 
     def _tensor(self, reached: Reached) -> torch.Tensor:
@@ -200,13 +217,22 @@ class _WithHistory(torch.autograd.Function):
 
 
 class _Refusing:
-    def __init__(self, reason: Reason) -> None:
-        self._reason = reason
+    """Stands in for something that a twin must not use, and stops the twin if it does."""
 
-    def _trip(self, *_: Any) -> NoReturn:
-        raise CannotRepeat(self._reason)
+    _refusal: CannotRepeat
 
-    __iter__ = __next__ = __getattr__ = __enter__ = _trip
+    def __init__(self, refusal: CannotRepeat) -> None:
+        vars(self)["_refusal"] = refusal
+
+    def _trip(self, *_: Any, **__: Any) -> NoReturn:
+        raise type(self._refusal)(self._refusal.reason)
+
+    __iter__ = __next__ = __getattr__ = __setattr__ = __enter__ = __call__ = _trip
+    __getitem__ = __setitem__ = __delitem__ = __contains__ = _trip
+
+
+def _refusing_use(handle: object, name: str) -> _Refusing:
+    return _Refusing(OutsideEffect(Refusal.CANNOT_REWIND(name=name, type=type(handle).__name__)))
 
 
 class _Sink:
@@ -227,4 +253,4 @@ class _Sink:
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("__"):
             raise AttributeError(name)
-        raise CannotRepeat(Refusal.USES_FILE(method=name, name=str(self.name)))
+        raise OutsideEffect(Refusal.USES_FILE(method=name, name=str(self.name)))

@@ -3,7 +3,6 @@
 import enum
 import functools
 import io
-import queue
 import random
 import sys
 import threading
@@ -26,6 +25,8 @@ _NOT_ENTERED = (
     "re", "sympy", "threading", "torch._", "torch.distributed", "torch.fx.graph", "torch.fx.node",
     "torch.utils.data.dataloader", "torchverdict", "tqdm", "typing", "unittest.result", "unittest.runner", "weakref",
 )  # fmt: skip
+# Only files, sockets, databases, queues and the like have one of these.
+_METHODS_OF_HANDLES = ("commit", "executemany", "fileno", "flush", "put_nowait", "sync")
 SEQUENCE_ITERATORS = (type(iter([0])), type(iter((0,))), type(reversed([0])))
 
 
@@ -69,12 +70,21 @@ def fixed_parts(value: Any) -> list[Any]:
 def is_plumbing(kind: type) -> bool:
     if issubclass(kind, torch.nn.Module | threading.local) or kind is weakref.ReferenceType:
         return False
-    if issubclass(kind, io.IOBase | queue.Queue | enum.Enum | types.FrameType | types.TracebackType):
+    if issubclass(kind, io.IOBase | enum.Enum | types.FrameType | types.TracebackType) or is_handle(kind):
         return True
     module = getattr(kind, "__module__", None)
     return isinstance(module, str) and any(
         module == name or module.startswith(name if name.endswith("_") else name + ".") for name in _NOT_ENTERED
     )
+
+
+def is_handle(kind: type) -> bool:
+    """Tells whether objects of this type lead out of the process, or to another thread."""
+    if issubclass(kind, torch.nn.Module | torch.Tensor | dict | list | tuple):
+        return False
+    # A class of the user's own is looked into, and its handles are found there.
+    bases = (base for base in kind.__mro__ if not vars(base).keys().isdisjoint(_METHODS_OF_HANDLES))
+    return not all(map(is_user_class, bases))
 
 
 def is_torch(function: types.FunctionType) -> bool:

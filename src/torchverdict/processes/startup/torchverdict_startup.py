@@ -12,15 +12,42 @@ from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
-JOB, JOURNAL = "TORCHVERDICT_JOB", ".processes.jsonl"
+# The variables that hold the job's run directory, and the address of its journal.
+JOB, JOURNAL = "TORCHVERDICT_JOB", "TORCHVERDICT_JOURNAL"
+SECONDS_FOR_A_NOTE = 10.0
 _STARTUP, _HERE = "TORCHVERDICT_STARTUP", os.path.dirname(os.path.abspath(__file__))
 _PACKAGE = os.path.dirname(os.path.dirname(_HERE))
 
 
-def joining(folder: str, variables: Mapping[str, str]) -> dict[str, str]:
+def joining(folder: str, journal: str, variables: Mapping[str, str]) -> dict[str, str]:
     """What a process needs besides `variables` to be followed into the run directory `folder`."""
     rest = _without_startup(variables.get("PYTHONPATH"))
-    return {JOB: folder, _STARTUP: _HERE, "PYTHONPATH": _HERE if rest is None else _HERE + os.pathsep + rest}
+    path = _HERE if rest is None else _HERE + os.pathsep + rest
+    return {JOB: folder, JOURNAL: journal, _STARTUP: _HERE, "PYTHONPATH": path}
+
+
+def socket_address(name: str) -> str:
+    """Turns a leading @, which a variable can hold, into the zero byte that marks a socket with no file."""
+    return "\0" + name[1:] if name.startswith("@") else name
+
+
+def send_note(journal: str, process: int, event: str, value: object) -> None:
+    """Tells a job's journal of an event in a process. It never raises an error."""
+    try:
+        # Not `socket`, which test suites and gevent patch.
+        import _socket
+        import json
+
+        password, _, name = journal.partition(":")
+        connection = _socket.socket(_socket.AF_UNIX)
+        try:
+            connection.settimeout(SECONDS_FOR_A_NOTE)
+            connection.connect(socket_address(name))
+            connection.sendall((password + json.dumps([process, event, value])).encode())
+        finally:
+            connection.close()
+    except (OSError, ImportError):
+        pass  # the job is over, or this process will count as not watched
 
 
 def _without_startup(path: str | None) -> str | None:
@@ -33,6 +60,7 @@ class Member:
 
     def __init__(self, folder: str) -> None:
         self.folder, self.is_fork = folder, False
+        self._journal = os.environ.pop(JOURNAL, "")
         for name in (JOB, _STARTUP):
             os.environ.pop(name, None)
         if (path := _without_startup(os.environ.pop("PYTHONPATH", None))) is not None:
@@ -52,16 +80,19 @@ class Member:
         self._first_use.on_first_compile(callback)
 
     def note(self, event: str, value: object = None, process: int | None = None) -> None:
-        import json
+        send_note(self._journal, process or os.getpid(), event, value)
 
+    def start_watching(self) -> None:
+        """Gives this process a session and a run directory of its own. It never raises an error."""
         try:
-            handle = os.open(os.path.join(self.folder, JOURNAL), os.O_WRONLY | os.O_APPEND)
-            try:
-                os.write(handle, b"\n" + json.dumps(["process", process or os.getpid(), event, value]).encode())
-            finally:
-                os.close(handle)
-        except OSError:
-            pass  # the job is over, or this process will count as not watched
+            # This may be another environment's Python, which has no torchverdict of its own.
+            if "torchverdict" not in sys.modules:
+                _load("torchverdict", "__init__.py")
+            from torchverdict.processes.follower import follow
+
+            follow(self)
+        except Exception as error:
+            self.note("cannot be watched", f"{type(error).__name__}: {error}")
 
     def _after_fork(self) -> None:
         self.is_fork, self.at_exit = True, lambda: None
@@ -86,15 +117,26 @@ class Member:
 
         return noting
 
+    def _noting_exec(self, replace: Callable[..., Any]) -> Any:
+        @functools.wraps(replace)
+        def noting(*args: Any) -> None:
+            self.note("is replaced", True)
+            try:
+                replace(*args)
+            finally:
+                self.note("is replaced", False)
+
+        return noting
+
     def _pass_on(self) -> None:
         """The program does not see the variables in `os.environ`, and may give a child any others."""
-        for name, value in joining(self.folder, os.environ).items():
+        for name, value in joining(self.folder, self._journal, os.environ).items():
             os.putenv(name, value)
 
         def joined(given: Mapping[str, str] | None) -> Mapping[str, str] | None:
             if given is None or JOB in given:
                 return given
-            return {**given, **joining(self.folder, given)}
+            return {**given, **joining(self.folder, self._journal, given)}
 
         def patch_subprocess(subprocess: ModuleType) -> None:
             start = subprocess.Popen.__init__
@@ -106,26 +148,15 @@ class Member:
             subprocess.Popen.__init__ = start_joined
 
         self._first_use.after_import("subprocess", patch_subprocess)
-        execve: Any = os.execve
+        execve = self._noting_exec(os.execve)
         os.execve = functools.wraps(execve)(lambda path, argv, env: execve(path, argv, joined(env)))
+        os.execv = self._noting_exec(os.execv)
 
 
 def follow_if_asked() -> None:
     if folder := os.environ.get(JOB):
         member = Member(folder)
-        member.on_first_compile(functools.partial(_watch, member))
-
-
-def _watch(member: Member) -> None:
-    try:
-        # This may be another environment's Python, which has no torchverdict of its own.
-        if "torchverdict" not in sys.modules:
-            _load("torchverdict", "__init__.py")
-        from torchverdict.processes.follower import follow
-
-        follow(member)
-    except Exception as error:
-        member.note("cannot be watched", f"{type(error).__name__}: {error}")
+        member.on_first_compile(member.start_watching)
 
 
 def _load(name: str, *path: str) -> ModuleType:

@@ -9,10 +9,12 @@ from collections.abc import Iterable, Iterator
 from torchverdict.candidates.recipes import Level
 from torchverdict.experiments.answers import Journal, Result, Symptom, Tried, sign_of
 from torchverdict.experiments.tasks import verifying
-from torchverdict.processes.rerun import Reruns
+from torchverdict.processes.rerun import Rerun, Reruns
+from torchverdict.processes.worker import Task
 from torchverdict.reduction.checkpoints import Checkpoints, Request
 from torchverdict.reduction.reducer import Reducer
 from torchverdict.reduction.source import harness, passes, single_file
+from torchverdict.reduction.source.file_guard import FileGuard
 from torchverdict.results import Finding, Report, Repro, Sign, Stop
 
 _EAGER_RANDOM = "import torch._inductor.config\ntorch._inductor.config.fallback_random = True"
@@ -30,6 +32,7 @@ class SourceReduction:
         self._symptom = Symptom.of(finding, request.options.strict_accuracy)
         self._level = Level.KERNELS
         self._seconds: float | None = None
+        self._guard: FileGuard | None = None
 
     def run(self) -> bool:
         """False if no single file could be made to show the bug."""
@@ -37,6 +40,9 @@ class SourceReduction:
             return False
         (answer,) = self._test([start])
         self._save(start, answer)
+        log = self._reruns.scratch / "changed-files"
+        self._run(None, start, compiling=False, guard=FileGuard(log, is_whole_program=True))
+        self._guard = FileGuard(log, is_whole_program=False)
         if not (self._request.only_real_builds or self._request.options.strict_accuracy):
             # Trials that stop at the stage that has the bug are quicker, and cannot slide to a bug of a later one.
             for self._level in (Level.DYNAMO, Level.AOT, Level.PASSES, Level.KERNELS):
@@ -61,13 +67,18 @@ class SourceReduction:
             key = passes.fingerprint(f"{self._level} {source}")
             yield self._journal.ask(key, functools.partial(self._answer, source))
 
-    def _answer(self, source: str) -> Tried:
+    def _run(self, task: Task | None, source: str, compiling: bool, guard: FileGuard | None) -> Rerun:
         edited, command = {self._path: source}, [self._path]
-        plain = self._reruns.run(None, edited, command=command, compiling=False, seconds=self._seconds)
+        return self._reruns.run(
+            task, edited, command=command, compiling=compiling, seconds=self._seconds, prelude=guard
+        )
+
+    def _answer(self, source: str) -> Tried:
+        plain = self._run(None, source, compiling=False, guard=self._guard)
         if plain.report.ending.kind is not Stop.FINISHED:
             return Tried(Result.TIMEOUT if plain.timed_out else Result.INVALID)
         task = verifying([], None if self._level is Level.KERNELS else self._level)
-        rerun = self._reruns.run(task, edited, command=command, seconds=self._seconds)
+        rerun = self._run(task, source, compiling=True, guard=self._guard)
         if rerun.timed_out:
             return Tried(Result.TIMEOUT)
         self._seconds = max(self._seconds or _FEWEST_SECONDS, _PATIENCE * rerun.seconds)

@@ -4,6 +4,7 @@ import ast
 import os
 import sysconfig
 
+from torchverdict import redaction
 from torchverdict.errors import TorchVerdictError
 from torchverdict.reduction.source.passes import unparse
 from torchverdict.results import Report
@@ -31,13 +32,23 @@ def gathered(report: Report, path: str) -> ast.Module:
     body = _Gatherer(root).statements(path, is_main=True)
     futures = [each for each in body if isinstance(each, ast.ImportFrom) and each.module == "__future__"]
     if arguments := report.command[2 if report.command[0] == "-m" else 1 :]:
-        body = ast.parse(f"import sys\nsys.argv[1:] = {arguments!r}").body + body
+        body = ast.parse(_setting_arguments(arguments)).body + body
     imports: dict[str, ast.stmt] = {}
     for each in body:
         if isinstance(each, ast.Import | ast.ImportFrom):
             imports.setdefault(ast.dump(each), each)
     kept = [each for each in body if not isinstance(each, ast.Import | ast.ImportFrom) or each in imports.values()]
     return ast.Module(sorted(kept, key=lambda each: each not in futures), [])
+
+
+def _setting_arguments(arguments: list[str]) -> str:
+    """Returns code that gives the program its arguments, and takes their secrets from the environment."""
+    if not any(map(redaction.PLACEHOLDER.search, arguments)):
+        return f"import sys\nsys.argv[1:] = {arguments!r}"
+    words = (
+        f"os.path.expandvars({each!r})" if redaction.PLACEHOLDER.search(each) else repr(each) for each in arguments
+    )
+    return f"import os\nimport sys\nsys.argv[1:] = [{', '.join(words)}]"
 
 
 def as_text(report: Report) -> str | None:

@@ -1,0 +1,74 @@
+"""Receives what the processes of a job tell the `run` command, over a local socket.
+
+A socket needs no disk, so findings still arrive when the disk is full or the run directory is gone.
+"""
+
+import contextlib
+import json
+import os
+import socket
+import sys
+import tempfile
+import threading
+from typing import Any
+
+from torchverdict.errors import TorchVerdictError
+from torchverdict.processes.startup.torchverdict_startup import SECONDS_FOR_A_NOTE, send_note, socket_address
+
+
+class Journal:
+    """A context manager. It holds the notes in the order of their arrival, and the latest report of each process."""
+
+    def __init__(self) -> None:
+        self.notes: list[tuple[int, str, Any]] = []
+        # As JSON, by the path of the run directory that each belongs in.
+        self.reports: dict[str, str] = {}
+        name = f"torchverdict-{os.urandom(8).hex()}"
+        # On Linux it is no file. Other users can list its name there, so each note also carries a password.
+        self._name = f"@{name}" if sys.platform == "linux" else os.path.join(tempfile.gettempdir(), name)
+        self._password = os.urandom(16).hex()
+        self.address = f"{self._password}:{self._name}"
+        self._caught_up = threading.Event()
+        try:
+            self._server = socket.socket(socket.AF_UNIX)
+            self._server.bind(socket_address(self._name))
+            self._server.listen(socket.SOMAXCONN)
+        except OSError as error:
+            raise TorchVerdictError(f"Cannot open a local socket to follow the program: {error}.") from error
+
+    def __enter__(self) -> "Journal":
+        threading.Thread(target=self._serve, name="torchverdict journal", daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        send_note(self.address, 0, "closes", None)
+        if os.path.isabs(self._name):
+            with contextlib.suppress(OSError):  # the temporary folder was cleared
+                os.unlink(self._name)
+
+    def catch_up(self) -> None:
+        """Waits until every note that has been sent so far has been read."""
+        self._caught_up.clear()
+        send_note(self.address, 0, "catches up", None)
+        self._caught_up.wait(SECONDS_FOR_A_NOTE)
+
+    def _serve(self) -> None:
+        with self._server:
+            while (note := self._next_note())[1] != "closes":
+                _, event, value = note
+                if event == "report":
+                    self.reports[value["path"]] = value["text"]
+                elif event == "catches up":
+                    self._caught_up.set()
+                else:
+                    self.notes.append(note)
+
+    def _next_note(self) -> tuple[int, str, Any]:
+        while True:
+            # A process may be killed in the middle of a note.
+            with contextlib.suppress(OSError, ValueError, TypeError), self._server.accept()[0] as connection:
+                connection.settimeout(SECONDS_FOR_A_NOTE)
+                with connection.makefile("rb") as stream:
+                    if stream.read(len(self._password)) == self._password.encode():
+                        process, event, value = json.load(stream)
+                        return process, event, value

@@ -1,0 +1,104 @@
+"""Checks a call that must not be made twice, by taking each graph that it runs for a call of its own.
+
+Dynamo breaks a function at whatever writes, sends or starts something, so its graphs can be run again. What this cannot
+see is the Python between them, and whether Dynamo captured the right graphs.
+"""
+
+import dataclasses
+import functools
+import re
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from torch.fx import GraphModule, Node
+
+from torchverdict import sentences
+from torchverdict.checking import failures
+from torchverdict.checking.state.signals import signals
+from torchverdict.compat import dynamo, inductor
+from torchverdict.compat.redirect import Call
+from torchverdict.errors import CannotRepeat, NotNow
+from torchverdict.reasons import Reason, Refusal, Skipped
+from torchverdict.results import RESULT
+from torchverdict.user_code import describe_error
+from torchverdict.watching.call_site import CallSite
+from torchverdict.watching.collectors import Collectors
+from torchverdict.watching.real_call import RealCall
+
+# A graph that runs once for each layer or token is the same code each time.
+_MOST_RUNS = 4
+# It checks one call, and makes it. Raises NotNow.
+CheckCall = Callable[[CallSite, dynamo.Compiled, Call, RealCall], object]
+# It runs a graph as Dynamo's call of it does, given the graph's number.
+RunGraph = Callable[[int, Call, tuple[Any, ...], dict[str, Any]], Any]
+
+
+class GraphByGraph:
+    def __init__(self, site: CallSite, collectors: Collectors, check_call: CheckCall, run_graph: RunGraph) -> None:
+        self._site, self._collectors, self._check_call, self._run_graph = site, collectors, check_call, run_graph
+        self._runs: Counter[int] = Counter()
+        self._put_off: NotNow | None = None
+
+    def check(self, once: RealCall, why: Reason) -> None:
+        """Makes the call, which cannot be repeated for the reason `why`. Raises NotNow."""
+        site = self._site
+        with inductor.keeping_every_backend(), inductor.diverting(self._on_graph):
+            once.make()
+        failures.reject_broken_setup(once.error)
+        if self._put_off or once.was_interrupted:
+            raise self._put_off or NotNow(Refusal.SIGNAL())
+        site.is_checked = True
+        with self._collectors.checking(site, "forward"):
+            if once.error is not None:
+                error = describe_error(dynamo.underlying_error(once.error)).rstrip(".")
+                raise CannotRepeat(Refusal.RAISES_UNCOMPARED(error=error, why=sentences.wording(why)))
+            if self._runs.keys() != set(site.graphs):
+                raise CannotRepeat(why)  # a graph from before the watching began, or a package
+        for collector in self._collectors.of(site):
+            collector.region(site).calls_not_compiled += not site.graphs
+            if self._runs:
+                collector.note(Skipped.ONLY_GRAPHS(region=site.region.name, why=sentences.wording(why)))
+            if max(self._runs.values(), default=0) > _MOST_RUNS:
+                collector.note(Skipped.LATER_RUNS(region=site.region.name, most=_MOST_RUNS))
+        self._collectors.settle(site)
+
+    def _on_graph(self, graph: inductor.Graph, args: tuple[Any, ...]) -> Any:
+        number = self._site.graphs[-1]
+        self._runs[number] += 1
+        if self._runs[number] > _MOST_RUNS or self._put_off or not self._collectors.of(self._site):
+            return graph.run(*args)
+
+        # Backends return a list where the graph has a tuple, and Dynamo takes either.
+        def real(**given: Any) -> Any:
+            return tuple(self._run_graph(number, graph.run, tuple(given.values()), {}))
+
+        module = graph.module
+
+        def eager(**given: Any) -> Any:
+            return tuple(module(*given.values()))
+
+        arguments = dict(zip(_input_names(module), args, strict=True))
+        once = RealCall(functools.partial(real, **arguments))
+        with self._collectors.guarded(), signals.held():
+            call, names = (eager, (), arguments), _result_names(module)
+            part = dataclasses.replace(self._site, call=call, graphs=once.graphs, names=names, is_one_graph=True)
+            try:
+                self._check_call(part, dynamo.Compiled(eager, {}, None), real, once)
+            except NotNow as refusal:
+                self._put_off = refusal
+            self._site.work += part.work
+        return once()
+
+
+def _input_names(module: GraphModule) -> list[str]:
+    """Turns Dynamo's `L_self_modules_head_parameters_bias_` back into `self.head.bias`, where that stays unique."""
+    given = [str(node.target) for node in module.graph.find_nodes(op="placeholder")]
+    plain = [re.sub(r"_(modules|parameters|buffers)_", ".", re.sub(r"^[LG]_|_$", "", name)) for name in given]
+    return plain if len(set(plain)) == len(plain) else [f"args[{n}]" for n in range(len(given))]
+
+
+def _result_names(module: GraphModule) -> dict[str, str]:
+    """Dynamo names a node after the variable that it is assigned to, or else after its operator."""
+    results = enumerate(module.graph.output_node().args[0])  # type: ignore[arg-type]
+    return {f"{RESULT}[{n}]": node.name for n, node in results if isinstance(node, Node)}
