@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import sys
 from collections.abc import Iterator
+from types import FunctionType
 from typing import Any
 from unittest import mock
 
@@ -150,7 +152,19 @@ class Recorder(dispatch.TorchDispatchMode):
         return tensors.storage_key(tensor) in self._numbers
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        profiler = sys.getprofile()
+        if not (
+            isinstance(profiler, FunctionType) and isinstance(func, dispatch.Operator) and dispatch.is_builtin(func)
+        ):
+            return self._dispatch(func, types, args, kwargs or {})
+        # A twin's calls are watched for effects. PyTorch's own operators have none, and recording one makes hundreds.
+        sys.setprofile(None)
+        try:
+            return self._dispatch(func, types, args, kwargs or {})
+        finally:
+            sys.setprofile(profiler)
+
+    def _dispatch(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if isinstance(func, dispatch.HigherOrderOperator):
             return self._higher_order(func, args, kwargs)
         if dispatch.is_faking():

@@ -38,7 +38,7 @@ _AUDITED = frozenset(
     os.posix_spawn os.putenv os.remove os.removexattr os.rename os.rmdir os.setxattr os.spawn os.symlink os.system
     os.truncate os.unsetenv os.utime fcntl.flock fcntl.lockf subprocess.Popen signal.pthread_kill builtins.input
     socket.bind socket.connect socket.getaddrinfo socket.gethostbyname socket.sendmsg socket.sendto sqlite3.connect
-    syslog.syslog _thread.start_new_thread _thread.start_joinable_thread sys.setprofile""".split()  # noqa: SIM905
+    syslog.syslog _thread.start_new_thread _thread.start_joinable_thread""".split()  # noqa: SIM905
 )
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 # Functions of the standard library and of torch, by module. Most hand work to a thread, where nothing would stop it.
@@ -112,6 +112,9 @@ def _install_audit_hook() -> None:
 def _on_audit(event: str, arguments: tuple[Any, ...]) -> None:
     if _depths and event in _AUDITED and threading.get_ident() in _depths:
         _judge_event(event, arguments, sys._getframe(1))
+    elif _raised and event == "sys.setprofile" and threading.get_ident() in _raised:
+        # Python drops a profile function that raises, unless this fails. The twin's `finally` blocks have yet to run.
+        raise _raised.pop(threading.get_ident())
 
 
 @never_traced
@@ -148,11 +151,7 @@ def _is_a_librarys(file: str) -> bool:
 
 @untraced
 def _judge_event(event: str, arguments: tuple[Any, ...], frame: types.FrameType) -> None:
-    if event == "sys.setprofile":
-        # Python drops a profile function that raises, unless this fails. The twin's `finally` blocks have yet to run.
-        if refusal := _raised.pop(threading.get_ident(), None):
-            raise refusal
-    elif event != "open" or (arguments[2] & _WRITING and arguments[0] != os.devnull):
+    if event != "open" or (arguments[2] & _WRITING and arguments[0] != os.devnull):
         action = "opens a file for writing" if event == "open" else f"calls {event}"
         if refusal := _refusal(action, frame):
             raise refusal
