@@ -10,8 +10,8 @@ from torchverdict import policy
 from torchverdict.candidates.recipes import Variant
 from torchverdict.checking import failures, random_streams
 from torchverdict.checking.comparison.compare import Comparison
-from torchverdict.checking.forward_check import ForwardCheck, add_caveat
-from torchverdict.checking.outcome import Outcome
+from torchverdict.checking.forward_check import ForwardCheck
+from torchverdict.checking.outcome import Outcome, add_caveat
 from torchverdict.checking.reruns import Named
 from torchverdict.checking.runs.backward_tap import BackwardPass, BackwardTap, Key, Values, has_values
 from torchverdict.checking.runs.twins import CompiledTwin, Run, Twin

@@ -12,7 +12,7 @@ from torchverdict.checking.comparison.aliasing import overwritten_results
 from torchverdict.checking.comparison.compare import Comparison, compare, other_switches
 from torchverdict.checking.comparison.observe import changes_by, observe
 from torchverdict.checking.handler_changes import HandlerChanges
-from torchverdict.checking.outcome import Outcome
+from torchverdict.checking.outcome import Outcome, add_caveat
 from torchverdict.checking.random_streams import same_state
 from torchverdict.checking.reruns import Finish, Named, Reruns
 from torchverdict.checking.runs.sinks import CallRecording
@@ -247,7 +247,7 @@ class ForwardCheck:
     ) -> Outcome:
         """Without `finish`, the values are only judged end to end."""
         tape, divergences, kernels = self._recorded.tape, comparison.divergences, None
-        if finish and not self._caveat:
+        if finish:
             values = self._value_check(comparison, finish, recording)
             rulings, kernels = values.rule(), values.kernels.summary() if values.kernels else None
             self._skipped += (each for each in values.skipped if not (self._is_blind and each.is_a(Skipped.REWRITES)))
@@ -287,9 +287,3 @@ def _doubt_coarse(rulings: list[Ruling], tape: Tape) -> None:
     for pair, precision in precisions_of(tape, list(passed)).items():
         if precision.is_coarse:
             passed[pair].reasons, passed[pair].smooth = [Doubt.OLDER_GRAPH(precision=precision.name)], False
-
-
-def add_caveat(evidence: list[Evidence], caveat: Reason | None) -> None:
-    for each in evidence:
-        if caveat and each.verdict is Verdict.BUG:
-            each.reasons.append(caveat)

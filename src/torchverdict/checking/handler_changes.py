@@ -5,12 +5,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from torchverdict.checking.outcome import Outcome
+from torchverdict.checking.outcome import Outcome, add_caveat
 from torchverdict.checking.state.holders import Entries, Hidden, Holder, same_entries
 from torchverdict.checking.state.snapshot import Snapshot
 from torchverdict.compat import autograd
-from torchverdict.reasons import Caveat, Fault
-from torchverdict.verdict import Verdict
+from torchverdict.reasons import Caveat
 
 _ABSENT = object()
 
@@ -44,11 +43,9 @@ class HandlerChanges:
             contents[holder] = [(key, value) for key, value in now.items() if value is not _ABSENT]
 
     def excuse(self, outcome: Outcome) -> Outcome:
-        """The call may have read what a handler changed. Only a kernel is judged from the inputs that it really had."""
+        """Puts a caveat beside the faults, since the call may have read what a handler changed."""
         if self._changes or self._has_changed_values:
-            for each in outcome.evidence:
-                if each.verdict is Verdict.BUG and not any(reason.is_a(Fault.KERNEL) for reason in each.reasons):
-                    each.reasons.append(Caveat.SIGNAL())
+            add_caveat(outcome.evidence, Caveat.SIGNAL())
         return outcome
 
     def _marks_of_values(self) -> list[object]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from torchverdict.judge.pairs import Ruling
-from torchverdict.reasons import Reason
+from torchverdict.reasons import Fault, Reason
 from torchverdict.results import KernelCheck
 from torchverdict.verdict import Evidence, Verdict, decide
 
@@ -31,3 +31,10 @@ class Outcome:
     def rulings(self) -> list[Ruling]:
         """The differences that went to the judge."""
         return [each for each in self.differences if isinstance(each, Ruling)]
+
+
+def add_caveat(evidence: list[Evidence], caveat: Reason | None) -> None:
+    """Puts a caveat beside each fault that was found against eager mode. A kernel is judged from its own inputs."""
+    for each in evidence:
+        if caveat and each.verdict is Verdict.BUG and not any(reason.is_a(Fault.KERNEL) for reason in each.reasons):
+            each.reasons.append(caveat)
