@@ -185,6 +185,7 @@ class Refusal(Code):
         "that would need about {needed:.2g} GB more of {device} memory, and {free:.2g} GB is free. "
         "Try a smaller batch, or compile the model block by block"
     )
+    NO_MEMORY = "the check ran out of memory. Try a smaller batch, or compile the model block by block"
     DEVICE_FAILED = "one of its kernels, compiled or not, has made the device unusable ({error})"
     BUSY_THREAD = "the thread {thread} was at work meanwhile, and may use {shared}, which a check swaps for a copy"
     WRITES_TOO_MUCH = "it writes to more than {most} MB of tensors, of which only a planned check keeps a copy"

@@ -1,5 +1,9 @@
 """Too little memory, and a torch that lacks a private hook, narrow the answer and say so."""
 
+import resource
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from support import ScaleGradient, first_output, flat, in_float64, rule
@@ -10,6 +14,7 @@ from torchverdict.compat import probes
 from torchverdict.judge import rulings
 from torchverdict.judge.allowance import rounding
 from torchverdict.judge.reference import placement, replay
+from torchverdict.processes import forks
 from torchverdict.tape import free_memory
 from torchverdict.tape.recorder import Recorder
 from torchverdict.tape.spool import Spool
@@ -41,6 +46,20 @@ def test_a_check_that_would_not_fit_is_refused_and_the_program_goes_on(small_mac
 
 def test_this_machine_knows_its_memory():
     assert 0 < free_memory.available() < 1 << 50
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows how much is mapped")
+def test_a_limit_on_the_address_space_refuses_the_check_and_spares_the_program():
+    def limited():
+        x, compiled = torch.ones(16 * MEGA), torch.compile(lambda x: x.sum(), backend=first_output(torch.neg))
+        with torchverdict.watch() as session:
+            compiled(x[:2])
+            mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+            resource.setrlimit(resource.RLIMIT_AS, (mapped + 48 * MEGA, resource.RLIM_INFINITY))
+            result = compiled(x)
+        return result.item(), [each.reasons[0].code for each in session.report.findings[1:]]
+
+    assert forks.run(limited) == (-16 * MEGA, ["refusal.memory"])
 
 
 def test_a_model_that_is_judged_piecewise_gets_the_same_rulings(monkeypatch):

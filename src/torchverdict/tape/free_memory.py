@@ -37,6 +37,9 @@ def available(device: torch.device = CPU) -> float:
         with contextlib.suppress(OSError, ValueError):  # no such limit
             files = sum(_figure(used.with_name("memory.stat"), f"{state}_file") for state in ("active", "inactive"))
             amounts.append(int(limit.read_text()) - int(used.read_text()) + files)
+    with contextlib.suppress(OSError, ValueError):  # the address space has no limit, such as `ulimit -v` sets
+        mapped = _KILO * _figure(Path("/proc/self/status"), "VmSize:")
+        amounts.append(_figure(Path("/proc/self/limits"), "Max address space") - mapped)
     return min(amounts)
 
 
@@ -70,5 +73,5 @@ def make_way_for(like: Iterable[torch.Tensor]) -> None:
 
 
 def _figure(file: Path, name: str) -> int:
-    found = re.search(rf"^{name} *(\d+)", file.read_text(), re.M)
+    found = re.search(rf"^{name}\s*(\d+)", file.read_text(), re.M)
     return int(found[1] if found else "")

@@ -1,5 +1,6 @@
 """Keeps copies of tensors in a temporary file, so that a model's intermediates are never all in memory."""
 
+import errno
 import mmap
 import os
 import tempfile
@@ -13,7 +14,8 @@ from torchverdict.tape import free_memory
 
 _KEPT_IN_MEMORY = 32 << 20
 _TRIM_EVERY = 128 << 20
-_FILE_SIZE = 1 << 30
+# Each file is mapped whole, which counts against a limit on the address space. So they start small.
+_SMALLEST_FILE, _LARGEST_FILE = 32 << 20, 1 << 30
 _ALIGNMENT = 64
 
 _maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
@@ -47,13 +49,15 @@ class Spool:
             return data if is_private else data.clone()
         try:
             if self._map is None or self._used + size > len(self._map):
-                self._open(max(size, _FILE_SIZE))
+                self._open(max(size, _SMALLEST_FILE, min(self._total, _LARGEST_FILE)))
             assert self._map is not None
             # Written through the file, where a full disk is an error and not a signal.
             self._file.seek(self._used)
             self._file.write(data.cpu().numpy().data)
             self._file.flush()
         except OSError as error:
+            if error.errno == errno.ENOMEM:
+                raise MemoryError from error
             where = tempfile.gettempdir()
             raise TorchVerdictError(f"Cannot keep intermediates in {where}: {error.strerror}. Set TMPDIR.") from error
         stored = torch.frombuffer(self._map, dtype=torch.uint8, count=size, offset=self._used)

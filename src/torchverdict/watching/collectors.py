@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 
 from torchverdict import policy
+from torchverdict.checking import failures
 from torchverdict.checking.call_check import CallCheck
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.runs.backward_tap import BackwardPass
@@ -83,7 +84,9 @@ class Collectors:
         except Exception as error:
             if isinstance(error, TorchVerdictError) or os.environ.get("TORCHVERDICT_DEBUG"):
                 raise
-            reason = Refusal.FAILED(error=describe_error(error))
+            reason = (
+                Refusal.NO_MEMORY() if failures.is_out_of_memory(error) else Refusal.FAILED(error=describe_error(error))
+            )
         for collector in self.of(site):
             collector.record(site, phase, Outcome.of("a call" if phase == "forward" else "a backward pass", reason), {})
 
