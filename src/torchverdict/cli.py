@@ -154,7 +154,8 @@ def _run(options: argparse.Namespace) -> int:
         return 0
     directory, report = finished
     if report.ending.kind is Stop.TOOL_ERROR:
-        if report.findings or report.total("calls_checked"):
+        # Without an environment, the watching never began.
+        if report.environment:
             # Without a run directory there will be no later chance to see the details.
             is_saved = (saved := latest_report(directory, {})) is not None and saved.ending.kind is Stop.TOOL_ERROR
             print_report(report, directory if is_saved else None, details=not is_saved)

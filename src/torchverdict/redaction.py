@@ -18,7 +18,7 @@ PLACEHOLDER = re.compile(rf"\$\{{({VARIABLE}\d+)\}}")
 
 _SECRET_NAME = re.compile(
     r"(pass(word|wd|phrase)|secret|credentials?|(api|access|secret|private|license|auth)_?(key|token))$"
-    r"|(^|_)(token|auth|authorization|bearer|cookie|pass|pwd|pw|pat|sas|sig|signature|webhook|dsn)$"
+    r"|(^|_)(token|auth|authorization|bearer|cookie|pass|pwd|pw|pat|sas|sig|signature|webhook(_url)?|dsn)$"
 )
 # Language models have tokens of their own.
 _VOCABULARY = re.compile(r"(^|_)(bos|eos|pad|unk|sep|cls|mask|stop|start|end|special|image|max|min|num|per)_token$")
@@ -36,7 +36,7 @@ _IN_A_WORD = (
 _QUOTED_ASSIGNMENT = re.compile(r"""(?<![\w-])([\w-]+)["']?\]?\s*[=:]\s*(["'])([^\s"']{8,})\2""")
 _URL_PARAMETER = re.compile(r"""[?&]([\w.-]+)=([^\s"'&#<>]+)""")
 _BY_SHAPE = re.compile(
-    r"""://[^\s/:@"']*:([^\s/"']+)@"""
+    r"""://[^\s/:@"']*:(?!\d+/)([^\s/"']+(?=@)|[^\s"'@]+)@"""
     r"""|(?:https?|wss?)://([^\s/:@"']+)@"""
     r"""|(?:hooks\.slack\.com/services|discord(?:app)?\.com/api/webhooks)/([\w/-]+)"""
     r"|\bBearer ([\w.~+/=-]{12,})"

@@ -16,6 +16,8 @@ from torchverdict.results import Excerpt, Source
 _OWN_FOLDER = os.path.dirname(__file__) + os.sep
 GENERATED_FILE = "<torchverdict>"
 _INSTALLED = [f"{os.sep}{kind}-packages{os.sep}" for kind in ("site", "dist")]
+# The name of our functions that stand in for Python's own, and only pass the program's call on.
+_WRAPPER = "passing_on"
 _COMPILERS = tuple(
     """filelock triton torch._dynamo torch._functorch torch._inductor torch._logging torch.fx torch.utils._filelock
     torch.utils.cpp_extension""".split()  # noqa: SIM905
@@ -54,7 +56,7 @@ def innermost_user_line(frames: Iterable[tuple[FrameType, int]]) -> Source | Non
 
 def programs_frames(innermost: FrameType) -> list[tuple[FrameType, int]] | None:
     """Returns the stack up to torchverdict's own code, or None if it is at work for us, a compiler or an import."""
-    stack = traceback.walk_stack(innermost)
+    stack = (each for each in traceback.walk_stack(innermost) if each[0].f_code.co_name != _WRAPPER)
     frames = list(itertools.takewhile(lambda each: not is_own_file(each[0].f_code.co_filename), stack))
     asker = next((module_of(frame) for frame, _ in frames if not is_standard_library(frame)), None)
     if asker is None or any(module_of(frame) == "importlib._bootstrap" for frame, _ in frames):

@@ -31,4 +31,5 @@ def test_a_kernel_that_is_off_by_half_a_percent_is_a_bug(program, monkeypatch):
     monkeypatch.setitem(lowerings, aten.cos.default, lambda x: lowerings[aten.mul.Tensor](right(x), 1.005))
     with config.patch(fx_graph_cache=False), torchverdict.watch() as session:
         program()
-    assert (session.verdict, "fault.kernel" in codes(session.report.findings[0])) == ("bug", True)
+    names_the_kernel = {"fault.kernel", "detail.first_kernel"} & set(codes(session.report.findings[0]))
+    assert (session.verdict, bool(names_the_kernel)) == ("bug", True)

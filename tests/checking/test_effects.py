@@ -8,6 +8,7 @@ import dbm.dumb
 import mmap
 import multiprocessing
 import os
+import pickle
 import queue
 import socket
 import sqlite3
@@ -133,6 +134,26 @@ def shared_memory(_, stack):
     return lambda: memory.__setitem__(0, memory[0] + 1), lambda: memory[0]
 
 
+def shared_counter(*_):
+    counter = multiprocessing.Value("i", 0)
+
+    def count():
+        with counter.get_lock():
+            counter.value += 1
+
+    return count, lambda: counter.value
+
+
+def shared_array(*_):
+    array = multiprocessing.RawArray("i", 1)
+    return lambda: array.__setitem__(0, array[0] + 1), lambda: array[0]
+
+
+def pickler(folder, stack):
+    writer = pickle.Pickler(stack.enter_context((folder / "log").open("wb", buffering=0)))
+    return lambda: writer.dump(None), lambda: (folder / "log").stat().st_size // len(pickle.dumps(None))
+
+
 def own_socket(_, stack, reach=lambda value: lambda: value):
     ours, theirs = map(stack.enter_context, socket.socketpair())
     get = reach(ours)
@@ -203,7 +224,7 @@ EFFECTS = [
     *(opened_file, hidden_file, descriptor, csv_writer, file_as_context, new_folder, removal, torch_save, numpy_save),
     *(extension_that_saves, database, hidden_database, key_value_store, mapped_array, shared_memory, own_socket),
     *(hidden_socket, child_process, new_thread, thread_pool, hidden_queue, process_queue, swallowing_errors),
-    buffering_library,
+    *(buffering_library, shared_counter, shared_array, pickler),
 ]
 
 

@@ -101,6 +101,17 @@ print(call("afterwards", 1).shape, call("later", 1).shape)
     assert (done.stderr.count("no longer watched"), "Traceback" in done.stderr) == (1, False)
 
 
+def test_a_child_process_of_a_compiled_function_is_started_once(tmp_path):
+    program = """
+def step(x):
+    subprocess.run("echo >> log", shell=True)
+    return x + 1
+torch.compile(step, backend="eager")(torch.ones(1))
+"""
+    done, _ = run_script(tmp_path, PRELUDE + program)
+    assert (done.returncode, (tmp_path / "log").read_text()) == (0, "\n")
+
+
 def test_a_failed_import_of_ours_ends_only_the_watching(tmp_path):
     program = "sys.modules['torchverdict.watching.watcher'] = None\nprint(call('step', 1).shape)"
     done, _ = run_script(tmp_path, PRELUDE + program)

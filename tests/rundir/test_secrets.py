@@ -35,6 +35,8 @@ def nothing_known(monkeypatch, tmp_path):
         (["+logger.wandb.api_key=word"], "word"),
         (["env", "AWS_SECRET_ACCESS_KEY=a/b+c"], "a/b+c"),
         (["--db", "postgresql://me:p@ss@db.example/x"], "p@ss"),
+        (["postgres://me:a/b+c=@db.example/x"], "a/b+c="),
+        (["--slack-webhook-url", "https://chat.example/T0/B0/abc"], "https://chat.example/T0/B0/abc"),
         (["--repo=https://oauth123@git.example/x.git"], "oauth123"),
         (["https://data.example/x?v=2&X-Amz-Signature=f00d&y=1"], "f00d"),
         (["--config", '{"lr": 1, "api_key": "two words"}'], "two words"),
@@ -55,7 +57,7 @@ def test_a_secret_is_taken_out_of_a_command_and_can_be_put_back(words, secret):
         "--max-tokens 512 --tokenizer gpt2 --pad-token <pad> --eos_token=</s> --token-file t.txt",
         "--use-auth-token --lr 3 --hf-token=None --sort-key eval/loss --label_key=labels --key-dim 64",
         "https://data.example:8080/x?key=train ssh://git@git.example/x --revision 0f3a9c77e1",
-        "--name sk-learn-style-baseline-model",
+        "https://data.example:8080/model@main --name sk-learn-style-baseline-model",
     ],
 )
 def test_ordinary_arguments_stay(line):

@@ -96,10 +96,11 @@ def test_a_handler_that_changes_nothing_of_the_calls_excuses_no_bug(moment):
     assert (heard, report.verdict) == ([1], "bug")
 
 
-def test_a_call_that_reads_what_the_handler_changed_is_not_accused():
-    trainer = signalled_during(Role.REAL_CALL)
+@pytest.mark.parametrize(("moment", "verdict"), [(Role.EAGER_TWIN, "identical"), (Role.REAL_CALL, "inconclusive")])
+def test_a_call_that_reads_what_the_handler_changed_is_not_accused(moment, verdict):
+    trainer = signalled_during(moment)
     report, _ = run(lambda x: trainer.step(x) * (0 if trainer.should_stop else 1), trainer.sets_flag)
-    assert (report.verdict, "signal handler" in report.summary) == ("inconclusive", True)
+    assert (report.verdict, "no signal arrives" in str(report)) == (verdict, verdict == "inconclusive")
 
 
 @pytest.mark.parametrize("moment", MOMENTS)

@@ -37,7 +37,7 @@ class Case:
 def case_of(check: ForwardCheck, real_pass: BackwardPass | None, finding: Finding) -> Case:
     """Raises NotInACase, with the reason."""
     if not all(settings.is_stock_backend(graph.candidate.name) for graph in check.graphs) or not check.graphs:
-        raise NotInACase("none of PyTorch's own backends compiled it while it was watched")
+        raise NotInACase("it has a custom backend, or was compiled before the watching began")
     if devices.failure():
         raise NotInACase("the device had failed")
     reached = [each.live for each in check.snapshot.tensors.values()]

@@ -21,6 +21,10 @@ class HandlerChanges:
         self._changes: list[tuple[Holder, Entries, Entries]] = []
         self._has_changed_values = False
 
+    @property
+    def are_any(self) -> bool:
+        return bool(self._changes) or self._has_changed_values
+
     @contextlib.contextmanager
     def noting(self) -> Iterator[None]:
         """Goes around one run of a handler."""
@@ -44,7 +48,7 @@ class HandlerChanges:
 
     def excuse(self, outcome: Outcome) -> Outcome:
         """Puts a caveat beside the faults, since the call may have read what a handler changed."""
-        if self._changes or self._has_changed_values:
+        if self.are_any:
             add_caveat(outcome.evidence, Caveat.SIGNAL())
         return outcome
 

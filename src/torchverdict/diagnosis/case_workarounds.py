@@ -53,7 +53,7 @@ class CaseSearch:
                 if all(each.patches for each in options):
                     self.accepted += shown
                 elif self._report.command:
-                    diagnosis.analysis.notes.append(_NO_PATCH)
+                    diagnosis.analysis.notes.insert(0, _NO_PATCH)
                 return
         diagnosis.analysis.notes.append("No workaround was found on the saved case.")
 

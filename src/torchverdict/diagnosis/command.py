@@ -171,7 +171,7 @@ class _Analyst:
                 self._directory.write(PATCH, patches.unified_diff(accepted, self._report.cwd))
         except patches.NoDiff as why:
             for analysis in filter(None, (finding.analysis for finding in cured)):
-                analysis.notes.append(f"No patch was written: {why}.")
+                analysis.notes.insert(0, f"No patch was written: {why}.")
 
     def _patch_program(self, findings: list[Finding], diagnoses: list[Diagnosis]) -> None:
         search = Search(self._report, self._reruns, self._say)

@@ -33,20 +33,27 @@ class Consent:
         # The output may be piped to a file, where the question would go unseen.
         with open(os.ttyname(0), "w", errors="backslashreplace") as terminal:
             terminal.write(f"{why} {what_a_rerun_means(report)}\nRun it again? [y/N] ")
-        self.is_given = sys.stdin.buffer.readline().strip().lower() in (b"y", b"yes")
+            terminal.flush()
+            answer = sys.stdin.buffer.readline()
+            if not answer.endswith(b"\n"):
+                terminal.write("\n")
+        self.is_given = answer.strip().lower() in (b"y", b"yes")
         return self.is_given
 
 
 def what_a_rerun_means(report: Report) -> str:
     command = printable(f"`python {shlex.join(report.command)}` in {report.cwd}")
-    return f"A rerun starts {command}, several times. Whatever that writes, overwrites or sends, it does each time."
+    return (
+        f"A rerun starts {command}, several times and with your present environment. "
+        "Whatever that writes, overwrites or sends, it does each time."
+    )
 
 
 def how_to_go_on(report: Report, directory: RunDirectory, command: str) -> str:
     """Says why the program was not run, and gives the exact command that runs it if it can be run."""
     if why := why_it_cannot_run(report):
         return why if report.command or report.launcher else f"{why} {USE_THE_COMMAND}"
-    again = f"torchverdict {command} {shlex.quote(directory.given)} --rerun"
+    again = _rerun_command(directory, command)
     return f"To run the program again, use `{again}`, or rerun=True in Python. {what_a_rerun_means(report)}"
 
 
@@ -62,7 +69,7 @@ def why_it_cannot_run(report: Report) -> str | None:
         given = [*report.command, *(f"{name}={value}" for name, value in report.launched_with.items() if "${" in value)]
         return (
             f"The program was given secrets, which the run directory does not hold: {printable(' '.join(given))}. "
-            f"To run it again, set {' and '.join(dict.fromkeys(missing))} and add --rerun."
+            f"To run it again, set {' and '.join(dict.fromkeys(missing))}."
         )
     try:
         if report.command[0] != "-m":
@@ -86,8 +93,15 @@ def require_case_or_program(
             hint = f"The verdict is `{report.verdict}`, so nothing needs a fix. To see where it begins: {hint}"
         hint = "Make the call in a script of its own." if any(each.in_other_process for each in findings) else hint
         raise TorchVerdictError(f"{why} {no_case} {hint}".strip())
+    was_open = consent.is_given is None
     if not (consent.is_given or consent.request(report, no_case)):
+        if was_open and consent.is_given is False:
+            raise NeedsRerun(f"The program was not run. To run it later: {_rerun_command(directory, command)}")
         raise NeedsRerun(f"{no_case} {how_to_go_on(report, directory, command)}")
+
+
+def _rerun_command(directory: RunDirectory, command: str) -> str:
+    return f"torchverdict {command} {shlex.quote(directory.given)} --rerun"
 
 
 def _is_at_a_terminal() -> bool:

@@ -64,6 +64,8 @@ def minify(
             finally:
                 finding.repro = minifier.checkpoints.read() or finding.repro
                 directory.write_report(report)
+            if finding.repro is None and progress:
+                progress("the budget ran out before there was a repro; the same command goes on from here")
 
     try:
         reduce()

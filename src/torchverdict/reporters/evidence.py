@@ -3,7 +3,7 @@
 import math
 import os
 
-from torchverdict.reasons import Doubt, Free, Skipped
+from torchverdict.reasons import Caveat, Doubt, Free, Skipped
 from torchverdict.reporters.page import Page, count
 from torchverdict.results import Choices, Difference, Ending, Finding, Measurements, Region, Report, Repro, Stop
 from torchverdict.verdict import Verdict
@@ -207,6 +207,8 @@ def advice_on(report: Report) -> list[str]:
         return ["Put right what stopped torchverdict, and run it again."]
     if not report.ending.is_regular:
         return ["Get the program to run to its end, or to its own comparison, and run it again."]
+    if any(reason.is_a(Caveat.SIGNAL) for reason in report.grounds()[0]):
+        return ["Run it again, so that no signal arrives during that call."]
     if any(reason.is_a(Doubt.NOT_WATCHED) for reason in report.grounds()[0]):
         return ["Let that process keep its environment, or give its own command to torchverdict run."]
     if any(reason.is_a(Doubt.PROCESS_STOPPED, Doubt.PROCESS_GOES_ON) for reason in report.grounds()[0]):

@@ -28,7 +28,8 @@ def tell_of_failure(message: str) -> None:
 class Progress:
     def __init__(self, write: Callable[[str], None]) -> None:
         self._write, self._last_said = write, time.monotonic()
-        self._last_shown: dict[tuple[str, str], int] = {}
+        # By region and phase, the latest call that was shown, and the severity of the worst.
+        self._last_shown: dict[tuple[str, str], tuple[int, int]] = {}
 
     def say(self, text: str) -> None:
         self._write(text)
@@ -45,6 +46,7 @@ class Progress:
         return True
 
     def judged(self, region: Region, call: int, phase: str, verdict: Verdict) -> None:
-        if call >= 2 * self._last_shown.get((region.key, phase), 0):
-            self._last_shown[region.key, phase] = call
+        last_call, worst = self._last_shown.get((region.key, phase), (0, 0))
+        if call >= 2 * last_call or verdict.severity > worst:
+            self._last_shown[region.key, phase] = call, max(worst, verdict.severity)
             self.say(f"{region.name}, call {call}, {phase}: {verdict}")

@@ -24,27 +24,32 @@ class RealCall:
     had_signal: bool = False
     was_interrupted: bool = False
 
+    def take_signals(self) -> None:
+        """Runs the handlers that have been kept waiting. If one raises, so does the call, before it has begun."""
+        try:
+            signals.run_waiting()
+        except Exception as error:
+            if not signals.raised(error):
+                raise
+            self.is_made, self.error, self.was_interrupted = True, error, True
+
     def make(self) -> None:
+        handled = signals.handled
+        if not self.is_made:
+            self.take_signals()
         if self.is_made:
             return
-        handled = signals.handled
         with contextlib.ExitStack() as stack:
             # A compiled call inside a backward pass is a call of its own.
             if not self.is_backward:
                 stack.enter_context(holding(role, Role.REAL_CALL))
                 stack.enter_context(holding(graph_log, self.graphs))
+            stack.enter_context(signals.released())
+            self.is_made = True
             try:
-                stack.enter_context(signals.released())
+                self.result = self.function()
             except Exception as error:
-                if not signals.raised(error):
-                    raise
-                self.is_made, self.error = True, error  # as if the signal had come at its very start
-            else:
-                self.is_made = True
-                try:
-                    self.result = self.function()
-                except Exception as error:
-                    self.error = error
+                self.error = error
         self.had_signal, self.was_interrupted = signals.handled != handled, signals.raised(self.error)
 
     def __call__(self, /, *_: Any, **__: Any) -> Any:

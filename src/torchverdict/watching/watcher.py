@@ -38,6 +38,7 @@ from torchverdict.watching.real_call import RealCall
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+_MOST_STARTS = 2
 
 
 class Watcher:
@@ -209,17 +210,22 @@ class Watcher:
 
     def _check_call(self, site: CallSite, compiled: dynamo.Compiled, real: Call, once: RealCall) -> Changes | None:
         self._collectors.expect_crash(site, "forward", Doubt.DIED_IN_EAGER)
-        with contextlib.ExitStack() as stack:
-            order = None
-            with self._collectors.checking(site, "forward"):
-                if rival := self._threads.in_the_way(*site.call):
-                    raise NotNow(rival)
-                planned = RunOrder(compiled, real, *site.call[1:], self._precedents)
-                stack.enter_context(signals.observed_by(planned.check.handlers.noting))
-                planned.run_eager_first()
-                order = planned
-            if order is not None:
-                return self._run_and_judge(site, order, once)
+        for starts_left in reversed(range(_MOST_STARTS)):
+            with contextlib.ExitStack() as stack:
+                order = None
+                with self._collectors.checking(site, "forward"):
+                    if rival := self._threads.in_the_way(*site.call):
+                        raise NotNow(rival)
+                    planned = RunOrder(compiled, real, *site.call[1:], self._precedents)
+                    stack.enter_context(signals.observed_by(planned.check.handlers.noting))
+                    planned.run_eager_first()
+                    order = planned
+                if order is None:
+                    break
+                once.take_signals()
+                # If a handler has changed the state, the twins have started from another than the call will.
+                if once.is_made or not (order.check.handlers.are_any and starts_left):
+                    return self._run_and_judge(site, order, once)
         self._collectors.settle(site)
         once.make()
         return None

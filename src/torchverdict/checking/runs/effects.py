@@ -43,6 +43,7 @@ _AUDITED = frozenset(
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 # Functions of the standard library and of torch, by module. Most hand work to a thread, where nothing would stop it.
 _KNOWN = {
+    "_pickle": "dump",
     "_signal": "alarm raise_signal setitimer signal",
     "_socket": "accept recv recv_into recvfrom recvmsg shutdown",
     "_queue": "get get_nowait put put_nowait",

@@ -15,7 +15,6 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
 from torch.autograd.forward_ad import make_dual
 
@@ -150,7 +149,7 @@ class PrivateCopy:
             start, _, step = repr(value).removeprefix("count(").removesuffix(")").partition(", ")
             with contextlib.suppress(ValueError):  # a count of floats is refused below
                 return itertools.count(int(start), int(step or 1))
-        if is_handle(kind) and not (issubclass(kind, np.ndarray) and not value.flags.writeable):
+        if is_handle(value):
             return _refusing_use(value, name)
         is_foreign_iterator = hasattr(kind, "__next__") and (
             not isinstance(kind.__next__, types.FunctionType) or kind.__module__.startswith("torch.")
@@ -228,7 +227,10 @@ class _Refusing:
         raise type(self._refusal)(self._refusal.reason)
 
     __iter__ = __next__ = __getattr__ = __setattr__ = __enter__ = __call__ = _trip
-    __getitem__ = __setitem__ = __delitem__ = __contains__ = _trip
+    __getitem__ = __setitem__ = __delitem__ = __contains__ = __len__ = _trip
+
+    def __bool__(self) -> bool:
+        return True
 
 
 def _refusing_use(handle: object, name: str) -> _Refusing:

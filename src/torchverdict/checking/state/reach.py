@@ -1,5 +1,6 @@
 """What the search for a call's state knows about particular kinds of object."""
 
+import ctypes
 import enum
 import functools
 import io
@@ -27,6 +28,7 @@ _NOT_ENTERED = (
 )  # fmt: skip
 # Only files, sockets, databases, queues and the like have one of these.
 _METHODS_OF_HANDLES = ("commit", "executemany", "fileno", "flush", "put_nowait", "sync")
+_SHARED_BETWEEN_PROCESSES = tuple(f"multiprocessing.{each}" for each in ("managers", "pool", "shared", "synchronize"))
 SEQUENCE_ITERATORS = (type(iter([0])), type(iter((0,))), type(reversed([0])))
 
 
@@ -70,7 +72,7 @@ def fixed_parts(value: Any) -> list[Any]:
 def is_plumbing(kind: type) -> bool:
     if issubclass(kind, torch.nn.Module | threading.local) or kind is weakref.ReferenceType:
         return False
-    if issubclass(kind, io.IOBase | enum.Enum | types.FrameType | types.TracebackType) or is_handle(kind):
+    if issubclass(kind, io.IOBase | enum.Enum | types.FrameType | types.TracebackType):
         return True
     module = getattr(kind, "__module__", None)
     return isinstance(module, str) and any(
@@ -78,13 +80,25 @@ def is_plumbing(kind: type) -> bool:
     )
 
 
-def is_handle(kind: type) -> bool:
-    """Tells whether objects of this type lead out of the process, or to another thread."""
-    if issubclass(kind, torch.nn.Module | torch.Tensor | dict | list | tuple):
+def is_handle(value: Any) -> bool:
+    """Tells whether an object leads out of the process, or to another thread."""
+    kind = type(value)
+    if issubclass(kind, torch.nn.Module | torch.Tensor | dict | list | tuple | type | io.StringIO | io.BytesIO):
         return False
+    if issubclass(kind, np.ndarray):
+        return bool(value.flags.writeable) and _is_on_shared_memory(value)
+    if kind is memoryview or issubclass(kind, ctypes.Array | ctypes.Structure | ctypes._SimpleCData):
+        return True
+    if str(kind.__module__).startswith(_SHARED_BETWEEN_PROCESSES):
+        return True
     # A class of the user's own is looked into, and its handles are found there.
     bases = (base for base in kind.__mro__ if not vars(base).keys().isdisjoint(_METHODS_OF_HANDLES))
     return not all(map(is_user_class, bases))
+
+
+def _is_on_shared_memory(array: Any) -> bool:
+    base = array.base
+    return _is_on_shared_memory(base) if isinstance(base, np.ndarray) else base is not None and is_handle(base)
 
 
 def is_torch(function: types.FunctionType) -> bool:

@@ -60,8 +60,8 @@ class Signals:
                 with self._while(_Doing.CHECK):
                     yield
             finally:
-                if _is_main_thread() and self._doing is _Doing.PROGRAM:
-                    self._run_waiting()
+                if self._doing is _Doing.PROGRAM:
+                    self.run_waiting()
             if _is_main_thread() and (lost := next(filter(_was_caught_by_us, self._errors[first:]), None)):
                 raise lost
 
@@ -69,8 +69,7 @@ class Signals:
     def released(self) -> Iterator[None]:
         """Lets handlers run at once, as they do unwatched. It goes around the program's own work."""
         with self._while(_Doing.PROGRAM):
-            if _is_main_thread():
-                self._run_waiting()
+            self.run_waiting()
             yield
 
     @contextlib.contextmanager
@@ -154,7 +153,10 @@ class Signals:
         # Only a signal ends a blocking call.
         signal.pthread_kill(threading.main_thread().ident or 0, number)
 
-    def _run_waiting(self) -> None:
+    def run_waiting(self) -> None:
+        """Runs the handlers that were held back. Call it only where the program has its own state."""
+        if not _is_main_thread():
+            return
         timer, self._timer = self._timer, None
         if timer:
             timer.cancel()
@@ -164,7 +166,7 @@ class Signals:
             try:
                 self._waiting.pop(next(iter(self._waiting)))()
             finally:
-                self._run_waiting()
+                self.run_waiting()
 
     def _run(self, function: Call, handler: Callable[[], Any]) -> None:
         with contextlib.ExitStack() as stack:

@@ -162,6 +162,8 @@ class Snapshot:
             self._visit_module(value, name)
         elif issubclass(kind, type):
             self._visit_class(value)
+        elif reach.is_handle(value):
+            pass  # a twin gets a stand-in that refuses to be used
         elif hidden := reach.hidden_state(value, name):
             self.contents[hidden] = hidden.read()
             if isinstance(value, np.ndarray):

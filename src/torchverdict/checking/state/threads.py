@@ -152,7 +152,7 @@ def _has_state(value: Any) -> bool:
         return False
     if issubclass(kind, torch.Tensor | types.CellType) or reach.hidden_state(value, ""):
         return True
-    return not reach.is_plumbing(kind) and bool(holders.containers_of(value, ""))
+    return not (reach.is_plumbing(kind) or reach.is_handle(value)) and bool(holders.containers_of(value, ""))
 
 
 def _steps_ahead(frame: types.FrameType) -> list[dis.Instruction]:

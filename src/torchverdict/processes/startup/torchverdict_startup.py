@@ -1,6 +1,7 @@
 """What a Python process of a watched job does as it starts. Until it compiles, it imports none of torchverdict.
 
 It tells the job's journal when it has torch and how its children end, and passes the job on to its children.
+The wrappers that start a child are named `passing_on`, by which a twin's guard knows that the call is the program's.
 """
 
 import atexit
@@ -117,16 +118,16 @@ class Member:
 
         return noting
 
-    def _noting_exec(self, replace: Callable[..., Any]) -> Any:
+    def _noting_exec(self, replace: Callable[..., Any], joined: Callable[[Any], Any]) -> Any:
         @functools.wraps(replace)
-        def noting(*args: Any) -> None:
+        def passing_on(path: Any, argv: Any, *variables: Any, **named: Any) -> None:
             self.note("is replaced", True)
             try:
-                replace(*args)
+                replace(path, argv, *map(joined, [*variables, *named.values()]))
             finally:
                 self.note("is replaced", False)
 
-        return noting
+        return passing_on
 
     def _pass_on(self) -> None:
         """The program does not see the variables in `os.environ`, and may give a child any others."""
@@ -142,15 +143,13 @@ class Member:
             start = subprocess.Popen.__init__
 
             @functools.wraps(start)
-            def start_joined(*args: Any, **kwargs: Any) -> None:
+            def passing_on(*args: Any, **kwargs: Any) -> None:
                 start(*args, **kwargs | ({"env": joined(kwargs["env"])} if "env" in kwargs else {}))
 
-            subprocess.Popen.__init__ = start_joined
+            subprocess.Popen.__init__ = passing_on
 
         self._first_use.after_import("subprocess", patch_subprocess)
-        execve = self._noting_exec(os.execve)
-        os.execve = functools.wraps(execve)(lambda path, argv, env: execve(path, argv, joined(env)))
-        os.execv = self._noting_exec(os.execv)
+        os.execv, os.execve = self._noting_exec(os.execv, joined), self._noting_exec(os.execve, joined)
 
 
 def follow_if_asked() -> None:
