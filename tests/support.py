@@ -138,3 +138,15 @@ def inductor_then(fault):
         return lambda *args: [fault(output) for output in compiled(*args)]
 
     return backend
+
+
+# The start of a program in which `call(name, factor)` makes one compiled call, which is wrong unless the factor is 1.
+NAMED_CALLS = """
+import multiprocessing, os, resource, shutil, subprocess, sys, torch
+def call(name, factor):
+    def function(x):
+        return x.sin()
+    function.__qualname__ = name
+    backend = lambda graph, _: lambda *inputs: [y * factor for y in graph(*inputs)]
+    return torch.compile(function, backend=backend)(torch.ones(3))
+"""

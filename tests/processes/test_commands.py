@@ -8,7 +8,7 @@ import sys
 import sysconfig
 
 import pytest
-from support import command, flat, python, run_script, write
+from support import NAMED_CALLS, command, flat, python, run_script, write
 
 import torchverdict
 from torchverdict.processes.census import Process
@@ -19,15 +19,6 @@ from torchverdict.rundir.directory import RunDirectory
 from torchverdict.verdict import Verdict
 
 WITH_OUR_PYTHON = os.environ | {"PATH": sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]}
-PRELUDE = """
-import multiprocessing, os, subprocess, sys, torch
-def call(name, factor):
-    def function(x):
-        return x.sin()
-    function.__qualname__ = name
-    backend = lambda graph, _: lambda *inputs: [y * factor for y in graph(*inputs)]
-    return torch.compile(function, backend=backend)(torch.ones(3))
-"""
 
 
 def run(folder, *words, env=WITH_OUR_PYTHON):
@@ -91,7 +82,7 @@ elif __name__ == "__main__":
     list(torch.utils.data.DataLoader([1, 2], num_workers=1))
     spawned.join(), started.wait()
 """
-    done, report = run_script(tmp_path, PRELUDE + program)
+    done, report = run_script(tmp_path, NAMED_CALLS + program)
     assert {each["region"] for each in report["findings"]} == {"in_subprocess", "spawned", "forked"}, done.stderr
     assert {each["name"]: each["calls_checked"] for each in report["regions"]} == dict.fromkeys(
         ["in_parent", "in_subprocess", "spawned", "forked", "in_pool", "Tanh"], 1
@@ -111,7 +102,7 @@ for compiles in (True, False):
     os.waitpid(fork, 0)
 subprocess.run(["env", "-i", sys.executable, "-c", "import torch", "hidden"])
 """
-    done, report = run_script(tmp_path, PRELUDE + program)
+    done, report = run_script(tmp_path, NAMED_CALLS + program)
     first, second, third = report["doubts"]
     assert (done.returncode, "(a fork) stopped early (SIGKILL)" in first, "(SIGKILL)" in second) == (3, True, True)
     assert "import torch hidden) used torch and could not be watched" in third

@@ -7,21 +7,12 @@ import subprocess
 import sys
 
 import pytest
-from support import command, flat, run_script, write
+from support import NAMED_CALLS, command, flat, run_script, write
 
 from torchverdict.processes.endings import finish_report
 from torchverdict.results import Finding, Report, Stop
 from torchverdict.verdict import Verdict
 
-PRELUDE = """
-import os, resource, shutil, subprocess, sys, torch
-def call(name, factor):
-    def function(x):
-        return x.sin()
-    function.__qualname__ = name
-    backend = lambda graph, _: lambda *inputs: [y * factor for y in graph(*inputs)]
-    return torch.compile(function, backend=backend)(torch.ones(3))
-"""
 SAVING = """
 import os, signal, sys, time
 def save(number, _):
@@ -95,7 +86,7 @@ call("before", 2)
 {trouble}
 print(call("afterwards", 1).shape, call("later", 1).shape)
 """
-    done, _ = run_script(tmp_path, PRELUDE + program)
+    done, _ = run_script(tmp_path, NAMED_CALLS + program)
     assert (done.returncode, done.stdout.startswith("torch.Size([3]) torch.Size([3])\nBUG")) == (2, True), done.stderr
     assert (" before" in done.stdout, " in_fork" in done.stdout) == (True, True)
     assert (done.stderr.count("no longer watched"), "Traceback" in done.stderr) == (1, False)
@@ -108,13 +99,13 @@ def step(x):
     return x + 1
 torch.compile(step, backend="eager")(torch.ones(1))
 """
-    done, _ = run_script(tmp_path, PRELUDE + program)
+    done, _ = run_script(tmp_path, NAMED_CALLS + program)
     assert (done.returncode, (tmp_path / "log").read_text()) == (0, "\n")
 
 
 def test_a_failed_import_of_ours_ends_only_the_watching(tmp_path):
     program = "sys.modules['torchverdict.watching.watcher'] = None\nprint(call('step', 1).shape)"
-    done, _ = run_script(tmp_path, PRELUDE + program)
+    done, _ = run_script(tmp_path, NAMED_CALLS + program)
     assert (done.returncode, done.stdout, "Traceback" in done.stderr) == (2, "torch.Size([3])\n", False)
     assert "Watching failed with ModuleNotFoundError" in done.stderr.splitlines()[-1]
 
@@ -131,19 +122,26 @@ if later:
 os.wait()
 os.abort()
 """
-    done, report = run_script(tmp_path, PRELUDE + program)
+    done, report = run_script(tmp_path, NAMED_CALLS + program)
     assert {each["region"] for each in report["findings"]} == {"second", "third", "forked"}, done.stderr
     assert (done.returncode, report["ending"]["detail"], report["doubts"]) == (1, "SIGABRT", [])
 
 
 def test_a_right_program_that_replaces_itself_is_harmless(tmp_path):
     program = "call('step', 1)\nif not sys.argv[1:]:\n    os.execv(sys.executable, [sys.executable, __file__, 'again'])"
-    done, report = run_script(tmp_path, PRELUDE + program)
+    done, report = run_script(tmp_path, NAMED_CALLS + program)
     assert (done.returncode, report["regions"][0]["calls_checked"]) == (0, 2), done.stdout
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows the processes")
+def test_a_program_that_becomes_one_that_cannot_be_watched_is_not_harmless(tmp_path):
+    program = "call('step', 1)\nos.execvp('env', ['env', '-i', sys.executable, '-c', 'import torch'])"
+    done, report = run_script(tmp_path, NAMED_CALLS + program)
+    assert (done.returncode, "could not be watched" in report["summary"]) == (3, True)
+
+
 def test_a_childs_finding_is_shown_after_run_itself_was_killed(tmp_path):
-    write(tmp_path, "program.py", PRELUDE + "call('step', 2)\nprint('ready', flush=True)\nsys.stdin.read()")
+    write(tmp_path, "program.py", NAMED_CALLS + "call('step', 2)\nprint('ready', flush=True)\nsys.stdin.read()")
     with started(tmp_path, "sh", "-c", f"{sys.executable} program.py; true") as job:
         assert job.stdout.readline() == "ready\n"
         os.killpg(job.pid, signal.SIGKILL)

@@ -79,7 +79,7 @@ class Census:
         self._descendants[process] = parents_words
         with contextlib.suppress(OSError):  # it has just ended, or is another user's
             # A fork has its parent's memory, even if it is about to become another program.
-            is_new = words != parents_words and process not in self._with_torch
+            is_new = words not in (parents_words, self._with_torch.get(process))
             if is_new and b"libtorch_python" in Path(f"/proc/{process}/maps").read_bytes():
                 self._with_torch[process] = words
         for children in Path(f"/proc/{process}/task").glob("*/children"):
@@ -96,7 +96,11 @@ class Census:
         for each in found:
             if each.id == root and not each.was_replaced:
                 each.status = status
-        known = {each.id for each in found}
+        # A process that replaced itself is known only if the program that it became has said so too.
+        last = {each.id: each for each in found}
+        known = {
+            key for key, each in last.items() if not each.was_replaced or each.words == self._with_torch.get(key or 0)
+        }
         unknown = (Process(process, words) for process, words in self._with_torch.items() if process not in known)
         for each in unknown:
             each.why_unwatched = "it was started without torchverdict's variables, with -S, or by a Python before 3.10"
