@@ -111,12 +111,16 @@ FOLLOWS_GRAPH = 1.5
 OPERATION_UNITS = 8
 # A maths function, of its result, and of 1 unless its rule is relative. The fast exp on a CPU is good to 20 steps.
 KERNEL_FUNCTION_UNITS = 48
+# A function of no known shape counts as straight where its argument varies by less than this, and its result by less
+# than this share of its size and 1. That is two bfloat16 steps. Elsewhere nothing is known about it.
+NEARLY_STRAIGHT = 2.0**-6
 # A stored value this near to one legal value is right: so many u, and so many for the root of a sum's length. That is
 # of its own size and its row's mean, which counts up to this many times the tensor's median.
 ESTIMATE_UNITS, ESTIMATE_CHAIN_UNITS, ROW_OVER_TYPICAL = 24, 2, 16
 # Ways in which one kernel may round. If it has more, and none of those tried fits, it is inconclusive.
 MOST_GUESSES = 256
-# A stored tensor counts as checked if a fault of this share of its size would show. That is a float16 rounding.
+# A stored tensor counts as checked if its bounds are narrower than this share of its size. That is a float16 rounding.
+# One of only a few elements, such as a loss, is then right to within its own rounding.
 COARSEST_BOUNDS = 2.0**-11
 
 # Once every kernel is right, errors may be this many times those of a legal run, with no sampling. Others are sampled.

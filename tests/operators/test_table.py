@@ -36,7 +36,7 @@ def test_the_arguments_that_rules_name_exist():
         ("aten._foreach_mul_", Rule(Kind.ARITHMETIC, bounds=Bounds.MONOTONE, operation="*")),
         ("aten.randn_like", Rule(takes_only_shapes=True)),
         ("aten._scaled_dot_product_flash_attention_for_cpu", Rule(Kind.ATTENTION, is_attention=True)),
-        ("aten.lgamma", Rule()),
+        ("aten.sinc", Rule()),
     ],
 )
 def test_looking_up(name, expected):

@@ -214,6 +214,7 @@ def _is_in_memory(value: Any) -> bool:
     while isinstance(value, ir.MutableBox | ir.BaseView):
         value = value.data
     is_constant = isinstance(value, ir.ComputedBuffer) and not value.get_reduction_type() and not value.num_reads()
+    is_constant = is_constant and value.get_name() not in V.graph.mutated_buffers
     return not (is_constant or isinstance(value, ir.Loops | ir.BaseConstant))
 
 

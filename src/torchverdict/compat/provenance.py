@@ -135,6 +135,30 @@ def producer_of(node: Node) -> Node:
     return producer_of(node.all_input_nodes[0]) if node.target is operator.getitem else node
 
 
+def operator_of(node: Node) -> Any:
+    """Return its target. Some of Inductor's passes leave out the overload, and mean the default one."""
+    return getattr(node.target, "default", node.target)
+
+
+def call_of(node: Node) -> Node:
+    """Return the `_foreach_` call of which the node picks one result, or else the node itself."""
+    target = (producer := producer_of(node)).target
+    return producer if isinstance(target, dispatch.Operator) and dispatch.is_loop(target) else node
+
+
+def operands_of(node: Node) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Return the arguments of `call_of(node)`, with each list of a `_foreach_` call cut down to the node's own item."""
+    if (call := call_of(node)) is node:
+        return node.args, node.kwargs
+    item: Any = node.args[1]
+    return tuple([each[item]] if isinstance(each, list | tuple) else each for each in call.args), call.kwargs
+
+
+def visible_outputs(graph: torch.fx.Graph) -> list[int]:
+    """Return the positions of the outputs that the program gets. The others are saved for the backward pass."""
+    return list(graph.output_node().meta.get("user_visible_output_idxs", ()))
+
+
 def is_plain_python(node: Node) -> bool:
     """It picks one of several results, or works on sizes."""
     return node.target is operator.getitem or (first_result(node) is None and "val" in node.meta)

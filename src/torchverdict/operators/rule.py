@@ -10,6 +10,8 @@ import torch
 # By the names in the operator's schema.
 Arguments = dict[str, Any]
 Results = list[torch.Tensor | None]
+# Takes an operator and its arguments, and stands for calling it.
+Apply = Callable[..., Any]
 
 
 class Kind(Enum):
@@ -62,19 +64,34 @@ class Freedom(Enum):
 
 
 class Bounds(Enum):
-    """How bounds on the inputs give bounds on the result. `judge.kernels.intervals` has a function for each."""
+    """How bounds on the inputs give bounds on the result. `judge.kernels.bounds` has a function for each."""
 
-    RISING = auto()  # makes, moves or picks values, so no element falls when an input rises
-    MONOTONE = auto()  # elementwise, and moves one way with each argument
+    # Elementwise.
+    MONOTONE = auto()  # moves one way with each argument
     TURNS_AT_ZERO = auto()  # the same on each side of zero
-    GENTLE = auto()  # elementwise, with a slope of at most 1
+    SMOOTH = auto()  # a function of any other shape, without jumps
+    DISCRETE = auto()  # exact, and keeps no order
+    LOGICAL = auto()  # of whether its inputs are zero
     EQUALITY = auto()
     CAST = auto()
     COPY = auto()
+    MANTISSA = auto()  # with the exponent as a second result
+    # Making, moving and picking values.
+    RISING = auto()  # no element falls when an input rises
+    UNWRITTEN = auto()
+    SCATTER = auto()
+    SEARCH = auto()
+    RANKING = auto()  # values along a dimension, their indices, or both; values alone if its kind is EXACT
+    POOLING = auto()
+    # Many terms.
     SUM = auto()
     WINDOW = auto()  # each element is a scaled sum of a few neighbours
+    LOG_SUM = auto()
+    MATRIX_PRODUCT = auto()
     PRODUCT = auto()
     VARIANCE = auto()  # with the mean as a second result, if it averages
+    INTEGERS = auto()  # bounded only where it makes integers from integers that are certain
+    FORMULA = auto()  # those of the steps of its `formula`
 
 
 @dataclass(frozen=True)
@@ -86,8 +103,11 @@ class Rule:
     freedom: Freedom | None = None
     # Only for what Inductor lowers as it stands, with no 16-bit rounding inside. Without them no kernel is accused.
     bounds: Bounds | None = None
+    formula: Callable[[Apply, Arguments], Any] | None = None
     # For WRITER: given the flat positions of the result, the position and the value of every write.
     writes: Callable[[torch.Tensor, Arguments], tuple[torch.Tensor, torch.Tensor]] | None = None
+    # For SCATTER: whether its writes are added to what is there.
+    accumulates: Callable[[Arguments], bool] | None = None
     # For SIGNS: the result that has the free columns, and the one whose rows follow them.
     factors: tuple[int, int | None] = (0, None)
 
@@ -99,6 +119,7 @@ class Rule:
     is_view: bool = False  # although its schema may not say so
     is_constant: bool = False  # its argument is a tensor that Python has just made
     takes_only_shapes: bool = False
+    reads_storage: bool = False  # its result depends on how `self` is laid out
     leaves_unwritten: bool = False
     overwrites: bool = False  # all of `self`, without reading it
     updates_statistics: bool = False  # in training, although its schema does not say so

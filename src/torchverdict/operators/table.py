@@ -13,7 +13,7 @@ from numbers import Number
 import torch
 
 from torchverdict.compat import dispatch
-from torchverdict.operators import attention, plain
+from torchverdict.operators import attention, formulas, plain
 from torchverdict.operators.rule import SUMS, Arguments, Bounds, Freedom, Jump, Kind, Rule
 
 Writes = tuple[torch.Tensor, torch.Tensor]
@@ -51,6 +51,10 @@ def _dropped(given: Arguments, mask: torch.Tensor) -> torch.Tensor:
     return kept / (1 - given["p"]) if given["p"] < 1 else kept
 
 
+def _accumulates(given: Arguments) -> bool:
+    return bool(given.get("accumulate")) or given.get("reduce") in ("add", "sum")
+
+
 def _is_complex(given: Arguments) -> bool:
     return bool(given["self"].dtype.is_complex)
 
@@ -77,6 +81,10 @@ def _has_unusual_scales(given: Arguments) -> bool:
 _ADDS = (lambda given: given.get("accumulate"), Kind.SCATTERED_SUM)
 _REDUCES = (lambda given: given.get("reduce"), Kind.OTHER)
 _ROUNDS = (lambda given: given.get("rounding_mode"), Kind.EXACT)
+_UNWRITTEN = functools.partial(Rule, Kind.EXACT, bounds=Bounds.UNWRITTEN, leaves_unwritten=True)
+_WRITER = functools.partial(Rule, Kind.EXACT, freedom=Freedom.WRITER, bounds=Bounds.SCATTER, accumulates=_accumulates)
+_SELECTION = functools.partial(Rule, Kind.EXACT, jump=Jump.SELECTION)
+_SAWTOOTH = functools.partial(Rule, Kind.EXACT, jump=Jump.SAWTOOTH)
 _FUSED_ATTENTION = functools.partial(Rule, Kind.ATTENTION, is_attention=True, needs_own_dtype=_mask_is_unknown)
 _BATCH_NORM_BACKWARD = functools.partial(Rule, Kind.NORM, is_by_channel=True, is_backward=True)
 _RECURRENT = functools.partial(Rule, Kind.OTHER, is_recurrent=True, needs_own_dtype=_drops_between_layers)
@@ -84,63 +92,80 @@ _FIXED_POWER = (lambda given: isinstance(given["exponent"], Number), Kind.FUNCTI
 
 ROWS: dict[str, Rule] = {
     # Making, moving and picking values.
-    """flip repeat _unsafe_index index_select gather embedding slice_scatter select_scatter full scalar_tensor maximum
-    minimum""": Rule(Kind.EXACT, bounds=Bounds.RISING),
+    """flip repeat _unsafe_index index_select gather embedding slice_scatter select_scatter diagonal_scatter full
+    scalar_tensor maximum minimum upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d
+    _upsample_nearest_exact2d _upsample_nearest_exact3d""": Rule(Kind.EXACT, bounds=Bounds.RISING),
     "amax amin": Rule(Kind.EXACT, bounds=Bounds.RISING, is_extreme=True),
     "aminmax": Rule(Kind.EXACT, is_extreme=True),
     """roll rot90 repeat_interleave take masked_select masked_fill masked_scatter index_fill tril triu diag_embed
     block_diag reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d
-    pixel_shuffle pixel_unshuffle channel_shuffle im2col diagonal_scatter as_strided_scatter select_backward
-    diagonal_backward upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d
-    _upsample_nearest_exact2d _upsample_nearest_exact3d max_unpool2d max_unpool3d zeros ones eye conj_physical
-    _conj_physical complex fmax fmin frexp _unique2 unique_dim unique_consecutive histc""": Rule(Kind.EXACT),
-    """view reshape permute transpose t expand squeeze unsqueeze slice select split split_with_sizes unbind diagonal
-    unfold alias rev iota any""": Rule(bounds=Bounds.RISING),
+    pixel_shuffle pixel_unshuffle channel_shuffle im2col select_backward diagonal_backward max_unpool2d max_unpool3d
+    zeros ones eye conj_physical _conj_physical complex fmax fmin _unique2 unique_dim unique_consecutive
+    histc""": Rule(Kind.EXACT),
+    """view reshape permute transpose t expand squeeze unsqueeze slice select split split_with_sizes chunk unbind
+    diagonal unfold alias detach lift rev iota broadcast_in_dim view_of squeeze_copy diagonal_copy copy_strided
+    device_put inductor_force_stride_order _unsafe_masked_index""": Rule(bounds=Bounds.RISING),
+    "as_strided as_strided_copy": Rule(bounds=Bounds.RISING, reads_storage=True),
+    "as_strided_scatter": Rule(Kind.EXACT, bounds=Bounds.RISING, reads_storage=True),
+    "xor_sum _low_memory_max_pool_offsets_to_indices": Rule(bounds=Bounds.INTEGERS),
+    "frexp": Rule(Kind.EXACT, bounds=Bounds.MANTISSA),
     "clone cat": Rule(Kind.EXACT, bounds=Bounds.RISING, keeps_size=True),
     "stack slice_backward": Rule(Kind.EXACT, keeps_size=True),
     "neg": Rule(Kind.EXACT, bounds=Bounds.MONOTONE, keeps_size=True),
     "where": Rule(Kind.EXACT, bounds=Bounds.MONOTONE),
     "zeros_like ones_like full_like new_zeros new_ones new_full": Rule(Kind.EXACT, takes_only_shapes=True),
-    "empty empty_strided empty_permuted": Rule(Kind.EXACT, leaves_unwritten=True),
-    "empty_like new_empty new_empty_strided": Rule(Kind.EXACT, leaves_unwritten=True, takes_only_shapes=True),
-    "fill zero": Rule(Kind.EXACT, overwrites=True),
+    "empty empty_strided empty_permuted": _UNWRITTEN(),
+    "empty_like new_empty new_empty_strided": _UNWRITTEN(takes_only_shapes=True),
+    "fill zero": Rule(Kind.EXACT, bounds=Bounds.RISING, overwrites=True),
     "constant_pad_nd": Rule(Kind.EXACT, bounds=Bounds.RISING, pads=True),
     "index": Rule(Kind.EXACT, bounds=Bounds.RISING, is_sized_by_masks=True),
-    "_unsafe_view": Rule(is_view=True),
-    "lift_fresh": Rule(is_view=True, is_constant=True),
+    "_unsafe_view": Rule(bounds=Bounds.RISING, is_view=True),
+    "lift_fresh": Rule(bounds=Bounds.RISING, is_view=True, is_constant=True),
     "lift_fresh_copy": Rule(Kind.EXACT, bounds=Bounds.RISING, is_constant=True),
     "_to_copy": Rule(Kind.CAST, keeps_size=True),
     "convert_element_type": Rule(bounds=Bounds.CAST),
     "copy": Rule(Kind.CAST, bounds=Bounds.COPY, keeps_size=True, overwrites=True),
     "nextafter": Rule(Kind.EXACT, needs_own_dtype=_always),
     "nan_to_num": Rule(Kind.EXACT, needs_own_dtype=lambda given: None in (given.get("posinf"), given.get("neginf"))),
-    "arange": Rule(Kind.ARANGE),
+    "arange": Rule(Kind.ARANGE, bounds=Bounds.INTEGERS),
     "linspace": Rule(Kind.LINSPACE),
     "logspace": Rule(Kind.LOGSPACE),
     "_local_scalar_dense": Rule(tells_python=lambda given: given["self"]),
     "equal": Rule(tells_python=_all_equal),
     # Writing by index.
-    "index_put _index_put_impl _unsafe_index_put": Rule(Kind.EXACT, _ADDS, freedom=Freedom.WRITER, writes=_indexed),
-    "put": Rule(Kind.EXACT, _ADDS, freedom=Freedom.WRITER, writes=_taken),
-    "index_copy": Rule(Kind.EXACT, freedom=Freedom.WRITER, writes=_copied),
-    "scatter": Rule(Kind.EXACT, _REDUCES, freedom=Freedom.WRITER, writes=_scattered),
-    "index_add scatter_add": Rule(Kind.SCATTERED_SUM),
+    "index_put _index_put_impl _unsafe_index_put": _WRITER(_ADDS, writes=_indexed),
+    "put": _WRITER(_ADDS, writes=_taken),
+    "index_copy": _WRITER(writes=_copied),
+    "scatter": _WRITER(_REDUCES, writes=_scattered),
+    "index_add": Rule(Kind.SCATTERED_SUM),
+    "scatter_add": Rule(Kind.SCATTERED_SUM, bounds=Bounds.SCATTER, accumulates=_always),
+    "_unsafe_masked_index_put_accumulate": Rule(bounds=Bounds.SCATTER, accumulates=_always, adds_terms=True),
+    "scatter_reduce": Rule(bounds=Bounds.SCATTER, accumulates=_accumulates),
     "embedding_dense_backward": Rule(Kind.SCATTERED_SUM, counts=_times_looked_up),
     # Jumps. PyTorch documents that max, min, argmax and argmin return the first of equal values.
     "floor ceil trunc sign": Rule(Kind.EXACT, jump=Jump.STAIRCASE, bounds=Bounds.MONOTONE),
     "heaviside floor_divide": Rule(Kind.EXACT, jump=Jump.STAIRCASE),
-    "frac remainder fmod copysign": Rule(Kind.EXACT, jump=Jump.SAWTOOTH),
+    "frac": _SAWTOOTH(),
+    "remainder": _SAWTOOTH(bounds=Bounds.FORMULA, formula=formulas.remainder),
+    "fmod": _SAWTOOTH(bounds=Bounds.FORMULA, formula=formulas.truncated_remainder),
+    "copysign": _SAWTOOTH(bounds=Bounds.TURNS_AT_ZERO),
+    "isnan isinf signbit": Rule(bounds=Bounds.TURNS_AT_ZERO),
+    "any logical_and logical_or logical_xor logical_not": Rule(bounds=Bounds.LOGICAL),
+    "bucketize searchsorted": Rule(bounds=Bounds.SEARCH),
     "round": Rule(
         Kind.EXACT, (lambda given: given.get("decimals"), Kind.FORMULA), Jump.STAIRCASE, bounds=Bounds.MONOTONE
     ),
     "sgn": Rule(Kind.EXACT, (_is_complex, Kind.FORMULA), Jump.STAIRCASE),
     "ge gt le lt": Rule(jump=Jump.COMPARISON, bounds=Bounds.MONOTONE),
     "eq ne": Rule(jump=Jump.COMPARISON, bounds=Bounds.EQUALITY),
-    "max min cummax cummin": Rule(Kind.EXACT, jump=Jump.SELECTION, is_extreme=True),
-    "kthvalue median nanmedian mode": Rule(Kind.EXACT, jump=Jump.SELECTION, freedom=Freedom.RANKING),
-    "sort topk": Rule(Kind.EXACT, jump=Jump.SELECTION, freedom=Freedom.ORDER),
+    "max min cummax cummin": _SELECTION(bounds=Bounds.RANKING, is_extreme=True),
+    "argmax argmin": Rule(bounds=Bounds.RANKING),
+    "kthvalue median": _SELECTION(freedom=Freedom.RANKING, bounds=Bounds.RANKING),
+    "nanmedian mode": _SELECTION(freedom=Freedom.RANKING),
+    "sort topk": _SELECTION(freedom=Freedom.ORDER, bounds=Bounds.RANKING),
     """max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d fractional_max_pool2d
-    fractional_max_pool3d""": Rule(Kind.EXACT, jump=Jump.SELECTION, freedom=Freedom.POOLING),
+    fractional_max_pool3d""": _SELECTION(freedom=Freedom.POOLING, bounds=Bounds.POOLING),
+    "_low_memory_max_pool_with_offsets": Rule(bounds=Bounds.POOLING, adds_terms=True),
     "relu": Rule(Kind.EXACT, jump=Jump.KINK, bounds=Bounds.RISING, may_save_mask=True),
     "clamp clamp_min clamp_max": Rule(Kind.EXACT, jump=Jump.KINK, bounds=Bounds.RISING),
     "threshold hardtanh hardshrink": Rule(Kind.EXACT, jump=Jump.KINK),
@@ -156,16 +181,23 @@ ROWS: dict[str, Rule] = {
     "leaky_relu": Rule(Kind.ARITHMETIC),
     "abs": Rule(Kind.EXACT, (_is_complex, Kind.FUNCTION), bounds=Bounds.TURNS_AT_ZERO),
     "pow": Rule(Kind.FORMULA, _FIXED_POWER, bounds=Bounds.TURNS_AT_ZERO, is_relative=True),
+    "exp2": Rule(bounds=Bounds.MONOTONE, is_relative=True),
     "fma": Rule(bounds=Bounds.MONOTONE, is_relative=True),
     "rsqrt": Rule(Kind.FUNCTION, bounds=Bounds.MONOTONE, is_relative=True),
     "exp": Rule(Kind.FUNCTION, bounds=Bounds.MONOTONE, is_relative=True, uses_exp2=True),
     "sigmoid": Rule(Kind.FUNCTION, bounds=Bounds.MONOTONE, uses_exp2=True),
     "reciprocal": Rule(Kind.FUNCTION, bounds=Bounds.TURNS_AT_ZERO, is_relative=True),
-    "expm1 log log2 log10 log1p asin acos atan tanh erf erfc": Rule(Kind.FUNCTION, bounds=Bounds.MONOTONE),
-    "sin cos": Rule(Kind.FUNCTION, bounds=Bounds.GENTLE),
-    "tan atan2 sinh cosh asinh acosh atanh erfinv hypot angle deg2rad rad2deg": Rule(Kind.FUNCTION),
-    """hardswish elu_backward softplus_backward mish_backward glu glu_backward log_sigmoid_forward log_sigmoid_backward
-    _prelu_kernel polar mse_loss_backward lerp addcdiv""": Rule(Kind.FORMULA),
+    "expm1 log log2 log10 log1p asin acos atan sinh tanh asinh acosh atanh erf erfc erfinv": Rule(
+        Kind.FUNCTION, bounds=Bounds.MONOTONE
+    ),
+    "cosh atan2 hypot": Rule(Kind.FUNCTION, bounds=Bounds.TURNS_AT_ZERO),
+    "sin cos tan": Rule(Kind.FUNCTION, bounds=Bounds.SMOOTH),
+    "ldexp lgamma digamma polygamma igamma igammac i0 erfcx ndtri zeta": Rule(bounds=Bounds.SMOOTH),
+    "angle deg2rad rad2deg": Rule(Kind.FUNCTION),
+    """hardswish elu_backward softplus_backward mish_backward glu_backward log_sigmoid_forward log_sigmoid_backward
+    _prelu_kernel polar mse_loss_backward lerp""": Rule(Kind.FORMULA),
+    "glu": Rule(Kind.FORMULA, bounds=Bounds.FORMULA, formula=formulas.gated_half),
+    "addcdiv": Rule(Kind.FORMULA, bounds=Bounds.TURNS_AT_ZERO, is_relative=True),
     "addcmul": Rule(Kind.FORMULA, bounds=Bounds.MONOTONE, is_relative=True),
     "gelu": Rule(Kind.FORMULA, error_follows="self"),
     "gelu_backward": Rule(Kind.FORMULA, error_follows="grad_output"),
@@ -173,18 +205,24 @@ ROWS: dict[str, Rule] = {
     "sum": Rule(Kind.REDUCTION, bounds=Bounds.SUM),
     "nansum": Rule(Kind.REDUCTION),
     "mean": Rule(Kind.REDUCTION, bounds=Bounds.SUM, averages=True),
-    "cumsum": Rule(Kind.REDUCTION, is_running=True),
+    "cumsum": Rule(Kind.REDUCTION, bounds=Bounds.SUM, is_running=True),
+    "logcumsumexp": Rule(bounds=Bounds.LOG_SUM, is_running=True, adds_terms=True),
+    "prod": Rule(bounds=Bounds.PRODUCT, adds_terms=True),
+    "cumprod": Rule(bounds=Bounds.PRODUCT, is_running=True, adds_terms=True),
+    "prepare_softmax_online": Rule(bounds=Bounds.FORMULA, formula=formulas.softmax_statistics, adds_terms=True),
     "var_mean": Rule(bounds=Bounds.VARIANCE, averages=True, merges_means=True),
     "var": Rule(bounds=Bounds.VARIANCE, adds_terms=True),
     "std_mean": Rule(averages=True, merges_means=True),
     "avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d": Rule(bounds=Bounds.WINDOW, averages=True),
-    "avg_pool2d_backward avg_pool3d_backward": Rule(bounds=Bounds.WINDOW, adds_terms=True),
-    "mm bmm mv dot": Rule(Kind.MATMUL, bounds=Bounds.PRODUCT),
+    """avg_pool2d_backward avg_pool3d_backward max_pool2d_with_indices_backward
+    upsample_nearest2d_backward""": Rule(bounds=Bounds.WINDOW, adds_terms=True),
+    "mm bmm mv dot": Rule(Kind.MATMUL, bounds=Bounds.MATRIX_PRODUCT),
+    "_int_mm": Rule(bounds=Bounds.MATRIX_PRODUCT, adds_terms=True),
     "vdot _addmm_activation": Rule(Kind.MATMUL),
-    "addmm baddbmm addmv": Rule(Kind.MATMUL, bounds=Bounds.PRODUCT, bias="self"),
+    "addmm baddbmm addmv": Rule(Kind.MATMUL, bounds=Bounds.MATRIX_PRODUCT, bias="self"),
     "addbmm": Rule(Kind.MATMUL, bias="self", counts=lambda given: len(given["batch1"]) * given["batch1"].shape[-1]),
     "_scaled_mm": Rule(Kind.MATMUL, plain=plain.scaled_product, needs_own_dtype=_has_unusual_scales),
-    "convolution _convolution": Rule(Kind.CONVOLUTION, bounds=Bounds.PRODUCT),
+    "convolution _convolution": Rule(Kind.CONVOLUTION, bounds=Bounds.MATRIX_PRODUCT),
     "convolution_backward": Rule(Kind.CONVOLUTION, is_backward=True),
     "_softmax _safe_softmax": Rule(Kind.SOFTMAX, adds_terms=True),
     "_log_softmax": Rule(Kind.LOG_SOFTMAX, adds_terms=True),
@@ -244,6 +282,8 @@ ROWS: dict[str, Rule] = {
     "*cudnn* miopen* mkldnn* *mps_* _cslt* _scaled*mm* *pack_mm* _triton*": Rule(
         adds_terms=True, needs_own_dtype=_always
     ),
+    "bitwise_* __*": Rule(bounds=Bounds.DISCRETE),
+    "special_* *bessel*": Rule(bounds=Bounds.SMOOTH),
     "*attention*": Rule(is_attention=True),
     "*_like new_*": Rule(takes_only_shapes=True),
     "*sum* var* std* *norm* *softmax* *_mm* *prod *pool* *loss*": Rule(adds_terms=True),

@@ -24,14 +24,12 @@ from torchverdict.tape.model import map_nested
 
 def may_be_estimated(op: dispatch.Operator) -> bool:
     rule, is_random = rule_of(op), torch.Tag.nondeterministic_seeded in op.tags
-    return not (is_random or rule.plain or rule.needs_own_dtype or rule.tells_python or dispatch.is_loop(op))
+    return not (is_random or rule.plain or rule.needs_own_dtype or rule.tells_python)
 
 
 def estimate(op: dispatch.Operator, arguments: Arguments, dtype: torch.dtype) -> Any:
     """Each tensor among the `arguments` is an exact Interval, and so is each result. `dtype` is the first result's."""
     rule, given = rule_of(op), values_of(op, arguments)
-    if op.is_view and "dtype" in arguments:
-        raise Unbounded  # it reads bits
     if rule.bounds is Bounds.CAST and not (dtype.is_floating_point or dtype is torch.bool):
         (source,) = (each for each in given.values() if isinstance(each, torch.Tensor))
         if source.is_floating_point() and not source.is_cpu:
@@ -46,7 +44,8 @@ def estimate(op: dispatch.Operator, arguments: Arguments, dtype: torch.dtype) ->
             return result
         return Interval.exactly(result.to(register_dtype(dtype if rule.kind in PRODUCTS else result.dtype)))
 
-    return map_nested(held, dispatch.call(op, given))
+    result = dispatch.call(op, given)
+    return map_nested(held, result[0] if dispatch.is_loop(op) else result)
 
 
 def values_of(op: dispatch.Operator, arguments: Arguments) -> Arguments:

@@ -30,7 +30,7 @@ class Layout:
         for node in self.order:
             for each in provenance.written_by(node):
                 self._writes[provenance.base_of(each)].append(node)
-        # By a buffer's name, the last kernel that writes it and the node whose value it then has.
+        # By a buffer's name, the last kernel that writes it and the node whose value it holds, with later writes.
         self.buffers: dict[str, tuple[Kernel, Node]] = {}
         # On a GPU, a convolution's buffer lacks the bias, which the next kernel adds.
         self.without_bias: set[Node] = set()
@@ -41,10 +41,21 @@ class Layout:
         self.rearranged -= self.without_bias
         # Nodes whose values show only when the graph has run, with their positions among its inputs or outputs.
         last_writes = {self._writes[node][-1]: n for n, node in enumerate(self.inputs) if node in self._writes}
-        self.written_inputs = {node: n for node, n in last_writes.items() if node.args[:1] == (self.inputs[n],)}
+        self.written_inputs = {
+            node if node.args[0] is self.inputs[n] else self.inputs[n]: n
+            for node, n in last_writes.items()
+            if provenance.base_of(node) is self.inputs[n]
+        }
         known = {*self.inputs, *(node for _, node in self.buffers.values())}
-        outputs = enumerate(dispatch.tree_leaves(graph.module.graph.output_node().args))
-        self.loose_outputs = {node: n for n, node in outputs if _is_tensor(node) and known.isdisjoint(_viewed(node))}
+        leaves = dispatch.tree_leaves(graph.module.graph.output_node().args)
+        outputs = {node: n for n, node in enumerate(leaves) if _is_tensor(node)}
+        # A wrong view of a right buffer shows in no float, if the program goes on to pick the largest of it.
+        visible = set() if graph.is_backward else {leaves[n] for n in provenance.visible_outputs(graph.module.graph)}
+        self.loose_outputs = {
+            node: n for node, n in outputs.items() if known.isdisjoint([node] if node in visible else _viewed(node))
+        }
+        # Integers that leave the graph must be judged, since a few wrong ones look like close calls.
+        self.discrete_results = set(filter(_is_discrete, {*visible, *last_writes} - {*self.inputs}))
         # Nodes whose results are rounded to their dtype before anything goes on with them.
         self.always_rounded = {node for node in self.order if self._is_always_rounded(node, graph)}
 
@@ -54,11 +65,11 @@ class Layout:
     def share_kernel(self, first: Node, second: Node) -> bool:
         return not {kernel for kernel, _ in self._loops[first]}.isdisjoint(kernel for kernel, _ in self._loops[second])
 
-    def is_overwritten(self, node: Node, reader: Node | None = None) -> bool:
-        """Before the reader comes, or at all."""
+    def last_write(self, node: Node, reader: Node | None = None) -> Node | None:
+        """Return the last node that writes to the storage of `node` after it, and before the reader if one is given."""
         end = self.order[reader] if reader else len(self.order)
         writes = self._writes.get(provenance.base_of(node), ()) if self._writes else ()
-        return any(self.order[node] < self.order[each] < end for each in writes)
+        return next((each for each in reversed(writes) if self.order[node] < self.order[each] < end), None)
 
     def _is_always_rounded(self, node: Node, graph: Lowered) -> bool:
         if node in graph.rounded or provenance.rounds_like_eager(node) or rule_at(node).kind in SUMS:
@@ -73,7 +84,7 @@ class Layout:
             node = nodes.get(kernel.buffers[name] or "")
             if node is None and _leaves_out_bias(kernel):
                 self.without_bias.add(node := kernel.origins[-1])
-            if node is not None and not self.is_overwritten(node):
+            if node is not None and self.last_write(node) in (None, *kernel.origins):
                 self.buffers[name] = kernel, node
                 # Kernels that only read it may name it among their origins too.
                 self._loops[node] = {each for each in self._loops[node] if each[0] is kernel}
@@ -89,11 +100,16 @@ def layout_of(graph: Lowered) -> Layout:
 
 
 def rule_at(node: Node) -> Rule:
-    return rule_of(node.target) if isinstance(node.target, dispatch.Operator) else Rule()
+    return rule_of(op) if isinstance(op := provenance.operator_of(node), dispatch.Operator) else Rule()
 
 
 def _is_tensor(item: object) -> bool:
     return isinstance(item, Node) and provenance.first_result(item) is not None
+
+
+def _is_discrete(item: object) -> bool:
+    example = provenance.first_result(item) if isinstance(item, Node) else None
+    return example is not None and not (example.is_floating_point() or example.is_complex())
 
 
 def _viewed(node: Node) -> list[Node]:

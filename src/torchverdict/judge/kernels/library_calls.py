@@ -59,7 +59,7 @@ class LibraryCalls:
     def _as_stored(self, node: Node, reader: Node) -> torch.Tensor | None:
         """A buffer or a view of one with fixed sizes, which needs no way through the registers."""
         memory = self._memory
-        if memory.layout.is_overwritten(node, reader):
+        if memory.layout.last_write(node, reader):
             return None
         if isinstance(value := memory.values.get(node), torch.Tensor):
             return memory.on_device(node, value)

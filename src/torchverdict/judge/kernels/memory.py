@@ -39,6 +39,8 @@ class Stored:
     is_without_bias: bool = False
     # It is known which loop stored it, and so where that may round.
     has_loop: bool = True
+    # The last of the later nodes that wrote to it, if any did.
+    write: Node | None = None
 
 
 class RunMemory:
@@ -55,6 +57,8 @@ class RunMemory:
         # What kernels of Inductor's stored, and so may also have kept in a register.
         self.generated: set[Node] = set()
         self.without_bias: dict[Node, torch.Tensor] = {}
+        # By the last node that wrote to it, a whole storage as it then was.
+        self.written: dict[Node, torch.Tensor] = {}
         self._known_to_fit: Counter[torch.device] = Counter()
         for name, (kernel, value) in run.buffers.items():
             writer, node = self.layout.buffers.get(name, (None, None))
@@ -62,9 +66,15 @@ class RunMemory:
                 self._add(node, value, kernel.is_library_call)
         for node, value in run.at_end.items():
             if provenance.could_be_value_of(node, value):
-                self.stored.append(Stored(node, value, has_loop=node in self.layout.written_inputs))
+                has_loop, write = node in self.layout.written_inputs, self.layout.last_write(node)
+                self.stored.append(Stored(node, value, has_loop=has_loop, write=write))
 
     def _add(self, node: Node, value: torch.Tensor, is_from_library: bool) -> None:
+        if write := self.layout.last_write(node):
+            self.stored.append(Stored(node, value, write=write))
+            if provenance.base_of(node) is node:
+                self.written[write] = value
+            return
         is_without_bias = is_from_library and node in self.layout.without_bias
         self.stored.append(Stored(node, value, is_from_library or node in self.layout.rearranged, is_without_bias))
         (self.without_bias if is_without_bias else self.values)[node] = value

@@ -1,20 +1,25 @@
 """Follows one kernel's part of a graph, from the tensors that were in memory to the one that it stores."""
 
+import contextlib
+import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from torchverdict.compat import dispatch, provenance
+from torchverdict.compat import dispatch, provenance, tensors
 from torchverdict.judge.kernels import estimates
-from torchverdict.judge.kernels.intervals import SIXTEEN_BITS, Interval, Unbounded, bound, may_be_bounded, product
+from torchverdict.judge.kernels.bounds.rules import bound, may_be_bounded, scaled
+from torchverdict.judge.kernels.bounds.selections import reinterpreted
+from torchverdict.judge.kernels.intervals import SIXTEEN_BITS, Interval, Unbounded
 from torchverdict.judge.kernels.layout import rule_at
-from torchverdict.judge.kernels.memory import RunMemory
+from torchverdict.judge.kernels.memory import RunMemory, Stored
 from torchverdict.operators.rule import SUMS, Arguments, Bounds
 from torchverdict.operators.table import rule_of
+from torchverdict.tape.model import map_nested
 
 
 class Choice(NamedTuple):
@@ -36,13 +41,22 @@ class Choice(NamedTuple):
 class Registers:
     """A kernel is expected to round only what passes through memory. In the `switched` choices it does the opposite."""
 
+    _may_accuse = True
+
     def __init__(self, memory: RunMemory, switched: frozenset[Choice], coarse_products: set[torch.dtype]) -> None:
         """Libraries may round inside their products of the `coarse_products` dtypes, and in float32 templates too."""
         self._memory, self._switched, self._coarse_products = memory, switched, coarse_products
         self._shared: dict[tuple[Node, Node], Any] = {}
+        self._contents: dict[Node, Interval] = {}
         self.computed: set[Node] = set()
         # Those met on the way, in order.
         self.choices: dict[Choice, None] = {}
+
+    def result_for(self, stored: Stored) -> Any:
+        """Return what the kernels had for the tensor before they rounded it into memory. Raises Unbounded."""
+        if stored.write is None:
+            return self.compute(stored.node, stored.node)
+        return self._view(stored.node, self._after(stored.write))
 
     def compute(self, node: Node, loop: Node) -> Any:
         """Raises Unbounded."""
@@ -50,7 +64,8 @@ class Registers:
             return self._shared[node, loop]
         # A sum is a loop of its own, even where its node stands for something made from it.
         own_loop = node if _is_reduction(node) else loop
-        value = self._call(node, own_loop, lambda each: self.operand(node, each, own_loop))
+        reader = provenance.call_of(node)
+        value = self._call(node, own_loop, lambda each: self.operand(reader, each, own_loop))
         if node is not loop and (dtype := _dtype_of(node)) in SIXTEEN_BITS:
             value = self._rounded(value, dtype, Choice(loop, node, "result"), node in self._memory.rounded)
         if len(node.users) > 1 or node is loop:
@@ -58,36 +73,41 @@ class Registers:
         return value
 
     def _call(self, node: Node, loop: Node, operand: Callable[[Node], Any]) -> Any:
-        op, example = node.target, provenance.first_result(node)
         if node in self._memory.without_bias:
             return self._with_bias(node, operand)
-        if node.op != "call_function" or not self._can_follow(node):
+        call, example = provenance.call_of(node), provenance.first_result(node)
+        if call.op != "call_function" or not self._can_follow(call, is_one_item=call is not node):
             raise Unbounded
-        args, kwargs = map_arg((node.args, node.kwargs), {each: operand(each) for each in node.all_input_nodes}.get)
-        try:
+        op = provenance.operator_of(call)
+        args, kwargs = map_arg(provenance.operands_of(node), functools.cache(operand))
+        with _as_unbounded():
             if example is None or not isinstance(op, dispatch.Operator):
-                return op(*(each.low if isinstance(each, Interval) else each for each in args), **kwargs)  # type: ignore[operator]
-            value = self._apply(
-                node, op, self._with_numbers(node, op, dispatch.by_name(op, args, kwargs), loop), example.dtype
-            )
-        except (RuntimeError, IndexError, TypeError, OverflowError) as error:
-            raise Unbounded from error
+                return op(*(each.low if isinstance(each, Interval) else each for each in args), **kwargs)
+            arguments = self._with_numbers(call, op, dispatch.by_name(op, args, kwargs), loop)
+            if op.is_view and "dtype" in arguments:
+                value = reinterpreted(arguments["self"], _example_of_self(call).dtype, example.dtype)
+            else:
+                value = self._apply(call, op, arguments, example.dtype)
         if isinstance(value, Interval):
             self._memory.require_room(value.low.numel(), value.low.device)
-        self.computed.add(node)
+        self.computed.add(call)
         return value
 
     def _apply(self, node: Node, op: dispatch.Operator, arguments: Arguments, dtype: torch.dtype) -> Any:
+        if rule_of(op).reads_storage:
+            arguments = arguments | {"self": _laid_out_like(arguments["self"], _example_of_self(node))}
         return bound(op, arguments, dtype)
 
-    def _can_follow(self, node: Node) -> bool:
-        if not isinstance(op := node.target, dispatch.Operator):
+    def _can_follow(self, node: Node, is_one_item: bool) -> bool:
+        if not isinstance(op := provenance.operator_of(node), dispatch.Operator):
             return provenance.is_plain_python(node)
+        if dispatch.is_loop(op) and (dispatch.declared_writes(op) or not is_one_item):
+            return False  # what it writes in place reaches no tap
         gives_size = provenance.first_result(node) is None and not rule_of(op).tells_python
         return dispatch.is_builtin(op) and (gives_size or self._can_apply(op, node))
 
     def _can_apply(self, op: dispatch.Operator, node: Node) -> bool:
-        if _bounds_of(node) is Bounds.PRODUCT and (dtype := _dtype_of(node)) in self._coarse_products:
+        if _bounds_of(node) is Bounds.MATRIX_PRODUCT and (dtype := _dtype_of(node)) in self._coarse_products:
             return dtype in SIXTEEN_BITS and node not in self._memory.layout.library_calls
         return may_be_bounded(op)
 
@@ -106,12 +126,16 @@ class Registers:
         changed = {name: each for name, each in held.items() if each != numbers[name]}
         is_rounded = changed and self._takes(Choice(loop, node, "numbers"), _dtype_of(node) is torch.bool)
         arguments = arguments | changed if is_rounded else arguments
-        if arguments.get("alpha", 1) != 1 and self._takes(Choice(loop, node, "scaled"), node in self._memory.rounded):
-            other, alpha = arguments["other"], arguments["alpha"]
-            scaled = (
-                product(other, alpha).rounded(dtype) if isinstance(other, Interval) else _held(other * alpha, dtype)
-            )
-            return arguments | {"other": scaled, "alpha": 1}
+        is_scaled = arguments.get("alpha", 1) != 1 and "other" in arguments
+        if is_scaled and self._takes(Choice(loop, node, "scaled"), node in self._memory.rounded):
+            alpha = arguments["alpha"]
+
+            def term(other: Any) -> Any:
+                if isinstance(other, Interval):
+                    return scaled(other, alpha).rounded(dtype)
+                return _held(other * alpha, dtype)
+
+            return arguments | {"other": map_nested(term, arguments["other"]), "alpha": 1}
         return arguments
 
     def operand(self, node: Node, source: Node, loop: Node) -> Any:
@@ -128,8 +152,8 @@ class Registers:
 
     def _read(self, node: Node, reader: Node, loop: Node, is_loaded: bool) -> Any:
         memory = self._memory
-        if memory.layout.is_overwritten(node, reader):
-            raise Unbounded
+        if write := memory.layout.last_write(node, reader):
+            return self._view(node, self._read_back(write, loop))
         if node in memory.values and node not in memory.generated:
             return memory.load(node)
         is_view = provenance.is_view(node) or (node.target is operator.getitem and provenance.base_of(node) is not node)
@@ -145,8 +169,57 @@ class Registers:
             return self.compute(node, node)
         if node in memory.values:
             return memory.load(node)
-        value = self.compute(node, node)
-        return value.rounded(dtype) if dtype in SIXTEEN_BITS and isinstance(value, Interval) else value
+        return _stored_as(self._compute_unseen(node), dtype)
+
+    def _compute_unseen(self, node: Node) -> Any:
+        """Compute a value that was in memory, but was gone before a tap came."""
+        is_from_library = provenance.producer_of(node) in self._memory.layout.library_calls
+        is_narrow = _dtype_of(node) in SIXTEEN_BITS and node not in self._memory.without_bias
+        if self._may_accuse and is_from_library and is_narrow:
+            raise Unbounded  # bounds are for float32, and a library may work in 16 bits
+        return self.compute(node, node)
+
+    def _read_back(self, write: Node, loop: Node) -> Interval:
+        """Return the whole storage that `write` wrote to, as a later loop loads it."""
+        dtype = _dtype_of(write)
+        if dtype in SIXTEEN_BITS and self._takes(Choice(loop, write, "load"), False):
+            return self._after(write)
+        if write in self._memory.written:
+            return self._memory.in_registers(write, self._memory.written[write])
+        contents: Interval = _stored_as(self._after(write), dtype)
+        return contents
+
+    def _after(self, write: Node) -> Interval:
+        """Return the whole storage that `write` writes to, with the new values in their places and not yet rounded."""
+        if write not in self._contents:
+            base, dtype = provenance.base_of(write), _dtype_of(write)
+            if base is write or dtype is None or provenance.written_by(write) != [write.args[0]]:
+                raise Unbounded
+            before, values = self._read(base, write, write, is_loaded=True), self._compute_unseen(write)
+            shape = before.low.shape
+            numbers = Interval.exactly(torch.arange(shape.numel(), device=before.low.device).view(shape))
+            given = {"self": before.map(torch.flatten), "indices": [self._view(write, numbers)], "values": values}
+            with _as_unbounded():
+                after = self._apply(write, torch.ops.aten.index_put.default, given, dtype)
+            self._contents[write] = after.map(lambda end: end.view(shape))
+        return self._contents[write]
+
+    def _view(self, node: Node, storage: Interval) -> Any:
+        """Take the views that lead from a storage to the node."""
+        if provenance.base_of(node) is node:
+            return storage
+        inner, op = self._view(node.all_input_nodes[0], storage), node.target
+        if provenance.written_by(node):
+            return inner
+        args, kwargs = map_arg((node.args[1:], node.kwargs), lambda size: self.operand(node, size, node))
+        if op is operator.getitem:
+            return inner[args[0]]
+        if _dtype_of(node) is not _example_of_self(node).dtype or not callable(op):
+            raise Unbounded
+        with _as_unbounded():
+            inner = _laid_out_like(inner, _example_of_self(node)) if rule_at(node).reads_storage else inner
+            low = op(inner.low, *args, **kwargs)
+            return map_nested(Interval, low, low if inner.is_exact else op(inner.high, *args, **kwargs))
 
     def _rounded(self, value: Any, dtype: torch.dtype, choice: Choice, is_expected: bool) -> Any:
         return value.rounded(dtype) if isinstance(value, Interval) and self._takes(choice, is_expected) else value
@@ -158,6 +231,8 @@ class Registers:
 
 class EstimatedRegisters(Registers):
     """With one value in place of each pair of bounds."""
+
+    _may_accuse = False
 
     def __init__(self, memory: RunMemory) -> None:
         super().__init__(memory, frozenset(), set())
@@ -190,12 +265,39 @@ class TermRegisters(EstimatedRegisters):
         return estimates.size_of_terms(op, arguments, dtype)
 
 
+@contextlib.contextmanager
+def _as_unbounded() -> Iterator[None]:
+    """Eager mode may refuse a dtype, or an index at the end of its bounds."""
+    try:
+        yield
+    except (RuntimeError, IndexError, TypeError, OverflowError) as error:
+        raise Unbounded from error
+
+
+def _stored_as(value: Any, dtype: torch.dtype | None) -> Any:
+    return value.rounded(dtype) if dtype in SIXTEEN_BITS and isinstance(value, Interval) else value
+
+
+def _example_of_self(node: Node) -> torch.Tensor:
+    example = provenance.first_result(node.all_input_nodes[0])
+    assert example is not None
+    return example
+
+
+def _laid_out_like(value: Interval, example: torch.Tensor) -> Interval:
+    """Give the ends the strides that the graph has for them, if its tensor is a whole storage of fixed size."""
+    is_fixed = all(type(each) is int for each in (*example.shape, *example.stride(), example.storage_offset()))
+    if not is_fixed or example.storage_offset() or tensors.end_of(example) != example.numel():
+        raise Unbounded
+    return value.map(lambda end: tensors.copy_in_layout(end, end.dtype, example.stride()))
+
+
 def _bounds_of(node: Node) -> Bounds | None:
     return rule_at(node).bounds
 
 
 def _is_reduction(node: Node) -> bool:
-    return _bounds_of(node) in (Bounds.SUM, Bounds.VARIANCE)
+    return _bounds_of(node) in (Bounds.SUM, Bounds.VARIANCE, Bounds.PRODUCT, Bounds.LOG_SUM)
 
 
 def _is_cast(node: Node) -> bool:

@@ -6,7 +6,6 @@ quick estimate is right. Any other is held against bounds, and only those can ac
 
 import dataclasses
 import functools
-import math
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -65,9 +64,9 @@ class _Fit:
     """Of one stored tensor, for one guess at where its kernel rounds."""
 
     outside: int
-    # Shares of the tensor's size: how far it is outside its bounds, and the smallest fault that would be.
+    # Shares of the tensor's size: how far it is outside its bounds, and how far apart those are.
     effect: float
-    resolution: float
+    width: float
     computed: set[Node]
     choices: list[Choice] = field(default_factory=list)
     # A guess that was not tried might fit.
@@ -95,7 +94,7 @@ def _check_run(memory: RunMemory, may_accuse: bool, coarse_products: set[torch.d
     library = LibraryCalls(memory)
     for stored in (each for each in memory.stored if each.value.numel()):
         fit = _cleared(memory, library, stored)
-        if fit is None and may_accuse and stored.value.is_floating_point() and not stored.is_without_bias:
+        if fit is None and may_accuse and not stored.is_without_bias:
             fit = _best_fit(memory, functools.partial(_fit, memory, stored, coarse_products))
         release_pages()
         if fit and fit.outside and stored.has_loop and not _library_rounds_more(memory, library, stored):
@@ -103,12 +102,13 @@ def _check_run(memory: RunMemory, may_accuse: bool, coarse_products: set[torch.d
                 found.fault = Fault.KERNEL(**_facts(stored, fit), effect=fit.effect)
                 return
             found.doubt = found.doubt or Doubt.KERNEL(**_facts(stored, fit))
-        if fit and not fit.outside and fit.resolution < policy.COARSEST_BOUNDS:
+        if fit and not fit.outside and fit.width < policy.COARSEST_BOUNDS:
             checked |= fit.computed
             if stored.value.is_floating_point():
-                found.resolutions.setdefault(stored.is_from_library, []).append(fit.resolution)
+                found.resolutions.setdefault(stored.is_from_library, []).append(_resolution(fit.width, stored.value))
         else:
-            unchecked.add(provenance.producer_of(stored.node))
+            unchecked.add(provenance.producer_of(stored.write or stored.node))
+    unchecked |= memory.layout.discrete_results - {node for each in memory.stored for node in (each.node, each.write)}
     found.left |= unchecked | (memory.layout.rounding - checked)
     found.checked = (found.checked | (memory.layout.rounding & checked)) - found.left
 
@@ -144,14 +144,14 @@ def _is_slow(stored: Stored) -> bool:
 def _estimated(memory: RunMemory, stored: Stored) -> _Fit | None:
     registers, node = EstimatedRegisters(memory), stored.node
     try:
-        estimate = _comparable(getattr(registers.compute(node, node), "low", None), stored)
+        estimate = _comparable(getattr(registers.result_for(stored), "low", None), stored)
         value, slack = stored.value.to(estimate.device), estimates.slack_for(registers.terms, stored.value.dtype)
         is_near = functools.partial(estimates.is_near, value, estimate, slack)
-        if not (is_near() or is_near(TermRegisters(memory, node).compute(node, node).low)):
+        if not (is_near() or is_near(TermRegisters(memory, node).result_for(stored).low)):
             return None
     except (Unbounded, RecursionError):
         return None  # bounds are tried next
-    return _Fit(0, 0.0, _resolution(2 * slack, value), registers.computed)
+    return _Fit(0, 0.0, 2 * slack, registers.computed)
 
 
 def _repeated(library: LibraryCalls, stored: Stored) -> _Fit | None:
@@ -163,7 +163,7 @@ def _repeated(library: LibraryCalls, stored: Stored) -> _Fit | None:
     slack = 0.0 if same_bits(value, again) else estimates.slack_for(policy.LONGEST_CHAIN, value.dtype)
     if slack and not estimates.rounds_alike(value, again, slack):
         return None
-    return _Fit(0, 0.0, _resolution(2 * slack, value), computed)
+    return _Fit(0, 0.0, 2 * slack, computed)
 
 
 def _comparable(estimate: Any, stored: Stored) -> torch.Tensor:
@@ -208,25 +208,29 @@ def _fit(
 ) -> _Fit | None:
     registers, node, dtype = Registers(memory, switched, coarse_products), target.node, target.value.dtype
     try:
-        bounds, stored = registers.compute(node, node), memory.in_registers(node, target.value).low
+        bounds, stored = registers.result_for(target), memory.in_registers(node, target.value).low
     except (Unbounded, RecursionError):
         return None  # it is listed as not checked
     if not isinstance(bounds, Interval) or bounds.low.shape != stored.shape:
         return None
-    # Where a NaN or an infinity may stand is for the comparison of the results to say.
-    not_finite, legal = ~stored.isfinite(), bounds.rounded(dtype)
-    gaps = (legal.low - stored).maximum(stored - legal.high).clamp_(min=0).masked_fill_(not_finite, 0).nan_to_num_(0.0)
-    size = stored.abs().masked_fill_(not_finite, 0).add_(mean_size(stored) or 1)
+    if not stored.is_floating_point():
+        # Unsigned integers of over 8 bits cannot be compared as they are.
+        bounds, stored = bounds.map(torch.Tensor.long), stored.long()
+    legal = bounds.rounded(dtype)
+    outside = legal.excludes(stored)
+    size = stored.abs().nan_to_num_(0.0, 0.0) + (mean_size(stored.float()) or 1.0)
+
+    def mean_share(lengths: torch.Tensor, counted: torch.Tensor) -> float:
+        """A length that is not a number counts as the element's whole size."""
+        return lengths.abs().div(size).nan_to_num_(1.0).clamp_(max=1).masked_fill_(~counted, 0).mean().item()
 
     def width_of(ends: Interval) -> float:
-        widths = (ends.high - ends.low).masked_fill_(not_finite | (ends.high == ends.low), 0)
-        return widths.nan_to_num_(math.inf, math.inf).div_(size).clamp_(max=1).mean().item()
+        return mean_share(ends.high.to(size.dtype) - ends.low, ends.uncertain())
 
     # A guessed rounding can put many values on ties, where the narrowest bounds allow both neighbours.
     width = max(width_of(bounds), width_of(legal) if switched else 0.0)
-    effect = gaps.div(size).clamp_(max=1).mean().item()
-    resolution = _resolution(width, target.value)
-    return _Fit(int(gaps.count_nonzero()), effect, resolution, registers.computed, list(registers.choices))
+    effect = mean_share(stored.clamp(legal.low, legal.high) - stored, outside)
+    return _Fit(int(outside.count_nonzero()), effect, width, registers.computed, list(registers.choices))
 
 
 def _facts(stored: Stored, fit: _Fit) -> dict[str, Any]:

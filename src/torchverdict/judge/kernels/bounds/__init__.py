@@ -1,0 +1,1 @@
+"""Bounds on the result of one operator, from bounds on its inputs."""
