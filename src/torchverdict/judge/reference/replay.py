@@ -21,7 +21,7 @@ from torchverdict.user_code import describe_error
 # Of widened inputs. A single run meets most weights only once or twice.
 _MOST_CACHED_BYTES, _MOST_CACHED_FOR_ONE_RUN = 256 << 20, 16 << 20
 VALUE_ARGUMENTS = frozenset(
-    {"self", "other", "value", "fill_value", "s", "min", "max", "min_val", "max_val", "threshold", "alpha", "exponent"}
+    "self other value fill_value s min max min_val max_val threshold alpha exponent nan posinf neginf".split()  # noqa: SIM905
 )
 
 
