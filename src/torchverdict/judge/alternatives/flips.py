@@ -28,11 +28,8 @@ class Flips:
         self._exact = operands_of(self.steps, replay, Variation(), wanted)
 
     def run(self, seed: int, wanted: Sequence[Ref]) -> Iterator[tuple[int, torch.Tensor]]:
-        boosted = {
-            step: {name: _boost(self._exact[step][name], value) for name, value in operands.items()}
-            for step, operands in operands_of(self.steps, self._replay, Sample(self._model, seed), wanted).items()
-        }
-        return self._replay.run(_Decided(boosted), wanted)
+        sampled = operands_of(self.steps, self._replay, Sample(self._model, seed), wanted)
+        return self._replay.run(_Decided(self._exact, sampled), wanted)
 
 
 def operands_of(steps: set[Step], replay: Replay, variation: Variation, wanted: Sequence[Ref]) -> dict[Step, Arguments]:
@@ -42,9 +39,11 @@ def operands_of(steps: set[Step], replay: Replay, variation: Variation, wanted: 
     return listener.operands
 
 
-def _boost(exact: torch.Tensor, sampled: torch.Tensor) -> torch.Tensor:
+def _boost(exact: torch.Tensor, sampled: torch.Tensor, own: torch.Tensor) -> torch.Tensor:
+    """Enlarge the sample's error. Whole numbers have none: they follow an earlier decision, and so keep their `own`."""
     boosted = torch.lerp(exact, sampled, policy.FLIP_BOOST)
-    return torch.where(boosted.isfinite() & (sampled != exact), boosted, sampled)
+    boosted = torch.where(boosted.isfinite() & (sampled != exact), boosted, sampled)
+    return torch.where((exact.frac() == 0) & (sampled.frac() == 0), own, boosted)
 
 
 class _Listener(Variation):
@@ -70,19 +69,21 @@ class _Listener(Variation):
 
 
 class _Decided(Variation):
-    def __init__(self, operands: dict[Step, Arguments]) -> None:
-        self._operands = operands
+    def __init__(self, exact: dict[Step, Arguments], sampled: dict[Step, Arguments]) -> None:
+        self._exact, self._sampled = exact, sampled
 
     def outputs(self, step: Step, arguments: Arguments) -> list[torch.Tensor]:
-        if step not in self._operands:
+        if step not in self._sampled:
             return evaluate(step, arguments)
-        decided = evaluate(step, arguments | self._operands[step])
+        sampled = self._sampled[step].items()
+        operands = {name: _boost(self._exact[step][name], value, arguments[name]) for name, value in sampled}
+        decided = evaluate(step, arguments | operands)
         if step.rule.jump is Jump.COMPARISON:
             # Flipping an exact tie is also just what mixing up > and >= would do, so that is not taken on trust.
             return [torch.where(arguments["self"] == arguments["other"], evaluate(step, arguments)[0], decided[0])]
         if step.rule.jump is Jump.KINK:
             exact = evaluate(step, arguments)[0]
-            same_side = (decided[0] == self._operands[step]["self"]) == (exact == arguments["self"])
+            same_side = (decided[0] == operands["self"]) == (exact == arguments["self"])
             return [torch.where(same_side, exact, decided[0])]
         if step.rule.jump is Jump.SELECTION:
             exact_values = evaluate(step, arguments)
