@@ -11,7 +11,7 @@ from torchverdict import policy
 from torchverdict.checking.reruns import Reruns
 from torchverdict.checking.runs.sinks import CallRecording
 from torchverdict.judge.allowance.dependencies import precisions_of
-from torchverdict.judge.gaps import Gaps
+from torchverdict.judge.gaps import errs_like_eager
 from torchverdict.judge.kernels.stored_values import Found, check_kernels
 from torchverdict.judge.pairs import Pair, Ruling
 from torchverdict.judge.precedents import Precedent, Precedents
@@ -107,28 +107,28 @@ class ValueCheck:
 
     def _cleared_by_graph(self, pairs: list[Pair]) -> list[Ruling]:
         """Right kernels can still follow an unstable formula, so their errors must also be like eager mode's."""
-
-        def errs_like_eager(ruling: Ruling) -> bool:
-            assert ruling.reference is not None
-            pair, precision = ruling.pair, self._precisions[ruling.pair]
-            compiled, eager = (Gaps.between(side, ruling.reference, precision) for side in (pair.compiled, pair.eager))
-            return compiled.are_like(eager)
-
         if not (pairs := list(filter(self._is_for_the_graph, pairs))):
             return []
         with self._twin.isolated():
             rulings = with_references(self._twin.tape, pairs)
-        if rulings := list(filter(errs_like_eager, rulings)):
+        if rulings := list(filter(self._errs_like_eager, rulings)):
             with self._graphs() as rewrites:
                 return list(map(self._cleared, rewrites.unchanged(rulings))) if rewrites else []
         return []
 
+    def _errs_like_eager(self, ruling: Ruling) -> bool:
+        assert ruling.reference is not None
+        return errs_like_eager(ruling.pair, ruling.reference, self._precisions[ruling.pair])
+
     def _is_for_the_graph(self, pair: Pair) -> bool:
-        """In float32 the allowance is about as sharp, but a large call gets few samples, and they take minutes."""
-        precision = self._precisions.get(pair)
-        return precision is not None and (
-            precision.is_coarse or (self._is_huge and precision.unit >= unit(torch.float32))
-        )
+        """Tell whether the graphs are compared before any rounding is sampled.
+
+        In float32 the allowance is about as sharp. But a huge call gets few samples, which take minutes, and no
+        number of samples meets every close call behind a discrete result.
+        """
+        if (precision := self._precisions.get(pair)) is None or precision.unit < unit(torch.float32):
+            return False
+        return precision.is_coarse or self._is_huge or pair.is_discrete
 
     def _clear_amplified(self, rulings: list[Ruling]) -> None:
         """Within an allowance that could hide a fault, right kernels and a right graph leave room for none."""
@@ -142,7 +142,7 @@ class ValueCheck:
 
     def _cleared(self, ruling: Ruling, is_smooth: bool = True) -> Ruling:
         ruling.reasons = [Rounding.KERNEL_BY_KERNEL(precision=self._precisions[ruling.pair].name)]
-        ruling.smooth = is_smooth
+        ruling.smooth = is_smooth and not ruling.pair.is_discrete
         return ruling
 
     def _compare_graphs(self, rulings: list[Ruling]) -> None:

@@ -111,8 +111,10 @@ class _EndToEnd:
         matched = {each: torch.zeros_like(each.open, dtype=torch.bool) for each in tensors}
         spreads = {each: Spread(each.centre) for each in tensors}
         pooled = dict.fromkeys(tensors, 0.0)
-        active = tensors
-        for seed in range(self.tape.tries(policy.FLIPS)):
+        active, tries, at_halfway = tensors, self.tape.tries(policy.FLIPS), {}
+        for seed in range(tries):
+            if seed == tries // 2:
+                at_halfway = {each: int(matched[each].sum()) for each in active}
             for n, value in flips.run(seed, _refs(active)):
                 elements, flat = active[n], active[n].flatten(value)
                 spreads[elements].add(flat[elements.open])
@@ -127,6 +129,11 @@ class _EndToEnd:
             # After a sum, an element may hang on several flips at once, which no sample need have had.
             own = own.clamp(min=pooled[elements]) if elements.ref.storage in mixed else own
             elements.jumped = int(matched[elements].sum())
+            # Each flip meets only some close calls. If the last half of them explained as many elements as are left,
+            # more flips might explain those too.
+            explained_late = elements.jumped - at_halfway.get(elements, elements.jumped)
+            if (elements.may_jump or elements.pair.is_discrete) and len(own) - elements.jumped <= explained_late:
+                own = torch.full_like(own, math.inf)
             elements.close_or_doubt(
                 matched[elements], threshold(policy.MOST_SAMPLES, self.elements) * own, "close_call"
             )

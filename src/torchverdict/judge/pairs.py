@@ -31,6 +31,11 @@ class Pair:
         release_pages()
         return not is_same
 
+    @property
+    def is_discrete(self) -> bool:
+        """Its elements are integers or truth values."""
+        return not (self.eager.is_floating_point() or self.eager.is_complex())
+
 
 @dataclass
 class Ruling(Evidence):

@@ -6,7 +6,7 @@ were made from that graph.
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -16,6 +16,7 @@ from torchverdict.errors import NoReference
 from torchverdict.judge.added_roundings import added_roundings
 from torchverdict.judge.allowance import dependencies
 from torchverdict.judge.allowance.spread import distance, gap_norm
+from torchverdict.judge.gaps import count_unequal
 from torchverdict.judge.pairs import Pair, Ruling, as_real
 from torchverdict.judge.reference.pieces import mean_size, pieces, some_of, typical_size
 from torchverdict.judge.reference.precision import Precision, is_narrow, unit
@@ -49,10 +50,15 @@ class Rewrites:
         self._eager, self._compiled, self._refs = eager, compiled, refs
 
     def unchanged(self, rulings: list[Ruling]) -> list[Ruling]:
-        """Those whose tensors the two tapes plainly compute alike."""
+        """Return those whose tensors the two tapes compute alike."""
         with self._comparing(rulings) as refs:
-            suspects = {ruling.pair for ruling, _ in _suspects(rulings, self._eager, self._compiled, refs)}
-        return [each for each in rulings if each.pair not in suspects]
+            suspects = _suspects(rulings, self._eager, self._compiled, refs)
+            # Two integers are never nearly the same, although a constant's float32 rounding may be all that parts them.
+            discrete = [(ruling, value) for ruling, value in suspects if ruling.pair.is_discrete]
+            judged = zip(discrete, _judged_in_float32(self._eager, discrete), strict=True)
+            excused = {ruling.pair for (ruling, _), (found, is_sharp) in judged if is_sharp and found.verdict.harmless}
+        changed = {ruling.pair for ruling, _ in suspects} - excused
+        return [each for each in rulings if each.pair not in changed]
 
     def convict(self, rulings: list[Ruling]) -> None:
         """Adds a fault to each whose tensor the compiled tape computes in another way."""
@@ -120,6 +126,8 @@ def _plainly_same(first: torch.Tensor, second: torch.Tensor, pair: Pair) -> bool
 
     One side may happen to have none. A difference goes unseen only if it is thousands of times smaller than those.
     """
+    if pair.is_discrete:
+        return torch.equal(first, second)
     sides = (some_of(_flat(each)).to(first) for each in (pair.eager, pair.compiled))
     errors = torch.maximum(*(distance(each, some_of(first)) for each in sides))
     release_pages()
@@ -131,35 +139,41 @@ def _plainly_same(first: torch.Tensor, second: torch.Tensor, pair: Pair) -> bool
     )
 
 
-def _convict(tape: Tape, suspects: list[tuple[Ruling, torch.Tensor]]) -> None:
-    """The compiled tape's value is judged as if it were the result of a float32 program."""
-    wide, pairs, why = Widened(tape), {}, None
+def _judged_in_float32(tape: Tape, suspects: list[tuple[Ruling, torch.Tensor]]) -> list[tuple[Ruling, bool]]:
+    """Judge each compiled value as the result of a float32 program, and say whether all steps could be widened."""
+    if not suspects:
+        return []
+    wide, pairs = Widened(tape), []
     for ruling, value in suspects:
         assert ruling.pair.ref is not None and ruling.reference is not None
         ref = wide.ref(ruling.pair.ref)
-        dtype = torch.promote_types(torch.float32, torch.float32 if is_narrow(ref.dtype) else ref.dtype)
+        dtype = torch.float32 if is_narrow(ref.dtype) else ref.dtype
         device = tape.storages[ref.storage].device
-        pairs[Pair(ruling.name, ruling.reference.to(device, dtype), value.to(device, dtype), ref)] = ruling, value
-    judged = judge_tensors(wide.tape, list(pairs))
+        pairs.append(Pair(ruling.name, ruling.reference.to(device, dtype), value.to(device, dtype), ref))
+    judged = judge_tensors(wide.tape, pairs)
     left_narrow = coarsely_judged(wide.tape, judged)
-    precisions = coarsely_judged(tape, [ruling for ruling, _ in suspects])
-    for (ruling, value), found in zip(pairs.values(), judged, strict=True):
+    return [(each, each.pair not in left_narrow) for each in judged]
+
+
+def _convict(tape: Tape, suspects: list[tuple[Ruling, torch.Tensor]]) -> None:
+    precisions, why = coarsely_judged(tape, [ruling for ruling, _ in suspects]), None
+    for (ruling, value), (found, is_sharp) in zip(suspects, _judged_in_float32(tape, suspects), strict=True):
         assert ruling.reference is not None
         real, eager, reference, rewritten = (
             _flat(each).cpu() for each in (ruling.pair.compiled, ruling.pair.eager, ruling.reference, value)
         )
+        # How far apart two indices lie means nothing.
+        gap: Callable[[torch.Tensor, torch.Tensor], float] = count_unequal if ruling.pair.is_discrete else gap_norm
         if found.verdict is Verdict.INCONCLUSIVE:
             why = "sensitive"
-        elif found.verdict.harmless and found.pair in left_narrow:
+        elif found.verdict.harmless and not is_sharp:
             why = "left_narrow"
-        elif found.verdict is Verdict.BUG and gap_norm(real, rewritten) > policy.FOLLOWS_GRAPH * gap_norm(
-            real, reference
-        ):
+        elif found.verdict is Verdict.BUG and gap(real, rewritten) > policy.FOLLOWS_GRAPH * gap(real, reference):
             why = "unlike_real"
         elif found.verdict is Verdict.BUG:
-            size = gap_norm(reference, torch.zeros_like(reference)) or math.inf
+            size = len(real) if ruling.pair.is_discrete else gap(reference, torch.zeros_like(reference)) or math.inf
             facts = found.reasons[0].facts | {"precision": precisions[ruling.pair].name}
-            effects = {"effect": gap_norm(rewritten, reference) / size, "rounding": gap_norm(eager, reference) / size}
+            effects = {"effect": gap(rewritten, reference) / size, "rounding": gap(eager, reference) / size}
             ruling.reasons, ruling.excess, ruling.smooth = [Fault.REWRITTEN(**facts, **effects)], found.excess, False
     if why:
         raise CannotCompare(why)

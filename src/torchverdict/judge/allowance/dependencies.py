@@ -33,9 +33,10 @@ def coarsest_precisions(tape: Tape) -> dict[int, Precision]:
 
 
 def precisions_of(tape: Tape, pairs: list[Pair]) -> dict[Pair, Precision]:
-    """Of those that are floats on the tape, and differ."""
-    coarsest, floats = coarsest_precisions(tape), {pair: pair.ref for pair in pairs if pair.ref and pair.ref.inexact}
-    return {pair: max(coarsest[ref.storage], precision_of(ref.dtype)) for pair, ref in floats.items() if pair.differs}
+    """Return the coarsest precision behind each pair that differs, and is a float or follows from rounded ones."""
+    coarsest, refs = coarsest_precisions(tape), {pair: pair.ref for pair in pairs if pair.ref}
+    found = {pair: max(coarsest[ref.storage], precision_of(ref.dtype)) for pair, ref in refs.items()}
+    return {pair: precision for pair, precision in found.items() if precision.unit and pair.differs}
 
 
 def sizes_before_cancellation(tape: Tape, model: RoundingModel) -> dict[int, float]:
