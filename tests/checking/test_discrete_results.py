@@ -79,3 +79,12 @@ def test_a_cast_after_a_rounding_does_not_enlarge_its_jump():
 
     x = torch.randn(128, 256).bfloat16()
     assert rule(quantised, x, compiled=quantised(x.float())).verdict == "rounding"
+
+
+def test_results_that_are_other_values_bits():
+    def bits(x):
+        waves = (x * 1.1).sin()
+        return (waves.view(torch.int16) & -4).view(x.dtype), (x * 1.3).cos().view(torch.int16)
+
+    report = check(bits, (torch.randn(16, 16).bfloat16(),))
+    assert (report.verdict, report.not_checked) == ("rounding", [])

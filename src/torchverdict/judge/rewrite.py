@@ -103,7 +103,7 @@ def _require_comparable(eager: Tape, compiled: Tape, refs: list[Ref]) -> None:
 
 def _suspects(rulings: list[Ruling], eager: Tape, compiled: Tape, refs: list[Ref]) -> list[tuple[Ruling, torch.Tensor]]:
     """Those whose two float64 values are not plainly the same, each with the compiled one."""
-    wide, spool, found = Widened(compiled), Spool(), []
+    wide, spool, found = Widened(compiled, refs), Spool(), []
     # A constant that a decomposition spells out, as GELU's 1 / sqrt(2), is not rounded in the reference either.
     own, programs = ({it for step in each.steps for it in numbers_in(step).values()} for each in (compiled, eager))
     replay = Replay(wide.tape, exact=own - programs, runs_once=True)
@@ -143,7 +143,7 @@ def _judged_in_float32(tape: Tape, suspects: list[tuple[Ruling, torch.Tensor]]) 
     """Judge each compiled value as the result of a float32 program, and say whether all steps could be widened."""
     if not suspects:
         return []
-    wide, pairs = Widened(tape), []
+    wide, pairs = Widened(tape, [ruling.pair.ref for ruling, _ in suspects if ruling.pair.ref]), []
     for ruling, value in suspects:
         assert ruling.pair.ref is not None and ruling.reference is not None
         ref = wide.ref(ruling.pair.ref)

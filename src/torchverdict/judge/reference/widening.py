@@ -15,8 +15,9 @@ from torchverdict.tape.model import Ref, Step, Storage, Tape, map_nested
 class Widened:
     """Values that either side may have rounded for good keep their dtype, and so their allowance."""
 
-    def __init__(self, tape: Tape) -> None:
-        self._narrow = _stay_narrow(tape)
+    def __init__(self, tape: Tape, results: list[Ref]) -> None:
+        read_as_bits = {ref.storage for ref in results if ref.dtype is not tape.storages[ref.storage].dtype}
+        self._narrow = _stay_narrow(tape) | read_as_bits
         storages = [each if n in self._narrow else _widened(each) for n, each in enumerate(tape.storages)]
         self.tape = dataclasses.replace(tape, storages=storages, steps=list(map(self._step, tape.steps)))
 
