@@ -16,11 +16,12 @@ EXCEPTIONS = {
     "talks to other ranks, which must not happen twice": "_c10d_functional.* _dtensor.* symm_mem.* fsdp.*",
     "is a library's or a template's product of packed, sparse or 8-bit operands": """mkl.* mkldnn.* onednn.*
     aten.mkldnn_rnn_layer aten._weight_int*pack_mm* aten._scaled*mm* aten._grouped_mm aten._sparse_semi*""",
-    "is a library call, although not registered as one": "aten.convolution_backward",
+    "is a library call, although not registered as one": "aten.convolution_backward aten._to_dense",
+    "is a constant, which no kernel computes": "aten._efficientzerotensor",
     "is outside aten and prims, and so counts as a custom operator": "quantized_decomposed.* _inductor_test.*",
     "updates many tensors in place, which no tap sees": "aten._foreach_*_",
     "changes a tensor's storage or flags, and not its values": """aten.set_ aten.resize aten._neg_view
-    inductor.resize_storage_bytes_""",
+    aten.shallow_copy_data_ inductor.resize_storage_bytes_""",
     "works on jagged tensors, which are not recorded": "aten._*jagged*",
     "depends on the bits of its own dtype": "aten.nextafter prims.nextafter prims.inductor_cvt_e8m0_rceil",
     "may pick any of the most frequent values": "aten.mode",
