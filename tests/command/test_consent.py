@@ -89,6 +89,25 @@ def test_a_case_gives_a_patch_that_works_and_a_repro_and_runs_nothing_of_the_fol
     assert python("program.py", cwd=tmp_path).returncode == 0
 
 
+@pytest.mark.slow
+def test_a_case_in_which_no_node_is_to_blame_gives_a_patch_too(tmp_path):
+    program = """\
+    import torch
+
+    def decay_and_peek(table, recent):
+        table.mul_(0.9)
+        return recent[1]
+
+    a, b = torch.arange(35.0).view(7, 5), torch.arange(35.0).view(7, 5)
+    torch.testing.assert_close(torch.compile(decay_and_peek)(b, b[3:]), decay_and_peek(a, a[3:]))
+    """
+    if run_script(tmp_path, program)[0].returncode == 0:
+        pytest.skip("this torch rebuilds the view rightly")
+    assert torchverdict.analyze(tmp_path / "out").findings[0].workaround.tested_on_case
+    subprocess.run(["git", "apply", "out/workaround.patch"], cwd=tmp_path, check=True)
+    assert python("program.py", cwd=tmp_path).returncode == 0
+
+
 @pytest.mark.parametrize(
     ("text", "is_unchanged"), [("a\r\nb  \r\nnew\r\n", True), ("new\na\nb\n", False), ("a\n", False)]
 )

@@ -44,7 +44,8 @@ class CaseSearch:
     def work_around(self, finding: Finding, diagnosis: Diagnosis, say: Callable[[str], None]) -> None:
         """Gives the finding the first workaround that cures its case, or a note that none does."""
         say("trying workarounds on the saved case")
-        choices = [self._options(remedies, finding) for remedies in diagnosis.remedies]
+        known = diagnosis.remedies if any(diagnosis.remedies) else [diagnosis.guesses[:_MOST_TRIES]]
+        choices = [self._options(remedies, finding) for remedies in known]
         for options in narrowest_first(choices)[:_MOST_TRIES]:
             if result := self._result_with([each.remedy for each in options], finding):
                 shown = list(dict.fromkeys(patch for each in options for patch in each.shown))

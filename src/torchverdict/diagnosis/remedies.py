@@ -61,6 +61,8 @@ class Diagnosis:
     needs_patch: bool = True
     # So it is not yet known whether a rerun of the program has the bug.
     is_from_case: bool = False
+    # Where there is no remedy, the calls that might be left to eager mode, the likeliest first.
+    guesses: list[Remedy] = field(default_factory=list)
 
 
 def narrowest_first(choices: Iterable[Iterable[Choice]]) -> list[list[Choice]]:

@@ -17,7 +17,7 @@ from torchverdict.experiments.call import Call
 from torchverdict.experiments.culprits import Search
 from torchverdict.experiments.tracing import Traced, Tracing
 from torchverdict.experiments.trials import Trials
-from torchverdict.graphs.program import Program
+from torchverdict.graphs.program import Program, facts_of
 from torchverdict.processes.forks import Lost
 from torchverdict.reasons import Cause, Reason
 from torchverdict.reporters.page import printable
@@ -47,7 +47,16 @@ def explain_bug(call: Call, thorough: bool) -> Diagnosis:
     analysis.culprits = [culprit for culprit, _ in found]
     diagnosis = Diagnosis(analysis, [remedies for _, remedies in found], call.user_functions())
     diagnosis.blames_a_cache = [_WITHOUT_CACHE] in diagnosis.remedies
+    if not any(diagnosis.remedies) and all(culprit.stage != "dynamo" for culprit in analysis.culprits):
+        diagnosis.guesses = _guesses(call)
     return diagnosis
+
+
+def _guesses(call: Call) -> list[Remedy]:
+    """With no node to blame, the fault is mostly in how writes are rebuilt, so the nodes that write come first."""
+    nodes = sorted((node for each in call.programs for node in each.units), key=lambda node: not facts_of(node).writes)
+    placed = ((node, provenance.source_of(node)) for node in nodes)
+    return [Remedy(RemedyKind.EXPRESSION, source=at, words=[provenance.name_of(node)]) for node, at in placed if at]
 
 
 def _prefer_real_kernels(call: Call, culprits: list[Culprit], traced: Traced) -> None:
