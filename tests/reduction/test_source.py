@@ -120,10 +120,15 @@ def test_a_repro_never_fails_merely_for_its_random_numbers(tmp_path, is_set):
 
     original = Report(command=["main.py"], cwd=str(tmp_path), ending=Ending(Stop.ASSERTION))
     bug, directory = dataclasses.replace(finding(WRONG), drew_other_numbers=not is_set), RunDirectory(tmp_path)
-    request = Request(Options(), directory, "", 0)
+    request = Request(Options(), directory, directory, "", 0)
     saved = Checkpoints(request, lambda _: None)
     assert SourceReduction(
-        single_file.main_file(original), original, bug, request, types.SimpleNamespace(run=rerun), saved
+        single_file.main_file(original),
+        original,
+        bug,
+        request,
+        types.SimpleNamespace(run=rerun, scratch=tmp_path),
+        saved,
     ).run()
     text = (tmp_path / "repro/repro.py").read_text()
     assert (setting in text, "unrelated" in text) == (True, False)
@@ -138,8 +143,8 @@ def test_a_larger_repro_is_taken_if_the_smallest_does_not_hold_up(tmp_path, monk
     monkeypatch.setattr(command._Minifier, "_reduce_graph", reduce_graph)
     monkeypatch.setattr(command, "_problem_with", lambda repro, *_: "it passes" if repro.largest_input < 30 else None)
     reruns, request = (
-        types.SimpleNamespace(prepare_fresh_process=lambda: None, no_program=None),
-        Request(Options(), RunDirectory(tmp_path), "", 0),
+        types.SimpleNamespace(prepare_fresh_process=lambda: None, has_program=True),
+        Request(Options(), RunDirectory(tmp_path), RunDirectory.create(tmp_path / "scratch"), "", 0),
     )
     minifier = command._Minifier(Report(), finding(WRONG), reruns, request, lambda _: None)
     minifier.run("whole program")
