@@ -4,6 +4,7 @@ Sizes are fractions of the output's RMS. A size counts only if it and every larg
 """
 
 import argparse
+import contextlib
 import functools
 import itertools
 import logging
@@ -137,7 +138,7 @@ def main():
     first, last = (power * options.steps for power in options.range)
     grid = [10 ** (step / options.steps) for step in range(first, last - 1, -1)]
     logging.disable(logging.ERROR)
-    inductor.keep_graphs(Redirects())
+    inductor.keep_graphs(Redirects(), contextlib.nullcontext)
     print(f"{'':32}{'ours':>10}", *(f"{f'same {tol:g}':>12}" for tol in TOLERANCES))
     advantages = {}
     for dtype, name in itertools.product(options.dtypes, options.models):

@@ -50,7 +50,7 @@ class Graph:
         try:
             self.module = _copy_graph(module)
         except Exception as error:
-            raise _CannotCopy from error
+            raise _CannotCopy(f"a graph could not be copied ({type(error).__name__})") from error
         # The Inductor settings that are not at their default, and what `torch.compile` needs to build another alike.
         self.settings = {name.removeprefix(INDUCTOR): value for name, value in changed.items()} | patches
         self.compile_options: dict[str, Any] = {"options": self.settings}
@@ -182,26 +182,30 @@ def _runner(graph: Graph) -> Call:
     return run
 
 
-def _kept(make: Callable[[], Graph], compile_plainly: Call) -> Any:
-    """A graph that cannot be kept is compiled all the same, and then counts as one that cannot be looked into."""
-    with contextlib.suppress(_CannotCopy):  # the compiler has not been called yet
-        return _runner(make())
-    return compile_plainly()
+def keep_graphs(redirects: Redirects, guard: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+    """Keeps the graphs that are compiled from now on. A failure to keep one is raised inside `guard`."""
 
+    def kept(make: Callable[[], Graph], compile_plainly: Call) -> Any:
+        try:
+            return _runner(make())
+        except _CannotCopy:
+            with guard():
+                raise
+        # The compiler has not been called yet, and the program still needs its graph.
+        return compile_plainly()
 
-def keep_graphs(redirects: Redirects) -> None:
     def on_compile(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # compile_fx calls itself, and has callers other than Dynamo.
         if _compiling.get() or len(args) != 2 or TracingContext.try_get() is None or V.aot_compilation is True:
             return original(*args, **kwargs)
         with holding(_compiling, True):
-            return _kept(functools.partial(Graph, original, *args, **kwargs), lambda: original(*args, **kwargs))
+            return kept(functools.partial(Graph, original, *args, **kwargs), lambda: original(*args, **kwargs))
 
     def on_other_backend(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_wanted = _every_backend.get() or settings.is_stock_backend(args[0].compiler_name)
         if _compiling.get() or kwargs or not is_wanted:
             return original(*args, **kwargs)
-        return _kept(functools.partial(ForeignGraph, original, *args), lambda: original(*args))
+        return kept(functools.partial(ForeignGraph, original, *args), lambda: original(*args))
 
     redirects.add(compile_fx.compile_fx, on_compile)
     redirects.add(torch._TorchCompileWrapper.__call__, on_other_backend)

@@ -65,7 +65,7 @@ class Watcher:
         if not self._users:
             self._process = os.getpid()
             dynamo.intercept(self._redirects, self._handler_for, self._handler_for_graph)
-            inductor.keep_graphs(self._redirects)
+            inductor.keep_graphs(self._redirects, self._collectors.guarded)
             if not probes.missing("packages"):
                 from torchverdict.compat import packages
 
