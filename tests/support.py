@@ -15,7 +15,7 @@ import torchverdict
 from torchverdict.compat import autograd
 from torchverdict.judge.pairs import Pair
 from torchverdict.judge.reference.replay import Replay, Variation, plain_arithmetic
-from torchverdict.judge.rulings import judge_tensors, settle
+from torchverdict.judge.rulings import judge_tensors
 from torchverdict.tape.recorder import Recorder
 
 ROOT = Path(__file__).parent.parent
@@ -25,7 +25,7 @@ needs_real_gpu = pytest.mark.skipif(
 )
 
 
-def rule(function, *args, compiled, intermediates=None, as_on_gpu=False):
+def rule(function, *args, compiled, as_on_gpu=False):
     """The ruling on `compiled` as the result of `function(*args)`. Compiles nothing."""
     recorder = Recorder()
     with recorder.recording():
@@ -33,8 +33,7 @@ def rule(function, *args, compiled, intermediates=None, as_on_gpu=False):
     for step in recorder.tape.steps:
         step.on_gpu |= as_on_gpu
     pair = Pair("output", eager.detach(), compiled, recorder.ref(eager))
-    rulings = judge_tensors(recorder.tape, [pair])
-    (ruling,) = rulings if intermediates is None else settle(recorder.tape, rulings, intermediates)
+    (ruling,) = judge_tensors(recorder.tape, [pair])
     return ruling
 
 

@@ -18,13 +18,16 @@ class Tries(NamedTuple):
 LARGE_TAPE = 1 << 20
 # Beyond this even a few take longer than the compile, so float32 too is first judged by its kernels and its graph.
 HUGE_TAPE = 1 << 25
+# Beyond this in its forward pass, a call's twins keep no activations, and later backward passes may do without them.
+HEAVY_CALL = 1 << 23
+# Of so many such passes, one is compared with eager mode all the same.
+PASSES_BETWEEN_TWINS = 8
 FIRST_SAMPLES = Tries("rounding samples", 12, 3)
 STRICT_SAMPLES = Tries("samples of strict arithmetic", 32, 8)
 FLIPS = Tries("flips of close calls", 256, 8)
 CHOICES = Tries("tries of free choices", 256, 16)
 FRUITLESS_CHOICES = Tries("tries of choices that change nothing", 16, 2)
 BRANCH_FLIPS = Tries("flips of Python's branches", 192, 12)
-MATCHINGS = Tries("rounds of matching intermediates", 3, 2)
 
 # The allowance.
 # Few samples are enough to clear a result. Accusing one takes all of them.
@@ -149,25 +152,13 @@ MOST_BRANCHES = 32
 # For unwritten memory. NaN passes through arithmetic, and the two signs through comparisons.
 GARBAGE = (float("nan"), 12345.678, -12345.678)
 
-# Matching the compiled code's intermediates. A wrong match cannot acquit, since each is judged itself.
-# They are sifted at this many places, and this many of the nearest are compared whole.
-MATCH_PROBES, MATCH_CANDIDATES = 96, 4
-# The mean gap of a match, in ordinary errors. The probes, being few, may show this many times as much.
-MATCH_GAP, PROBE_SLACK = 1 / 8, 4
-# A match that is further off than this share of the value's own size may be another tensor, and convicts nothing.
-SURE_MATCH = 0.25
-# The share of integers or booleans that may differ in a match.
-DISCRETE_MISMATCH = 0.05
-# Beyond this relative difference, a tolerance is not worth suggesting.
-SMOOTH_SHARE = 0.1
-
 # Random numbers.
 # rtol and atol for the same draws. Loose, because a draw may have been scaled by a computed mean.
 SAME_DRAWS = 1e-2, 1e-3
-# Another stream is compared with this many of eager mode's, if its result is large enough for a mean to say anything.
-FRESH_DRAWS, FEWEST_RANDOM_ELEMENTS = 16, 256
-# Means of a few heavy-tailed draws are far from normal, so that test has to be blunt.
-RANDOM_MARGIN = 2.0
+# The compiled code's draws are compared with eager mode's own if there are enough, and up to so many of them.
+FEWEST_RANDOM_ELEMENTS, MOST_RANDOM_ELEMENTS = 256, 1 << 17
+# At so many values, the shares of the two samples that lie below may be so many deviations apart. A run has many draws.
+DISTRIBUTION_POINTS, RANDOM_DEVIATIONS = 32, 7
 
 # How much of a call is looked at. The report names what the first four leave out.
 MOST_OBJECTS = 500_000

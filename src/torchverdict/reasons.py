@@ -131,6 +131,7 @@ class Caveat(Code):
     OTHER_DRAWS = "it could not be made to draw eager mode's random numbers"
     SIGNAL = "a signal handler changed what it can reach while it ran"
     BACKWARD_DRAWS = "its backward pass draws random numbers"
+    OTHER_STEPS = "run again for its backward pass, eager mode did something else than during the call"
     MODIFIED = "`{name}` was modified between the call and its backward pass"
 
 
@@ -146,6 +147,18 @@ class Doubt(Code):
     OLDER_GRAPH = (
         "differs by what could be {precision} rounding or a fault of several percent. Its graph was compiled before it "
         "was watched, so the two cannot be told apart"
+    )
+    KERNELS = (
+        "differs by what could be {precision} rounding or a fault of several percent. Its kernels could not be judged "
+        "one by one, because {why!t}"
+    )
+    OPERATORS = (
+        "differs by what could be {precision} rounding or a fault of several percent. Some or all of the kernels for "
+        "{ops!l} could not be judged"
+    )
+    REWRITES = (
+        "differs by what could be {precision} rounding or a fault of several percent. The compiler's graph could not "
+        "be compared with eager mode's, because {why!t}"
     )
     OUT_OF_MEMORY = "ran out of memory"
     NOT_IN_EAGER = "has nothing to be compared with: eager mode raises {eager}"
@@ -250,6 +263,7 @@ class Detail(Code):
     INTERMEDIATES = ", judged from the compiled code's own intermediate values"
     FIRST_KERNEL = "; the first kernel that is wrong on its own inputs is the one for {ops!l}{source!p}"
     MODIFIED_INPUT = "; `{name}` was modified in place after the call, for which eager mode's backward pass raises"
+    RESOLUTION = ", as far as can be told: a fault below about {resolution:.0e} of its size would not show"
     SAME_DRAWS = ", when both sides are given the same random numbers"
 
 

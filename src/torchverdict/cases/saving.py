@@ -10,7 +10,7 @@ import torch
 from torchverdict.candidates.recipes import INDUCTOR
 from torchverdict.cases import graph_data
 from torchverdict.cases.manifest import NotInACase, Outline, SavedRun, line_to_save
-from torchverdict.checking.forward_check import ForwardCheck
+from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.runs.backward_tap import BackwardPass
 from torchverdict.checking.runs.quiet import quiet
 from torchverdict.compat import devices, provenance, settings, tensors
@@ -34,7 +34,7 @@ class Case:
         finding.no_case = None if finding.case else "the folder has no room for its tensors"
 
 
-def case_of(check: ForwardCheck, real_pass: BackwardPass | None, finding: Finding) -> Case:
+def case_of(check: CheckedCall, real_pass: BackwardPass | None, finding: Finding) -> Case:
     """Raises NotInACase, with the reason."""
     if not all(settings.is_stock_backend(graph.candidate.name) for graph in check.graphs) or not check.graphs:
         raise NotInACase("it has a custom backend, or was compiled before the watching began")

@@ -14,6 +14,8 @@ class Outcome:
     # Codes of Advice, and of what a custom operator misdeclares.
     advice: list[Reason] = field(default_factory=list)
     kernels: KernelCheck | None = None
+    # False where no eager twin ran, so that there are no figures for the differences.
+    is_measured: bool = True
 
     @classmethod
     def of(cls, name: str, reason: Reason, *advice: Reason) -> "Outcome":

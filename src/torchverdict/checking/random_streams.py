@@ -1,15 +1,19 @@
-"""Combines what is known about a call whose compiled code drew other random numbers than eager mode."""
+"""What the random numbers of a call add to its verdict."""
 
 import numpy as np
 import torch
 
+from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.comparison.compare import Comparison
-from torchverdict.checking.outcome import Outcome
-from torchverdict.checking.runs.twins import Run
-from torchverdict.checking.sizes import sizes_of
+from torchverdict.checking.outcome import Outcome, add_caveat
+from torchverdict.checking.runs.twins import CompiledTwin, Run, around_graphs
 from torchverdict.checking.state.holders import Holder
 from torchverdict.checking.state.snapshot import Snapshot
-from torchverdict.reasons import Advice, Detail, Doubt, Free
+from torchverdict.context import holding
+from torchverdict.judge.alternatives import streams
+from torchverdict.judge.pairs import Ruling
+from torchverdict.reasons import Advice, Caveat, Detail, Doubt, Free
+from torchverdict.tape.draws import DrawLog
 from torchverdict.tape.model import Tape
 from torchverdict.verdict import Evidence, Verdict
 
@@ -19,45 +23,58 @@ def same_state(generator: Holder, first: Snapshot | Run, second: Run) -> bool:
     return all(np.array_equal(mine, theirs) for mine, theirs in zip(*states, strict=False))
 
 
-def stuck(comparison: Comparison, random: set[int], tape: Tape, eager: Run, compiled: Run) -> list[Evidence]:
+def draws_any(tape: Tape) -> bool:
+    return any(step.random_state is not None for step in tape.steps)
+
+
+def faults_of_draws(call: CheckedCall, comparison: Comparison) -> list[Evidence]:
+    """Return what is wrong with the draws themselves. The twins have drawn for themselves."""
+    return [*streams.out_of_range(call.tape, comparison.pairs), *_stuck(call, comparison)]
+
+
+def with_draws(call: CheckedCall, outcome: Outcome, comparison: Comparison) -> Outcome:
+    """Add to a forward pass's outcome that its numbers are other ones, or that the sides may not have shared them."""
+    if not (random := streams.random_storages(call.tape)):
+        return outcome
+    given = call.eager.recorded.draws
+    reached: list[Evidence] = [each for each in outcome.rulings if each.pair.ref and each.pair.ref.storage in random]
+    reached += comparison.divergences if streams.draws_steer(call.tape, random) else []
+    if not all(each.verdict.harmless for each in reached) and not _drew_alike(call):
+        call.caveat = Caveat.OTHER_DRAWS()
+        add_caveat(reached, call.caveat)
+    outcome.evidence += given.implausible[:1] if given else faults_of_draws(call, comparison)
+    if given and call.drew_other_numbers:
+        for each in (each for each in reached if isinstance(each, Ruling) and each.verdict is not Verdict.INCONCLUSIVE):
+            each.reasons.append(Detail.SAME_DRAWS())
+        names = [pair.name for pair in comparison.pairs if pair.ref and pair.ref.storage in random]
+        if names and outcome.verdict.harmless:
+            outcome.evidence.append(Evidence(names[0], [Free.RANDOM(are_masks=not given.are_not_only_masks)]))
+    if (call.drew_other_numbers or call.caveat == Caveat.OTHER_DRAWS()) and outcome.verdict is not Verdict.BUG:
+        outcome.advice = outcome.advice or [Advice.EAGER_RANDOM()]
+    return outcome
+
+
+def _drew_alike(call: CheckedCall) -> bool:
+    if not same_state(call.snapshot.torch_random, call.eager.plain, call.real):
+        return False
+    if given := call.eager.plain.draws:
+        return not given.has_strayed
+    # No tap has seen the draws, so the backend makes them again.
+    twin, log = CompiledTwin(call.snapshot, call.untracked, call.variant), DrawLog()
+    with holding(around_graphs, log):
+        twin.call(call.compiled_function)
+    return twin.error is None and log.matches(call.tape)
+
+
+def _stuck(call: CheckedCall, comparison: Comparison) -> list[Evidence]:
     """Each call would be right by itself, and all would get the same numbers."""
-    snapshot, generators = eager.snapshot, eager.snapshot.torch_random
+    snapshot, generators, random = call.snapshot, call.snapshot.torch_random, streams.random_storages(call.tape)
     drawn = next((pair.name for pair in comparison.pairs if pair.ref and pair.ref.storage in random), None)
-    if drawn is None or same_state(generators, snapshot, eager) or not same_state(generators, snapshot, compiled):
+    unmoved = [same_state(generators, snapshot, run) for run in (call.eager.plain, call.real)]
+    if drawn is None or unmoved != [False, True]:
         return []
-    first = next(step.random_state for step in tape.steps if step.random_state is not None)
+    first = next(step.random_state for step in call.tape.steps if step.random_state is not None)
     # A call that sets a seed may well end where the one before it did.
     if not any(torch.equal(first, state) for state in snapshot.contents[generators][0][1]):
         return []
     return [Evidence(drawn, [Doubt.STUCK_GENERATOR()])]
-
-
-def not_finite_alone(sides: dict[str, tuple[torch.Tensor, torch.Tensor]]) -> list[Evidence]:
-    """Of eager and compiled tensors by name. A rerun with eager mode's numbers would never meet these values."""
-    eager, compiled = (sizes_of(each[side] for each in sides.values()) for side in (0, 1))
-    odd = (name for name, size in zip(sides, compiled, strict=True) if not size.is_finite)
-    name = next(odd, None) if all(size.is_finite for size in eager) else None
-    return [Evidence(name, [Doubt.OWN_DRAWS()])] if name else []
-
-
-def split(comparison: Comparison, random: set[int], draws_steer: bool) -> tuple[Comparison, Comparison]:
-    """The part of a comparison that randomness cannot reach, and the part that it can."""
-    fixed, drawn = Comparison(mismatches=comparison.mismatches), Comparison()
-    for pair in comparison.pairs:
-        (drawn if pair.ref and pair.ref.storage in random else fixed).pairs.append(pair)
-    (drawn if draws_steer else fixed).divergences = comparison.divergences
-    return fixed, drawn
-
-
-def combine(fixed: Outcome, rerun: Outcome, changed: str | None, tape: Tape) -> Outcome:
-    """`rerun` judged the random part on eager's draws. `changed` names something that the real draws changed."""
-    for ruling in rerun.rulings:
-        if ruling.verdict is not Verdict.INCONCLUSIVE:
-            ruling.reasons.append(Detail.SAME_DRAWS())
-    outcome = Outcome(fixed.evidence + rerun.evidence, fixed.advice or rerun.advice, fixed.kernels or rerun.kernels)
-    if changed and rerun.verdict.harmless:
-        are_masks = all(step.is_dropout for step in tape.steps if step.random_state is not None)
-        outcome.evidence.append(Evidence(changed, [Free.RANDOM(are_masks=are_masks)]))
-    if outcome.verdict in (Verdict.UNSPECIFIED, Verdict.INCONCLUSIVE):
-        outcome.advice = outcome.advice or [Advice.EAGER_RANDOM()]
-    return outcome

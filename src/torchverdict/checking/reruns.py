@@ -1,4 +1,4 @@
-"""Runs the compiled side again, in other ways, to see what its results alone do not show."""
+"""Runs the compiled side again on a twin, to see what the real call could not show."""
 
 import dataclasses
 from collections.abc import Callable
@@ -7,14 +7,15 @@ from dataclasses import dataclass
 import torch
 
 from torchverdict.candidates.recipes import Variant
+from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.comparison.observe import observe
-from torchverdict.checking.runs.sinks import Buffers, CallRecording
-from torchverdict.checking.runs.twins import CompiledTwin, RecordedCompiledTwin, RecordedTwin, Twin
-from torchverdict.compat import subclasses, tensors
-from torchverdict.compat.redirect import Call
+from torchverdict.checking.runs.kernel_judge import KernelJudge
+from torchverdict.checking.runs.twins import CompiledTwin, RecordedCompiledTwin, Twin
+from torchverdict.compat import inductor, subclasses, taps, tensors
+from torchverdict.compat.lowered import Lowered
+from torchverdict.judge.kernels.graph_check import KernelFindings
 from torchverdict.judge.pairs import Pair, same_bits
 from torchverdict.judge.rewrite import CannotCompare, Rewrites
-from torchverdict.tape.spool import release_pages
 
 Named = dict[str, torch.Tensor]
 # Takes a twin that has made the call through the phase that is being judged, and gives its tensors.
@@ -23,53 +24,66 @@ Finish = Callable[[Twin], Named]
 
 @dataclass
 class Reruns:
-    compiled_function: Call
-    eager: Twin
-    recorded: RecordedTwin
-    # The build that should give the results being judged.
-    variant: Variant
-    finish: Finish
+    call: CheckedCall
+    finish: Finish = lambda twin: twin.tensors
 
-    def kernels(self, pairs: list[Pair]) -> tuple[CallRecording | None, bool]:
-        """From a new build, and whether that gives these results."""
-        twin = CompiledTwin(self.eager.snapshot, self.recorded.untracked, dataclasses.replace(self.variant, anew=True))
-        results = self._finished(twin)
-        return twin.recording if results else None, _reproduces(results, pairs)
+    def kernels(self, real: list[KernelJudge], pairs: list[Pair]) -> list[KernelFindings]:
+        """Judge kernels that ran untapped, as those from a cache do. Return findings for each of the `real` phases.
 
-    def intermediates(self, pairs: list[Pair]) -> tuple[list[torch.Tensor], bool]:
-        """Every tensor that a build with its kernels apart makes on the way, and whether it gives these results."""
-        apart, buffers = dataclasses.replace(self.variant, tapped=True), Buffers()
-        results = self._finished(CompiledTwin(self.eager.snapshot, self.recorded.untracked, apart, buffers))
-        return buffers.values, _reproduces(results, pairs)
+        A new build tells how to tap them, and later calls then need none. It stands for them only if it is the same
+        code, or gives the same bits.
+        """
+        twin, results = self._run(self._compiled_twin, dataclasses.replace(self.call.variant, anew=True))
+        ran = [each for judge in real for each in judge.runs]
+        rebuilt = [each for judge in twin.judges for each in judge.runs if isinstance(each, Lowered)]
+        if not results or len(twin.judges) < len(real) or any(judge.findings.unseen for judge in twin.judges):
+            return [KernelFindings(unseen="sharded" if self.call.snapshot.aliases else "not_tapped") for _ in real]
+        unseen = [(old, new) for old, new in zip(ran, rebuilt, strict=False) if isinstance(old, taps.Loaded)]
+        are_same = [old.recognise(new) for old, new in unseen] if len(ran) == len(rebuilt) else [False]
+        if not (all(are_same) or _reproduces(results, pairs)):
+            if all(old.graph for old, _ in unseen):
+                twin, results = self._run(self._compiled_twin, self.call.variant)
+            if not (results and all(old.graph for old, _ in unseen)):
+                return [KernelFindings(unseen="other_bits", draws=each.findings.draws) for each in twin.judges]
+        return [judge.findings for judge in twin.judges]
 
-    def rewrites(self, pairs: list[Pair], anew: bool) -> Rewrites:
-        """From the compiler's last graphs. Raises CannotCompare."""
-        draws = any(step.random_state is not None for step in self.recorded.tape.steps)
-        twin = RecordedCompiledTwin(self.eager.snapshot, Variant(draws, recipe=self.variant.recipe, anew=anew))
-        # Kernels that are run again might write to tensors that no twin has a copy of.
-        results = {} if self.recorded.untracked else self._finished(twin)
-        # The graph of this phase may be new, and that of an earlier one from a cache.
+    def rewrites(self, pairs: list[Pair], anew: bool = False) -> Rewrites:
+        """Record the compiler's last graphs. Raises CannotCompare."""
+        call = self.call
+        # Another backend's kernels might write to tensors that no twin has a copy of.
+        if call.untracked and call.has_foreign_kernels:
+            raise CannotCompare("unseen")
+        twin, results = self._run(self._recorded_twin, dataclasses.replace(call.variant, anew=anew))
+        assert isinstance(twin, RecordedCompiledTwin)
         if twin.without_kernels.met_unknown_graph and not anew:
             return self.rewrites(pairs, anew=True)
         if not all(pair.name in results and tensors.is_dense(results[pair.name]) for pair in pairs):
-            raise CannotCompare("not_rebuilt")
-        refs = {pair.name: twin.recorder.ref(results[pair.name]) for pair in pairs}
-        return Rewrites(self.recorded.tape, twin.tape, refs)
+            raise CannotCompare(twin.error.why if isinstance(twin.error, taps.CannotRun) else "not_rebuilt")
+        return Rewrites(call.tape, twin.tape, {pair.name: twin.recorder.ref(results[pair.name]) for pair in pairs})
 
-    def _finished(self, twin: CompiledTwin) -> Named:
-        """Nothing, if it fails. What it was to show then stays in doubt, or is listed as not checked."""
-        twin.call(self.compiled_function)
-        if twin.error is not None:
-            return {}
-        observe([self.eager, twin])
-        named = self.finish(twin).items()
-        return {path: part for name, each in named for path, part in subclasses.innermost(each, name).items()}
+    def _compiled_twin(self, variant: Variant | None) -> CompiledTwin:
+        return CompiledTwin(self.call.snapshot, self.call.untracked, variant)
+
+    def _recorded_twin(self, variant: Variant | None) -> CompiledTwin:
+        return RecordedCompiledTwin(self.call.snapshot, variant, self.call.kernels.draws)
+
+    def _run(self, make_twin: Callable[[Variant | None], CompiledTwin], variant: Variant) -> tuple[CompiledTwin, Named]:
+        """Return a twin and its tensors, of which there are none if it fails."""
+        call = self.call
+        if variant.anew and call.ran_older_graph and call.retraced:
+            with inductor.building(inductor.TAPPABLE):
+                (twin := make_twin(None)).call(call.retraced)
+        else:
+            (twin := make_twin(variant)).call(call.compiled_function)
+        if twin.error is None:
+            observe([call.eager.plain, twin])
+        elif twin.was_rejected and call.graph_calls:
+            (twin := make_twin(variant)).call_graphs(call.graph_calls)
+        named = {} if twin.error is not None else self.finish(twin)
+        return twin, {
+            path: part for name, each in named.items() for path, part in subclasses.innermost(each, name).items()
+        }
 
 
 def _reproduces(results: Named, pairs: list[Pair]) -> bool:
-    """Otherwise the intermediates are those of another computation."""
-    for pair in pairs:
-        if pair.name not in results or not same_bits(results[pair.name], pair.compiled):
-            return False
-        release_pages()
-    return True
+    return all(pair.name in results and same_bits(results[pair.name], pair.compiled) for pair in pairs if pair.ref)

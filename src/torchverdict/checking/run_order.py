@@ -4,7 +4,7 @@ import contextlib
 import functools
 from typing import Any
 
-from torchverdict.checking.call_check import CallCheck
+from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.state import peers
 from torchverdict.checking.state.snapshot import Snapshot
 from torchverdict.compat import autograd, collectives, dynamo
@@ -37,7 +37,8 @@ class RunOrder:
             real, args = functools.partial(_with_own_list, real), (list(args[0]), *args[1:])
         self._shards = Shards.of(compiled.subject, args)
         with self._shards.as_plain() if self._shards else contextlib.nullcontext():
-            self.check = CallCheck(Snapshot(compiled.subject, args, kwargs), compiled.eager, real, precedents)
+            snapshot = Snapshot(compiled.subject, args, kwargs)
+        self.check = CheckedCall(snapshot, compiled.eager, real, precedents, retraced=compiled.retraced())
         self.eager_went_first = False
 
     def run_eager_first(self) -> None:

@@ -1,6 +1,7 @@
 """Private parts of the autograd engine."""
 
 import contextlib
+import functools
 import sys
 import traceback
 import weakref
@@ -13,6 +14,7 @@ import torch
 from torch._dynamo import compiled_autograd
 from torch.autograd import forward_ad
 from torch.autograd.graph import Node
+from torch.utils._pytree import tree_leaves
 
 from torchverdict.compat import devices, dynamo, parallel
 from torchverdict.compat.redirect import Handler, Redirects
@@ -38,6 +40,13 @@ def in_backward() -> bool:
 def is_waiting_for_this_thread(innermost: FrameType) -> bool:
     """Of another thread. On a GPU, the one that starts a backward pass waits while one of the engine's runs it."""
     return in_backward() and innermost.f_code.co_name == "_engine_run_backward"
+
+
+def is_called_by_engine(frame: FrameType) -> bool:
+    """Tell whether a backward pass has called this frame for a hook or a custom Function, and not for a mode."""
+    if frame.f_back is None or frame.f_back.f_code.co_name != "_engine_run_backward" or not in_backward():
+        return False
+    return "__torch_dispatch__" not in (frame.f_code.co_name, getattr(frame.f_locals.get("fn"), "__name__", ""))
 
 
 def is_recomputing() -> bool:
@@ -221,16 +230,19 @@ def nodes_behind(results: Iterable[torch.Tensor]) -> list[Node]:
     return nodes
 
 
-def saved_by(node: Node) -> list[torch.Tensor]:
-    """What a compiled graph's node keeps for its backward pass, unless reading it would run the user's hooks."""
-    if not runs_python(node) or saved_tensor_hooks_active():
-        return []
-    try:
-        if any(getattr(each, "unpack_hook", None) for each in node._raw_saved_tensors):
-            return []
-        return [tensor for tensor in node.saved_tensors if tensor is not None]
-    except RuntimeError:
-        return []  # freed or modified since
+def release_saved(results: Iterable[torch.Tensor]) -> None:
+    """Free what was saved for the backward pass of these results, which can then no longer be made."""
+    for node in nodes_behind(results):
+        for saved in tree_leaves([getattr(node, name) for name in _saved_names(type(node))]):
+            with contextlib.suppress(RuntimeError):  # it is None or freed, or a hook has it already
+                saved.register_hooks(lambda _: None, lambda _: None)
+
+
+@functools.cache
+def _saved_names(kind: type) -> list[str]:
+    # A custom Function's may have been freed, and then cannot be listed.
+    is_custom = issubclass(kind, torch.autograd.function.BackwardCFunction)
+    return [] if is_custom else [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
 def saved_tensor_hooks_active() -> bool:

@@ -56,6 +56,15 @@ def wait() -> None:
         torch.cuda.current_stream().synchronize()
 
 
+def read_all(answers: list[torch.Tensor]) -> list[bool]:
+    """Return the values of some truth values, waiting for each device once."""
+    values: dict[int, bool] = {}
+    for device in {each.device for each in answers}:
+        own = {n: each for n, each in enumerate(answers) if each.device == device}
+        values |= zip(own, torch.stack(list(own.values())).tolist(), strict=True)
+    return [values[n] for n in range(len(answers))]
+
+
 def _has_context(index: int) -> bool:
     return bool(torch._C._cuda_hasPrimaryContext(index))  # type: ignore[attr-defined,unused-ignore]
 

@@ -32,6 +32,18 @@ def is_builtin(op: Operator) -> bool:
     return op.namespace in ("aten", "prims")
 
 
+def is_pytorchs(op: Operator) -> bool:
+    """Tell whether it is built in, or calls one of the libraries that PyTorch comes with."""
+    return is_builtin(op) or op.namespace in (
+        "mkl",
+        "mkldnn",
+        "onednn",
+        "quantized",
+        "_quantized",
+        "quantized_decomposed",
+    )
+
+
 def is_builtin_name(name: str) -> bool:
     return name.startswith(("aten.", "prims."))
 

@@ -21,6 +21,8 @@ from torch._numpy import random as traced_random
 from torch.fx.experimental.symbolic_shapes import ConstraintViolationError
 from torch.utils import _device
 
+from torchverdict.candidates.candidate import candidate_named
+from torchverdict.compat import settings
 from torchverdict.compat.redirect import Call, Handler, Redirects, redirected
 from torchverdict.reasons import Reason
 from torchverdict.results import Source
@@ -41,6 +43,15 @@ class Compiled:
     # For a package: the module that `eager` calls, and why a call with these arguments cannot be checked.
     module: torch.nn.Module | None = None
     refusal: Callable[[tuple[Any, ...], dict[str, Any]], Reason | None] = lambda *_: None
+    # What `torch.compile` was given besides, if the backend is PyTorch's own.
+    keywords: dict[str, Any] | None = None
+
+    def retraced(self) -> Call | None:
+        """Return the same function for Dynamo to trace anew, which it does at the first call."""
+        if self.keywords is None:
+            return None
+        compiled = functools.cache(functools.partial(compile_apart, self.eager, self.keywords))
+        return lambda *args, **kwargs: compiled()(*args, **kwargs)
 
     @property
     def subject(self) -> Any:
@@ -72,7 +83,9 @@ def intercept(
             return
         if isinstance(context, eval_frame.OptimizeContext):
             eager = function._torchdynamo_orig_callable  # type: ignore[attr-defined]
-            compiled = Compiled(eager, _options(context), calling_line() if is_new else None)
+            compiled = Compiled(
+                eager, _options(context), calling_line() if is_new else None, keywords=_keywords(context)
+            )
             redirects.add(function, for_function(compiled))
         elif getattr(function, "_torchdynamo_disable_msg", None) == _GRAPH_MARK:
             redirects.add(function, for_graph(is_new))
@@ -91,10 +104,24 @@ def intercept(
     redirects.add(eval_frame.DisableContext.__call__, on_wrap)
 
 
-def _options(context: Any) -> dict[str, str]:
+def _backend_of(context: Any) -> Any:
     backend = context.callback
     for _ in range(8):
         backend = getattr(backend, "_torchdynamo_orig_backend", backend)
+    return backend
+
+
+def _keywords(context: Any) -> dict[str, Any] | None:
+    backend = _backend_of(context)
+    shared = {"dynamic": getattr(context, "_dynamic", None), "fullgraph": bool(getattr(context, "fullgraph", False))}
+    if isinstance(backend, torch._TorchCompileInductorWrapper):
+        return shared | {"options": dict(backend.config)}
+    name = getattr(backend, "compiler_name", "")
+    return shared | {"backend": name} if candidate_named(name).is_pytorchs and settings.is_stock_backend(name) else None
+
+
+def _options(context: Any) -> dict[str, str]:
+    backend = _backend_of(context)
     options = {"backend": getattr(backend, "compiler_name", None) or getattr(backend, "__name__", "unknown")}
     for extra in (getattr(backend, "config", None), getattr(backend, "kwargs", None)):
         if isinstance(extra, dict):
@@ -136,6 +163,11 @@ def mark_varying(tensor: torch.Tensor, dims: list[int]) -> None:
     """Asks for dynamic shapes in these dimensions, and lets Dynamo specialise them where it must."""
     for dim in dims:
         torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
+def is_tied_to_graphs(tensor: torch.Tensor) -> bool:
+    """Tell whether Dynamo guards on this very tensor, as it does on an optimizer's, so that no copy passes."""
+    return getattr(tensor, "_dynamo_static_input_type", None) == "guarded"
 
 
 def without_recompile_limit() -> Any:

@@ -35,6 +35,9 @@ _every_backend: ContextVar[bool] = ContextVar("every_backend", default=False)
 _diversion: ContextVar[Callable[["Graph", tuple[Any, ...]], Any] | None] = ContextVar("diversion", default=None)
 _compiling: ContextVar[bool] = ContextVar("compiling", default=False)
 
+# For graphs that Dynamo hands over anew, so that they can be tapped.
+TAPPABLE = Recipe(settings=tuple((INDUCTOR + name, value) for name, value in taps.SETTINGS.items()))
+
 
 class _CannotCopy(Exception):
     pass

@@ -6,6 +6,7 @@ It only listens: the code that is compiled, and that reaches the user's cache, i
 import ast
 import bisect
 import contextlib
+import dataclasses
 import functools
 import re
 import weakref
@@ -20,11 +21,17 @@ from torch._inductor import scheduler as scheduling
 from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
 
+from torchverdict.compat import provenance
 from torchverdict.compat.redirect import Call, Redirects
 
 # The function that the tapped wrapper calls after a kernel, with that kernel's number and its own variables.
 TAP = "_torchverdict_tap"
 _TAP_LINE = re.compile(rf"^ *{TAP}\((\d+), locals\(\)\)\n", re.M)
+# The function that it calls with a buffer whose memory is about to get other contents.
+REUSE = "_torchverdict_reuse"
+_REUSE_LINE = re.compile(r"^( *)(\w+ = (?:reinterpret_tensor\()?(\w+).*# reuse)$", re.M)
+_KERNEL_NAME = re.compile(r"\b(?:cpp|triton)_\w+(?=(?:\.run)?\()")
+_BENCHMARK = ("get_args", "benchmark_compiled_module")
 _BOOKKEEPING = re.compile(r"\s*(#|del |assert_|$)")
 
 
@@ -58,30 +65,51 @@ class Lowered:
     loads: set[tuple[torch.fx.Node, torch.fx.Node]] = field(default_factory=set)
     # The nodes whose results it rounds to 16 bits on purpose, even where they stay in a register.
     rounded: set[torch.fx.Node] = field(default_factory=set)
+    # A template may take a weight that it has packed out of the module.
+    constants: dict[torch.fx.Node, Any] = field(default_factory=dict)
     # The generated Python with taps, and the variables of the module that was made from it without them.
     source: str = ""
     variables: dict[str, Any] = field(default_factory=dict)
-    # It is of a second build, and the variables are those of the program's own, which came from a cache.
-    describes_cached: bool = False
     # Only where the kernels were built apart: the graph of Dynamo's that it came from, and itself before the last
     # passes, for when they leave something that eager mode cannot run.
     owner: object = None
     earlier: torch.fx.GraphModule | None = None
 
-    def tapped(self, tap: Call) -> Call:
-        """The wrapper with its taps. It calls the very kernels that the real one does."""
-        variables = self.variables | {TAP: tap}
+    def tapped(self, tap: Call, reuse: Call) -> Call:
+        """Return the wrapper with its taps. It calls the very kernels that the real one does."""
+        variables = self.variables | {TAP: tap, REUSE: reuse}
         exec(self._wrapper, variables)
         call: Call = variables["call"]
         return call
 
     def has_code(self, source: str) -> bool:
-        """But for comments, which count the compiles of a process."""
+        """Tell whether `source` is its generated code, but for comments, which count the compiles of a process."""
         return _without_comments(_TAP_LINE.sub("", self.source)) == _without_comments(source)
+
+    def for_kernels_of(self, source: str, variables: dict[str, Any]) -> "Lowered | None":
+        """Return notes that tap another build's kernels, if its wrapper passes the same buffers to as many of them."""
+        mine, theirs = _wrapper_text(_TAP_LINE.sub("", self.source)), _wrapper_text(source)
+        if _KERNEL_NAME.sub("", mine) != _KERNEL_NAME.sub("", theirs):
+            return None
+        names = dict(zip(_KERNEL_NAME.findall(mine), _KERNEL_NAME.findall(theirs), strict=True))
+        renamed = _KERNEL_NAME.sub(lambda name: names.get(name[0], name[0]), self.source)
+        return dataclasses.replace(self, source=renamed, variables=variables)
+
+    def generator_at(self, node: torch.fx.Node) -> str | None:
+        """Name the code that draws the node's numbers: "cpp", "triton" or "triton4x". None if it is not known."""
+        signs = {"cpp": r"rand\w*_cpu\(", "triton": r"tl\.randn?\(|randint64\(", "triton4x": r"randn?4x\("}
+
+        def found_in(code: str) -> list[str]:
+            return [name for name, sign in signs.items() if re.search(sign, code)] if "rand_eager" not in code else []
+
+        if len(found := found_in(self.source)) > 1:
+            self.add_code()
+            found = found_in("\n".join(kernel.code for kernel in self.kernels if node in kernel.origins))
+        return found[0] if len(found) == 1 else None
 
     @functools.cached_property
     def _wrapper(self) -> CodeType:
-        tree, taps = ast.parse(self.source), _tap_lines(self.source)
+        tree, taps = ast.parse(_REUSE_LINE.sub(rf"\1{REUSE}(\3); \2", self.source)), _tap_lines(self.source)
         tree.body = list(filter(_defines_wrapper, tree.body))
         # Tracebacks show the lines of the real file.
         for node in ast.walk(tree):
@@ -105,6 +133,14 @@ class Lowered:
 
 def _without_comments(source: str) -> list[str]:
     return [line for line in source.splitlines() if not line.lstrip().startswith("# ")]
+
+
+def _wrapper_text(source: str) -> str:
+    return "\n".join(map(ast.unparse, filter(_runs_kernels, ast.parse(source).body)))
+
+
+def _runs_kernels(statement: ast.stmt) -> bool:
+    return _defines_wrapper(statement) and getattr(statement, "name", "") not in _BENCHMARK
 
 
 def _defines_wrapper(statement: ast.stmt) -> bool:
@@ -168,6 +204,8 @@ def _on_node(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     result, (graph, node) = original(*args, **kwargs), args
     with _never_failing(notes := _notes_of(graph)):
         notes.lowered.loads |= {(node, each) for each in node.all_input_nodes if _is_in_memory(graph.env.get(each))}
+        if node.op == "get_attr":
+            notes.lowered.constants[node] = provenance.constant_of(node)
         if _ends_by_rounding(result):
             notes.lowered.rounded.add(node)
     return result

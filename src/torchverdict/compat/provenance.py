@@ -126,6 +126,34 @@ def could_be_value_of(node: Node, value: torch.Tensor) -> bool:
     return all(size == real for size, real in zip(example.shape, value.shape, strict=True) if isinstance(size, int))
 
 
+def symbols_of(inputs: list[Node], values: list[Any]) -> dict[Any, int]:
+    """Return the sizes that the symbols of a graph's inputs stand for, given the values of those inputs."""
+    found = {}
+    for node, value in zip(inputs, values, strict=True):
+        example = node.meta.get("val")
+        are_tensors = isinstance(example, torch.Tensor) and isinstance(value, torch.Tensor)
+        for size, real in zip(example.shape, value.shape, strict=False) if are_tensors else [(example, value)]:  # type: ignore[union-attr]
+            if isinstance(size, torch.SymInt) and isinstance(real, int):
+                found[size.node.expr] = real
+    return found
+
+
+def real_shape(node: Node, symbols: dict[Any, int]) -> tuple[int, ...] | None:
+    """Return the shape of a node's first result in one run. None if it has none, or one that depends on values."""
+    if (example := first_result(node)) is None:
+        return None
+    try:
+        return tuple(size if isinstance(size, int) else int(size.node.expr.xreplace(symbols)) for size in example.shape)
+    except TypeError:
+        return None
+
+
+def origin_of(node: Node) -> tuple[Any, ...]:
+    """Return what the nodes have in common into which one call of an operator was decomposed."""
+    sources = node.meta.get("from_node") or ()
+    return node.meta.get("original_aten"), node.meta.get("stack_trace"), [each.name for each in sources[-1:]]
+
+
 def constant_of(node: Node) -> Any:
     return operator.attrgetter(str(node.target))(node.graph.owning_module)
 
@@ -154,9 +182,26 @@ def operands_of(node: Node) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return tuple([each[item]] if isinstance(each, list | tuple) else each for each in call.args), call.kwargs
 
 
+def sources_of(node: Node) -> list[Node]:
+    """List the nodes among `operands_of(node)`, in order."""
+    found: list[Node] = []
+    torch.fx.node.map_arg(operands_of(node), found.append)
+    return found
+
+
+def picks_view(node: Node) -> bool:
+    """Tell whether it is a view, or picks one of several views."""
+    return is_view(node) or (node.target is operator.getitem and is_view(node.all_input_nodes[0]))
+
+
 def visible_outputs(graph: torch.fx.Graph) -> list[int]:
     """Return the positions of the outputs that the program gets. The others are saved for the backward pass."""
     return list(graph.output_node().meta.get("user_visible_output_idxs", ()))
+
+
+def is_only_lowered(node: Node) -> bool:
+    """Tell whether a pattern has left it, for Inductor to lower, with no operator that eager mode could run."""
+    return hasattr(node.target, "_inductor_lowering_function")
 
 
 def is_plain_python(node: Node) -> bool:
@@ -188,8 +233,9 @@ def written_by(node: Node) -> list[Node]:
 def base_of(node: Node) -> Node:
     """The node that made the storage which this one views or writes to."""
     while node.args and isinstance(first := node.args[0], Node):
-        picks_view = node.target is operator.getitem and is_view(first)
-        if not (picks_view or (isinstance(node.target, dispatch.Operator) and dispatch.declares_aliasing(node.target))):
+        if not (
+            picks_view(node) or (isinstance(node.target, dispatch.Operator) and dispatch.declares_aliasing(node.target))
+        ):
             break
         node = first
     return node

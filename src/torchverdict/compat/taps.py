@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import functools
+import gc
+import inspect
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,7 +17,7 @@ from torch._inductor.scheduler import Scheduler
 from torch._inductor.virtualized import V
 from torch.utils.weak import WeakIdKeyDictionary
 
-from torchverdict.compat import dispatch, lowered, probes
+from torchverdict.compat import dispatch, lowered, probes, provenance
 from torchverdict.compat.lowered import Kernel, Lowered
 from torchverdict.compat.redirect import Call, Handler, Redirects, redirected
 
@@ -26,7 +28,12 @@ SETTINGS_APART = SETTINGS | {"inplace_buffers": False}
 
 
 class CannotRun(Exception):
-    """The graph holds something that only generated code can do."""
+    """Compiled code cannot be run again in the way that is asked for."""
+
+    def __init__(self, message: str, why: str = "not_rebuilt") -> None:
+        """`why` is one of the terms in `sentences`."""
+        super().__init__(message)
+        self.why = why
 
 
 @dataclass
@@ -34,53 +41,61 @@ class Loaded:
     """A compiled graph, as the program runs it."""
 
     call: Call
-    # None if it came from a cache, is a CUDA graph, or has a wrapper in C++.
+    # None if it came from a cache, was compiled before the watching began, is a CUDA graph, or has a wrapper in C++.
     graph: Lowered | None = None
-    # Its generated Python, if it came from a cache.
+    # Its generated Python, if a new build may yet tell how to tap it.
     source: str = ""
 
-    def recognise(self, rebuilt: Lowered) -> None:
-        """If a new build of it has the very same code, the notes on that build tap this one from now on."""
-        if self.source and hasattr(self.call, "__globals__") and rebuilt.has_code(self.source):
-            rebuilt.variables, rebuilt.describes_cached, self.graph = self.call.__globals__, True, rebuilt
-        self.source = ""
+    def recognise(self, rebuilt: Lowered) -> bool:
+        """Tap it from now on by the notes on a new build, if they fit. Return whether the two are the same code."""
+        variables = getattr(self.call, "__globals__", {})
+        if self.graph is None and self.source and variables.get("call") == self.call:
+            self.graph = rebuilt.for_kernels_of(self.source, variables)
+        return self.graph is not None and rebuilt.has_code(self.source)
 
 
 class Sink:
-    """No dispatch mode sees what it does with the tensors. They are live memory, which a later kernel may overwrite."""
+    """Gets the tensors of the graphs that a thread runs. They are live memory, which a later kernel may overwrite."""
 
     def start(self, graph: Lowered, inputs: list[Any]) -> None:
-        """A graph is about to run."""
+        """Hear that a graph is about to run."""
 
-    def take(self, kernel: Kernel, buffer: str, value: torch.Tensor) -> None:
-        """A kernel has just written it."""
+    def take(self, kernel: Kernel, buffers: dict[str, torch.Tensor]) -> None:
+        """Get what a kernel has just written, by name."""
+
+    def reuse(self, buffer: torch.Tensor) -> None:
+        """Hear that the memory of a buffer or an input is about to be given to another buffer."""
 
     def finish(self, outputs: list[Any]) -> None:
-        """The graph has run."""
+        """Hear that the graph has run."""
 
     def run_unseen(self, loaded: Loaded, inputs: list[Any]) -> Any:
-        """A graph that cannot be tapped."""
+        """Run a graph that cannot be tapped."""
         return loaded.call(inputs)
 
     def run(self, graph: Lowered, inputs: list[Any]) -> Any:
-        with dispatch.without_modes():
-            self.start(graph, inputs)
-        outputs = graph.tapped(functools.partial(self._tap, graph))(inputs)
-        with dispatch.without_modes():
-            self.finish(list(outputs))
+        self.aside(self.start, graph, inputs)
+        call = graph.tapped(functools.partial(self._tap, graph), functools.partial(self.aside, self.reuse))
+        outputs = call(inputs)
+        self.aside(self.finish, list(outputs))
         return outputs
+
+    def aside(self, work: Call, *args: Any) -> None:
+        """Do some of the sink's own work, which no dispatch mode sees."""
+        with dispatch.without_modes():
+            work(*args)
 
     def _tap(self, graph: Lowered, number: int, variables: dict[str, Any]) -> None:
         kernel = graph.kernels[number]
-        for name in kernel.buffers:
-            if isinstance(value := variables.get(name), torch.Tensor):
-                with dispatch.without_modes():
-                    self.take(kernel, name, value.detach())
+        buffers = {name: value for name in kernel.buffers if isinstance(value := variables.get(name), torch.Tensor)}
+        # Python keeps this dict with the frame, where it would keep freed buffers alive until the next tap.
+        variables.clear()
+        self.aside(self.take, kernel, buffers)
 
 
 def interpreted(module: torch.fx.GraphModule, interpreter: Call = torch.fx.Interpreter) -> Call:
-    if any(hasattr(node.target, "_inductor_lowering_function") for node in module.graph.nodes):
-        raise CannotRun("a pattern left a node that has no eager implementation")
+    if any(map(provenance.is_only_lowered, module.graph.nodes)):
+        raise CannotRun("a pattern left a node that has no eager implementation", "no_eager_form")
 
     def run(inputs: list[Any]) -> Any:
         return interpreter(module).boxed_run(inputs)
@@ -110,11 +125,27 @@ def collecting(sink: Sink | None) -> Iterator[None]:
 
 
 def prepare(redirects: Redirects) -> None:
-    """Graphs that are compiled from now on can be tapped."""
+    """Graphs that are compiled from now on can be tapped, and a sink hears of those that are there already."""
     if not probes.missing("taps"):
         lowered.listen(redirects)
         redirects.add(CompiledFxGraph.__init__, _on_compiled)
         redirects.add(CompiledFxGraph.post_compile, _on_loaded)
+        for compiled in (each for each in gc.get_objects() if type(each) is CompiledFxGraph):
+            _adopt(compiled)
+
+
+def _adopt(compiled: CompiledFxGraph) -> None:
+    call = compiled.current_callable
+    if call is None or getattr(call, "__module__", "") == __name__:
+        return
+    # On a GPU, the wrapper is inside a function that aligns its inputs.
+    cells = (
+        dict(zip(call.__code__.co_freevars, call.__closure__ or (), strict=True)) if inspect.isfunction(call) else {}
+    )
+    if "inputs_to_check" not in cells or "model" not in cells:
+        compiled.current_callable = _switch(Loaded(call, None, compiled.source_code))
+    elif getattr(inner := cells["model"].cell_contents, "__module__", "") != __name__:
+        cells["model"].cell_contents = _switch(Loaded(inner, None, compiled.source_code))
 
 
 def _on_compiled(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -102,6 +102,11 @@ def end_of(tensor: torch.Tensor) -> int:
     return int(tensor.storage_offset()) + last + 1
 
 
+def fills_storage(tensor: torch.Tensor) -> bool:
+    """Tell whether it reaches from the first element of its storage to the last."""
+    return not tensor.storage_offset() and end_of(tensor) * tensor.element_size() == tensor.untyped_storage().nbytes()
+
+
 def holds_address(tensor: torch.Tensor, address: int) -> bool:
     storage = tensor.untyped_storage()
     return 0 <= address - storage.data_ptr() < storage.nbytes()

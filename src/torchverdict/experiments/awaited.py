@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from torchverdict.candidates.recipes import Level, Recipe
-from torchverdict.checking.call_check import CallCheck
+from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.runs.backward_tap import BackwardPass
 from torchverdict.compat import inductor
@@ -86,7 +86,9 @@ class Experimenter(InRerun):
     def wants(self, site: CallSite) -> bool:
         return bool(self.awaited(site))
 
-    def judged(self, site: CallSite, phase: str, outcome: Outcome, check: CallCheck, real: BackwardPass | None) -> None:
+    def judged(
+        self, site: CallSite, phase: str, outcome: Outcome, check: CheckedCall, real: BackwardPass | None
+    ) -> None:
         for number, finding in self.awaited(site).items():
             if finding.phase == phase and (self._defers or outcome.verdict is finding.verdict):
                 keep, place = functools.partial(self.keep, number), Page(self.report).place
@@ -111,7 +113,9 @@ class Verifier(InRerun):
             return self.report.verdict is not Verdict.BUG
         return super().wants(site) or bool(self.awaited(site))
 
-    def judged(self, site: CallSite, phase: str, outcome: Outcome, check: CallCheck, real: BackwardPass | None) -> None:
+    def judged(
+        self, site: CallSite, phase: str, outcome: Outcome, check: CheckedCall, real: BackwardPass | None
+    ) -> None:
         super().judged(site, phase, outcome, check, real)
         for number, finding in self.awaited(site).items():
             if finding.phase == phase and outcome.verdict.harmless:

@@ -12,8 +12,11 @@ import torch
 
 from torchverdict.candidates.candidate import Candidate
 from torchverdict.candidates.recipes import Recipe, Variant
-from torchverdict.checking.call_check import CallCheck, Retry
+from torchverdict.checking.backward import compare_retry, judge_retry
+from torchverdict.checking.call import CheckedCall
+from torchverdict.checking.comparison.compare import Comparison
 from torchverdict.checking.outcome import Outcome
+from torchverdict.checking.retry import retried
 from torchverdict.checking.runs.backward_tap import BackwardPass
 from torchverdict.checking.runs.twins import Twin
 from torchverdict.compat import inductor, passes, taps
@@ -34,7 +37,7 @@ _MOST_REASONS = 2
 @dataclass
 class Call:
     finding: Finding
-    check: CallCheck
+    check: CheckedCall
     real_pass: BackwardPass | None
     outcome: Outcome
     progress: Callable[[str], None]
@@ -65,9 +68,13 @@ class Call:
     def has_narrow_floats(self) -> bool:
         return any(is_narrow(storage.dtype) for storage in self.check.tape.storages)
 
-    def retry(self, recipe: Recipe | None, sink: taps.Sink | None = None) -> Retry:
-        variant = Variant(self.check.needed_eager_random, sink is not None, recipe)
-        return Retry(self.check, self.real_pass, variant, sink)
+    def retry(self, recipe: Recipe | None, sink: taps.Sink | None = None) -> CheckedCall:
+        """Make the call again with eager mode's random numbers, which are the same in every build."""
+        return retried(self.check, Variant(self.check.drew_other_numbers, sink is not None, recipe), sink)
+
+    def compare(self, recipe: Recipe | None, sink: taps.Sink | None = None) -> Comparison:
+        """Line up the two sides of the finding's phase in another build. Raises what the compiled side raises."""
+        return compare_retry(self.retry(recipe, sink), self.real_pass)
 
     def attempts(self, recipes: Iterable[Recipe]) -> Iterator[Tried]:
         """Whether the whole call still has the bug when its graphs are built from each recipe."""
@@ -77,15 +84,15 @@ class Call:
     def attempt_without_history(self) -> Tried:
         """Dynamo traces the function anew for this call, and eager mode runs its graphs."""
 
-        def retry() -> Retry:
+        def retry() -> CheckedCall:
             fresh = torch.compile(self.check.eager_function, backend=lambda graph, _: graph.forward)
-            return Retry(self.check, self.real_pass, None, compiled=fresh)
+            return retried(self.check, None, compiled=fresh)
 
         return answer_from(forks.run(functools.partial(self._judge, retry)), self.symptom, self.unanswered)
 
-    def _judge(self, retry: Callable[[], Retry]) -> Tried:
+    def _judge(self, retry: Callable[[], CheckedCall]) -> Tried:
         with passes.noting() as fired:
-            outcome = retry().judge()
+            outcome = judge_retry(retry(), self.real_pass)
         return Tried(
             *self.symptom.match(None if outcome.verdict.harmless else finding_of(outcome, "", {})), fired=fired
         )

@@ -19,14 +19,13 @@ from torchverdict import policy
 from torchverdict.compat import devices, provenance, taps, tensors
 from torchverdict.compat.lowered import Kernel, Lowered
 from torchverdict.errors import NoReference
+from torchverdict.experiments.cuts import CutTape, Place
 from torchverdict.judge.allowance.rounding import RoundingModel, Sample
 from torchverdict.judge.allowance.spread import distance, threshold
 from torchverdict.judge.end_to_end import rule_end_to_end
-from torchverdict.judge.kernels.memory import GraphRun
-from torchverdict.judge.local.cuts import CutTape, Place, in_batches
 from torchverdict.judge.pairs import Pair, as_real, same_bits
 from torchverdict.judge.reference.evaluate import evaluate_as_eager
-from torchverdict.judge.reference.pieces import PIECE
+from torchverdict.judge.reference.pieces import PIECE, in_batches
 from torchverdict.judge.reference.precision import dtype_name, is_narrow
 from torchverdict.judge.reference.replay import Replay, Variation, plain_arithmetic
 from torchverdict.operators.rule import Arguments
@@ -44,6 +43,43 @@ _HUGE = 1 << 24
 _FEW_ELEMENTS, _SAMPLES_FOR_FEW = 32, 6
 
 
+@dataclass
+class GraphRun:
+    """One run of a forward or backward graph, with tapped kernels."""
+
+    lowered: Lowered
+    # Each input, and for a tensor the bytes that its storage held.
+    inputs: list[tuple[Any, torch.Tensor | None]]
+    random_state: list[torch.Tensor]
+    # A buffer's last contents are the ones that its node stands for.
+    buffers: dict[str, tuple[Kernel, torch.Tensor]] = field(default_factory=dict)
+
+
+class Recording(taps.Sink):
+    """A sink that keeps each graph's inputs, and its buffers by name."""
+
+    def __init__(self) -> None:
+        self.runs: list[GraphRun] = []
+        self._spool = Spool()
+
+    def start(self, graph: Lowered, inputs: list[Any]) -> None:
+        kept: list[tuple[Any, torch.Tensor | None]] = []
+        storages: dict[tensors.StorageKey, torch.Tensor] = {}
+        for value in inputs:
+            if not (isinstance(value, torch.Tensor) and tensors.is_dense(value)):
+                kept.append((value, None))
+                continue
+            if (key := tensors.storage_key(value)) not in storages:
+                storages[key] = self._spool.keep_storage(value)
+            kept.append(((tensors.on_storage(storages[key], value), value.device), storages[key]))
+        self.runs.append(GraphRun(graph, kept, devices.random_states()))
+
+    def take(self, kernel: Kernel, buffers: dict[str, torch.Tensor]) -> None:
+        for name in (name for name, value in buffers.items() if tensors.is_dense(value)):
+            self.runs[-1].buffers.pop(name, None)
+            self.runs[-1].buffers[name] = kernel, self._spool.keep(buffers[name])
+
+
 class Checksums(taps.Sink):
     """A sink that keeps only enough to tell whether a second run was the same."""
 
@@ -53,8 +89,8 @@ class Checksums(taps.Sink):
     def start(self, graph: Lowered, inputs: list[Any]) -> None:
         self.runs.append({})
 
-    def take(self, kernel: Kernel, buffer: str, value: torch.Tensor) -> None:
-        self.runs[-1][buffer] = checksum(value)
+    def take(self, kernel: Kernel, buffers: dict[str, torch.Tensor]) -> None:
+        self.runs[-1] |= {name: checksum(value) for name, value in buffers.items()}
 
 
 def checksum(value: torch.Tensor) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from torchverdict.candidates.recipes import Variant
-from torchverdict.checking.call_check import CallCheck
+from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.comparison.observe import tensors_in_result
 from torchverdict.checking.runs.twins import CompiledTwin, Twin
 from torchverdict.compat import devices
@@ -17,7 +17,7 @@ from torchverdict.results import Timing
 _SECONDS, _FEWEST_CALLS, _MOST_CALLS = 0.25, 3, 200
 
 
-def time_call(check: CallCheck, backward: bool) -> Timing | None:
+def time_call(check: CheckedCall, backward: bool) -> Timing | None:
     def both() -> Timing | None:
         eager = _fastest(Twin(check.snapshot, []), check.eager_function, backward)
         compiled = _fastest(CompiledTwin(check.snapshot, [], Variant()), check.compiled_function, backward)

@@ -11,7 +11,6 @@ import torch
 
 from torchverdict.candidates.recipes import Level, Recipe, Variant
 from torchverdict.checking.runs.quiet import quiet
-from torchverdict.checking.runs.sinks import Recording
 from torchverdict.checking.runs.twins import Role, role
 from torchverdict.compat import autograd, dynamo, inductor, passes, provenance, taps
 from torchverdict.compat.lowered import Kernel, Lowered
@@ -73,17 +72,18 @@ class Tracing:
 
 
 def _trace(call: Call) -> Traced:
-    first, second = Recording(), intermediates.Checksums()
+    first, second = intermediates.Recording(), intermediates.Checksums()
     with contextlib.ExitStack() as stack:
         # Noting costs time, and a bug's passes are found on a small part of the graph.
         fired = [] if call.finding.verdict is Verdict.BUG else stack.enter_context(passes.noting())
-        comparison = call.retry(Recipe(), first).compare()
+        comparison = call.compare(Recipe(), first)
     real = {ruling.pair.name: ruling.pair.compiled for ruling in call.outcome.rulings}
-    matches = not any(
+    # With other random numbers it is not meant to.
+    matches = call.check.drew_other_numbers or not any(
         dataclasses.replace(pair, eager=real.get(pair.name, pair.eager)).differs for pair in comparison.pairs
     )
     del comparison
-    call.retry(Recipe(), second).compare()
+    call.compare(Recipe(), second)
     free_memory.give_back()
     traced = Traced(Trace(matches_real_run=matches), fired=fired)
     counts: Counter[bool] = Counter()

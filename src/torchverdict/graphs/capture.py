@@ -7,7 +7,8 @@ import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from torchverdict.candidates.recipes import Level, Recipe, Variant
-from torchverdict.checking.forward_check import ForwardCheck
+from torchverdict.checking.call import CheckedCall
+from torchverdict.checking.comparison.observe import observe
 from torchverdict.checking.runs.backward_tap import BackwardPass
 from torchverdict.checking.runs.twins import CompiledTwin
 from torchverdict.compat import autograd, dynamo, inductor, subclasses, tensors
@@ -18,7 +19,7 @@ from torchverdict.graphs.program import Program
 _MOST_RUNS_OF_A_GRAPH = 4
 
 
-def graph_runs(check: ForwardCheck, real_pass: BackwardPass | None, may_trace: bool) -> list[Program]:
+def graph_runs(check: CheckedCall, real_pass: BackwardPass | None, may_trace: bool) -> list[Program]:
     """In order, from a twin in which eager mode runs them. Tracing adds to Dynamo's cache, so it is for reruns."""
     runs: dict[Program, list[GradientEdge | None]] = {}
 
@@ -37,7 +38,8 @@ def graph_runs(check: ForwardCheck, real_pass: BackwardPass | None, may_trace: b
                 CompiledTwin(check.snapshot, check.untracked, None).call(check.compiled_function)
     if real_pass is None or twin.error or not twin.graphs:
         return list(runs)
-    results = check.results_of(twin)
+    observe([check.eager.plain, twin])
+    results = twin.tensors
     starts = {name: results[name] for name in real_pass.cotangents if name in results and results[name].requires_grad}
     used = set(autograd.nodes_behind(starts.values()))
     arriving = _arriving_at([edge for edges in runs.values() for edge in edges if edge], twin, starts, real_pass)

@@ -7,7 +7,7 @@ import torch
 
 from torchverdict import policy
 from torchverdict.judge.allowance.spread import distance
-from torchverdict.judge.pairs import Pair, as_real
+from torchverdict.judge.pairs import Ruling, as_real
 from torchverdict.judge.reference.pieces import in_memory_order, pieces, some_of, typical_size
 from torchverdict.judge.reference.precision import Precision
 from torchverdict.tape.spool import release_pages
@@ -53,11 +53,13 @@ class Gaps:
         return Gaps(max(self.largest, other.largest), list(map(max, self.counts, other.counts)))
 
 
-def errs_like_eager(pair: Pair, reference: torch.Tensor, precision: Precision) -> bool:
+def errs_like_eager(ruling: Ruling, precision: Precision) -> bool:
     """Tell whether the compiled errors are at most a few times eager mode's.
 
     An integer errs where a close call goes the other way, and larger errors before it make that happen more often.
     """
+    pair, reference = ruling.pair, ruling.reference
+    assert reference is not None
     if pair.is_discrete:
         compiled, eager = (count_unequal(side, reference) for side in (pair.compiled, pair.eager))
         return compiled <= policy.LIKE_LEGAL_ERRORS * eager + policy.STRAY_ERRORS

@@ -60,14 +60,18 @@ def as_real(value: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(value) if value.is_complex() else value
 
 
+def as_bits(value: torch.Tensor) -> torch.Tensor:
+    value = as_real(value)
+    return value.view(_BITS[value.element_size()])
+
+
 def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
     first, second = as_real(first), as_real(second)
     if not first.is_floating_point():
         return torch.equal(first, second)
-    bits = _BITS[first.element_size()]
-    if torch.equal(first.view(bits), second.view(bits)):
+    if torch.equal(as_bits(first), as_bits(second)):
         return True
     if first.element_size() > 1 and not first.sum().isnan():
         return False
     # Which NaN an operation returns is not part of its result.
-    return bool(((first.view(bits) == second.view(bits)) | (first.isnan() & second.isnan())).all())
+    return bool(((as_bits(first) == as_bits(second)) | (first.isnan() & second.isnan())).all())

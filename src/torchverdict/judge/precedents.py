@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
+from torchverdict import policy
 from torchverdict.compat import tensors
-from torchverdict.compat.lowered import Lowered
 from torchverdict.judge.gaps import Gaps
 from torchverdict.judge.pairs import Pair, Ruling
 from torchverdict.judge.reference.precision import Precision
@@ -23,11 +23,31 @@ _MOST_KEPT = 32
 
 
 @dataclass
+class JudgedPass:
+    """A backward pass whose gradients were compared with eager mode's, and differed only by rounding."""
+
+    precision: str
+    # The largest magnitude in each gradient.
+    sizes: list[float]
+    passes_since: int = 0
+
+    def stands_for(self, sizes: list[float]) -> bool:
+        """Count a later pass, and tell whether it can do without a twin. One in a few is compared in any case."""
+        self.passes_since += 1
+        both = zip(sizes, self.sizes, strict=True)
+        is_alike = all(then / policy.SHRINKING <= now <= then * policy.GRADIENT_GROWTH < math.inf for now, then in both)
+        return is_alike and self.passes_since < policy.PASSES_BETWEEN_TWINS
+
+
+@dataclass
 class Precedent:
-    graphs: list[Lowered]
+    # The numbers of Dynamo's graphs.
+    graphs: list[int]
     # With their shapes, layouts and numbers, and the bytes of the tensors that Python wrote out.
     steps: list[Any]
     literals: list[torch.Tensor]
+    # The backward passes after these steps, by which results had gradients and which inputs got them.
+    passes: dict[object, JudgedPass] = field(default_factory=dict)
     # The largest between compiled and eager that rounding has been shown to explain.
     gaps: dict[tuple[str, Ref | None], Gaps] = field(default_factory=dict)
 
@@ -47,13 +67,18 @@ class Precedents:
     def __init__(self) -> None:
         self._kept: deque[Precedent] = deque(maxlen=_MOST_KEPT)
 
-    def of(self, graphs: list[Lowered], tape: Tape) -> Precedent:
+    def of(self, graphs: list[int], tape: Tape) -> Precedent:
         """A new one covers nothing."""
-        steps = [(step.op, step.arguments, step.reduced_precision, step.sums_in_low_precision) for step in tape.steps]
+        steps = steps_of(tape)
         literals = [each.initial for each in tape.storages if each.is_literal and each.initial is not None]
         for each in self._kept:
             is_alike = each.graphs == graphs and each.steps == steps and len(each.literals) == len(literals)
             if is_alike and all(map(tensors.same_bytes, each.literals, literals)):
                 return each
-        self._kept.append(Precedent(graphs, steps, literals))
+        self._kept.append(Precedent(list(graphs), steps, literals))
         return self._kept[-1]
+
+
+def steps_of(tape: Tape) -> list[Any]:
+    """List what is equal in two runs that do the same to other values."""
+    return [(step.op, step.arguments, step.reduced_precision, step.sums_in_low_precision) for step in tape.steps]

@@ -23,11 +23,14 @@ from torchverdict.judge.reference.precision import Precision, is_narrow, unit
 from torchverdict.judge.reference.replay import Replay, Variation, numbers_in, plain_arithmetic
 from torchverdict.judge.reference.widening import Widened, rounds_when_replayed
 from torchverdict.judge.rulings import judge_tensors
-from torchverdict.reasons import Fault, Reason
+from torchverdict.reasons import Doubt, Fault, Reason, Skipped
 from torchverdict.tape import free_memory
 from torchverdict.tape.model import Ref, Tape
 from torchverdict.tape.spool import Spool, release_pages
 from torchverdict.verdict import Verdict
+
+# The reasons for which no sharper comparison of the graphs can exist, as terms in `sentences`.
+_INHERENT = ("unseen", "opaque", "not_widened", "left_narrow", "other_branch", "sharded", "no_eager_form")
 
 
 class CannotCompare(Exception):
@@ -36,7 +39,12 @@ class CannotCompare(Exception):
         self.why = why
 
 
-def coarsely_judged(tape: Tape, rulings: list[Ruling]) -> dict[Pair, Precision]:
+def status_of(why: str) -> Reason:
+    """Return the status of a graph that could not be compared for this reason."""
+    return Skipped.REWRITES(why=why) if why in _INHERENT else Doubt.REWRITES(why=why)
+
+
+def _coarsely_judged(tape: Tape, rulings: list[Ruling]) -> dict[Pair, Precision]:
     """The pairs that differ within an allowance that is wider than float32's, and the precision that makes it so."""
     found = dependencies.precisions_of(tape, [each.pair for each in rulings if each.reference is not None])
     return {pair: precision for pair, precision in found.items() if precision.is_coarse}
@@ -49,30 +57,25 @@ class Rewrites:
         """`refs` says, by a pair's name, where the `compiled` tape has it."""
         self._eager, self._compiled, self._refs = eager, compiled, refs
 
-    def unchanged(self, rulings: list[Ruling]) -> list[Ruling]:
-        """Return those whose tensors the two tapes compute alike."""
+    def judge(self, rulings: list[Ruling], precisions: dict[Pair, Precision]) -> dict[Pair, Reason | None]:
+        """Return for each result None if the two tapes compute it alike, and otherwise what stands against that."""
+        statuses: dict[Pair, Reason | None] = dict.fromkeys(each.pair for each in rulings)
+        coarse = [each for each in rulings if precisions[each.pair].is_coarse]
         with self._comparing(rulings) as refs:
+            wanted = [each.pair.ref for each in coarse if each.pair.ref]
+            if coarse and (fault := added_roundings(self._eager, wanted, self._compiled, self._refs_of(coarse))):
+                return statuses | {max(coarse, key=lambda each: each.excess).pair: fault}
             suspects = _suspects(rulings, self._eager, self._compiled, refs)
-            # Two integers are never nearly the same, although a constant's float32 rounding may be all that parts them.
-            discrete = [(ruling, value) for ruling, value in suspects if ruling.pair.is_discrete]
-            judged = zip(discrete, _judged_in_float32(self._eager, discrete), strict=True)
-            excused = {ruling.pair for (ruling, _), (found, is_sharp) in judged if is_sharp and found.verdict.harmless}
-        changed = {ruling.pair for ruling, _ in suspects} - excused
-        return [each for each in rulings if each.pair not in changed]
+            for (ruling, value), judged in zip(suspects, _judged_in_float32(self._eager, suspects), strict=True):
+                statuses[ruling.pair] = _status_of_suspect(ruling, value, *judged, precisions[ruling.pair])
+        return statuses
 
-    def convict(self, rulings: list[Ruling]) -> None:
-        """Adds a fault to each whose tensor the compiled tape computes in another way."""
-        with self._comparing(rulings) as refs:
-            _convict(self._eager, _suspects(rulings, self._eager, self._compiled, refs))
-
-    def added_roundings(self, pairs: list[Pair]) -> Reason | None:
-        rulings, wanted = [Ruling.on(pair) for pair in pairs], [pair.ref for pair in pairs if pair.ref]
-        with self._comparing(rulings) as refs:
-            return added_roundings(self._eager, wanted, self._compiled, refs)
+    def _refs_of(self, rulings: list[Ruling]) -> list[Ref]:
+        return [self._refs[each.name] for each in rulings]
 
     @contextlib.contextmanager
     def _comparing(self, rulings: list[Ruling]) -> Iterator[list[Ref]]:
-        refs = [self._refs[each.name] for each in rulings]
+        refs = self._refs_of(rulings)
         try:
             with plain_arithmetic():
                 _require_comparable(self._eager, self._compiled, refs)
@@ -151,32 +154,27 @@ def _judged_in_float32(tape: Tape, suspects: list[tuple[Ruling, torch.Tensor]]) 
         device = tape.storages[ref.storage].device
         pairs.append(Pair(ruling.name, ruling.reference.to(device, dtype), value.to(device, dtype), ref))
     judged = judge_tensors(wide.tape, pairs)
-    left_narrow = coarsely_judged(wide.tape, judged)
+    left_narrow = _coarsely_judged(wide.tape, judged)
     return [(each, each.pair not in left_narrow) for each in judged]
 
 
-def _convict(tape: Tape, suspects: list[tuple[Ruling, torch.Tensor]]) -> None:
-    precisions, why = coarsely_judged(tape, [ruling for ruling, _ in suspects]), None
-    for (ruling, value), (found, is_sharp) in zip(suspects, _judged_in_float32(tape, suspects), strict=True):
-        assert ruling.reference is not None
-        real, eager, reference, rewritten = (
-            _flat(each).cpu() for each in (ruling.pair.compiled, ruling.pair.eager, ruling.reference, value)
-        )
-        # How far apart two indices lie means nothing.
-        gap: Callable[[torch.Tensor, torch.Tensor], float] = count_unequal if ruling.pair.is_discrete else gap_norm
-        if found.verdict is Verdict.INCONCLUSIVE:
-            why = "sensitive"
-        elif found.verdict.harmless and not is_sharp:
-            why = "left_narrow"
-        elif found.verdict is Verdict.BUG and gap(real, rewritten) > policy.FOLLOWS_GRAPH * gap(real, reference):
-            why = "unlike_real"
-        elif found.verdict is Verdict.BUG:
-            size = len(real) if ruling.pair.is_discrete else gap(reference, torch.zeros_like(reference)) or math.inf
-            facts = found.reasons[0].facts | {"precision": precisions[ruling.pair].name}
-            effects = {"effect": gap(rewritten, reference) / size, "rounding": gap(eager, reference) / size}
-            ruling.reasons, ruling.excess, ruling.smooth = [Fault.REWRITTEN(**facts, **effects)], found.excess, False
-    if why:
-        raise CannotCompare(why)
+def _status_of_suspect(
+    ruling: Ruling, value: torch.Tensor, found: Ruling, is_sharp: bool, precision: Precision
+) -> Reason | None:
+    """`value` is the compiled tape's result without rounding, and `found` the ruling on it as a float32 program's."""
+    if found.verdict is not Verdict.BUG:
+        return status_of("sensitive") if not found.verdict.harmless else None if is_sharp else status_of("left_narrow")
+    assert ruling.reference is not None
+    real, eager, reference, rewritten = (
+        _flat(each).cpu() for each in (ruling.pair.compiled, ruling.pair.eager, ruling.reference, value)
+    )
+    # How far apart two indices lie means nothing.
+    gap: Callable[[torch.Tensor, torch.Tensor], float] = count_unequal if ruling.pair.is_discrete else gap_norm
+    if gap(real, rewritten) > policy.FOLLOWS_GRAPH * gap(real, reference):
+        return status_of("unlike_real")
+    size = len(real) if ruling.pair.is_discrete else gap(reference, torch.zeros_like(reference)) or math.inf
+    effects = {"effect": gap(rewritten, reference) / size, "rounding": gap(eager, reference) / size}
+    return Fault.REWRITTEN(**found.reasons[0].facts | {"precision": precision.name}, **effects)
 
 
 def _flat(value: torch.Tensor) -> torch.Tensor:

@@ -129,6 +129,10 @@ class Rule:
     drawn_range: Callable[[Arguments], tuple[float, float]] | None = None
     draws_mask: bool = False  # what it draws is 0 or 1, so only the drawing needs its own dtype
     from_mask: Callable[[Arguments, torch.Tensor], torch.Tensor] | None = None  # its first result, given that mask
+    # Its result, given what compiled code drew for it, where that is not the whole of its result.
+    from_draw: Callable[[Arguments, torch.Tensor], Any] | None = None
+    is_seed: bool = False  # Inductor's kernels draw from it, and any value is right
+    draws_from_seed: bool = False  # a kernel works out each element from a seed and the element's position
     tells_python: Callable[[Arguments], torch.Tensor | None] | None = None  # what it hands over as a Python value
     needs_own_dtype: Callable[[Arguments], bool] | None = None  # whether it means something else in float64
 

@@ -9,6 +9,7 @@ import fnmatch
 import functools
 import math
 from numbers import Number
+from typing import Any
 
 import torch
 
@@ -49,6 +50,20 @@ def _times_looked_up(given: Arguments) -> torch.Tensor:
 def _dropped(given: Arguments, mask: torch.Tensor) -> torch.Tensor:
     kept: torch.Tensor = given["input"] * mask
     return kept / (1 - given["p"]) if given["p"] < 1 else kept
+
+
+def _below_chance(given: Arguments, drawn: torch.Tensor) -> torch.Tensor:
+    """A mask is the result already. Uniform numbers have yet to be compared with the chances."""
+    return drawn if drawn.dtype is torch.bool else drawn.lt(given["p" if "p" in given else "self"])
+
+
+def _shifted_normal(given: Arguments, drawn: torch.Tensor) -> Any:
+    """A deviation that is a plain number is in the draw already."""
+    return given["mean"] + (drawn * given["std"] if isinstance(given.get("std"), torch.Tensor) else drawn)
+
+
+def _with_drawn_slopes(given: Arguments, slopes: torch.Tensor) -> Any:
+    return given["self"] * given["noise"].copy_(torch.where(given["self"] <= 0, slopes, 1))
 
 
 def _accumulates(given: Arguments) -> bool:
@@ -250,14 +265,25 @@ ROWS: dict[str, Rule] = {
     "_linalg_svd": Rule(freedom=Freedom.SIGNS, factors=(0, 2)),
     "linalg_qr": Rule(freedom=Freedom.SIGNS, factors=(0, 1)),
     # Random numbers. Without a kind, the result is the draws themselves.
-    "bernoulli": Rule(overwrites=True, draws_mask=True),
+    "bernoulli": Rule(overwrites=True, draws_mask=True, from_draw=_below_chance),
     "rand rand_like": Rule(drawn_range=lambda _: (0, 1)),
     "randint randint_like": Rule(drawn_range=lambda given: (given.get("low", 0), given["high"])),
     "exponential": Rule(overwrites=True, drawn_range=lambda _: (0, math.inf)),
     "uniform random": Rule(overwrites=True),
-    "normal": Rule(Kind.OTHER, overwrites=True),
-    "native_dropout": Rule(Kind.FORMULA, drawn_result=1, draws_mask=True, from_mask=_dropped),
-    "rrelu_with_noise": Rule(Kind.OTHER),
+    "normal": Rule(Kind.OTHER, overwrites=True, from_draw=_shifted_normal),
+    "native_dropout": Rule(
+        Kind.FORMULA,
+        drawn_result=1,
+        draws_mask=True,
+        from_mask=_dropped,
+        from_draw=lambda given, mask: (_dropped(given, mask), mask.clone()),
+    ),
+    "rrelu_with_noise": Rule(Kind.OTHER, from_draw=_with_drawn_slopes),
+    "inductor_seed inductor_seeds inductor_rand_eager_offset inductor_rand_eager_offsets": Rule(
+        Kind.EXACT, is_seed=True
+    ),
+    "inductor_lookup_seed": Rule(Kind.EXACT, bounds=Bounds.RISING),
+    "inductor_random inductor_randint": Rule(Kind.EXACT, draws_from_seed=True),
     # Fused kernels.
     "_scaled_dot_product_flash_attention_for_cpu": Rule(Kind.ATTENTION, is_attention=True),
     "_scaled_dot_product_flash_attention_for_cpu_backward": Rule(Kind.ATTENTION, is_attention=True, is_backward=True),

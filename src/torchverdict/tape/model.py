@@ -48,6 +48,8 @@ class Storage:
     is_literal: bool = False
     # A stored copy of values that later steps may have used before they were rounded.
     approximate: bool = False
+    # It holds random numbers that the compiled code drew.
+    is_drawn: bool = False
     # What `initial` holds, if that is narrower than `dtype`.
     initial_dtype: torch.dtype | None = None
 
@@ -117,12 +119,6 @@ class Step:
         if freedom in (Freedom.RANKING, Freedom.ORDER) and len(self.outputs) != 2:
             return None
         return None if arguments.get("stable") or arguments.get("accumulate") else freedom
-
-    @property
-    def is_dropout(self) -> bool:
-        """Of a step that draws. On a CPU, dropout draws its mask in place."""
-        rule = self.rule
-        return rule.is_attention or rule.is_recurrent or (rule.draws_mask and bool(self.written or rule.from_mask))
 
     @property
     def steers(self) -> bool:

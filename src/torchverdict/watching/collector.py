@@ -15,7 +15,7 @@ import torch
 from torchverdict import policy, sentences
 from torchverdict.cases.manifest import NotInACase
 from torchverdict.cases.saving import case_of
-from torchverdict.checking.call_check import CallCheck
+from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.runs.backward_tap import BackwardPass
 from torchverdict.checking.runs.quiet import quiet
@@ -226,13 +226,15 @@ class Collector:
         self.report.if_crashed = finding
         self.save()
 
-    def judged(self, site: CallSite, phase: str, outcome: Outcome, check: CallCheck, real: BackwardPass | None) -> None:
+    def judged(
+        self, site: CallSite, phase: str, outcome: Outcome, check: CheckedCall, real: BackwardPass | None
+    ) -> None:
         self._remark_on(site, outcome)
         if phase == "backward":
             self._differentiated.update(site.graphs)
             self._review_doubts()
         if finding := self.record(site, phase, outcome, real.cotangents if real else {}):
-            finding.drew_other_numbers |= check.needed_eager_random
+            finding.drew_other_numbers |= check.drew_other_numbers
             if self.keeps_cases and finding.verdict is Verdict.BUG and not (finding.case or finding.no_case):
                 self._keep_case(finding, check, real)
             if self.looks and phase == "forward":
@@ -251,7 +253,7 @@ class Collector:
             facts = {"call": site.numbers[self], "region": site.region.name, "inherited": inherited}
             self.report.remark(Remark.NOT_FINITE(name=found[0], what=found[1], **facts))
 
-    def _keep_case(self, finding: Finding, check: CallCheck, real: BackwardPass | None) -> None:
+    def _keep_case(self, finding: Finding, check: CheckedCall, real: BackwardPass | None) -> None:
         try:
             case = case_of(check, real, finding)
         except NotInACase as why:
@@ -280,7 +282,8 @@ class Collector:
         key = findings.kind_of(outcome)
         if key not in kinds and len(kinds) >= _MOST_KINDS:
             key = next(reversed(kinds))
-        finding, tolerance = kinds.get(key), findings.tolerance_of(outcome)
+        finding = kinds.get(key)
+        tolerance = findings.tolerance_of(outcome) if outcome.is_measured or finding is None else finding.tolerance
         has_figures = all(ruling.reference is not None for ruling in outcome.rulings)
         if finding is None or (has_figures and _needs_much_more(tolerance, finding.tolerance)):
             finding = kinds[key] = self._show(site, phase, outcome, instead_of=finding)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from torchverdict import policy
 from torchverdict.checking import failures
-from torchverdict.checking.call_check import CallCheck
+from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.runs.backward_tap import BackwardPass
 from torchverdict.checking.state.signals import signals
@@ -38,7 +38,7 @@ class Collectors:
         for collector in self.of(site):
             collector.settle()
 
-    def judged_forward(self, site: CallSite, check: CallCheck, outcome: Outcome) -> bool:
+    def judged_forward(self, site: CallSite, check: CheckedCall, outcome: Outcome) -> bool:
         """Whether it counts as a checked call that gave results."""
         both_raised = check.real.error is not None and outcome.verdict is Verdict.IDENTICAL
         counts = bool(site.graphs) or not outcome.verdict.harmless
@@ -58,7 +58,7 @@ class Collectors:
         return counts and check.real.error is None
 
     def judged_backward(
-        self, site: CallSite, check: CallCheck, outcome: Outcome, real_pass: BackwardPass, raised: bool = False
+        self, site: CallSite, check: CheckedCall, outcome: Outcome, real_pass: BackwardPass, raised: bool = False
     ) -> None:
         both_raised = raised and outcome.verdict is Verdict.IDENTICAL
         for collector in self.of(site):

@@ -8,7 +8,10 @@ from dataclasses import dataclass, field
 import torch
 
 from torchverdict import policy
-from torchverdict.checking.afterwards import Afterwards
+from torchverdict.checking import afterwards
+from torchverdict.checking.backward import BackwardCheck
+from torchverdict.checking.call import CheckedCall
+from torchverdict.checking.forward import judge_forward
 from torchverdict.checking.runs.gradient_look import GradientLook
 from torchverdict.checking.sizes import Size, sample_of, sizes_of, tensors_in
 from torchverdict.checking.state.rewinding import Changes, Footprint, Rewind
@@ -18,6 +21,7 @@ from torchverdict.compat.redirect import Call
 from torchverdict.errors import CannotRepeat, NoReference
 from torchverdict.judge.precedents import Precedents
 from torchverdict.reasons import Refusal
+from torchverdict.verdict import Verdict
 from torchverdict.watching.call_site import CallSite
 from torchverdict.watching.collectors import Collectors
 from torchverdict.watching.surprises import GRADIENTS, INPUTS, RESULTS, WRITES
@@ -39,6 +43,8 @@ class Look:
     real: Call
     memory: Memory
     precedents: Precedents
+    # The numbers of the graphs that were compiled before the watching began.
+    older_graphs: set[int]
     first_node: int = field(default_factory=autograd.next_node_number)
     # None if the call is checked as it happens.
     rewind: Rewind | None = None
@@ -85,8 +91,9 @@ class Looks:
             return False
         with self._checking_afterwards(look):
             check = self._repeat(look)
-            changes = check.changes()
-            self._collectors.judged_forward(site, check, check.judge_call(results, error))
+            changes = check.eager.changes()
+            afterwards.take_real_values(check, look.rewind, results, error)
+            self._collectors.judged_forward(site, check, judge_forward(check))
             look.memory.footprint = Footprint.of(changes, site.call, site.graphs)
             return True
         return False
@@ -137,20 +144,20 @@ class Looks:
     def _check_pass(self, look: Look, gradients: GradientLook) -> bool:
         with self._threads.turn(), self._checking_afterwards(look):
             check = self._repeat(look)
-            check.require_same_results(look.samples)
-            forward = check.judge_forward(check_distribution=False)
+            afterwards.require_same_results(check, look.samples)
+            forward = judge_forward(check)
             if not look.site.is_checked:
                 self._collectors.judged_forward(look.site, check, forward)
                 for collector in self._collectors.of(look.site):
                     collector.region(look.site).calls_left_out -= 1
                     collector.checked(look.site)
-            outcome, real_pass = check.judge_pass(gradients)
+            outcome, real_pass = afterwards.judge_pass(BackwardCheck(check, forward.verdict is Verdict.BUG), gradients)
             self._collectors.has_gradients(look.site)
             self._collectors.judged_backward(look.site, check, outcome, real_pass)
             return True
         return False
 
-    def _repeat(self, look: Look) -> Afterwards:
+    def _repeat(self, look: Look) -> CheckedCall:
         site = look.site
         assert look.rewind is not None
         if look.had_signal:
@@ -158,7 +165,8 @@ class Looks:
         if refusal := look.compiled.refusal(*site.call[1:]) or self._threads.in_the_way(*site.call):
             raise CannotRepeat(refusal)
         site.begin_check()
-        check = Afterwards(look.rewind, site.graphs, look.compiled.eager, look.real, look.precedents)
+        check = afterwards.repeated(look.rewind, site.graphs, look.compiled, look.real, look.precedents)
+        check.ran_older_graph = not look.older_graphs.isdisjoint(site.graphs)
         site.snapshot = check.snapshot
         return check
 

@@ -9,7 +9,7 @@ import torch
 
 from torchverdict import policy
 from torchverdict.checking import failures
-from torchverdict.checking.call_check import CallCheck
+from torchverdict.checking.backward import BackwardCheck
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.runs.backward_tap import BackwardPass, BackwardTap
 from torchverdict.checking.state import peers
@@ -30,13 +30,15 @@ class Passes:
     def __init__(self, collectors: Collectors, threads: Threads) -> None:
         self._collectors, self._threads = collectors, threads
         self.looks = Looks(collectors, threads)
-        self._waiting: weakref.WeakKeyDictionary[BackwardTap, tuple[CallSite, CallCheck]] = weakref.WeakKeyDictionary()
+        self._waiting: weakref.WeakKeyDictionary[BackwardTap, tuple[CallSite, BackwardCheck]] = (
+            weakref.WeakKeyDictionary()
+        )
         self._in_backward: list[BackwardTap] = []
         self.idle_weights = IdleWeights()
         # By region, an effect that was found only once the call had been made. Later calls go graph by graph.
         self.effects: dict[str, Reason] = {}
 
-    def expect(self, tap: BackwardTap, site: CallSite, check: CallCheck) -> None:
+    def expect(self, tap: BackwardTap, site: CallSite, check: BackwardCheck) -> None:
         self._waiting[tap] = site, check
         if len(self._waiting) > policy.MOST_WAITING:
             del self._waiting[next(iter(self._waiting))]
@@ -50,7 +52,7 @@ class Passes:
     def watch(self, once: RealCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Makes the program's backward pass, which has these arguments, and judges the calls that it comes by."""
         first = len(self._in_backward)
-        unheard: dict[BackwardTap, tuple[CallSite, CallCheck]] = {}
+        unheard: dict[BackwardTap, tuple[CallSite, BackwardCheck]] = {}
         with contextlib.ExitStack() as stack:
             stack.callback(self._in_backward.__delitem__, slice(first, None))
             looks = stack.enter_context(self.looks.in_backward())
@@ -113,7 +115,7 @@ class Passes:
             collector.unchecked_backward_raised(describe_error(error))
 
     def _judge_backward(
-        self, site: CallSite, check: CallCheck, real_pass: BackwardPass, error: Exception | None
+        self, site: CallSite, check: BackwardCheck, real_pass: BackwardPass, error: Exception | None
     ) -> None:
         try:
             with self._collectors.checking(site, "backward"):
@@ -121,8 +123,8 @@ class Passes:
                     raise CannotRepeat(Refusal.DEVICE_FAILED(error=describe_error(failure)))
                 if rival := self._threads.in_the_way(*site.call):
                     raise CannotRepeat(rival)
-                outcome = check.judge_backward(real_pass, error)
-                self._collectors.judged_backward(site, check, outcome, real_pass, raised=error is not None)
+                outcome = check.judge(real_pass, error)
+                self._collectors.judged_backward(site, check.call, outcome, real_pass, raised=error is not None)
         except (NotNow, OutsideEffect) as refusal:
             if isinstance(refusal, OutsideEffect):
                 self.effects[site.region.key] = refusal.reason

@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torchverdict.checking import failures
+from torchverdict.checking.backward import BackwardCheck
+from torchverdict.checking.forward import judge_forward
 from torchverdict.checking.run_order import RunOrder
 from torchverdict.checking.runs.backward_tap import BackwardTap
 from torchverdict.checking.runs.twins import Role, around_graphs, graph_log, role
@@ -26,6 +28,7 @@ from torchverdict.errors import NotNow, OutsideEffect
 from torchverdict.judge.precedents import Precedents
 from torchverdict.reasons import Doubt, Fault, Refusal, Skipped
 from torchverdict.user_code import describe_error
+from torchverdict.verdict import Verdict
 from torchverdict.watching.call_site import CallSite
 from torchverdict.watching.choice_listener import ChoiceListener
 from torchverdict.watching.collector import Collector
@@ -151,7 +154,7 @@ class Watcher:
     ) -> None:
         site = CallSite(region_of(compiled), compiled.made_at, call, outline_of(*call), graphs=once.graphs)
         looks = self._passes.looks
-        look = Look(site, compiled, real, memory, self._precedents) if looks.can_look() else None
+        look = Look(site, compiled, real, memory, self._precedents, self._older_graphs) if looks.can_look() else None
         for collector in self._collectors.open:
             collector.begin(site)
         if look:
@@ -246,11 +249,12 @@ class Watcher:
         )
         with self._collectors.checking(site, "forward"):
             order.catch_up()
-            changes = check.changes()
-            outcome = check.judge_forward(check_distribution=min(site.numbers.values()) == 1)
-            if self._collectors.judged_forward(site, check, outcome) and check.listen_for_backward(tap):
-                self._collectors.has_gradients(site)
-                self._passes.expect(tap, site, check)
+            changes, outcome = check.eager.changes(), judge_forward(check)
+            if self._collectors.judged_forward(site, check, outcome):
+                backward = BackwardCheck(check, forward_has_bug=outcome.verdict is Verdict.BUG)
+                if backward.listen(tap):
+                    self._collectors.has_gradients(site)
+                    self._passes.expect(tap, site, backward)
         self._collectors.settle(site)
         return changes
 

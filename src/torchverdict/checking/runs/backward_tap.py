@@ -18,7 +18,7 @@ from torch.autograd.graph import Node
 from torch.utils.hooks import RemovableHandle
 
 from torchverdict import policy
-from torchverdict.checking.runs.sinks import CallRecording
+from torchverdict.checking.runs.kernel_judge import KernelJudge
 from torchverdict.checking.state.peers import Exchange
 from torchverdict.checking.state.snapshot import Snapshot
 from torchverdict.compat import autograd, parallel, subclasses, taps, tensors
@@ -121,7 +121,7 @@ class BackwardPass:
     # None where they cannot be told from those of a recomputed forward pass.
     writes: Writes | None = None
     spool: Spool = field(default_factory=Spool)
-    recording: CallRecording | None = None
+    judge: KernelJudge | None = None
 
     def add(self, totals: dict[Any, torch.Tensor], targets: dict[int, Any], gradients: Gradients) -> None:
         for n, key in targets.items():
@@ -161,8 +161,8 @@ class BackwardTap:
         self._handles: list[RemovableHandle] = []
         self._recording, self._nested = contextlib.ExitStack(), contextlib.ExitStack()
 
-    def attach(self, results: dict[str, torch.Tensor], feeding: set[str]) -> list[Node]:
-        """Returns the nodes of the call, which are none if no result can start a backward pass.
+    def attach(self, results: dict[str, torch.Tensor], feeding: set[str]) -> bool:
+        """Return whether any of the results can start a backward pass.
 
         In eager mode, the results in `feeding` also get a gradient from inside the call.
         """
@@ -197,7 +197,7 @@ class BackwardTap:
             self._hook(node, numbers.get(node), entries.get(node, {}), functools.partial(self._after, inner, outer))
         self._earlier.clear()
         self._versions = {key: autograd.version_of(each.live) for key, each in self._snapshot.tensors.items()}
-        return list(nodes)
+        return bool(nodes)
 
     def _hook(self, node: Node, number: int | None, names: dict[int, str | None], last: Callable[..., None]) -> None:
         pairs: list[tuple[Any, Any]] = [(functools.partial(self._before, number, names), last)]
@@ -275,7 +275,7 @@ class BackwardTap:
             problem=self.problem,
             at_start=self._watch.at_start,
             writes=self._watch.writes if self._sees_writes else None,
-            recording=CallRecording(self._snapshot),
+            judge=KernelJudge(self._snapshot),
         )
 
     def _before(self, number: Any, names: dict[int, str | None], arriving: Gradients) -> None:
@@ -304,7 +304,7 @@ class BackwardTap:
                 )
 
     def _before_kernels(self, _: Gradients) -> None:
-        self._recording.enter_context(taps.collecting(self.real_pass.recording if self.real_pass else None))
+        self._recording.enter_context(taps.collecting(self.real_pass.judge if self.real_pass else None))
 
     def _after_kernels(self, *_: Gradients) -> None:
         self._recording.close()

@@ -40,17 +40,23 @@ def quiet() -> Iterator[None]:
         if threading.get_ident() != thread:
             handle(logger, record)
 
+    with (
+        without_warnings(),
+        mock.patch.object(logging.Logger, "handle", handle_other_threads),
+        contextlib.redirect_stdout(_MutedStream(sys.stdout, thread)),
+        contextlib.redirect_stderr(_MutedStream(sys.stderr, thread)),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def without_warnings() -> Iterator[None]:
     # catch_warnings would make Python forget which warnings it has shown, and show them again.
     filters: Any = warnings.filters
     ignore_all = ("ignore", None, Warning, None, 0)
     filters.insert(0, ignore_all)
     try:
-        with (
-            mock.patch.object(logging.Logger, "handle", handle_other_threads),
-            contextlib.redirect_stdout(_MutedStream(sys.stdout, thread)),
-            contextlib.redirect_stderr(_MutedStream(sys.stderr, thread)),
-        ):
-            yield
+        yield
     finally:
         with contextlib.suppress(ValueError):  # the call may have reset the filters
             filters.remove(ignore_all)

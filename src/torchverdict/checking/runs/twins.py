@@ -1,7 +1,9 @@
 """One execution of a call, and what it left behind. The user's own call and its twins look alike from here."""
 
 import contextlib
-from collections.abc import Iterator
+import sys
+import types
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar, copy_context
 from enum import Enum, auto
 from typing import Any
@@ -11,8 +13,10 @@ import torch
 from torchverdict.candidates.recipes import Variant
 from torchverdict.checking.runs import effects
 from torchverdict.checking.runs.backward_tap import BackwardPass, Key, Writes, has_values
+from torchverdict.checking.runs.graph_calls import GraphCalls
+from torchverdict.checking.runs.kernel_judge import KernelJudge
 from torchverdict.checking.runs.quiet import quiet
-from torchverdict.checking.runs.sinks import CallRecording
+from torchverdict.checking.runs.same_draws import SameDraws
 from torchverdict.checking.runs.without_kernels import WithoutKernels
 from torchverdict.checking.state.holders import Entries, Holder, Variable
 from torchverdict.checking.state.modes import Modes
@@ -31,10 +35,11 @@ from torchverdict.compat import (
     taps,
     tensors,
 )
-from torchverdict.compat.redirect import Call
+from torchverdict.compat.redirect import Call, never_traced
 from torchverdict.compat.taps import CannotRun
 from torchverdict.context import holding
 from torchverdict.errors import CannotRepeat, OutsideEffect
+from torchverdict.judge.kernels.draws import GraphDraws
 from torchverdict.reasons import Refusal
 from torchverdict.tape import free_memory
 from torchverdict.tape.draws import DrawLog
@@ -43,6 +48,8 @@ from torchverdict.tape.spool import Spool
 
 # Live bytes and first bytes of each.
 Untracked = list[tuple[torch.Tensor, torch.Tensor]]
+# What each graph of the compiled call drew.
+Drawn = Sequence[list[GraphDraws]]
 
 
 class Role(Enum):
@@ -74,13 +81,12 @@ class Run:
         self.switched: global_state.State = {}
         # Filled in by `observe`.
         self.tensors: dict[str, torch.Tensor] = {}
-        # What its kernels stored, in the latest phase.
-        self.recording: CallRecording | None = None
+        # Of the kernels of its latest phase.
+        self.judge = KernelJudge(snapshot)
 
     def call(self, function: Call) -> None:
-        self.recording = CallRecording(self.snapshot)
         try:
-            with taps.collecting(self.recording), self._noting_switches():
+            with taps.collecting(self.judge), self._noting_switches():
                 self.result = function(*self.snapshot.args, **self.snapshot.kwargs)
             self.modes_after = Modes.current()
             devices.wait()
@@ -116,8 +122,13 @@ class Twin(Run):
 
     role = Role.EAGER_TWIN
 
-    def __init__(self, snapshot: Snapshot, untracked: Untracked) -> None:
+    def __init__(
+        self, snapshot: Snapshot, untracked: Untracked, drawn: Drawn = (), recorder: Recorder | None = None
+    ) -> None:
         super().__init__(snapshot)
+        self.draws = SameDraws(list(drawn), recorder) if drawn else None
+        # Whether code of the program's ran in a backward pass of its.
+        self.ran_python = False
         self.copy = PrivateCopy(snapshot)
         # Tensors that the call reaches by a route that the snapshot cannot follow. Twins work on the real ones.
         self.untracked = untracked
@@ -195,7 +206,7 @@ class Twin(Run):
             leaves |= {name: cotangent.requires_grad_() for name, cotangent in arriving}
         before = self.copy.contents_of_tensors()
         free_memory.make_way_for(leaves.values())
-        with self.isolated(), self._observed(), self._guarded():
+        with self.isolated(), self._observed(), self._guarded(), self._noting_python():
             if real_pass.directions:
                 found = _twice(outputs, cotangents, leaves, directions)
             elif any(map(autograd.is_reentrant_checkpoint, autograd.nodes_behind(outputs))):
@@ -210,6 +221,24 @@ class Twin(Run):
         self.writes = Writes(self.copy.written_since(before), clobbered)
         spool = Spool()
         return {key: self._set_aside(each, spool) for key, each in zip(leaves, found, strict=True) if each is not None}
+
+    @contextlib.contextmanager
+    def _noting_python(self) -> Iterator[None]:
+        """Note whether the backward pass calls the program's code, as it does for a hook or a custom Function."""
+        watching = sys.getprofile()
+
+        def on_event(frame: types.FrameType, event: Any, argument: Any) -> None:
+            self.ran_python |= event == "call" and autograd.is_called_by_engine(frame)
+            watching(frame, event, argument)  # type: ignore[misc]
+
+        if self.role is not Role.EAGER_TWIN:
+            yield
+            return
+        sys.setprofile(never_traced(on_event))
+        try:
+            yield
+        finally:
+            sys.setprofile(watching)
 
     def _leaves(self, real_pass: BackwardPass) -> dict[Key, torch.Tensor]:
         found: dict[Key, torch.Tensor] = {key: self.stand_in(leaf) for key, leaf in real_pass.leaves.items()}
@@ -265,7 +294,7 @@ class Twin(Run):
                     live.copy_(before)
 
     def _observed(self) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext()
+        return self.draws.giving() if self.draws else contextlib.nullcontext()
 
     def _guarded(self) -> contextlib.AbstractContextManager[Any]:
         """A compiled twin runs the Python that the eager ones got through, and watching its calls slows a compile."""
@@ -292,10 +321,10 @@ class RecordedTwin(Twin):
 
     role = Role.RECORDED_TWIN
 
-    def __init__(self, snapshot: Snapshot, recorder: Recorder) -> None:
+    def __init__(self, snapshot: Snapshot, recorder: Recorder, drawn: Drawn = ()) -> None:
         self.recorder = recorder
         self.tape = self.recorder.tape
-        super().__init__(snapshot, self.recorder.untracked)
+        Twin.__init__(self, snapshot, recorder.untracked, drawn, recorder)
         self.recorder.python_has_read = snapshot.uses_numpy
         for reached in snapshot.tensors.values():
             if reached.copy is not None:
@@ -303,8 +332,10 @@ class RecordedTwin(Twin):
             elif subclasses.is_sparse(reached.live):
                 self.recorder.given(self.stand_in(reached.live))
 
-    def _observed(self) -> contextlib.AbstractContextManager[Any]:
-        return self.recorder.recording()
+    @contextlib.contextmanager
+    def _observed(self) -> Iterator[None]:
+        with self.recorder.recording(), Twin._observed(self):
+            yield
 
     def _own(self, cotangent: torch.Tensor) -> torch.Tensor:
         self.recorder.given(copy := subclasses.copy_of(cotangent))
@@ -324,32 +355,42 @@ class CompiledTwin(Twin):
         self, snapshot: Snapshot, untracked: Untracked, variant: Variant | None = None, sink: taps.Sink | None = None
     ) -> None:
         super().__init__(snapshot, untracked)
+        self._prepare(variant, sink)
+
+    def _prepare(self, variant: Variant | None, sink: taps.Sink | None) -> None:
         self._variant, self._sink = variant, sink
-        self.draws = DrawLog()
         self.graphs: list[int] = []
+        # One for each of its phases, unless it has another sink.
+        self.judges: list[KernelJudge] = []
+        # A guard did not accept its stand-ins.
+        self.was_rejected = False
 
     def call(self, function: Call) -> None:
         if self.snapshot.aliases:
             # Dynamo has built calls of FSDP's hooks into the compiled code.
-            self.error = CannotRun("compiled code that FSDP shards cannot run twice")
+            self.error = CannotRun("compiled code that FSDP shards cannot run twice", "sharded")
             return
-        building = inductor.running(self._variant) if self._variant else contextlib.nullcontext()
-        # A tape has the draws already, and would also get the operators that log them.
-        is_logged = self._variant and self._variant.eager_random and not isinstance(self, RecordedTwin)
-        draws = self.draws if is_logged else None
-        with holding(around_graphs, draws), building, holding(graph_log, self.graphs):
+        with self._building(), holding(graph_log, self.graphs):
             super().call(function)
-        if self._variant and not self.graphs:
-            self.require_every_graph()
-
-    def require_every_graph(self) -> None:
-        """Where a guard rejects a stand-in, eager mode takes over, and would agree with itself."""
-        if self.error is None and len(self.graphs) < len(self.snapshot.graphs):
+        # Eager mode has then taken over, and would agree with itself.
+        self.was_rejected = bool(self._variant and self.snapshot.graphs and not self.graphs and self.error is None)
+        if self.was_rejected:
             self.error = CannotRun("its graphs are tied to particular tensors, as by mark_static_address")
 
+    def call_graphs(self, calls: GraphCalls) -> None:
+        """Run the real call's graphs, in place of its function."""
+        with self._building():
+            super().call(lambda *_, **__: calls.repeat(self.stand_in))
+        self.tensors = self.result or {}
+
+    def _building(self) -> contextlib.AbstractContextManager[Any]:
+        return inductor.running(self._variant) if self._variant else contextlib.nullcontext()
+
     def _observed(self) -> contextlib.AbstractContextManager[Any]:
-        self.recording = None if self._sink else CallRecording(self.snapshot)
-        return taps.collecting(self._sink or self.recording)
+        if self._sink is None:
+            self.judge = KernelJudge(self.snapshot)
+            self.judges.append(self.judge)
+        return taps.collecting(self._sink or self.judge)
 
 
 class RecordedCompiledTwin(RecordedTwin, CompiledTwin):
@@ -357,10 +398,10 @@ class RecordedCompiledTwin(RecordedTwin, CompiledTwin):
 
     role = Role.COMPILED_TWIN
 
-    def __init__(self, snapshot: Snapshot, variant: Variant) -> None:
+    def __init__(self, snapshot: Snapshot, variant: Variant | None, drawn: Drawn) -> None:
         super().__init__(snapshot, CompiledRecorder())
-        self._variant = variant
-        self.without_kernels = WithoutKernels(self.recorder.tape)
+        self.without_kernels = WithoutKernels(self.recorder, list(drawn))
+        self._prepare(variant, self.without_kernels)
 
     @contextlib.contextmanager
     def _observed(self) -> Iterator[None]:

@@ -73,6 +73,14 @@ class Signals:
             yield
 
     @contextlib.contextmanager
+    def postponed(self) -> Iterator[None]:
+        """Runs handlers only after its block, which is work of ours in the middle of the program's own."""
+        with self._while(_Doing.CHECK):
+            yield
+        if self._doing is _Doing.PROGRAM:
+            self.run_waiting()
+
+    @contextlib.contextmanager
     def kept_from_twin(self) -> Iterator[None]:
         """Keeps the main thread's handlers waiting while this thread swaps the program's state."""
         with self._twins_turn, self._while(_Doing.CHECK):

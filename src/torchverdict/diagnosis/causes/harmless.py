@@ -78,7 +78,7 @@ def _mark_rows(analysis: Analysis) -> None:
 
 
 def _measure(call: Call, recipe: Recipe | None) -> _Measured:
-    comparison = call.retry(recipe).compare()
+    comparison = call.compare(recipe)
     references = {each.pair.name: each.reference for each in call.outcome.rulings}
     differences, errors, checksums = [], [], []
     for pair in comparison.pairs:
@@ -108,7 +108,7 @@ class _Experiments:
 
     def on_each_stage(self) -> dict[Switch, Experiment]:
         found = {}
-        if self._call.check.needed_eager_random:
+        if self._call.check.drew_other_numbers:
             effect = Effect.EXACT if self._baseline.is_exact else Effect.CURES
             found[switches.RANDOM] = Experiment(switches.RANDOM.label, effect)
         stops = [] if self._baseline.is_exact else self._call.candidate.stops

@@ -3,7 +3,6 @@
 This takes a tenth of the time that bounds do, and needs no rule. It clears most kernels, and accuses none.
 """
 
-import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -11,10 +10,10 @@ from typing import Any
 import torch
 
 from torchverdict import policy
-from torchverdict.compat import dispatch, settings, tensors
+from torchverdict.compat import dispatch, settings
 from torchverdict.judge.allowance.spread import distance
 from torchverdict.judge.kernels.intervals import SIXTEEN_BITS, Interval, Unbounded, register_dtype
-from torchverdict.judge.reference.pieces import in_memory_order, piece_on, typical_size
+from torchverdict.judge.reference.pieces import in_memory_order, median_size, piece_on, typical_size
 from torchverdict.judge.reference.precision import accumulator_unit, is_narrow, unit
 from torchverdict.operators.rule import PRODUCTS, Arguments, Bounds
 from torchverdict.operators.table import adds_terms, rule_of
@@ -87,57 +86,54 @@ def size_of_terms(op: dispatch.Operator, arguments: Arguments, dtype: torch.dtyp
     return Interval.exactly((squares.low / max(divisor, 1)).sqrt())
 
 
-def is_near(stored: torch.Tensor, estimated: torch.Tensor, slack: float, sizes: torch.Tensor | None = None) -> bool:
-    """Whether each stored value is the rounding of one within `slack` of the estimate.
+def is_near(
+    stored: torch.Tensor, estimated: torch.Tensor, slack: float, sizes: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Tell, without waiting for the device, whether each stored value is the rounding of one near the estimate.
 
-    That is a share of its own size, and of its row's or, if they are given, of its one among the `sizes`.
+    The `slack` is a share of its own size, and of its row's or, if they are given, of its one among the `sizes`.
     """
     if not stored.is_floating_point():
-        return torch.equal(stored, estimated.to(stored.dtype))
-    for real, centre, room in _unlike(stored, estimated, slack, sizes):
-        low, high = ((centre + sign * room).to(stored.dtype).to(centre.dtype) for sign in (-1, 1))
-        if not (((low <= real) & (real <= high)) | (real.isnan() & centre.isnan())).all():
-            return False
-    return True
+        return (stored == estimated.to(stored.dtype)).all()
+    answers = [stored.new_ones((), dtype=torch.bool)]
+    for real, centre, room in _in_pieces(stored, estimated, slack, sizes):
+        low, high = (centre - room).to(stored.dtype), room.add_(centre).to(stored.dtype)
+        if stored.element_size() == 1:
+            real, low, high = real.float(), low.float(), high.float()
+        nearest = real.clamp(low, high)
+        # On a CPU it costs nothing to wait, and it saves the search for NaN.
+        if not (stored.is_cpu and (nearest - real).abs_().max() == 0):
+            answers.append(((nearest == real) | (real.isnan() & low.isnan())).all())
+    return torch.stack(answers).all()
 
 
 def rounds_alike(stored: torch.Tensor, repeated: torch.Tensor, slack: float) -> bool:
     """Two roundings of values within `slack` may lie a step apart, but no more often than that slack makes them."""
     if not is_narrow(stored.dtype):
-        return is_near(stored, repeated, slack)
+        return bool(is_near(stored, repeated, slack))
     moved = 0.0
-    for real, centre, room in _unlike(stored, repeated, slack, None):
-        gaps = distance(real, centre)
-        if (gaps > room.add(centre.abs(), alpha=2 * unit(stored.dtype)).nan_to_num_(0.0, 0.0)).any():
+    for real, centre, room in _in_pieces(stored, repeated, slack, None):
+        gaps = distance(real.to(centre.dtype), centre)
+        if (gaps > room.add_(centre.abs(), alpha=2 * unit(stored.dtype)).nan_to_num_(0.0, 0.0)).any():
             return False
         moved += gaps.sum().item()
     return moved <= 2 * slack * typical_size(repeated) * stored.numel()
 
 
-def _unlike(
+def _in_pieces(
     stored: torch.Tensor, estimated: torch.Tensor, slack: float, sizes: torch.Tensor | None
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
-    """In pieces, the elements that a quick look does not clear: their two values, and how far apart they may be."""
+    """Yield some rows of each at a time, with how far apart their elements may be."""
 
-    def as_rows(values: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def as_rows(values: torch.Tensor) -> torch.Tensor:
         values = torch.atleast_1d(in_memory_order(values, stored).squeeze())
-        return torch.split(values.reshape(-1, values.shape[-1]), max(1, piece_on(values.device) // values.shape[-1]))
+        return values.reshape(-1, values.shape[-1])
 
-    wide = register_dtype(stored.dtype)
+    sides = [as_rows(each) for each in (stored, estimated, sizes) if each is not None]
     # The huge values of a mask would excuse their whole row.
-    largest_typical = functools.cache(lambda: typical_size(in_memory_order(estimated)) * policy.ROW_OVER_TYPICAL)
-    sides = (as_rows(each) for each in (stored, estimated, sizes) if each is not None)
-    for real, centre, *given in zip(*sides, strict=True):
-        if tensors.same_values(real, rounded := centre.to(stored.dtype)):
-            continue
-        size = centre.to(wide).abs()
-        around = given[0] if given else size.mean(-1, keepdim=True).nan_to_num_(math.inf).clamp_(max=largest_typical())
-        if is_narrow(stored.dtype):
-            unlike = real != rounded
-        elif (excess := (real - centre).abs_().sub_(size, alpha=slack).sub_(around, alpha=slack)).max() <= 0:
-            continue
-        else:
-            unlike = ~(excess <= 0) & (real != centre)
-        where = unlike.nonzero(as_tuple=True)
-        room = (size[where] + around.expand_as(size)[where]).mul_(slack).nan_to_num_(0.0, 0.0)
-        yield real[where].to(wide), centre[where].to(wide), room
+    largest_typical = median_size(sides[1]) * policy.ROW_OVER_TYPICAL
+    rows = max(1, piece_on(stored.device) // sides[0].shape[-1])
+    for real, centre, *given in zip(*(each.split(rows) for each in sides), strict=True):
+        size = (centre := centre.to(register_dtype(stored.dtype))).abs()
+        around = given[0] if given else size.mean(-1, keepdim=True).nan_to_num_(math.inf).clamp_(max=largest_typical)
+        yield real, centre, size.add_(around).mul_(slack).nan_to_num_(0.0, 0.0)

@@ -1,9 +1,9 @@
 """Which buffer holds which node of a graph, and which loops compute it. That is the same in every run."""
 
 import operator
-import weakref
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from torch.fx import Node
 
@@ -11,6 +11,19 @@ from torchverdict.compat import dispatch, provenance
 from torchverdict.compat.lowered import Kernel, Lowered
 from torchverdict.operators.rule import SUMS, Kind, Rule
 from torchverdict.operators.table import rule_of
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A variable of the wrapper, just after a kernel has given it the value of a node."""
+
+    name: str
+    kernel: Kernel
+    node: Node
+    # The last of the later nodes that have written to it by then, if any have.
+    write: Node | None = None
+    # On a GPU, a convolution's buffer lacks the bias, which the next kernel adds.
+    is_without_bias: bool = False
 
 
 class Layout:
@@ -30,15 +43,15 @@ class Layout:
         for node in self.order:
             for each in provenance.written_by(node):
                 self._writes[provenance.base_of(each)].append(node)
-        # By a buffer's name, the last kernel that writes it and the node whose value it holds, with later writes.
-        self.buffers: dict[str, tuple[Kernel, Node]] = {}
-        # On a GPU, a convolution's buffer lacks the bias, which the next kernel adds.
-        self.without_bias: set[Node] = set()
-        self._name_buffers(graph.kernels)
+        self.buffers: dict[Kernel, list[Buffer]] = {}
+        for buffer in (buffers := list(self._named_buffers(graph.kernels))):
+            self.buffers.setdefault(buffer.kernel, []).append(buffer)
+            # Kernels that only read it may name it among their origins too.
+            self._loops[buffer.node] = {each for each in self._loops[buffer.node] if each[0] is buffer.kernel}
         # Convolutions whose buffer is a kernel's copy of the library's result, in another layout.
         convolutions = {node for node in self.library_calls if rule_at(node).kind is Kind.CONVOLUTION}
-        self.rearranged = {n for kernel, n in self.buffers.values() if not kernel.is_library_call} & convolutions
-        self.rearranged -= self.without_bias
+        self.rearranged = {each.node for each in buffers if not each.kernel.is_library_call} & convolutions
+        self.rearranged -= {each.node for each in buffers if each.is_without_bias}
         # Nodes whose values show only when the graph has run, with their positions among its inputs or outputs.
         last_writes = {self._writes[node][-1]: n for n, node in enumerate(self.inputs) if node in self._writes}
         self.written_inputs = {
@@ -46,7 +59,7 @@ class Layout:
             for node, n in last_writes.items()
             if provenance.base_of(node) is self.inputs[n]
         }
-        known = {*self.inputs, *(node for _, node in self.buffers.values())}
+        known = {*self.inputs, *(each.node for each in buffers)}
         leaves = dispatch.tree_leaves(graph.module.graph.output_node().args)
         outputs = {node: n for n, node in enumerate(leaves) if _is_tensor(node)}
         # A wrong view of a right buffer shows in no float, if the program goes on to pick the largest of it.
@@ -76,27 +89,25 @@ class Layout:
             return True
         return all(read in graph.loads and not self.share_kernel(node, read[0]) for read in _reads_of(node))
 
-    def _name_buffers(self, kernels: list[Kernel]) -> None:
+    def _named_buffers(self, kernels: list[Kernel]) -> Iterator[Buffer]:
         # A copy of an input in another layout is named after that input.
         nodes = {node.name: node for node in self.order if node.op == "call_function"}
-        last_writers = {name: kernel for kernel in kernels for name in kernel.buffers}
-        for name, kernel in last_writers.items():
+        writers: dict[str, list[Kernel]] = defaultdict(list)
+        for kernel in kernels:
+            for name in kernel.buffers:
+                writers[name].append(kernel)
+        for name, (*earlier, kernel) in writers.items():
             node = nodes.get(kernel.buffers[name] or "")
             if node is None and _leaves_out_bias(kernel):
-                self.without_bias.add(node := kernel.origins[-1])
-            if node is not None and self.last_write(node) in (None, *kernel.origins):
-                self.buffers[name] = kernel, node
-                # Kernels that only read it may name it among their origins too.
-                self._loops[node] = {each for each in self._loops[node] if each[0] is kernel}
-
-
-_layouts: weakref.WeakKeyDictionary[Lowered, Layout] = weakref.WeakKeyDictionary()
-
-
-def layout_of(graph: Lowered) -> Layout:
-    if graph not in _layouts:
-        _layouts[graph] = Layout(graph)
-    return _layouts[graph]
+                yield Buffer(name, kernel, kernel.origins[-1], is_without_bias=True)
+            if node is None:
+                continue
+            write = self.last_write(node)
+            # A generated kernel that writes to it next may run before the tap of the one that made it.
+            if write and earlier and [*earlier, kernel][1].is_library_call and node in earlier[0].origins:
+                yield Buffer(name, earlier[0], node)
+            if write in (None, *kernel.origins):
+                yield Buffer(name, kernel, node, write)
 
 
 def rule_at(node: Node) -> Rule:

@@ -1,5 +1,6 @@
 """A library call runs eager mode's own code, so only its arguments can be wrong. It is made again from the graph's."""
 
+import contextlib
 import operator
 from typing import Any
 
@@ -14,14 +15,13 @@ from torchverdict.judge.kernels.layout import rule_at
 from torchverdict.judge.kernels.memory import RunMemory, Stored
 from torchverdict.judge.kernels.registers import EstimatedRegisters
 from torchverdict.operators.rule import Arguments, Kind
+from torchverdict.tape import draws
 
 # In elements. Fused attention needs the rows of its mask aligned.
 _ALIGNMENT = 16
 
 
 class LibraryCalls:
-    """They must be made in the order of the real ones, to draw the same random numbers."""
-
     def __init__(self, memory: RunMemory) -> None:
         self._memory = memory
         self._latest: dict[Node, tuple[Any, set[Node]]] = {}
@@ -31,8 +31,12 @@ class LibraryCalls:
         picks_one = stored.node.target is operator.getitem
         call = stored.node.all_input_nodes[0] if picks_one else stored.node
         if call not in self._latest:
+            self._latest = {}
+            self._memory.require_room(2 * stored.value.nbytes, stored.value.device)
             self._latest = {call: self._make(call, stored)}
         result, computed = self._latest[call]
+        if not picks_one:
+            self._latest = {}
         value = result[stored.node.args[1]] if picks_one else result
         if not isinstance(value, torch.Tensor) or value.dtype is not stored.value.dtype:
             raise Unbounded
@@ -40,9 +44,9 @@ class LibraryCalls:
 
     def _make(self, call: Node, stored: Stored) -> tuple[Any, set[Node]]:
         # A custom operator may do anything, and a collective must not be made twice.
-        if not (isinstance(op := call.target, dispatch.Operator) and dispatch.is_builtin(op)):
+        if not (isinstance(op := call.target, dispatch.Operator) and dispatch.is_pytorchs(op)):
             raise Unbounded
-        registers = EstimatedRegisters(self._memory)
+        registers = EstimatedRegisters(self._memory, stored.node)
 
         def operand(source: Node) -> Any:
             if (in_memory := self._as_stored(source, call)) is not None:
@@ -52,7 +56,9 @@ class LibraryCalls:
 
         try:
             arguments = values_of(op, dispatch.by_name(op, *map_arg((call.args, call.kwargs), operand)))
-            return dispatch.call(op, _as_called(call, arguments, stored)), {call, *registers.computed}
+            state = self._memory.random_states.get(call)
+            with contextlib.nullcontext() if state is None else draws.drawing_from(arguments, state):
+                return dispatch.call(op, _as_called(call, arguments, stored)), {call, *registers.computed}
         except (RuntimeError, IndexError, TypeError) as error:
             raise Unbounded from error
 
@@ -62,7 +68,7 @@ class LibraryCalls:
         if memory.layout.last_write(node, reader):
             return None
         if isinstance(value := memory.values.get(node), torch.Tensor):
-            return memory.on_device(node, value)
+            return value
         if not (provenance.is_view(node) and len(node.all_input_nodes) == 1 and callable(node.target)):
             return None
         base = self._as_stored(node.all_input_nodes[0], reader)

@@ -1,7 +1,10 @@
-"""The tensors that one run of a graph had in memory."""
+"""The tensors that one run of a graph has had in memory, for as long as a buffer is still to be judged from them."""
 
-from collections import Counter
-from dataclasses import dataclass, field
+import functools
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,25 +13,14 @@ from torch.fx import Node
 from torchverdict.compat import provenance, tensors
 from torchverdict.compat.lowered import Kernel, Lowered
 from torchverdict.judge.kernels.intervals import Interval, Unbounded, register_dtype
-from torchverdict.judge.kernels.layout import layout_of
+from torchverdict.judge.kernels.layout import Buffer
+from torchverdict.judge.kernels.plan import plan_of
+from torchverdict.judge.kernels.slabs import Slab, slabs_of
 from torchverdict.tape import free_memory
 
-# About this many bytes are alive for each element of an operand.
-_WORKING_BYTES = 96
-
-
-@dataclass
-class GraphRun:
-    """One run of a forward or backward graph, with tapped kernels."""
-
-    lowered: Lowered
-    # Each input, and for a tensor the bytes that its storage held.
-    inputs: list[tuple[Any, torch.Tensor | None]]
-    random_state: list[torch.Tensor]
-    # A buffer's last contents are the ones that its node stands for.
-    buffers: dict[str, tuple[Kernel, torch.Tensor]] = field(default_factory=dict)
-    # Inputs that it wrote to, and outputs that are no one buffer, such as a concatenation.
-    at_end: dict[Node, torch.Tensor] = field(default_factory=dict)
+_MOST_KEPT_SPLITS = 1 << 14
+# Given a tensor, returns bytes that are those of its storage now, and will stay so.
+KeepStorage = Callable[[torch.Tensor], torch.Tensor]
 
 
 @dataclass
@@ -44,58 +36,122 @@ class Stored:
 
 
 class RunMemory:
-    """What the run had in memory, by the graph's nodes."""
+    """Holds the program's own memory, by the graph's nodes. A value is copied only before it is overwritten."""
 
-    def __init__(self, run: GraphRun) -> None:
-        self.layout, self.loads, self.rounded = layout_of(run.lowered), run.lowered.loads, run.lowered.rounded
-        given = (value if initial is None else value[0] for value, initial in run.inputs)
-        self.values: dict[Node, Any] = dict(zip(self.layout.inputs, given, strict=True))
-        constants = run.lowered.module.graph.find_nodes(op="get_attr")
-        self.values |= {node: provenance.constant_of(node) for node in constants}
-        # In the order in which they were written.
-        self.stored: list[Stored] = []
+    def __init__(self, graph: Lowered, inputs: list[Any], keep_storage: KeepStorage) -> None:
+        self.plan, self.loads, self.rounded = plan_of(graph), graph.loads, graph.rounded
+        self.layout = self.plan.layout
+        self.values: dict[Node, Any] = dict(graph.constants)
         # What kernels of Inductor's stored, and so may also have kept in a register.
         self.generated: set[Node] = set()
         self.without_bias: dict[Node, torch.Tensor] = {}
         # By the last node that wrote to it, a whole storage as it then was.
         self.written: dict[Node, torch.Tensor] = {}
+        self.released: set[Node] = set()
+        # By a library call that drew, the state of its generator just before.
+        self.random_states: dict[Node, torch.Tensor] = {}
+        self._symbols = provenance.symbols_of(self.layout.inputs, inputs)
+        self.shape_of = functools.cache(functools.partial(provenance.real_shape, symbols=self._symbols))
+        self._last_reader = self.plan.last_reader.copy()
+        self._expiring: dict[int, list[Node]] = defaultdict(list)
+        self._uncopied: dict[tensors.StorageKey, list[weakref.ref[torch.Tensor]]] = defaultdict(list)
         self._known_to_fit: Counter[torch.device] = Counter()
-        for name, (kernel, value) in run.buffers.items():
-            writer, node = self.layout.buffers.get(name, (None, None))
-            if node is not None and writer is kernel and provenance.could_be_value_of(node, value):
-                self._add(node, value, kernel.is_library_call)
-        for node, value in run.at_end.items():
-            if provenance.could_be_value_of(node, value):
-                has_loop, write = node in self.layout.written_inputs, self.layout.last_write(node)
-                self.stored.append(Stored(node, value, has_loop=has_loop, write=write))
+        self._written_inputs = {node: inputs[number] for node, number in self.layout.written_inputs.items()}
+        self._add_inputs(dict(zip(self.layout.inputs, inputs, strict=True)), keep_storage)
 
-    def _add(self, node: Node, value: torch.Tensor, is_from_library: bool) -> None:
-        if write := self.layout.last_write(node):
-            self.stored.append(Stored(node, value, write=write))
+    def _add_inputs(self, inputs: dict[Node, Any], keep_storage: KeepStorage) -> None:
+        dense = {node: value for node, value in inputs.items() if _has_values(value)}
+        self.values |= {node: value for node, value in inputs.items() if not isinstance(value, torch.Tensor)}
+        written = {tensors.storage_key(value): value for node, value in dense.items() if self.layout.last_write(node)}
+        copies = {key: keep_storage(value) for key, value in written.items()}
+        for node, value in dense.items():
+            copy = copies.get(tensors.storage_key(value)) if copies else None
+            self._hold(self.values, node, self._alias(value) if copy is None else tensors.on_storage(copy, value))
+
+    def add(self, kernel: Kernel, values: dict[str, torch.Tensor]) -> list[Stored]:
+        """Take the buffers that a kernel has just written, and return those that stand for a node."""
+        stored = []
+        for buffer in self.layout.buffers.get(kernel, ()):
+            value = values.get(buffer.name)
+            if value is not None and _has_values(value) and provenance.could_be_value_of(buffer.node, value):
+                # A part of a pool or of a concatenation is overwritten without notice.
+                is_safe = tensors.fills_storage(value) and not self.layout.last_write(buffer.node)
+                stored.append(self._add(buffer, self._alias(value) if is_safe else value.detach().clone()))
+            else:
+                # Those that read it will have to compute it.
+                for node in self.plan.needs[buffer.node].read:
+                    self._last_reader[node] = max(self._last_reader[node], self._last_reader[buffer.node])
+        return stored
+
+    def _add(self, buffer: Buffer, value: torch.Tensor) -> Stored:
+        node, is_from_library = buffer.node, buffer.kernel.is_library_call
+        if buffer.write:
             if provenance.base_of(node) is node:
-                self.written[write] = value
-            return
-        is_without_bias = is_from_library and node in self.layout.without_bias
-        self.stored.append(Stored(node, value, is_from_library or node in self.layout.rearranged, is_without_bias))
-        (self.without_bias if is_without_bias else self.values)[node] = value
+                self._hold(self.written, buffer.write, value)
+            return Stored(node, value, write=buffer.write)
+        self._hold(self.without_bias if buffer.is_without_bias else self.values, node, value)
         if not is_from_library:
             self.generated.add(node)
+        return Stored(node, value, is_from_library or node in self.layout.rearranged, buffer.is_without_bias)
 
-    def load(self, node: Node) -> Any:
-        value = self.values[node]
-        return self.in_registers(node, value) if isinstance(value, torch.Tensor) else value
+    def at_end(self, outputs: list[Any]) -> list[Stored]:
+        """Return the inputs that the graph wrote to, and the outputs that are no one buffer, as a concatenation is."""
+        found = {node: outputs[number] for node, number in self.layout.loose_outputs.items()} | self._written_inputs
+        return [
+            Stored(node, value.detach(), has_loop=node in self._written_inputs, write=self.layout.last_write(node))
+            for node, value in found.items()
+            if _has_values(value) and provenance.could_be_value_of(node, value)
+        ]
 
-    def in_registers(self, node: Node, value: torch.Tensor) -> Interval:
-        return Interval.exactly(self.on_device(node, value).to(register_dtype(value.dtype)))
+    def _hold(self, held: dict[Node, Any], node: Node, value: torch.Tensor) -> None:
+        held[node] = value
+        self._expiring[self._last_reader[node]].append(node)
 
-    def on_device(self, node: Node, value: torch.Tensor) -> torch.Tensor:
-        if not tensors.is_dense(value) or (example := provenance.first_result(node)) is None:
-            raise Unbounded
-        self.require_room(value.numel(), example.device)
-        return value.detach().to(example.device)
+    def _alias(self, value: torch.Tensor) -> torch.Tensor:
+        alias = tensors.on_storage(value, value)
+        self._uncopied[tensors.storage_key(value)].append(weakref.ref(alias))
+        return alias
 
-    def require_room(self, elements: int, device: torch.device) -> None:
-        if elements > self._known_to_fit[device]:
-            if free_memory.shortage(elements * _WORKING_BYTES, device):
+    def copy_before_reuse(self, buffer: torch.Tensor) -> None:
+        """Move whatever is still held on the buffer's storage to a copy of it."""
+        aliases = [
+            alias for each in self._uncopied.pop(tensors.storage_key(buffer), ()) if (alias := each()) is not None
+        ]
+        copy = tensors.storage_bytes(buffer).clone() if aliases else None
+        for alias in aliases:
+            alias.set_(copy.untyped_storage(), alias.storage_offset(), alias.shape, alias.stride())  # type: ignore[union-attr]
+
+    def release_through(self, number: int) -> None:
+        """Let go of what no buffer of a later kernel is judged from."""
+        for expired in sorted(each for each in self._expiring if each <= number):
+            for node in self._expiring.pop(expired):
+                if self._last_reader[node] > number:
+                    self._expiring[self._last_reader[node]].append(node)
+                    continue
+                self.released.add(node)
+                for held in (self.values, self.without_bias, self.written):
+                    held.pop(node, None)
+
+    def slabs_of(self, node: Node, target: Node) -> list[Slab]:
+        """Return the slabs in which a node is computed on the way to a stored `target`."""
+        key, known = (tuple(self._symbols.values()), node, target), self.plan.slabs
+        if key not in known:
+            if len(known) > _MOST_KEPT_SPLITS:
+                known.clear()
+            known[key] = slabs_of(node, self.plan.needs[target].computed, self.shape_of)
+        return known[key]
+
+    def in_registers(self, value: torch.Tensor, bytes_each: int) -> Interval:
+        self.require_room(value.numel() * bytes_each, value.device)
+        return Interval.exactly(value.to(register_dtype(value.dtype)))
+
+    def require_room(self, size: int, device: torch.device) -> None:
+        """Raise Unbounded unless that many bytes more will fit."""
+        if size > free_memory.NEGLIGIBLE and size > self._known_to_fit[device]:
+            if free_memory.shortage(size, device):
                 raise Unbounded
-            self._known_to_fit[device] = elements
+            self._known_to_fit[device] = size
+
+
+def _has_values(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and tensors.is_dense(value) and not tensors.is_freed(value)

@@ -1,6 +1,7 @@
 """Follows one kernel's part of a graph, from the tensors that were in memory to the one that it stores."""
 
 import contextlib
+import copy
 import functools
 import operator
 from collections.abc import Callable, Iterator
@@ -10,16 +11,23 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from torchverdict.compat import dispatch, provenance, tensors
+from torchverdict.compat import dispatch, provenance, settings, tensors
 from torchverdict.judge.kernels import estimates
 from torchverdict.judge.kernels.bounds.rules import bound, may_be_bounded, scaled
 from torchverdict.judge.kernels.bounds.selections import reinterpreted
-from torchverdict.judge.kernels.intervals import SIXTEEN_BITS, Interval, Unbounded
+from torchverdict.judge.kernels.intervals import FUNCTION_ERROR, SIXTEEN_BITS, Interval, Unbounded
 from torchverdict.judge.kernels.layout import rule_at
 from torchverdict.judge.kernels.memory import RunMemory, Stored
+from torchverdict.judge.kernels.slabs import Slab
+from torchverdict.operators import philox
 from torchverdict.operators.rule import SUMS, Arguments, Bounds
 from torchverdict.operators.table import rule_of
 from torchverdict.tape.model import map_nested
+
+# Eager mode may refuse a dtype, or an index at the end of its bounds.
+_REFUSALS = (RuntimeError, IndexError, TypeError, OverflowError)
+# Gives a node's operand, in these registers.
+Operand = Callable[["Registers", Node], Any]
 
 
 class Choice(NamedTuple):
@@ -42,15 +50,30 @@ class Registers:
     """A kernel is expected to round only what passes through memory. In the `switched` choices it does the opposite."""
 
     _may_accuse = True
+    # About this many bytes are alive for each element of an operand.
+    _BYTES_EACH = 96
 
-    def __init__(self, memory: RunMemory, switched: frozenset[Choice], coarse_products: set[torch.dtype]) -> None:
-        """Libraries may round inside their products of the `coarse_products` dtypes, and in float32 templates too."""
-        self._memory, self._switched, self._coarse_products = memory, switched, coarse_products
-        self._shared: dict[tuple[Node, Node], Any] = {}
+    def __init__(self, memory: RunMemory, target: Node, switched: frozenset[Choice] = frozenset()) -> None:
+        """They are for working out what is stored for the `target`."""
+        self._memory, self._target, self._switched = memory, target, switched
+        self._shared: dict[tuple[Node, ...], Any] = {}
         self._contents: dict[Node, Interval] = {}
+        # In a slab they hold only that part of each value, and get what they need whole from other registers.
+        self._slab: Slab | None = None
+        self._whole: Registers | None = None
         self.computed: set[Node] = set()
         # Those met on the way, in order.
         self.choices: dict[Choice, None] = {}
+        # The number of terms of each sum on the way.
+        self.terms = {0}
+
+    def in_slab(self, slab: Slab | None) -> "Registers":
+        """Return registers for one slab. What they meet on their way is noted in these."""
+        if slab is None:
+            return self
+        part = copy.copy(self)
+        part._slab, part._whole, part._shared = slab, self, {}
+        return part
 
     def result_for(self, stored: Stored) -> Any:
         """Return what the kernels had for the tensor before they rounded it into memory. Raises Unbounded."""
@@ -62,36 +85,74 @@ class Registers:
         """Raises Unbounded."""
         if (node, loop) in self._shared:
             return self._shared[node, loop]
-        # A sum is a loop of its own, even where its node stands for something made from it.
-        own_loop = node if _is_reduction(node) else loop
-        reader = provenance.call_of(node)
-        value = self._call(node, own_loop, lambda each: self.operand(reader, each, own_loop))
-        if node is not loop and (dtype := _dtype_of(node)) in SIXTEEN_BITS:
-            value = self._rounded(value, dtype, Choice(loop, node, "result"), node in self._memory.rounded)
+        if self._slab is None and (slabs := self._memory.slabs_of(node, self._target)):
+            parts = (self.in_slab(slab).compute(node, loop) for slab in slabs)
+            value = map_nested(functools.partial(_joined, slabs[0].split.dims[node]), *parts)
+        else:
+            # A sum is a loop of its own, even where its node stands for something made from it.
+            own_loop, reader = node if _is_reduction(node) else loop, provenance.call_of(node)
+            value = self._call(node, own_loop, lambda registers, each: registers.operand(reader, each, own_loop))
+            if node is not loop and (dtype := _dtype_of(node)) in SIXTEEN_BITS:
+                value = self._rounded(value, dtype, Choice(loop, node, "result"), node in self._memory.rounded)
         if len(node.users) > 1 or node is loop:
             self._shared[node, loop] = value
         return value
 
-    def _call(self, node: Node, loop: Node, operand: Callable[[Node], Any]) -> Any:
+    def _call(self, node: Node, loop: Node, operand: Operand) -> Any:
+        slab = self._slab
+        if slab and node not in slab.split.operands:
+            return self._part(
+                node, self._from_whole((node, loop, node), lambda whole: whole._call(node, loop, operand))
+            )
         if node in self._memory.without_bias:
             return self._with_bias(node, operand)
         call, example = provenance.call_of(node), provenance.first_result(node)
         if call.op != "call_function" or not self._can_follow(call, is_one_item=call is not node):
             raise Unbounded
-        op = provenance.operator_of(call)
-        args, kwargs = map_arg(provenance.operands_of(node), functools.cache(operand))
-        with _as_unbounded():
+        op, given = provenance.operator_of(call), {}
+        for source in provenance.sources_of(node):
+            if source in given:
+                continue
+            if slab and source not in slab.split.operands[node]:
+                given[source] = self._from_whole((node, loop, source), functools.partial(_take, operand, source))
+            else:
+                given[source] = operand(self, source)
+        args, kwargs = map_arg(provenance.operands_of(node), given.__getitem__)
+        try:
             if example is None or not isinstance(op, dispatch.Operator):
                 return op(*(each.low if isinstance(each, Interval) else each for each in args), **kwargs)
             arguments = self._with_numbers(call, op, dispatch.by_name(op, args, kwargs), loop)
-            if op.is_view and "dtype" in arguments:
+            if rule_of(op).draws_from_seed:
+                value = self._drawn(node, arguments)
+            elif op.is_view and "dtype" in arguments:
                 value = reinterpreted(arguments["self"], _example_of_self(call).dtype, example.dtype)
             else:
-                value = self._apply(call, op, arguments, example.dtype)
+                sizes = {name: slab.shape_of(node) for name in arguments.keys() & {"size", "shape"}} if slab else {}
+                value = self._apply(call, op, arguments | sizes, example.dtype)
+        except _REFUSALS as error:
+            raise Unbounded from error
         if isinstance(value, Interval):
-            self._memory.require_room(value.low.numel(), value.low.device)
+            self._memory.require_room(value.low.numel() * self._BYTES_EACH, value.low.device)
         self.computed.add(call)
         return value
+
+    def _from_whole(self, key: tuple[Node, ...], work: Callable[["Registers"], Any]) -> Any:
+        """Have the registers for whole values do some work, once for all slabs."""
+        assert self._whole is not None
+        if key not in self._whole._shared:
+            self._whole._shared[key] = work(self._whole)
+        return self._whole._shared[key]
+
+    def _part(self, node: Node, whole: Any) -> Any:
+        slab = self._slab
+        return map_nested(lambda each: each.map(functools.partial(slab.of, node)), whole) if slab else whole
+
+    def _load(self, node: Node) -> Any:
+        value = self._memory.values[node]
+        # A weight that a library has packed is for that library to read.
+        if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
+            return value
+        return self._memory.in_registers(self._slab.of(node, value) if self._slab else value, self._BYTES_EACH)
 
     def _apply(self, node: Node, op: dispatch.Operator, arguments: Arguments, dtype: torch.dtype) -> Any:
         if rule_of(op).reads_storage:
@@ -104,16 +165,35 @@ class Registers:
         if dispatch.is_loop(op) and (dispatch.declared_writes(op) or not is_one_item):
             return False  # what it writes in place reaches no tap
         gives_size = provenance.first_result(node) is None and not rule_of(op).tells_python
-        return dispatch.is_builtin(op) and (gives_size or self._can_apply(op, node))
+        return dispatch.is_pytorchs(op) and (gives_size or rule_of(op).draws_from_seed or self._can_apply(op, node))
 
     def _can_apply(self, op: dispatch.Operator, node: Node) -> bool:
-        if _bounds_of(node) is Bounds.MATRIX_PRODUCT and (dtype := _dtype_of(node)) in self._coarse_products:
-            return dtype in SIXTEEN_BITS and node not in self._memory.layout.library_calls
-        return may_be_bounded(op)
+        example, setting = provenance.first_result(node), rule_of(op).precision_setting
+        if example is None or setting is None:
+            return may_be_bounded(op)
+        # A library may round inside a product, and in float32 a template may too.
+        if example.dtype is torch.float32 and settings.reduced_float32(setting, example.device):
+            return False
+        is_coarse = setting == "matmul" and settings.sums_in_low_precision(example.dtype, example.device)
+        return may_be_bounded(op) and not (is_coarse and node in self._memory.layout.library_calls)
 
-    def _with_bias(self, node: Node, operand: Callable[[Node], Any]) -> Any:
-        product = self._memory.in_registers(node, self._memory.without_bias[node])
-        bias = operand(provenance.arguments_of(node)["bias"])
+    def _drawn(self, node: Node, arguments: Arguments) -> Interval:
+        generator, seed, shape = self._memory.plan.generators[node], arguments["seed"].low, arguments["size"]
+        # Triton's generators are known only from their source, which is too little to accuse a kernel.
+        if generator is None or (self._may_accuse and generator != "cpp"):
+            raise Unbounded
+        axes = [torch.arange(size, device=seed.device) for size in shape]
+        grids = torch.meshgrid(axes, indexing="ij") if axes else ()
+        steps = torch.empty(shape, device="meta").stride()
+        parts = (self._slab.of(node, each) if self._slab else each for each in grids)
+        positions = sum((each * step for each, step in zip(parts, steps, strict=True)), seed.new_zeros(()))
+        value = Interval.exactly(philox.drawn(generator, arguments, seed, positions))
+        is_rounded = self._may_accuse and arguments.get("mode") == "randn"
+        return value.widened(value.size() * FUNCTION_ERROR) if is_rounded else value
+
+    def _with_bias(self, node: Node, operand: Operand) -> Any:
+        product = self._memory.in_registers(self._memory.without_bias[node], self._BYTES_EACH)
+        bias = operand(self, provenance.arguments_of(node)["bias"])
         by_channel = bias.map(lambda end: end.view(-1, *[1] * (product.low.dim() - 2)))
         self.computed.add(node)
         return self._apply(node, torch.ops.aten.add.Tensor, {"self": product, "other": by_channel}, product.dtype)
@@ -153,13 +233,13 @@ class Registers:
     def _read(self, node: Node, reader: Node, loop: Node, is_loaded: bool) -> Any:
         memory = self._memory
         if write := memory.layout.last_write(node, reader):
-            return self._view(node, self._read_back(write, loop))
+            whole = self._whole or self
+            return self._part(node, whole._view(node, whole._read_back(write, loop)))
         if node in memory.values and node not in memory.generated:
-            return memory.load(node)
-        is_view = provenance.is_view(node) or (node.target is operator.getitem and provenance.base_of(node) is not node)
-        if is_view and not (is_loaded and node in memory.values):
+            return self._load(node)
+        if provenance.picks_view(node) and not (is_loaded and node in memory.values):
             # It does nothing by itself, so what counts is whether its base was in memory when the reader came.
-            return self._call(node, loop, lambda each: self._read(each, reader, loop, is_loaded))
+            return self._call(node, loop, lambda registers, each: registers._read(each, reader, loop, is_loaded))
         if not is_loaded:
             return self.compute(node, loop)
         dtype = _dtype_of(node)
@@ -168,7 +248,9 @@ class Registers:
         if dtype in SIXTEEN_BITS and self._takes(Choice(loop, node, "load"), is_in_register):
             return self.compute(node, node)
         if node in memory.values:
-            return memory.load(node)
+            return self._load(node)
+        if node in memory.released:
+            raise Unbounded
         return _stored_as(self._compute_unseen(node), dtype)
 
     def _compute_unseen(self, node: Node) -> Any:
@@ -185,7 +267,7 @@ class Registers:
         if dtype in SIXTEEN_BITS and self._takes(Choice(loop, write, "load"), False):
             return self._after(write)
         if write in self._memory.written:
-            return self._memory.in_registers(write, self._memory.written[write])
+            return self._memory.in_registers(self._memory.written[write], self._BYTES_EACH)
         contents: Interval = _stored_as(self._after(write), dtype)
         return contents
 
@@ -233,15 +315,11 @@ class EstimatedRegisters(Registers):
     """With one value in place of each pair of bounds."""
 
     _may_accuse = False
-
-    def __init__(self, memory: RunMemory) -> None:
-        super().__init__(memory, frozenset(), set())
-        # Of the longest sum on the way.
-        self.terms = 0
+    _BYTES_EACH = 16
 
     def _apply(self, node: Node, op: dispatch.Operator, arguments: Arguments, dtype: torch.dtype) -> Any:
         result = estimates.estimate(op, arguments, dtype)
-        self.terms = max(self.terms, estimates.terms_in(op, arguments, result))
+        self.terms.add(estimates.terms_in(op, arguments, result))
         return result
 
     def _can_apply(self, op: dispatch.Operator, node: Node) -> bool:
@@ -251,13 +329,16 @@ class EstimatedRegisters(Registers):
 class TermRegisters(EstimatedRegisters):
     """For a stored sum, gives the size of its terms in place of its value."""
 
-    def __init__(self, memory: RunMemory, stored: Node) -> None:
-        super().__init__(memory)
-        while stored.all_input_nodes and (provenance.is_view(stored) or _is_cast(stored)):
-            stored = stored.all_input_nodes[0]
-        if rule_at(stored).kind not in SUMS:
-            raise Unbounded
-        self._sum = stored
+    _sum: Node
+
+    @classmethod
+    def of(cls, memory: RunMemory, target: Node) -> "TermRegisters | None":
+        """Return None unless the target is a sum, or a view or a cast of one."""
+        registers = cls(memory, node := target)
+        while node.all_input_nodes and (provenance.is_view(node) or _is_cast(node)):
+            node = node.all_input_nodes[0]
+        registers._sum = node
+        return registers if rule_at(node).kind in SUMS else None
 
     def _apply(self, node: Node, op: dispatch.Operator, arguments: Arguments, dtype: torch.dtype) -> Any:
         if node is not self._sum:
@@ -267,11 +348,19 @@ class TermRegisters(EstimatedRegisters):
 
 @contextlib.contextmanager
 def _as_unbounded() -> Iterator[None]:
-    """Eager mode may refuse a dtype, or an index at the end of its bounds."""
     try:
         yield
-    except (RuntimeError, IndexError, TypeError, OverflowError) as error:
+    except _REFUSALS as error:
         raise Unbounded from error
+
+
+def _take(operand: Operand, source: Node, registers: Registers) -> Any:
+    return operand(registers, source)
+
+
+def _joined(dim: int, *parts: Interval) -> Interval:
+    low = torch.cat([each.low for each in parts], dim)
+    return Interval(low, low if all(each.is_exact for each in parts) else torch.cat([each.high for each in parts], dim))
 
 
 def _stored_as(value: Any, dtype: torch.dtype | None) -> Any:

@@ -6,7 +6,6 @@ quick estimate is right. Any other is held against bounds, and only those can ac
 
 import dataclasses
 import functools
-import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,46 +16,35 @@ from torch.fx import Node
 from torchverdict import policy
 from torchverdict.compat import devices, provenance
 from torchverdict.judge.kernels import estimates
-from torchverdict.judge.kernels.intervals import Interval, Unbounded
+from torchverdict.judge.kernels.intervals import Interval, Unbounded, register_dtype
 from torchverdict.judge.kernels.layout import rule_at
 from torchverdict.judge.kernels.library_calls import LibraryCalls
-from torchverdict.judge.kernels.memory import GraphRun, RunMemory, Stored
+from torchverdict.judge.kernels.memory import RunMemory, Stored
 from torchverdict.judge.kernels.registers import Choice, EstimatedRegisters, Registers, TermRegisters
-from torchverdict.judge.pairs import same_bits
+from torchverdict.judge.kernels.slabs import Slab
+from torchverdict.judge.pairs import as_bits, same_bits
 from torchverdict.judge.reference.pieces import mean_size
-from torchverdict.judge.reference.precision import dtype_name, unit
-from torchverdict.judge.reference.replay import plain_arithmetic
+from torchverdict.judge.reference.precision import dtype_name
 from torchverdict.operators.rule import PRODUCTS
 from torchverdict.reasons import Doubt, Fault, Reason
-from torchverdict.results import KernelCheck
-from torchverdict.tape.model import Tape
-from torchverdict.tape.spool import release_pages
+
+# A library call with a larger result is first estimated in slabs, since making it again takes as much memory again.
+_MOST_REPEATED_BYTES = 256 << 20
 
 
 @dataclass
-class Found:
-    # About the first kernel that is wrong. Those after it are not looked at.
-    fault: Reason | None = None
-    # About the first that fits none of the ways to round that were tried, and has others.
-    doubt: Reason | None = None
-    checked: set[Node] = field(default_factory=set)
-    left: set[Node] = field(default_factory=set)
-    # By whether a library call stored the tensor. Those repeat exactly, and would hide the generated kernels' figure.
-    resolutions: dict[bool, list[float]] = field(default_factory=dict)
+class Right:
+    """A buffer holds what its inputs give."""
 
-    @property
-    def is_complete(self) -> bool:
-        """Every kernel is shown to be right."""
-        return not (self.fault or self.left)
+    computed: set[Node]
+    # The range of the values that would have passed, as a share of their size.
+    width: float
 
-    def summary(self) -> KernelCheck | None:
-        if self.fault or not (self.checked and self.resolutions):
-            return None
-        resolution = max(map(statistics.median, self.resolutions.values()))
-        return KernelCheck(len(self.checked), len(self.checked | self.left), resolution)
 
-    def operators_left(self) -> list[str]:
-        return sorted({provenance.original_op(node) or provenance.name_of(node) for node in self.left})
+# A buffer is right, or there is a Fault or a Doubt about it, or it is not judged.
+Status = Right | Reason | None
+# Whether a buffer is right, as a value that may still be on its way on the device, and its status if so.
+Attempt = tuple[torch.Tensor, Right]
 
 
 @dataclass
@@ -64,6 +52,7 @@ class _Fit:
     """Of one stored tensor, for one guess at where its kernel rounds."""
 
     outside: int
+    total: int
     # Shares of the tensor's size: how far it is outside its bounds, and how far apart those are.
     effect: float
     width: float
@@ -76,105 +65,100 @@ class _Fit:
 Fitter = Callable[[frozenset[Choice]], _Fit | None]
 
 
-def check_kernels(runs: list[GraphRun], tape: Tape) -> Found:
-    """Changes the state of the random generators. `tape` is eager mode's, and tells how products may round."""
-    found = Found()
-    coarse = {step.outputs[0].dtype for step in tape.steps if step.reduced_precision or step.sums_in_low_precision}
-    with plain_arithmetic():
-        for run in runs:
-            if found.fault is None:
-                devices.set_random_states(run.random_state)
-                _check_run(RunMemory(run), run.lowered.computes_plainly, coarse, found)
-    return found
+class BufferJudge:
+    """Judges the buffers of one run of a graph."""
 
+    def __init__(self, memory: RunMemory, may_accuse: bool) -> None:
+        self._memory, self._may_accuse, self._library = memory, may_accuse, LibraryCalls(memory)
 
-def _check_run(memory: RunMemory, may_accuse: bool, coarse_products: set[torch.dtype], found: Found) -> None:
-    checked: set[Node] = set()
-    unchecked: set[Node] = set()
-    library = LibraryCalls(memory)
-    for stored in (each for each in memory.stored if each.value.numel()):
-        fit = _cleared(memory, library, stored)
-        if fit is None and may_accuse and not stored.is_without_bias:
-            fit = _best_fit(memory, functools.partial(_fit, memory, stored, coarse_products))
-        release_pages()
-        if fit and fit.outside and stored.has_loop and not _library_rounds_more(memory, library, stored):
-            if not fit.has_untried:
-                found.fault = Fault.KERNEL(**_facts(stored, fit), effect=fit.effect)
-                return
-            found.doubt = found.doubt or Doubt.KERNEL(**_facts(stored, fit))
-        if fit and not fit.outside and fit.width < policy.COARSEST_BOUNDS:
-            checked |= fit.computed
-            if stored.value.is_floating_point():
-                found.resolutions.setdefault(stored.is_from_library, []).append(_resolution(fit.width, stored.value))
-        else:
-            unchecked.add(provenance.producer_of(stored.write or stored.node))
-    unchecked |= memory.layout.discrete_results - {node for each in memory.stored for node in (each.node, each.write)}
-    found.left |= unchecked | (memory.layout.rounding - checked)
-    found.checked = (found.checked | (memory.layout.rounding & checked)) - found.left
+    def attempt(self, stored: Stored) -> Attempt | None:
+        """Try the quickest way that clears most buffers, if there is one, without waiting for the device."""
+        if stored.is_from_library and not _is_costly(stored) and (repeated := self._repeated(stored)):
+            return _has_same_bits(stored.value, repeated[0]), Right(repeated[1], 0.0)
+        registers = EstimatedRegisters(self._memory, stored.node)
+        answers = [self._is_near(registers, stored, slab) for slab in self._slabs_of(stored)]
+        known = [each for each in answers if each is not None]
+        return (torch.stack(known).all(), _as_right(registers, stored)) if len(known) == len(answers) else None
 
+    def judge(self, stored: Stored) -> Status:
+        """Judge a buffer that `attempt` has not cleared."""
+        repeated = self._repeated(stored) if stored.is_from_library else None
+        slack = estimates.slack_for(policy.LONGEST_CHAIN, stored.value.dtype)
+        if repeated and _has_same_bits(stored.value, repeated[0]):
+            return Right(repeated[1], 0.0)
+        if repeated and not stored.value.is_complex() and estimates.rounds_alike(stored.value, repeated[0], slack):
+            return Right(repeated[1], 2 * slack)
+        whole = Right(set(), 0.0)
+        for slab in self._slabs_of(stored):
+            part = self._estimated(stored, slab) or self._bounded(stored, slab, repeated[0] if repeated else None)
+            if not isinstance(part, Right):
+                return part
+            whole = Right(whole.computed | part.computed, max(whole.width, part.width))
+        return whole
 
-def _library_rounds_more(memory: RunMemory, library: LibraryCalls, stored: Stored) -> bool:
-    """Some of eager mode's own kernels add up in 16 bits. Bounds for float32 then say nothing about their calls."""
-    if not stored.is_from_library:
-        return False
-    try:
-        again = dataclasses.replace(stored, value=_comparable(library.repeat(stored)[0], stored))
-    except (Unbounded, RecursionError):
-        return False  # nothing shows that it does
-    fit = _fit(memory, again, set(), frozenset())
-    return bool(fit and fit.outside)
+    def _slabs_of(self, stored: Stored) -> list[Slab] | list[None]:
+        slabs = [] if stored.write else self._memory.slabs_of(stored.node, stored.node)
+        return slabs if slabs and slabs[0].split.shapes[stored.node] == stored.value.shape else [None]
 
-
-def _cleared(memory: RunMemory, library: LibraryCalls, stored: Stored) -> _Fit | None:
-    """By the quickest way that does."""
-    if not stored.is_from_library:
-        return _estimated(memory, stored)
-    if _is_slow(stored):
-        return _estimated(memory, stored) or _repeated(library, stored)
-    return _repeated(library, stored) or _estimated(memory, stored)
-
-
-def _is_slow(stored: Stored) -> bool:
-    """Some processors take tens of times longer over a 16-bit product than over its estimate."""
-    example = provenance.first_result(stored.node)
-    is_product = rule_at(provenance.producer_of(stored.node)).kind in PRODUCTS
-    return is_product and example is not None and devices.multiplies_slowly(example.dtype, example.device)
-
-
-def _estimated(memory: RunMemory, stored: Stored) -> _Fit | None:
-    registers, node = EstimatedRegisters(memory), stored.node
-    try:
-        estimate = _comparable(getattr(registers.result_for(stored), "low", None), stored)
-        value, slack = stored.value.to(estimate.device), estimates.slack_for(registers.terms, stored.value.dtype)
-        is_near = functools.partial(estimates.is_near, value, estimate, slack)
-        if not (is_near() or is_near(TermRegisters(memory, node).result_for(stored).low)):
+    def _repeated(self, stored: Stored) -> tuple[torch.Tensor, set[Node]] | None:
+        try:
+            again, computed = self._library.repeat(stored)
+        except (Unbounded, RecursionError):
             return None
-    except (Unbounded, RecursionError):
-        return None  # bounds are tried next
-    return _Fit(0, 0.0, 2 * slack, registers.computed)
+        return (again, computed) if again.shape == stored.value.shape else None
+
+    def _is_near(
+        self, registers: Registers, stored: Stored, slab: Slab | None, terms: Registers | None = None
+    ) -> torch.Tensor | None:
+        """Return None if there is no estimate. With `terms`, the size of a sum's terms counts and not its row's."""
+        value = slab.of(stored.node, stored.value) if slab else stored.value
+        try:
+            estimate = getattr(registers.in_slab(slab).result_for(stored), "low", None)
+            sizes = terms.in_slab(slab).result_for(stored).low if terms else None
+        except (Unbounded, RecursionError):
+            return None
+        if not isinstance(estimate, torch.Tensor) or estimate.shape != value.shape or estimate.is_complex():
+            return None
+        return estimates.is_near(value, estimate, estimates.slack_for(max(registers.terms), value.dtype), sizes)
+
+    def _estimated(self, stored: Stored, slab: Slab | None) -> Right | None:
+        registers = EstimatedRegisters(self._memory, stored.node)
+        is_near = self._is_near(registers, stored, slab)
+        if is_near is not None and not is_near and (terms := TermRegisters.of(self._memory, stored.node)):
+            is_near = self._is_near(registers, stored, slab, terms)
+        return _as_right(registers, stored) if is_near else None
+
+    def _bounded(self, stored: Stored, slab: Slab | None, repeated: torch.Tensor | None) -> Status:
+        if not self._may_accuse or stored.is_without_bias:
+            return None
+        fit = _best_fit(self._memory, functools.partial(_fit, self._memory, stored, slab))
+        if fit is None or not fit.outside:
+            return Right(fit.computed, fit.width) if fit and fit.width < policy.COARSEST_BOUNDS else None
+        if not stored.has_loop:
+            return None
+        # Some of eager mode's own kernels add up in 16 bits. Bounds for float32 then say nothing about their calls.
+        if repeated is not None:
+            eager = _fit(self._memory, dataclasses.replace(stored, value=repeated), slab, frozenset())
+            if eager and eager.outside:
+                return None
+        facts = _facts(stored, fit)
+        return Doubt.KERNEL(**facts) if fit.has_untried else Fault.KERNEL(**facts, effect=fit.effect)
 
 
-def _repeated(library: LibraryCalls, stored: Stored) -> _Fit | None:
-    try:
-        again, computed = library.repeat(stored)
-        value = stored.value.to(_comparable(again, stored).device)
-    except (Unbounded, RecursionError):
-        return None  # bounds are tried next
-    slack = 0.0 if same_bits(value, again) else estimates.slack_for(policy.LONGEST_CHAIN, value.dtype)
-    if slack and not estimates.rounds_alike(value, again, slack):
-        return None
-    return _Fit(0, 0.0, 2 * slack, computed)
+def _is_costly(stored: Stored) -> bool:
+    """Some processors take tens of times longer over a 16-bit product than over its estimate."""
+    value, is_product = stored.value, rule_at(provenance.producer_of(stored.node)).kind in PRODUCTS
+    return is_product and (devices.multiplies_slowly(value.dtype, value.device) or value.nbytes > _MOST_REPEATED_BYTES)
 
 
-def _comparable(estimate: Any, stored: Stored) -> torch.Tensor:
-    if not isinstance(estimate, torch.Tensor) or estimate.shape != stored.value.shape or estimate.is_complex():
-        raise Unbounded
-    return estimate
+def _has_same_bits(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    if first.is_cpu:
+        return torch.tensor(same_bits(first, second), device=first.device)
+    return (as_bits(first) == as_bits(second)).all()
 
 
-def _resolution(width: float, stored: torch.Tensor) -> float:
-    """Beyond the width, it takes so large a fault to move one element across a rounding boundary."""
-    return width + 2 * unit(stored.dtype) / stored.numel()
+def _as_right(registers: Registers, stored: Stored) -> Right:
+    return Right(registers.computed, 2 * estimates.slack_for(max(registers.terms), stored.value.dtype))
 
 
 def _best_fit(memory: RunMemory, fitter: Fitter) -> _Fit | None:
@@ -203,14 +187,13 @@ def _improved(fitter: Fitter, guess: frozenset[Choice], fit: _Fit) -> _Fit:
     return fit if best[1] is fit else _improved(fitter, *best)
 
 
-def _fit(
-    memory: RunMemory, target: Stored, coarse_products: set[torch.dtype], switched: frozenset[Choice]
-) -> _Fit | None:
-    registers, node, dtype = Registers(memory, switched, coarse_products), target.node, target.value.dtype
+def _fit(memory: RunMemory, target: Stored, slab: Slab | None, switched: frozenset[Choice]) -> _Fit | None:
+    registers, dtype = Registers(memory, target.node, switched), target.value.dtype
     try:
-        bounds, stored = registers.result_for(target), memory.in_registers(node, target.value).low
+        bounds = registers.in_slab(slab).result_for(target)
+        stored = (slab.of(target.node, target.value) if slab else target.value).to(register_dtype(dtype))
     except (Unbounded, RecursionError):
-        return None  # it is listed as not checked
+        return None
     if not isinstance(bounds, Interval) or bounds.low.shape != stored.shape:
         return None
     if not stored.is_floating_point():
@@ -230,7 +213,9 @@ def _fit(
     # A guessed rounding can put many values on ties, where the narrowest bounds allow both neighbours.
     width = max(width_of(bounds), width_of(legal) if switched else 0.0)
     effect = mean_share(stored.clamp(legal.low, legal.high) - stored, outside)
-    return _Fit(int(outside.count_nonzero()), effect, width, registers.computed, list(registers.choices))
+    return _Fit(
+        int(outside.count_nonzero()), stored.numel(), effect, width, registers.computed, list(registers.choices)
+    )
 
 
 def _facts(stored: Stored, fit: _Fit) -> dict[str, Any]:
@@ -240,6 +225,6 @@ def _facts(stored: Stored, fit: _Fit) -> dict[str, Any]:
         "ops": list(dict.fromkeys(filter(None, map(provenance.original_op, work)))),
         "source": {"file": source.file, "line": source.line} if source else None,
         "outside": fit.outside,
-        "total": stored.value.numel(),
+        "total": fit.total,
         "dtype": dtype_name(stored.value.dtype),
     }

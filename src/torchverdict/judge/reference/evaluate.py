@@ -20,16 +20,16 @@ class ShapeChanged(Exception):
     """The step's result has a shape that depends on values, and this time it came out differently."""
 
 
-def evaluate(step: Step, arguments: Arguments, random_state: torch.Tensor | None = None) -> list[torch.Tensor]:
+def evaluate(step: Step, arguments: Arguments) -> list[torch.Tensor]:
     """One value for each of `step.outputs`."""
     assert step.op is not None
     if step.rule.leaves_unwritten:
         device = draws.device_of(arguments)
         return [torch.zeros(ref.shape, dtype=wide_dtype(ref.dtype), device=device) for ref in step.outputs]
     if is_plain(step):
-        outputs = _call_wide(step, arguments if random_state is None else _redrawn(arguments, random_state))
+        outputs = _call_wide(step, arguments)
     elif step.random_state is not None:
-        with draws.drawing_from(arguments, step.random_state if random_state is None else random_state):
+        with draws.drawing_from(arguments, step.random_state):
             outputs = call(step, _narrowed(step, arguments))
         if step.rule.from_mask:
             outputs[0] = step.rule.from_mask(arguments, outputs[step.rule.drawn_result])
@@ -52,14 +52,6 @@ def runs_in_own_dtype(step: Step) -> bool:
 def is_plain(step: Step) -> bool:
     """It is a vendor's kernel, and its reference is plain mathematics."""
     return step.rule.plain is not None and not runs_in_own_dtype(step)
-
-
-def _redrawn(arguments: Arguments, state: torch.Tensor) -> Arguments:
-    kept = arguments[attention.KEPT]
-    generator = torch.Generator(kept.device).set_state(state)
-    return arguments | {
-        attention.KEPT: torch.empty_like(kept).bernoulli_(1 - arguments["dropout_p"], generator=generator)
-    }
 
 
 def evaluate_as_eager(step: Step, arguments: Arguments) -> list[torch.Tensor]:

@@ -1,14 +1,19 @@
 """Large tensors are worked on in pieces, so that temporaries stay in cache and are never paged in."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 import torch
 
 from torchverdict import policy
+from torchverdict.tape.spool import release_pages
 
 PIECE = 1 << 17
 _PIECE_ON_GPU = 1 << 24
 _SOME = 1 << 12
+_ELEMENTS_AT_ONCE = 1 << 22
+
+Item = TypeVar("Item")
 
 
 def piece_on(device: torch.device) -> int:
@@ -22,26 +27,47 @@ def pieces(*flat: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
     return zip(*(tensor.split(size) for tensor in flat), strict=True)
 
 
-def some_of(values: torch.Tensor) -> torch.Tensor:
-    """Some thousands of its elements, at a stride that is odd so as to meet most columns."""
-    return values.flatten()[:: values.numel() // _SOME | 1]
+def in_batches(
+    items: Iterable[Item], elements: Callable[[Item], int], most: int = _ELEMENTS_AT_ONCE
+) -> Iterator[list[Item]]:
+    """Judging takes several float64 copies of a tensor, so only so many are judged at once."""
+    batch: list[Item] = []
+    size = 0
+    for item in items:
+        if batch and size + elements(item) > most:
+            yield batch
+            release_pages()
+            batch, size = [], 0
+        batch.append(item)
+        size += elements(item)
+    if batch:
+        yield batch
+
+
+def some_of(values: torch.Tensor, count: int = _SOME) -> torch.Tensor:
+    """Return about `count` of its elements, at a stride that is odd so as to meet most columns."""
+    return values.flatten()[:: values.numel() // count | 1]
 
 
 def typical_size(values: torch.Tensor) -> float:
-    """The median of those that are neither zero nor a mask's, of which there may be more than of the rest. Else 0."""
-    sizes = _ordinary_sizes(values)
-    return sizes.median().item() if len(sizes) else 0.0
+    return median_size(values).item()
+
+
+def median_size(values: torch.Tensor) -> torch.Tensor:
+    """Return the median size of those that are neither zero nor a mask's, of which there may be many. Else 0."""
+    return _ordinary_sizes(values).nanmedian().nan_to_num_(0.0)
 
 
 def mean_size(values: torch.Tensor) -> float:
-    """Of the same. Where most are nearly zero, as after a GELU, the median says nothing of what a sum of them needs."""
-    sizes = _ordinary_sizes(values)
-    return sizes.mean().item() if len(sizes) else 0.0
+    """Return the mean size of the same. Where most are nearly zero, the median says nothing of what their sum needs."""
+    return _ordinary_sizes(values).nanmean().nan_to_num_(0.0).item()
 
 
 def _ordinary_sizes(values: torch.Tensor) -> torch.Tensor:
-    sizes = some_of(values).abs()
-    return sizes[(sizes > 0) & (sizes < policy.MASK_SIZE)]
+    """The others become NaN. Leaving them out would wait for the device."""
+    some = some_of(values)
+    sizes = (some if some.dtype is torch.float64 or some.is_complex() else some.float()).abs()
+    return sizes.where((sizes > 0) & (sizes < policy.MASK_SIZE), torch.nan)
 
 
 def in_memory_order(values: torch.Tensor, like: torch.Tensor | None = None) -> torch.Tensor:

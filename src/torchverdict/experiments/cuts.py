@@ -1,20 +1,16 @@
 """A tape cut at values that the compiled code really had, so that each stretch between them can be judged alone."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from collections.abc import Callable
 
 import torch
 
 from torchverdict.compat import tensors
-from torchverdict.tape import spool
 from torchverdict.tape.model import Ref, Step, Storage, Tape
 
 # A window on a storage, just after a step.
 Place = tuple[Step, Ref]
-Item = TypeVar("Item")
 
-_ELEMENTS_AT_ONCE = 1 << 22
 _CLONE = torch.ops.aten.clone.default
 
 
@@ -48,20 +44,3 @@ class CutTape:
     def _new_ref(self, like: torch.Tensor, device: torch.device) -> Ref:
         self.tape.storages.append(Storage(like.numel() * like.element_size(), like.dtype, device))
         return Ref(len(self.tape.storages) - 1, like.dtype, tuple(like.shape), like.stride(), 0)
-
-
-def in_batches(
-    items: Iterable[Item], elements: Callable[[Item], int], most: int = _ELEMENTS_AT_ONCE
-) -> Iterator[list[Item]]:
-    """Judging takes several float64 copies of a tensor, so only so many are judged at once."""
-    batch: list[Item] = []
-    size = 0
-    for item in items:
-        if batch and size + elements(item) > most:
-            yield batch
-            spool.release_pages()
-            batch, size = [], 0
-        batch.append(item)
-        size += elements(item)
-    if batch:
-        yield batch

@@ -1,0 +1,236 @@
+"""Judges the gradients of a checked call, when the program's own backward pass comes through it."""
+
+import dataclasses
+import functools
+import math
+
+import torch
+
+from torchverdict.checking import failures, forward
+from torchverdict.checking.call import CheckedCall
+from torchverdict.checking.chain import Phase, judge_phase
+from torchverdict.checking.comparison.compare import Comparison
+from torchverdict.checking.comparison.observe import observe
+from torchverdict.checking.gradients import GradientComparison, gradients_of
+from torchverdict.checking.outcome import Outcome, add_caveat
+from torchverdict.checking.reruns import Reruns
+from torchverdict.checking.retry import retried
+from torchverdict.checking.runs.backward_tap import BackwardPass, BackwardTap, Key, Values
+from torchverdict.checking.runs.twins import CompiledTwin, Run
+from torchverdict.checking.single_call import made_up_cotangents
+from torchverdict.checking.sizes import sizes_of
+from torchverdict.compat import autograd, tensors
+from torchverdict.errors import CannotRepeat
+from torchverdict.judge.precedents import JudgedPass, Precedent, steps_of
+from torchverdict.reasons import Caveat, Detail, Refusal, Rounding, Same, Skipped
+from torchverdict.user_code import describe_error
+from torchverdict.verdict import Evidence, Verdict
+
+
+class BackwardCheck:
+    """For the backward passes through one call whose forward pass has been judged. Its methods raise CannotRepeat."""
+
+    def __init__(self, call: CheckedCall, forward_has_bug: bool = False) -> None:
+        self.call = call
+        self._forward_judge, self._forward_has_bug = call.real.judge, forward_has_bug
+        has_precedent = call.eager.is_released and not (call.tape.gap or call.caveat or forward_has_bug)
+        self._precedent: Precedent | None = (
+            call.precedents.of(call.snapshot.graphs, call.tape) if has_precedent else None
+        )
+        # What the real call left in the tensors that it wrote to.
+        self._left: Values = {}
+        self._second_derivatives_agree = False
+        # By name, the weights to which the latest pass gave zeros where eager mode gives None.
+        self.idle: dict[str, torch.Tensor] = {}
+
+    def listen(self, tap: BackwardTap) -> bool:
+        """Return whether a pass can come. The real results are let go, so that the program can free their graph."""
+        call, reached = self.call, self.call.snapshot.tensors
+        results, call.real = call.real.tensors, Run(call.snapshot)
+        inputs = [each for each in reached.values() if each.requires_grad and each.name in results]
+        if len({id(each.copy) for each in inputs}) < len(inputs):
+            tap.problem = Refusal.SHARED_INPUTS()
+        tap.aliases = call.snapshot.aliases
+        tap.untracked = {tensors.storage_key(live) for live, _ in call.untracked}
+        if not tap.attach(results, autograd.feeding_others(call.eager.plain.tensors)):
+            return False
+        written = {key: each for key, each in reached.items() if each.name in results and each.was_written()}
+        self._left = {key: each.live.detach().clone() for key, each in written.items()}
+        return True
+
+    def has_covered(self, real_pass: BackwardPass) -> bool:
+        """Tell whether a pass comes by way of an earlier one's graph, which has been judged."""
+        return self._second_derivatives_agree and real_pass.problem == Refusal.SECOND_ORDER()
+
+    def made_up_cotangents(self) -> dict[str, torch.Tensor]:
+        results = {name: each for name, each in self.call.eager.plain.tensors.items() if each.grad_fn is not None}
+        return dict(zip(results, made_up_cotangents(list(results.values())), strict=True))
+
+    def judge(self, real_pass: BackwardPass, error: Exception | None) -> Outcome:
+        self.idle = {}
+        if real_pass.problem:
+            raise CannotRepeat(real_pass.problem)
+        if real_pass.is_made_up:
+            self.call.left_out.append(Skipped.COMPILED_AUTOGRAD())
+            return self._judge_on_twins(dataclasses.replace(real_pass, is_made_up=False))
+        if error is None and (outcome := self._by_precedent(real_pass)):
+            return outcome
+        self._restore_twins()
+        refusal = self._refusal_of_modified_inputs(real_pass)
+        if refusal and error:
+            return failures.judge_errors("the backward pass", refusal, error, may_trace=False)
+        # Where eager mode refuses, only the gradient at the values of the call is right.
+        outcome = self._against_eager(real_pass, error, ignored=real_pass.modified if refusal else set())
+        if refusal and outcome.verdict is Verdict.BUG:
+            name = min(self.call.snapshot.tensors[key].name for key in real_pass.modified)
+            for ruling in outcome.rulings:
+                ruling.reasons.append(Detail.MODIFIED_INPUT(name=name))
+        if real_pass.makes_graph and error is None and outcome.verdict.harmless:
+            outcome.evidence += self._judge_second_derivatives(real_pass).evidence
+            # Where both twins raised, no second derivative was compared.
+            both_raised = any(reason.is_a(Same.ERROR) for each in outcome.evidence for reason in each.reasons)
+            self._second_derivatives_agree = outcome.verdict.harmless and not both_raised
+        self._add_precedent(real_pass, outcome)
+        return outcome
+
+    def judge_twins_pass(self, real_pass: BackwardPass, heard: dict[Key, torch.Tensor] | None = None) -> Outcome:
+        """For a call that a twin made, make the pass on that twin. The gradients that were `heard` replace its own."""
+        twin = self.call.real
+        assert isinstance(twin, CompiledTwin)
+        try:
+            gradients = twin.gradients(real_pass) | (heard or {})
+        except Exception as error:
+            failures.reject_broken_setup(error)
+            twin.error = error
+            return self.judge(real_pass, error)
+        return self.judge(
+            dataclasses.replace(real_pass, gradients=gradients, writes=twin.writes, judge=twin.judge), None
+        )
+
+    def compare(self, real_pass: BackwardPass) -> Comparison:
+        """Line up the gradients of a call that a twin made, without judging them. Raises what either side raises."""
+        assert isinstance(self.call.real, CompiledTwin)
+        self._restore_twins()
+        real_pass = dataclasses.replace(real_pass, gradients=self.call.real.gradients(real_pass))
+        return GradientComparison(self.call, real_pass).of_gradients(self.call.eager.plain.gradients(real_pass))
+
+    def _against_eager(self, real_pass: BackwardPass, error: Exception | None, ignored: set[int]) -> Outcome:
+        call, what = self.call, "a pass for second derivatives" if real_pass.directions else "the backward pass"
+        sides = GradientComparison(call, real_pass)
+        sides.follow_later_writes(ignored)
+        try:
+            expected = call.eager.plain.gradients(real_pass)
+        except Exception as eager_error:
+            if error is None:
+                raise CannotRepeat(Refusal.EAGER_BACKWARD(error=describe_error(eager_error))) from None
+            return failures.judge_errors(what, eager_error, error, may_trace=False)
+        if error is not None:
+            outcome = failures.judge_errors(what, None, error)
+            add_caveat(outcome.evidence, call.caveat)
+            return outcome
+        call.require_same_collectives()
+        comparison = sides.of_gradients(expected)
+        sides.add_writes(comparison, self._left)
+        self.idle = sides.idle
+        reruns, judge = Reruns(call, functools.partial(gradients_of, real_pass)), real_pass.judge
+        assert judge is not None
+        found = [call.kernels, judge.findings]
+        if any(each.unseen for each in found) and any(pair.differs for pair in comparison.pairs):
+            found = reruns.kernels([self._forward_judge, judge], comparison.pairs)
+        kernels = found[1].after(found[0], is_fault_known=self._forward_has_bug)
+        return judge_phase(Phase("backward", call, comparison, kernels, reruns.rewrites))
+
+    def _restore_twins(self) -> None:
+        """Those of a heavy call have let go of what their backward pass needs."""
+        call = self.call
+        if call.eager.is_released:
+            steps = steps_of(call.tape)
+            call.run_eager_again(for_backward=True)
+            observe([call.eager.plain, call.eager.recorded])
+            if steps_of(call.tape) != steps:
+                call.caveat = Caveat.OTHER_STEPS()
+
+    def _by_precedent(self, real_pass: BackwardPass) -> Outcome | None:
+        """A heavy pass needs no twin if its kernels are right, and it is like one that was judged in full."""
+        precedent, judge = self._precedent, real_pass.judge
+        earlier = precedent.passes.get(_form_of(real_pass)) if precedent and _is_plain(real_pass) else None
+        if earlier is None or judge is None or self.call.has_foreign_kernels:
+            return None
+        kernels = judge.findings.after(self.call.kernels, is_fault_known=False)
+        if not (kernels.are_all_right and earlier.stands_for(_largest_gradients(real_pass))):
+            return None
+        evidence = Evidence("each gradient", [Rounding.KERNEL_BY_KERNEL(precision=earlier.precision)])
+        return Outcome([evidence], kernels=kernels.summary(), is_measured=False)
+
+    def _add_precedent(self, real_pass: BackwardPass, outcome: Outcome) -> None:
+        """Python that runs in eager mode's backward pass may do something else next time, and the graph would not."""
+        call, reasons = self.call, [ruling.reasons[0] for ruling in outcome.rulings]
+        if not (self._precedent and _is_plain(real_pass)) or call.caveat or self.idle or call.eager.plain.ran_python:
+            return
+        if (
+            outcome.verdict is Verdict.ROUNDING
+            and reasons
+            and not any(it.is_a(Skipped.REWRITES) for it in call.left_out)
+        ):
+            precision = next((each.facts["precision"] for each in reasons if "precision" in each.facts), "float32")
+            self._precedent.passes[_form_of(real_pass)] = JudgedPass(precision, _largest_gradients(real_pass))
+
+    def _refusal_of_modified_inputs(self, real_pass: BackwardPass) -> RuntimeError | None:
+        """Autograd raises if it has saved a tensor that was then modified in place."""
+        twin = self.call.eager.plain
+        modified = (self.call.snapshot.tensors[key] for key in real_pass.modified)
+        # Those that the call itself writes to, as it does to a running mean, are among its results.
+        if not (stand_ins := [twin.stand_in(each.live) for each in modified if each.name not in twin.tensors]):
+            return None
+        try:
+            with autograd.as_if_modified(stand_ins):
+                twin.gradients(dataclasses.replace(real_pass, keeps_graph=True))
+        except RuntimeError as error:
+            return error
+        return None
+
+    def _judge_second_derivatives(self, real_pass: BackwardPass) -> Outcome:
+        """That is done on new twins, since a further pass through the program's own graph would fire its hooks."""
+        sent = {key: each for key, each in real_pass.gradients.items() if isinstance(key, int)}
+        directions: dict[Key, torch.Tensor] = dict(zip(sent, made_up_cotangents(list(sent.values())), strict=True))
+        kept = {name: getattr(real_pass, name) for name in ("cotangents", "differentiable", "leaves", "exchanges")}
+        return self._judge_on_twins(BackwardPass(directions=directions, **kept)) if directions else Outcome([])
+
+    def _judge_on_twins(self, backward_pass: BackwardPass) -> Outcome:
+        outcome = judge_retry(again := retried(self.call, self.call.variant), backward_pass)
+        self.call.left_out += again.skipped
+        return outcome
+
+
+def judge_retry(call: CheckedCall, real_pass: BackwardPass | None) -> Outcome:
+    """Judge a call that `retried` has made: its results, or with `real_pass` its gradients for that pass."""
+    if real_pass is None or call.real.error or call.eager.plain.error:
+        return forward.judge_forward(call)
+    forward.line_up(call)
+    return BackwardCheck(call).judge_twins_pass(dataclasses.replace(real_pass, keeps_graph=False))
+
+
+def compare_retry(call: CheckedCall, real_pass: BackwardPass | None) -> Comparison:
+    """Line up the two sides of such a call without judging them. Raises what the compiled side raised."""
+    if call.real.error:
+        raise call.real.error
+    results = call.compare_results()
+    return (
+        results if real_pass is None else BackwardCheck(call).compare(dataclasses.replace(real_pass, keeps_graph=False))
+    )
+
+
+def _is_plain(real_pass: BackwardPass) -> bool:
+    """Tell whether nothing has happened in or before the pass that only a twin can judge."""
+    writes = real_pass.writes
+    has_written = writes is None or writes.made or writes.clobbered or not writes.saw_all
+    has_changed = real_pass.modified or real_pass.at_start
+    return not (has_written or has_changed or real_pass.makes_graph or real_pass.directions or real_pass.exchanges)
+
+
+def _form_of(real_pass: BackwardPass) -> tuple[object, ...]:
+    return tuple(sorted(real_pass.cotangents)), len(real_pass.gradients), len(real_pass.not_wanted)
+
+
+def _largest_gradients(real_pass: BackwardPass) -> list[float]:
+    return [size.largest if size.is_finite else math.inf for size in sizes_of(real_pass.gradients.values())]

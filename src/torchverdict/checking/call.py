@@ -1,0 +1,109 @@
+"""One compiled call that is being checked: its state before, and the runs of both sides."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torchverdict.candidates.recipes import Variant
+from torchverdict.checking.comparison.compare import Comparison, compare
+from torchverdict.checking.comparison.observe import observe
+from torchverdict.checking.eager_side import Conditions, EagerSide
+from torchverdict.checking.handler_changes import HandlerChanges
+from torchverdict.checking.runs.graph_calls import GraphCalls
+from torchverdict.checking.runs.twins import Run, Untracked
+from torchverdict.checking.state.snapshot import Snapshot
+from torchverdict.compat import inductor
+from torchverdict.compat.redirect import Call
+from torchverdict.errors import CannotRepeat
+from torchverdict.judge.kernels.graph_check import KernelFindings
+from torchverdict.judge.precedents import Precedents
+from torchverdict.reasons import Caveat, Reason, Refusal
+from torchverdict.tape.model import Tape
+
+
+@dataclass(eq=False)
+class CheckedCall:
+    """`forward` and `backward` judge it."""
+
+    snapshot: Snapshot
+    eager_function: Call
+    compiled_function: Call
+    precedents: Precedents
+    # The build that gives the results which are judged.
+    variant: Variant = field(default_factory=Variant)
+    # For graphs from before the watching began: the same function, for Dynamo to trace anew. Only Inductor's have it.
+    retraced: Call | None = None
+    ran_older_graph: bool = False
+
+    def __post_init__(self) -> None:
+        self.real = Run(self.snapshot)
+        self.eager: EagerSide
+        # Those that the compiled call ran, or failed to compile.
+        self.graphs: list[inductor.Graph] = []
+        self.graph_calls = GraphCalls(self.snapshot)
+        self.handlers = HandlerChanges(self.snapshot)
+        # Of the forward pass.
+        self.kernels = KernelFindings()
+        # Why a wrong-looking result would prove nothing about the compiler.
+        self.caveat: Reason | None = None
+        self.left_out: list[Reason] = []
+
+    @property
+    def tape(self) -> Tape:
+        return self.eager.tape
+
+    @property
+    def untracked(self) -> Untracked:
+        return self.eager.recorded.untracked
+
+    @property
+    def skipped(self) -> list[Reason]:
+        return [*self.left_out, *self.tape.reduced.values()]
+
+    @property
+    def drew_other_numbers(self) -> bool:
+        """Tell whether eager mode would have drawn other random numbers, had it not been given the compiled code's."""
+        return bool(self.eager.plain.draws and self.eager.plain.draws.are_other_numbers)
+
+    @property
+    def has_foreign_kernels(self) -> bool:
+        """Tell whether a backend that is not PyTorch's own has run one of its graphs."""
+        own = sum(graph.candidate.is_pytorchs for graph in self.graphs if graph.failed_on is None)
+        return own < len(self.snapshot.graphs) and not (self.ran_older_graph and self.retraced)
+
+    def run_eager(self, conditions: Conditions | None = None, after_real_call: bool = False) -> None:
+        """Raises CannotRepeat."""
+        self.eager = EagerSide(self.snapshot, self.eager_function, conditions or Conditions(), for_backward=False)
+        if after_real_call and self.untracked:
+            self.caveat = Caveat.UNCOPIED()
+        self.require_same_collectives()
+
+    def run_eager_again(self, for_backward: bool = False, **changes: Any) -> None:
+        """Replace the twins by new ones, with these changes to their conditions. Raises CannotRepeat."""
+        conditions = dataclasses.replace(self.eager.conditions, **changes)
+        if self.eager.untracked_have_changed():
+            self.caveat = Caveat.UNCOPIED()
+        self.eager = EagerSide(self.snapshot, self.eager_function, conditions, for_backward)
+
+    def run_compiled(self, function: Call) -> None:
+        def hear(graph: inductor.Graph, args: tuple[Any, ...]) -> Callable[[Any], None] | None:
+            self.graphs.append(graph)
+            return self.graph_calls.hear(graph, args) if graph.failed_on is None else None
+
+        with inductor.listening(hear):
+            self.real.call(function)
+        self.kernels = self.real.judge.findings
+
+    def require_same_collectives(self) -> None:
+        # FSDP's own collectives are no part of a twin, nor are those by which DDP agrees on its buckets.
+        twin, snapshot = self.eager.plain, self.snapshot
+        extra = [each for each in twin.peers.unanswered if not (snapshot.replicated and each.is_broadcast)]
+        if extra and twin.error is None and not snapshot.aliases:
+            raise CannotRepeat(Refusal.EXTRA_COLLECTIVE())
+
+    def compare_results(self) -> Comparison:
+        """Line up all that a caller can see after the two sides, and give their tensors names."""
+        eager, recorded, actual = observe([self.eager.plain, self.eager.recorded, self.real])
+        self.graph_calls.name(self.real.tensors)
+        return compare(eager, recorded, actual, self.eager.recorded.recorder)

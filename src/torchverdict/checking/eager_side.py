@@ -1,0 +1,73 @@
+"""The call in eager mode, twice: once for its values, and once for the tape of its operators."""
+
+import contextlib
+from dataclasses import dataclass, field
+
+from torchverdict import policy
+from torchverdict.checking.comparison.observe import changes_by
+from torchverdict.checking.runs.twins import RecordedTwin, Twin
+from torchverdict.checking.sizes import tensors_in
+from torchverdict.checking.state.rewinding import Changes
+from torchverdict.checking.state.snapshot import Snapshot
+from torchverdict.compat import autograd, dynamo, tensors
+from torchverdict.compat.redirect import Call
+from torchverdict.judge.kernels.draws import GraphDraws
+from torchverdict.reasons import Gap
+from torchverdict.tape.model import refs_in
+from torchverdict.tape.recorder import Recorder
+from torchverdict.user_code import describe_error
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """The ways in which eager mode is made to follow the compiled code, where both are right."""
+
+    # `torch.compiler.is_compiling()` says yes.
+    as_if_compiled: bool = False
+    # `numpy.random` draws from torch.
+    numpy_is_traced: bool = False
+    draws: list[list[GraphDraws]] = field(default_factory=list)
+    # Python's n-th read of a tensor gives this value, and so takes another branch.
+    forced_read: tuple[int, int] | None = None
+
+
+class EagerSide:
+    def __init__(self, snapshot: Snapshot, function: Call, conditions: Conditions, for_backward: bool) -> None:
+        """Make the call. Unless the twins are `for_backward`, those of a heavy call let go of their activations."""
+        self.conditions = conditions
+        # It goes first, because it can stop before doing what must not be done twice.
+        self.recorded = RecordedTwin(snapshot, Recorder(conditions.forced_read), conditions.draws)
+        self.tape = self.recorded.tape
+        for exchange in snapshot.exchanges:
+            self.recorded.recorder.given(exchange.received)
+        drawing = dynamo.numpy_drawing_from_torch() if conditions.numpy_is_traced else contextlib.nullcontext()
+        # The askers are the first line that asked whether it is being compiled.
+        with dynamo.asked_whether_compiling(conditions.as_if_compiled) as self.askers, drawing:
+            self.recorded.call(function)
+            self.is_heavy = self.tape.elements > policy.HEAVY_CALL
+            can_repeat = not (self.recorded.untracked or snapshot.aliases)
+            self.is_released = self.is_heavy and can_repeat and not for_backward
+            self._release(self.recorded)
+            if conditions.forced_read:
+                self.plain: Twin = RecordedTwin(snapshot, Recorder(conditions.forced_read), conditions.draws)
+            else:
+                self.plain = Twin(snapshot, self.recorded.untracked, conditions.draws)
+            self.plain.call(function)
+            self._release(self.plain)
+        if self.recorded.error is not None and self.plain.error is None:
+            self.tape.gap = Gap.RECORDING(error=describe_error(self.recorded.error))
+
+    def _release(self, twin: Twin) -> None:
+        if self.is_released:
+            autograd.release_saved(tensors_in(twin.result))
+
+    def changes(self) -> Changes:
+        """Return what it changed of the program's state. Ask before any backward pass."""
+        twin = self.recorded
+        storages = {ref.storage for step in self.tape.steps for ref in refs_in(map(step.arguments.get, step.written))}
+        dense = {key: twin.stand_in(each.live) for key, each in twin.snapshot.tensors.items() if each.copy}
+        return changes_by(self.plain, {key for key, each in dense.items() if twin.recorder.number_of(each) in storages})
+
+    def untracked_have_changed(self) -> bool:
+        """Tell whether a tensor that no snapshot has a copy of holds something else than when the twins ran."""
+        return not all(tensors.same_bytes(live, first) for live, first in self.recorded.untracked)

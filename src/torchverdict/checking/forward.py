@@ -1,0 +1,112 @@
+"""Judges the results of a call, once eager mode has been made to follow the compiled code wherever both are right."""
+
+import dataclasses
+
+from torchverdict import policy
+from torchverdict.checking import failures, random_streams
+from torchverdict.checking.call import CheckedCall
+from torchverdict.checking.chain import Phase, judge_phase
+from torchverdict.checking.comparison.aliasing import overwritten_results
+from torchverdict.checking.comparison.compare import Comparison, other_switches
+from torchverdict.checking.outcome import Outcome
+from torchverdict.checking.random_streams import same_state
+from torchverdict.checking.reruns import Reruns
+from torchverdict.checking.runs.twins import Run
+from torchverdict.judge.alternatives import flips
+from torchverdict.judge.pairs import Pair
+from torchverdict.judge.rewrite import CannotCompare, Rewrites
+from torchverdict.reasons import Caveat, Detail, Free, Rounding
+from torchverdict.verdict import Evidence, Verdict
+
+
+def judge_forward(call: CheckedCall) -> Outcome:
+    """Both sides have made the call. Raises CannotRepeat."""
+    call.handlers.take_out_of(call.real.contents)
+    if _only_eager_draws_from_numpy(call):
+        call.run_eager_again(numpy_is_traced=True)
+    outcome = _against_eager(call)
+    if outcome.verdict is Verdict.BUG and call.eager.askers and not call.eager.conditions.as_if_compiled:
+        outcome = _on_compiled_branch(call, outcome)
+    if call.eager.conditions.numpy_is_traced and outcome.verdict.harmless:
+        outcome.evidence.append(Evidence("what it draws from numpy.random", [Free.RANDOM()]))
+    if (call.eager.plain.error is None) == (call.real.error is None):
+        outcome.evidence += other_switches(call.eager.plain, call.real)
+    if type(call.real) is Run:
+        outcome.evidence += overwritten_results(call.eager.plain, call.real)
+    return call.handlers.excuse(outcome)
+
+
+def line_up(call: CheckedCall) -> Comparison:
+    """Compare the two sides, with the kernels judged and with eager mode given the numbers that they drew."""
+    comparison = call.compare_results()
+    is_random = random_streams.draws_any(call.tape)
+    if call.kernels.unseen and (is_random or any(pair.differs for pair in comparison.pairs)):
+        (call.kernels,) = Reruns(call).kernels([call.real.judge], comparison.pairs)
+    if not (is_random and any(call.kernels.draws)):
+        return comparison
+    about_draws = random_streams.faults_of_draws(call, comparison)
+    call.run_eager_again(draws=call.kernels.draws)
+    comparison = call.compare_results()
+    comparison.mismatches += about_draws
+    return comparison
+
+
+def _against_eager(call: CheckedCall) -> Outcome:
+    comparison = None if call.eager.plain.error or call.real.error else line_up(call)
+    if comparison is None or call.eager.plain.error:
+        return failures.judge_errors("the call", call.eager.plain.error, call.real.error)
+    _notice_unrepeatable(call)
+    outcome = judge_phase(Phase("forward", call, comparison, call.kernels, Reruns(call).rewrites))
+    if outcome.verdict is Verdict.INCONCLUSIVE:
+        outcome = _on_another_branch(call) or outcome
+    return random_streams.with_draws(call, outcome, comparison)
+
+
+def _only_eager_draws_from_numpy(call: CheckedCall) -> bool:
+    snapshot = call.snapshot
+    unmoved = [same_state(snapshot.numpy_random, snapshot, run) for run in (call.eager.plain, call.real)]
+    return unmoved == [False, True] and not same_state(snapshot.torch_random, snapshot, call.real)
+
+
+def _notice_unrepeatable(call: CheckedCall) -> None:
+    snapshot, twin = call.snapshot, call.eager.plain
+    if not same_state(snapshot.numpy_random, call.real, twin):
+        call.caveat = Caveat.NUMPY_DRAWS()
+    if snapshot.arrays_alias_tensors():
+        call.caveat = Caveat.NUMPY_SHARES()
+    if any(not snapshot.tensors[key].is_leaf and leaf.grad is not None for key, leaf in twin.copy.leaves.items()):
+        call.caveat = Caveat.OWN_BACKWARD()
+
+
+def _on_compiled_branch(call: CheckedCall, first: Outcome) -> Outcome:
+    """What the program itself does differently when it is compiled is not the compiler's doing."""
+    source, call.left_out = dataclasses.asdict(call.eager.askers[0]), []
+    call.run_eager_again(as_if_compiled=True, draws=[])
+    if call.eager.plain.error is not None and call.real.error is None:
+        call.run_eager_again(as_if_compiled=False)
+    outcome = _against_eager(call)
+    if outcome.verdict.harmless:
+        name = next(each.name for each in first.evidence if each.verdict is Verdict.BUG)
+        outcome.evidence.append(Evidence(name, [Free.OWN_BRANCH(source=source)]))
+    return outcome
+
+
+def _on_another_branch(call: CheckedCall) -> Outcome | None:
+    """If Python read a close call, the compiled code may be right about the way that eager mode did not go."""
+    with call.eager.recorded.isolated():
+        alternatives = flips.close_calls(call.tape).alternatives
+    first, left_out = call.eager, call.left_out
+    for alternative in alternatives[: policy.MOST_BRANCHES]:
+        call.left_out = []
+        call.run_eager_again(forced_read=alternative)
+        if call.eager.plain.error is None:
+            outcome = judge_phase(Phase("forward", call, call.compare_results(), call.kernels, _on_no_one_branch))
+            if outcome.verdict.harmless:
+                limits = [it for each in outcome.rulings for it in each.reasons if it.is_a(Detail.RESOLUTION)]
+                return Outcome([Evidence("the call", [Rounding.OTHER_BRANCH(), *limits[:1]])])
+    call.eager, call.left_out = first, left_out
+    return None
+
+
+def _on_no_one_branch(_: list[Pair]) -> Rewrites:
+    raise CannotCompare("other_branch")

@@ -1,0 +1,67 @@
+"""Judges the kernels of a call or a backward pass while they run."""
+
+import os
+from typing import Any
+
+import torch
+
+from torchverdict.checking import failures
+from torchverdict.checking.runs.quiet import without_warnings
+from torchverdict.checking.state.signals import signals
+from torchverdict.checking.state.snapshot import Snapshot
+from torchverdict.compat import autograd, dispatch, taps, tensors
+from torchverdict.compat.lowered import Kernel, Lowered
+from torchverdict.compat.redirect import Call
+from torchverdict.judge.kernels.graph_check import GraphCheck, KernelFindings
+from torchverdict.judge.reference.replay import plain_arithmetic
+
+
+class KernelJudge(taps.Sink):
+    """It works inside the program's own call, and so never raises. A graph that it fails on counts as not judged."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.findings = KernelFindings()
+        # Each graph that ran, in order: its notes if it was tapped, and otherwise itself.
+        self.runs: list[Lowered | taps.Loaded] = []
+        self._snapshot = snapshot
+        self._check: GraphCheck | None = None
+
+    def start(self, graph: Lowered, inputs: list[Any]) -> None:
+        # One that has not finished has raised, and the program has caught that.
+        if self._check:
+            self.findings.unseen = "judge_failed"
+        self.runs.append(graph)
+        self._check = GraphCheck(graph, inputs, self.findings, self._keep_storage)
+
+    def take(self, kernel: Kernel, buffers: dict[str, torch.Tensor]) -> None:
+        if self._check:
+            self._check.after_kernel(kernel, buffers)
+
+    def reuse(self, buffer: torch.Tensor) -> None:
+        if self._check:
+            self._check.before_reuse(buffer)
+
+    def finish(self, outputs: list[Any]) -> None:
+        check, self._check = self._check, None
+        if check:
+            check.finish(outputs)
+
+    def run_unseen(self, loaded: taps.Loaded, inputs: list[Any]) -> Any:
+        self.runs.append(loaded)
+        self.findings.unseen = "not_tapped"
+        return loaded.call(inputs)
+
+    def aside(self, work: Call, *args: Any) -> None:
+        with signals.postponed(), dispatch.without_modes(), dispatch.without_function_overrides():
+            try:
+                with plain_arithmetic(), without_warnings(), autograd.unprofiled():
+                    work(*args)
+            except Exception as error:
+                is_full = failures.is_out_of_memory(error)
+                self._check, self.findings.unseen = None, "no_memory" if is_full else "judge_failed"
+                if os.environ.get("TORCHVERDICT_DEBUG") and not is_full:
+                    raise
+
+    def _keep_storage(self, value: torch.Tensor) -> torch.Tensor:
+        known = self._snapshot.unchanged_bytes_of(value)
+        return tensors.storage_bytes(value).clone() if known is None else known

@@ -1,0 +1,180 @@
+"""Judges the kernels of one graph while it runs, and adds up what is found for a whole phase of a call."""
+
+import dataclasses
+import statistics
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from torchverdict.compat import devices, provenance
+from torchverdict.compat.lowered import Kernel, Lowered
+from torchverdict.judge.kernels.draws import Draw, DrawSite, GraphDraws, may_draw
+from torchverdict.judge.kernels.intervals import Unbounded
+from torchverdict.judge.kernels.layout import rule_at
+from torchverdict.judge.kernels.memory import KeepStorage, RunMemory, Stored
+from torchverdict.judge.kernels.registers import EstimatedRegisters
+from torchverdict.judge.kernels.stored_values import Attempt, BufferJudge, Right, Status
+from torchverdict.judge.reference.precision import unit
+from torchverdict.reasons import Fault, Reason
+from torchverdict.results import KernelCheck
+
+# On a GPU, the host waits for the answers once buffers of this many bytes have been judged, and their inputs held.
+_MOST_UNANSWERED_BYTES = 256 << 20
+
+
+@dataclass
+class KernelFindings:
+    """What became of the buffers of the graphs that ran in one phase of a call."""
+
+    # About the first kernel that is wrong. Those after it are not looked at.
+    fault: Reason | None = None
+    # About the first that fits none of the ways to round that were tried, and has others.
+    doubt: Reason | None = None
+    # Why some graphs ran without being judged, as one of the terms in `sentences`.
+    unseen: str | None = None
+    right: set[Node] = field(default_factory=set)
+    not_judged: set[Node] = field(default_factory=set)
+    # Nodes of kernels that stand for no operator of eager mode's, so that nothing says what they should give.
+    without_graph: set[Node] = field(default_factory=set)
+    # By whether a library call stored the tensor. Those repeat exactly, and would hide the generated kernels' figure.
+    resolutions: dict[bool, list[float]] = field(default_factory=dict)
+    # For each run of a graph, in order, and each device on which it may draw.
+    draws: list[list[GraphDraws]] = field(default_factory=list)
+
+    @property
+    def are_all_right(self) -> bool:
+        return not (self.fault or self.doubt or self.unseen or self.not_judged or self.without_graph)
+
+    def summary(self) -> KernelCheck | None:
+        if self.fault or self.unseen or not (self.right and self.resolutions):
+            return None
+        resolution = max(map(statistics.median, self.resolutions.values()))
+        left = self.not_judged | self.without_graph
+        return KernelCheck(len(self.right - left), len(self.right | left), resolution)
+
+    def after(self, forward: "KernelFindings", is_fault_known: bool) -> "KernelFindings":
+        """Return these findings of a backward pass, with what stands against the forward pass that fed it."""
+        return dataclasses.replace(
+            self,
+            fault=self.fault if is_fault_known else forward.fault or self.fault,
+            doubt=forward.doubt or self.doubt,
+            unseen=forward.unseen or self.unseen,
+            not_judged=forward.not_judged | self.not_judged,
+            without_graph=forward.without_graph | self.without_graph,
+        )
+
+
+def names_of(nodes: set[Node]) -> list[str]:
+    return sorted({provenance.original_op(node) or provenance.name_of(node) for node in nodes})
+
+
+class GraphCheck:
+    """Is told of each kernel of one run just after it, and leaves the program's memory and generators as they are."""
+
+    def __init__(self, graph: Lowered, inputs: list[Any], findings: KernelFindings, keep_storage: KeepStorage) -> None:
+        self._memory = RunMemory(graph, inputs, keep_storage)
+        self._plan, self._findings, self._is_backward = self._memory.plan, findings, graph.is_backward
+        self._judge = BufferJudge(self._memory, graph.computes_plainly)
+        self._unanswered: list[tuple[Stored, Attempt | None]] = []
+        self._unanswered_bytes = 0
+        self._right: set[Node] = set(self._plan.trusted)
+        self._left: set[Node] = set()
+        self._seen: set[Node | None] = set()
+        self._draws = {device: _unused_generator(device) for device in self._plan.random_devices}
+
+    def after_kernel(self, kernel: Kernel, buffers: dict[str, torch.Tensor]) -> None:
+        if self._draws and kernel.is_library_call and any(map(may_draw, kernel.origins)):
+            self._note_state(provenance.producer_of(kernel.origins[-1]))
+        self._begin(self._memory.add(kernel, buffers))
+        if all(each.value.is_cpu for each, _ in self._unanswered) or self._unanswered_bytes > _MOST_UNANSWERED_BYTES:
+            self._conclude()
+            self._memory.release_through(self._plan.numbers[kernel])
+
+    def before_reuse(self, buffer: torch.Tensor) -> None:
+        self._memory.copy_before_reuse(buffer)
+
+    def finish(self, outputs: list[Any]) -> None:
+        self._begin(self._memory.at_end(outputs))
+        self._conclude()
+        layout, findings = self._plan.layout, self._findings
+        findings.right |= layout.rounding & self._right
+        # After a wrong kernel, the others were not looked at.
+        left = (
+            set()
+            if findings.fault
+            else self._left | (layout.rounding | layout.discrete_results - self._seen) - self._right
+        )
+        findings.without_graph |= left & self._plan.without_graph
+        findings.not_judged |= left - self._plan.without_graph
+        if not self._is_backward:
+            findings.draws.append(self._drawn())
+
+    def _begin(self, buffers: list[Stored]) -> None:
+        for stored in buffers:
+            self._seen |= {stored.node, stored.write}
+            if rule_at(stored.node).is_seed:
+                self._draws[stored.value.device].seeds[stored.node.name] = stored.value.clone()
+            if (
+                stored.value.numel()
+                and not self._findings.fault
+                and (stored.write or stored.node) not in self._plan.trusted
+            ):
+                self._unanswered.append((stored, self._judge.attempt(stored)))
+                self._unanswered_bytes += stored.value.nbytes
+                if stored.value.is_cpu and len(self._unanswered) == 1:
+                    self._conclude()
+
+    def _conclude(self) -> None:
+        unanswered, self._unanswered, self._unanswered_bytes = self._unanswered, [], 0
+        answers = iter(devices.read_all([attempt[0] for _, attempt in unanswered if attempt]))
+        for stored, attempt in unanswered:
+            if not self._findings.fault:
+                self._record(stored, attempt[1] if attempt and next(answers) else self._judge.judge(stored))
+
+    def _record(self, stored: Stored, status: Status) -> None:
+        findings, value = self._findings, stored.value
+        if isinstance(status, Right):
+            self._right |= status.computed
+            if value.is_floating_point():
+                # Beyond the width, it takes so large a fault to move one element across a rounding boundary.
+                resolution = status.width + 2 * unit(value.dtype) / value.numel()
+                findings.resolutions.setdefault(stored.is_from_library, []).append(resolution)
+        elif status and status.is_a(Fault):
+            findings.fault = status
+        else:
+            findings.doubt = findings.doubt or status
+            self._left.add(provenance.producer_of(stored.write or stored.node))
+
+    def _note_state(self, call: Node) -> None:
+        for device, draws in self._draws.items():
+            if not torch.equal(state := devices.default_generator(device).get_state(), draws.end):
+                self._memory.random_states[call], draws.end = draws.end, state
+                if not rule_at(call).is_seed and all(site.source is not call for site in self._plan.draws):
+                    draws.draws.append(Draw(call, state=self._memory.random_states[call]))
+
+    def _drawn(self) -> list[GraphDraws]:
+        for site in self._plan.draws:
+            if (draw := self._draw_at(site)) and draw.values is not None and draw.values.device in self._draws:
+                self._draws[draw.values.device].draws.append(draw)
+        for device, draws in self._draws.items():
+            draws.draws.sort(key=lambda each: self._plan.layout.order[each.node])
+            draws.end = devices.default_generator(device).get_state()
+        return [each for each in self._draws.values() if not torch.equal(each.start, each.end)]
+
+    def _draw_at(self, site: DrawSite) -> Draw | None:
+        memory, example = self._memory, provenance.first_result(site.node)
+        assert example is not None
+        registers, stored = EstimatedRegisters(memory, site.node), memory.values.get(site.node)
+        try:
+            values = registers.compute(site.node, site.node).low if stored is None else stored
+            seed = None if site.seed is None else int(registers.compute(site.seed, site.seed).low)
+        except Unbounded:
+            return None
+        return Draw(site.node, values.to(example.dtype, copy=True), site.is_whole, stored is not None, seed)
+
+
+def _unused_generator(device: torch.device) -> GraphDraws:
+    state = devices.default_generator(device).get_state()
+    return GraphDraws(device, state, state)

@@ -1,0 +1,109 @@
+"""When each buffer of a graph is judged, what that reads, and so how long each value is kept. It is made once."""
+
+import operator
+import weakref
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from torch.fx import GraphModule, Node
+
+from torchverdict.compat import dispatch, provenance
+from torchverdict.compat.lowered import Lowered
+from torchverdict.judge.kernels.draws import DrawSite, draw_sites, may_draw
+from torchverdict.judge.kernels.layout import Layout, rule_at
+from torchverdict.judge.kernels.slabs import Slab
+
+
+@dataclass
+class Needs:
+    """The nodes that take part in judging one stored tensor."""
+
+    read: set[Node] = field(default_factory=set)
+    computed: set[Node] = field(default_factory=set)
+
+
+class Plan:
+    def __init__(self, graph: Lowered) -> None:
+        self.layout, self._loads = Layout(graph), graph.loads
+        self.numbers = {kernel: n for n, kernel in enumerate(graph.kernels)}
+        # What is judged once the graph has run counts as stored by a kernel with this number.
+        self.end = len(graph.kernels)
+        self._stored_by = {
+            each.node: each for buffers in self.layout.buffers.values() for each in buffers if not each.write
+        }
+        self.draws: list[DrawSite] = draw_sites(graph)
+        examples = (provenance.first_result(node) for node in self.layout.order if may_draw(node))
+        self.random_devices = {example.device for example in examples if example is not None}
+        self.generators = {n: graph.generator_at(n) for n in self.layout.order if rule_at(n).draws_from_seed}
+        # Calls that run the same code as in eager mode, and must not be made twice. Only their operands count.
+        self.trusted = {node for node in self.layout.order if _is_trusted(node, self.layout, graph)}
+        self.needs: dict[Node, Needs] = {}
+        # The number of the last kernel whose buffers are judged from it.
+        self.last_reader: dict[Node, int] = defaultdict(int)
+        for kernel, buffers in self.layout.buffers.items():
+            for buffer in buffers:
+                self._add(buffer.node, self.numbers[kernel])
+        for node in (*self.layout.loose_outputs, *self.layout.written_inputs):
+            self._add(node, self.end)
+        for site in () if graph.is_backward else self.draws:
+            self.last_reader[site.node] = self.end
+            self._add(site.node, self.end)
+        # Nodes that only the compiler can run, and those that are judged together with one.
+        groups = [{node} for node in self.layout.order] + [each.computed for each in self.needs.values()]
+        self.without_graph = {node for group in groups if any(map(provenance.is_only_lowered, group)) for node in group}
+        # By the sizes of a run and a node. Finding them takes longer than judging a small tensor.
+        self.slabs: dict[tuple[object, Node, Node], list[Slab]] = {}
+
+    def _add(self, target: Node, number: int) -> None:
+        needs = self.needs.setdefault(target, Needs())
+        waiting = [target]
+        if write := self.layout.last_write(target):
+            waiting.append(write)
+            self._follow(needs, waiting, number, write, provenance.base_of(target), is_loaded=True)
+        while waiting:
+            if (node := waiting.pop()) not in needs.computed:
+                needs.computed.add(node)
+                reader = provenance.call_of(node)
+                for source in provenance.sources_of(node):
+                    self._follow(needs, waiting, number, reader, source, (reader, source) in self._loads)
+        for node in needs.read:
+            self.last_reader[node] = max(self.last_reader[node], number)
+
+    def _follow(
+        self, needs: Needs, waiting: list[Node], number: int, reader: Node, node: Node, is_loaded: bool
+    ) -> None:
+        """Go the ways that `Registers` may take to an operand."""
+        needs.read.add(node)
+        buffer = self._stored_by.get(node)
+        is_there = buffer is not None and self.numbers[buffer.kernel] < number and not buffer.is_without_bias
+        if write := self.layout.last_write(node, reader):
+            needs.read.add(write)
+            waiting.append(write)
+            self._follow(needs, waiting, number, write, provenance.base_of(node), is_loaded=True)
+        elif buffer and is_there and (is_loaded or buffer.kernel.is_library_call):
+            pass
+        elif provenance.picks_view(node):
+            needs.computed.add(node)
+            for source in node.all_input_nodes:
+                self._follow(needs, waiting, number, reader, source, is_loaded)
+        else:
+            waiting.append(node)
+
+
+def _is_trusted(node: Node, layout: Layout, graph: Lowered) -> bool:
+    if node.target is operator.getitem:
+        return _is_trusted(provenance.producer_of(node), layout, graph)
+    if isinstance(op := provenance.operator_of(node), dispatch.Operator):
+        return rule_at(node).is_seed or (node in layout.library_calls and not dispatch.is_pytorchs(op))
+    # The kernels of a nested graph are generated ones.
+    has_graph = any(isinstance(graph.constants.get(each), GraphModule) for each in node.all_input_nodes)
+    return isinstance(op, dispatch.HigherOrderOperator) and node in layout.library_calls and not has_graph
+
+
+_plans: weakref.WeakKeyDictionary[Lowered, Plan] = weakref.WeakKeyDictionary()
+
+
+def plan_of(graph: Lowered) -> Plan:
+    if graph not in _plans:
+        _plans[graph] = Plan(graph)
+    return _plans[graph]

@@ -1,1 +1,0 @@
-"""Judges a tape stretch by stretch, from the compiled code's own intermediate values."""
