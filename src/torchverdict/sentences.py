@@ -26,6 +26,7 @@ TERMS = {
     "sharded": "compiled code that FSDP shards cannot be run again on copies",
     "no_eager_form": "the compiler has replaced operators by one that eager mode does not have",
     "other_branch": "it took another Python branch than eager mode",
+    "other_draws": "eager mode could not be given its random numbers",
     "judge_failed": "torchverdict failed while they ran",
     "no_memory": "there was no memory for that",
     "unseen": "another backend than Inductor runs it, with kernels that cannot be looked into",

@@ -1,7 +1,6 @@
 """One compiled call that is being checked: its state before, and the runs of both sides."""
 
 import dataclasses
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,8 +9,9 @@ from torchverdict.checking.comparison.compare import Comparison, compare
 from torchverdict.checking.comparison.observe import observe
 from torchverdict.checking.eager_side import Conditions, EagerSide
 from torchverdict.checking.handler_changes import HandlerChanges
-from torchverdict.checking.runs.graph_calls import GraphCalls
+from torchverdict.checking.runs.quiet import without_warnings
 from torchverdict.checking.runs.twins import Run, Untracked
+from torchverdict.checking.state.signals import signals
 from torchverdict.checking.state.snapshot import Snapshot
 from torchverdict.compat import inductor
 from torchverdict.compat.redirect import Call
@@ -41,7 +41,6 @@ class CheckedCall:
         self.eager: EagerSide
         # Those that the compiled call ran, or failed to compile.
         self.graphs: list[inductor.Graph] = []
-        self.graph_calls = GraphCalls(self.snapshot)
         self.handlers = HandlerChanges(self.snapshot)
         # Of the forward pass.
         self.kernels = KernelFindings()
@@ -87,13 +86,20 @@ class CheckedCall:
         self.eager = EagerSide(self.snapshot, self.eager_function, conditions, for_backward)
 
     def run_compiled(self, function: Call) -> None:
-        def hear(graph: inductor.Graph, args: tuple[Any, ...]) -> Callable[[Any], None] | None:
-            self.graphs.append(graph)
-            return self.graph_calls.hear(graph, args) if graph.failed_on is None else None
-
-        with inductor.listening(hear):
+        with inductor.listening(self._before_graph):
             self.real.call(function)
         self.kernels = self.real.judge.findings
+
+    def _before_graph(self, graph: inductor.Graph, args: tuple[Any, ...]) -> None:
+        self.graphs.append(graph)
+        try:
+            if self.variant == Variant():
+                with without_warnings():
+                    graph.make_tappable(args)
+        except Exception as error:
+            # The program's call goes on, and its kernels count as not tapped.
+            if signals.raised(error):
+                raise
 
     def require_same_collectives(self) -> None:
         # FSDP's own collectives are no part of a twin, nor are those by which DDP agrees on its buckets.
@@ -105,5 +111,4 @@ class CheckedCall:
     def compare_results(self) -> Comparison:
         """Line up all that a caller can see after the two sides, and give their tensors names."""
         eager, recorded, actual = observe([self.eager.plain, self.eager.recorded, self.real])
-        self.graph_calls.name(self.real.tensors)
         return compare(eager, recorded, actual, self.eager.recorded.recorder)

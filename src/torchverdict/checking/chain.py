@@ -130,7 +130,7 @@ def _status_of_kernels(phase: Phase) -> Status:
         return Doubt.OLDER_GRAPH() if phase.call.ran_older_graph else Doubt.KERNELS(why=found.unseen)
     if found.not_judged:
         return Doubt.OPERATORS(ops=names_of(found.not_judged))
-    return Skipped.OPERATORS(ops=names_of(found.without_graph), phase=phase.name) if found.without_graph else None
+    return Skipped.OPERATORS(ops=names_of(found.vague), phase=phase.name) if found.vague else None
 
 
 def _status_of_graph(phase: Phase, sizes: list[Ruling], precisions: dict[Pair, Precision]) -> dict[Pair, Status]:

@@ -57,8 +57,8 @@ def with_draws(call: CheckedCall, outcome: Outcome, comparison: Comparison) -> O
 def _drew_alike(call: CheckedCall) -> bool:
     if not same_state(call.snapshot.torch_random, call.eager.plain, call.real):
         return False
-    if given := call.eager.plain.draws:
-        return not given.has_strayed
+    if given := call.eager.recorded.draws:
+        return not (given.has_strayed or given.implausible)
     # No tap has seen the draws, so the backend makes them again.
     twin, log = CompiledTwin(call.snapshot, call.untracked, call.variant), DrawLog()
     with holding(around_graphs, log):

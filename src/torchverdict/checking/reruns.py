@@ -28,7 +28,7 @@ class Reruns:
     finish: Finish = lambda twin: twin.tensors
 
     def kernels(self, real: list[KernelJudge], pairs: list[Pair]) -> list[KernelFindings]:
-        """Judge kernels that ran untapped, as those from a cache do. Return findings for each of the `real` phases.
+        """Judge kernels that ran untapped, as those of a CUDA graph do. Return findings for each of the `real` phases.
 
         A new build tells how to tap them, and later calls then need none. It stands for them only if it is the same
         code, or gives the same bits.
@@ -77,8 +77,9 @@ class Reruns:
             (twin := make_twin(variant)).call(call.compiled_function)
         if twin.error is None:
             observe([call.eager.plain, twin])
-        elif twin.was_rejected and call.graph_calls:
-            (twin := make_twin(variant)).call_graphs(call.graph_calls)
+        elif twin.was_rejected and call.real.judge.calls and isinstance(twin, RecordedCompiledTwin):
+            twin = RecordedCompiledTwin(call.snapshot, None, call.kernels.draws)
+            twin.call_graphs(call.real)
         named = {} if twin.error is not None else self.finish(twin)
         return twin, {
             path: part for name, each in named.items() for path, part in subclasses.innermost(each, name).items()

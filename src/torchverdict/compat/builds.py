@@ -56,6 +56,12 @@ def build(
         building = False
 
 
+def with_backward_at_once() -> contextlib.AbstractContextManager[Any]:
+    """A backward graph is otherwise compiled when it is first run."""
+    patch: contextlib.AbstractContextManager[Any] = aot_config.patch(force_non_lazy_backward_lowering=True)
+    return patch
+
+
 def inductor_settings(recipe: Recipe) -> dict[str, Any]:
     return {name.removeprefix(INDUCTOR): value for name, value in recipe.settings if name.startswith(INDUCTOR)}
 

@@ -136,6 +136,12 @@ def is_loop(op: Operator) -> bool:
     return str(op.name()).startswith("aten::_foreach_")
 
 
+def out_of_place(op: Any) -> Any:
+    """Return the form of an in-place operator that gives new tensors, or the operator itself if it has none."""
+    packet = getattr(torch.ops.aten, op.overloadpacket.__name__.removesuffix("_"), None)
+    return getattr(packet, op._overloadname, op)
+
+
 def dense_implementation(op: HigherOrderOperator) -> Any:
     return op.py_kernels.get(torch._C.DispatchKey.CompositeExplicitAutograd)
 

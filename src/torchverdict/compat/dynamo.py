@@ -165,7 +165,7 @@ def mark_varying(tensor: torch.Tensor, dims: list[int]) -> None:
         torch._dynamo.maybe_mark_dynamic(tensor, dim)
 
 
-def is_tied_to_graphs(tensor: torch.Tensor) -> bool:
+def is_tied_to_graphs(tensor: Any) -> bool:
     """Tell whether Dynamo guards on this very tensor, as it does on an optimizer's, so that no copy passes."""
     return getattr(tensor, "_dynamo_static_input_type", None) == "guarded"
 

@@ -7,6 +7,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -66,17 +67,21 @@ class Graph:
         hits = _cache_hits()
         # Its inputs, if the backend raised.
         self.failed_on: list[Any] | None = None
+        # Its forward and backward graphs that came from a cache, and so without notes on their kernels.
+        self._cached: list[taps.Loaded] = []
         try:
-            if self._recipe is None:
-                self.real: Call = compile_graph(module, inputs, **options)
-            else:
-                self.real = self._build(module, inputs, Variant(), self._options)
+            with taps.noting_loads() as loads:
+                if self._recipe is None:
+                    self.real: Call = compile_graph(module, inputs, **options)
+                else:
+                    self.real = self._build(module, inputs, Variant(), self._options)
         except Exception:  # raised again, once the listeners can make a case of it
             self.failed_on = [each.node.hint if isinstance(each, torch.SymInt) else each for each in inputs]
             for listener in _listeners.get():
                 listener(self, tuple(self.failed_on))
             raise
         self.came_from_cache = _cache_hits() > hits
+        self._cached = [each for each in loads if each.graph is None and self.came_from_cache]
         # A second run of a CUDA graph would overwrite the results of the program's own call.
         self._variants = {} if self.settings.get("triton.cudagraphs") else {Variant(): self.real}
 
@@ -91,6 +96,21 @@ class Graph:
             return None
         placeholders = self.module.graph.find_nodes(op="placeholder")
         return [node.meta.get("example_value", value) for node, value in zip(placeholders, inputs, strict=True)]
+
+    def make_tappable(self, args: tuple[Any, ...]) -> None:
+        """If it came from a cache, compile it once more, only for the notes by which the cached kernels are tapped."""
+        cached, self._cached = self._cached, []
+        if not cached:
+            return
+        has_backward = any(each.is_backward for each in cached)
+        with (
+            taps.noting_loads() as rebuilt,
+            builds.with_backward_at_once() if has_backward else contextlib.nullcontext(),
+        ):
+            self._rebuild(list(args), Variant(anew=True))
+        for old, new in itertools.product(cached, rebuilt):
+            if new.graph and old.is_backward == new.is_backward:
+                old.recognise(new.graph)
 
     def run(self, *args: Any) -> Any:
         waiting = [listener(self, args) for listener in _listeners.get()]

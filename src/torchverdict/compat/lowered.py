@@ -35,6 +35,14 @@ _BENCHMARK = ("get_args", "benchmark_compiled_module")
 _BOOKKEEPING = re.compile(r"\s*(#|del |assert_|$)")
 
 
+@dataclass(frozen=True)
+class Operand:
+    # None for a view of a buffer.
+    buffer: str | None
+    # Its dimensions, from the outermost in memory to the innermost.
+    order: tuple[int, ...]
+
+
 @dataclass(eq=False)
 class Kernel:
     """One fused loop nest, or one call of a library."""
@@ -46,8 +54,8 @@ class Kernel:
     buffers: dict[str, str | None]
     # Its origins by inner loop. Several loops over one row can share a C++ kernel.
     loops: list[set[torch.fx.Node]] = field(default_factory=list)
-    # How many tensors a library call is given.
-    operands: int = 0
+    # The tensors that a library call is given.
+    operands: list[Operand] = field(default_factory=list)
     name: str = ""
     code: str = ""
 
@@ -274,4 +282,14 @@ def _describe(scheduler: Any, node: Any) -> Kernel:
             buffers[name] = origin.name if origin is not None and not V.graph.name else None
     # A library call also counts among its origins whatever it had to have computed first.
     origins = sorted(set().union(*loops))[-1 if node.is_extern() else 0 :]
-    return Kernel(node.is_extern(), origins, buffers, loops, len(node.node.inputs) if node.is_extern() else 0)
+    return Kernel(
+        node.is_extern(), origins, buffers, loops, list(map(_operand, node.node.inputs if node.is_extern() else ()))
+    )
+
+
+def _operand(value: Any) -> Operand:
+    while isinstance(value, ir.MutableBox):
+        value = value.data
+    has_strides = isinstance(value, ir.Buffer | ir.ReinterpretView) and value.has_tensor_output()
+    order = ir.get_fill_order(value.get_stride(), V.graph.sizevars.shape_env) if has_strides else []
+    return Operand(value.get_name() if isinstance(value, ir.Buffer) else None, tuple(reversed(order)))

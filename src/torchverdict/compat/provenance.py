@@ -140,8 +140,16 @@ def symbols_of(inputs: list[Node], values: list[Any]) -> dict[Any, int]:
 
 def real_shape(node: Node, symbols: dict[Any, int]) -> tuple[int, ...] | None:
     """Return the shape of a node's first result in one run. None if it has none, or one that depends on values."""
-    if (example := first_result(node)) is None:
-        return None
+    return None if (example := first_result(node)) is None else _real_shape(example, symbols)
+
+
+def real_sizes(node: Node, symbols: dict[Any, int]) -> set[int]:
+    """Return the numbers of elements of all of a node's results in one run."""
+    examples = (each for each in dispatch.tree_leaves(node.meta.get("val")) if isinstance(each, torch.Tensor))
+    return {math.prod(shape) for each in examples if (shape := _real_shape(each, symbols)) is not None}
+
+
+def _real_shape(example: torch.Tensor, symbols: dict[Any, int]) -> tuple[int, ...] | None:
     try:
         return tuple(size if isinstance(size, int) else int(size.node.expr.xreplace(symbols)) for size in example.shape)
     except TypeError:
@@ -151,7 +159,12 @@ def real_shape(node: Node, symbols: dict[Any, int]) -> tuple[int, ...] | None:
 def origin_of(node: Node) -> tuple[Any, ...]:
     """Return what the nodes have in common into which one call of an operator was decomposed."""
     sources = node.meta.get("from_node") or ()
-    return node.meta.get("original_aten"), node.meta.get("stack_trace"), [each.name for each in sources[-1:]]
+    return op_name(node.meta.get("original_aten")), node.meta.get("stack_trace"), [each.name for each in sources[-1:]]
+
+
+def seed_number(node: Any) -> int:
+    """Return the position of a seed among those that a graph draws together, which is in the program's order."""
+    return next((each for each in node.args[1:] if isinstance(each, int)), 0)
 
 
 def constant_of(node: Node) -> Any:
@@ -164,8 +177,24 @@ def producer_of(node: Node) -> Node:
 
 
 def operator_of(node: Node) -> Any:
-    """Return its target. Some of Inductor's passes leave out the overload, and mean the default one."""
-    return getattr(node.target, "default", node.target)
+    """Return what gives its value. Some of Inductor's passes leave out the overload, and mean the default one."""
+    op = getattr(node.target, "default", node.target)
+    return dispatch.out_of_place(op) if is_loop_in_place(node) else op
+
+
+def is_loop_in_place(node: Node) -> bool:
+    """Tell whether it is a `_foreach_` call that writes to its first list. The graph treats that list as its result."""
+    op = node.target
+    return isinstance(op, dispatch.Operator) and dispatch.is_loop(op) and bool(dispatch.declared_writes(op))
+
+
+def pick_written_items(graph: torch.fx.Graph) -> None:
+    """Give each tensor that a `_foreach_` call writes to a node of its own, which then stands for that write."""
+    for call in filter(is_loop_in_place, list(graph.nodes)):
+        items: Any = call.args[0]
+        for n in set(range(len(items))) - {user.args[1] for user in call.users if user.target is operator.getitem}:
+            with graph.inserting_after(call):
+                graph.call_function(operator.getitem, (call, n)).meta.update(call.meta, val=items[n].meta["val"])
 
 
 def call_of(node: Node) -> Node:
@@ -224,20 +253,29 @@ def written_by(node: Node) -> list[Node]:
     """Of what is no operator, such as a Triton kernel of the user's, that may be any input."""
     if isinstance(node.target, dispatch.HigherOrderOperator):
         return node.all_input_nodes
-    if not isinstance(node.target, dispatch.Operator):
+    if node.target is operator.getitem and is_loop_in_place(node.all_input_nodes[0]):
+        return sources_of(node)[:1]
+    if not isinstance(node.target, dispatch.Operator) or is_loop_in_place(node):
         return []
     written = dispatch.tree_leaves([arguments_of(node).get(name) for name in dispatch.declared_writes(node.target)])
     return [each for each in written if isinstance(each, Node)]
 
 
+def aliased_by(node: Node) -> Node | None:
+    """Return the operand whose storage the node views, or writes to and returns."""
+    first = node.args[0] if node.args else None
+    if not isinstance(first, Node):
+        return None
+    if node.target is operator.getitem and is_loop_in_place(first):
+        return sources_of(node)[0]
+    is_alias = isinstance(node.target, dispatch.Operator) and dispatch.declares_aliasing(node.target)
+    return first if is_alias or picks_view(node) else None
+
+
 def base_of(node: Node) -> Node:
-    """The node that made the storage which this one views or writes to."""
-    while node.args and isinstance(first := node.args[0], Node):
-        if not (
-            picks_view(node) or (isinstance(node.target, dispatch.Operator) and dispatch.declares_aliasing(node.target))
-        ):
-            break
-        node = first
+    """Return the node that made the storage which this one views or writes to."""
+    while (inner := aliased_by(node)) is not None:
+        node = inner
     return node
 
 

@@ -7,6 +7,7 @@ import gc
 import inspect
 import threading
 from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from torchverdict.compat import dispatch, lowered, probes, provenance
 from torchverdict.compat.lowered import Kernel, Lowered
 from torchverdict.compat.redirect import Call, Handler, Redirects, redirected
+from torchverdict.context import holding
 
 # For a build that is to be tapped.
 SETTINGS = {"triton.cudagraphs": False, "cpp_wrapper": False}
@@ -45,6 +47,7 @@ class Loaded:
     graph: Lowered | None = None
     # Its generated Python, if a new build may yet tell how to tap it.
     source: str = ""
+    is_backward: bool = False
 
     def recognise(self, rebuilt: Lowered) -> bool:
         """Tap it from now on by the notes on a new build, if they fit. Return whether the two are the same code."""
@@ -107,6 +110,15 @@ def interpreted(module: torch.fx.GraphModule, interpreter: Call = torch.fx.Inter
 # By the thread. Context variables do not reach those of the autograd engine.
 _sinks: dict[int, Sink] = {}
 _lowered_for: Any = WeakIdKeyDictionary()
+_loading: ContextVar[list[Loaded] | None] = ContextVar("loading", default=None)
+
+
+@contextlib.contextmanager
+def noting_loads() -> Iterator[list[Loaded]]:
+    """Give a list that gets each graph that is compiled meanwhile, or taken from a cache."""
+    found: list[Loaded] = []
+    with holding(_loading, found):
+        yield found
 
 
 @contextlib.contextmanager
@@ -161,7 +173,10 @@ def _on_loaded(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     if not options["cudagraphs"]:
         graph = _lowered_for.get(compiled)
         source = "" if graph else compiled.source_code
-        compiled.current_callable = _switch(Loaded(compiled.current_callable, graph, source))
+        loaded = Loaded(compiled.current_callable, graph, source, bool(options.get("is_backward")))
+        compiled.current_callable = _switch(loaded)
+        if (found := _loading.get()) is not None:
+            found.append(loaded)
         return original(*args, **kwargs)
     result = original(*args, **kwargs)
     compiled.current_callable = unseen(compiled.current_callable)

@@ -96,7 +96,7 @@ def _require_comparable(eager: Tape, compiled: Tape, refs: list[Ref]) -> None:
         if initial is None or id(initial) in shared:
             continue
         if not any(each.device == initial.device and tensors.same_bytes(each, initial) for each in known):
-            raise CannotCompare("opaque")
+            raise CannotCompare("other_draws" if compiled.storages[number].is_drawn else "opaque")
     eager_ops = {step.op for step in eager.steps}
     for step in steps:
         reads_bits = any(ref.dtype is not compiled.storages[ref.storage].dtype for ref in step.inputs)

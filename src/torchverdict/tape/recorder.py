@@ -88,13 +88,16 @@ class Recorder(dispatch.TorchDispatchMode):
         for part in filter(tensors.is_dense, dense_parts(list(subclasses.innermost(tensor).values()))):
             self.tape.storages[self.ref(part).storage].derived = False
 
-    def drawn(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Note that `tensor` holds numbers that the compiled code drew, and return it."""
+    def drawn(self, tensor: torch.Tensor, may_be_unrounded: bool = False) -> torch.Tensor:
+        """Note that `tensor` holds numbers that the compiled code drew, and return it.
+
+        A generated kernel draws in float32, and may go on with that.
+        """
         with dispatch.without_modes():
             if not self._knows(tensor):
                 storage = self.tape.storages[self._add_storage(tensor, tensors.storage_bytes(tensor))]
-                # A kernel draws in float32, and may go on with that.
-                storage.is_drawn, storage.approximate = True, tensor.is_floating_point() and tensor.itemsize == 2
+                storage.is_drawn = True
+                storage.approximate = may_be_unrounded and tensor.is_floating_point() and tensor.itemsize == 2
         return tensor
 
     def derived(self, tensor: torch.Tensor) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from torchverdict.checking import failures
+from torchverdict.checking.runs.graph_calls import GraphCalls
 from torchverdict.checking.runs.quiet import without_warnings
 from torchverdict.checking.state.signals import signals
 from torchverdict.checking.state.snapshot import Snapshot
@@ -23,6 +24,7 @@ class KernelJudge(taps.Sink):
         self.findings = KernelFindings()
         # Each graph that ran, in order: its notes if it was tapped, and otherwise itself.
         self.runs: list[Lowered | taps.Loaded] = []
+        self.calls = GraphCalls(snapshot)
         self._snapshot = snapshot
         self._check: GraphCheck | None = None
 
@@ -31,6 +33,7 @@ class KernelJudge(taps.Sink):
         if self._check:
             self.findings.unseen = "judge_failed"
         self.runs.append(graph)
+        self.calls.start(graph, inputs)
         self._check = GraphCheck(graph, inputs, self.findings, self._keep_storage)
 
     def take(self, kernel: Kernel, buffers: dict[str, torch.Tensor]) -> None:
@@ -45,6 +48,7 @@ class KernelJudge(taps.Sink):
         check, self._check = self._check, None
         if check:
             check.finish(outputs)
+            self.calls.finish(outputs)
 
     def run_unseen(self, loaded: taps.Loaded, inputs: list[Any]) -> Any:
         self.runs.append(loaded)

@@ -16,7 +16,7 @@ from torchverdict.judge.kernels.draws import Draw, GraphDraws
 from torchverdict.judge.reference.pieces import some_of
 from torchverdict.judge.reference.precision import unit
 from torchverdict.operators.rule import Arguments
-from torchverdict.operators.table import rule_named, rule_of
+from torchverdict.operators.table import rule_of
 from torchverdict.reasons import Doubt
 from torchverdict.tape import draws
 from torchverdict.tape.model import map_nested
@@ -99,24 +99,25 @@ class SameDraws(dispatch.TorchDispatchMode):
     def _draw(
         self, op: dispatch.Operator, arguments: Arguments, generator: torch.Generator, place: _Place
     ) -> tuple[Any, Draw | None]:
-        before, candidates = generator.get_state(), self._from_this_line(place.left)
-        if draw := next((each for each in candidates if each.state is not None and _is_call_of(op, each)), None):
-            assert draw.state is not None
-            generator.set_state(draw.state)
-            result = dispatch.call(op, arguments)
-            if torch.equal(generator.get_state(), draw.state):
-                generator.set_state(before)
-            elif not torch.equal(before, draw.state):
-                self._note_other_numbers(op)
-            return result, draw
-        rule = rule_of(op)
+        """Return the operator's result, and the draw that it was given if one fits."""
+        before, rule, own = generator.get_state(), rule_of(op), None
         if dispatch.is_builtin(op) and not (rule.is_attention or rule.is_recurrent):
             own = _drawn_apart(op, arguments)
-            has_drawn = not torch.equal(generator.get_state(), before)
-            if has_drawn and (draw := next((each for each in candidates if _fits(op, own, each)), None)):
-                return self._given(op, arguments, own, draw), draw
+            if torch.equal(generator.get_state(), before):
+                return dispatch.call(op, arguments), None
+        fitting = [each for each in self._from_this_line(place.left) if _fits(op, own, each)]
+        # One line may draw twice, and the compiler may have swapped the two.
+        draw = min(fitting, key=lambda each: not _shares_a_number(arguments, each), default=None)
+        if draw and draw.values is not None and own is not None:
+            self.implausible += filter(None, [_implausible(draw, own) if self._recorder else None])
+            return self._given(op, arguments, own, draw), draw
+        generator.set_state(start := before if draw is None or draw.state is None else draw.state)
+        result = dispatch.call(op, arguments)
+        if torch.equal(generator.get_state(), start):
             generator.set_state(before)
-        return dispatch.call(op, arguments), None
+        elif not torch.equal(start, before):
+            self._note_other_numbers(op)
+        return result, draw
 
     def _from_this_line(self, left: tuple[Draw, ...]) -> list[Draw]:
         """Order alone would not do, since the compiler leaves out draws that nothing uses."""
@@ -136,12 +137,9 @@ class SameDraws(dispatch.TorchDispatchMode):
         with dispatch.without_modes():
             drawn = draw.values.reshape(own.shape)
             if self._recorder:
-                self._recorder.drawn(drawn)
-            is_comparable = draw.is_whole or drawn.dtype is torch.bool
-            if not (is_comparable and torch.equal(drawn.to(own.dtype), own)):
+                self._recorder.drawn(drawn, may_be_unrounded=draw.seed is not None)
+            if not torch.equal(drawn.to(own.dtype), own):
                 self._note_other_numbers(op)
-            if is_comparable and self._recorder:
-                self.implausible += _implausible(provenance.original_op(draw.node) or str(op), drawn, own)
         value = rule.from_draw(arguments, drawn) if rule.from_draw and (rule.from_mask or not draw.is_whole) else drawn
         if isinstance(value, tuple):
             return value
@@ -162,12 +160,6 @@ def _key_of(generator: torch.Generator) -> tuple[torch.device, bytes]:
         return generator.device, bytes(tensors.readable_bytes(generator.get_state()))
 
 
-def _is_call_of(op: dispatch.Operator, draw: Draw) -> bool:
-    """The compiler calls the form that writes to nothing, and under checkpointing does so through another operator."""
-    called = (provenance.op_name(each) for each in (draw.node.target, *draw.node.args[:1]))
-    return str(op.overloadpacket).rstrip("_") in {name.removesuffix("_functional") for name in called if name}
-
-
 def _drawn_apart(op: dispatch.Operator, arguments: Arguments) -> torch.Tensor:
     """Return what the operator draws by itself, unrecorded and without writing to its arguments."""
     with dispatch.without_modes():
@@ -176,29 +168,46 @@ def _drawn_apart(op: dispatch.Operator, arguments: Arguments) -> torch.Tensor:
     return own
 
 
-def _fits(op: dispatch.Operator, own: torch.Tensor, draw: Draw) -> bool:
-    rule, origin = rule_of(op), rule_named(provenance.original_op(draw.node) or "")
-    if draw.values is None or draw.values.numel() != own.numel():
+def _fits(op: dispatch.Operator, own: torch.Tensor | None, draw: Draw) -> bool:
+    """The compiler calls the form that writes to nothing, and under checkpointing does so through another operator."""
+    called = (provenance.original_op(draw.node), *map(provenance.op_name, (draw.node.target, *draw.node.args[:1])))
+    is_same = str(op.overloadpacket).rstrip("_") in {name.removesuffix("_functional") for name in called if name}
+    if draw.values is None:
+        return is_same and (own is None or own.numel() in draw.sizes)
+    rule = rule_of(op)
+    if own is None or draw.values.numel() != own.numel():
         return False
-    if draw.values.dtype is torch.bool and rule.draws_mask:
-        return True
-    return origin.draws_mask == rule.draws_mask and (
-        draw.values.dtype is own.dtype if draw.is_whole else bool(rule.from_draw)
+    # On a CPU, eager mode's dropout draws its mask with another operator than the compiler's.
+    return (is_same and (draw.is_whole or bool(rule.from_draw))) or (
+        rule.draws_mask and draw.values.dtype is torch.bool
     )
 
 
-def _implausible(name: str, drawn: torch.Tensor, own: torch.Tensor) -> list[Evidence]:
-    """Compare the shares of the two samples that lie below some of eager mode's values."""
-    if drawn.is_complex() or drawn.numel() < policy.FEWEST_RANDOM_ELEMENTS:
-        return []
-    compiled, eager = (some_of(each, policy.MOST_RANDOM_ELEMENTS).double() for each in (drawn, own))
-    limits = eager[: policy.DISTRIBUTION_POINTS].unsqueeze(1)
-    shares = [(each <= limits).double().mean(1).tolist() for each in (compiled, eager)]
-    for limit, value, expected in zip(limits.flatten().tolist(), *shares, strict=True):
-        pooled, count = (value + expected) / 2, len(eager)
+def _shares_a_number(arguments: Arguments, draw: Draw) -> bool:
+    """A mask is drawn with the chance of dropping an element, or with that of keeping it."""
+    mine, theirs = ([it for it in each if type(it) is float] for each in (arguments.values(), draw.node.args))
+    return any(math.isclose(first, second) or math.isclose(first, 1 - second) for first in mine for second in theirs)
+
+
+def _implausible(draw: Draw, own: torch.Tensor) -> Evidence | None:
+    """Compare the shares of the draw and of eager mode's own that lie below some of the latter's values."""
+    if draw.values is None or not (draw.is_whole or draw.values.dtype is torch.bool):
+        return None
+    if own.is_complex() or own.numel() < policy.FEWEST_RANDOM_ELEMENTS:
+        return None
+    with dispatch.without_modes():
+        compiled, eager = (some_of(each, policy.MOST_RANDOM_ELEMENTS).double() for each in (draw.values, own))
+        limits = eager[: policy.DISTRIBUTION_POINTS].unique()
+        limits = torch.cat([limits, eager.min()[None]]).unsqueeze(1)
+        shares = [(each <= limits).sum(1).div(len(each)).tolist() for each in (compiled, eager)]
+        rows = list(zip(limits.flatten().tolist(), *shares, strict=True))
+    for limit, value, expected in rows:
+        pooled, count = (value + expected) / 2, eager.numel()
         spread = math.sqrt(2 * (pooled * (1 - pooled) + 1 / count) / count)
         # Eager mode draws 16-bit numbers from a grid, and a kernel rounds to it.
-        if abs(value - expected) > policy.RANDOM_DEVIATIONS * spread + 2 * unit(own.dtype):
+        if abs(value - expected) > policy.RANDOM_DEVIATIONS * spread + 2 * unit(draw.values.dtype):
             facts = {"statistic": f"share of values up to {limit:.3g}", "mean": expected, "spread": spread}
-            return [Evidence(f"what {name} draws", [Doubt.IMPLAUSIBLE(value=value, **facts)])]
-    return []
+            return Evidence(
+                f"what {provenance.original_op(draw.node)} draws", [Doubt.IMPLAUSIBLE(value=value, **facts)]
+            )
+    return None

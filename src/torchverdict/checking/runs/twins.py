@@ -13,7 +13,6 @@ import torch
 from torchverdict.candidates.recipes import Variant
 from torchverdict.checking.runs import effects
 from torchverdict.checking.runs.backward_tap import BackwardPass, Key, Writes, has_values
-from torchverdict.checking.runs.graph_calls import GraphCalls
 from torchverdict.checking.runs.kernel_judge import KernelJudge
 from torchverdict.checking.runs.quiet import quiet
 from torchverdict.checking.runs.same_draws import SameDraws
@@ -370,21 +369,13 @@ class CompiledTwin(Twin):
             # Dynamo has built calls of FSDP's hooks into the compiled code.
             self.error = CannotRun("compiled code that FSDP shards cannot run twice", "sharded")
             return
-        with self._building(), holding(graph_log, self.graphs):
+        building = inductor.running(self._variant) if self._variant else contextlib.nullcontext()
+        with building, holding(graph_log, self.graphs):
             super().call(function)
         # Eager mode has then taken over, and would agree with itself.
         self.was_rejected = bool(self._variant and self.snapshot.graphs and not self.graphs and self.error is None)
         if self.was_rejected:
             self.error = CannotRun("its graphs are tied to particular tensors, as by mark_static_address")
-
-    def call_graphs(self, calls: GraphCalls) -> None:
-        """Run the real call's graphs, in place of its function."""
-        with self._building():
-            super().call(lambda *_, **__: calls.repeat(self.stand_in))
-        self.tensors = self.result or {}
-
-    def _building(self) -> contextlib.AbstractContextManager[Any]:
-        return inductor.running(self._variant) if self._variant else contextlib.nullcontext()
 
     def _observed(self) -> contextlib.AbstractContextManager[Any]:
         if self._sink is None:
@@ -402,6 +393,11 @@ class RecordedCompiledTwin(RecordedTwin, CompiledTwin):
         super().__init__(snapshot, CompiledRecorder())
         self.without_kernels = WithoutKernels(self.recorder, list(drawn))
         self._prepare(variant, self.without_kernels)
+
+    def call_graphs(self, real: Run) -> None:
+        """Run the graphs of the real call, in place of its function."""
+        self.call(lambda *_, **__: real.judge.calls.repeat(self.without_kernels, self.stand_in, real.tensors))
+        self.tensors = self.result or {}
 
     @contextlib.contextmanager
     def _observed(self) -> Iterator[None]:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.fx import Interpreter, Node
 
-from torchverdict.compat import devices, dispatch, taps
+from torchverdict.compat import devices, dispatch, provenance, taps
 from torchverdict.compat.lowered import Lowered
 from torchverdict.judge.kernels.draws import GraphDraws
 from torchverdict.judge.kernels.plan import plan_of
@@ -42,10 +42,12 @@ class WithoutKernels(taps.Sink):
                 if n.name in seeds:
                     return recorder.drawn(seeds[n.name])
                 if draw and draw.values is not None:
-                    return recorder.drawn(draw.values).clone()
+                    return recorder.drawn(draw.values, may_be_unrounded=draw.seed is not None).clone()
                 if draw and draw.state is not None and device:
                     devices.default_generator(device).set_state(draw.state)
                 first, result = len(steps), graph.constants[n] if n in graph.constants else super().run_node(n)
+                if provenance.is_loop_in_place(n):
+                    result = self.fetch_args_kwargs_from_env(n)[0][0]
                 for step in steps[first:]:
                     step.may_skip_rounding = n not in plan.layout.always_rounded
                 if n in seed_nodes.values() and result.numel() == 1:

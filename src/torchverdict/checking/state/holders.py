@@ -17,6 +17,7 @@ import torch
 
 from torchverdict.compat import devices
 
+_HOOKS = re.compile(r"\._(forward|backward|state_dict|load_state_dict)\w*_hooks\w*$")
 Entries = list[tuple[Any, Any]]
 
 # What Dynamo adds to the globals of the code that it compiles, and Python's own module attributes.
@@ -42,7 +43,9 @@ class Holder:
     def named(self, entries: Entries) -> Iterator[tuple[str, Any, Any]]:
         """Each key and value with its name. A key that has no name of its own goes by its position."""
         for position, (key, value) in enumerate(entries):
-            is_plain = self.plain_keys or isinstance(key, str | int)
+            # A hook's key counts all the hooks that the process has made, those of twins included.
+            is_hook = isinstance(key, int) and _HOOKS.search(self.name)
+            is_plain = (self.plain_keys or isinstance(key, str | int)) and not is_hook
             yield self.name_of(key) if is_plain else self.name_at(position, key), key, value
 
     def name_at(self, position: int, key: Any) -> str:

@@ -128,9 +128,8 @@ class Sample(Settled):
 
     def constant(self, storage: Storage, values: torch.Tensor) -> torch.Tensor:
         if storage.approximate:
-            return torch.where(
-                values.abs() == 1, values, self.noise.scale(values, policy.ROUNDING_SPREAD * unit(storage.dtype))
-            )
+            unrounded = self.noise.scale(values, policy.ROUNDING_SPREAD * unit(storage.dtype))
+            return unrounded if storage.is_drawn else torch.where(values.abs() == 1, values, unrounded)
         if not storage.derived:
             return values
         scaled = self.noise.scale(values, self._python_error(storage.dtype))

@@ -32,11 +32,11 @@ class Draw:
     # None if they depend on other tensors, as a multinomial's do.
     values: torch.Tensor | None = None
     is_whole: bool = True
-    # The program can see the values as they are. Otherwise a kernel may have used them unrounded.
-    is_stored: bool = False
     # What they follow from: the seed of a generated kernel, or the generator's state before a library call.
     seed: int | None = None
     state: torch.Tensor | None = None
+    # Without values, the numbers of elements of what it gave.
+    sizes: set[int] = field(default_factory=set)
 
 
 @dataclass
@@ -59,7 +59,10 @@ def may_draw(node: Node) -> bool:
 
 
 def draw_sites(graph: Lowered) -> list[DrawSite]:
-    return [_site_at(node) for node in graph.module.graph.nodes if _draws_alone(node)]
+    """List them in the program's order, as far as the numbers of their seeds tell. A pass may have moved the nodes."""
+    sites = [_site_at(node) for node in graph.module.graph.nodes if _draws_alone(node)]
+    seeded = iter(sorted((each for each in sites if each.seed), key=lambda each: provenance.seed_number(each.seed)))
+    return [next(seeded) if each.seed else each for each in sites]
 
 
 def _draws_alone(node: Node) -> bool:

@@ -36,8 +36,8 @@ class KernelFindings:
     unseen: str | None = None
     right: set[Node] = field(default_factory=set)
     not_judged: set[Node] = field(default_factory=set)
-    # Nodes of kernels that stand for no operator of eager mode's, so that nothing says what they should give.
-    without_graph: set[Node] = field(default_factory=set)
+    # Not shown right, where nothing could: eager mode has no such operator, or it may round in any order.
+    vague: set[Node] = field(default_factory=set)
     # By whether a library call stored the tensor. Those repeat exactly, and would hide the generated kernels' figure.
     resolutions: dict[bool, list[float]] = field(default_factory=dict)
     # For each run of a graph, in order, and each device on which it may draw.
@@ -45,13 +45,13 @@ class KernelFindings:
 
     @property
     def are_all_right(self) -> bool:
-        return not (self.fault or self.doubt or self.unseen or self.not_judged or self.without_graph)
+        return not (self.fault or self.doubt or self.unseen or self.not_judged or self.vague)
 
     def summary(self) -> KernelCheck | None:
         if self.fault or self.unseen or not (self.right and self.resolutions):
             return None
         resolution = max(map(statistics.median, self.resolutions.values()))
-        left = self.not_judged | self.without_graph
+        left = self.not_judged | self.vague
         return KernelCheck(len(self.right - left), len(self.right | left), resolution)
 
     def after(self, forward: "KernelFindings", is_fault_known: bool) -> "KernelFindings":
@@ -62,7 +62,7 @@ class KernelFindings:
             doubt=forward.doubt or self.doubt,
             unseen=forward.unseen or self.unseen,
             not_judged=forward.not_judged | self.not_judged,
-            without_graph=forward.without_graph | self.without_graph,
+            vague=forward.vague | self.vague,
         )
 
 
@@ -106,8 +106,8 @@ class GraphCheck:
             if findings.fault
             else self._left | (layout.rounding | layout.discrete_results - self._seen) - self._right
         )
-        findings.without_graph |= left & self._plan.without_graph
-        findings.not_judged |= left - self._plan.without_graph
+        findings.vague |= left & self._plan.vague
+        findings.not_judged |= left - self._plan.vague
         if not self._is_backward:
             findings.draws.append(self._drawn())
 
@@ -152,14 +152,14 @@ class GraphCheck:
             if not torch.equal(state := devices.default_generator(device).get_state(), draws.end):
                 self._memory.random_states[call], draws.end = draws.end, state
                 if not rule_at(call).is_seed and all(site.source is not call for site in self._plan.draws):
-                    draws.draws.append(Draw(call, state=self._memory.random_states[call]))
+                    sizes = provenance.real_sizes(call, self._memory.symbols)
+                    draws.draws.append(Draw(call, state=self._memory.random_states[call], sizes=sizes))
 
     def _drawn(self) -> list[GraphDraws]:
         for site in self._plan.draws:
             if (draw := self._draw_at(site)) and draw.values is not None and draw.values.device in self._draws:
                 self._draws[draw.values.device].draws.append(draw)
         for device, draws in self._draws.items():
-            draws.draws.sort(key=lambda each: self._plan.layout.order[each.node])
             draws.end = devices.default_generator(device).get_state()
         return [each for each in self._draws.values() if not torch.equal(each.start, each.end)]
 
@@ -172,7 +172,7 @@ class GraphCheck:
             seed = None if site.seed is None else int(registers.compute(site.seed, site.seed).low)
         except Unbounded:
             return None
-        return Draw(site.node, values.to(example.dtype, copy=True), site.is_whole, stored is not None, seed)
+        return Draw(site.node, values.to(example.dtype, copy=True), site.is_whole, seed)
 
 
 def _unused_generator(device: torch.device) -> GraphDraws:

@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from torchverdict.compat import dispatch, provenance
 from torchverdict.compat.lowered import Kernel, Lowered
+from torchverdict.judge.kernels.intervals import SIXTEEN_BITS
 from torchverdict.operators.rule import SUMS, Kind, Rule
 from torchverdict.operators.table import rule_of
 
@@ -28,9 +29,12 @@ class Buffer:
 
 class Layout:
     def __init__(self, graph: Lowered) -> None:
+        provenance.pick_written_items(graph.module.graph)
         self.order = {node: n for n, node in enumerate(graph.module.graph.nodes)}
         self.inputs: list[Node] = list(graph.module.graph.find_nodes(op="placeholder"))
-        self.library_calls = {node for kernel in graph.kernels if kernel.is_library_call for node in kernel.origins}
+        self.library_calls = {
+            node: each for each in reversed(graph.kernels) if each.is_library_call for node in each.origins
+        }
         # The nodes in which a fault can be small. One in what only moves or picks values is not.
         self.rounding = {n for n in self.order if provenance.works_on_floats(n) and rule_at(n).kind is not Kind.EXACT}
         self._loops: dict[Node, set[tuple[Kernel, int]]] = defaultdict(set)
@@ -50,12 +54,13 @@ class Layout:
             self._loops[buffer.node] = {each for each in self._loops[buffer.node] if each[0] is buffer.kernel}
         # Convolutions whose buffer is a kernel's copy of the library's result, in another layout.
         convolutions = {node for node in self.library_calls if rule_at(node).kind is Kind.CONVOLUTION}
-        self.rearranged = {each.node for each in buffers if not each.kernel.is_library_call} & convolutions
-        self.rearranged -= {each.node for each in buffers if each.is_without_bias}
+        convolutions -= {each.node for each in buffers if each.is_without_bias}
+        copies = (each.node for each in buffers if not each.kernel.is_library_call)
+        self.rearranged = {node for node in copies if provenance.producer_of(node) in convolutions}
         # Nodes whose values show only when the graph has run, with their positions among its inputs or outputs.
         last_writes = {self._writes[node][-1]: n for n, node in enumerate(self.inputs) if node in self._writes}
         self.written_inputs = {
-            node if node.args[0] is self.inputs[n] else self.inputs[n]: n
+            node if provenance.aliased_by(node) is self.inputs[n] else self.inputs[n]: n
             for node, n in last_writes.items()
             if provenance.base_of(node) is self.inputs[n]
         }
@@ -89,6 +94,14 @@ class Layout:
             return True
         return all(read in graph.loads and not self.share_kernel(node, read[0]) for read in _reads_of(node))
 
+    def _operands_of_library_calls(self) -> Iterator[tuple[str, Node]]:
+        for call, kernel in self.library_calls.items():
+            sources = list(filter(_is_tensor, provenance.sources_of(call)))
+            if len(sources) == len(kernel.operands) and call.target is not operator.getitem:
+                yield from (
+                    (each.buffer, node) for each, node in zip(kernel.operands, sources, strict=True) if each.buffer
+                )
+
     def _named_buffers(self, kernels: list[Kernel]) -> Iterator[Buffer]:
         # A copy of an input in another layout is named after that input.
         nodes = {node.name: node for node in self.order if node.op == "call_function"}
@@ -96,8 +109,16 @@ class Layout:
         for kernel in kernels:
             for name in kernel.buffers:
                 writers[name].append(kernel)
+        named = {name: nodes.get(kernel.buffers[name] or "") for name, (*_, kernel) in writers.items()}
+        has_buffer = set(named.values())
+        for name, given in self._operands_of_library_calls():
+            # A lowering has computed it straight into the layout that the library needs, and not noted what it is.
+            is_unnamed = len(writers.get(name, ())) == 1 and named[name] is None and given not in has_buffer
+            if is_unnamed and provenance.base_of(given) in writers[name][0].origins and given.op == "call_function":
+                has_buffer.add(given)
+                named[name] = given
         for name, (*earlier, kernel) in writers.items():
-            node = nodes.get(kernel.buffers[name] or "")
+            node = named[name]
             if node is None and _leaves_out_bias(kernel):
                 yield Buffer(name, kernel, kernel.origins[-1], is_without_bias=True)
             if node is None:
@@ -112,6 +133,14 @@ class Layout:
 
 def rule_at(node: Node) -> Rule:
     return rule_of(op) if isinstance(op := provenance.operator_of(node), dispatch.Operator) else Rule()
+
+
+def adds_by_index(node: Node) -> bool:
+    """Tell whether it adds to 16-bit values by index. Each term is then rounded, in an order that is left open."""
+    accumulates, example = rule_at(node).accumulates, provenance.first_result(node)
+    if accumulates is None or example is None or example.dtype not in SIXTEEN_BITS:
+        return False
+    return accumulates(provenance.arguments_of(node))
 
 
 def _is_tensor(item: object) -> bool:
@@ -140,4 +169,4 @@ def _reads_of(node: Node) -> Iterator[tuple[Node, Node]]:
 def _leaves_out_bias(kernel: Kernel) -> bool:
     """A convolution that has one, whose library call gets only the input and the weight."""
     forward = (n for n in kernel.origins if rule_at(n).kind is Kind.CONVOLUTION and not rule_at(n).is_backward)
-    return kernel.operands == 2 and any(provenance.arguments_of(node).get("bias") for node in forward)
+    return len(kernel.operands) == 2 and any(provenance.arguments_of(node).get("bias") for node in forward)

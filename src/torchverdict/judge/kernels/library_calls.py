@@ -58,7 +58,7 @@ class LibraryCalls:
             arguments = values_of(op, dispatch.by_name(op, *map_arg((call.args, call.kwargs), operand)))
             state = self._memory.random_states.get(call)
             with contextlib.nullcontext() if state is None else draws.drawing_from(arguments, state):
-                return dispatch.call(op, _as_called(call, arguments, stored)), {call, *registers.computed}
+                return dispatch.call(op, self._as_called(call, arguments, stored)), {call, *registers.computed}
         except (RuntimeError, IndexError, TypeError) as error:
             raise Unbounded from error
 
@@ -74,18 +74,18 @@ class LibraryCalls:
         base = self._as_stored(node.all_input_nodes[0], reader)
         return None if base is None else node.target(base, *node.args[1:], **node.kwargs)
 
-
-def _as_called(call: Node, arguments: Arguments, stored: Stored) -> Arguments:
-    """With what Inductor changes about them on its way to the library."""
-    if stored.is_without_bias:
-        arguments["bias"] = None
-    if rule_at(call).kind is Kind.CONVOLUTION and _has_channels_last(stored.value):
-        arguments["weight"] = arguments["weight"].contiguous(memory_format=torch.channels_last)
-    if (mask := arguments.get("attn_bias")) is not None:
-        length = mask.shape[-1]
-        arguments["attn_bias"] = torch.nn.functional.pad(mask, (0, -length % _ALIGNMENT)).narrow(-1, 0, length)
-    return arguments
-
-
-def _has_channels_last(tensor: torch.Tensor) -> bool:
-    return tensor.is_contiguous(memory_format=torch.channels_last) and not tensor.is_contiguous()
+    def _as_called(self, call: Node, arguments: Arguments, stored: Stored) -> Arguments:
+        """Return the arguments with what Inductor changes about them on its way to the library."""
+        if stored.is_without_bias:
+            arguments["bias"] = None
+        if (mask := arguments.get("attn_bias")) is not None:
+            length = mask.shape[-1]
+            arguments["attn_bias"] = torch.nn.functional.pad(mask, (0, -length % _ALIGNMENT)).narrow(-1, 0, length)
+        # The layouts decide which of its algorithms a library takes, and some of those add up in 16 bits.
+        if rule_at(call).kind is Kind.CONVOLUTION and (kernel := self._memory.layout.library_calls.get(call)):
+            names = [name for name, value in arguments.items() if isinstance(value, torch.Tensor)]
+            for name, operand in zip(names, kernel.operands, strict=False):
+                if len(operand.order) == (value := arguments[name]).dim():
+                    layout = {"dtype": value.dtype, "device": value.device}
+                    arguments[name] = torch.empty_permuted(value.shape, operand.order, **layout).copy_(value)
+        return arguments

@@ -50,9 +50,10 @@ class RunMemory:
         self.released: set[Node] = set()
         # By a library call that drew, the state of its generator just before.
         self.random_states: dict[Node, torch.Tensor] = {}
-        self._symbols = provenance.symbols_of(self.layout.inputs, inputs)
-        self.shape_of = functools.cache(functools.partial(provenance.real_shape, symbols=self._symbols))
+        self.symbols = provenance.symbols_of(self.layout.inputs, inputs)
+        self.shape_of = functools.cache(functools.partial(provenance.real_shape, symbols=self.symbols))
         self._last_reader = self.plan.last_reader.copy()
+        self._missed: set[Node] = set()
         self._expiring: dict[int, list[Node]] = defaultdict(list)
         self._uncopied: dict[tensors.StorageKey, list[weakref.ref[torch.Tensor]]] = defaultdict(list)
         self._known_to_fit: Counter[torch.device] = Counter()
@@ -78,10 +79,17 @@ class RunMemory:
                 is_safe = tensors.fills_storage(value) and not self.layout.last_write(buffer.node)
                 stored.append(self._add(buffer, self._alias(value) if is_safe else value.detach().clone()))
             else:
-                # Those that read it will have to compute it.
-                for node in self.plan.needs[buffer.node].read:
-                    self._last_reader[node] = max(self._last_reader[node], self._last_reader[buffer.node])
+                self._missed.add(buffer.node)
+                self._keep_sources(buffer.node)
         return stored
+
+    def _keep_sources(self, missed: Node) -> None:
+        """A buffer was gone before its tap came, so those that read it will have to compute it."""
+        for node in self.plan.needs[missed].read:
+            if self._last_reader[node] < self._last_reader[missed]:
+                self._last_reader[node] = self._last_reader[missed]
+                if node in self._missed:
+                    self._keep_sources(node)
 
     def _add(self, buffer: Buffer, value: torch.Tensor) -> Stored:
         node, is_from_library = buffer.node, buffer.kernel.is_library_call
@@ -97,11 +105,13 @@ class RunMemory:
     def at_end(self, outputs: list[Any]) -> list[Stored]:
         """Return the inputs that the graph wrote to, and the outputs that are no one buffer, as a concatenation is."""
         found = {node: outputs[number] for node, number in self.layout.loose_outputs.items()} | self._written_inputs
-        return [
-            Stored(node, value.detach(), has_loop=node in self._written_inputs, write=self.layout.last_write(node))
-            for node, value in found.items()
-            if _has_values(value) and provenance.could_be_value_of(node, value)
-        ]
+        stored = []
+        for node, value in found.items():
+            if _has_values(value) and provenance.could_be_value_of(node, value):
+                write, has_loop = self.layout.last_write(node), node in self._written_inputs
+                is_from_library = not write and provenance.producer_of(node) in self.layout.library_calls
+                stored.append(Stored(node, value.detach(), is_from_library, has_loop=has_loop, write=write))
+        return stored
 
     def _hold(self, held: dict[Node, Any], node: Node, value: torch.Tensor) -> None:
         held[node] = value
@@ -134,7 +144,7 @@ class RunMemory:
 
     def slabs_of(self, node: Node, target: Node) -> list[Slab]:
         """Return the slabs in which a node is computed on the way to a stored `target`."""
-        key, known = (tuple(self._symbols.values()), node, target), self.plan.slabs
+        key, known = (tuple(self.symbols.values()), node, target), self.plan.slabs
         if key not in known:
             if len(known) > _MOST_KEPT_SPLITS:
                 known.clear()

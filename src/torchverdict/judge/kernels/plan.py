@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 from torchverdict.compat import dispatch, provenance
 from torchverdict.compat.lowered import Lowered
 from torchverdict.judge.kernels.draws import DrawSite, draw_sites, may_draw
-from torchverdict.judge.kernels.layout import Layout, rule_at
+from torchverdict.judge.kernels.layout import Layout, adds_by_index, rule_at
 from torchverdict.judge.kernels.slabs import Slab
 
 
@@ -47,10 +47,13 @@ class Plan:
             self._add(node, self.end)
         for site in () if graph.is_backward else self.draws:
             self.last_reader[site.node] = self.end
-            self._add(site.node, self.end)
-        # Nodes that only the compiler can run, and those that are judged together with one.
-        groups = [{node} for node in self.layout.order] + [each.computed for each in self.needs.values()]
-        self.without_graph = {node for group in groups if any(map(provenance.is_only_lowered, group)) for node in group}
+            for node in filter(None, (site.node, site.seed)):
+                self._add(node, self.end)
+        # Nodes for which there can be no sharp bounds, and those that are judged together with one.
+        vague = {node for node in self.layout.order if provenance.is_only_lowered(node) or adds_by_index(node)}
+        self.vague = vague.union(
+            *(each.computed for each in self.needs.values() if not vague.isdisjoint(each.computed))
+        )
         # By the sizes of a run and a node. Finding them takes longer than judging a small tensor.
         self.slabs: dict[tuple[object, Node, Node], list[Slab]] = {}
 
@@ -76,11 +79,13 @@ class Plan:
         needs.read.add(node)
         buffer = self._stored_by.get(node)
         is_there = buffer is not None and self.numbers[buffer.kernel] < number and not buffer.is_without_bias
+        # A kernel that goes on with what it has stored may still have it in a register.
+        may_be_computed = not is_loaded or (buffer and not needs.computed.isdisjoint(buffer.kernel.origins))
         if write := self.layout.last_write(node, reader):
             needs.read.add(write)
             waiting.append(write)
             self._follow(needs, waiting, number, write, provenance.base_of(node), is_loaded=True)
-        elif buffer and is_there and (is_loaded or buffer.kernel.is_library_call):
+        elif buffer and is_there and (buffer.kernel.is_library_call or not may_be_computed):
             pass
         elif provenance.picks_view(node):
             needs.computed.add(node)

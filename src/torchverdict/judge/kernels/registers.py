@@ -163,7 +163,7 @@ class Registers:
         if not isinstance(op := provenance.operator_of(node), dispatch.Operator):
             return provenance.is_plain_python(node)
         if dispatch.is_loop(op) and (dispatch.declared_writes(op) or not is_one_item):
-            return False  # what it writes in place reaches no tap
+            return False
         gives_size = provenance.first_result(node) is None and not rule_of(op).tells_python
         return dispatch.is_pytorchs(op) and (gives_size or rule_of(op).draws_from_seed or self._can_apply(op, node))
 
@@ -275,7 +275,7 @@ class Registers:
         """Return the whole storage that `write` writes to, with the new values in their places and not yet rounded."""
         if write not in self._contents:
             base, dtype = provenance.base_of(write), _dtype_of(write)
-            if base is write or dtype is None or provenance.written_by(write) != [write.args[0]]:
+            if base is write or dtype is None or provenance.written_by(write) != [provenance.aliased_by(write)]:
                 raise Unbounded
             before, values = self._read(base, write, write, is_loaded=True), self._compute_unseen(write)
             shape = before.low.shape
@@ -288,9 +288,9 @@ class Registers:
 
     def _view(self, node: Node, storage: Interval) -> Any:
         """Take the views that lead from a storage to the node."""
-        if provenance.base_of(node) is node:
+        if (aliased := provenance.aliased_by(node)) is None:
             return storage
-        inner, op = self._view(node.all_input_nodes[0], storage), node.target
+        inner, op = self._view(aliased, storage), node.target
         if provenance.written_by(node):
             return inner
         args, kwargs = map_arg((node.args[1:], node.kwargs), lambda size: self.operand(node, size, node))

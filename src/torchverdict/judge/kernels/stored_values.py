@@ -17,7 +17,7 @@ from torchverdict import policy
 from torchverdict.compat import devices, provenance
 from torchverdict.judge.kernels import estimates
 from torchverdict.judge.kernels.intervals import Interval, Unbounded, register_dtype
-from torchverdict.judge.kernels.layout import rule_at
+from torchverdict.judge.kernels.layout import adds_by_index, rule_at
 from torchverdict.judge.kernels.library_calls import LibraryCalls
 from torchverdict.judge.kernels.memory import RunMemory, Stored
 from torchverdict.judge.kernels.registers import Choice, EstimatedRegisters, Registers, TermRegisters
@@ -82,7 +82,9 @@ class BufferJudge:
 
     def judge(self, stored: Stored) -> Status:
         """Judge a buffer that `attempt` has not cleared."""
-        repeated = self._repeated(stored) if stored.is_from_library else None
+        # A kernel that adds by index in 16 bits rounds as often as eager mode's does, and in one thread in its order.
+        may_repeat = stored.is_from_library or (not stored.write and adds_by_index(stored.node))
+        repeated = self._repeated(stored) if may_repeat else None
         slack = estimates.slack_for(policy.LONGEST_CHAIN, stored.value.dtype)
         if repeated and _has_same_bits(stored.value, repeated[0]):
             return Right(repeated[1], 0.0)
@@ -137,7 +139,7 @@ class BufferJudge:
         if not stored.has_loop:
             return None
         # Some of eager mode's own kernels add up in 16 bits. Bounds for float32 then say nothing about their calls.
-        if repeated is not None:
+        if repeated is not None and stored.is_from_library:
             eager = _fit(self._memory, dataclasses.replace(stored, value=repeated), slab, frozenset())
             if eager and eager.outside:
                 return None
