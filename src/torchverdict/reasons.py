@@ -210,6 +210,7 @@ class Refusal(Code):
     OTHER_INPUTS = "its inputs do not suit the package ({why})"
     OTHER_PLACEMENT = "it is spread over the ranks as {compiled}, and in eager mode as {eager}"
     LAZY = "`{name}` belongs to a lazy module, which only a first call initialises"
+    DISCARDED = "freezing has discarded the weights that eager mode needs"
     COMPILED_HOOKS = "it is a backward pass of compiled autograd with hooks, which must not run twice"
     CONTEXT = "it is made inside {context}"
     TOO_MANY_OBJECTS = "it can reach more than {most:,} Python objects"

@@ -47,33 +47,27 @@ def test_randomness_excuses_no_fault(args, fault):
     assert check(noisy_layer, args, backend=inductor_then(fault)).verdict == "bug"
 
 
-def test_a_rerun_that_falls_back_to_eager_mode_vouches_for_nothing():
+def test_dropout_in_a_graph_that_cannot_run_on_copies_is_judged():
     weight = torch.randn(20)
     torch._dynamo.mark_static_address(weight, guard=True)
     fast = torch.compile(lambda x: F.dropout(x * weight), backend=inductor_then(lambda y: y * 1.001))
     report = watched(lambda: fast(torch.randn(20)))
-    assert (report.verdict, "tied to particular tensors" in report.summary) == ("inconclusive", True)
+    assert report.verdict == "bug"
 
 
-def test_a_fault_in_the_compilers_own_random_numbers_is_not_harmless(args):
+def test_it_is_the_real_call_with_its_own_random_numbers_that_is_judged(args):
     def only_with_own_generator(graph, inputs):
         compiled = compile_fx(graph, inputs)
         calls = []
         return lambda *args: (calls.append(1), [y * (3 if len(calls) == 1 else 1) for y in compiled(*args)])[1]
 
     with torch.no_grad():
-        assert check(noisy_layer, args, backend=only_with_own_generator).verdict == "inconclusive"
+        assert check(noisy_layer, args, backend=only_with_own_generator).verdict == "bug"
 
 
 def test_dropout_after_a_convolution_whose_layout_the_compiler_changes():
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Dropout(0.5), nn.Conv2d(8, 4, 3))
-    x, results = torch.randn(2, 3, 10, 10), []
-    for side in (model, torch.compile(model, options={"fallback_random": True})):
-        torch.manual_seed(0)
-        results.append(side(x))
-    # In some releases the same draws land on other elements, and then nothing can be concluded.
-    can_draw_alike = torch.allclose(*results, atol=1e-5)
-    assert check(model, x).verdict == ("unspecified" if can_draw_alike else "inconclusive")
+    assert check(model, torch.randn(2, 3, 10, 10)).verdict == "unspecified"
 
 
 def slope(angles):
@@ -83,7 +77,7 @@ def slope(angles):
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_amplified_rounding_is_settled_from_the_kernels_own_buffers(dynamic):
     report = check(slope, 1.5707 + 0.002 * torch.randn(32, 500), dynamic=dynamic)
-    assert (report.verdict, "each step is right on its own inputs" in report.summary) == ("rounding", True)
+    assert (report.verdict, "each kernel is right on its own inputs" in report.summary) == ("rounding", True)
 
 
 @pytest.mark.parametrize("scale", [1.001, 1.05])

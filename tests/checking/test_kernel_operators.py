@@ -1,5 +1,6 @@
 """A wrong kernel is found whatever operators it holds, and whether it stores floats, integers or NaN."""
 
+import dataclasses
 import math
 
 import pytest
@@ -9,8 +10,7 @@ from support import codes
 from torch._inductor import config, lowering
 
 from torchverdict import check
-from torchverdict.checking import value_check
-from torchverdict.judge.kernels import stored_values
+from torchverdict.judge.kernels.stored_values import BufferJudge
 
 aten = torch.ops.aten
 
@@ -84,26 +84,21 @@ PROGRAMS = {
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_bounds_alone_clear_right_kernels_and_accuse_wrong_ones(lower, monkeypatch, dtype):
-    seen = []
+    def attempt(judge, stored):
+        wrong = (
+            (stored.value.double() * 1.004).to(stored.value.dtype)
+            if stored.value.is_floating_point()
+            else stored.value + 1
+        )
+        statuses[stored.node] = judge.judge(dataclasses.replace(stored, value=wrong))
 
-    def noting(*args):
-        seen.append(args)
-        return stored_values.check_kernels(*args)
-
-    monkeypatch.setattr(stored_values, "_estimated", lambda *_: None)
-    monkeypatch.setattr(value_check, "check_kernels", noting)
+    statuses = {}
+    monkeypatch.setattr(BufferJudge, "_is_near", lambda *_: None)
+    monkeypatch.setattr(BufferJudge, "attempt", attempt)
     # An input for each keeps them from sharing values.
     inputs, order = [torch.randn(32, 32).to(dtype) for _ in PROGRAMS], torch.randperm(32)
     report = check(lambda inputs: [each(x, order) for each, x in zip(PROGRAMS.values(), inputs)], (inputs,))  # noqa: B905
-    ((runs, tape),) = seen
-    assert (report.verdict, stored_values.check_kernels(runs, tape).is_complete) == ("rounding", True)
-
-    (run,), missed = runs, []
-    assert len(run.buffers) >= len(PROGRAMS)
-    for name, (kernel, right) in list(run.buffers.items()):
-        run.buffers[name] = kernel, (right.double() * 1.004).to(right.dtype) if right.is_floating_point() else right + 1
-        found = stored_values.check_kernels(runs, tape)
-        run.buffers[name] = kernel, right
-        if found.fault is None:
-            missed.append(kernel.origins)
-    assert missed == []
+    kernels = report.findings[0].kernels
+    assert (report.verdict, kernels.checked) == ("rounding", kernels.operators)
+    assert len(statuses) >= len(PROGRAMS)
+    assert [node for node, status in statuses.items() if getattr(status, "code", None) != "fault.kernel"] == []

@@ -97,9 +97,10 @@ def halved(x: torch.Tensor) -> torch.Tensor:
 halved.register_fake(torch.empty_like)
 
 
-def test_what_is_left_is_named():
+def test_a_custom_operator_is_right_if_its_arguments_are():
     report = check(lambda x, weight: halved(gated(x, weight)), arguments(torch.bfloat16))
-    assert (report.verdict, skipped(report)) == ("rounding", {"skipped.operators": ["kernel_tests.halved"]})
+    assert (report.verdict, skipped(report)) == ("rounding", {})
+    assert codes(report.findings[0]) == ["rounding.kernel_by_kernel"]
 
 
 def test_in_float32_a_bug_names_the_first_wrong_kernel(spoil):
@@ -142,7 +143,7 @@ def test_the_slices_of_a_concatenation(spoil):
 @pytest.mark.parametrize(("factor", "verdict"), [(1, "rounding"), (1.001, "bug")])
 def test_average_pooling(spoil, monkeypatch, op, pool, factor, verdict):
     # Without the quick estimate, the bounds have to clear the right kernel too.
-    monkeypatch.setattr(stored_values, "_estimated", lambda *_: None)
+    monkeypatch.setattr(stored_values.BufferJudge, "_is_near", lambda *_: None)
     is_backward = op is aten.avg_pool2d_backward.default
     spoil(op, lambda: factor, is_backward)
     x = torch.randn(2, 4, 16, 16).bfloat16().requires_grad_(is_backward)
@@ -233,10 +234,10 @@ def test_later_calls_of_a_cached_graph_are_tapped_themselves(own_cache, monkeypa
             step(0)
             first = rebuilt.call_count
             step(shift)
-    assert (session.verdict, first, rebuilt.call_count) == (verdict, 2, 2)
+    assert (session.verdict, first, rebuilt.call_count) == (verdict, 1, 1)
 
 
-def test_a_cached_graph_with_other_code_than_its_new_build_is_never_tapped(own_cache, monkeypatch):
+def test_a_cached_kernel_with_other_code_than_its_new_build_is_the_one_that_is_judged(own_cache, monkeypatch):
     def call(shift):
         torch.compile(lambda x: (x * 1.7).sigmoid())((torch.rand(64, 64) + shift).bfloat16())
 
@@ -248,7 +249,8 @@ def test_a_cached_graph_with_other_code_than_its_new_build_is_never_tapped(own_c
         with watch(check_every=1) as session:
             call(0)
             call(1)
-    assert skipped(session.report) == {"skipped.kernels": "other_bits"}
+    wrong = session.report.findings[0]
+    assert (codes(wrong), wrong.call) == (["fault.kernel"], 2)
 
 
 @torch._functorch.config.patch(enable_autograd_cache=False)
@@ -317,12 +319,12 @@ def test_a_huge_float32_call_needs_no_samples_unless_it_is_wrong(spoil, monkeypa
     assert verdict == "bug" or [each.resolution for each in report.findings] == [None, None]
 
 
-def test_a_new_build_that_gives_other_bits_than_the_cached_one_vouches_for_nothing(spoil, own_cache):
+def test_a_fault_that_only_the_cache_has_is_a_bug(spoil, own_cache):
     spoil(aten.sigmoid.default, itertools.chain([1.001], itertools.repeat(1)).__next__)
     torch.compile(gated)(*arguments(torch.bfloat16))
     torch._dynamo.reset()
     report = check(gated, arguments(torch.bfloat16))
-    assert (report.findings[0].kernels, skipped(report)) == (None, {"skipped.kernels": "other_bits"})
+    assert codes(report.findings[0]) == ["fault.kernel"]
 
 
 def test_a_small_fault_that_only_a_late_call_meets(spoil, monkeypatch):

@@ -38,7 +38,9 @@ def in_float32(change=lambda result: result):
 
 
 def skipped(report):
-    return {each.code: each.facts.get("why") for each in report.not_checked_reasons}
+    """But for the kernels of these backends, which no tap sees."""
+    reasons = (each for each in report.not_checked_reasons if each.code != "skipped.kernels")
+    return {each.code: each.facts.get("why") for each in reasons}
 
 
 @pytest.mark.parametrize("function", [block, broken_up])
@@ -224,7 +226,7 @@ def test_a_wrong_graph_behind_an_amplified_result_is_not_cleared_by_its_right_ke
     assert not report.verdict.harmless
 
 
-def test_check_does_not_reuse_a_graph_from_before_and_watch_does_not_vouch_for_one():
+def test_a_wrong_graph_from_before_is_a_bug():
     def gated(x):
         return torch.sigmoid(x * 0.5) * x
 
@@ -234,7 +236,18 @@ def test_check_does_not_reuse_a_graph_from_before_and_watch_does_not_vouch_for_o
         with watch() as session:
             torch.compile(gated)(x)
         assert check(gated, x).verdict == "bug"
-    assert (session.verdict, session.report.not_checked) == ("inconclusive", [])
+    assert (codes(session.report.findings[0]), session.report.not_checked) == (["fault.rewritten"], [])
+
+
+def test_a_graph_from_before_that_no_new_build_is_like_is_not_vouched_for():
+    def gated(x):
+        return torch.cat([torch.sigmoid(x * 0.5) * x, x @ x])
+
+    x = torch.randn(32, 32).bfloat16()
+    with config.patch(post_grad_custom_post_pass=Changing(0.5, 0.502), fx_graph_cache=False, size_asserts=False):
+        torch.compile(gated)(x)
+    with watch() as session:
+        torch.compile(gated)(x)
     assert codes(session.report.findings[0]) == ["doubt.older_graph", "advice.compile_anew"]
 
 

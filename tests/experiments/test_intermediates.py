@@ -5,7 +5,6 @@ import copy
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from torchverdict.checking.runs.sinks import Recording
 from torchverdict.compat.lowered import Kernel, Lowered
 from torchverdict.errors import NoReference
 from torchverdict.experiments import intermediates
@@ -33,12 +32,12 @@ def compare(rewrite=lambda graph: None, nameless=(), size=8):
     rewrite(module.graph)
     interpreter = torch.fx.Interpreter(module, garbage_collect_values=False)
     interpreter.run(*inputs)
-    recording = Recording()
+    recording = intermediates.Recording()
     recording.start(Lowered(False, module, earlier=earlier), inputs)
     for node, value in interpreter.env.items():
         if node.op == "call_function":
             kernel = Kernel(False, [node], {node.name: None if node.name in nameless else node.name})
-            recording.take(kernel, node.name, value)
+            recording.take(kernel, {node.name: value})
     rows = intermediates.compare_run(recording.runs[0], "forward 1", {}, None)
     return {row.shown.buffer: row.shown for row in rows}
 

@@ -5,12 +5,9 @@ import torch
 from support import changed, in_float64, rule
 
 from torchverdict.judge.allowance.open_elements import OpenElements
-from torchverdict.judge.local.stretches import rule_locally
 from torchverdict.judge.pairs import Pair
 from torchverdict.judge.reference.precision import precision_of
-from torchverdict.judge.rulings import judge_tensors
 from torchverdict.tape.model import Ref
-from torchverdict.tape.recorder import Recorder
 from torchverdict.tape.spool import Spool
 
 
@@ -31,12 +28,6 @@ def test_amplified_rounding_is_inconclusive_end_to_end(angles):
     assert rule(slope, angles, compiled=torch.tan(other_total(angles) / 500)).verdict == "inconclusive"
 
 
-def test_the_compiled_intermediates_settle_it(angles):
-    total = other_total(angles)
-    assert rule(slope, angles, compiled=torch.tan(total / 500), intermediates=[total]).verdict == "rounding"
-
-
-@pytest.mark.parametrize("with_intermediates", [False, True])
 @pytest.mark.parametrize(
     "fault",
     [
@@ -47,29 +38,10 @@ def test_the_compiled_intermediates_settle_it(angles):
     ],
     ids=["small scale", "scale", "shift", "the worst-conditioned element"],
 )
-def test_a_bug_behind_an_ill_conditioned_step_is_never_harmless(angles, fault, with_intermediates):
+def test_a_bug_behind_an_ill_conditioned_step_is_never_harmless(angles, fault):
     total = other_total(angles)
     compiled = fault(torch.tan(total / 500))
-    intermediates = [total, compiled] if with_intermediates else None
-    assert not rule(slope, angles, compiled=compiled, intermediates=intermediates).verdict.harmless
-
-
-def test_intermediates_convict_a_bug_behind_an_ill_conditioned_step():
-    matrix = torch.softmax(-(torch.linspace(0, 2, 11)[:, None] - torch.linspace(0, 2, 11)).square(), 1)
-
-    def program(matrix, targets):
-        return torch.linalg.solve(matrix * 1.1, targets).tanh() * 3
-
-    targets = torch.randn(11, 2) * 1e-8
-    solved = torch.linalg.solve(matrix * 1.1, targets)
-    compiled = solved.tanh() * 3.03
-    assert rule(program, matrix, targets, compiled=compiled).verdict == "inconclusive"
-    assert rule(program, matrix, targets, compiled=compiled, intermediates=[solved]).verdict == "bug"
-
-
-def test_a_wrong_intermediate_excuses_nothing(angles):
-    total = angles.sum(1) * (1 + 6e-6)
-    assert not rule(slope, angles, compiled=torch.tan(total / 500), intermediates=[total]).verdict.harmless
+    assert not rule(slope, angles, compiled=compiled).verdict.harmless
 
 
 @pytest.mark.parametrize(("dtype", "smallest"), [(torch.float64, -14), (torch.float32, -7)])
@@ -135,19 +107,6 @@ def test_greater_for_greater_or_equal_is_not_taken_for_a_close_call():
     assert not rule(lambda x: x >= x.mean(), x, compiled=x > x.mean()).verdict.harmless
 
 
-@pytest.mark.parametrize(("scale", "expected"), [(1.0, "rounding"), (1.01, "bug")])
-def test_a_saved_relu_mask_does_not_stand_for_the_values(scale, expected):
-    def program(x, y):
-        return torch.relu(x * 1.1 - y) * 3
-
-    x, y, recorder = torch.randn(4000), torch.randn(4000), Recorder()
-    with recorder.recording():
-        eager = program(x, y)
-    compiled = in_float64(program, x, y) * scale
-    (ruling,) = judge_tensors(recorder.tape, [Pair("output", eager, compiled, recorder.ref(eager))], [compiled <= 0])
-    assert ruling.verdict == expected
-
-
 @pytest.mark.parametrize(
     ("sensitive", "off", "verdict"), [(1, 1e-4, "rounding"), (1, 1e-3, "inconclusive"), (9, 1e-4, "inconclusive")]
 )
@@ -211,17 +170,3 @@ def test_duplicate_indices_do_not_excuse_their_sum():
     assert not rule(
         lambda *xs: xs[0].index_put((xs[1],), xs[2]) / 2, logits, index, values, compiled=added / 2
     ).verdict.harmless
-
-
-def test_a_lookalike_of_a_sum_that_cancels_does_not_convict_it():
-    def cancelling(x):
-        return (x - x.mean(0)).sum(0) * 3
-
-    x = torch.randn(64, 32)
-    own = (x.flip(0) - x.flip(0).mean(0)).sum(0)
-    lookalike = cancelling(x) / 3 + torch.randn(32) * own.std() / 2
-    recorder = Recorder()
-    with recorder.recording():
-        eager = cancelling(x)
-    pair = Pair("output", eager, own * 3, recorder.ref(eager))
-    assert "bug" not in [each.verdict for each in rule_locally(recorder.tape, [pair], [lookalike, own])]

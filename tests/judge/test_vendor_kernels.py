@@ -103,9 +103,6 @@ def test_a_result_of_attention_with_a_padded_mask(efficient_attention, scale, ve
     compiled = (attend(x.double() / 3, x.double(), x.double(), bias)[0] * scale).half()
     model = lambda x: efficient_attention(x / 3, x, x, bias, True)  # noqa: E731
     assert rule(model, x, compiled=compiled).verdict == verdict
-    # Settling this reruns the kernel itself, which needs the mask as it was laid out.
-    amplified = rule(lambda x: (model(x) * 512).sin(), x, compiled=(compiled * 512).sin(), intermediates=[compiled])
-    assert amplified.verdict.harmless == (scale == 1)
 
 
 def test_a_constant_gradient_cancels_in_cudnns_batch_norm(imitate):

@@ -8,18 +8,20 @@ from torch._inductor import compile_fx, lowering  # noqa: F401  (importing compi
 from torchverdict.compat import dispatch
 from torchverdict.judge.kernels.bounds.rules import may_be_bounded
 from torchverdict.judge.kernels.estimates import may_be_estimated
+from torchverdict.operators.table import rule_of
 
-# Patterns of names, by the reason why a kernel that holds one is left to the allowance.
+# Patterns of names, by the reason why a kernel that holds one cannot be both cleared and accused from bounds.
 EXCEPTIONS = {
-    "draws random numbers, which nothing computes again from their seeds": """aten.bernoulli* aten.native_dropout
-    aten.rand aten.randn aten.randint prims.inductor_rand* prims.inductor_*seed* rngprims.*""",
+    "is a library call that draws, and is made again from the generator's state": """aten.bernoulli* aten.native_dropout
+    aten.rand aten.randn aten.randint""",
+    "draws a seed, for which any value is right": "prims.inductor_seed*",
+    "draws as eager mode does on a GPU, for `functionalize_rng_ops`": "rngprims.*",
     "talks to other ranks, which must not happen twice": "_c10d_functional.* _dtensor.* symm_mem.* fsdp.*",
     "is a library's or a template's product of packed, sparse or 8-bit operands": """mkl.* mkldnn.* onednn.*
     aten.mkldnn_rnn_layer aten._weight_int*pack_mm* aten._scaled*mm* aten._grouped_mm aten._sparse_semi*""",
     "is a library call, although not registered as one": "aten.convolution_backward aten._to_dense",
     "is a constant, which no kernel computes": "aten._efficientzerotensor",
     "is outside aten and prims, and so counts as a custom operator": "quantized_decomposed.* _inductor_test.*",
-    "updates many tensors in place, which no tap sees": "aten._foreach_*_",
     "changes a tensor's storage or flags, and not its values": """aten.set_ aten.resize aten._neg_view
     aten.shallow_copy_data_ inductor.resize_storage_bytes_""",
     "works on jagged tensors, which are not recorded": "aten._*jagged*",
@@ -44,8 +46,7 @@ def lowered_operators():
 
 
 def can_be_judged(op):
-    is_followed = dispatch.is_builtin(op) and not (dispatch.is_loop(op) and dispatch.declared_writes(op))
-    return is_followed and may_be_estimated(op) and may_be_bounded(op)
+    return dispatch.is_pytorchs(op) and (rule_of(op).draws_from_seed or (may_be_estimated(op) and may_be_bounded(op)))
 
 
 def test_every_lowered_operator_can_be_cleared_and_accused():

@@ -178,7 +178,7 @@ def test_a_call_that_uses_up_a_generator_is_made_once_and_is_inconclusive():
 
 def test_a_failure_of_our_own_is_inconclusive_and_spares_the_program(monkeypatch):
     monkeypatch.delenv("TORCHVERDICT_DEBUG")
-    monkeypatch.setattr("torchverdict.checking.value_check.ValueCheck.rule", lambda *_: 1 / 0)
+    monkeypatch.setattr("torchverdict.checking.chain._judge_values", lambda *_: 1 / 0)
     results = []
     report = watched(lambda: results.append(decorated("eager")(torch.zeros(1))))
     assert (report.verdict, results) == ("inconclusive", [0])

@@ -158,7 +158,7 @@ def test_state_that_the_program_changes_before_the_backward_pass_makes_no_false_
     assert "Call 6 of <lambda> had values far larger" in session.report.summary
 
 
-def test_a_nan_that_only_the_compiled_codes_own_dropout_mask_gives_is_no_pass():
+def test_a_nan_that_the_compiled_codes_own_dropout_mask_gives_in_eager_mode_too_is_the_programs():
     def model(x):
         return x / torch.nn.functional.dropout(x, 0.5).sum()
 
@@ -166,12 +166,13 @@ def test_a_nan_that_only_the_compiled_codes_own_dropout_mask_gives_is_no_pass():
         torch.manual_seed(seed)
         own, eagers = fast(x).isfinite().all(), (torch.manual_seed(seed), model(x))[1].isfinite().all()
         torch.manual_seed(seed)
-        return torchverdict.check(fast, x).verdict if eagers and not own else None
+        return torchverdict.check(fast, x) if eagers and not own else None
 
     fast, x = torch.compile(model), torch.ones(2)
     with torchverdict.watch():
         fast(x)
-    assert next(filter(None, map(verdict, range(99)))) == "inconclusive"
+    report = next(filter(None, map(verdict, range(99))))
+    assert report.verdict == "unspecified"
 
 
 def test_two_runs_check_the_same_calls():

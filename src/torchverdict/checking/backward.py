@@ -138,7 +138,7 @@ class BackwardCheck:
         if any(each.unseen for each in found) and any(pair.differs for pair in comparison.pairs):
             found = reruns.kernels([self._forward_judge, judge], comparison.pairs)
         kernels = found[1].after(found[0], is_fault_known=self._forward_has_bug)
-        return judge_phase(Phase("backward", call, comparison, kernels, reruns.rewrites))
+        return judge_phase(Phase("backward", call, comparison, kernels, reruns))
 
     def _restore_twins(self) -> None:
         """Those of a heavy call have let go of what their backward pass needs."""

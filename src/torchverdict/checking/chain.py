@@ -9,7 +9,6 @@ if nothing could judge it, as with another backend's kernels. Only the allowance
 """
 
 import dataclasses
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -18,16 +17,17 @@ from torchverdict import policy
 from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.comparison.compare import Comparison
 from torchverdict.checking.outcome import Outcome, add_caveat
+from torchverdict.checking.reruns import Reruns
 from torchverdict.judge.allowance.dependencies import precisions_of
 from torchverdict.judge.alternatives import flips
 from torchverdict.judge.gaps import errs_like_eager
 from torchverdict.judge.kernels.graph_check import KernelFindings, names_of
 from torchverdict.judge.pairs import Pair, Ruling
 from torchverdict.judge.reference.precision import Precision, unit
-from torchverdict.judge.rewrite import CannotCompare, Rewrites, status_of
+from torchverdict.judge.rewrite import CannotCompare, status_of
 from torchverdict.judge.rulings import judge_tensors, with_references
 from torchverdict.reasons import Advice, Detail, Doubt, Fault, Reason, Rounding, Same, Skipped
-from torchverdict.verdict import Evidence, Verdict
+from torchverdict.verdict import Evidence, Verdict, decide
 
 Status = Reason | None
 
@@ -40,13 +40,17 @@ class Phase:
     call: CheckedCall
     comparison: Comparison
     kernels: KernelFindings
-    # Records the compiler's last graphs as far as these results. Raises CannotCompare.
-    rewrites: Callable[[list[Pair]], Rewrites]
+    # None if no rerun can be expected to give these results.
+    reruns: Reruns | None
 
 
 def judge_phase(phase: Phase) -> Outcome:
     call, comparison = phase.call, phase.comparison
     rulings = _judge_values(phase)
+    # A fused kernel may overwrite a buffer before it is tapped, and magnify its rounding until nothing can be told.
+    is_open = decide((), (each.verdict for each in rulings)) is Verdict.INCONCLUSIVE and phase.kernels.not_judged
+    if is_open and phase.reruns and (apart := phase.reruns.kernels_apart(comparison.pairs)):
+        rulings = _judge_values(phase := dataclasses.replace(phase, kernels=apart))
     if comparison.divergences:
         with call.eager.recorded.isolated():
             add_caveat(comparison.divergences, flips.close_calls(call.tape).caveat)
@@ -108,11 +112,12 @@ def _concluded(phase: Phase, size: Ruling, precision: Precision, kernels: Status
         return dataclasses.replace(size, reasons=[graph], smooth=False)
     if not (kernels or graph):
         return _shown_right(size, precision) if _may_be_rounding(size) else size
-    gaps = [each.adding(precision=precision.name) for each in (kernels, graph) if each]
+    if kernels and kernels.is_a(Doubt.KERNEL) and size.verdict is not Verdict.BUG:
+        return dataclasses.replace(size, reasons=[kernels], smooth=False)
     # In float32 the allowance is about as sharp as the checks of the links.
-    gaps = [each for each in gaps if precision.is_coarse or each.is_a(Doubt.KERNEL)]
-    if not (gaps and size.verdict.harmless):
+    if not (precision.is_coarse and size.verdict.harmless):
         return size
+    gaps = [each.adding(precision=precision.name) for each in (kernels, graph) if each]
     if doubts := [each for each in gaps if each.is_a(Doubt)]:
         return dataclasses.replace(size, reasons=doubts[:1], smooth=False)
     phase.call.left_out += gaps
@@ -137,8 +142,10 @@ def _status_of_graph(phase: Phase, sizes: list[Ruling], precisions: dict[Pair, P
     if not sizes:
         return {}
     pairs = [each.pair for each in sizes]
+    if phase.reruns is None:
+        return dict.fromkeys(pairs, status_of("other_branch"))
     try:
-        rewrites = phase.rewrites(pairs)
+        rewrites = phase.reruns.rewrites(pairs)
         with phase.call.eager.recorded.isolated():
             return rewrites.judge(sizes, precisions)
     except CannotCompare as failure:

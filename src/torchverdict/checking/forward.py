@@ -13,8 +13,6 @@ from torchverdict.checking.random_streams import same_state
 from torchverdict.checking.reruns import Reruns
 from torchverdict.checking.runs.twins import Run
 from torchverdict.judge.alternatives import flips
-from torchverdict.judge.pairs import Pair
-from torchverdict.judge.rewrite import CannotCompare, Rewrites
 from torchverdict.reasons import Caveat, Detail, Free, Rounding
 from torchverdict.verdict import Evidence, Verdict
 
@@ -56,7 +54,7 @@ def _against_eager(call: CheckedCall) -> Outcome:
     if comparison is None or call.eager.plain.error:
         return failures.judge_errors("the call", call.eager.plain.error, call.real.error)
     _notice_unrepeatable(call)
-    outcome = judge_phase(Phase("forward", call, comparison, call.kernels, Reruns(call).rewrites))
+    outcome = judge_phase(Phase("forward", call, comparison, call.kernels, Reruns(call)))
     if outcome.verdict is Verdict.INCONCLUSIVE:
         outcome = _on_another_branch(call) or outcome
     return random_streams.with_draws(call, outcome, comparison)
@@ -100,13 +98,9 @@ def _on_another_branch(call: CheckedCall) -> Outcome | None:
         call.left_out = []
         call.run_eager_again(forced_read=alternative)
         if call.eager.plain.error is None:
-            outcome = judge_phase(Phase("forward", call, call.compare_results(), call.kernels, _on_no_one_branch))
+            outcome = judge_phase(Phase("forward", call, call.compare_results(), call.kernels, None))
             if outcome.verdict.harmless:
                 limits = [it for each in outcome.rulings for it in each.reasons if it.is_a(Detail.RESOLUTION)]
                 return Outcome([Evidence("the call", [Rounding.OTHER_BRANCH(), *limits[:1]])])
     call.eager, call.left_out = first, left_out
     return None
-
-
-def _on_no_one_branch(_: list[Pair]) -> Rewrites:
-    raise CannotCompare("other_branch")

@@ -47,6 +47,14 @@ class Reruns:
                 return [KernelFindings(unseen="other_bits", draws=each.findings.draws) for each in twin.judges]
         return [judge.findings for judge in twin.judges]
 
+    def kernels_apart(self, pairs: list[Pair]) -> KernelFindings | None:
+        """Judge a build in which every buffer reaches a tap. Return None unless it gives the same bits."""
+        twin, results = self._run(self._compiled_twin, dataclasses.replace(self.call.variant, tapped=True))
+        if not (results and _reproduces(results, pairs)):
+            return None
+        forward, *later = (judge.findings for judge in twin.judges)
+        return later[-1].after(forward, is_fault_known=False) if later else forward
+
     def rewrites(self, pairs: list[Pair], anew: bool = False) -> Rewrites:
         """Record the compiler's last graphs. Raises CannotCompare."""
         call = self.call

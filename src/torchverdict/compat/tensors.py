@@ -47,6 +47,11 @@ def lies_in(tensor: torch.Tensor, addresses: list[range]) -> bool:
     return any(_address_of(tensor) in each for each in addresses)
 
 
+def is_erased(value: Any) -> bool:
+    """Tell whether it stands for a weight that `freezing_discard_parameters` has dropped."""
+    return type(value).__name__ == "ErasedTensor" and type(value).__module__.startswith("torch._inductor.")
+
+
 def is_freed(tensor: torch.Tensor) -> bool:
     """Its storage was shrunk under it, as FSDP does between uses. Reading it would crash."""
     return bool(tensor.numel()) and end_of(tensor) * tensor.element_size() > tensor.untyped_storage().nbytes()

@@ -56,7 +56,8 @@ class Brief:
     def _add_harmless(self) -> Finding | None:
         report, page = self._report, self.page
         finding = max((each for each in report.findings if each.verdict is report.verdict), key=_weight, default=None)
-        page.heading(report.verdict, f"Harmless: {_why_harmless(report, finding)}{evidence.calls_covered(report)}")
+        limits = evidence.limit_of(report) + evidence.calls_covered(report)
+        page.heading(report.verdict, f"Harmless: {_why_harmless(report, finding)}{limits}")
         if finding:
             page.row("Found", self._what_differs(finding))
             self._add_choices(report.findings)

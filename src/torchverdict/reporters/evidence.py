@@ -3,7 +3,7 @@
 import math
 import os
 
-from torchverdict.reasons import Caveat, Doubt, Free, Skipped
+from torchverdict.reasons import Caveat, Detail, Doubt, Free, Skipped
 from torchverdict.reporters.page import Page, count
 from torchverdict.results import Choices, Difference, Ending, Finding, Measurements, Region, Report, Repro, Stop
 from torchverdict.verdict import Verdict
@@ -30,7 +30,20 @@ _ENDINGS = {
 
 
 def headline(report: Report, with_summary: bool = True) -> str:
-    return f"{MEANINGS[report.verdict]}{f' {report.summary}' * with_summary}{calls_covered(report)}"
+    return f"{MEANINGS[report.verdict]}{f' {report.summary}' * with_summary}{limit_of(report)}{calls_covered(report)}"
+
+
+def limit_of(report: Report) -> str:
+    """Return a sentence on the faults that a harmless verdict could miss, where no sharp check can exist."""
+    reasons = (reason for finding in report.findings for each in finding.differences for reason in each.reasons)
+    sizes = [
+        size
+        for each in reasons
+        if each.is_a(Detail.RESOLUTION) and isinstance(size := each.facts.get("resolution"), float)
+    ]
+    if not (sizes and report.verdict.harmless):
+        return ""
+    return f" But a fault below about {max(sizes):.0e} of a result's size would not show."
 
 
 def calls_covered(report: Report) -> str:

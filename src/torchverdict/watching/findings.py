@@ -9,16 +9,16 @@ from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.sizes import sizes_of
 from torchverdict.judge import measure
 from torchverdict.judge.pairs import Ruling
-from torchverdict.reasons import Free
+from torchverdict.reasons import Detail, Free
 from torchverdict.results import RESULT, Difference, Finding, Sign, Tolerance
-from torchverdict.verdict import Verdict
+from torchverdict.verdict import Evidence, Verdict
 
 _MOST_SHOWN = 4
 
 
 def finding_of(outcome: Outcome, region: str, names: dict[str, str]) -> Finding:
     """Something differs."""
-    found = sorted(outcome.differences, key=lambda each: (-each.verdict.severity, -getattr(each, "excess", math.inf)))
+    found = sorted(outcome.differences, key=_rank)
     shown = [
         Difference.of(each, measure.measure(each) if isinstance(each, Ruling) else None) for each in found[:_MOST_SHOWN]
     ]
@@ -38,6 +38,12 @@ def finding_of(outcome: Outcome, region: str, names: dict[str, str]) -> Finding:
     )
     finding.summary = f"In compiled {region}, {finding.known_as(shown[0].name)} {shown[0].reason}."
     return finding
+
+
+def _rank(evidence: Evidence) -> tuple[float, ...]:
+    """The worst come first, and among equals those of which least is known."""
+    limits = (each.facts["resolution"] for each in evidence.reasons if each.is_a(Detail.RESOLUTION))
+    return -evidence.verdict.severity, -getattr(evidence, "excess", math.inf), -max(limits, default=0.0)
 
 
 def kind_of(outcome: Outcome) -> frozenset[object]:

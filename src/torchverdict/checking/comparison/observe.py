@@ -227,6 +227,8 @@ def _changed_keys(holder: Holder, runs: Sequence[Run]) -> set[Any]:
     for run in runs:
         old = {_identity(run, key): value for key, value in before}
         new = {_identity(run, key): run.original(value) for key, value in run.contents[holder]}
+        # Freezing drops the weights if it is asked to.
+        new |= {key: old.get(key) for key, value in new.items() if tensors.is_erased(value)}
         changed.update(key for key in old.keys() | new.keys() if old.get(key, _MISSING) is not new.get(key, _MISSING))
     return {key for key in changed if not _is_compiler_note(key)}
 

@@ -245,6 +245,8 @@ class Snapshot:
             return
         if torch.nn.parameter.is_lazy(tensor):
             raise NotNow(Refusal.LAZY(name=name))
+        if tensors.is_erased(tensor):
+            raise NotNow(Refusal.DISCARDED())
         is_wrapper = subclasses.is_wrapper(tensor)
         if not (is_wrapper or tensors.is_dense(tensor) or type(tensor) in _PLAIN_TYPES):
             raise CannotRepeat(Refusal.SUBCLASS(name=name, type=type(tensor).__name__))
