@@ -26,10 +26,10 @@ MMAP_THRESHOLD = -3
 
 
 class Block(nn.Module):
-    def __init__(self, width):
+    def __init__(self, width, dropout):
         super().__init__()
         self.attend = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
-        self.out = nn.Linear(width, width)
+        self.out, self.drop = nn.Linear(width, width), nn.Dropout(dropout)
         self.mix = nn.Sequential(
             nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         )
@@ -37,22 +37,18 @@ class Block(nn.Module):
     def forward(self, x):
         q, k, v = (each.unflatten(-1, (-1, 64)).transpose(1, 2) for each in self.attend(x).chunk(3, -1))
         x = x + self.out(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
-        return x + self.mix(x)
+        return x + self.drop(self.mix(x))
 
 
-def gpt(layers, width):
-    blocks = (Block(width) for _ in range(layers))
+def gpt(layers, width, dropout=0.0):
+    blocks = (Block(width, dropout) for _ in range(layers))
     return nn.Sequential(nn.Embedding(VOCABULARY, width), *blocks, nn.LayerNorm(width), nn.Linear(width, VOCABULARY))
 
 
-def seconds(step, times):
-    """The median, after one step that is not timed."""
-    taken = []
-    for _ in range(times + 1):
-        start = time.perf_counter()
-        step()
-        taken.append(time.perf_counter() - start)
-    return statistics.median(taken[1:])
+def seconds(step):
+    start = time.perf_counter()
+    step()
+    return time.perf_counter() - start
 
 
 def megabytes(step):
@@ -77,7 +73,7 @@ def megabytes(step):
 def measure(options, autocast):
     torch.manual_seed(0)
     torch._dynamo.reset()
-    model, device = gpt(options.layers, options.width), options.device
+    model, device = gpt(options.layers, options.width, options.dropout), options.device
     ids = torch.randint(VOCABULARY, (options.batch or (32 if options.memory else 4), LENGTH), device=device)
     fast = torch.compile(model.to(device))
 
@@ -103,10 +99,11 @@ def measure(options, autocast):
                 f"a compiled step adds {compiled:.0f} MB; checked, {first:.1f} times that at first, then {later:.1f}"
             )
         else:
-            checked = seconds(step, 5)
-    if not options.memory:
-        eager = seconds(lambda: step(model), 5)
-        figures = f"eager {eager:.4f} s  checked {checked:.2f} s  {checked / eager:.1f} times"
+            # In turns, since a machine's speed drifts. The first pair is not counted.
+            _, *pairs = [(seconds(lambda: step(model)), seconds(step)) for _ in range(options.steps + 1)]
+            eager, checked = map(statistics.median, zip(*pairs, strict=True))
+            ratio = statistics.median(checked / eager for eager, checked in pairs)
+            figures = f"eager {eager:.4f} s  checked {checked:.2f} s  {ratio:.1f} times"
     print(f"{'autocast' if autocast else 'float32':10}{figures}  {session.verdict}", flush=True)
     if not session.verdict.harmless:
         print(session)
@@ -129,6 +126,8 @@ def main():
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--width", type=int, default=256)
     parser.add_argument("--batch", type=int, help=f"sequences of {LENGTH} tokens: 4, or with --memory 32")
+    parser.add_argument("--steps", type=int, default=7, help="that are timed")
+    parser.add_argument("--dropout", type=float, default=0.0)
     parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS)
     parser.add_argument("--compiled-before", action="store_true", help="compile before the watching begins")
     parser.add_argument("--memory", action="store_true", help="on Linux, and for the CPU")

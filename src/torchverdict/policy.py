@@ -120,6 +120,8 @@ NEARLY_STRAIGHT = 2.0**-6
 # A stored value this near to one legal value is right: so many u, and so many for the root of a sum's length. That is
 # of its own size and its row's mean, which counts up to this many times the tensor's median.
 ESTIMATE_UNITS, ESTIMATE_CHAIN_UNITS, ROW_OVER_TYPICAL = 24, 2, 16
+# That median is of about this many values.
+ROW_PROBES = 256
 # Ways in which one kernel may round. If it has more, and none of those tried fits, it is inconclusive.
 MOST_GUESSES = 256
 # A stored tensor counts as checked if its bounds are narrower than this share of its size. That is a float16 rounding.

@@ -73,17 +73,19 @@ class CheckedCall:
 
     def run_eager(self, conditions: Conditions | None = None, after_real_call: bool = False) -> None:
         """Raises CannotRepeat."""
-        self.eager = EagerSide(self.snapshot, self.eager_function, conditions or Conditions(), for_backward=False)
+        self.eager = EagerSide(self.snapshot, self.eager_function, conditions or Conditions(), self.precedents)
         if after_real_call and self.untracked:
             self.caveat = Caveat.UNCOPIED()
         self.require_same_collectives()
 
-    def run_eager_again(self, for_backward: bool = False, **changes: Any) -> None:
+    def run_eager_again(self, for_backward: bool = False, in_full: bool = False, **changes: Any) -> None:
         """Replace the twins by new ones, with these changes to their conditions. Raises CannotRepeat."""
         conditions = dataclasses.replace(self.eager.conditions, **changes)
         if self.eager.untracked_have_changed():
             self.caveat = Caveat.UNCOPIED()
-        self.eager = EagerSide(self.snapshot, self.eager_function, conditions, for_backward)
+        self.eager = EagerSide(
+            self.snapshot, self.eager_function, conditions, None if in_full else self.precedents, for_backward
+        )
 
     def run_compiled(self, function: Call) -> None:
         with inductor.listening(self._before_graph):

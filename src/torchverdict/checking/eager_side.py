@@ -12,6 +12,7 @@ from torchverdict.checking.state.snapshot import Snapshot
 from torchverdict.compat import autograd, dynamo, tensors
 from torchverdict.compat.redirect import Call
 from torchverdict.judge.kernels.draws import GraphDraws
+from torchverdict.judge.precedents import Precedents
 from torchverdict.reasons import Gap
 from torchverdict.tape.model import refs_in
 from torchverdict.tape.recorder import Recorder
@@ -32,8 +33,18 @@ class Conditions:
 
 
 class EagerSide:
-    def __init__(self, snapshot: Snapshot, function: Call, conditions: Conditions, for_backward: bool) -> None:
-        """Make the call. Unless the twins are `for_backward`, those of a heavy call let go of their activations."""
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        function: Call,
+        conditions: Conditions,
+        precedents: Precedents | None,
+        for_backward: bool = False,
+    ) -> None:
+        """Make the call. Unless the twins are `for_backward`, those of a heavy call let go of their activations.
+
+        Where such a call does what one of the `precedents` did, the recorded twin also gives the values.
+        """
         self.conditions = conditions
         # It goes first, because it can stop before doing what must not be done twice.
         self.recorded = RecordedTwin(snapshot, Recorder(conditions.forced_read), conditions.draws)
@@ -44,18 +55,24 @@ class EagerSide:
         # The askers are the first line that asked whether it is being compiled.
         with dynamo.asked_whether_compiling(conditions.as_if_compiled) as self.askers, drawing:
             self.recorded.call(function)
-            self.is_heavy = self.tape.elements > policy.HEAVY_CALL
             can_repeat = not (self.recorded.untracked or snapshot.aliases)
-            self.is_released = self.is_heavy and can_repeat and not for_backward
+            self.is_released = self.tape.elements > policy.HEAVY_CALL and can_repeat and not for_backward
             self._release(self.recorded)
-            if conditions.forced_read:
-                self.plain: Twin = RecordedTwin(snapshot, Recorder(conditions.forced_read), conditions.draws)
-            else:
-                self.plain = Twin(snapshot, self.recorded.untracked, conditions.draws)
-            self.plain.call(function)
-            self._release(self.plain)
+            is_known = self.is_released and precedents and precedents.explain_rounding_in(self.tape)
+            self.plain = self.recorded if is_known else self._second_twin(snapshot, function)
         if self.recorded.error is not None and self.plain.error is None:
             self.tape.gap = Gap.RECORDING(error=describe_error(self.recorded.error))
+
+    def _second_twin(self, snapshot: Snapshot, function: Call) -> Twin:
+        forced_read, draws = self.conditions.forced_read, self.conditions.draws
+        twin = (
+            RecordedTwin(snapshot, Recorder(forced_read), draws)
+            if forced_read
+            else Twin(snapshot, self.recorded.untracked, draws)
+        )
+        twin.call(function)
+        self._release(twin)
+        return twin
 
     def _release(self, twin: Twin) -> None:
         if self.is_released:

@@ -23,6 +23,11 @@ def judge_forward(call: CheckedCall) -> Outcome:
     if _only_eager_draws_from_numpy(call):
         call.run_eager_again(numpy_is_traced=True)
     outcome = _against_eager(call)
+    # One twin is enough to clear a call. It takes two to tell what differs between any two runs, as a clock does.
+    if call.eager.plain is call.eager.recorded and not outcome.verdict.harmless:
+        call.left_out = []
+        call.run_eager_again(in_full=True, draws=[])
+        outcome = _against_eager(call)
     if outcome.verdict is Verdict.BUG and call.eager.askers and not call.eager.conditions.as_if_compiled:
         outcome = _on_compiled_branch(call, outcome)
     if call.eager.conditions.numpy_is_traced and outcome.verdict.harmless:

@@ -14,12 +14,17 @@ from torch.utils._pytree import tree_leaves
 
 from torchverdict.compat.redirect import untraced
 
-__all__ = ["HigherOrderOperator", "Operator", "TorchDispatchMode", "tree_leaves", "without_modes"]
+__all__ = ["HigherOrderOperator", "Operator", "TorchDispatchMode", "tree_leaves"]
 
 Operator = OpOverload
-without_modes = _disable_current_modes
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+def without_modes() -> contextlib.AbstractContextManager[Any]:
+    """No dispatch mode sees what is called meanwhile."""
+    has_modes = torch._C._len_torch_dispatch_stack() or torch._ops._len_torch_dispatch_stack_pre_dispatch()
+    return _disable_current_modes() if has_modes else contextlib.nullcontext()
 
 
 def overloads_of(name: str) -> list[Operator]:
@@ -32,6 +37,7 @@ def is_builtin(op: Operator) -> bool:
     return op.namespace in ("aten", "prims")
 
 
+@functools.cache
 def is_pytorchs(op: Operator) -> bool:
     """Tell whether it is built in, or calls one of the libraries that PyTorch comes with."""
     return is_builtin(op) or op.namespace in (
@@ -131,6 +137,7 @@ def unpack_composite(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]
     return op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd if is_loop(op) else _COMPOSITE, *args, **kwargs)
 
 
+@functools.cache
 def is_loop(op: Operator) -> bool:
     """One operator on each of many tensors, as optimizers use on a GPU."""
     return str(op.name()).startswith("aten::_foreach_")

@@ -43,6 +43,31 @@ class Operand:
     order: tuple[int, ...]
 
 
+@dataclass(frozen=True)
+class LibraryCall:
+    """A call of a function of torch's, as the wrapper made it."""
+
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class _NotingCalls:
+    """Stands for the wrapper's `extern_kernels`."""
+
+    def __init__(self, library: Any, calls: list[LibraryCall]) -> None:
+        self._library, self._calls = library, calls
+
+    def __getattr__(self, name: str) -> Any:
+        function = getattr(self._library, name)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self._calls.append(LibraryCall(name, args, kwargs))
+            return function(*args, **kwargs)
+
+        return call if function is getattr(torch._C._VariableFunctions, name, None) else function
+
+
 @dataclass(eq=False)
 class Kernel:
     """One fused loop nest, or one call of a library."""
@@ -83,9 +108,14 @@ class Lowered:
     owner: object = None
     earlier: torch.fx.GraphModule | None = None
 
-    def tapped(self, tap: Call, reuse: Call) -> Call:
-        """Return the wrapper with its taps. It calls the very kernels that the real one does."""
+    def tapped(self, tap: Call, reuse: Call, calls: list[LibraryCall]) -> Call:
+        """Return the wrapper with its taps. It calls the very kernels that the real one does.
+
+        Each call of one of torch's own functions is added to `calls`.
+        """
         variables = self.variables | {TAP: tap, REUSE: reuse}
+        if library := variables.get("extern_kernels"):
+            variables["extern_kernels"] = _NotingCalls(library, calls)
         exec(self._wrapper, variables)
         call: Call = variables["call"]
         return call

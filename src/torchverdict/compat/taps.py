@@ -19,7 +19,7 @@ from torch._inductor.virtualized import V
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchverdict.compat import dispatch, lowered, probes, provenance
-from torchverdict.compat.lowered import Kernel, Lowered
+from torchverdict.compat.lowered import Kernel, LibraryCall, Lowered
 from torchverdict.compat.redirect import Call, Handler, Redirects, redirected
 from torchverdict.context import holding
 
@@ -63,8 +63,8 @@ class Sink:
     def start(self, graph: Lowered, inputs: list[Any]) -> None:
         """Hear that a graph is about to run."""
 
-    def take(self, kernel: Kernel, buffers: dict[str, torch.Tensor]) -> None:
-        """Get what a kernel has just written, by name."""
+    def take(self, kernel: Kernel, buffers: dict[str, torch.Tensor], call: LibraryCall | None = None) -> None:
+        """Get what a kernel has just written, by name, and the call that it was if that is known."""
 
     def reuse(self, buffer: torch.Tensor) -> None:
         """Hear that the memory of a buffer or an input is about to be given to another buffer."""
@@ -78,7 +78,10 @@ class Sink:
 
     def run(self, graph: Lowered, inputs: list[Any]) -> Any:
         self.aside(self.start, graph, inputs)
-        call = graph.tapped(functools.partial(self._tap, graph), functools.partial(self.aside, self.reuse))
+        calls: list[LibraryCall] = []
+        call = graph.tapped(
+            functools.partial(self._tap, graph, calls), functools.partial(self.aside, self.reuse), calls
+        )
         outputs = call(inputs)
         self.aside(self.finish, list(outputs))
         return outputs
@@ -88,12 +91,15 @@ class Sink:
         with dispatch.without_modes():
             work(*args)
 
-    def _tap(self, graph: Lowered, number: int, variables: dict[str, Any]) -> None:
+    def _tap(self, graph: Lowered, calls: list[LibraryCall], number: int, variables: dict[str, Any]) -> None:
         kernel = graph.kernels[number]
         buffers = {name: value for name in kernel.buffers if isinstance(value := variables.get(name), torch.Tensor)}
         # Python keeps this dict with the frame, where it would keep freed buffers alive until the next tap.
         variables.clear()
-        self.aside(self.take, kernel, buffers)
+        call = calls[0] if kernel.is_library_call and len(calls) == 1 else None
+        if kernel.is_library_call:
+            calls.clear()
+        self.aside(self.take, kernel, buffers, call)
 
 
 def interpreted(module: torch.fx.GraphModule, interpreter: Call = torch.fx.Interpreter) -> Call:

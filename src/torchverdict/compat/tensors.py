@@ -107,6 +107,18 @@ def end_of(tensor: torch.Tensor) -> int:
     return int(tensor.storage_offset()) + last + 1
 
 
+def is_same_memory(first: Any, second: Any) -> bool:
+    """Tell whether two tensors have each element at the same address."""
+    if not (isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor)) or first.shape != second.shape:
+        return False
+    starts = [
+        (storage_key(each), each.storage_offset(), each.dtype, each.is_conj(), each.is_neg())
+        for each in (first, second)
+    ]
+    strides = zip(first.shape, first.stride(), second.stride(), strict=True)
+    return starts[0] == starts[1] and all(size == 1 or mine == theirs for size, mine, theirs in strides)
+
+
 def fills_storage(tensor: torch.Tensor) -> bool:
     """Tell whether it reaches from the first element of its storage to the last."""
     return not tensor.storage_offset() and end_of(tensor) * tensor.element_size() == tensor.untyped_storage().nbytes()
@@ -124,6 +136,15 @@ def on_storage(data: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     torch._C._set_conj(tensor, like.is_conj())
     torch._C._set_neg(tensor, like.is_neg())
     return tensor
+
+
+def own_alias(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a tensor on the same memory, which can be moved to other memory without autograd noticing."""
+    return (
+        tensor.data
+        if type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_inference()
+        else on_storage(tensor, tensor)
+    )
 
 
 def copy_in_layout(values: torch.Tensor, dtype: torch.dtype, strides: tuple[int, ...]) -> torch.Tensor:

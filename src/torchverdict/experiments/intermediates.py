@@ -17,7 +17,7 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from torchverdict import policy
 from torchverdict.compat import devices, provenance, taps, tensors
-from torchverdict.compat.lowered import Kernel, Lowered
+from torchverdict.compat.lowered import Kernel, LibraryCall, Lowered
 from torchverdict.errors import NoReference
 from torchverdict.experiments.cuts import CutTape, Place
 from torchverdict.judge.allowance.rounding import RoundingModel, Sample
@@ -74,7 +74,7 @@ class Recording(taps.Sink):
             kept.append(((tensors.on_storage(storages[key], value), value.device), storages[key]))
         self.runs.append(GraphRun(graph, kept, devices.random_states()))
 
-    def take(self, kernel: Kernel, buffers: dict[str, torch.Tensor]) -> None:
+    def take(self, kernel: Kernel, buffers: dict[str, torch.Tensor], call: LibraryCall | None = None) -> None:
         for name in (name for name, value in buffers.items() if tensors.is_dense(value)):
             self.runs[-1].buffers.pop(name, None)
             self.runs[-1].buffers[name] = kernel, self._spool.keep(buffers[name])
@@ -89,7 +89,7 @@ class Checksums(taps.Sink):
     def start(self, graph: Lowered, inputs: list[Any]) -> None:
         self.runs.append({})
 
-    def take(self, kernel: Kernel, buffers: dict[str, torch.Tensor]) -> None:
+    def take(self, kernel: Kernel, buffers: dict[str, torch.Tensor], call: LibraryCall | None = None) -> None:
         self.runs[-1] |= {name: checksum(value) for name, value in buffers.items()}
 
 

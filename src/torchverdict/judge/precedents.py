@@ -78,6 +78,11 @@ class Precedents:
         self._kept.append(Precedent(list(graphs), steps, literals))
         return self._kept[-1]
 
+    def explain_rounding_in(self, tape: Tape) -> bool:
+        """Tell whether a call with these eager steps has been shown to differ only by rounding."""
+        steps = steps_of(tape)
+        return any(each.gaps and each.steps == steps for each in self._kept)
+
 
 def steps_of(tape: Tape) -> list[Any]:
     """List what is equal in two runs that do the same to other values."""

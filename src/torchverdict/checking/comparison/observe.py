@@ -224,7 +224,7 @@ def _identity(run: Run, key: Any) -> Any:
 def _changed_keys(holder: Holder, runs: Sequence[Run]) -> set[Any]:
     before = runs[0].snapshot.contents[holder]
     changed: set[Any] = set()
-    for run in runs:
+    for run in (run for run in runs if before or run.contents[holder]):
         old = {_identity(run, key): value for key, value in before}
         new = {_identity(run, key): run.original(value) for key, value in run.contents[holder]}
         # Freezing drops the weights if it is asked to.

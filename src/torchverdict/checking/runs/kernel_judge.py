@@ -11,7 +11,7 @@ from torchverdict.checking.runs.quiet import without_warnings
 from torchverdict.checking.state.signals import signals
 from torchverdict.checking.state.snapshot import Snapshot
 from torchverdict.compat import autograd, dispatch, taps, tensors
-from torchverdict.compat.lowered import Kernel, Lowered
+from torchverdict.compat.lowered import Kernel, LibraryCall, Lowered
 from torchverdict.compat.redirect import Call
 from torchverdict.judge.kernels.graph_check import GraphCheck, KernelFindings
 from torchverdict.judge.reference.replay import plain_arithmetic
@@ -36,9 +36,9 @@ class KernelJudge(taps.Sink):
         self.calls.start(graph, inputs)
         self._check = GraphCheck(graph, inputs, self.findings, self._keep_storage)
 
-    def take(self, kernel: Kernel, buffers: dict[str, torch.Tensor]) -> None:
+    def take(self, kernel: Kernel, buffers: dict[str, torch.Tensor], call: LibraryCall | None = None) -> None:
         if self._check:
-            self._check.after_kernel(kernel, buffers)
+            self._check.after_kernel(kernel, buffers, call)
 
     def reuse(self, buffer: torch.Tensor) -> None:
         if self._check:

@@ -57,6 +57,8 @@ class Holder:
 
 
 def same_entries(first: Entries, second: Entries) -> bool:
+    if not (first and second):
+        return not (first or second)
     return len(first) == len(second) and all(
         value is other
         and (key is other_key or (type(key) in (int, str) and type(other_key) is type(key) and key == other_key))

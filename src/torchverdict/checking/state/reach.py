@@ -74,10 +74,12 @@ def is_plumbing(kind: type) -> bool:
         return False
     if issubclass(kind, io.IOBase | enum.Enum | types.FrameType | types.TracebackType):
         return True
-    module = getattr(kind, "__module__", None)
-    return isinstance(module, str) and any(
-        module == name or module.startswith(name if name.endswith("_") else name + ".") for name in _NOT_ENTERED
-    )
+    return isinstance(module := getattr(kind, "__module__", None), str) and _is_not_entered(module)
+
+
+@functools.cache
+def _is_not_entered(module: str) -> bool:
+    return any(module == name or module.startswith(name if name.endswith("_") else name + ".") for name in _NOT_ENTERED)
 
 
 def is_handle(value: Any) -> bool:

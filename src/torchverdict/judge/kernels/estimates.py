@@ -3,8 +3,9 @@
 This takes a tenth of the time that bounds do, and needs no rule. It clears most kernels, and accuses none.
 """
 
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from torchverdict.tape import draws
 from torchverdict.tape.model import map_nested
 
 
+@functools.cache
 def may_be_estimated(op: dispatch.Operator) -> bool:
     rule, is_random = rule_of(op), torch.Tag.nondeterministic_seeded in op.tags
     return not (is_random or rule.plain or rule.needs_own_dtype or rule.tells_python)
@@ -41,7 +43,8 @@ def estimate(op: dispatch.Operator, arguments: Arguments, dtype: torch.dtype) ->
     def held(result: Any) -> Any:
         if not isinstance(result, torch.Tensor):
             return result
-        return Interval.exactly(result.to(register_dtype(dtype if rule.kind in PRODUCTS else result.dtype)))
+        wide = register_dtype(dtype if rule.kind in PRODUCTS else result.dtype)
+        return Interval.exactly(result if result.dtype is wide else result.to(wide))
 
     result = dispatch.call(op, given)
     return map_nested(held, result[0] if dispatch.is_loop(op) else result)
@@ -50,11 +53,19 @@ def estimate(op: dispatch.Operator, arguments: Arguments, dtype: torch.dtype) ->
 def values_of(op: dispatch.Operator, arguments: Arguments) -> Arguments:
     """With copies of those that it writes to."""
     written = dispatch.declared_writes(op)
+    values = {name: _value_of(each) for name, each in arguments.items()}
+    return values | {name: map_nested(torch.clone, values[name]) for name in written if values.get(name) is not None}
 
-    def value(item: Any, is_written: bool) -> Any:
-        return (item.low.clone() if is_written else item.low) if isinstance(item, Interval) else item
 
-    return {name: map_nested(lambda item: value(item, name in written), each) for name, each in arguments.items()}  # noqa: B023
+def _value_of(item: Any) -> Any:
+    if isinstance(item, list | tuple):
+        return [each.low if isinstance(each, Interval) else each for each in item]
+    return item.low if isinstance(item, Interval) else item
+
+
+@functools.cache
+def adds_up(op: dispatch.Operator) -> bool:
+    return adds_terms(str(op.overloadpacket))
 
 
 def terms_in(op: dispatch.Operator, arguments: Arguments, result: Any) -> int:
@@ -62,7 +73,7 @@ def terms_in(op: dispatch.Operator, arguments: Arguments, result: Any) -> int:
     if rule_of(op).kind in PRODUCTS:
         return policy.LONGEST_CHAIN
     first = result[0] if isinstance(result, list) else result
-    if not (adds_terms(str(op.overloadpacket)) and isinstance(first, Interval)):
+    if not (adds_up(op) and isinstance(first, Interval)):
         return 0
     largest = max((each.low.numel() for each in arguments.values() if isinstance(each, Interval)), default=0)
     return largest // max(1, first.low.numel())
@@ -95,16 +106,28 @@ def is_near(
     """
     if not stored.is_floating_point():
         return (stored == estimated.to(stored.dtype)).all()
-    answers = [stored.new_ones((), dtype=torch.bool)]
-    for real, centre, room in _in_pieces(stored, estimated, slack, sizes):
+    answers = []
+    for real, centre, size, find_around in _in_pieces(stored, estimated, sizes):
+        # On a CPU it costs nothing to wait, and most pieces need no look at roundings, infinities and NaN.
+        excess = _excess(real, centre, size, slack) if stored.is_cpu and real.dtype is centre.dtype else None
+        if excess is not None and excess.max() <= 0:
+            continue
+        around = find_around()
+        if excess is not None and sizes is None and excess.sub_(around, alpha=slack).max() <= 0:
+            continue
+        room = size.add_(around).mul_(slack).nan_to_num_(0.0, 0.0)
         low, high = (centre - room).to(stored.dtype), room.add_(centre).to(stored.dtype)
         if stored.element_size() == 1:
             real, low, high = real.float(), low.float(), high.float()
         nearest = real.clamp(low, high)
-        # On a CPU it costs nothing to wait, and it saves the search for NaN.
         if not (stored.is_cpu and (nearest - real).abs_().max() == 0):
             answers.append(((nearest == real) | (real.isnan() & low.isnan())).all())
-    return torch.stack(answers).all()
+    return torch.stack(answers).all() if answers else stored.new_ones((), dtype=torch.bool)
+
+
+def _excess(real: torch.Tensor, centre: torch.Tensor, size: torch.Tensor, slack: float) -> torch.Tensor:
+    """Return for each row the most by which an element is further off than its own size allows."""
+    return (real - centre).abs_().sub_(size, alpha=slack).amax(-1, keepdim=True)
 
 
 def rounds_alike(stored: torch.Tensor, repeated: torch.Tensor, slack: float) -> bool:
@@ -112,28 +135,33 @@ def rounds_alike(stored: torch.Tensor, repeated: torch.Tensor, slack: float) -> 
     if not is_narrow(stored.dtype):
         return bool(is_near(stored, repeated, slack))
     moved = 0.0
-    for real, centre, room in _in_pieces(stored, repeated, slack, None):
-        gaps = distance(real.to(centre.dtype), centre)
-        if (gaps > room.add_(centre.abs(), alpha=2 * unit(stored.dtype)).nan_to_num_(0.0, 0.0)).any():
+    for real, centre, size, find_around in _in_pieces(stored, repeated, None):
+        gaps, room = (
+            distance(real.to(centre.dtype), centre),
+            (size + find_around()) * slack + size * 2 * unit(stored.dtype),
+        )
+        if (gaps > room.nan_to_num_(0.0, 0.0)).any():
             return False
         moved += gaps.sum().item()
     return moved <= 2 * slack * typical_size(repeated) * stored.numel()
 
 
 def _in_pieces(
-    stored: torch.Tensor, estimated: torch.Tensor, slack: float, sizes: torch.Tensor | None
-) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
-    """Yield some rows of each at a time, with how far apart their elements may be."""
+    stored: torch.Tensor, estimated: torch.Tensor, sizes: torch.Tensor | None
+) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor, Callable[[], torch.Tensor]]]:
+    """Yield some rows of each at a time, with the estimates' own sizes and a way to find those around them."""
 
     def as_rows(values: torch.Tensor) -> torch.Tensor:
         values = torch.atleast_1d(in_memory_order(values, stored).squeeze())
         return values.reshape(-1, values.shape[-1])
 
+    def around(size: torch.Tensor, given: list[torch.Tensor]) -> torch.Tensor:
+        return given[0] if given else size.mean(-1, keepdim=True).nan_to_num_(math.inf).clamp_(max=largest_typical())
+
     sides = [as_rows(each) for each in (stored, estimated, sizes) if each is not None]
     # The huge values of a mask would excuse their whole row.
-    largest_typical = median_size(sides[1]) * policy.ROW_OVER_TYPICAL
+    largest_typical = functools.cache(lambda: median_size(sides[1], policy.ROW_PROBES) * policy.ROW_OVER_TYPICAL)
     rows = max(1, piece_on(stored.device) // sides[0].shape[-1])
     for real, centre, *given in zip(*(each.split(rows) for each in sides), strict=True):
         size = (centre := centre.to(register_dtype(stored.dtype))).abs()
-        around = given[0] if given else size.mean(-1, keepdim=True).nan_to_num_(math.inf).clamp_(max=largest_typical)
-        yield real, centre, size.add_(around).mul_(slack).nan_to_num_(0.0, 0.0)
+        yield real, centre, size, functools.partial(around, size, given)

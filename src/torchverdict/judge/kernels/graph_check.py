@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from torchverdict.compat import devices, provenance
-from torchverdict.compat.lowered import Kernel, Lowered
+from torchverdict.compat.lowered import Kernel, LibraryCall, Lowered
 from torchverdict.judge.kernels.draws import Draw, DrawSite, GraphDraws, may_draw
 from torchverdict.judge.kernels.intervals import Unbounded
 from torchverdict.judge.kernels.layout import rule_at
@@ -84,10 +84,10 @@ class GraphCheck:
         self._seen: set[Node | None] = set()
         self._draws = {device: _unused_generator(device) for device in self._plan.random_devices}
 
-    def after_kernel(self, kernel: Kernel, buffers: dict[str, torch.Tensor]) -> None:
+    def after_kernel(self, kernel: Kernel, buffers: dict[str, torch.Tensor], call: LibraryCall | None) -> None:
         if self._draws and kernel.is_library_call and any(map(may_draw, kernel.origins)):
             self._note_state(provenance.producer_of(kernel.origins[-1]))
-        self._begin(self._memory.add(kernel, buffers))
+        self._begin(self._memory.add(kernel, buffers), call)
         if all(each.value.is_cpu for each, _ in self._unanswered) or self._unanswered_bytes > _MOST_UNANSWERED_BYTES:
             self._conclude()
             self._memory.release_through(self._plan.numbers[kernel])
@@ -111,7 +111,7 @@ class GraphCheck:
         if not self._is_backward:
             findings.draws.append(self._drawn())
 
-    def _begin(self, buffers: list[Stored]) -> None:
+    def _begin(self, buffers: list[Stored], call: LibraryCall | None = None) -> None:
         for stored in buffers:
             self._seen |= {stored.node, stored.write}
             if rule_at(stored.node).is_seed:
@@ -121,6 +121,9 @@ class GraphCheck:
                 and not self._findings.fault
                 and (stored.write or stored.node) not in self._plan.trusted
             ):
+                if call and (right := self._judge.by_arguments(stored, call)):
+                    self._record(stored, right)
+                    continue
                 self._unanswered.append((stored, self._judge.attempt(stored)))
                 self._unanswered_bytes += stored.value.nbytes
                 if stored.value.is_cpu and len(self._unanswered) == 1:

@@ -1,4 +1,7 @@
-"""A library call runs eager mode's own code, so only its arguments can be wrong. It is made again from the graph's."""
+"""A library call runs eager mode's own code, so only its arguments can be wrong.
+
+They are compared with the graph's where they are known. Otherwise the call is made again from the graph's.
+"""
 
 import contextlib
 import operator
@@ -8,7 +11,8 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from torchverdict.compat import dispatch, provenance
+from torchverdict.compat import dispatch, provenance, tensors
+from torchverdict.compat.lowered import LibraryCall
 from torchverdict.judge.kernels.estimates import values_of
 from torchverdict.judge.kernels.intervals import Interval, Unbounded
 from torchverdict.judge.kernels.layout import rule_at
@@ -25,6 +29,21 @@ class LibraryCalls:
     def __init__(self, memory: RunMemory) -> None:
         self._memory = memory
         self._latest: dict[Node, tuple[Any, set[Node]]] = {}
+
+    def has_right_arguments(self, stored: Stored, made: LibraryCall) -> bool:
+        """Tell that of a matrix product, without reading any value. A convolution's may be laid out otherwise."""
+        node, keywords = stored.node, dict(made.kwargs)
+        if rule_at(node).kind is not Kind.MATMUL or provenance.op_name(node.target) != f"aten.{made.name}":
+            return False
+        out, operands = keywords.pop("out", None), [self._as_stored(each, node) for each in node.all_input_nodes]
+        if node.all_input_nodes != list(node.args) or len(operands) != len(made.args):
+            return False
+        # The factors that a product takes are 1 unless they are given.
+        numbers = ({name: it for name, it in each.items() if it != 1} for each in (keywords, node.kwargs))
+        pairs = zip((stored.value, *operands), (out, *made.args), strict=True)
+        if next(numbers) != next(numbers) or not all(tensors.is_same_memory(*each) for each in pairs):
+            return False
+        return tensors.storage_key(stored.value) not in map(tensors.storage_key, made.args)
 
     def repeat(self, stored: Stored) -> tuple[torch.Tensor, set[Node]]:
         """What it gives, and the nodes that took part. Raises Unbounded."""

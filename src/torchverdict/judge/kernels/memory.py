@@ -51,8 +51,11 @@ class RunMemory:
         # By a library call that drew, the state of its generator just before.
         self.random_states: dict[Node, torch.Tensor] = {}
         self.symbols = provenance.symbols_of(self.layout.inputs, inputs)
+        self._sizes = tuple(self.symbols.values())
         self.shape_of = functools.cache(functools.partial(provenance.real_shape, symbols=self.symbols))
         self._last_reader = self.plan.last_reader.copy()
+        # By its node, the estimate of the latest variance and the registers that made it.
+        self.latest_variance: dict[Node, tuple[Any, Any]] = {}
         self._missed: set[Node] = set()
         self._expiring: dict[int, list[Node]] = defaultdict(list)
         self._uncopied: dict[tensors.StorageKey, list[weakref.ref[torch.Tensor]]] = defaultdict(list)
@@ -118,7 +121,7 @@ class RunMemory:
         self._expiring[self._last_reader[node]].append(node)
 
     def _alias(self, value: torch.Tensor) -> torch.Tensor:
-        alias = tensors.on_storage(value, value)
+        alias = tensors.own_alias(value)
         self._uncopied[tensors.storage_key(value)].append(weakref.ref(alias))
         return alias
 
@@ -129,7 +132,7 @@ class RunMemory:
         ]
         copy = tensors.storage_bytes(buffer).clone() if aliases else None
         for alias in aliases:
-            alias.set_(copy.untyped_storage(), alias.storage_offset(), alias.shape, alias.stride())  # type: ignore[union-attr]
+            alias.data = tensors.on_storage(copy, alias)  # type: ignore[arg-type]
 
     def release_through(self, number: int) -> None:
         """Let go of what no buffer of a later kernel is judged from."""
@@ -144,7 +147,7 @@ class RunMemory:
 
     def slabs_of(self, node: Node, target: Node) -> list[Slab]:
         """Return the slabs in which a node is computed on the way to a stored `target`."""
-        key, known = (tuple(self.symbols.values()), node, target), self.plan.slabs
+        key, known = (self._sizes, node, target), self.plan.slabs
         if key not in known:
             if len(known) > _MOST_KEPT_SPLITS:
                 known.clear()
@@ -153,7 +156,8 @@ class RunMemory:
 
     def in_registers(self, value: torch.Tensor, bytes_each: int) -> Interval:
         self.require_room(value.numel() * bytes_each, value.device)
-        return Interval.exactly(value.to(register_dtype(value.dtype)))
+        wide = register_dtype(value.dtype)
+        return Interval.exactly(value if value.dtype is wide else value.to(wide))
 
     def require_room(self, size: int, device: torch.device) -> None:
         """Raise Unbounded unless that many bytes more will fit."""

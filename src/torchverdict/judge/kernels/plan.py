@@ -11,6 +11,7 @@ from torchverdict.compat import dispatch, provenance
 from torchverdict.compat.lowered import Lowered
 from torchverdict.judge.kernels.draws import DrawSite, draw_sites, may_draw
 from torchverdict.judge.kernels.layout import Layout, adds_by_index, rule_at
+from torchverdict.judge.kernels.node_facts import NodeFacts
 from torchverdict.judge.kernels.slabs import Slab
 
 
@@ -25,6 +26,7 @@ class Needs:
 class Plan:
     def __init__(self, graph: Lowered) -> None:
         self.layout, self._loads = Layout(graph), graph.loads
+        self.facts = {node: NodeFacts(node) for node in self.layout.order}
         self.numbers = {kernel: n for n, kernel in enumerate(graph.kernels)}
         # What is judged once the graph has run counts as stored by a kernel with this number.
         self.end = len(graph.kernels)

@@ -56,6 +56,7 @@ class Registers:
     def __init__(self, memory: RunMemory, target: Node, switched: frozenset[Choice] = frozenset()) -> None:
         """They are for working out what is stored for the `target`."""
         self._memory, self._target, self._switched = memory, target, switched
+        self._facts = memory.plan.facts
         self._shared: dict[tuple[Node, ...], Any] = {}
         self._contents: dict[Node, Interval] = {}
         # In a slab they hold only that part of each value, and get what they need whole from other registers.
@@ -90,9 +91,9 @@ class Registers:
             value = map_nested(functools.partial(_joined, slabs[0].split.dims[node]), *parts)
         else:
             # A sum is a loop of its own, even where its node stands for something made from it.
-            own_loop, reader = node if _is_reduction(node) else loop, provenance.call_of(node)
+            own_loop, reader = node if self._facts[node].is_reduction else loop, self._facts[node].call
             value = self._call(node, own_loop, lambda registers, each: registers.operand(reader, each, own_loop))
-            if node is not loop and (dtype := _dtype_of(node)) in SIXTEEN_BITS:
+            if node is not loop and (dtype := self._facts[node].dtype) in SIXTEEN_BITS:
                 value = self._rounded(value, dtype, Choice(loop, node, "result"), node in self._memory.rounded)
         if len(node.users) > 1 or node is loop:
             self._shared[node, loop] = value
@@ -106,23 +107,21 @@ class Registers:
             )
         if node in self._memory.without_bias:
             return self._with_bias(node, operand)
-        call, example = provenance.call_of(node), provenance.first_result(node)
+        facts, given = self._facts[node], {}
+        call, op, example = facts.call, facts.op, facts.example
         if call.op != "call_function" or not self._can_follow(call, is_one_item=call is not node):
             raise Unbounded
-        op, given = provenance.operator_of(call), {}
-        for source in provenance.sources_of(node):
-            if source in given:
-                continue
+        for source in facts.sources:
             if slab and source not in slab.split.operands[node]:
                 given[source] = self._from_whole((node, loop, source), functools.partial(_take, operand, source))
             else:
                 given[source] = operand(self, source)
-        args, kwargs = map_arg(provenance.operands_of(node), given.__getitem__)
+        args, kwargs = map_arg(facts.operands, given.__getitem__)
         try:
             if example is None or not isinstance(op, dispatch.Operator):
                 return op(*(each.low if isinstance(each, Interval) else each for each in args), **kwargs)
             arguments = self._with_numbers(call, op, dispatch.by_name(op, args, kwargs), loop)
-            if rule_of(op).draws_from_seed:
+            if facts.rule.draws_from_seed:
                 value = self._drawn(node, arguments)
             elif op.is_view and "dtype" in arguments:
                 value = reinterpreted(arguments["self"], _example_of_self(call).dtype, example.dtype)
@@ -160,12 +159,13 @@ class Registers:
         return bound(op, arguments, dtype)
 
     def _can_follow(self, node: Node, is_one_item: bool) -> bool:
-        if not isinstance(op := provenance.operator_of(node), dispatch.Operator):
+        facts = self._facts[node]
+        if not isinstance(op := facts.op, dispatch.Operator):
             return provenance.is_plain_python(node)
         if dispatch.is_loop(op) and (dispatch.declared_writes(op) or not is_one_item):
             return False
-        gives_size = provenance.first_result(node) is None and not rule_of(op).tells_python
-        return dispatch.is_pytorchs(op) and (gives_size or rule_of(op).draws_from_seed or self._can_apply(op, node))
+        gives_size = facts.example is None and not facts.rule.tells_python
+        return dispatch.is_pytorchs(op) and (gives_size or facts.rule.draws_from_seed or self._can_apply(op, node))
 
     def _can_apply(self, op: dispatch.Operator, node: Node) -> bool:
         example, setting = provenance.first_result(node), rule_of(op).precision_setting
@@ -199,12 +199,12 @@ class Registers:
         return self._apply(node, torch.ops.aten.add.Tensor, {"self": product, "other": by_channel}, product.dtype)
 
     def _with_numbers(self, node: Node, op: dispatch.Operator, arguments: Arguments, loop: Node) -> Arguments:
-        if (dtype := _sixteen_bits_at(node)) is None:
+        if (dtype := self._facts[node].sixteen_bits) is None:
             return arguments
         numbers = {name: each for name, each in arguments.items() if type(each) in (int, float)}
         held = {name: _held(each, dtype) for name, each in numbers.items() if dispatch.is_scalar(op, name)}
         changed = {name: each for name, each in held.items() if each != numbers[name]}
-        is_rounded = changed and self._takes(Choice(loop, node, "numbers"), _dtype_of(node) is torch.bool)
+        is_rounded = changed and self._takes(Choice(loop, node, "numbers"), self._facts[node].dtype is torch.bool)
         arguments = arguments | changed if is_rounded else arguments
         is_scaled = arguments.get("alpha", 1) != 1 and "other" in arguments
         if is_scaled and self._takes(Choice(loop, node, "scaled"), node in self._memory.rounded):
@@ -222,12 +222,12 @@ class Registers:
         # One result of several is in memory or not as a node of its own.
         is_loaded = (node, source) in self._memory.loads and node.target is not operator.getitem
         value = self._read(source, node, loop, is_loaded)
-        own_dtype, dtype = _dtype_of(source), _sixteen_bits_at(node)
-        is_converted = own_dtype not in (dtype, torch.bool) and torch.Tag.pointwise in getattr(node.target, "tags", ())
-        if provenance.rounds_like_eager(node) and own_dtype in SIXTEEN_BITS:
+        facts, own_dtype = self._facts[node], self._facts[source].dtype
+        if facts.rounds_like_eager and own_dtype in SIXTEEN_BITS:
             return self._rounded(value, own_dtype, Choice(loop, node, "operands"), True)
-        if dtype and is_converted and not _is_cast(node):
-            return self._rounded(value, dtype, Choice(loop, node, "operands"), provenance.rounds_like_eager(node))
+        dtype = facts.sixteen_bits
+        if dtype and facts.is_pointwise and own_dtype not in (dtype, torch.bool) and not facts.is_cast:
+            return self._rounded(value, dtype, Choice(loop, node, "operands"), facts.rounds_like_eager)
         return value
 
     def _read(self, node: Node, reader: Node, loop: Node, is_loaded: bool) -> Any:
@@ -237,16 +237,17 @@ class Registers:
             return self._part(node, whole._view(node, whole._read_back(write, loop)))
         if node in memory.values and node not in memory.generated:
             return self._load(node)
-        if provenance.picks_view(node) and not (is_loaded and node in memory.values):
+        if self._facts[node].is_view and not (is_loaded and node in memory.values):
             # It does nothing by itself, so what counts is whether its base was in memory when the reader came.
             return self._call(node, loop, lambda registers, each: registers._read(each, reader, loop, is_loaded))
         if not is_loaded:
             return self.compute(node, loop)
-        dtype = _dtype_of(node)
+        dtype = self._facts[node].dtype
         # Within one loop, a value that has just been stored is still in its register.
-        is_in_register = memory.layout.share_loop(node, loop) and not provenance.rounds_like_eager(node)
-        if dtype in SIXTEEN_BITS and self._takes(Choice(loop, node, "load"), is_in_register):
-            return self.compute(node, node)
+        if dtype in SIXTEEN_BITS:
+            is_in_register = memory.layout.share_loop(node, loop) and not self._facts[node].rounds_like_eager
+            if self._takes(Choice(loop, node, "load"), is_in_register):
+                return self.compute(node, node)
         if node in memory.values:
             return self._load(node)
         if node in memory.released:
@@ -256,14 +257,14 @@ class Registers:
     def _compute_unseen(self, node: Node) -> Any:
         """Compute a value that was in memory, but was gone before a tap came."""
         is_from_library = provenance.producer_of(node) in self._memory.layout.library_calls
-        is_narrow = _dtype_of(node) in SIXTEEN_BITS and node not in self._memory.without_bias
+        is_narrow = self._facts[node].dtype in SIXTEEN_BITS and node not in self._memory.without_bias
         if self._may_accuse and is_from_library and is_narrow:
             raise Unbounded  # bounds are for float32, and a library may work in 16 bits
         return self.compute(node, node)
 
     def _read_back(self, write: Node, loop: Node) -> Interval:
         """Return the whole storage that `write` wrote to, as a later loop loads it."""
-        dtype = _dtype_of(write)
+        dtype = self._facts[write].dtype
         if dtype in SIXTEEN_BITS and self._takes(Choice(loop, write, "load"), False):
             return self._after(write)
         if write in self._memory.written:
@@ -274,7 +275,7 @@ class Registers:
     def _after(self, write: Node) -> Interval:
         """Return the whole storage that `write` writes to, with the new values in their places and not yet rounded."""
         if write not in self._contents:
-            base, dtype = provenance.base_of(write), _dtype_of(write)
+            base, dtype = provenance.base_of(write), self._facts[write].dtype
             if base is write or dtype is None or provenance.written_by(write) != [provenance.aliased_by(write)]:
                 raise Unbounded
             before, values = self._read(base, write, write, is_loaded=True), self._compute_unseen(write)
@@ -296,7 +297,7 @@ class Registers:
         args, kwargs = map_arg((node.args[1:], node.kwargs), lambda size: self.operand(node, size, node))
         if op is operator.getitem:
             return inner[args[0]]
-        if _dtype_of(node) is not _example_of_self(node).dtype or not callable(op):
+        if self._facts[node].dtype is not _example_of_self(node).dtype or not callable(op):
             raise Unbounded
         with _as_unbounded():
             inner = _laid_out_like(inner, _example_of_self(node)) if rule_at(node).reads_storage else inner
@@ -317,9 +318,24 @@ class EstimatedRegisters(Registers):
     _may_accuse = False
     _BYTES_EACH = 16
 
+    def compute(self, node: Node, loop: Node) -> Any:
+        if self._slab or self._facts[node].rule.bounds is not Bounds.VARIANCE:
+            return super().compute(node, loop)
+        # It is slow, and a normalisation stores two or three buffers from it, one after the other.
+        known = self._memory.latest_variance
+        if node not in known or type(self) is not EstimatedRegisters:
+            registers = EstimatedRegisters(self._memory, self._target)
+            known.clear()
+            known[node] = Registers.compute(registers, node, loop), registers
+        value, registers = known[node]
+        self.computed |= registers.computed
+        self.terms |= registers.terms
+        return value
+
     def _apply(self, node: Node, op: dispatch.Operator, arguments: Arguments, dtype: torch.dtype) -> Any:
         result = estimates.estimate(op, arguments, dtype)
-        self.terms.add(estimates.terms_in(op, arguments, result))
+        if estimates.adds_up(op):
+            self.terms.add(estimates.terms_in(op, arguments, result))
         return result
 
     def _can_apply(self, op: dispatch.Operator, node: Node) -> bool:
@@ -335,7 +351,7 @@ class TermRegisters(EstimatedRegisters):
     def of(cls, memory: RunMemory, target: Node) -> "TermRegisters | None":
         """Return None unless the target is a sum, or a view or a cast of one."""
         registers = cls(memory, node := target)
-        while node.all_input_nodes and (provenance.is_view(node) or _is_cast(node)):
+        while node.all_input_nodes and (provenance.is_view(node) or memory.plan.facts[node].is_cast):
             node = node.all_input_nodes[0]
         registers._sum = node
         return registers if rule_at(node).kind in SUMS else None
@@ -379,28 +395,6 @@ def _laid_out_like(value: Interval, example: torch.Tensor) -> Interval:
     if not is_fixed or example.storage_offset() or tensors.end_of(example) != example.numel():
         raise Unbounded
     return value.map(lambda end: tensors.copy_in_layout(end, end.dtype, example.stride()))
-
-
-def _bounds_of(node: Node) -> Bounds | None:
-    return rule_at(node).bounds
-
-
-def _is_reduction(node: Node) -> bool:
-    return _bounds_of(node) in (Bounds.SUM, Bounds.VARIANCE, Bounds.PRODUCT, Bounds.LOG_SUM)
-
-
-def _is_cast(node: Node) -> bool:
-    return _bounds_of(node) is Bounds.CAST
-
-
-def _dtype_of(node: Node) -> torch.dtype | None:
-    return getattr(provenance.first_result(node), "dtype", None)
-
-
-def _sixteen_bits_at(node: Node) -> torch.dtype | None:
-    """The 16-bit type in which eager mode would run it. A comparison has that of its operands."""
-    dtypes = list(map(_dtype_of, (node, *node.all_input_nodes)))
-    return next((each for each in (dtypes if dtypes[0] is torch.bool else dtypes[:1]) if each in SIXTEEN_BITS), None)
 
 
 def _held(number: float, dtype: torch.dtype) -> float:

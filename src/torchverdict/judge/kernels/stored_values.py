@@ -15,6 +15,7 @@ from torch.fx import Node
 
 from torchverdict import policy
 from torchverdict.compat import devices, provenance
+from torchverdict.compat.lowered import LibraryCall
 from torchverdict.judge.kernels import estimates
 from torchverdict.judge.kernels.intervals import Interval, Unbounded, register_dtype
 from torchverdict.judge.kernels.layout import adds_by_index, rule_at
@@ -70,6 +71,11 @@ class BufferJudge:
 
     def __init__(self, memory: RunMemory, may_accuse: bool) -> None:
         self._memory, self._may_accuse, self._library = memory, may_accuse, LibraryCalls(memory)
+
+    def by_arguments(self, stored: Stored, call: LibraryCall) -> Right | None:
+        """Clear the result of a library call that was given the very memory and numbers that the graph says."""
+        is_right = not stored.write and self._library.has_right_arguments(stored, call)
+        return Right({stored.node}, 0.0) if is_right else None
 
     def attempt(self, stored: Stored) -> Attempt | None:
         """Try the quickest way that clears most buffers, if there is one, without waiting for the device."""

@@ -53,9 +53,9 @@ def typical_size(values: torch.Tensor) -> float:
     return median_size(values).item()
 
 
-def median_size(values: torch.Tensor) -> torch.Tensor:
+def median_size(values: torch.Tensor, count: int = _SOME) -> torch.Tensor:
     """Return the median size of those that are neither zero nor a mask's, of which there may be many. Else 0."""
-    return _ordinary_sizes(values).nanmedian().nan_to_num_(0.0)
+    return _ordinary_sizes(values, count).nanmedian().nan_to_num_(0.0)
 
 
 def mean_size(values: torch.Tensor) -> float:
@@ -63,9 +63,9 @@ def mean_size(values: torch.Tensor) -> float:
     return _ordinary_sizes(values).nanmean().nan_to_num_(0.0).item()
 
 
-def _ordinary_sizes(values: torch.Tensor) -> torch.Tensor:
+def _ordinary_sizes(values: torch.Tensor, count: int = _SOME) -> torch.Tensor:
     """The others become NaN. Leaving them out would wait for the device."""
-    some = some_of(values)
+    some = some_of(values, count)
     sizes = (some if some.dtype is torch.float64 or some.is_complex() else some.float()).abs()
     return sizes.where((sizes > 0) & (sizes < policy.MASK_SIZE), torch.nan)
 
