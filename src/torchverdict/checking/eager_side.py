@@ -58,8 +58,12 @@ class EagerSide:
             can_repeat = not (self.recorded.untracked or snapshot.aliases)
             self.is_released = self.tape.elements > policy.HEAVY_CALL and can_repeat and not for_backward
             self._release(self.recorded)
-            is_known = self.is_released and precedents and precedents.explain_rounding_in(self.tape)
-            self.plain = self.recorded if is_known else self._second_twin(snapshot, function)
+            # Twins that have drawn for themselves are soon replaced by ones that get the compiled code's numbers.
+            is_provisional = self.tape.draws and not conditions.draws
+            one_is_enough = (
+                self.is_released and precedents and (is_provisional or precedents.explain_rounding_in(self.tape))
+            )
+            self.plain = self.recorded if one_is_enough else self._second_twin(snapshot, function)
         if self.recorded.error is not None and self.plain.error is None:
             self.tape.gap = Gap.RECORDING(error=describe_error(self.recorded.error))
 

@@ -42,7 +42,7 @@ def judge_forward(call: CheckedCall) -> Outcome:
 def line_up(call: CheckedCall) -> Comparison:
     """Compare the two sides, with the kernels judged and with eager mode given the numbers that they drew."""
     comparison = call.compare_results()
-    is_random = random_streams.draws_any(call.tape)
+    is_random = call.tape.draws
     if call.kernels.unseen and (is_random or any(pair.differs for pair in comparison.pairs)):
         (call.kernels,) = Reruns(call).kernels([call.real.judge], comparison.pairs)
     if not (is_random and any(call.kernels.draws)):

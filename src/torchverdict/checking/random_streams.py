@@ -14,17 +14,12 @@ from torchverdict.judge.alternatives import streams
 from torchverdict.judge.pairs import Ruling
 from torchverdict.reasons import Advice, Caveat, Detail, Doubt, Free
 from torchverdict.tape.draws import DrawLog
-from torchverdict.tape.model import Tape
 from torchverdict.verdict import Evidence, Verdict
 
 
 def same_state(generator: Holder, first: Snapshot | Run, second: Run) -> bool:
     states = (each.contents[generator][0][1] for each in (first, second))
     return all(np.array_equal(mine, theirs) for mine, theirs in zip(*states, strict=False))
-
-
-def draws_any(tape: Tape) -> bool:
-    return any(step.random_state is not None for step in tape.steps)
 
 
 def faults_of_draws(call: CheckedCall, comparison: Comparison) -> list[Evidence]:

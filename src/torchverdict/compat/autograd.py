@@ -42,13 +42,6 @@ def is_waiting_for_this_thread(innermost: FrameType) -> bool:
     return in_backward() and innermost.f_code.co_name == "_engine_run_backward"
 
 
-def is_called_by_engine(frame: FrameType) -> bool:
-    """Tell whether a backward pass has called this frame for a hook or a custom Function, and not for a mode."""
-    if frame.f_back is None or frame.f_back.f_code.co_name != "_engine_run_backward" or not in_backward():
-        return False
-    return "__torch_dispatch__" not in (frame.f_code.co_name, getattr(frame.f_locals.get("fn"), "__name__", ""))
-
-
 def is_recomputing() -> bool:
     """Activation checkpointing is repeating a forward pass, which it may cut short with an exception."""
     return in_backward() and saved_tensor_hooks_active()

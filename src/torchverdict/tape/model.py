@@ -156,6 +156,11 @@ class Tape:
         """That its steps read and write."""
         return sum(ref.numel for step in self.steps for ref in (*step.inputs, *step.outputs))
 
+    @property
+    def draws(self) -> bool:
+        """Tell whether any of its steps draws from a generator."""
+        return any(step.random_state is not None for step in self.steps)
+
     def tries(self, limit: policy.Tries) -> int:
         if self.elements <= policy.LARGE_TAPE:
             return limit.usual

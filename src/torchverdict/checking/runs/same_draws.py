@@ -75,7 +75,7 @@ class SameDraws(dispatch.TorchDispatchMode):
             return func(*args, **kwargs)
         before = generator.get_state()
         result, draw = self._draw(func, arguments, generator, place)
-        if torch.equal(generator.get_state(), before):
+        if _same(generator.get_state(), before):
             return result
         self.has_strayed |= draw is None
         self._move_to(generator, _Place(place.graph, tuple(each for each in place.left if each is not draw)))
@@ -83,7 +83,7 @@ class SameDraws(dispatch.TorchDispatchMode):
 
     def _place_at(self, generator: torch.Generator) -> _Place | None:
         key, coming = _key_of(generator), self._coming[generator.device]
-        if key not in self._places and coming and torch.equal(generator.get_state(), coming[0].start):
+        if key not in self._places and coming and _same(generator.get_state(), coming[0].start):
             self._places[key] = _Place(graph := coming.popleft(), tuple(graph.draws))
         return self._places.get(key)
 
@@ -93,7 +93,7 @@ class SameDraws(dispatch.TorchDispatchMode):
             return
         generator.set_state(place.graph.end)
         # One of this graph's draws may by chance have left the state at which the next graph begins.
-        if (coming := self._coming[generator.device]) and torch.equal(coming[0].start, place.graph.end):
+        if (coming := self._coming[generator.device]) and _same(coming[0].start, place.graph.end):
             self._places.pop(_key_of(generator), None)
 
     def _draw(
@@ -103,7 +103,7 @@ class SameDraws(dispatch.TorchDispatchMode):
         before, rule, own = generator.get_state(), rule_of(op), None
         if dispatch.is_builtin(op) and not (rule.is_attention or rule.is_recurrent):
             own = _drawn_apart(op, arguments)
-            if torch.equal(generator.get_state(), before):
+            if _same(generator.get_state(), before):
                 return dispatch.call(op, arguments), None
         fitting = [each for each in self._from_this_line(place.left) if _fits(op, own, each)]
         # One line may draw twice, and the compiler may have swapped the two.
@@ -113,9 +113,9 @@ class SameDraws(dispatch.TorchDispatchMode):
             return self._given(op, arguments, own, draw), draw
         generator.set_state(start := before if draw is None or draw.state is None else draw.state)
         result = dispatch.call(op, arguments)
-        if torch.equal(generator.get_state(), start):
+        if _same(generator.get_state(), start):
             generator.set_state(before)
-        elif not torch.equal(start, before):
+        elif not _same(start, before):
             self._note_other_numbers(op)
         return result, draw
 
@@ -153,6 +153,12 @@ class SameDraws(dispatch.TorchDispatchMode):
         is_dropout = rule.draws_mask and bool(dispatch.declared_writes(op) or rule.from_mask)
         self.are_other_numbers = True
         self.are_not_only_masks |= not (is_dropout or rule.is_attention or rule.is_recurrent)
+
+
+def _same(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Compare two states of a generator, which must not get onto the tape."""
+    with dispatch.without_modes():
+        return torch.equal(first, second)
 
 
 def _key_of(generator: torch.Generator) -> tuple[torch.device, bytes]:

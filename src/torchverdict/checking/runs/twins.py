@@ -1,6 +1,8 @@
 """One execution of a call, and what it left behind. The user's own call and its twins look alike from here."""
 
 import contextlib
+import functools
+import os
 import sys
 import types
 from collections.abc import Iterator, Sequence
@@ -34,7 +36,7 @@ from torchverdict.compat import (
     taps,
     tensors,
 )
-from torchverdict.compat.redirect import Call, never_traced
+from torchverdict.compat.redirect import Call, never_traced, untraced
 from torchverdict.compat.taps import CannotRun
 from torchverdict.context import holding
 from torchverdict.errors import CannotRepeat, OutsideEffect
@@ -44,6 +46,7 @@ from torchverdict.tape import free_memory
 from torchverdict.tape.draws import DrawLog
 from torchverdict.tape.recorder import CompiledRecorder, Recorder
 from torchverdict.tape.spool import Spool
+from torchverdict.user_code import is_installed_file, is_own_file, is_user_file
 
 # Live bytes and first bytes of each.
 Untracked = list[tuple[torch.Tensor, torch.Tensor]]
@@ -227,7 +230,7 @@ class Twin(Run):
         watching = sys.getprofile()
 
         def on_event(frame: types.FrameType, event: Any, argument: Any) -> None:
-            self.ran_python |= event == "call" and autograd.is_called_by_engine(frame)
+            self.ran_python |= event == "call" and _is_the_programs(frame.f_code.co_filename)
             watching(frame, event, argument)  # type: ignore[misc]
 
         if self.role is not Role.EAGER_TWIN:
@@ -298,6 +301,13 @@ class Twin(Run):
     def _guarded(self) -> contextlib.AbstractContextManager[Any]:
         """A compiled twin runs the Python that the eager ones got through, and watching its calls slows a compile."""
         return contextlib.nullcontext() if self.role is Role.COMPILED_TWIN else effects.watching_calls()
+
+
+@functools.cache
+@untraced
+def _is_the_programs(file: str) -> bool:
+    is_library = is_installed_file(file) and not (file.startswith(torch.__path__[0] + os.sep) or is_own_file(file))
+    return is_library or is_user_file(file)
 
 
 def _twice(
