@@ -1,7 +1,8 @@
 """Every reason that a report can give, as a code with facts. Its class says what it does to a verdict.
 
 `Fault.RAISES(error=...)` makes a `Reason`. Only `sentences` reads the wording here, which may change. Codes are in
-report.json, so they keep their names. `sentences` defines the conversions, such as !t.
+report.json, so they keep their names, and stay for stored reports when nothing gives them any more.
+`sentences` defines the conversions, such as !t.
 """
 
 import dataclasses
@@ -128,7 +129,7 @@ class Caveat(Code):
     NUMPY_DRAWS = "it draws from numpy.random, which compiled code may replace with another stream"
     NUMPY_SHARES = "it uses a NumPy array and a tensor that share memory, which the eager twin keeps apart"
     OWN_BACKWARD = "its own backward pass runs on into code outside it, where the eager twin cannot follow"
-    OTHER_DRAWS = "it could not be made to draw eager mode's random numbers"
+    OTHER_DRAWS = "eager mode could not be given the same random numbers"
     SIGNAL = "a signal handler changed what it can reach while it ran"
     BACKWARD_DRAWS = "its backward pass draws random numbers"
     OTHER_STEPS = "run again for its backward pass, eager mode did something else than during the call"
@@ -146,7 +147,7 @@ class Doubt(Code):
     )
     OLDER_GRAPH = (
         "differs by what could be {precision} rounding or a fault of several percent. Its graph was compiled before it "
-        "was watched, so the two cannot be told apart"
+        "was watched, and compiling it again gives another"
     )
     KERNELS = (
         "differs by what could be {precision} rounding or a fault of several percent. Its kernels could not be judged "

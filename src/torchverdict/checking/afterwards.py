@@ -29,7 +29,7 @@ def repeated(
     """Make a call that ran these graphs again, on twins."""
     if context := dynamo.untraceable_context():
         raise CannotRepeat(Refusal.CONTEXT(context=context))
-    call = CheckedCall(rewind.snapshot(), compiled.eager, real, precedents, retraced=compiled.retraced())
+    call = CheckedCall(rewind.snapshot(), compiled.eager, real, precedents, retraced=compiled.retraced)
     call.snapshot.graphs = graphs
     make_on_twins(call, Conditions(), Variant(), None)
     rewind.require_kept(call.eager.changes())

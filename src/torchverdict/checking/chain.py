@@ -18,6 +18,7 @@ from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.comparison.compare import Comparison
 from torchverdict.checking.outcome import Outcome, add_caveat
 from torchverdict.checking.reruns import Reruns
+from torchverdict.compat import probes
 from torchverdict.judge.allowance.dependencies import precisions_of
 from torchverdict.judge.alternatives import flips
 from torchverdict.judge.gaps import errs_like_eager
@@ -131,6 +132,8 @@ def _status_of_kernels(phase: Phase) -> Status:
         return found.fault or found.doubt
     if phase.call.has_foreign_kernels or found.unseen == "sharded":
         return Skipped.KERNELS(why=found.unseen or "unseen")
+    if probes.missing("taps") and any(graph.candidate.has_kernels for graph in phase.call.graphs):
+        return Doubt.KERNELS(why="no_taps")
     if found.unseen:
         return Doubt.OLDER_GRAPH() if phase.call.ran_older_graph else Doubt.KERNELS(why=found.unseen)
     if found.not_judged:

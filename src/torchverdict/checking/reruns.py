@@ -38,14 +38,18 @@ class Reruns:
         rebuilt = [each for judge in twin.judges for each in judge.runs if isinstance(each, Lowered)]
         if not results or len(twin.judges) < len(real) or any(judge.findings.unseen for judge in twin.judges):
             return [KernelFindings(unseen="sharded" if self.call.snapshot.aliases else "not_tapped") for _ in real]
-        unseen = [(old, new) for old, new in zip(ran, rebuilt, strict=False) if isinstance(old, taps.Loaded)]
-        are_same = [old.recognise(new) for old, new in unseen] if len(ran) == len(rebuilt) else [False]
-        if not (all(are_same) or _reproduces(results, pairs)):
-            if all(old.graph for old, _ in unseen):
-                twin, results = self._run(self._compiled_twin, self.call.variant)
-            if not (results and all(old.graph for old, _ in unseen)):
-                return [KernelFindings(unseen="other_bits", draws=each.findings.draws) for each in twin.judges]
-        return [judge.findings for judge in twin.judges]
+        is_alike = len(ran) == len(rebuilt)
+        unseen = [
+            (old, new) for old, new in zip(ran, rebuilt, strict=False) if is_alike and isinstance(old, taps.Loaded)
+        ]
+        is_same_code = is_alike and all([old.recognise(new) for old, new in unseen])  # noqa: C419  each is to be tapped
+        if is_same_code or _reproduces(results, pairs):
+            return [judge.findings for judge in twin.judges]
+        if is_alike and all(old.graph for old, _ in unseen):
+            own, results = self._run(self._compiled_twin, self.call.variant)
+            if results:
+                return [judge.findings for judge in own.judges]
+        return [KernelFindings(unseen="other_bits", draws=each.findings.draws) for each in twin.judges]
 
     def kernels_apart(self, pairs: list[Pair]) -> KernelFindings | None:
         """Judge a build in which every buffer reaches a tap. Return None unless it gives the same bits."""

@@ -38,7 +38,7 @@ class RunOrder:
         self._shards = Shards.of(compiled.subject, args)
         with self._shards.as_plain() if self._shards else contextlib.nullcontext():
             snapshot = Snapshot(compiled.subject, args, kwargs)
-        self.check = CheckedCall(snapshot, compiled.eager, real, precedents, retraced=compiled.retraced())
+        self.check = CheckedCall(snapshot, compiled.eager, real, precedents, retraced=compiled.retraced)
         self.eager_went_first = False
 
     def run_eager_first(self) -> None:

@@ -46,6 +46,7 @@ class Compiled:
     # What `torch.compile` was given besides, if the backend is PyTorch's own.
     keywords: dict[str, Any] | None = None
 
+    @functools.cached_property
     def retraced(self) -> Call | None:
         """Return the same function for Dynamo to trace anew, which it does at the first call."""
         if self.keywords is None:

@@ -81,6 +81,8 @@ class Kernel:
     loops: list[set[torch.fx.Node]] = field(default_factory=list)
     # The tensors that a library call is given.
     operands: list[Operand] = field(default_factory=list)
+    # The name of the nested graph that it belongs to, if it does.
+    graph: str = ""
     name: str = ""
     code: str = ""
 
@@ -93,6 +95,7 @@ class Lowered:
     module: torch.fx.GraphModule
     # Its kernels compute in float32, and do not reorder arithmetic.
     computes_plainly: bool = False
+    # Those of nested graphs too, with which it shares this list and the next three.
     kernels: list[Kernel] = field(default_factory=list)
     # Each node with those of its inputs that it reads from a buffer. It computes the others again.
     loads: set[tuple[torch.fx.Node, torch.fx.Node]] = field(default_factory=set)
@@ -100,6 +103,9 @@ class Lowered:
     rounded: set[torch.fx.Node] = field(default_factory=set)
     # A template may take a weight that it has packed out of the module.
     constants: dict[torch.fx.Node, Any] = field(default_factory=dict)
+    # Graphs inside it, such as the branches of a `cond`. Each is a function of the wrapper's, with this name.
+    nested: dict[str, "Lowered"] = field(default_factory=dict)
+    name: str = ""
     # The generated Python with taps, and the variables of the module that was made from it without them.
     source: str = ""
     variables: dict[str, Any] = field(default_factory=dict)
@@ -108,17 +114,29 @@ class Lowered:
     owner: object = None
     earlier: torch.fx.GraphModule | None = None
 
-    def tapped(self, tap: Call, reuse: Call, calls: list[LibraryCall]) -> Call:
+    def tapped(self, tap: Call, reuse: Call, calls: list[LibraryCall], around_nested: Call) -> Call:
         """Return the wrapper with its taps. It calls the very kernels that the real one does.
 
-        Each call of one of torch's own functions is added to `calls`.
+        Each call of one of torch's own functions is added to `calls`. A nested graph is run by `around_nested`, which
+        gets that graph, its function and its inputs.
         """
         variables = self.variables | {TAP: tap, REUSE: reuse}
         if library := variables.get("extern_kernels"):
             variables["extern_kernels"] = _NotingCalls(library, calls)
         exec(self._wrapper, variables)
+        for name in self.nested.keys() & variables.keys():
+            variables[name] = functools.partial(around_nested, self.nested[name], variables[name])
         call: Call = variables["call"]
         return call
+
+    @property
+    def own_kernels(self) -> list[Kernel]:
+        return [kernel for kernel in self.kernels if kernel.graph == self.name]
+
+    @property
+    def calls_nested_graphs(self) -> bool:
+        """Tell whether all the nested graphs are functions, so that a sink can hear each of them start and finish."""
+        return bool(self.name) or all(f"def {name}(" in self.source for name in self.nested)
 
     def has_code(self, source: str) -> bool:
         """Tell whether `source` is its generated code, but for comments, which count the compiles of a process."""
@@ -242,6 +260,9 @@ def _on_node(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     result, (graph, node) = original(*args, **kwargs), args
     with _never_failing(notes := _notes_of(graph)):
         notes.lowered.loads |= {(node, each) for each in node.all_input_nodes if _is_in_memory(graph.env.get(each))}
+        if getattr(graph, "parent", None) is not None and graph.name not in notes.lowered.nested:
+            nested = dataclasses.replace(notes.lowered, module=graph.module, nested={}, name=graph.name)
+            notes.lowered.nested[graph.name] = nested
         if node.op == "get_attr":
             notes.lowered.constants[node] = provenance.constant_of(node)
         if _ends_by_rounding(result):
@@ -309,12 +330,12 @@ def _describe(scheduler: Any, node: Any) -> Kernel:
         is_stored = name not in V.graph.graph_inputs and name not in V.graph.inplaced_to_remove
         if isinstance(buffer, ir.Buffer) and is_stored:
             origin = buffer.get_origin_node()
-            buffers[name] = origin.name if origin is not None and not V.graph.name else None
+            buffers[name] = origin.name if origin is not None else None
     # A library call also counts among its origins whatever it had to have computed first.
     origins = sorted(set().union(*loops))[-1 if node.is_extern() else 0 :]
-    return Kernel(
-        node.is_extern(), origins, buffers, loops, list(map(_operand, node.node.inputs if node.is_extern() else ()))
-    )
+    operands = list(map(_operand, node.node.inputs if node.is_extern() else ()))
+    nested = V.graph.name if getattr(V.graph, "parent", None) is not None else ""
+    return Kernel(node.is_extern(), origins, buffers, loops, operands, nested)
 
 
 def _operand(value: Any) -> Operand:

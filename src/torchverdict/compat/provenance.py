@@ -249,10 +249,15 @@ def arguments_of(node: Node) -> dict[str, Any]:
     return dispatch.by_name(node.target, node.args, node.kwargs)
 
 
+def runs_graph(node: Node) -> bool:
+    """Tell whether it is given a nested graph, as `cond` is."""
+    return any(each.op == "get_attr" and first_result(each) is None for each in node.all_input_nodes)
+
+
 def written_by(node: Node) -> list[Node]:
-    """Of what is no operator, such as a Triton kernel of the user's, that may be any input."""
+    """Of what is no operator and no nested graph, such as a Triton kernel of the user's, that may be any input."""
     if isinstance(node.target, dispatch.HigherOrderOperator):
-        return node.all_input_nodes
+        return [] if runs_graph(node) else node.all_input_nodes
     if node.target is operator.getitem and is_loop_in_place(node.all_input_nodes[0]):
         return sources_of(node)[:1]
     if not isinstance(node.target, dispatch.Operator) or is_loop_in_place(node):

@@ -80,11 +80,18 @@ class Sink:
         self.aside(self.start, graph, inputs)
         calls: list[LibraryCall] = []
         call = graph.tapped(
-            functools.partial(self._tap, graph, calls), functools.partial(self.aside, self.reuse), calls
+            functools.partial(self._tap, graph, calls),
+            functools.partial(self.aside, self.reuse),
+            calls,
+            self.run_nested,
         )
         outputs = call(inputs)
         self.aside(self.finish, list(outputs))
         return outputs
+
+    def run_nested(self, graph: Lowered, call: Call, inputs: list[Any]) -> Any:
+        """Run a graph inside the one that has started. Its kernels are tapped too."""
+        return call(inputs)
 
     def aside(self, work: Call, *args: Any) -> None:
         """Do some of the sink's own work, which no dispatch mode sees."""

@@ -112,7 +112,7 @@ def compare_run(run: GraphRun, label: str, second: dict[str, int], outermost: So
     nodes = {node.name: node for node in run.lowered.module.graph.nodes}
     rows, by_node = [], {}
     for buffer, (kernel, value) in run.buffers.items():
-        node = nodes.get(kernel.buffers[buffer] or "")
+        node = None if kernel.graph else nodes.get(kernel.buffers[buffer] or "")
         row = Row(_blank_row(label, buffer, kernel, node, value, outermost), kernel, value)
         if second.get(buffer) != checksum(value):
             row.unrepeatable.append("compiled")

@@ -157,7 +157,6 @@ class Rule:
     is_recurrent: bool = False
     has_fixed_statistics: bool = False
     sums_rows: bool = False  # the gradients of its weight and bias are sums over rows
-    may_save_mask: bool = False  # for its gradient the compiler may keep only which elements are zero
 
     # For naming a cause.
     is_attention: bool = False

@@ -181,7 +181,7 @@ ROWS: dict[str, Rule] = {
     """max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d fractional_max_pool2d
     fractional_max_pool3d""": _SELECTION(freedom=Freedom.POOLING, bounds=Bounds.POOLING),
     "_low_memory_max_pool_with_offsets": Rule(bounds=Bounds.POOLING, adds_terms=True),
-    "relu": Rule(Kind.EXACT, jump=Jump.KINK, bounds=Bounds.RISING, may_save_mask=True),
+    "relu": Rule(Kind.EXACT, jump=Jump.KINK, bounds=Bounds.RISING),
     "clamp clamp_min clamp_max": Rule(Kind.EXACT, jump=Jump.KINK, bounds=Bounds.RISING),
     "threshold hardtanh hardshrink": Rule(Kind.EXACT, jump=Jump.KINK),
     "threshold_backward hardtanh_backward hardshrink_backward softshrink_backward": Rule(Kind.EXACT, jump=Jump.GATE),

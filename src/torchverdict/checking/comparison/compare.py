@@ -30,10 +30,6 @@ class Comparison:
     divergences: list[Evidence] = field(default_factory=list)
     skipped: list[Reason] = field(default_factory=list)
 
-    def first_change(self) -> str | None:
-        changed = (pair.name for pair in self.pairs if pair.differs)
-        return self.divergences[0].name if self.divergences else next(changed, None)
-
     def add_tensors(
         self, name: str, eager: torch.Tensor, compiled: torch.Tensor, recorded: Any, recorder: Recorder
     ) -> None:

@@ -34,7 +34,7 @@ class KernelJudge(taps.Sink):
             self.findings.unseen = "judge_failed"
         self.runs.append(graph)
         self.calls.start(graph, inputs)
-        self._check = GraphCheck(graph, inputs, self.findings, self._keep_storage)
+        self._begin_check(graph, inputs)
 
     def take(self, kernel: Kernel, buffers: dict[str, torch.Tensor], call: LibraryCall | None = None) -> None:
         if self._check:
@@ -45,10 +45,24 @@ class KernelJudge(taps.Sink):
             self._check.before_reuse(buffer)
 
     def finish(self, outputs: list[Any]) -> None:
+        self._end_check(outputs)
+        self.calls.finish(outputs)
+
+    def run_nested(self, graph: Lowered, call: Call, inputs: list[Any]) -> Any:
+        outer, self._check = self._check, None
+        self.aside(self._begin_check, graph, inputs)
+        outputs = call(inputs)
+        self.aside(self._end_check, list(outputs))
+        self._check = outer
+        return outputs
+
+    def _begin_check(self, graph: Lowered, inputs: list[Any]) -> None:
+        self._check = GraphCheck(graph, inputs, self.findings, self._keep_storage)
+
+    def _end_check(self, outputs: list[Any]) -> None:
         check, self._check = self._check, None
         if check:
             check.finish(outputs)
-            self.calls.finish(outputs)
 
     def run_unseen(self, loaded: taps.Loaded, inputs: list[Any]) -> Any:
         self.runs.append(loaded)

@@ -75,7 +75,8 @@ class GraphCheck:
 
     def __init__(self, graph: Lowered, inputs: list[Any], findings: KernelFindings, keep_storage: KeepStorage) -> None:
         self._memory = RunMemory(graph, inputs, keep_storage)
-        self._plan, self._findings, self._is_backward = self._memory.plan, findings, graph.is_backward
+        self._plan, self._findings = self._memory.plan, findings
+        self._reports_draws = not (graph.is_backward or graph.name)
         self._judge = BufferJudge(self._memory, graph.computes_plainly)
         self._unanswered: list[tuple[Stored, Attempt | None]] = []
         self._unanswered_bytes = 0
@@ -108,7 +109,7 @@ class GraphCheck:
         )
         findings.vague |= left & self._plan.vague
         findings.not_judged |= left - self._plan.vague
-        if not self._is_backward:
+        if self._reports_draws:
             findings.draws.append(self._drawn())
 
     def _begin(self, buffers: list[Stored], call: LibraryCall | None = None) -> None:
@@ -126,8 +127,6 @@ class GraphCheck:
                     continue
                 self._unanswered.append((stored, self._judge.attempt(stored)))
                 self._unanswered_bytes += stored.value.nbytes
-                if stored.value.is_cpu and len(self._unanswered) == 1:
-                    self._conclude()
 
     def _conclude(self) -> None:
         unanswered, self._unanswered, self._unanswered_bytes = self._unanswered, [], 0

@@ -1,5 +1,6 @@
 """Which buffer holds which node of a graph, and which loops compute it. That is the same in every run."""
 
+import functools
 import operator
 from collections import defaultdict
 from collections.abc import Iterator
@@ -33,22 +34,24 @@ class Layout:
         self.order = {node: n for n, node in enumerate(graph.module.graph.nodes)}
         self.inputs: list[Node] = list(graph.module.graph.find_nodes(op="placeholder"))
         self.library_calls = {
-            node: each for each in reversed(graph.kernels) if each.is_library_call for node in each.origins
+            node: each for each in reversed(graph.own_kernels) if each.is_library_call for node in each.origins
         }
         # The nodes in which a fault can be small. One in what only moves or picks values is not.
         self.rounding = {n for n in self.order if provenance.works_on_floats(n) and rule_at(n).kind is not Kind.EXACT}
         self._loops: dict[Node, set[tuple[Kernel, int]]] = defaultdict(set)
-        for kernel in graph.kernels:
+        for kernel in graph.own_kernels:
             for number, loop in enumerate(kernel.loops):
                 for node in loop:
                     self._loops[node].add((kernel, number))
         # By the node that made a storage, those that write to it, in order.
         self._writes: dict[Node, list[Node]] = defaultdict(list)
         for node in self.order:
-            for each in provenance.written_by(node):
-                self._writes[provenance.base_of(each)].append(node)
+            for base in filter(
+                functools.partial(self._may_write, node), map(provenance.base_of, provenance.written_by(node))
+            ):
+                self._writes[base].append(node)
         self.buffers: dict[Kernel, list[Buffer]] = {}
-        for buffer in (buffers := list(self._named_buffers(graph.kernels))):
+        for buffer in (buffers := list(self._named_buffers(graph.own_kernels))):
             self.buffers.setdefault(buffer.kernel, []).append(buffer)
             # Kernels that only read it may name it among their origins too.
             self._loops[buffer.node] = {each for each in self._loops[buffer.node] if each[0] is buffer.kernel}
@@ -58,10 +61,10 @@ class Layout:
         copies = (each.node for each in buffers if not each.kernel.is_library_call)
         self.rearranged = {node for node in copies if provenance.producer_of(node) in convolutions}
         # Nodes whose values show only when the graph has run, with their positions among its inputs or outputs.
-        last_writes = {self._writes[node][-1]: n for n, node in enumerate(self.inputs) if node in self._writes}
+        last_writes = [(self._writes[node][-1], n) for n, node in enumerate(self.inputs) if node in self._writes]
         self.written_inputs = {
             node if provenance.aliased_by(node) is self.inputs[n] else self.inputs[n]: n
-            for node, n in last_writes.items()
+            for node, n in last_writes
             if provenance.base_of(node) is self.inputs[n]
         }
         known = {*self.inputs, *(each.node for each in buffers)}
@@ -73,7 +76,9 @@ class Layout:
             node: n for node, n in outputs.items() if known.isdisjoint([node] if node in visible else _viewed(node))
         }
         # Integers that leave the graph must be judged, since a few wrong ones look like close calls.
-        self.discrete_results = set(filter(_is_discrete, {*visible, *last_writes} - {*self.inputs}))
+        self.discrete_results = set(
+            filter(_is_discrete, {*visible, *(node for node, _ in last_writes)} - {*self.inputs})
+        )
         # Nodes whose results are rounded to their dtype before anything goes on with them.
         self.always_rounded = {node for node in self.order if self._is_always_rounded(node, graph)}
 
@@ -88,6 +93,17 @@ class Layout:
         end = self.order[reader] if reader else len(self.order)
         writes = self._writes.get(provenance.base_of(node), ()) if self._writes else ()
         return next((each for each in reversed(writes) if self.order[node] < self.order[each] < end), None)
+
+    def _may_write(self, node: Node, base: Node) -> bool:
+        """Of the buffers that a Triton kernel of the user's is given, Inductor knows which it writes to."""
+        kernel = self.library_calls.get(node) if isinstance(node.target, dispatch.HigherOrderOperator) else None
+        return kernel is None or base.op == "placeholder" or base.name in kernel.buffers.values()
+
+    def writes_to_inputs(self, kernel: Kernel) -> Iterator[tuple[Node, Node]]:
+        """Yield each node of a library call that writes to an input of the graph, with that input."""
+        for node in kernel.origins if kernel.is_library_call and self._writes else ():
+            bases = map(provenance.base_of, provenance.written_by(node))
+            yield from ((node, base) for base in bases if base.op == "placeholder")
 
     def _is_always_rounded(self, node: Node, graph: Lowered) -> bool:
         if node in graph.rounded or provenance.rounds_like_eager(node) or rule_at(node).kind in SUMS:

@@ -45,8 +45,8 @@ class RunMemory:
         # What kernels of Inductor's stored, and so may also have kept in a register.
         self.generated: set[Node] = set()
         self.without_bias: dict[Node, torch.Tensor] = {}
-        # By the last node that wrote to it, a whole storage as it then was.
-        self.written: dict[Node, torch.Tensor] = {}
+        # By a node that wrote to them, and by the nodes that made them, whole storages as they then were.
+        self.written: dict[Node, dict[Node, torch.Tensor]] = {}
         self.released: set[Node] = set()
         # By a library call that drew, the state of its generator just before.
         self.random_states: dict[Node, torch.Tensor] = {}
@@ -67,6 +67,7 @@ class RunMemory:
         dense = {node: value for node, value in inputs.items() if _has_values(value)}
         self.values |= {node: value for node, value in inputs.items() if not isinstance(value, torch.Tensor)}
         written = {tensors.storage_key(value): value for node, value in dense.items() if self.layout.last_write(node)}
+        self._live_inputs = {node: value for node, value in dense.items() if self.layout.last_write(node)}
         copies = {key: keep_storage(value) for key, value in written.items()}
         for node, value in dense.items():
             copy = copies.get(tensors.storage_key(value)) if copies else None
@@ -75,6 +76,10 @@ class RunMemory:
     def add(self, kernel: Kernel, values: dict[str, torch.Tensor]) -> list[Stored]:
         """Take the buffers that a kernel has just written, and return those that stand for a node."""
         stored = []
+        for write, base in self.layout.writes_to_inputs(kernel):
+            if write in self.plan.trusted and (live := self._live_inputs.get(base)) is not None:
+                now = live.detach() if self.layout.last_write(base) is write else live.detach().clone()
+                self._hold(self.written, write, self.written.get(write, {}) | {base: now})
         for buffer in self.layout.buffers.get(kernel, ()):
             value = values.get(buffer.name)
             if value is not None and _has_values(value) and provenance.could_be_value_of(buffer.node, value):
@@ -98,7 +103,7 @@ class RunMemory:
         node, is_from_library = buffer.node, buffer.kernel.is_library_call
         if buffer.write:
             if provenance.base_of(node) is node:
-                self._hold(self.written, buffer.write, value)
+                self._hold(self.written, buffer.write, self.written.get(buffer.write, {}) | {node: value})
             return Stored(node, value, write=buffer.write)
         self._hold(self.without_bias if buffer.is_without_bias else self.values, node, value)
         if not is_from_library:
@@ -116,7 +121,7 @@ class RunMemory:
                 stored.append(Stored(node, value.detach(), is_from_library, has_loop=has_loop, write=write))
         return stored
 
-    def _hold(self, held: dict[Node, Any], node: Node, value: torch.Tensor) -> None:
+    def _hold(self, held: dict[Node, Any], node: Node, value: Any) -> None:
         held[node] = value
         self._expiring[self._last_reader[node]].append(node)
 

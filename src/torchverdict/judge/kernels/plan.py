@@ -5,7 +5,7 @@ import weakref
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 
 from torchverdict.compat import dispatch, provenance
 from torchverdict.compat.lowered import Lowered
@@ -27,9 +27,9 @@ class Plan:
     def __init__(self, graph: Lowered) -> None:
         self.layout, self._loads = Layout(graph), graph.loads
         self.facts = {node: NodeFacts(node) for node in self.layout.order}
-        self.numbers = {kernel: n for n, kernel in enumerate(graph.kernels)}
+        self.numbers = {kernel: n for n, kernel in enumerate(graph.own_kernels)}
         # What is judged once the graph has run counts as stored by a kernel with this number.
-        self.end = len(graph.kernels)
+        self.end = len(self.numbers)
         self._stored_by = {
             each.node: each for buffers in self.layout.buffers.values() for each in buffers if not each.write
         }
@@ -102,9 +102,9 @@ def _is_trusted(node: Node, layout: Layout, graph: Lowered) -> bool:
         return _is_trusted(provenance.producer_of(node), layout, graph)
     if isinstance(op := provenance.operator_of(node), dispatch.Operator):
         return rule_at(node).is_seed or (node in layout.library_calls and not dispatch.is_pytorchs(op))
-    # The kernels of a nested graph are generated ones.
-    has_graph = any(isinstance(graph.constants.get(each), GraphModule) for each in node.all_input_nodes)
-    return isinstance(op, dispatch.HigherOrderOperator) and node in layout.library_calls and not has_graph
+    # The kernels of a nested graph are judged by themselves.
+    is_followed = not provenance.runs_graph(node) or graph.calls_nested_graphs
+    return isinstance(op, dispatch.HigherOrderOperator) and node in layout.library_calls and is_followed
 
 
 _plans: weakref.WeakKeyDictionary[Lowered, Plan] = weakref.WeakKeyDictionary()

@@ -234,7 +234,7 @@ class Registers:
         memory = self._memory
         if write := memory.layout.last_write(node, reader):
             whole = self._whole or self
-            return self._part(node, whole._view(node, whole._read_back(write, loop)))
+            return self._part(node, whole._view(node, whole._read_back(write, provenance.base_of(node), loop)))
         if node in memory.values and node not in memory.generated:
             return self._load(node)
         if self._facts[node].is_view and not (is_loaded and node in memory.values):
@@ -262,13 +262,13 @@ class Registers:
             raise Unbounded  # bounds are for float32, and a library may work in 16 bits
         return self.compute(node, node)
 
-    def _read_back(self, write: Node, loop: Node) -> Interval:
-        """Return the whole storage that `write` wrote to, as a later loop loads it."""
+    def _read_back(self, write: Node, base: Node, loop: Node) -> Interval:
+        """Return the whole storage of `base`, which `write` wrote to, as a later loop loads it."""
         dtype = self._facts[write].dtype
         if dtype in SIXTEEN_BITS and self._takes(Choice(loop, write, "load"), False):
             return self._after(write)
-        if write in self._memory.written:
-            return self._memory.in_registers(self._memory.written[write], self._BYTES_EACH)
+        if (written := self._memory.written.get(write, {}).get(base)) is not None:
+            return self._memory.in_registers(written, self._BYTES_EACH)
         contents: Interval = _stored_as(self._after(write), dtype)
         return contents
 
