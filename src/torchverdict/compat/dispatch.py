@@ -150,7 +150,8 @@ def out_of_place(op: Any) -> Any:
 
 
 def dense_implementation(op: HigherOrderOperator) -> Any:
-    return op.py_kernels.get(torch._C.DispatchKey.CompositeExplicitAutograd)
+    keys = torch._C.DispatchKey
+    return op.py_kernels.get(keys.CompositeExplicitAutograd) or op.py_kernels.get(keys.BackendSelect)
 
 
 class OperatorLog(TorchDispatchMode):

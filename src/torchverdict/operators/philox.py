@@ -61,5 +61,5 @@ def _remainder(unsigned: torch.Tensor, divisor: int) -> torch.Tensor:
 
 
 def _box_muller(first: torch.Tensor, second: torch.Tensor) -> Words:
-    radius, angle = first.double().log().mul(-2).sqrt(), second.double() * math.tau
+    radius, angle = first.double().log().float().double().mul(-2).sqrt(), second.double() * math.tau
     return [(radius * angle.cos()).float(), (radius * angle.sin()).float()]

@@ -91,13 +91,13 @@ class Recorder(dispatch.TorchDispatchMode):
     def drawn(self, tensor: torch.Tensor, may_be_unrounded: bool = False) -> torch.Tensor:
         """Note that `tensor` holds numbers that the compiled code drew, and return it.
 
-        A generated kernel draws in float32, and may go on with that.
+        A generated kernel draws in float32 and may go on with that, and its logarithm may be off in the last bit.
         """
         with dispatch.without_modes():
             if not self._knows(tensor):
                 storage = self.tape.storages[self._add_storage(tensor, tensors.storage_bytes(tensor))]
                 storage.is_drawn = True
-                storage.approximate = may_be_unrounded and tensor.is_floating_point() and tensor.itemsize == 2
+                storage.approximate = may_be_unrounded and tensor.is_floating_point()
         return tensor
 
     def derived(self, tensor: torch.Tensor) -> None:

@@ -204,9 +204,10 @@ def _implausible(draw: Draw, own: torch.Tensor) -> Evidence | None:
     with dispatch.without_modes():
         compiled, eager = (some_of(each, policy.MOST_RANDOM_ELEMENTS).double() for each in (draw.values, own))
         limits = eager[: policy.DISTRIBUTION_POINTS].unique()
-        limits = torch.cat([limits, eager.min()[None]]).unsqueeze(1)
-        shares = [(each <= limits).sum(1).div(len(each)).tolist() for each in (compiled, eager)]
-        rows = list(zip(limits.flatten().tolist(), *shares, strict=True))
+        limits = torch.cat([limits, eager.min()[None]])
+        shares = [(each <= limits[:, None]).sum(1).div(len(each)) for each in (compiled, eager)]
+        # The recorder would take `tolist` for the program's own reading.
+        rows = [[each.item() for each in row] for row in torch.stack([limits, *shares], 1).cpu()]
     for limit, value, expected in rows:
         pooled, count = (value + expected) / 2, eager.numel()
         spread = math.sqrt(2 * (pooled * (1 - pooled) + 1 / count) / count)

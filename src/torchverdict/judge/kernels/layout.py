@@ -129,7 +129,8 @@ class Layout:
         has_buffer = set(named.values())
         for name, given in self._operands_of_library_calls():
             # A lowering has computed it straight into the layout that the library needs, and not noted what it is.
-            is_unnamed = len(writers.get(name, ())) == 1 and named[name] is None and given not in has_buffer
+            is_made_once = name in writers and all(each.is_library_call for each in writers[name][1:])
+            is_unnamed = is_made_once and named[name] is None and given not in has_buffer
             if is_unnamed and provenance.base_of(given) in writers[name][0].origins and given.op == "call_function":
                 has_buffer.add(given)
                 named[name] = given

@@ -156,8 +156,13 @@ class RunMemory:
         if key not in known:
             if len(known) > _MOST_KEPT_SPLITS:
                 known.clear()
-            known[key] = slabs_of(node, self.plan.needs[target].computed, self.shape_of)
+            known[key] = slabs_of(node, self._computed_for(target), self.shape_of)
         return known[key]
+
+    def _computed_for(self, target: Node) -> set[Node]:
+        needs = self.plan.needs[target]
+        missed = (each for each in needs.read & self._missed if self.layout.order[each] < self.layout.order[target])
+        return needs.computed.union(*map(self._computed_for, missed))
 
     def in_registers(self, value: torch.Tensor, bytes_each: int) -> Interval:
         self.require_room(value.numel() * bytes_each, value.device)
