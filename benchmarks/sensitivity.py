@@ -1,11 +1,9 @@
-"""The smallest fault in a model's compiled output that we call a bug, and that torch._dynamo.utils.same rejects.
+"""The smallest fault in a compiled output that the allowance calls a bug, and that torch._dynamo.utils.same rejects.
 
 Sizes are fractions of the output's RMS. A size counts only if it and every larger one are caught.
 """
 
 import argparse
-import contextlib
-import functools
 import itertools
 import logging
 import math
@@ -14,13 +12,9 @@ import statistics
 import models
 import torch
 
-from torchverdict.candidates.recipes import Variant
-from torchverdict.checking.runs.sinks import Buffers
-from torchverdict.compat import inductor, taps
 from torchverdict.compat.dynamo import same
-from torchverdict.compat.redirect import Redirects
 from torchverdict.judge.pairs import Pair
-from torchverdict.judge.rulings import can_be_settled, judge_tensors, settle
+from torchverdict.judge.rulings import judge_tensors
 from torchverdict.tape.recorder import Recorder
 
 # The default of `same`, and what PyTorch's accuracy minifier passes.
@@ -73,28 +67,8 @@ def smallest(sizes, caught):
     )
 
 
-def run_compiled(model, inputs, main):
-    """The output, and what a local check would see if the fault were in the kernel that writes the output."""
-    buffers = Buffers()
-    compiled = torch.compile(model)
-    output = main(compiled(**inputs))
-
-    @functools.cache
-    def intermediates():
-        with torch.no_grad(), inductor.running(Variant(tapped=True)), taps.collecting(buffers):
-            again = main(compiled(**inputs))
-        assert buffers.values and torch.equal(again, output)
-        return [buffer for buffer in buffers.values if not torch.equal(buffer.flatten(), again.flatten())]
-
-    return output, intermediates
-
-
-def judge(tape, pairs, intermediates):
-    """As `run` does it: end to end, then locally."""
-    rulings = judge_tensors(tape, pairs)
-    if any(map(can_be_settled, rulings)):
-        rulings = settle(tape, rulings, intermediates())
-    return {ruling.pair: ruling for ruling in rulings}
+def judge(tape, pairs):
+    return {ruling.pair: ruling for ruling in judge_tensors(tape, pairs)}
 
 
 def measure(name, dtype, faults, grid):
@@ -103,18 +77,18 @@ def measure(name, dtype, faults, grid):
     torch._dynamo.reset()
     recorder = Recorder()
     with torch.no_grad():
-        compiled, intermediates = run_compiled(model, inputs, main)
+        compiled = main(torch.compile(model)(**inputs))
         eager = main(model(**inputs))
         with recorder.recording():
             recorded = main(model(**inputs))
     ref = recorder.ref(recorded)
-    for ruling in judge(recorder.tape, [Pair("output", eager, compiled, ref)], intermediates).values():
+    for ruling in judge(recorder.tape, [Pair("output", eager, compiled, ref)]).values():
         assert ruling.verdict.harmless, ruling.reasons
     # The judge's replays are shared by all the pairs that it is given at once.
     for group in [[fault] for fault in faults] if eager.numel() > 100_000 else [faults]:
         trials = {fault: [planted(compiled, fault, size) for size in grid] for fault in group}
         pairs = {fault: [Pair("output", eager, output, ref) for output, _ in trials[fault]] for fault in group}
-        rulings = judge(recorder.tape, list(itertools.chain(*pairs.values())), intermediates)
+        rulings = judge(recorder.tape, list(itertools.chain(*pairs.values())))
         reference = next(iter(rulings.values())).reference
         for fault in group:
             sizes = [size for _, size in trials[fault]]
@@ -138,7 +112,6 @@ def main():
     first, last = (power * options.steps for power in options.range)
     grid = [10 ** (step / options.steps) for step in range(first, last - 1, -1)]
     logging.disable(logging.ERROR)
-    inductor.keep_graphs(Redirects(), contextlib.nullcontext)
     print(f"{'':32}{'ours':>10}", *(f"{f'same {tol:g}':>12}" for tol in TOLERANCES))
     advantages = {}
     for dtype, name in itertools.product(options.dtypes, options.models):

@@ -131,7 +131,8 @@ def test_only_a_bug_fails_a_test_and_the_hooks_are_installed_once(run, monkeypat
     assert results.texts["bug"].count("BUG The compiled program is wrong.") == 1
     assert "::test_inconclusive (passed): In compiled" in results.summary
     assert "4 tests: 2 bug, 1 inconclusive, 1 rounding. 1 other made no compiled call." in results.summary
-    assert len(walks) == 1
+    # One looks for compiled functions, and one for their graphs.
+    assert len(walks) == 2
 
 
 def test_every_call_is_judged_however_long_that_takes(run, monkeypatch):

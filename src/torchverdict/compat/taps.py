@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch._inductor import ir
+from torch._inductor.graph import GraphLowering
 from torch._inductor.output_code import CompiledFxGraph
 from torch._inductor.scheduler import Scheduler
 from torch._inductor.virtualized import V
@@ -221,9 +222,11 @@ def with_kernels_apart(compile_graph: Call, owner: object) -> Call:
 
     def compile_apart(module: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         earlier = torch.fx.GraphModule(module, copy.deepcopy(module.graph))
+        means: set[str] = set()
         hooks: dict[Any, Handler] = {
+            GraphLowering.run_node: functools.partial(_storing_means, means),
             Scheduler.enter_context: _in_own_function,
-            Scheduler.can_buffer_be_removed_through_fusion: _keeping_sums,
+            Scheduler.can_buffer_be_removed_through_fusion: functools.partial(_keeping_sums, means),
         }
         with redirected(hooks):
             compiled = compile_graph(module, *args, **kwargs)
@@ -240,8 +243,22 @@ def _in_own_function(original: Call, args: tuple[Any, ...], kwargs: dict[str, An
     return original(*args, **kwargs)
 
 
-def _keeping_sums(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _storing_means(means: set[str], original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Inductor stores only the sum behind a mean, which is no node's value."""
+    known = len(args[0].operations)
+    result = original(*args, **kwargs)
+    own = [each for each in args[0].operations[known:] if args[1] in each.get_origins()]
+    if isinstance(result, ir.TensorBox) and any(map(_is_sum, own)):
+        result.realize()
+        means.update(each.get_name() for each in args[0].buffers[-1:] if not _is_sum(each))
+    return result
+
+
+def _is_sum(buffer: object) -> bool:
+    return isinstance(buffer, ir.ComputedBuffer) and buffer.get_reduction_type() is not None
+
+
+def _keeping_sums(means: set[str], original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A Triton kernel goes on from a sum in its registers. C++ code stores each one, where it can be tapped."""
     buffer = V.graph.try_get_buffer(args[1])
-    is_sum = isinstance(buffer, ir.ComputedBuffer) and buffer.get_reduction_type() is not None
-    return not (is_sum and ir.is_triton(buffer)) and original(*args, **kwargs)
+    return not (args[1] in means or (_is_sum(buffer) and ir.is_triton(buffer))) and original(*args, **kwargs)
