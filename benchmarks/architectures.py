@@ -1,4 +1,4 @@
-"""A bfloat16 training step with dropout of each of twelve small architectures: as it is, and with a faulty lowering."""
+"""A bfloat16 training step with dropout of each of 13 small architectures: as it is, and with a faulty lowering."""
 
 import argparse
 import contextlib
@@ -50,7 +50,7 @@ def waves():
     return {"input_values": torch.randn(2, 400).bfloat16(), "labels": torch.tensor([0, 1])}
 
 
-# The class, its settings, and its inputs. Those whose settings name no dropout have it by default.
+# The class, its settings, and its inputs. Those whose settings name no dropout have it by default, except Mamba.
 ARCHITECTURES = {
     "gpt2": ("GPT2LMHeadModel", {"n_embd": 64, "n_layer": 1, "n_head": 4, "vocab_size": VOCABULARY}, tokens),
     "bert": ("BertForMaskedLM", TEXT, tokens),
@@ -66,6 +66,13 @@ ARCHITECTURES = {
     "mamba": (
         "MambaForCausalLM",
         {"hidden_size": 32, "state_size": 4, "num_hidden_layers": 1, "vocab_size": VOCABULARY, "use_cache": False},
+        lambda: tokens(4),
+    ),
+    "jamba": (
+        "JambaForCausalLM",
+        DECODER
+        | {"hidden_size": 32, "num_hidden_layers": 2, "attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1}
+        | {"mamba_d_state": 4, "use_mamba_kernels": False},
         lambda: tokens(4),
     ),
     "vit": (

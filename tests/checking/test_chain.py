@@ -9,6 +9,7 @@ from torch._dynamo.utils import counters
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 from torch._inductor import config, lowering
 from torch._inductor.codecache import FxGraphCache
+from torch.nn.attention.flex_attention import flex_attention
 
 from torchverdict import check, watch
 from torchverdict.checking.reruns import Reruns
@@ -79,6 +80,15 @@ def test_the_headline_gives_the_resolution_for_another_backends_kernels():
     assert " ".join(str(report).split()).startswith(
         f"ROUNDING Harmless: only bfloat16 rounding differs. But a fault below about {size} of a result's size would"
     )
+
+
+@pytest.mark.slow
+def test_the_headline_gives_the_resolution_for_flex_attention():
+    def attend(query, key):
+        return flex_attention(query, key, key, lambda score, batch, head, row, column: score + (row - column) / 64)
+
+    report = check(attend, tuple(torch.randn(2, 1, 2, 128, 32).bfloat16()))
+    assert (report.verdict, "detail.resolution" in codes(report.findings[0])) == ("rounding", True)
 
 
 def test_a_wrong_kernel_that_feeds_only_the_backward_pass(monkeypatch):

@@ -233,6 +233,10 @@ def is_only_lowered(node: Node) -> bool:
     return hasattr(node.target, "_inductor_lowering_function")
 
 
+def is_flex_attention(node: Node) -> bool:
+    return isinstance(node.target, dispatch.HigherOrderOperator) and node.target.name().startswith("flex_attention")
+
+
 def is_plain_python(node: Node) -> bool:
     """It picks one of several results, or works on sizes."""
     return node.target is operator.getitem or (first_result(node) is None and "val" in node.meta)

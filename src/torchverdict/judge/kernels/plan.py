@@ -52,7 +52,7 @@ class Plan:
             for node in filter(None, (site.node, site.seed)):
                 self._add(node, self.end)
         # Nodes for which there can be no sharp bounds, and those that are judged together with one.
-        vague = {node for node in self.layout.order if provenance.is_only_lowered(node) or adds_by_index(node)}
+        vague = set(filter(_is_vague, self.layout.order))
         self.vague = vague.union(
             *(each.computed for each in self.needs.values() if not vague.isdisjoint(each.computed))
         )
@@ -95,6 +95,11 @@ class Plan:
                 self._follow(needs, waiting, number, reader, source, is_loaded)
         else:
             waiting.append(node)
+
+
+def _is_vague(node: Node) -> bool:
+    """Flex attention rounds its weights to 16 bits block by block, against a maximum that no buffer holds."""
+    return provenance.is_only_lowered(node) or adds_by_index(node) or provenance.is_flex_attention(node)
 
 
 def _is_trusted(node: Node, layout: Layout, graph: Lowered) -> bool:
