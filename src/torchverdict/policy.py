@@ -122,6 +122,8 @@ NEARLY_STRAIGHT = 2.0**-6
 ESTIMATE_UNITS, ESTIMATE_CHAIN_UNITS, ROW_OVER_TYPICAL = 24, 2, 16
 # That median is of about this many values.
 ROW_PROBES = 256
+# By chance, so many estimates and such a share of them lie exactly between two 16-bit values and round the other way.
+STRAY_TIES, STRAY_TIE_SHARE = 2, 2.0**-10
 # Ways in which one kernel may round. If it has more, and none of those tried fits, it is inconclusive.
 MOST_GUESSES = 256
 # A stored tensor counts as checked if its bounds are narrower than this share of its size. That is a float16 rounding.

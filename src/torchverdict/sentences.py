@@ -34,7 +34,7 @@ TERMS = {
     "opaque": "it uses constants that the compiler worked out beforehand",
     "not_widened": "it has steps that cannot be made in float64",
     "no_room": "the device has no room for it in float64",
-    "left_narrow": "the two differ by no more than constants or operators that stay in 16 bits could explain",
+    "left_narrow": "some of its constants or operators exist only in 16 bits, which blurs the comparison",
     "branches": "rounding can change a Python branch or a shape",
     "unlike_real": "run without its kernels, it does not give the real result",
     "sensitive": "the two differ where float32 rounding is amplified too",

@@ -160,6 +160,38 @@ def test_a_compiled_optimizer(monkeypatch, foreach, fault, code):
     assert (codes(session.report.findings[0]), session.report.not_checked) == ([code], [])
 
 
+@pytest.mark.parametrize("kind", [torch.optim.Adagrad, torch.optim.Adam])
+def test_optimizers_with_unused_nodes_and_with_a_bias_correction_are_shown_right(kind):
+    weight = nn.Parameter((torch.randn(32, 64) / 10).bfloat16())
+    step = torch.compile(kind([weight], lr=0.01).step)
+    with watch() as session:
+        for _ in range(2):
+            weight.grad = torch.randn_like(weight)
+            step()
+    assert (codes(session.report.findings[0]), session.report.not_checked) == (["rounding.kernel_by_kernel"], [])
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "identical"), (1.001, "bug")])
+def test_a_fault_that_moves_only_sums_that_lie_exactly_halfway(monkeypatch, factor, verdict):
+    scale(monkeypatch, aten.neg.default, factor)
+    large, small = (torch.rand(32, 64).add(1).mul(size).bfloat16() for size in (4, 0.5))
+    assert check(lambda large, small: large + -small, (large, small)).verdict == verdict
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "identical"), (1.001, "bug")])
+def test_a_fault_on_ties_behind_a_library_call_whose_buffer_has_no_node(monkeypatch, factor, verdict):
+    scale(monkeypatch, aten.cumsum.default, factor)
+    large, small = torch.rand(32, 64).add(4).bfloat16(), torch.rand(32, 64).div(64).bfloat16()
+    assert check(lambda large, small: large + small.cumsum(1), (large, small)).verdict == verdict
+
+
+def test_the_token_that_orders_effects_needs_no_kernel():
+    def solve(points, targets):
+        return torch.linalg.solve(torch.softmax(-(points[:, None] - points).square(), 1), targets)
+
+    assert check(solve, (torch.linspace(0, 2, 12), torch.randn(12, 2))).verdict == "rounding"
+
+
 def test_freezing_that_discards_the_weights():
     model = nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32), nn.LayerNorm(32)).eval()
     with config.patch(freezing=True, freezing_discard_parameters=True), torch.no_grad(), watch() as session:

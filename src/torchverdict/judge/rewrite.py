@@ -66,9 +66,26 @@ class Rewrites:
             if coarse and (fault := added_roundings(self._eager, wanted, self._compiled, self._refs_of(coarse))):
                 return statuses | {max(coarse, key=lambda each: each.excess).pair: fault}
             suspects = _suspects(rulings, self._eager, self._compiled, refs)
+            alike = self._alike_with_exact_numbers([ruling for ruling, _ in suspects])
+            suspects = [each for each in suspects if each[0].pair not in alike]
             for (ruling, value), judged in zip(suspects, _judged_in_float32(self._eager, suspects), strict=True):
                 statuses[ruling.pair] = _status_of_suspect(ruling, value, *judged, precisions[ruling.pair])
         return statuses
+
+    def _alike_with_exact_numbers(self, rulings: list[Ruling]) -> set[Pair]:
+        """Python works out Adam's `1 - beta ** step` in float64, and a graph from a `beta` that it has rounded."""
+        if not (rulings and any(step.after_python_read for step in self._eager.steps)):
+            return set()
+        refs, spool = self._refs_of(rulings), Spool()
+        numbers, wide = _numbers_of(self._eager) | _numbers_of(self._compiled), Widened(self._compiled, refs)
+        eager, compiled = (Replay(tape, exact=numbers, runs_once=True) for tape in (self._eager, wide.tape))
+        wanted = [each.pair.ref for each in rulings if each.pair.ref]
+        references = {n: spool.keep(value) for n, value in eager.run(Variation(), wanted)}
+        return {
+            rulings[n].pair
+            for n, value in compiled.run(Variation(), list(map(wide.ref, refs)))
+            if _plainly_same(_flat(references[n]), _flat(value.to(references[n].device)), rulings[n].pair)
+        }
 
     def _refs_of(self, rulings: list[Ruling]) -> list[Ref]:
         return [self._refs[each.name] for each in rulings]
@@ -108,8 +125,7 @@ def _suspects(rulings: list[Ruling], eager: Tape, compiled: Tape, refs: list[Ref
     """Those whose two float64 values are not plainly the same, each with the compiled one."""
     wide, spool, found = Widened(compiled, refs), Spool(), []
     # A constant that a decomposition spells out, as GELU's 1 / sqrt(2), is not rounded in the reference either.
-    own, programs = ({it for step in each.steps for it in numbers_in(step).values()} for each in (compiled, eager))
-    replay = Replay(wide.tape, exact=own - programs, runs_once=True)
+    replay = Replay(wide.tape, exact=_numbers_of(compiled) - _numbers_of(eager), runs_once=True)
     free_memory.make_way_for(each.pair.eager for each in rulings)
     for n, value in replay.run(Variation(), list(map(wide.ref, refs))):
         reference = rulings[n].reference
@@ -122,6 +138,10 @@ def _suspects(rulings: list[Ruling], eager: Tape, compiled: Tape, refs: list[Ref
     if found and replay.control_flow_varies:
         raise CannotCompare("branches")
     return found
+
+
+def _numbers_of(tape: Tape) -> set[float]:
+    return {number for step in tape.steps for number in numbers_in(step).values()}
 
 
 def _plainly_same(first: torch.Tensor, second: torch.Tensor, pair: Pair) -> bool:

@@ -6,6 +6,7 @@ import traceback
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import torch
@@ -47,7 +48,7 @@ class SameDraws(dispatch.TorchDispatchMode):
         for graph in (graph for run in runs for graph in run):
             self._coming[graph.device].append(graph)
         self._places: dict[tuple[torch.device, bytes], _Place] = {}
-        self._outer_frames: set[int] = set()
+        self._outer_frames: set[FrameType] = set()
         # It would have drawn other numbers by itself, and those were not only dropout masks.
         self.are_other_numbers = self.are_not_only_masks = False
         # It drew something for itself where the compiled code has a graph.
@@ -56,9 +57,12 @@ class SameDraws(dispatch.TorchDispatchMode):
 
     @contextlib.contextmanager
     def giving(self) -> Iterator[None]:
-        self._outer_frames = {id(frame) for frame, _ in traceback.walk_stack(None)}
-        with self:
-            yield
+        self._outer_frames = {frame for frame, _ in traceback.walk_stack(None)}
+        try:
+            with self:
+                yield
+        finally:
+            self._outer_frames = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -121,7 +125,7 @@ class SameDraws(dispatch.TorchDispatchMode):
 
     def _from_this_line(self, left: tuple[Draw, ...]) -> list[Draw]:
         """Order alone would not do, since the compiler leaves out draws that nothing uses."""
-        stack = (each for each in traceback.walk_stack(None) if id(each[0]) not in self._outer_frames)
+        stack = (each for each in traceback.walk_stack(None) if each[0] not in self._outer_frames)
         lines = {(frame.f_code.co_filename, line) for frame, line in stack}
         files = {file for file, _ in lines}
         places = {

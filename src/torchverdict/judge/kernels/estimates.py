@@ -122,7 +122,16 @@ def is_near(
         nearest = real.clamp(low, high)
         if not (stored.is_cpu and (nearest - real).abs_().max() == 0):
             answers.append(((nearest == real) | (real.isnan() & low.isnan())).all())
+        most = policy.STRAY_TIES + policy.STRAY_TIE_SHARE * real.numel()
+        if stored.dtype in SIXTEEN_BITS and not (stored.is_cpu and (low != high).count_nonzero() <= most):
+            answers.append(_ties_rounded_otherwise(real, centre) <= most)
     return torch.stack(answers).all() if answers else stored.new_ones((), dtype=torch.bool)
+
+
+def _ties_rounded_otherwise(real: torch.Tensor, centre: torch.Tensor) -> torch.Tensor:
+    """A sum of 16-bit values lies on a coarse grid, so that a small fault moves only those that lie exactly halfway."""
+    over, under = real.float().sub_(centre), centre - centre.to(real.dtype)
+    return ((over == under) & (over != 0)).count_nonzero()
 
 
 def _excess(real: torch.Tensor, centre: torch.Tensor, size: torch.Tensor, slack: float) -> torch.Tensor:

@@ -38,6 +38,7 @@ class Layout:
         }
         # The nodes in which a fault can be small. One in what only moves or picks values is not.
         self.rounding = {n for n in self.order if provenance.works_on_floats(n) and rule_at(n).kind is not Kind.EXACT}
+        self.rounding -= _unused(list(self.order))
         self._loops: dict[Node, set[tuple[Kernel, int]]] = defaultdict(set)
         for kernel in graph.own_kernels:
             for number, loop in enumerate(kernel.loops):
@@ -158,6 +159,16 @@ def adds_by_index(node: Node) -> bool:
     if accumulates is None or example is None or example.dtype not in SIXTEEN_BITS:
         return False
     return accumulates(provenance.arguments_of(node))
+
+
+def _unused(nodes: list[Node]) -> set[Node]:
+    """Return those of PyTorch's operators whose results nothing uses, or have no elements. They get no kernel."""
+    unused: set[Node] = set()
+    for node in reversed(nodes):
+        is_plain = isinstance(node.target, dispatch.Operator) and dispatch.is_pytorchs(node.target)
+        if is_plain and unused.issuperset(node.users) and not provenance.written_by(node):
+            unused.add(node)
+    return unused | {node for node in nodes if provenance.real_sizes(node, {}) == {0}}
 
 
 def _is_tensor(item: object) -> bool:

@@ -153,9 +153,9 @@ def _arithmetic(call: Call) -> Interval:
         # One of the terms may be a rounded constant, or be scaled by `alpha`.
         size = size.add_(call.inputs[0].size()).clamp_(max=torch.finfo(size.dtype).max)
     error = size.sign().mul_(TINY).add_(size, alpha=OPERATION_ERROR)
-    if result.is_exact and operation in ("+", "*") and call.dtype is torch.float32:
-        # Masks are made by arithmetic on 0 and 1, and then scaled by the largest number there is.
-        is_rounded = call.at(lambda each: each.low.double()) != result.low.double()
+    if operation in ("+", "*") and call.dtype is torch.float32 and not (uncertain := _any_uncertain(call)).all():
+        # Masks are made by arithmetic on 0 and 1, and a sum of 16-bit values may lie exactly between two others.
+        is_rounded = uncertain | (call.at(lambda each: each.low.double()) != result.low.double())
         return result.widened(error.mul_(is_rounded)) if is_rounded.any() else result
     return result.widened(error)
 
