@@ -108,6 +108,8 @@ HEAVY_CONVOLUTION, HEAVY_MATRIX_SIDE, FLOAT32_SQUARES = 1 << 14, 128, (1e-20, 1e
 SAME_MATHEMATICS = 2.0**-21
 # The real result follows the compiler's graph if it is no more than this many times as far from that as from eager's.
 FOLLOWS_GRAPH = 1.5
+# Where float64's own rounding explains the difference, it must be below this share of eager mode's error.
+FLOAT64_NOISE = 2.0**-10
 
 # Bounds on what a kernel stores. It computes in float32, and these are multiples of that type's u.
 # One operation. Triton's division may be two steps off, a constant is rounded first, and so is the bound itself.

@@ -192,6 +192,20 @@ def test_the_token_that_orders_effects_needs_no_kernel():
     assert check(solve, (torch.linspace(0, 2, 12), torch.randn(12, 2))).verdict == "rounding"
 
 
+@pytest.mark.parametrize(("shift", "verdict"), [(0, "rounding"), (1e-9, "inconclusive")])
+def test_a_result_that_is_amplified_rounding_in_float64_too(shift, verdict):
+    def shift_means(graph):
+        for node in graph.find_nodes(op="call_function", target=aten.mean.dim):
+            with graph.inserting_after(node):
+                shifted = graph.call_function(aten.add.Tensor, (node, shift))
+            shifted.meta = dict(node.meta)
+            node.replace_all_uses_with(shifted, lambda user, shifted=shifted: user is not shifted)
+
+    with config.patch(post_grad_custom_post_pass=shift_means):
+        report = check(lambda x: F.normalize(F.instance_norm(x).mean((2, 3))), torch.randn(5, 6, 13, 11))
+    assert report.verdict == verdict
+
+
 def test_freezing_that_discards_the_weights():
     model = nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32), nn.LayerNorm(32)).eval()
     with config.patch(freezing=True, freezing_discard_parameters=True), torch.no_grad(), watch() as session:

@@ -15,6 +15,7 @@ from torchverdict.compat import tensors
 from torchverdict.errors import NoReference
 from torchverdict.judge.added_roundings import added_roundings
 from torchverdict.judge.allowance import dependencies
+from torchverdict.judge.allowance.noise import Noise
 from torchverdict.judge.allowance.spread import distance, gap_norm
 from torchverdict.judge.gaps import count_unequal
 from torchverdict.judge.pairs import Pair, Ruling, as_real
@@ -23,9 +24,10 @@ from torchverdict.judge.reference.precision import Precision, is_narrow, unit
 from torchverdict.judge.reference.replay import Replay, Variation, numbers_in, plain_arithmetic
 from torchverdict.judge.reference.widening import Widened, rounds_when_replayed
 from torchverdict.judge.rulings import judge_tensors
+from torchverdict.operators.rule import Arguments, Kind
 from torchverdict.reasons import Doubt, Fault, Reason, Skipped
 from torchverdict.tape import free_memory
-from torchverdict.tape.model import Ref, Tape
+from torchverdict.tape.model import Ref, Step, Tape
 from torchverdict.tape.spool import Spool, release_pages
 from torchverdict.verdict import Verdict
 
@@ -70,6 +72,8 @@ class Rewrites:
             suspects = [each for each in suspects if each[0].pair not in alike]
             for (ruling, value), judged in zip(suspects, _judged_in_float32(self._eager, suspects), strict=True):
                 statuses[ruling.pair] = _status_of_suspect(ruling, value, *judged, precisions[ruling.pair])
+            sensitive = [each for each in suspects if statuses[each[0].pair] == status_of("sensitive")]
+            statuses |= dict.fromkeys(_within_float64_rounding(self._eager, sensitive))
         return statuses
 
     def _alike_with_exact_numbers(self, rulings: list[Ruling]) -> set[Pair]:
@@ -176,6 +180,29 @@ def _judged_in_float32(tape: Tape, suspects: list[tuple[Ruling, torch.Tensor]]) 
     judged = judge_tensors(wide.tape, pairs)
     left_narrow = _coarsely_judged(wide.tape, judged)
     return [(each, each.pair not in left_narrow) for each in judged]
+
+
+class _RoundedOtherwise(Variation):
+    def __init__(self) -> None:
+        self._noise = Noise(seed=0)
+
+    def outputs(self, step: Step, arguments: Arguments) -> list[torch.Tensor]:
+        share = 0.0 if step.rule.kind is Kind.EXACT else unit(torch.float64)
+        exact = super().outputs(step, arguments)
+        return [self._noise.scale(each, share) if each.is_floating_point() else each for each in exact]
+
+
+def _within_float64_rounding(tape: Tape, suspects: list[tuple[Ruling, torch.Tensor]]) -> Iterator[Pair]:
+    """A result that is nothing but amplified rounding, as a normalised zero is, differs between two replays as well."""
+    wanted = [ruling.pair.ref for ruling, _ in suspects if ruling.pair.ref]
+    for n, other in Replay(tape, runs_once=True).run(_RoundedOtherwise(), wanted) if wanted else ():
+        ruling, value = suspects[n]
+        assert ruling.reference is not None
+        gap, noise, error = (
+            gap_norm(_flat(each).cpu(), _flat(ruling.reference).cpu()) for each in (value, other, ruling.pair.eager)
+        )
+        if gap <= min(policy.LIKE_LEGAL_ERRORS * noise, policy.FLOAT64_NOISE * error):
+            yield ruling.pair
 
 
 def _status_of_suspect(
