@@ -82,6 +82,20 @@ def first_output(fault):
     return backend_with(lambda outputs, _: [fault(outputs[0]), *outputs[1:]])
 
 
+def wrong_pass(target, op, number):
+    """Returns a graph pass that applies `op` with a number to each result of `target` that has several elements."""
+
+    def rewrite(graph):
+        for node in graph.find_nodes(op="call_function", target=target):
+            if node.meta["val"].numel() > 1:
+                with graph.inserting_after(node):
+                    changed = graph.call_function(op, (node, number))
+                changed.meta = dict(node.meta)
+                node.replace_all_uses_with(changed, lambda user, changed=changed: user is not changed)
+
+    return rewrite
+
+
 class ScaleGradient(torch.autograd.Function):
     @staticmethod
     def forward(context, value, factor):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import codes, flat
+from support import codes, flat, wrong_pass
 from torch import nn
 from torch._dynamo.utils import counters
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
@@ -127,17 +127,6 @@ def test_kernels_that_were_not_seen_built(monkeypatch, origin, factor, verdict):
     assert (session.report.findings[0].calls, len(reruns)) == (3, 0 if origin == "the cache" else 2)
 
 
-def scale_square_roots(graph):
-    for node in graph.find_nodes(op="call_function", target=aten.sqrt.default):
-        # The same factor on the bias correction would cancel it.
-        if node.meta["val"].numel() == 1:
-            continue
-        with graph.inserting_after(node):
-            scaled = graph.call_function(aten.mul.Tensor, (node, 1.05))
-        scaled.meta = dict(node.meta)
-        node.replace_all_uses_with(scaled, lambda user, scaled=scaled: user is not scaled)
-
-
 @pytest.mark.parametrize(
     ("foreach", "fault", "code"),
     [
@@ -153,7 +142,8 @@ def test_a_compiled_optimizer(monkeypatch, foreach, fault, code):
         monkeypatch.setitem(lowering.lowerings, op, lambda each: times(real(each), 1.01 if each[0].get_size() else 1))
     weight = nn.Parameter((torch.randn(64, 128) / 10).bfloat16())
     step = torch.compile(torch.optim.AdamW([weight], foreach=foreach).step)
-    with config.patch(post_grad_custom_post_pass=scale_square_roots if fault == "graph" else None), watch() as session:
+    rewrite = wrong_pass(aten.sqrt.default, aten.mul.Tensor, 1.05) if fault == "graph" else None
+    with config.patch(post_grad_custom_post_pass=rewrite), watch() as session:
         for _ in range(2):
             weight.grad = torch.randn_like(weight)
             step()
@@ -194,14 +184,7 @@ def test_the_token_that_orders_effects_needs_no_kernel():
 
 @pytest.mark.parametrize(("shift", "verdict"), [(0, "rounding"), (1e-9, "inconclusive")])
 def test_a_result_that_is_amplified_rounding_in_float64_too(shift, verdict):
-    def shift_means(graph):
-        for node in graph.find_nodes(op="call_function", target=aten.mean.dim):
-            with graph.inserting_after(node):
-                shifted = graph.call_function(aten.add.Tensor, (node, shift))
-            shifted.meta = dict(node.meta)
-            node.replace_all_uses_with(shifted, lambda user, shifted=shifted: user is not shifted)
-
-    with config.patch(post_grad_custom_post_pass=shift_means):
+    with config.patch(post_grad_custom_post_pass=wrong_pass(aten.mean.dim, aten.add.Tensor, shift)):
         report = check(lambda x: F.normalize(F.instance_norm(x).mean((2, 3))), torch.randn(5, 6, 13, 11))
     assert report.verdict == verdict
 

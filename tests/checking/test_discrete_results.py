@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import changed, codes, rule
+from support import changed, codes, rule, wrong_pass
 from torch._inductor import config, lowering
 
 from torchverdict import check
@@ -42,14 +42,7 @@ def test_quantised_values_and_top_indices_are_rounding():
 
 @pytest.mark.parametrize(("factor", "code"), [(1, "rounding.kernel_by_kernel"), (1.005, "fault.rewritten")])
 def test_the_graphs_are_compared_behind_an_argmax(factor, code):
-    def scale_tanh(graph):
-        for node in graph.find_nodes(op="call_function", target=aten.tanh.default):
-            with graph.inserting_after(node):
-                scaled = graph.call_function(aten.mul.Tensor, (node, factor))
-            scaled.meta = dict(node.meta)
-            node.replace_all_uses_with(scaled, lambda user, scaled=scaled: user is not scaled)
-
-    with config.patch(post_grad_custom_post_pass=scale_tanh):
+    with config.patch(post_grad_custom_post_pass=wrong_pass(aten.tanh.default, aten.mul.Tensor, factor)):
         report = check(lambda *args: logits(*args).argmax(-1), arguments())
     assert codes(report.findings[0]) == [code]
 

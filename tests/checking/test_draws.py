@@ -90,6 +90,14 @@ def test_normal_numbers_that_never_reach_memory_in_float32():
     assert codes(report.findings[0])[0] == "free.random"
 
 
+def test_draws_are_found_by_their_lines_call_after_call():
+    def inner(x):
+        return F.dropout(F.dropout(x, 0.1).repeat(1, 1, 2).tanh(), 0.2)
+
+    fast = torch.compile(lambda x: F.dropout(inner(F.dropout(x, 0.3)), 0.1) * 1.3)
+    assert all(is_shown_right(check(fast, values())) for _ in range(8))
+
+
 def test_draws_that_checkpointing_makes_again():
     def block(x):
         return F.dropout2d(F.dropout(x.sin(), 0.3).cos()[None], 0.3).exp()
