@@ -155,9 +155,19 @@ def _arithmetic(call: Call) -> Interval:
     error = size.sign().mul_(TINY).add_(size, alpha=OPERATION_ERROR)
     if operation in ("+", "*") and call.dtype is torch.float32 and not (uncertain := _any_uncertain(call)).all():
         # Masks are made by arithmetic on 0 and 1, and a sum of 16-bit values may lie exactly between two others.
-        is_rounded = uncertain | (call.at(lambda each: each.low.double()) != result.low.double())
+        is_rounded = uncertain | _is_rounded(call, result.low)
         return result.widened(error.mul_(is_rounded)) if is_rounded.any() else result
     return result.widened(error)
+
+
+def _is_rounded(call: Call, result: torch.Tensor) -> torch.Tensor:
+    """10 * 0.7 is 7 in float64, but not with the float32 constant that a fused multiply-add is given."""
+    held = {
+        name: torch.tensor(each, dtype=torch.float32, device="cpu").item() if type(each) is float else each
+        for name, each in call.arguments.items()
+    }
+    given, rounded = (each.at(lambda it: it.low.double()) for each in (call, replace(call, arguments=held)))
+    return (given != result) | (rounded != result)
 
 
 def _of_integers(call: Call) -> Interval:
