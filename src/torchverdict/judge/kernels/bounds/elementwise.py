@@ -167,7 +167,7 @@ def _is_rounded(call: Call, result: torch.Tensor) -> torch.Tensor:
         for name, each in call.arguments.items()
     }
     given, rounded = (each.at(lambda it: it.low.double()) for each in (call, replace(call, arguments=held)))
-    return (given != result) | (rounded != result)
+    return result.ne(given) | result.ne(rounded)
 
 
 def _of_integers(call: Call) -> Interval:
