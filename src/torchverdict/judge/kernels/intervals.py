@@ -99,6 +99,11 @@ class Interval:
         return held.widened(held.size().mul_(OPERATION_ERROR).mul_(is_rounded)) if is_rounded.any() else held
 
 
+def held_as(number: float, dtype: torch.dtype) -> float:
+    """Return what a Python number becomes as a constant of this dtype."""
+    return torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype).item()
+
+
 def integer_range(dtype: torch.dtype) -> tuple[int, int]:
     return (False, True) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
 

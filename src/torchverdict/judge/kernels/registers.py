@@ -15,7 +15,7 @@ from torchverdict.compat import dispatch, provenance, settings, tensors
 from torchverdict.judge.kernels import estimates
 from torchverdict.judge.kernels.bounds.rules import bound, may_be_bounded, scaled
 from torchverdict.judge.kernels.bounds.selections import reinterpreted
-from torchverdict.judge.kernels.intervals import FUNCTION_ERROR, SIXTEEN_BITS, Interval, Unbounded
+from torchverdict.judge.kernels.intervals import FUNCTION_ERROR, SIXTEEN_BITS, Interval, Unbounded, held_as
 from torchverdict.judge.kernels.layout import rule_at
 from torchverdict.judge.kernels.memory import RunMemory, Stored
 from torchverdict.judge.kernels.slabs import Slab
@@ -202,7 +202,7 @@ class Registers:
         if (dtype := self._facts[node].sixteen_bits) is None:
             return arguments
         numbers = {name: each for name, each in arguments.items() if type(each) in (int, float)}
-        held = {name: _held(each, dtype) for name, each in numbers.items() if dispatch.is_scalar(op, name)}
+        held = {name: held_as(each, dtype) for name, each in numbers.items() if dispatch.is_scalar(op, name)}
         changed = {name: each for name, each in held.items() if each != numbers[name]}
         is_rounded = changed and self._takes(Choice(loop, node, "numbers"), self._facts[node].dtype is torch.bool)
         arguments = arguments | changed if is_rounded else arguments
@@ -213,7 +213,7 @@ class Registers:
             def term(other: Any) -> Any:
                 if isinstance(other, Interval):
                     return scaled(other, alpha).rounded(dtype)
-                return _held(other * alpha, dtype)
+                return held_as(other * alpha, dtype)
 
             return arguments | {"other": map_nested(term, arguments["other"]), "alpha": 1}
         return arguments
@@ -395,7 +395,3 @@ def _laid_out_like(value: Interval, example: torch.Tensor) -> Interval:
     if not is_fixed or example.storage_offset() or tensors.end_of(example) != example.numel():
         raise Unbounded
     return value.map(lambda end: tensors.copy_in_layout(end, end.dtype, example.stride()))
-
-
-def _held(number: float, dtype: torch.dtype) -> float:
-    return torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype).item()

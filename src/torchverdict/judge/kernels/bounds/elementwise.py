@@ -13,6 +13,7 @@ from torchverdict.judge.kernels.intervals import (
     TINY,
     Interval,
     Unbounded,
+    held_as,
     integer_range,
 )
 from torchverdict.operators.rule import Bounds, Kind
@@ -162,12 +163,10 @@ def _arithmetic(call: Call) -> Interval:
 
 def _is_rounded(call: Call, result: torch.Tensor) -> torch.Tensor:
     """10 * 0.7 is 7 in float64, but not with the float32 constant that a fused multiply-add is given."""
-    held = {
-        name: torch.tensor(each, dtype=torch.float32, device="cpu").item() if type(each) is float else each
-        for name, each in call.arguments.items()
-    }
-    given, rounded = (each.at(lambda it: it.low.double()) for each in (call, replace(call, arguments=held)))
-    return result.ne(given) | result.ne(rounded)
+    numbers = {name: each for name, each in call.arguments.items() if type(each) is float}
+    held = {name: held_as(each, torch.float32) for name, each in numbers.items()}
+    calls = [call] if held == numbers else [call, replace(call, arguments=call.arguments | held)]
+    return functools.reduce(torch.logical_or, (result.ne(each.at(lambda it: it.low.double())) for each in calls))
 
 
 def _of_integers(call: Call) -> Interval:
