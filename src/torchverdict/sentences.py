@@ -32,6 +32,8 @@ TERMS = {
     "no_memory": "there was no memory for that",
     "unseen": "another backend than Inductor runs it, with kernels that cannot be looked into",
     "opaque": "it uses constants that the compiler worked out beforehand",
+    "unrecorded": "some of its values come from outside the operators that could be recorded",
+    "not_replayed": "running it again in float64 failed",
     "not_widened": "it has steps that cannot be made in float64",
     "no_room": "the device has no room for it in float64",
     "left_narrow": "some of its constants or operators exist only in 16 bits, which blurs the comparison",

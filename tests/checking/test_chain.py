@@ -14,9 +14,13 @@ from torch.nn.attention.flex_attention import flex_attention
 from torchverdict import check, watch
 from torchverdict.checking.reruns import Reruns
 from torchverdict.checking.runs.twins import Twin
+from torchverdict.checking.runs.without_kernels import WithoutKernels
+from torchverdict.errors import NoReference
+from torchverdict.judge import rewrite
 from torchverdict.judge.kernels import memory, slabs
 from torchverdict.judge.kernels.stored_values import BufferJudge
 from torchverdict.judge.rewrite import CannotCompare
+from torchverdict.reasons import Gap
 
 aten = torch.ops.aten
 
@@ -286,3 +290,27 @@ def test_kernels_around_a_custom_operator_that_writes_to_an_input_and_a_buffer(m
 
     scale(monkeypatch, aten.tanh.default, factor)
     assert check(decode, (*arguments(), arguments()[0])).verdict == verdict
+
+
+def test_a_replay_that_fails_is_no_pass(monkeypatch):
+    monkeypatch.setattr(rewrite, "_suspects", raising(NoReference(Gap.NOT_DENSE())))
+    report = check(layer, arguments())
+    assert (report.verdict, report.findings[0].reasons[0].facts["why"]) == ("inconclusive", "not_replayed")
+
+
+def test_a_value_that_no_recorded_operator_made_is_no_pass(monkeypatch):
+    def unrecorded(self, graph, inputs, run=WithoutKernels.run):
+        return [
+            torch.frombuffer(bytearray(each.nbytes), dtype=each.dtype).view_as(each)
+            for each in run(self, graph, inputs)
+        ]
+
+    monkeypatch.setattr(WithoutKernels, "run", unrecorded)
+    report = check(layer, arguments())
+    assert (report.verdict, report.findings[0].reasons[0].facts["why"]) == ("inconclusive", "unrecorded")
+
+
+def test_the_graph_of_a_nested_region_is_compared():
+    region = torch.compiler.nested_compile_region(lambda x, weight: torch.tanh(x @ weight) * 1.3)
+    report = check(lambda x, weight: region(region(x, weight), weight), arguments())
+    assert (report.verdict, report.not_checked) == ("rounding", [])

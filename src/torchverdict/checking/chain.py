@@ -152,7 +152,7 @@ def _status_of_graph(phase: Phase, sizes: list[Ruling], precisions: dict[Pair, P
         with phase.call.eager.recorded.isolated():
             return rewrites.judge(sizes, precisions)
     except CannotCompare as failure:
-        is_foreign = failure.why in ("opaque", "not_rebuilt") and phase.call.has_foreign_kernels
+        is_foreign = failure.why in ("opaque", "unrecorded", "not_rebuilt") and phase.call.has_foreign_kernels
         return dict.fromkeys(pairs, status_of("unseen" if is_foreign else failure.why))
 
 

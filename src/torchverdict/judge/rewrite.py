@@ -102,7 +102,7 @@ class Rewrites:
                 _require_comparable(self._eager, self._compiled, refs)
                 yield refs
         except NoReference:
-            raise CannotCompare("not_widened") from None
+            raise CannotCompare("not_replayed") from None
         except torch.OutOfMemoryError:
             raise CannotCompare("no_room") from None
 
@@ -117,7 +117,8 @@ def _require_comparable(eager: Tape, compiled: Tape, refs: list[Ref]) -> None:
         if initial is None or id(initial) in shared:
             continue
         if not any(each.device == initial.device and tensors.same_bytes(each, initial) for each in known):
-            raise CannotCompare("other_draws" if compiled.storages[number].is_drawn else "opaque")
+            storage = compiled.storages[number]
+            raise CannotCompare("other_draws" if storage.is_drawn else "opaque" if storage.is_literal else "unrecorded")
     eager_ops = {step.op for step in eager.steps}
     for step in steps:
         reads_bits = any(ref.dtype is not compiled.storages[ref.storage].dtype for ref in step.inputs)

@@ -44,7 +44,7 @@ class Storage:
     initial: torch.Tensor | None = None
     # Made by Python code after that code had read tensor values, so it may carry their rounding errors.
     derived: bool = False
-    # Python wrote its values out during the run, so the compiler may have built them in.
+    # Python wrote its values out during the run, so the compiler may have built them in, or they are a graph's own.
     is_literal: bool = False
     # A stored copy of values that later steps may have used before they were rounded.
     approximate: bool = False

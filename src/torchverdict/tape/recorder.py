@@ -100,6 +100,12 @@ class Recorder(dispatch.TorchDispatchMode):
                 storage.approximate = may_be_unrounded and tensor.is_floating_point()
         return tensor
 
+    def built_in(self, tensor: torch.Tensor) -> None:
+        """Note that `tensor` is a constant of a compiled graph."""
+        with dispatch.without_modes():
+            if tensors.is_dense(tensor) and not self._knows(tensor):
+                self.tape.storages[self.ref(tensor).storage].is_literal = True
+
     def derived(self, tensor: torch.Tensor) -> None:
         """`tensor` holds numbers that Python or NumPy computed."""
         self.tape.storages[self.ref(tensor).storage].derived = True
@@ -339,6 +345,10 @@ class Recorder(dispatch.TorchDispatchMode):
                 while condition(*carried, *extra):
                     carried = body(*carried, *extra)
             return tuple(carried)
+        if op.name() == "invoke_subgraph":
+            subgraph, _, *operands = args
+            with self:
+                return subgraph(*operands)
         if implementation := dispatch.dense_implementation(op):
             # Some refuse to run under any mode. They leave the gap below.
             with contextlib.suppress(AssertionError), self:

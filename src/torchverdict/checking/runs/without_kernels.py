@@ -46,6 +46,8 @@ class WithoutKernels(taps.Sink):
                 if draw and draw.state is not None and device:
                     devices.default_generator(device).set_state(draw.state)
                 first, result = len(steps), graph.constants[n] if n in graph.constants else super().run_node(n)
+                if isinstance(result, torch.Tensor) and (n.op == "get_attr" or n in graph.constants):
+                    recorder.built_in(result)
                 if provenance.is_loop_in_place(n):
                     result = self.fetch_args_kwargs_from_env(n)[0][0]
                 for step in steps[first:]:
