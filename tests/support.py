@@ -51,6 +51,11 @@ def codes(thing):
     return [reason.code for reason in thing.reasons]
 
 
+def found(report):
+    """The codes of all the reasons in its findings."""
+    return {reason.code for finding in report.findings for each in finding.differences for reason in each.reasons}
+
+
 def in_float64(function, *args):
     """A legal compiled result: nothing is rounded until the end."""
     dtype = function(*args).dtype

@@ -51,7 +51,7 @@ def check(
         except CannotRepeat as refusal:
             raise TorchVerdictError(f"This call cannot be checked: {sentences.wording(refusal.reason)}.") from None
     require_no_tool_error(session.report)
-    if call.error is not None and not session.report.findings:
+    if call.error is not None and all(each.verdict.harmless for each in session.report.findings):
         # Eager mode raises too, so the mistake is in the call.
         raise call.error
     return session.report

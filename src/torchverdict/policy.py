@@ -168,14 +168,18 @@ DISTRIBUTION_POINTS, RANDOM_DEVIATIONS = 32, 7
 
 # How much of a call is looked at. The report names what the first four leave out.
 MOST_OBJECTS = 500_000
-# Pairs grow with the square of this, and `unbind` can return thousands of views.
+# Of views on one storage that the two sides lay out differently. The pairs to compare grow with the square of this.
 MOST_VIEWS = 64
 # Each look at a backward pass reads every tensor. Beyond this many nodes, weights are left out of it.
 MOST_FULL_LOOKS = 8
 # Each call that waits for its backward pass holds two eager graphs.
 MOST_WAITING = 256
-# Of a result's bytes, to notice when a later call writes over it.
+# Of a result's elements, to tell whether a call that is made again gives what it gave.
 RESULT_PROBES = 256
+# Twins pass over at most this many statements with an effect, or that depend on one.
+MOST_SKIPPED_STATEMENTS = 16
+# So many versions of a tensor are remembered that only compiled calls have made.
+MOST_VERSIONS = 64
 
 # Which calls are checked. The first runs a new graph, and the second is the first to reuse one.
 FIRST_CALLS = 2

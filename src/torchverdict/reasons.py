@@ -76,7 +76,33 @@ class Free(Code):
         "differs because the program itself asks whether it is being compiled{source!p}. The rest of this verdict is "
         "about eager mode on the branch for compiled code"
     )
+    NO_INFERENCE_TENSOR = "is an ordinary tensor, where eager mode gives an inference tensor, which allows less"
+    OTHER_ERROR = "raises {error}, where eager mode raises {eager}"
+    NOT_RUN = "is not as eager mode leaves it, because Dynamo met the error while tracing, before that code ran"
+    RUN_EARLY = (
+        "has its items worked out during the call, where eager mode works out each when it is taken. That is the same "
+        "as long as nothing that they depend on changes in between"
+    )
+    LOSSY_HOOKS = (
+        "differs because the program's own hooks on saved tensors change their values, and the two sides save other "
+        "tensors. Without that loss, the gradients agree up to rounding"
+    )
+    RECOMPUTED = "is updated again when eager mode recomputes the forward pass, and only once by the compiled code"
+    SAME_VERSION = (
+        "is written to without its version counter advancing. Autograd would not notice that an earlier graph has "
+        "saved it"
+    )
     RANDOM = "comes from another random stream; given the same random numbers, the two sides agree up to rounding"
+
+
+NOT_ABOUT_VALUES = (
+    Free.LAYOUT,
+    Free.SAME_OBJECT,
+    Free.NO_INFERENCE_TENSOR,
+    Free.OTHER_ERROR,
+    Free.RUN_EARLY,
+    Free.SAME_VERSION,
+)
 
 
 class Fault(Code):
@@ -105,6 +131,21 @@ class Fault(Code):
     )
     OTHER_ORDER = "has its keys in another order: {compiled} stands where eager mode has {eager}"
     DETACHED = "is cut off from autograd, where in eager mode gradients flow back through it"
+    ATTACHED = "requires a gradient, where in eager mode it does not"
+    INFERENCE_TENSOR = "is an inference tensor, which autograd refuses, where eager mode gives an ordinary one"
+    NO_PATH = "gets no gradient from `{other}`, which eager mode computes from it"
+    NEW_VERSION = (
+        "counts as modified after the call, where in eager mode it does not. So a backward pass that had saved it "
+        "before raises that it was modified in place"
+    )
+    SAME_VERSION = (
+        "is written to without autograd being told. So a backward pass that had saved it before goes on with the new "
+        "values, where in eager mode it raises"
+    )
+    RUN_EARLY = (
+        "has its items worked out during the call, where eager mode works out each when it is taken. The program has "
+        "since changed `{changed}`, which items that are taken after that would miss"
+    )
     SHARES = "shares memory with `{other}`, where in eager mode it does not"
     DOES_NOT_SHARE = "does not share memory with `{other}`, where in eager mode it does"
     REUSES_RESULT = "is written over the result of an earlier call, where eager mode makes a new tensor"
@@ -133,6 +174,10 @@ class Caveat(Code):
     SIGNAL = "a signal handler changed what it can reach while it ran"
     BACKWARD_DRAWS = "its backward pass draws random numbers"
     OTHER_STEPS = "run again for its backward pass, eager mode did something else than during the call"
+    SKIPPED_EFFECT = "eager mode had to skip the statements that write or send something, which may be why"
+    SHARED_STATE = "other code ran in the same backward pass, and may have changed it too"
+    RECOMPUTING = "its backward pass ran under hooks on saved tensors, which may have changed it"
+    SAVING_HOOKS = "the program's hooks on saved tensors could not be tried, and may change their values"
     MODIFIED = "`{name}` was modified between the call and its backward pass"
 
 
@@ -160,6 +205,23 @@ class Doubt(Code):
     REWRITES = (
         "differs by what could be {precision} rounding or a fault of several percent. The compiler's graph could not "
         "be compared with eager mode's, because {why!t}"
+    )
+    OPAQUE = "is a {type}, whose contents cannot be compared. Return the tensors and numbers themselves"
+    MANY_VIEWS = "shares a storage with {count} others that lie otherwise than in eager mode, too many to compare"
+    FROZEN = "has the same value as in an earlier call, although each run in eager mode gives another"
+    OWN_BRANCH = (
+        "differs by more than rounding because the program itself asks whether it is being compiled{source!p}. The "
+        "compiler is right about the branch that it was given, so compare the two branches"
+    )
+    SHARED_WRITE = "is written to by this pass and by other calls, so its value cannot be compared"
+    LATE_WRITES = "has changed during the backward pass, after the first {most} graphs, and it is not known by what"
+    NEW_VERSION = (
+        "counts as modified after each call, where in eager mode it does not. That may be why a backward pass raises "
+        "that it was modified in place"
+    )
+    IDLE_WEIGHT_MOVED = (
+        "gets a gradient of zeros where eager mode leaves None, and has since moved by {moved:.2g}. An update that "
+        "skips weights without a gradient would not have moved it"
     )
     OUT_OF_MEMORY = "ran out of memory"
     NOT_IN_EAGER = "has nothing to be compared with: eager mode raises {eager}"
@@ -218,6 +280,14 @@ class Refusal(Code):
     WRAPPER = "it runs {wrapper}, which must not run twice. Compile the model itself instead"
     SUBCLASS = "`{name}` is a {type}, which has no `__tensor_flatten__` and so cannot be copied"
     EFFECT = "it {action}{source!p}, which must happen only once"
+    NOT_WITHOUT_EFFECT = (
+        "it writes, sends or starts something, and eager mode cannot run it without that. Its graphs were judged, but "
+        "not whether they are the right ones. Move that step out of the compiled function"
+    )
+    ONLY_EFFECTS = (
+        "all that it computes goes into something that it writes or sends. Its graphs were judged, but not whether "
+        "they are the right ones. Return a result too"
+    )
     RAISES_UNCOMPARED = "it raised {error}, and was not run in eager mode because {why}"
     SIGNAL = "a signal arrived, and its handler could not wait for the check"
     PROFILER = "a profiler was running that a check would have stopped"
@@ -266,6 +336,7 @@ class Detail(Code):
     FIRST_KERNEL = "; the first kernel that is wrong on its own inputs is the one for {ops!l}{source!p}"
     MODIFIED_INPUT = "; `{name}` was modified in place after the call, for which eager mode's backward pass raises"
     RESOLUTION = ", as far as can be told: a fault below about {resolution:.0e} of its size would not show"
+    AFTER_ERROR = ", after both sides have raised"
     SAME_DRAWS = ", when both sides are given the same random numbers"
 
 
@@ -287,6 +358,7 @@ class Skipped(Code):
         "In {region}: its Python code, and whether Dynamo captured that rightly, because {why}. Each of its graphs was "
         "judged by itself."
     )
+    EFFECT = "In {region}: what it writes or sends. Eager mode skipped that statement, because {why}."
     LATER_RUNS = "In {region}: the runs of one graph in one call, beyond the first {most}."
     GRADIENTS_PUT_OFF = "In {region}: backward passes that were left out because {why}."
     SURPRISE = "In {region}: calls with sizes beyond those that had been checked, because {why}."
@@ -323,6 +395,10 @@ class Skipped(Code):
     )
     FEWER_TRIES = "In {region}: it is large, so it got as few as {tries} {limit}, in place of {usual}."
     BOTH_RAISED = "A {what} of {region} raised both in eager mode and compiled, and left no results."
+    ONLY_KERNELS = (
+        "In {region}: some later backward passes were not compared with eager mode. Their kernels and the sizes of "
+        "their gradients were checked."
+    )
     TORCH_MODULE = (
         "{region} is one of torch.nn's own modules. Dynamo does not compile those inside DDP or FSDP, or after their "
         "compile(). Give it to torch.compile itself, or call it from one of yours."

@@ -25,6 +25,7 @@ TERMS = {
     "not_rebuilt": "it cannot be run again without its kernels",
     "sharded": "compiled code that FSDP shards cannot be run again on copies",
     "no_eager_form": "the compiler has replaced operators by one that eager mode does not have",
+    "has_effect": "the call writes or sends something, and so its graphs could only be compared one by one",
     "other_branch": "it took another Python branch than eager mode",
     "other_draws": "eager mode could not be given its random numbers",
     "no_taps": "this release of torch has moved what torchverdict needs for that",

@@ -18,6 +18,7 @@ GENERATED_FILE = "<torchverdict>"
 _INSTALLED = [f"{os.sep}{kind}-packages{os.sep}" for kind in ("site", "dist")]
 # The name of our functions that stand in for Python's own, and only pass the program's call on.
 _WRAPPER = "passing_on"
+_LONGEST_ERROR = 300
 _COMPILERS = tuple(
     """filelock triton torch._dynamo torch._functorch torch._inductor torch._logging torch.fx torch.utils._filelock
     torch.utils.cpp_extension""".split()  # noqa: SIM905
@@ -109,4 +110,7 @@ def is_own_error(error: BaseException) -> bool:
 
 def describe_error(error: BaseException) -> str:
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
+    if not lines:
+        return type(error).__name__
+    start = lines[0] if len(lines[0]) <= _LONGEST_ERROR else lines[0][:_LONGEST_ERROR].rsplit(". ", 1)[0]
+    return f"{type(error).__name__}: {start}"

@@ -1,18 +1,15 @@
 """What autograd promises beyond the gradients' values. Each fault is planted, and has a twin test without it."""
 
+import contextlib
 from unittest import mock
 
 import pytest
 import torch
-from support import backend_with, first_output, flat, watched
+from support import ScaleGradient, backend_with, first_output, flat, found, watched
 from torch import nn
 from torch.autograd import forward_ad
 
 from torchverdict import check
-
-
-def found(report):
-    return {reason.code for finding in report.findings for each in finding.differences for reason in each.reasons}
 
 
 def as_one_node(backward):
@@ -135,3 +132,126 @@ def test_transforms_of_torch_func(transform, factor, verdict):
     derivative = transform(lambda z: torch.logsumexp(2.0 * z, 0) + (z - 0.2).tanh().sum())
     scaling = backend_with(lambda outputs, _: [each * factor for each in outputs])
     assert check(derivative, torch.randn(5), backend=scaling).verdict == verdict
+
+
+def two_losses(backend, are_separate):
+    first, second = nn.Linear(3, 1), nn.Linear(3, 1)
+    fast = torch.compile(
+        lambda x: ((y := first(x).tanh()).sum(), second(x if are_separate else y * x).sum()), backend=backend
+    )
+
+    def program():
+        with contextlib.suppress(RuntimeError):
+            for loss in fast(torch.randn(4, 3)):
+                loss.backward()
+
+    return watched(program)
+
+
+@pytest.mark.parametrize(
+    ("backend", "are_separate", "verdict"),
+    [("eager", True, "identical"), ("aot_eager", True, "bug"), ("aot_eager", False, "identical")],
+)
+def test_results_that_can_be_differentiated_one_after_the_other(backend, are_separate, verdict):
+    assert two_losses(backend, are_separate).verdict == verdict
+
+
+def following(write, backend, is_saved=True):
+    student, teacher = torch.randn(4, requires_grad=True), torch.randn(4)
+
+    def program():
+        loss = (student * (teacher if is_saved else 2)).sum()
+        torch.compile(write, backend=backend)(teacher)
+        with contextlib.suppress(RuntimeError):
+            loss.backward()
+
+    return watched(program)
+
+
+def telling_autograd(graph, _):
+    return lambda tensor: [graph(tensor), torch.autograd.graph.increment_version(tensor)][0]
+
+
+def behind_autograds_back(graph, _):
+    return lambda tensor: graph(tensor.data)
+
+
+@pytest.mark.parametrize(
+    ("write", "backend", "is_saved", "codes"),
+    [
+        (lambda teacher: teacher.data.mul_(0.5).sum(), "eager", True, set()),
+        (lambda teacher: teacher.data.mul_(0.5).sum(), telling_autograd, False, set()),
+        (lambda teacher: teacher.data.mul_(0.5).sum(), telling_autograd, True, {"fault.new_version"}),
+        (lambda teacher: teacher.mul_(0.5).sum(), "aot_eager", True, set()),
+        (lambda teacher: teacher.mul_(0.5).sum(), behind_autograds_back, False, {"free.same_version"}),
+        (
+            lambda teacher: teacher.mul_(0.5).sum(),
+            behind_autograds_back,
+            True,
+            {"free.same_version", "fault.same_version"},
+        ),
+    ],
+)
+def test_version_counters(write, backend, is_saved, codes):
+    assert found(following(write, backend, is_saved)) == codes
+
+
+def test_a_tensor_that_the_program_itself_modified_is_not_blamed_on_the_call():
+    student, teacher, other = torch.randn(4, requires_grad=True), torch.randn(4), torch.randn(4)
+
+    def program():
+        loss = (student * other).sum()
+        torch.compile(lambda teacher: teacher.data.mul_(0.5).sum(), backend=telling_autograd)(teacher)
+        other.add_(1)
+        with pytest.raises(RuntimeError, match="modified by an inplace"):
+            loss.backward()
+
+    assert watched(program).verdict == "identical"
+
+
+@pytest.mark.parametrize(
+    ("backend", "has_break", "codes"),
+    [
+        ("eager", False, set()),
+        ("aot_eager", True, set()),
+        ("aot_eager", False, {"fault.no_path"}),
+        (first_output(lambda y: ScaleGradient.apply(y, 2)), True, {"fault.outside_allowance"}),
+    ],
+)
+def test_a_gradient_with_respect_to_one_of_the_calls_own_results(backend, has_break, codes):
+    def function(x):
+        features = x.sin()
+        if has_break:
+            torch._dynamo.graph_break()
+        return features, features.square().sum()
+
+    def program():
+        features, score = torch.compile(function, backend=backend)(torch.randn(4, requires_grad=True))
+        torch.autograd.grad(score, features, allow_unused=True)
+
+    assert found(watched(program)) == codes
+
+
+def own_update(optimizer):
+    with torch.no_grad():
+        for weight in (each for each in optimizer.param_groups[0]["params"] if each.grad is not None):
+            weight -= weight.grad + weight / 10
+
+
+@pytest.mark.parametrize(
+    ("update", "backend", "verdict"),
+    [
+        (own_update, "eager", "identical"),
+        (own_update, "aot_eager", "inconclusive"),
+        (torch.compile(lambda optimizer: optimizer.step(), backend="eager"), "aot_eager", "bug"),
+    ],
+)
+def test_zeros_in_place_of_none_that_another_kind_of_update_acts_on(update, backend, verdict):
+    heads = nn.ModuleList([nn.Linear(3, 1), nn.Linear(3, 1)])
+    optimizer = torch.optim.SGD(heads.parameters(), lr=0.1, weight_decay=0.1)
+
+    def program():
+        torch.compile(lambda x: [head(x) for head in heads], backend=backend)(torch.ones(3))[0].sum().backward()
+        update(optimizer)
+
+    assert watched(program).verdict == verdict

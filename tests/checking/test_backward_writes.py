@@ -60,11 +60,42 @@ def test_a_tensor_that_it_should_leave_alone(name):
     assert f"self.{name} after the backward pass" in flat(report)
 
 
-def test_gradients_that_are_reduced_meanwhile_are_not_its_doing():
+@pytest.mark.parametrize(("step", "verdict"), [(0, "identical"), (1, "bug")])
+def test_a_stray_write_to_a_grad_field(step, verdict):
     layer = nn.Linear(3, 3)
-    layer.bias.grad = torch.zeros(3)
-    fast = torch.compile(layer, backend=in_backward(lambda _: layer.bias.grad.add_(1)))
-    assert watched(lambda: fast(torch.randn(5, 3)).sum().backward()).verdict == "identical"
+    layer.bias.grad = torch.ones(3)
+    fast = torch.compile(layer, backend=in_backward(lambda _: layer.bias.grad.add_(step)))
+    assert watched(lambda: fast(torch.randn(5, 3)).sum().backward()).verdict == verdict
+
+
+@pytest.mark.parametrize(("step", "verdict"), [(0, "identical"), (1, "inconclusive")])
+def test_a_stray_write_under_an_enclosing_checkpoint(step, verdict):
+    layer = nn.Linear(3, 3)
+    fast = torch.compile(layer, backend=in_backward(lambda _: layer.bias.data.add_(step)))
+    report = watched(lambda: checkpoint(fast, torch.ones(3), use_reentrant=False).sum().backward())
+    assert (report.verdict, report.not_checked) == (verdict, [])
+
+
+def test_statistics_that_an_enclosing_checkpoint_updates_again():
+    fast = torch.compile(nn.BatchNorm1d(3), backend="aot_eager")
+    report = watched(lambda: checkpoint(fast, torch.randn(5, 3), use_reentrant=False).square().sum().backward())
+    assert (report.verdict.harmless, report.regions[0].gradients_checked) == (True, 1)
+
+
+@pytest.mark.parametrize(("step", "verdict"), [(0, "identical"), (1, "inconclusive")])
+def test_a_stray_write_to_a_weight_after_many_graphs(monkeypatch, step, verdict):
+    monkeypatch.setattr("torchverdict.policy.MOST_FULL_LOOKS", 0)
+    layer = nn.Linear(3, 3)
+    fast = torch.compile(layer, backend=in_backward(lambda _: layer.bias.data.add_(step)))
+    report = watched(lambda: fast(torch.ones(3)).sum().backward())
+    assert (report.verdict, report.not_checked) == (verdict, [])
+
+
+@pytest.mark.parametrize(("backend", "verdict"), [("aot_eager", "identical"), (without_copies, "bug")])
+def test_a_buffer_that_both_passes_should_write(backend, verdict):
+    largest, x = torch.zeros(1), torch.randn(4, requires_grad=True)
+    fast = torch.compile(lambda x: NotingLargest.apply(x.sin(), largest.add_(5)), backend=backend)
+    assert watched(lambda: fast(x).square().sum().backward()).verdict == verdict
 
 
 def test_a_gradient_that_a_residual_branch_shares():
@@ -74,12 +105,11 @@ def test_a_gradient_that_a_residual_branch_shares():
     assert (report.verdict, "the gradient that arrives at output is overwritten" in report.summary) == ("bug", True)
 
 
-def test_statistics_that_only_eager_mode_updates_twice_are_listed():
+def test_statistics_that_only_eager_mode_updates_twice():
     norm = nn.BatchNorm1d(3)
     fast = torch.compile(lambda x: checkpoint(norm, x, use_reentrant=False).sin(), backend="aot_eager")
     report = watched(lambda: fast(torch.randn(5, 3)).sum().backward())
-    assert report.verdict.harmless
-    assert "`norm.running_mean after the backward pass`, which eager mode updates again" in flat(report)
+    assert (report.verdict, "is updated again when eager mode recomputes" in flat(report)) == ("unspecified", True)
 
 
 def test_an_optimizer_that_steps_during_the_backward_pass():

@@ -243,6 +243,7 @@ def test_later_heavy_backward_passes_are_judged_by_their_kernels_and_now_and_the
     report = train(layer, 10)
     assert (report.verdict, report.regions[0].gradients_checked, len(eager_passes)) == ("rounding", 10, 2)
     assert all(each.tolerance and each.calls == 10 for each in report.findings)
+    assert [each.code for each in report.not_checked_reasons] == ["skipped.only_kernels"]
 
 
 def test_a_backward_pass_in_which_eager_mode_runs_python_always_has_a_twin(eager_passes):
@@ -252,6 +253,17 @@ def test_a_backward_pass_in_which_eager_mode_runs_python_always_has_a_twin(eager
         backward = staticmethod(lambda _, gradient: gradient * Scaling.factor)
 
     assert (train(lambda *args: Scaling.apply(layer(*args)), 3).verdict, len(eager_passes)) == ("rounding", 3)
+
+
+def test_a_backward_hook_that_comes_late_to_a_heavy_call(eager_passes):
+    model, norms = nn.Sequential(nn.Linear(40, 40), nn.Tanh()).bfloat16(), []
+
+    def monitor(step):
+        if step == 2:
+            model[1].register_full_backward_hook(lambda _, into, __: norms.append(into[0].norm()))
+
+    report = train(lambda x, _: model(x) * 1.3, 3, monitor)
+    assert (report.verdict, report.findings[0].call, norms) == ("bug", 3, [])
 
 
 def test_a_stale_guard_in_a_later_heavy_call(eager_passes):

@@ -1,7 +1,6 @@
 """What only a twin does differently is never the compiler's fault."""
 
 import contextlib
-import itertools
 
 import numpy as np
 import pytest
@@ -24,11 +23,6 @@ def returns_a_closure():
         return lambda x: x * doubled + gain
 
     assert compiled(make)()(1.0).tolist() == [3, 3, 3]
-
-
-def returns_an_iterator():
-    totals = compiled(lambda a: itertools.accumulate([a + 1, a]))(torch.ones(()))
-    assert [each.item() for each in totals] == [2, 3]
 
 
 def grows_an_argument():
@@ -61,7 +55,6 @@ def marks_a_frozen_result():
     "program",
     [
         returns_a_closure,
-        returns_an_iterator,
         grows_an_argument,
         looks_up_by_identity,
         frees_its_input,
@@ -98,9 +91,20 @@ def doubled_if_compiled(x):
 
 def test_a_program_that_asks_whether_it_is_compiled_is_compared_on_that_branch():
     report = check(doubled_if_compiled, torch.ones(2), backend="eager")
-    assert report.verdict == "unspecified"
-    assert "about eager mode on the branch for compiled code" in flat(report)
+    assert (report.verdict, "so compare the two branches" in report.summary) == ("inconclusive", True)
     assert check(doubled_if_compiled, torch.ones(2), backend=first_output(torch.neg)).verdict == "bug"
+
+
+def test_a_branch_for_compiled_code_that_gives_the_same_results():
+    seen = []
+
+    def noting(x):
+        if not torch.compiler.is_compiling():
+            seen.append(1)
+        return x.sin()
+
+    report = check(noting, torch.ones(2), backend="eager")
+    assert (report.verdict, "about eager mode on the branch for compiled code" in flat(report)) == ("unspecified", True)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

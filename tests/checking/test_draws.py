@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import codes, flat
+from support import codes, flat, found
 from torch._inductor import config, decomposition, inductor_prims, lowering
 from torch._inductor.graph import GraphLowering
 from torch.utils.checkpoint import checkpoint
@@ -135,3 +135,18 @@ def test_one_draw_that_stands_for_two_is_not_harmless():
     with config.patch(post_grad_custom_post_pass=merge):
         report = check(lambda x: (x + torch.randn_like(x), x * torch.randn_like(x)), torch.randn(32, 32))
     assert "caveat.other_draws" in codes(report.findings[0])
+
+
+@pytest.mark.parametrize("use", [lambda drawn: drawn.sort().values, lambda drawn: torch.cat([drawn, drawn])])
+def test_draws_outside_their_range_that_are_not_returned_as_they_are(use):
+    def reaches_one(x):
+        return use(torch.rand_like(x))
+
+    x = torch.zeros(1 << 15, dtype=torch.float16)
+    is_wrong = bool(torch.compile(reaches_one)(x).max() == 1)
+    report = check(reaches_one, x)
+    assert ("fault.out_of_range" in found(report), report.verdict.harmless) == (is_wrong, not is_wrong)
+
+
+def test_draws_that_a_kernel_uses_before_it_rounds_them_are_in_range():
+    assert check(lambda x: torch.rand_like(x) < 0.5, torch.zeros(1 << 15, dtype=torch.float16)).verdict == "unspecified"

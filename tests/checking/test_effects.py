@@ -259,7 +259,7 @@ def test_an_effect_happens_once_for_each_call(kind, tmp_path, stack):
     effect, count = kind(tmp_path, stack)
     report = train(effect, backend="eager")
     (region,) = report.regions
-    assert (count(), report.verdict, not_checked(report)) == (STEPS, "identical", ["skipped.only_graphs"]), report
+    assert (count(), report.verdict, not_checked(report)) == (STEPS, "identical", ["skipped.effect"]), report
     assert (region.calls_checked, region.calls_with_gradients, region.gradients_checked) == (STEPS,) * 3
 
 
@@ -279,9 +279,42 @@ def test_a_wrong_graph_is_still_a_bug(fault, phase, tmp_path, stack):
     assert (report.verdict, report.findings[0].phase, report.findings[0].calls, count()) == ("bug", phase, STEPS, STEPS)
 
 
+@pytest.mark.parametrize(("later_factor", "verdict"), [(1.5, "unspecified"), (1.51, "inconclusive")])
+def test_a_missing_guard_is_not_passed(tmp_path, later_factor, verdict):
+    factors = [1.5]
+    read = torch.compiler.assume_constant_result(lambda: factors[-1])
+
+    @torch.compile
+    def step(x):
+        hidden = torch.nn.functional.dropout(x.sin(), 0.5) * read()
+        log = open(tmp_path / "log", "a")  # noqa: SIM115
+        log.write("step\n")
+        log.close()
+        return hidden.cos()
+
+    with torchverdict.watch() as session:
+        step(torch.randn(64))
+        factors.append(later_factor)
+        step(torch.randn(64))
+    assert (session.verdict, (tmp_path / "log").read_text()) == (verdict, "step\n" * 2)
+
+
+def test_a_call_whose_result_depends_on_its_effect_is_not_passed(tmp_path):
+    report = torchverdict.check(lambda x: x.sin() * (tmp_path / "log").write_text("ab"), torch.ones(2), backend="eager")
+    assert report.verdict == "inconclusive"
+
+
+def test_a_call_whose_only_result_is_its_effect_is_not_passed(tmp_path):
+    def save(x):
+        torch.save(x.sin(), tmp_path / "result")
+
+    report = torchverdict.check(save, torch.ones(2), backend="eager")
+    assert (report.verdict, "Return a result too" in report.summary) == ("inconclusive", True)
+
+
 def test_right_kernels_are_judged_one_by_one(tmp_path, stack):
     report = train(opened_file(tmp_path, stack)[0])
-    assert (report.verdict.harmless, not_checked(report)) == (True, ["skipped.only_graphs"])
+    assert (report.verdict.harmless, not_checked(report)) == (True, ["skipped.effect"])
     assert all(each.kernels.checked == each.kernels.operators for each in report.findings)
 
 

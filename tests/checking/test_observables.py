@@ -224,11 +224,6 @@ def test_not_raising_where_eager_does():
     assert (report.verdict, "succeeds where eager mode raises IndexError" in report.summary) == ("bug", True)
 
 
-def test_a_call_that_is_invalid_on_both_sides_raises_from_check():
-    with pytest.raises(RuntimeError):
-        check(lambda x: x @ x, torch.randn(2, 3), backend="eager")
-
-
 def test_declining_a_graph_break_is_no_bug():
     report = check(lambda x: (print(end=""), x + 1)[1], torch.randn(2), backend="eager", fullgraph=True)
     assert report.verdict == "inconclusive"

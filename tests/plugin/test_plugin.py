@@ -18,7 +18,7 @@ LOAD = ["-p", "torchverdict" if importlib.metadata.entry_points(group="pytest11"
 ALONE = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": "", "COLUMNS": "200"}
 
 PREAMBLE = """
-import unittest, pytest, torch, torchverdict
+import unittest, pytest, torch, torch.utils.flop_counter, torchverdict
 from support import ScaleGradient, first_output
 
 def compiled(fault):
@@ -153,6 +153,9 @@ def test_strict_fails_on_inconclusive_but_not_where_nothing_was_compiled(run):
         def test_left_to_eager():
             with torch.compiler.set_stance("force_eager"): call()
 
+        def test_put_off():
+            with torch.utils.flop_counter.FlopCounterMode(display=False): call()
+
         def test_invalid_input():
             with pytest.raises(RuntimeError):
                 torch.compile(lambda x: x @ x, backend="eager")(torch.ones(2, 3))
@@ -162,7 +165,7 @@ def test_strict_fails_on_inconclusive_but_not_where_nothing_was_compiled(run):
     """
     results = run(tests, "--torchverdict-strict")
     failed = {name for name, outcome in results.outcomes.items() if outcome != "passed"}
-    assert (failed, len(results.outcomes)) == ({"inconclusive", "left_to_eager"}, 5)
+    assert (failed, len(results.outcomes)) == ({"inconclusive", "left_to_eager", "put_off"}, 6)
     assert results.texts["inconclusive"].startswith("INCONCLUSIVE Cannot tell.")
 
 

@@ -6,10 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ScaleGradient, first_output, flat, in_float64, rule
+from support import ScaleGradient, backend_with, first_output, flat, in_float64, rule
 
 import torchverdict
-from torchverdict import policy
 from torchverdict.compat import probes
 from torchverdict.judge import rulings
 from torchverdict.judge.allowance import rounding
@@ -130,19 +129,9 @@ def test_a_large_call_says_how_few_close_calls_it_flipped():
     assert "8 flips of close calls, in place of 256" in flat(report)
 
 
-def test_views_that_were_not_compared_are_named():
-    report = torchverdict.check(lambda x: (x + 1).unbind(), torch.ones(65), backend="eager")
-    assert (report.verdict, [each.code for each in report.not_checked_reasons]) == ("identical", ["skipped.many_views"])
-
-
-def test_backward_writes_that_were_not_watched_are_named():
-    compiled = torch.compile(torch.nn.Linear(3, 3), backend="aot_eager")
-    with torchverdict.watch() as session:
-        torch.utils.checkpoint.checkpoint(compiled, torch.ones(3), use_reentrant=False).sum().backward()
-    assert "skipped.hooked_writes" in [each.code for each in session.report.not_checked_reasons]
-
-
-def test_weights_that_were_not_watched_to_the_end_are_named(monkeypatch):
-    monkeypatch.setattr(policy, "MOST_FULL_LOOKS", 0)
-    report = torchverdict.check(torch.nn.Linear(3, 3), torch.ones(3), backend="aot_eager")
-    assert [each.code for each in report.not_checked_reasons] == ["skipped.late_writes"]
+@pytest.mark.parametrize(
+    ("change", "verdict"), [(list, "identical"), (lambda rows: [rows[1], *rows[1:]], "inconclusive")]
+)
+def test_more_views_than_can_be_compared_in_pairs(change, verdict):
+    backend = backend_with(lambda outputs, _: [each.view(()) for each in change(outputs)])
+    assert torchverdict.check(lambda x: (x + 1).unbind(), torch.ones(65), backend=backend).verdict == verdict

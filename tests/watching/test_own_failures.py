@@ -115,7 +115,7 @@ class Raises(torch.autograd.Function):
     [
         (ValueError("no gradient for 7 rows"), "identical"),
         (ValueError("something else"), "inconclusive"),
-        (RuntimeError("buffer was freed"), "inconclusive"),
+        (RuntimeError("buffer was freed"), "bug"),
         (KeyError("buf0"), "bug"),
     ],
 )

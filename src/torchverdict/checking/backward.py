@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from torchverdict.checking import failures, forward
+from torchverdict.checking import failures, forward, saved_hooks
 from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.chain import Phase, judge_phase
 from torchverdict.checking.comparison.compare import Comparison
@@ -15,14 +15,17 @@ from torchverdict.checking.gradients import GradientComparison, gradients_of
 from torchverdict.checking.outcome import Outcome, add_caveat
 from torchverdict.checking.reruns import Reruns
 from torchverdict.checking.retry import retried
-from torchverdict.checking.runs.backward_tap import BackwardPass, BackwardTap, Key, Values
+from torchverdict.checking.runs.backward_tap import BackwardPass, BackwardTap, Key
 from torchverdict.checking.runs.twins import CompiledTwin, Run
+from torchverdict.checking.runs.write_watch import Values
 from torchverdict.checking.single_call import made_up_cotangents
 from torchverdict.checking.sizes import sizes_of
+from torchverdict.checking.state.private_copy import is_stand_in_history
+from torchverdict.checking.state.since_call import SinceCall
 from torchverdict.compat import autograd, tensors
 from torchverdict.errors import CannotRepeat
 from torchverdict.judge.precedents import JudgedPass, Precedent, steps_of
-from torchverdict.reasons import Caveat, Detail, Refusal, Rounding, Same, Skipped
+from torchverdict.reasons import Caveat, Detail, Fault, Free, Refusal, Rounding, Same, Skipped
 from torchverdict.user_code import describe_error
 from torchverdict.verdict import Evidence, Verdict
 
@@ -40,13 +43,20 @@ class BackwardCheck:
         # What the real call left in the tensors that it wrote to.
         self._left: Values = {}
         self._second_derivatives_agree = False
+        self._saving_hooks: autograd.SavingHooks | None = None
+        # The number of custom Functions in eager mode's graph, and whether it has hooks.
+        nodes = autograd.nodes_behind(call.eager.plain.tensors.values())
+        custom = sum(not is_stand_in_history(node) and autograd.runs_python(node) for node in nodes)
+        self._python_parts = custom, call.eager.plain.made_hooks
         # By name, the weights to which the latest pass gave zeros where eager mode gives None.
         self.idle: dict[str, torch.Tensor] = {}
 
     def listen(self, tap: BackwardTap) -> bool:
         """Return whether a pass can come. The real results are let go, so that the program can free their graph."""
         call, reached = self.call, self.call.snapshot.tensors
-        results, call.real = call.real.tensors, Run(call.snapshot)
+        if any(self._python_parts) or call.real.made_hooks:
+            tap.since_call = SinceCall(call.snapshot, call.real.contents, call.real.made)
+        results, call.real, self._saving_hooks = call.real.tensors, Run(call.snapshot), tap.saving_hooks
         inputs = [each for each in reached.values() if each.requires_grad and each.name in results]
         if len({id(each.copy) for each in inputs}) < len(inputs):
             tap.problem = Refusal.SHARED_INPUTS()
@@ -62,6 +72,27 @@ class BackwardCheck:
         """Tell whether a pass comes by way of an earlier one's graph, which has been judged."""
         return self._second_derivatives_agree and real_pass.problem == Refusal.SECOND_ORDER()
 
+    def leaves_more_passes(self, real_pass: BackwardPass) -> bool:
+        """Tell whether eager mode may allow another pass after this one, as it does for results that share no node."""
+        if real_pass.keeps_graph or real_pass.not_wanted - real_pass.private:
+            return True
+        results = {name: each for name, each in self.call.eager.plain.tensors.items() if each.grad_fn is not None}
+        used = autograd.nodes_behind(results[name] for name in real_pass.cotangents if name in results)
+        freed = set(filter(autograd.frees_saved_tensors, used))
+        return any(autograd.avoids(each, freed) for each in results.values())
+
+    def missing_paths(self, tap: BackwardTap, roots: list[torch.Tensor], inputs: list[torch.Tensor]) -> list[Evidence]:
+        """Return the results whose gradient a pass asks for, and that it reaches by another only in eager mode."""
+        asked = {name: each.grad_fn for each in inputs if (name := tap.name_at(*autograd.slot_of(each)))}
+        edges = autograd.edges_behind(roots) | set(map(autograd.slot_of, roots)) if asked else set()
+        eager = self.call.eager.plain.tensors
+        return [
+            Evidence(name, [Fault.NO_PATH(other=other)])
+            for name, own in asked.items()
+            for other in sorted(filter(None, (tap.name_at(*edge) for edge in edges if edge[0] is own)))
+            if {name, other} <= eager.keys() and autograd.slot_of(eager[name]) in autograd.edges_behind([eager[other]])
+        ]
+
     def made_up_cotangents(self) -> dict[str, torch.Tensor]:
         results = {name: each for name, each in self.call.eager.plain.tensors.items() if each.grad_fn is not None}
         return dict(zip(results, made_up_cotangents(list(results.values())), strict=True))
@@ -74,6 +105,7 @@ class BackwardCheck:
             self.call.left_out.append(Skipped.COMPILED_AUTOGRAD())
             return self._judge_on_twins(dataclasses.replace(real_pass, is_made_up=False))
         if error is None and (outcome := self._by_precedent(real_pass)):
+            self.call.left_out.append(Skipped.ONLY_KERNELS())
             return outcome
         self._restore_twins()
         refusal = self._refusal_of_modified_inputs(real_pass)
@@ -85,6 +117,8 @@ class BackwardCheck:
             name = min(self.call.snapshot.tensors[key].name for key in real_pass.modified)
             for ruling in outcome.rulings:
                 ruling.reasons.append(Detail.MODIFIED_INPUT(name=name))
+        if (self._saving_hooks or self.call.eager.has_saving_hooks) and error is None and type(self.call.real) is Run:
+            outcome = self._without_loss_in_hooks(real_pass, outcome)
         if real_pass.makes_graph and error is None and outcome.verdict.harmless:
             outcome.evidence += self._judge_second_derivatives(real_pass).evidence
             # Where both twins raised, no second derivative was compared.
@@ -103,15 +137,15 @@ class BackwardCheck:
             failures.reject_broken_setup(error)
             twin.error = error
             return self.judge(real_pass, error)
-        return self.judge(
-            dataclasses.replace(real_pass, gradients=gradients, writes=twin.writes, judge=twin.judge), None
-        )
+        made = {"gradients": gradients, "writes": twin.writes, "judge": twin.judge, "may_recompute": False}
+        change = real_pass.state_change and twin.state_change
+        return self.judge(dataclasses.replace(real_pass, state_change=change, **made), None)  # type: ignore[arg-type]
 
     def compare(self, real_pass: BackwardPass) -> Comparison:
         """Line up the gradients of a call that a twin made, without judging them. Raises what either side raises."""
         assert isinstance(self.call.real, CompiledTwin)
         self._restore_twins()
-        real_pass = dataclasses.replace(real_pass, gradients=self.call.real.gradients(real_pass))
+        real_pass = dataclasses.replace(real_pass, gradients=self.call.real.gradients(real_pass), state_change=None)
         return GradientComparison(self.call, real_pass).of_gradients(self.call.eager.plain.gradients(real_pass))
 
     def _against_eager(self, real_pass: BackwardPass, error: Exception | None, ignored: set[int]) -> Outcome:
@@ -153,8 +187,8 @@ class BackwardCheck:
     def _by_precedent(self, real_pass: BackwardPass) -> Outcome | None:
         """A heavy pass needs no twin if its kernels are right, and it is like one that was judged in full."""
         precedent, judge = self._precedent, real_pass.judge
-        earlier = precedent.passes.get(_form_of(real_pass)) if precedent and _is_plain(real_pass) else None
-        if earlier is None or judge is None or self.call.has_foreign_kernels:
+        earlier = precedent.passes.get(self._form_of(real_pass)) if precedent and _is_plain(real_pass) else None
+        if earlier is None or judge is None or self.call.has_foreign_kernels or self.leaves_more_passes(real_pass):
             return None
         kernels = judge.findings.after(self.call.kernels, is_fault_known=False)
         if not (kernels.are_all_right and earlier.stands_for(_largest_gradients(real_pass))):
@@ -173,7 +207,28 @@ class BackwardCheck:
             and not any(it.is_a(Skipped.REWRITES) for it in call.left_out)
         ):
             precision = next((each.facts["precision"] for each in reasons if "precision" in each.facts), "float32")
-            self._precedent.passes[_form_of(real_pass)] = JudgedPass(precision, _largest_gradients(real_pass))
+            self._precedent.passes[self._form_of(real_pass)] = JudgedPass(precision, _largest_gradients(real_pass))
+
+    def _form_of(self, real_pass: BackwardPass) -> tuple[object, ...]:
+        counts = len(real_pass.gradients), len(real_pass.not_wanted)
+        return tuple(sorted(real_pass.cotangents)), counts, self._python_parts
+
+    def _without_loss_in_hooks(self, real_pass: BackwardPass, outcome: Outcome) -> Outcome:
+        """The two sides save other tensors. So hooks that round those make gradients differ, and neither is wrong."""
+        suspects = [each for each in outcome.rulings if not each.verdict.harmless]
+        if not suspects or (real_pass.judge and real_pass.judge.findings.fault) or self.call.kernels.fault:
+            return outcome
+        kept = {name: getattr(real_pass, name) for name in ("cotangents", "leaves", "not_wanted", "exchanges")}
+        with saved_hooks.saving_exactly(self._saving_hooks) as saved:
+            exact = self._judge_on_twins(BackwardPass(later_state=real_pass.later_state, **kept))
+        if (is_lossy := saved_hooks.lose_values(saved)) is None:
+            add_caveat(list(suspects) if exact.verdict.harmless else [], Caveat.SAVING_HOOKS())
+        elif is_lossy and not exact.verdict.harmless:
+            return exact
+        elif is_lossy:
+            for each in suspects:
+                each.reasons, each.excess = [Free.LOSSY_HOOKS()], 0.0
+        return outcome
 
     def _refusal_of_modified_inputs(self, real_pass: BackwardPass) -> RuntimeError | None:
         """Autograd raises if it has saved a tensor that was then modified in place."""
@@ -182,11 +237,14 @@ class BackwardCheck:
         # Those that the call itself writes to, as it does to a running mean, are among its results.
         if not (stand_ins := [twin.stand_in(each.live) for each in modified if each.name not in twin.tensors]):
             return None
+        contents = dict(twin.copy.contents)
         try:
             with autograd.as_if_modified(stand_ins):
                 twin.gradients(dataclasses.replace(real_pass, keeps_graph=True))
         except RuntimeError as error:
             return error
+        finally:
+            twin.copy.contents = contents
         return None
 
     def _judge_second_derivatives(self, real_pass: BackwardPass) -> Outcome:
@@ -223,13 +281,9 @@ def compare_retry(call: CheckedCall, real_pass: BackwardPass | None) -> Comparis
 def _is_plain(real_pass: BackwardPass) -> bool:
     """Tell whether nothing has happened in or before the pass that only a twin can judge."""
     writes = real_pass.writes
-    has_written = writes is None or writes.made or writes.clobbered or not writes.saw_all
+    has_written = writes.made or writes.clobbered or writes.unexplained
     has_changed = real_pass.modified or real_pass.at_start
     return not (has_written or has_changed or real_pass.makes_graph or real_pass.directions or real_pass.exchanges)
-
-
-def _form_of(real_pass: BackwardPass) -> tuple[object, ...]:
-    return tuple(sorted(real_pass.cotangents)), len(real_pass.gradients), len(real_pass.not_wanted)
 
 
 def _largest_gradients(real_pass: BackwardPass) -> list[float]:

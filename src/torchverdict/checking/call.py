@@ -1,6 +1,7 @@
 """One compiled call that is being checked: its state before, and the runs of both sides."""
 
 import dataclasses
+import operator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,14 +13,15 @@ from torchverdict.checking.handler_changes import HandlerChanges
 from torchverdict.checking.runs.quiet import without_warnings
 from torchverdict.checking.runs.twins import Run, Untracked
 from torchverdict.checking.state.signals import signals
-from torchverdict.checking.state.snapshot import Snapshot
+from torchverdict.checking.state.snapshot import Reached, Snapshot
 from torchverdict.compat import inductor
 from torchverdict.compat.redirect import Call
 from torchverdict.errors import CannotRepeat
 from torchverdict.judge.kernels.graph_check import KernelFindings
 from torchverdict.judge.precedents import Precedents
-from torchverdict.reasons import Caveat, Reason, Refusal
+from torchverdict.reasons import Caveat, Free, Reason, Refusal
 from torchverdict.tape.model import Tape
+from torchverdict.verdict import Evidence
 
 
 @dataclass(eq=False)
@@ -47,6 +49,9 @@ class CheckedCall:
         # Why a wrong-looking result would prove nothing about the compiler.
         self.caveat: Reason | None = None
         self.left_out: list[Reason] = []
+        # The compiled function must not run again, and the eager twins skip some of its statements.
+        self.has_effect = False
+        self.unrepeatable: dict[str, object] = {}
 
     @property
     def tape(self) -> Tape:
@@ -110,7 +115,27 @@ class CheckedCall:
         if extra and twin.error is None and not snapshot.aliases:
             raise CannotRepeat(Refusal.EXTRA_COLLECTIVE())
 
+    def new_versions_on_one_side(self, compiled_side: bool) -> list[Reached]:
+        """List the tensors whose version has advanced on this side only. Eager mode's must have new values too."""
+        reached, runs = self.snapshot.tensors, (self.real, self.eager.plain)
+        side, other = runs if compiled_side else runs[::-1]
+        if self.snapshot.replicated or self.snapshot.aliases or any(run.error is not None for run in runs):
+            return []
+        # Stand-ins on one storage need not share a counter where the real tensors do.
+        shared = {reached[key].storage for key in other.new_versions}
+        found = (reached[key] for key in side.new_versions if reached[key].storage not in shared)
+        return [each for each in found if not each.live.is_inference() and (compiled_side or each.was_written())]
+
     def compare_results(self) -> Comparison:
         """Line up all that a caller can see after the two sides, and give their tensors names."""
-        eager, recorded, actual = observe([self.eager.plain, self.eager.recorded, self.real])
-        return compare(eager, recorded, actual, self.eager.recorded.recorder)
+        twins = self.eager.plain, self.eager.recorded
+        *expected, actual = observe([*twins, self.real])
+        # Dynamo runs a generator at once, and returns an iterator over the items.
+        if early := expected[0].lazy.keys() & actual.listed.keys():
+            for name in early:
+                iterators = {twin: it.lazy[name] for twin, it in zip(twins, expected, strict=True) if name in it.lazy}
+                self.eager.take_items(name, iterators, operator.length_hint(actual.listed[name]) + 1)
+            return self.compare_results()
+        comparison = compare(expected[0], expected[1], actual, self.eager.recorded.recorder)
+        comparison.mismatches += (Evidence(name, [Free.RUN_EARLY()]) for name in self.eager.late_work)
+        return comparison

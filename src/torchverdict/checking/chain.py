@@ -56,6 +56,8 @@ def judge_phase(phase: Phase) -> Outcome:
         with call.eager.recorded.isolated():
             add_caveat(comparison.divergences, flips.close_calls(call.tape).caveat)
     add_caveat([*comparison.divergences, *rulings], call.caveat)
+    for each in (*comparison.mismatches, *comparison.divergences, *rulings):
+        add_caveat([each], comparison.caveats.get(each.name))
     call.left_out += comparison.skipped
     # This is the evidence that a call is identical: all of it was compared, and only these things differ.
     rest = Evidence("the rest", [Same.BITS()])

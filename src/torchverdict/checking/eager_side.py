@@ -1,14 +1,17 @@
 """The call in eager mode, twice: once for its values, and once for the tape of its operators."""
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from torchverdict import policy
+from torchverdict.checking.comparison import insides
 from torchverdict.checking.comparison.observe import changes_by
 from torchverdict.checking.runs.twins import RecordedTwin, Twin
 from torchverdict.checking.sizes import tensors_in
 from torchverdict.checking.state.rewinding import Changes
-from torchverdict.checking.state.snapshot import Snapshot
+from torchverdict.checking.state.snapshot import Reached, Snapshot
 from torchverdict.compat import autograd, dynamo, tensors
 from torchverdict.compat.redirect import Call
 from torchverdict.judge.kernels.draws import GraphDraws
@@ -27,9 +30,19 @@ class Conditions:
     as_if_compiled: bool = False
     # `numpy.random` draws from torch.
     numpy_is_traced: bool = False
+    # Functions under `functools.lru_cache` work their results out again, as they do under Dynamo.
+    empty_caches: bool = False
     draws: list[list[GraphDraws]] = field(default_factory=list)
     # Python's n-th read of a tensor gives this value, and so takes another branch.
     forced_read: tuple[int, int] | None = None
+
+
+@dataclass
+class LateWork:
+    """What an iterator reads of the program's when its items are taken."""
+
+    tensors: list[Reached]
+    reads_state: bool
 
 
 class EagerSide:
@@ -46,14 +59,23 @@ class EagerSide:
         Where such a call does what one of the `precedents` did, the recorded twin also gives the values.
         """
         self.conditions = conditions
+        # By the name of an iterator that it returned, where there is any.
+        self.late_work: dict[str, LateWork] = {}
+        self.has_saving_hooks = False
         # It goes first, because it can stop before doing what must not be done twice.
-        self.recorded = RecordedTwin(snapshot, Recorder(conditions.forced_read), conditions.draws)
+        self.recorded = RecordedTwin(
+            snapshot, Recorder(conditions.forced_read), conditions.draws, conditions.empty_caches
+        )
         self.tape = self.recorded.tape
         for exchange in snapshot.exchanges:
             self.recorded.recorder.given(exchange.received)
         drawing = dynamo.numpy_drawing_from_torch() if conditions.numpy_is_traced else contextlib.nullcontext()
         # The askers are the first line that asked whether it is being compiled.
-        with dynamo.asked_whether_compiling(conditions.as_if_compiled) as self.askers, drawing:
+        with (
+            dynamo.asked_whether_compiling(conditions.as_if_compiled) as self.askers,
+            drawing,
+            autograd.replacing_saving_hooks(self._note_saving_hooks),
+        ):
             self.recorded.call(function)
             can_repeat = not (self.recorded.untracked or snapshot.aliases)
             self.is_released = self.tape.elements > policy.HEAVY_CALL and can_repeat and not for_backward
@@ -67,12 +89,16 @@ class EagerSide:
         if self.recorded.error is not None and self.plain.error is None:
             self.tape.gap = Gap.RECORDING(error=describe_error(self.recorded.error))
 
+    def _note_saving_hooks(self, hooks: autograd.SavingHooks) -> autograd.SavingHooks:
+        self.has_saving_hooks |= hooks != autograd.NO_HOOKS
+        return hooks
+
     def _second_twin(self, snapshot: Snapshot, function: Call) -> Twin:
-        forced_read, draws = self.conditions.forced_read, self.conditions.draws
+        forced_read, draws, empty = self.conditions.forced_read, self.conditions.draws, self.conditions.empty_caches
         twin = (
-            RecordedTwin(snapshot, Recorder(forced_read), draws)
+            RecordedTwin(snapshot, Recorder(forced_read), draws, empty)
             if forced_read
-            else Twin(snapshot, self.recorded.untracked, draws)
+            else Twin(snapshot, self.recorded.untracked, draws, empty_caches=empty)
         )
         twin.call(function)
         self._release(twin)
@@ -81,6 +107,18 @@ class EagerSide:
     def _release(self, twin: Twin) -> None:
         if self.is_released:
             autograd.release_saved(tensors_in(twin.result))
+
+    def take_items(self, name: str, iterators: dict[Twin, Iterator[Any]], most: int) -> None:
+        """Use up each twin's iterator of this name."""
+        steps = len(self.tape.steps)
+        reads_state = insides.reads_program_state(iterators[self.plain], self.plain)
+        for twin, iterator in iterators.items():
+            twin.take_items(iterator, most)
+        twin, read = self.recorded, {ref.storage for step in self.tape.steps[steps:] for ref in step.inputs}
+        dense = (each for each in twin.snapshot.tensors.values() if each.copy)
+        reached = [each for each in dense if twin.recorder.number_of(twin.stand_in(each.live)) in read]
+        if reads_state or reached:
+            self.late_work[name] = LateWork(reached, reads_state)
 
     def changes(self) -> Changes:
         """Return what it changed of the program's state. Ask before any backward pass."""

@@ -8,7 +8,7 @@ from torchverdict.checking.outcome import Outcome
 from torchverdict.compat import dynamo, tensors
 from torchverdict.compat.taps import CannotRun
 from torchverdict.errors import TorchVerdictError
-from torchverdict.reasons import Advice, Doubt, Fault, Refusal, Same, error_outline
+from torchverdict.reasons import Advice, Doubt, Fault, Free, Refusal, Same, error_outline
 from torchverdict.user_code import describe_error, is_own_error
 
 
@@ -49,10 +49,19 @@ def judge_errors(what: str, eager: Exception | None, compiled: Exception | None,
         if dynamo.is_refusal(compiled):
             return Outcome.of(what, Doubt.DECLINED(error=actual), Advice.ALLOW_BREAKS())
         return Outcome.of(what, Fault.RAISES(error=actual.rstrip(".")))
-    if not isinstance(compiled, type(eager) | RuntimeError):
-        return Outcome.of(what, Fault.RAISES_ANOTHER(error=actual, eager=expected))
-    # Tracing meets an invalid program first, and reports it in words of its own.
-    return Outcome.of(what, Same.ERROR() if may_trace or is_alike else Doubt.OTHER_ERROR(error=actual, eager=expected))
+    facts = {"error": actual.rstrip("."), "eager": expected}
+    is_caught_alike = isinstance(compiled, type(eager))
+    if is_alike and is_caught_alike:
+        return Outcome.of(what, Same.ERROR())
+    if dynamo.is_refusal(compiled):
+        return Outcome.of(what, Doubt.DECLINED(error=actual), Advice.ALLOW_BREAKS())
+    # Tracing meets an invalid program first, and reports it with an exception of its own.
+    if may_trace and (dynamo.is_from_tracing(compiled) or is_alike):
+        return Outcome.of(what, Free.OTHER_ERROR(**facts | {"error": describe_error(compiled).rstrip(".")}))
+    if not is_caught_alike:
+        return Outcome.of(what, Fault.RAISES_ANOTHER(**facts))
+    may_be_reworded = may_trace and not dynamo.is_crash(compiled)
+    return Outcome.of(what, Free.OTHER_ERROR(**facts) if may_be_reworded else Doubt.OTHER_ERROR(**facts))
 
 
 def is_own(error: BaseException) -> bool:

@@ -7,13 +7,16 @@ from torchverdict.checking import failures, random_streams
 from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.chain import Phase, judge_phase
 from torchverdict.checking.comparison.aliasing import overwritten_results
-from torchverdict.checking.comparison.compare import Comparison, other_switches
-from torchverdict.checking.outcome import Outcome
+from torchverdict.checking.comparison.compare import Comparison, compare_values, other_switches
+from torchverdict.checking.comparison.observe import observe
+from torchverdict.checking.outcome import Outcome, add_caveat
 from torchverdict.checking.random_streams import same_state
 from torchverdict.checking.reruns import Reruns
 from torchverdict.checking.runs.twins import Run
+from torchverdict.compat import dynamo
 from torchverdict.judge.alternatives import flips
-from torchverdict.reasons import Caveat, Detail, Free, Rounding
+from torchverdict.reasons import Caveat, Detail, Doubt, Free, Rounding
+from torchverdict.results import RESULT
 from torchverdict.verdict import Evidence, Verdict
 
 
@@ -22,6 +25,8 @@ def judge_forward(call: CheckedCall) -> Outcome:
     call.handlers.take_out_of(call.real.contents)
     if _only_eager_draws_from_numpy(call):
         call.run_eager_again(numpy_is_traced=True)
+    if call.snapshot.has_cached_functions and call.untracked and not call.eager.conditions.empty_caches:
+        _see_into_caches(call)
     outcome = _against_eager(call)
     # One twin is enough to clear a call. It takes two to tell what differs between any two runs, as a clock does.
     if call.eager.plain is call.eager.recorded and not outcome.verdict.harmless:
@@ -35,7 +40,9 @@ def judge_forward(call: CheckedCall) -> Outcome:
     if (call.eager.plain.error is None) == (call.real.error is None):
         outcome.evidence += other_switches(call.eager.plain, call.real)
     if type(call.real) is Run:
-        outcome.evidence += overwritten_results(call.eager.plain, call.real)
+        outcome.evidence += overwritten_results(call.eager.plain, call.real) + _frozen_values(call)
+        behind = call.new_versions_on_one_side(compiled_side=False)
+        outcome.evidence += (Evidence(each.name, [Free.SAME_VERSION()]) for each in behind[:1])
     return call.handlers.excuse(outcome)
 
 
@@ -55,14 +62,58 @@ def line_up(call: CheckedCall) -> Comparison:
 
 
 def _against_eager(call: CheckedCall) -> Outcome:
-    comparison = None if call.eager.plain.error or call.real.error else line_up(call)
-    if comparison is None or call.eager.plain.error:
-        return failures.judge_errors("the call", call.eager.plain.error, call.real.error)
+    # Given the compiled code's random numbers, eager mode may raise where it did not.
+    errors = _about_errors(call)
+    comparison = None if errors and not errors.verdict.harmless else line_up(call)
+    if ((errors := _about_errors(call)) and not errors.verdict.harmless) or comparison is None:
+        assert errors is not None
+        add_caveat(errors.evidence, call.caveat if call.has_effect else None)
+        return errors
     _notice_unrepeatable(call)
     outcome = judge_phase(Phase("forward", call, comparison, call.kernels, Reruns(call)))
     if outcome.verdict is Verdict.INCONCLUSIVE:
         outcome = _on_another_branch(call) or outcome
-    return random_streams.with_draws(call, outcome, comparison)
+    outcome = random_streams.with_draws(call, outcome, comparison)
+    call.unrepeatable = comparison.unrepeatable
+    return _after_errors(call, errors, outcome) if errors else outcome
+
+
+def _about_errors(call: CheckedCall) -> Outcome | None:
+    sides = call.eager.plain.error, call.real.error
+    return failures.judge_errors("the call", *sides) if any(each is not None for each in sides) else None
+
+
+def _after_errors(call: CheckedCall, errors: Outcome, state: Outcome) -> Outcome:
+    """Join the outcomes for two errors and for the state that they left, with which a handler goes on."""
+    assert call.real.error is not None
+    for each in (each for each in state.evidence if each.verdict is Verdict.BUG):
+        # Dynamo documents that it reports such an error before it runs anything.
+        is_free = dynamo.is_from_tracing(call.real.error)
+        each.reasons = [Free.NOT_RUN()] if is_free else [*each.reasons, Detail.AFTER_ERROR()]
+    return dataclasses.replace(state, evidence=errors.evidence + state.evidence)
+
+
+def _see_into_caches(call: CheckedCall) -> None:
+    """Have the twins work out what they took from `functools.lru_cache`, as Dynamo does, if that changes no bit.
+
+    The tape then shows how those tensors were rounded.
+    """
+    cached = call.eager
+    call.run_eager_again(empty_caches=True)
+    runs = call.eager.plain, call.eager.recorded, cached.plain
+    eager, recorded, before = observe(runs)
+    comparison = compare_values(eager, recorded, before, call.eager.recorded.recorder)
+    has_raised = any(run.error is not None for run in runs)
+    if has_raised or comparison.mismatches or comparison.divergences or any(it.differs for it in comparison.pairs):
+        call.eager = cached
+
+
+def _frozen_values(call: CheckedCall) -> list[Evidence]:
+    """No single value of a clock is wrong, but the same one in two calls is."""
+    earlier, graphs = call.precedents.unrepeatable, tuple(call.snapshot.graphs)
+    frozen = [name for name, value in call.unrepeatable.items() if earlier.get((graphs, name)) == value]
+    earlier |= {(graphs, name): value for name, value in call.unrepeatable.items()}
+    return [Evidence(name, [Doubt.FROZEN()]) for name in frozen]
 
 
 def _only_eager_draws_from_numpy(call: CheckedCall) -> bool:
@@ -89,8 +140,12 @@ def _on_compiled_branch(call: CheckedCall, first: Outcome) -> Outcome:
         call.run_eager_again(as_if_compiled=False)
     outcome = _against_eager(call)
     if outcome.verdict.harmless:
-        name = next(each.name for each in first.evidence if each.verdict is Verdict.BUG)
-        outcome.evidence.append(Evidence(name, [Free.OWN_BRANCH(source=source)]))
+        wrong = [each for each in first.evidence if each.verdict is Verdict.BUG]
+        # Which of two branches that compute other values is the right one, only their author knows.
+        if apart := [each for each in first.rulings if each.verdict is Verdict.BUG and each.name.startswith(RESULT)]:
+            outcome.evidence.append(dataclasses.replace(apart[0], reasons=[Doubt.OWN_BRANCH(source=source)]))
+        else:
+            outcome.evidence.append(Evidence(wrong[0].name, [Free.OWN_BRANCH(source=source)]))
     return outcome
 
 

@@ -6,14 +6,16 @@ import torch
 
 from torchverdict import policy
 from torchverdict.checking.call import CheckedCall
+from torchverdict.checking.comparison import pass_state
 from torchverdict.checking.comparison.compare import Comparison
-from torchverdict.checking.runs.backward_tap import BackwardPass, Key, Values, has_values
+from torchverdict.checking.runs.backward_tap import BackwardPass, Key
 from torchverdict.checking.runs.twins import Twin
+from torchverdict.checking.runs.write_watch import Values, has_values
 from torchverdict.checking.state import peers
 from torchverdict.checking.state.snapshot import Snapshot
 from torchverdict.compat import tensors
 from torchverdict.compat.taps import CannotRun
-from torchverdict.reasons import Caveat, Fault, Gap, Skipped
+from torchverdict.reasons import Caveat, Doubt, Fault, Free, Gap, Skipped
 from torchverdict.user_code import describe_error
 from torchverdict.verdict import Evidence
 
@@ -49,26 +51,31 @@ class GradientComparison:
         sent = peers.sent_in(self._pass.exchanges)
         for name, eager in self._plain.sent.items():
             comparison.add_tensors(name, eager, sent[name], self._recorded.sent.get(name), recorder)
+        if change := self._pass.state_change:
+            comparison.include(pass_state.compare_state(self._plain, self._recorded, self._call.real, change))
         return comparison
 
     def add_writes(self, comparison: Comparison, left_by_call: Values) -> None:
-        expected, actual, skipped = self._plain.writes, self._pass.writes, comparison.skipped
-        if actual is None or not actual.saw_all:
-            skipped.append(Skipped.LATE_WRITES(most=policy.MOST_FULL_LOOKS) if actual else Skipped.HOOKED_WRITES())
-        for key in expected.made.keys() | (actual.made.keys() if actual else set()):
+        expected, actual, found = self._plain.writes, self._pass.writes, comparison.mismatches
+        found += (Evidence(name, [Doubt.LATE_WRITES(most=policy.MOST_FULL_LOOKS)]) for name in actual.unexplained[:1])
+        for key in expected.made.keys() | actual.made.keys():
             reached = self._reached[key]
             name, left = f"{reached.name} after the backward pass", left_by_call.get(key)
             starts_alike = left is None or tensors.same_values(self._pass.at_start.get(key, reached.before), left)
-            if actual is None or not starts_alike:
-                skipped.append(Skipped.SHARED_WRITE(name=name))
-            elif reached.name in self._plain.tensors and key not in actual.made:
-                skipped.append(Skipped.RECOMPUTED_WRITE(name=name))
+            if self._pass.may_recompute:
+                comparison.caveats[name] = Caveat.RECOMPUTING()
+            if reached.name in self._plain.tensors and key not in actual.made and self._plain.has_recomputed:
+                found.append(Evidence(reached.name, [Free.RECOMPUTED()]))
+            elif reached.name in self._plain.tensors and self._pass.may_recompute and key not in expected.made:
+                pass  # the call itself was made again, as it would be in eager mode
+            elif not starts_alike:
+                found.append(Evidence(name, [Doubt.SHARED_WRITE()]))
             else:
                 runs = self._plain, self._recorded, self._call.real
                 eager, recorded, now = (run.stand_in(reached.live) for run in runs)
                 # Hooks on tensors run outside the nodes that are watched.
                 comparison.add_tensors(name, eager, actual.made.get(key, now), recorded, self._recorded.recorder)
-        for name in set(actual.clobbered if actual else ()) - set(expected.clobbered):
+        for name in set(actual.clobbered) - set(expected.clobbered):
             comparison.mismatches.append(
                 Evidence(f"the gradient that arrives at {name}", [Fault.OVERWRITES_GRADIENT()])
             )
@@ -111,7 +118,11 @@ def gradients_of(real_pass: BackwardPass, twin: Twin) -> dict[str, torch.Tensor]
     except (RuntimeError, CannotRun) as error:
         twin.error = error
         return {}
-    return {_name_of(key, twin.snapshot, real_pass): value for key, value in gradients.items()} | twin.sent
+    return (
+        {_name_of(key, twin.snapshot, real_pass): value for key, value in gradients.items()}
+        | twin.sent
+        | pass_state.tensors_left_by(twin)
+    )
 
 
 def _name_of(key: Key, snapshot: Snapshot, real_pass: BackwardPass) -> str:

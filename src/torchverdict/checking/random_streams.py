@@ -38,6 +38,8 @@ def with_draws(call: CheckedCall, outcome: Outcome, comparison: Comparison) -> O
         call.caveat = Caveat.OTHER_DRAWS()
         add_caveat(reached, call.caveat)
     outcome.evidence += given.implausible[:1] if given else faults_of_draws(call, comparison)
+    if given and outcome.verdict is not Verdict.BUG:
+        outcome.evidence += given.impossible[:1]
     if given and call.drew_other_numbers:
         for each in (each for each in reached if isinstance(each, Ruling) and each.verdict is not Verdict.INCONCLUSIVE):
             each.reasons.append(Detail.SAME_DRAWS())
@@ -54,6 +56,8 @@ def _drew_alike(call: CheckedCall) -> bool:
         return False
     if given := call.eager.recorded.draws:
         return not (given.has_strayed or given.implausible)
+    if call.has_effect:
+        return True
     # No tap has seen the draws, so the backend makes them again.
     twin, log = CompiledTwin(call.snapshot, call.untracked, call.variant), DrawLog()
     with holding(around_graphs, log):

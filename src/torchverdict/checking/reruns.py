@@ -62,6 +62,8 @@ class Reruns:
     def rewrites(self, pairs: list[Pair], anew: bool = False) -> Rewrites:
         """Record the compiler's last graphs. Raises CannotCompare."""
         call = self.call
+        if call.has_effect:
+            raise CannotCompare("has_effect")
         # Another backend's kernels might write to tensors that no twin has a copy of.
         if call.untracked and call.has_foreign_kernels:
             raise CannotCompare("unseen")

@@ -10,7 +10,7 @@ from torchverdict.checking.state.snapshot import Snapshot
 from torchverdict.compat import autograd, collectives, dynamo
 from torchverdict.compat.parallel import Shards
 from torchverdict.compat.redirect import Call
-from torchverdict.errors import CannotRepeat
+from torchverdict.errors import CannotRepeat, NotNow
 from torchverdict.judge.precedents import Precedents
 from torchverdict.reasons import Refusal
 
@@ -27,7 +27,7 @@ class RunOrder:
         precedents: Precedents,
     ) -> None:
         if context := dynamo.untraceable_context():
-            raise CannotRepeat(Refusal.CONTEXT(context=context))
+            raise NotNow(Refusal.CONTEXT(context=context))
         if refusal := compiled.refusal(args, kwargs):
             raise CannotRepeat(refusal)
         if graph := autograd.compiled_pass(compiled.subject):

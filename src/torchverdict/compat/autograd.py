@@ -2,22 +2,30 @@
 
 import contextlib
 import functools
+import re
 import sys
+import threading
 import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import FrameType
 from typing import Any, TypeGuard
+from unittest import mock
 
 import torch
 from torch._dynamo import compiled_autograd
 from torch.autograd import forward_ad
 from torch.autograd.graph import Node
 from torch.utils._pytree import tree_leaves
+from torch.utils.hooks import RemovableHandle
 
 from torchverdict.compat import devices, dynamo, parallel
-from torchverdict.compat.redirect import Handler, Redirects
+from torchverdict.compat.redirect import Call, Handler, Redirects, untraced
+
+# The one that packs a tensor for the backward pass, and the one that unpacks it.
+SavingHooks = tuple[Call, Call]
+NO_HOOKS: SavingHooks = torch.Tensor.detach, lambda tensor: tensor
 
 
 def intercept_backward(redirects: Redirects, handler: Handler) -> None:
@@ -27,6 +35,12 @@ def intercept_backward(redirects: Redirects, handler: Handler) -> None:
 
 def roots_of(engine_args: tuple[Any, ...]) -> list[torch.Tensor]:
     return [root for root in engine_args[0] if isinstance(root, torch.Tensor)]
+
+
+def inputs_of(engine_args: tuple[Any, ...], engine_kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """Return the tensors whose gradients a pass is asked for, if it is not for all leaves."""
+    inputs = engine_args[4] if len(engine_args) > 4 else engine_kwargs.get("inputs")
+    return [each for each in inputs or () if isinstance(each, torch.Tensor)]
 
 
 def keeps_graph(engine_args: tuple[Any, ...], engine_kwargs: dict[str, Any]) -> bool:
@@ -109,6 +123,63 @@ def as_if_modified(tensors: list[torch.Tensor]) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def at_version(tensor: torch.Tensor, version: int) -> Iterator[None]:
+    with torch.autograd._unsafe_preserve_version_counter(tensor):
+        torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+        yield
+
+
+def version_counter_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Return an empty tensor that shares the version counter of `tensor`."""
+    with torch._C.DisableTorchFunction(), torch.inference_mode(False):
+        counter = tensor.detach()
+        counter.data = tensor.new_empty(0)
+    return counter
+
+
+def modified_since_saved(nodes: list[Node]) -> list[tuple[int, int]]:
+    """Return the present and the saved version of each tensor over which one of these nodes would raise."""
+    found = []
+    for node in nodes:
+        for name in ["_raw_saved_tensors"] if runs_python(node) else _saved_names(type(node)):
+            try:
+                # Reading through a hook may recompute a forward pass, and autograd compares no versions there.
+                if not any(each and each.unpack_hook for each in tree_leaves(getattr(node, name))):
+                    getattr(node, name.removeprefix("_raw_" if runs_python(node) else "_raw"))
+            except RuntimeError as error:
+                versions = re.findall(r"is at version (\d+); expected version (\d+)", str(error))
+                found += [(int(now), int(saved)) for now, saved in versions]
+    return found
+
+
+def frees_saved_tensors(node: Node) -> bool:
+    """Tell whether one of PyTorch's own nodes can run only once."""
+    return bool(_saved_names(type(node)))
+
+
+def avoids(result: torch.Tensor, nodes: set[Node]) -> bool:
+    """Tell whether a backward pass from `result` comes by none of these nodes."""
+    pending, seen = [result.grad_fn], set()
+    while pending:
+        if (node := pending.pop()) in nodes:
+            return False
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending += (following for following, _ in node.next_functions)
+    return True
+
+
+def slot_of(tensor: torch.Tensor) -> tuple[Node | None, int]:
+    """Return where the gradient of a computed tensor arrives."""
+    return tensor.grad_fn, tensor.output_nr
+
+
+def edges_behind(results: Iterable[torch.Tensor]) -> set[tuple[Node | None, int]]:
+    """Return the slots of all that these were computed from."""
+    return {edge for node in nodes_behind(results) for edge in node.next_functions}
+
+
 def listeners_on(result: torch.Tensor) -> Callable[[], bool]:
     """Tells later whether a hook or `retain_grad` waits for its gradient. Keeps neither it nor its hooks alive."""
     # Hooks outlive the tensor, in a dict that the first one makes.
@@ -128,8 +199,8 @@ def listeners_on(result: torch.Tensor) -> Callable[[], bool]:
 
 def feeding_others(results: dict[str, torch.Tensor]) -> set[str]:
     """The names of those that others were computed from."""
-    used = {edge for node in nodes_behind(results.values()) for edge in node.next_functions}
-    return {name for name, each in results.items() if each.grad_fn and (each.grad_fn, each.output_nr) in used}
+    used = edges_behind(results.values())
+    return {name for name, each in results.items() if each.grad_fn and slot_of(each) in used}
 
 
 def tangent_of(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -139,6 +210,16 @@ def tangent_of(tensor: torch.Tensor) -> torch.Tensor | None:
 
 def hooks_of(tensor: torch.Tensor) -> list[Any]:
     return [*(tensor._backward_hooks or {}).values(), *(tensor._post_accumulate_grad_hooks or {}).values()]
+
+
+def own_hooks_of(tensor: torch.Tensor) -> list[Any]:
+    """Return the hooks that are not FSDP's."""
+    return [hook for hook in hooks_of(tensor) if not parallel.is_fsdp_hook(hook)]
+
+
+def hooks_so_far() -> int:
+    """Return a number that grows whenever a hook is registered on a tensor, a node or a module."""
+    return RemovableHandle.next_id
 
 
 def copy_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
@@ -161,8 +242,30 @@ def without_saved_tensor_hooks() -> Iterator[None]:
     if not saved_tensor_hooks_active():
         yield
         return
-    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor):
+    with torch.autograd.graph.saved_tensors_hooks(*NO_HOOKS):
         yield
+
+
+def own_saving_hooks() -> SavingHooks | None:
+    """Return the hooks on saved tensors that are in force, unless they are those of activation checkpointing."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return None if hooks is None or _is_checkpoints(hooks) else hooks
+
+
+@contextlib.contextmanager
+def replacing_saving_hooks(replace: Callable[[SavingHooks], SavingHooks]) -> Iterator[None]:
+    """Have this thread install other hooks on saved tensors than it asks for, except for activation checkpointing."""
+    thread, push = threading.get_ident(), torch._C._autograd._push_saved_tensors_default_hooks
+
+    def pushing(*hooks: Any) -> None:
+        push(*hooks if threading.get_ident() != thread or _is_checkpoints(hooks) else replace(hooks))
+
+    with mock.patch.object(torch._C._autograd, "_push_saved_tensors_default_hooks", untraced(pushing)):
+        yield
+
+
+def _is_checkpoints(hooks: SavingHooks) -> bool:
+    return getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
 
 
 def is_compiled() -> bool:

@@ -4,8 +4,10 @@ import contextlib
 import functools
 import gc
 import inspect
+import sys
 import threading
 import types
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from traceback import walk_stack
@@ -15,7 +17,7 @@ from unittest import mock
 import numpy as np
 import torch
 from torch._dynamo import eval_frame, exc
-from torch._dynamo.utils import get_torch_function_mode_stack, set_torch_function_mode_stack
+from torch._dynamo.utils import counters, get_torch_function_mode_stack, set_torch_function_mode_stack
 from torch._inductor.exc import GPUTooOldForTriton, InvalidCxxCompiler, TritonMissing
 from torch._numpy import random as traced_random
 from torch.fx.experimental.symbolic_shapes import ConstraintViolationError
@@ -29,6 +31,7 @@ from torchverdict.results import Source
 from torchverdict.user_code import calling_line
 
 _GRAPH_MARK = "do not trace Dynamo-compiled graph"
+_COMPILER_MODULES = ("torch._dynamo", "torch._functorch", "torch._inductor")
 _OPERATOR_MODULES = ("torch._higher_order_ops.", "torch.nn.attention.")
 
 
@@ -206,6 +209,34 @@ def is_refusal(error: BaseException) -> bool:
     names = ("Unsupported", "UserError", "UncapturedHigherOrderOpError", "FailOnRecompileLimitHit")
     kinds = ConstraintViolationError, *(getattr(exc, name) for name in names if hasattr(exc, name))
     return isinstance(error, kinds) or "torch.compile stance is 'fail_on_recompile'" in str(error)
+
+
+def is_from_tracing(error: BaseException) -> bool:
+    """Tell whether Dynamo found the program invalid while it traced it, and so before any of that part ran."""
+    return isinstance(error, exc.TorchRuntimeError)
+
+
+def is_crash(error: BaseException) -> bool:
+    """Tell whether the compiler itself failed."""
+    return isinstance(error, exc.BackendCompilerFailed | exc.InternalTorchDynamoError)
+
+
+def is_compilers_own(container: object) -> bool:
+    """Tell whether a container is one of those in which the compiler keeps its books, such as Dynamo's counters."""
+    return id(container) in _compilers_containers(len(sys.modules), sum(map(len, counters.values())))
+
+
+@functools.lru_cache(maxsize=1)
+def _compilers_containers(*_: int) -> dict[int, object]:
+    """The arguments only tell when there may be new ones."""
+    modules = (module for name, module in list(sys.modules.items()) if name.startswith(_COMPILER_MODULES))
+    held = [each for module in modules for each in getattr(module, "__dict__", {}).values() if _is_container(each)]
+    held += [counters[name] for name in counters]
+    return {id(each): each for each in held}
+
+
+def _is_container(value: object) -> bool:
+    return issubclass(type(value), dict | list | set | deque)
 
 
 @contextlib.contextmanager

@@ -88,7 +88,8 @@ def same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
 def same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Bit for bit, whatever their layouts."""
     compact = (each.detach().resolve_conj().resolve_neg().contiguous().flatten() for each in (first, second))
-    return same_bytes(*(each.view(torch.uint8) for each in compact))
+    # A single element counts as contiguous whatever its stride.
+    return same_bytes(*(each.as_strided(each.shape, (1,)).view(torch.uint8) for each in compact))
 
 
 def still_equals(tensor: torch.Tensor, data: torch.Tensor) -> bool:

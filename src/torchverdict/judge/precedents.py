@@ -66,6 +66,8 @@ class Precedent:
 class Precedents:
     def __init__(self) -> None:
         self._kept: deque[Precedent] = deque(maxlen=_MOST_KEPT)
+        # By a call's graphs and a name, the latest compiled value where each eager run gives another.
+        self.unrepeatable: dict[tuple[tuple[int, ...], str], object] = {}
 
     def of(self, graphs: list[int], tape: Tape) -> Precedent:
         """A new one covers nothing."""

@@ -32,7 +32,7 @@ from torchverdict.tape.spool import Spool, release_pages
 from torchverdict.verdict import Verdict
 
 # The reasons for which no sharper comparison of the graphs can exist, as terms in `sentences`.
-_INHERENT = ("unseen", "opaque", "not_widened", "left_narrow", "other_branch", "sharded", "no_eager_form")
+_INHERENT = ("unseen", "opaque", "not_widened", "left_narrow", "other_branch", "sharded", "no_eager_form", "has_effect")
 
 
 class CannotCompare(Exception):

@@ -52,7 +52,8 @@ class Watching:
 
 def made_compiled_calls(report: Report) -> bool:
     """A call that raises as it does in eager mode is none, and one that Dynamo left to eager mode is."""
-    return bool(report.findings) or any(each.calls_checked or each.calls_not_compiled for each in report.regions)
+    counts = ((each.calls_checked, each.calls_not_compiled, each.calls_left_out) for each in report.regions)
+    return bool(report.findings or report.doubts) or any(map(any, counts))
 
 
 # The older kind of wrapper, because the newer would stop an old pytest from starting at all.

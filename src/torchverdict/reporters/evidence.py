@@ -3,7 +3,7 @@
 import math
 import os
 
-from torchverdict.reasons import Caveat, Detail, Doubt, Free, Skipped
+from torchverdict.reasons import NOT_ABOUT_VALUES, Caveat, Detail, Doubt, Free, Skipped
 from torchverdict.reporters.page import Page, count
 from torchverdict.results import Choices, Difference, Ending, Finding, Measurements, Region, Report, Repro, Stop
 from torchverdict.verdict import Verdict
@@ -48,7 +48,9 @@ def limit_of(report: Report) -> str:
 
 def calls_covered(report: Report) -> str:
     checked, calls = report.total("calls_checked"), report.total("calls")
-    has_effects = report.verdict.harmless and any(each.is_a(Skipped.ONLY_GRAPHS) for each in report.not_checked_reasons)
+    has_effects = report.verdict.harmless and any(
+        each.is_a(Skipped.ONLY_GRAPHS, Skipped.EFFECT) for each in report.not_checked_reasons
+    )
     but = f", but not all of {'its' if calls == 1 else 'their'} Python code" if has_effects else ""
     if _vouches_for_a_sample(report):
         return f" This covers {checked:,} of {calls:,} calls{but}."
@@ -125,7 +127,7 @@ def add_tolerance(page: Page, finding: Finding) -> None:
         page.row("Your test", "No rtol and atol are safe: rounding can change a result here by as much as its size.")
     elif finding.verdict.harmless and any(map(is_random, finding.differences)):
         page.row("Your test", "torch._inductor.config.fallback_random = True  # draws as eager mode does", is_code=True)
-    elif finding.verdict.harmless and not _only_layouts_differ(finding):
+    elif finding.verdict.harmless and not _has_equal_values(finding):
         page.row("Your test", "Do not compare these values: either side's are right.")
 
 
@@ -133,9 +135,9 @@ def is_random(difference: Difference) -> bool:
     return any(each.is_a(Free.RANDOM) for each in difference.reasons)
 
 
-def _only_layouts_differ(finding: Finding) -> bool:
+def _has_equal_values(finding: Finding) -> bool:
     reasons = [reason for each in finding.differences for reason in each.reasons]
-    return bool(reasons) and all(reason.is_a(Free.LAYOUT, Free.SAME_OBJECT) for reason in reasons)
+    return bool(reasons) and all(reason.is_a(*NOT_ABOUT_VALUES) for reason in reasons)
 
 
 def _resolution(finding: Finding) -> str:

@@ -267,6 +267,9 @@ class Recorder(dispatch.TorchDispatchMode):
             step.arguments[name] = self._as_refs(arguments[name])
         first_new = len(self.tape.storages)
         step.results = tuple(self._as_new_result(leaf, first_new) for leaf in leaves)
+        if step.rule.leaves_unwritten and step.results[0] and _fills_new_tensors():
+            self.tape.storages[step.results[0].storage].initial = tensors.storage_bytes(returned).clone()
+            return returned
         if step.rule.leaves_unwritten and step.results[0]:
             self._allocations.add(step.results[0].storage, returned)
         if step.rule.plain and arguments.get("dropout_p"):
@@ -387,6 +390,11 @@ def _quickly(op: dispatch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any
     if isinstance(returned, torch.Tensor):
         return returned.to(dtype)
     return tuple(None if each is None else each.to(dtype) for each in returned)
+
+
+def _fills_new_tensors() -> bool:
+    """Deterministic mode is documented to fill them with NaN or the largest integer."""
+    return torch.are_deterministic_algorithms_enabled() and bool(torch.utils.deterministic.fill_uninitialized_memory)  # type: ignore[attr-defined]
 
 
 def _tensors_in(value: Any) -> list[torch.Tensor]:

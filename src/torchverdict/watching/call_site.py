@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from torchverdict.checking.state.rewinding import Invocation
 from torchverdict.checking.state.snapshot import Snapshot
 from torchverdict.compat import settings
+from torchverdict.judge.kernels.draws import GraphDraws
 from torchverdict.reasons import Reason
 from torchverdict.results import Region, Source
 from torchverdict.user_code import calling_line
@@ -37,6 +38,8 @@ class CallSite:
     why_not_afterwards: Reason | None = None
     # It stands for one graph of a call that is judged graph by graph.
     is_one_graph: bool = False
+    # What each of its graphs drew, in order. Their sites share this too.
+    draws: list[list[GraphDraws]] = field(default_factory=list)
     # What the call has been counted in. The sites of its graphs share this.
     counted: set[Hashable] = field(default_factory=set)
 

@@ -101,6 +101,10 @@ class Collector:
     def region_number(self, site: CallSite) -> int:
         return list(self._regions).index(site.region.key)
 
+    def has_bug_in(self, site: CallSite) -> bool:
+        """Tell whether a bug has been found in the results of this region."""
+        return (site.region.key, "forward", Verdict.BUG) in self._groups
+
     def begin(self, site: CallSite) -> None:
         region = self.region(site)
         region.calls += 1

@@ -40,8 +40,8 @@ class Collectors:
 
     def judged_forward(self, site: CallSite, check: CheckedCall, outcome: Outcome) -> bool:
         """Whether it counts as a checked call that gave results."""
-        both_raised = check.real.error is not None and outcome.verdict is Verdict.IDENTICAL
-        counts = bool(site.graphs) or not outcome.verdict.harmless
+        both_raised = check.real.error is not None and outcome.verdict.harmless
+        counts = bool(site.graphs) or not outcome.verdict.harmless or (both_raised and bool(outcome.differences))
         site.is_checked, site.work = True, len(check.tape.steps) + check.tape.elements / policy.ELEMENTS_AS_WORK
         skipped = [Skipped.BOTH_RAISED(what="call")] * both_raised + check.skipped
         if not counts and not both_raised and type(site.call[0]).__module__.startswith("torch.nn."):

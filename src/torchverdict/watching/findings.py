@@ -9,7 +9,7 @@ from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.sizes import sizes_of
 from torchverdict.judge import measure
 from torchverdict.judge.pairs import Ruling
-from torchverdict.reasons import Detail, Free
+from torchverdict.reasons import NOT_ABOUT_VALUES, Detail
 from torchverdict.results import RESULT, Difference, Finding, Sign, Tolerance
 from torchverdict.verdict import Evidence, Verdict
 
@@ -59,7 +59,7 @@ def kind_of(outcome: Outcome) -> frozenset[object]:
 
 
 def tolerance_of(outcome: Outcome) -> Tolerance | None:
-    in_values = [each for each in outcome.differences if not each.reasons[0].is_a(Free.LAYOUT, Free.SAME_OBJECT)]
+    in_values = [each for each in outcome.differences if not each.reasons[0].is_a(*NOT_ABOUT_VALUES)]
     if {each.verdict for each in in_values} != {Verdict.ROUNDING} or len(outcome.rulings) < len(in_values):
         return None
     return functools.reduce(wider, map(measure.tolerance, outcome.rulings))

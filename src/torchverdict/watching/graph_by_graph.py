@@ -1,7 +1,7 @@
 """Checks a call that must not be made twice, by taking each graph that it runs for a call of its own.
 
-Dynamo breaks a function at whatever writes, sends or starts something, so its graphs can be run again. What this cannot
-see is the Python between them, and whether Dynamo captured the right graphs.
+Dynamo breaks a function at whatever writes, sends or starts something, so its graphs can be run again. Whether they are
+the right graphs is for `CaptureCheck` to tell.
 """
 
 import dataclasses
@@ -15,10 +15,11 @@ from torch.fx import GraphModule, Node
 
 from torchverdict import sentences
 from torchverdict.checking import failures
+from torchverdict.checking.capture_only import CaptureCheck
 from torchverdict.checking.state.signals import signals
 from torchverdict.compat import dynamo, inductor
 from torchverdict.compat.redirect import Call
-from torchverdict.errors import CannotRepeat, NotNow
+from torchverdict.errors import CannotRepeat, NotNow, OutsideEffect
 from torchverdict.reasons import Reason, Refusal, Skipped
 from torchverdict.results import RESULT
 from torchverdict.user_code import describe_error
@@ -40,10 +41,12 @@ class GraphByGraph:
         self._runs: Counter[int] = Counter()
         self._put_off: NotNow | None = None
 
-    def check(self, once: RealCall, why: Reason) -> None:
+    def check(self, once: RealCall, why: Reason, capture: CaptureCheck | None) -> None:
         """Makes the call, which cannot be repeated for the reason `why`. Raises NotNow."""
         site = self._site
         with inductor.keeping_every_backend(), inductor.diverting(self._on_graph):
+            if capture:
+                capture.order.run_compiled(once)
             once.make()
         failures.reject_broken_setup(once.error)
         if self._put_off or once.was_interrupted:
@@ -55,13 +58,29 @@ class GraphByGraph:
                 raise CannotRepeat(Refusal.RAISES_UNCOMPARED(error=error, why=sentences.wording(why)))
             if self._runs.keys() != set(site.graphs):
                 raise CannotRepeat(why)  # a graph from before the watching began, or a package
+            if capture and site.graphs:
+                self._judge_capture(capture)
         for collector in self._collectors.of(site):
             collector.region(site).calls_not_compiled += not site.graphs
             if self._runs:
-                collector.note(Skipped.ONLY_GRAPHS(region=site.region.name, why=sentences.wording(why)))
+                collector.note(Skipped.EFFECT(region=site.region.name, why=sentences.wording(why)))
             if max(self._runs.values(), default=0) > _MOST_RUNS:
                 collector.note(Skipped.LATER_RUNS(region=site.region.name, most=_MOST_RUNS))
         self._collectors.settle(site)
+
+    def _judge_capture(self, capture: CaptureCheck) -> None:
+        """A harmless difference has been recorded for the graph that made it."""
+        site, call = self._site, capture.order.check
+        call.snapshot.graphs = site.graphs
+        try:
+            outcome = capture.judge(site.draws)
+        except OutsideEffect:
+            raise CannotRepeat(Refusal.NOT_WITHOUT_EFFECT()) from None
+        for collector in self._collectors.of(site):
+            for reason in (each for each in call.skipped if each.is_a(Skipped.REWRITES)):
+                collector.note(reason.adding(region=site.region.name))
+            if not (outcome.verdict.harmless or collector.has_bug_in(site)):
+                collector.record(site, "forward", outcome, {})
 
     def _on_graph(self, graph: inductor.Graph, args: tuple[Any, ...]) -> Any:
         number = self._site.graphs[-1]

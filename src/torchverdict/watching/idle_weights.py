@@ -12,8 +12,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils.hooks import RemovableHandle
 
 from torchverdict.checking.outcome import Outcome
+from torchverdict.checking.state.snapshot import Snapshot
 from torchverdict.compat import autograd
-from torchverdict.reasons import Fault
+from torchverdict.reasons import Doubt, Fault
 
 
 @dataclass
@@ -22,12 +23,16 @@ class _Idle:
     weight: torch.Tensor
     zeros: weakref.ref[torch.Tensor]
     report: Callable[[Outcome], None]
+    values: torch.Tensor
+
+    def distance_moved(self) -> float:
+        return float((self.weight.detach() - self.values).abs().nan_to_num_().max()) if self.values.numel() else 0.0
 
 
 class IdleWeights:
     def __init__(self) -> None:
         self._waiting: dict[int, _Idle] = {}
-        self._stepping: list[tuple[_Idle, torch.Tensor]] = []
+        self._stepping: list[_Idle] = []
         self._hooks: list[RemovableHandle] = []
 
     def add(
@@ -38,12 +43,29 @@ class IdleWeights:
         ways = Counter(id(autograd.leaf_of(each)) for each in edges if each is not None)
         for name, weight in weights.items():
             if ways[id(weight)] == 1 and weight.grad is not None:
-                self._waiting[id(weight)] = _Idle(name, weight, weakref.ref(weight.grad), report)
+                self._waiting[id(weight)] = _Idle(
+                    name, weight, weakref.ref(weight.grad), report, weight.detach().clone()
+                )
         self._listen()
 
     def clear(self) -> None:
         self._waiting = {}
         self._stop_listening()
+
+    def review(self, call: Snapshot | None = None) -> None:
+        """Report a weight that something else than an eager optimizer has moved: the `call` just made, if any."""
+        for key, idle in list(self._waiting.items()):
+            # A later pass has given it a gradient, in eager mode too.
+            if idle.weight.grad is not None and idle.weight.grad.any():
+                del self._waiting[key]
+            elif moved := idle.distance_moved():
+                is_certain = call and key in call.tensors and _has_optimizer(call) and _has_only_zeros(idle)
+                reason = Fault.MOVES_IDLE_WEIGHT if is_certain else Doubt.IDLE_WEIGHT_MOVED
+                idle.report(Outcome.of(idle.name, reason(moved=moved)))
+                self.clear()
+                return
+            elif not _has_only_zeros(idle):
+                del self._waiting[key]
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -68,12 +90,21 @@ class IdleWeights:
     def _before(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         weights = (each for group in optimizer.param_groups for each in group["params"])
         for idle in filter(None, (self._waiting.pop(id(each), None) for each in weights)):
-            if (gradient := idle.weight.grad) is not None and gradient is idle.zeros() and not gradient.any():
-                self._stepping.append((idle, idle.weight.detach().clone()))
+            if _has_only_zeros(idle):
+                idle.values = idle.weight.detach().clone()
+                self._stepping.append(idle)
 
     def _after(self, *_: Any) -> None:
         stepping, self._stepping = self._stepping, []
-        for idle, before in stepping:
-            if (moved := (idle.weight.detach() - before).abs().nan_to_num_()).any():
-                idle.report(Outcome.of(idle.name, Fault.MOVES_IDLE_WEIGHT(moved=moved.max().item())))
+        for idle in stepping:
+            if moved := idle.distance_moved():
+                idle.report(Outcome.of(idle.name, Fault.MOVES_IDLE_WEIGHT(moved=moved)))
                 return
+
+
+def _has_optimizer(call: Snapshot) -> bool:
+    return any(issubclass(type(each), torch.optim.Optimizer) for _, each in call.objects.values())
+
+
+def _has_only_zeros(idle: _Idle) -> bool:
+    return (gradient := idle.weight.grad) is not None and gradient is idle.zeros() and not gradient.any()

@@ -1,8 +1,11 @@
 """The order of events in a watched backward pass."""
 
 import contextlib
+import dataclasses
 import functools
 import weakref
+from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,8 +13,10 @@ import torch
 from torchverdict import policy
 from torchverdict.checking import failures
 from torchverdict.checking.backward import BackwardCheck
+from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.runs.backward_tap import BackwardPass, BackwardTap
+from torchverdict.checking.runs.skipping import Skipping
 from torchverdict.checking.state import peers
 from torchverdict.checking.state.signals import signals
 from torchverdict.checking.state.threads import Threads
@@ -21,9 +26,11 @@ from torchverdict.reasons import Doubt, Reason, Refusal, Skipped
 from torchverdict.user_code import describe_error
 from torchverdict.watching.call_site import CallSite
 from torchverdict.watching.collectors import Collectors
+from torchverdict.watching.early_items import EarlyItems
 from torchverdict.watching.idle_weights import IdleWeights
 from torchverdict.watching.looks import Looks
 from torchverdict.watching.real_call import RealCall
+from torchverdict.watching.version_counters import VersionCounters
 
 
 class Passes:
@@ -34,45 +41,73 @@ class Passes:
             weakref.WeakKeyDictionary()
         )
         self._in_backward: list[BackwardTap] = []
-        self.idle_weights = IdleWeights()
+        self.idle_weights, self._versions, self._early_items = IdleWeights(), VersionCounters(), EarlyItems()
         # By region, an effect that was found only once the call had been made. Later calls go graph by graph.
         self.effects: dict[str, Reason] = {}
+        self.skipping: dict[str, Skipping] = defaultdict(Skipping)
 
     def expect(self, tap: BackwardTap, site: CallSite, check: BackwardCheck) -> None:
         self._waiting[tap] = site, check
         if len(self._waiting) > policy.MOST_WAITING:
             del self._waiting[next(iter(self._waiting))]
 
+    def after_call(self, site: CallSite, call: CheckedCall) -> None:
+        """Hear of a checked call, some of whose differences matter only if the program goes on in a certain way."""
+        self.idle_weights.review(call.snapshot)
+        self._versions.add(call, report := self._reporter(site))
+        self._early_items.add(call, report)
+
+    def review(self) -> None:
+        """Look at what the program has done since then."""
+        self.idle_weights.review()
+        self._early_items.review()
+
     def clear(self) -> None:
         self._waiting.clear()
         self.idle_weights.clear()
+        self._early_items.clear()
+        self._versions.clear()
         self.looks.clear()
         self.effects.clear()
+        self.skipping.clear()
 
     def watch(self, once: RealCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Makes the program's backward pass, which has these arguments, and judges the calls that it comes by."""
-        first = len(self._in_backward)
+        first, roots = len(self._in_backward), autograd.roots_of(args)
         unheard: dict[BackwardTap, tuple[CallSite, BackwardCheck]] = {}
         with contextlib.ExitStack() as stack:
             stack.callback(self._in_backward.__delitem__, slice(first, None))
             looks = stack.enter_context(self.looks.in_backward())
             for collector in self._collectors.open:
-                collector.saw_backward(autograd.roots_of(args))
+                collector.saw_backward(roots)
+            self._before_pass(roots, autograd.inputs_of(args, kwargs))
             if autograd.is_compiled():
                 unheard = {tap.detach(): self._waiting.pop(tap) for tap in list(self._waiting)}
             if self._waiting:
                 stack.enter_context(collectives.intercepting(self._on_message))
             once.make()
             taps, error = self._in_backward[first:], once.error
+        self.idle_weights.review()
+        if error is not None:
+            self._versions.after_failed_pass(roots)
         # A pass that is nested in another runs on the engine's thread, and the other may be waiting for it.
         with self._threads.turn() if taps or unheard else contextlib.nullcontext():
             passes = [(tap, tap.take()) for tap in taps]
-            self._judge_passes(passes, autograd.roots_of(args), autograd.keeps_graph(args, kwargs), error)
+            self._judge_passes(passes, roots, autograd.keeps_graph(args, kwargs), error)
             for tap, (site, check) in unheard.items():
                 self._judge_backward(site, check, tap.made_up_pass(check.made_up_cotangents()), None)
                 self._collectors.settle(site)
             for look in looks:
                 self.looks.after_backward(look, autograd.keeps_graph(args, kwargs), has_failed=error is not None)
+
+    def _before_pass(self, roots: list[torch.Tensor], inputs: list[torch.Tensor]) -> None:
+        self._versions.before_pass(roots)
+        self.review()
+        computed = [each for each in inputs if each.grad_fn is not None]
+        for tap, (site, check) in list(self._waiting.items()):
+            tap.expect_pass_for(computed)
+            if missing := check.missing_paths(tap, roots, computed):
+                self._reporter(site)(Outcome(missing))
 
     def _on_message(self, message: collectives.Message) -> Any:
         """Those that reduce gradients for DDP come after the call's own nodes, and pass untouched."""
@@ -94,7 +129,9 @@ class Passes:
         for tap, real_pass in passes:
             real_pass.keeps_graph = keeps_graph
             if tap in self._waiting and not devices.is_capturing():
-                site, check = self._waiting[tap] if keeps_graph else self._waiting.pop(tap)
+                site, check = self._waiting[tap]
+                if not check.leaves_more_passes(real_pass):
+                    del self._waiting[tap]
                 failures.reject_broken_setup(error)
                 # A pass that failed elsewhere has left this call's gradients incomplete, and they count as not checked.
                 if signals.raised(error):
@@ -105,7 +142,7 @@ class Passes:
                 elif error is None or real_pass.running:
                     self._judge_backward(site, check, real_pass, error)
                 if check.idle:
-                    self.idle_weights.add(check.idle, roots, functools.partial(self._record_later, site))
+                    self.idle_weights.add(check.idle, roots, self._reporter(site))
                 self._collectors.settle(site)
         if error is None or signals.raised(error) or any(real_pass.running for _, real_pass in passes):
             return
@@ -134,8 +171,11 @@ class Passes:
         for collector in self._collectors.of(site):
             collector.gradients_put_off(site, reason)
 
+    def _reporter(self, site: CallSite) -> Callable[[Outcome], None]:
+        """Return a function for what comes of a call later, which keeps none of its tensors alive."""
+        return functools.partial(self._record_later, dataclasses.replace(site, call=(None, (), {}), snapshot=None))
+
     def _record_later(self, site: CallSite, outcome: Outcome) -> None:
-        """What came of a backward pass."""
         with self._collectors.guarded():
             for collector in self._collectors.of(site):
                 collector.record(site, "backward", outcome, {})

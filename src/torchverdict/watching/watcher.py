@@ -14,6 +14,7 @@ from typing import Any
 
 from torchverdict.checking import failures
 from torchverdict.checking.backward import BackwardCheck
+from torchverdict.checking.capture_only import CaptureCheck
 from torchverdict.checking.forward import judge_forward
 from torchverdict.checking.run_order import RunOrder
 from torchverdict.checking.runs.backward_tap import BackwardTap
@@ -82,6 +83,8 @@ class Watcher:
         self._precedents = Precedents()
 
     def close(self, *collectors: Collector) -> None:
+        with self._collectors.guarded():
+            self._passes.review()
         self._collectors.all = [each for each in self._collectors.all if each not in collectors]
         self._users -= 1
         if not self._users:
@@ -146,6 +149,7 @@ class Watcher:
         with self._collectors.guarded(), self._threads.turn(waiting=not autograd.in_backward()) as is_my_turn:
             if is_my_turn:
                 with signals.held(), self._passes.idle_weights.paused():
+                    self._passes.review()
                     self._watch_call(compiled, memory, real, (compiled.subject, args, kwargs), once)
         return once()
 
@@ -208,7 +212,12 @@ class Watcher:
             self._passes.effects[site.region.key] = effect
             raise NotNow(effect)
         self._collectors.settle(site)
-        GraphByGraph(site, self._collectors, self._check_call, self._on_graph).check(once, effect)
+        capture = None
+        with self._collectors.checking(site, "forward"):
+            order = RunOrder(compiled, real, *site.call[1:], self._precedents)
+            (planned := CaptureCheck(order, self._passes.skipping[site.region.key])).run_eager_first()
+            capture = planned
+        GraphByGraph(site, self._collectors, self._check_call, self._on_graph).check(once, effect, capture)
         return None
 
     def _check_call(self, site: CallSite, compiled: dynamo.Compiled, real: Call, once: RealCall) -> Changes | None:
@@ -250,7 +259,9 @@ class Watcher:
         with self._collectors.checking(site, "forward"):
             order.catch_up()
             changes, outcome = check.eager.changes(), judge_forward(check)
+            site.draws += check.kernels.draws if site.is_one_graph else []
             if self._collectors.judged_forward(site, check, outcome):
+                self._passes.after_call(site, check)
                 backward = BackwardCheck(check, forward_has_bug=outcome.verdict is Verdict.BUG)
                 if backward.listen(tap):
                     self._collectors.has_gradients(site)

@@ -2,7 +2,9 @@
 
 import itertools
 import weakref
+import zlib
 from collections import defaultdict
+from collections.abc import Iterator
 
 import torch
 
@@ -10,29 +12,43 @@ from torchverdict import policy
 from torchverdict.checking.comparison.observe import Observation
 from torchverdict.checking.runs.twins import Run
 from torchverdict.compat import tensors
-from torchverdict.reasons import Fault
+from torchverdict.reasons import Doubt, Fault
+from torchverdict.results import RESULT
 from torchverdict.verdict import Evidence
 
+Group = list[tuple[str, torch.Tensor]]
 
-def overlapping_names(observation: Observation) -> tuple[set[tuple[str, str]], bool]:
-    """The pairs, and whether every view was looked at."""
-    run = observation.run
+
+def other_aliasing(eager: Observation, compiled: Observation) -> Iterator[Evidence]:
+    """Yield the tensors that overlap on one side only."""
+    sides = [_groups_of(each) for each in (eager, compiled)]
+    # Views that lie alike on both sides overlap alike, however many there are.
+    expected, actual = ([side[form] for form in side if not all(form in each for each in sides)] for side in sides)
+    if crowded := next((group for group in expected + actual if len(group) > policy.MOST_VIEWS), None):
+        yield Evidence(crowded[0][0], [Doubt.MANY_VIEWS(count=len(crowded) - 1)])
+        return
+    overlapping = [_overlapping(groups, side) for groups, side in ((expected, eager), (actual, compiled))]
+    for pair in sorted(overlapping[0] ^ overlapping[1]):
+        name, other = sorted(pair, key=lambda each: not each.startswith(RESULT))
+        yield Evidence(name, [(Fault.SHARES if pair in overlapping[1] else Fault.DOES_NOT_SHARE)(other=other)])
+
+
+def _groups_of(observation: Observation) -> dict[object, Group]:
+    """Return the tensors that have a storage in common, by their names and where they lie on it."""
     observed = {name: value for name, value in observation.tensors.items() if not name.startswith("the storage behind")}
-    earlier = {each.name: run.stand_in(each.live) for each in observation.lasting}
-    by_storage = defaultdict(list)
-    for name, tensor in (observed | {name: value for name, value in earlier.items() if name not in observed}).items():
+    earlier = {each.name: observation.run.stand_in(each.live) for each in observation.lasting}
+    by_storage: dict[tensors.StorageKey, Group] = defaultdict(list)
+    for name, tensor in sorted((earlier | observed).items(), key=lambda each: each[0]):
         if tensors.is_dense(tensor) and tensor.numel() and not tensors.is_freed(tensor):
             by_storage[tensors.storage_key(tensor)].append((name, tensor))
-    pairs = {
-        (min(first, second), max(first, second))
-        for group in by_storage.values()
-        for (first, a), (second, b) in itertools.combinations(
-            sorted(group, key=lambda each: (each[0] not in observed, each[0]))[: policy.MOST_VIEWS], 2
-        )
-        if first in observed and _overlap(a, b)
-    }
-    seen = (group for group in by_storage.values() if any(name in observed for name, _ in group))
-    return pairs, all(len(group) <= policy.MOST_VIEWS for group in seen)
+    groups = (group for group in by_storage.values() if group[1:] and any(name in observed for name, _ in group))
+    return {tuple((name, it.dtype, tensors.layout_of(it)) for name, it in group): group for group in groups}
+
+
+def _overlapping(groups: list[Group], observation: Observation) -> set[tuple[str, str]]:
+    pairs = (pair for group in groups for pair in itertools.combinations(group, 2))
+    observed = observation.values.keys()
+    return {(first, second) for (first, a), (second, b) in pairs if observed & {first, second} and _overlap(a, b)}
 
 
 def _extent(tensor: torch.Tensor) -> tuple[int, int]:
@@ -51,8 +67,8 @@ def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
     return bool(marks.as_strided(second.shape, second.stride(), second.storage_offset()).any())
 
 
-# For the storage of each result that eager mode would have allocated anew, some of its bytes.
-_returned: weakref.WeakKeyDictionary[torch.UntypedStorage, torch.Tensor] = weakref.WeakKeyDictionary()
+# For the storage of each result that eager mode would have allocated anew, a checksum of its bytes.
+_returned: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
 
 
 def overwritten_results(eager: Run, real: Run) -> list[Evidence]:
@@ -65,15 +81,14 @@ def overwritten_results(eager: Run, real: Run) -> list[Evidence]:
     def is_new(tensor: torch.Tensor | None) -> bool:
         return tensor is not None and tensors.is_dense(tensor) and tensors.storage_key(tensor) not in known
 
-    found, samples = [], {}
+    found, sums = [], {}
     for name, result in real.tensors.items():
         is_own = is_new(result) and tensors.storage_key(result) not in shared
         # On a GPU, CUDA graphs do this by design.
         if is_own and result.is_cpu and is_new(eager.tensors.get(name)):
-            data, storage = tensors.storage_bytes(result), result.untyped_storage()
-            # An odd step comes to every byte of an element in turn.
-            sample = samples[storage] = data[:: len(data) // policy.RESULT_PROBES | 1].clone()
-            if storage in _returned and not torch.equal(_returned[storage], sample):
+            if (storage := result.untyped_storage()) not in sums:
+                sums[storage] = zlib.crc32(tensors.readable_bytes(result))
+            if _returned.get(storage, sums[storage]) != sums[storage]:
                 found.append(Evidence(name, [Fault.REUSES_RESULT()]))
-    _returned.update(samples)
+    _returned.update(sums)
     return found

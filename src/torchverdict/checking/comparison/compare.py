@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from torchverdict import policy
-from torchverdict.checking.comparison.aliasing import overlapping_names
+from torchverdict.checking.comparison.aliasing import other_aliasing
 from torchverdict.checking.comparison.observe import REPLACED, Described, Numbers, Observation
 from torchverdict.checking.runs.twins import Run
 from torchverdict.compat import collectives, subclasses, tensors
 from torchverdict.judge.pairs import Pair, same_bits
 from torchverdict.judge.reference.precision import dtype_name
-from torchverdict.reasons import Fault, Free, Reason, Refusal, Skipped
+from torchverdict.reasons import Doubt, Fault, Free, Reason, Refusal, Skipped
+from torchverdict.results import RESULT
 from torchverdict.tape.recorder import Recorder
 from torchverdict.verdict import Evidence
 
@@ -29,6 +29,17 @@ class Comparison:
     # Another shape, structure or Python value: a branch on a tensor's value could cause these.
     divergences: list[Evidence] = field(default_factory=list)
     skipped: list[Reason] = field(default_factory=list)
+    # By name, the compiled side's floats and strings where those of two eager runs differ, as a clock's do.
+    unrepeatable: dict[str, object] = field(default_factory=dict)
+    # By name, why a difference there would prove nothing.
+    caveats: dict[str, Reason] = field(default_factory=dict)
+
+    def include(self, other: "Comparison") -> None:
+        self.pairs += other.pairs
+        self.mismatches += other.mismatches
+        self.divergences += other.divergences
+        self.skipped += other.skipped
+        self.caveats |= other.caveats
 
     def add_tensors(
         self, name: str, eager: torch.Tensor, compiled: torch.Tensor, recorded: Any, recorder: Recorder
@@ -37,8 +48,13 @@ class Comparison:
         if subclasses.is_wrapper(eager) or subclasses.is_wrapper(compiled):
             self._add_wrappers(name, eager, compiled, recorded, recorder)
             return
-        if eager.is_nested or compiled.is_nested or eager.is_meta:
-            self.skipped.append(Skipped.OPAQUE(name=name, type="nested or meta tensor"))
+        if eager.is_nested and compiled.is_nested and eager.size(0) == compiled.size(0):
+            for n, sides in enumerate(zip(eager.unbind(), compiled.unbind(), strict=True)):
+                self.add_tensors(f"{name}[{n}]", *sides, None, recorder)
+            return
+        if eager.is_nested or compiled.is_nested:
+            forms = [f"{each.size(0)} nested tensors" if each.is_nested else "one tensor" for each in (eager, compiled)]
+            self.mismatches.append(Evidence(name, [Fault.OTHER_OBJECT(eager=forms[0], compiled=forms[1])]))
             return
         for quality in ("dtype", "device", "layout", "shape"):
             expected, actual = getattr(eager, quality), getattr(compiled, quality)
@@ -47,6 +63,8 @@ class Comparison:
                 found = self.divergences if quality == "shape" else self.mismatches
                 found.append(Evidence(name, [reason]))
                 return
+        if eager.is_meta:
+            return
         if subclasses.is_sparse(eager) and subclasses.is_sparse(recorded):
             (*places, values), (*others, other_values) = map(subclasses.sparse_parts, (eager, compiled))
             if all(map(tensors.same_values, places, others)):
@@ -77,8 +95,26 @@ class Comparison:
 
 
 def compare(eager: Observation, recorded: Observation, compiled: Observation, recorder: Recorder) -> Comparison:
+    """Line up all that two calls have left. `recorded` is a second eager run, the one that `recorder` heard."""
     _overlook_capturing(eager, compiled)
-    comparison = Comparison(skipped=list(eager.opaque))
+    comparison = compare_values(eager, recorded, compiled, recorder)
+    earlier = {each.storage and tensors.storage_key(compiled.run.stand_in(each.live)) for each in compiled.lasting}
+    both = ((name, tensor, compiled.values.get(name)) for name, tensor in eager.tensors.items())
+    for name, expected, actual in both:
+        if isinstance(actual, torch.Tensor):
+            is_new = not (tensors.is_dense(actual) and tensors.storage_key(actual) in earlier)
+            comparison.mismatches += _other_properties(name, expected, actual, is_new)
+    if not comparison.divergences:
+        comparison.mismatches += other_aliasing(eager, compiled)
+        comparison.mismatches += _merged_results(eager, compiled)
+        comparison.divergences += _other_orders(eager, compiled)
+    return comparison
+
+
+def compare_values(eager: Observation, recorded: Observation, compiled: Observation, recorder: Recorder) -> Comparison:
+    comparison = Comparison(skipped=list(eager.skipped))
+    comparison.mismatches += (Evidence(name, [Doubt.OPAQUE(type=kind)]) for name, kind in eager.opaque.items())
+    has_second_run = type(recorded.run.error) is type(eager.run.error)
     reported: list[str] = []
     for name in eager.values | compiled.values:
         if any(name.startswith((f"{parent}[", f"{parent}.")) for parent in reported):
@@ -86,9 +122,10 @@ def compare(eager: Observation, recorded: Observation, compiled: Observation, re
         expected, again, actual = (each.values.get(name, _ABSENT) for each in (eager, recorded, compiled))
         if isinstance(expected, torch.Tensor) and isinstance(actual, torch.Tensor):
             comparison.add_tensors(name, expected, actual, again, recorder)
-            comparison.mismatches += _other_properties(name, expected, actual)
-        elif not isinstance(expected, torch.Tensor) and recorded.run.error is None and not _equal(expected, again):
+        elif has_second_run and _is_unrepeatable(expected, again, actual):
             comparison.skipped.append(Skipped.UNREPEATABLE(name=name))
+            if isinstance(actual, str | Numbers):
+                comparison.unrepeatable[name] = actual if isinstance(actual, str) else actual.values.tolist()
         elif _comparable_numbers(expected, actual):
             recorder.derived(expected.values)
             comparison.add_tensors(name, expected.values, actual.values, expected.values, recorder)
@@ -96,11 +133,13 @@ def compare(eager: Observation, recorded: Observation, compiled: Observation, re
             reason = Fault.OTHER_OBJECT(compiled=_show(actual), eager=_show(expected))
             comparison.divergences.append(Evidence(name, [reason]))
             reported.append(name)
-    if not comparison.divergences:
-        _compare_aliasing(comparison, eager, compiled)
-        comparison.mismatches += _merged_results(eager, compiled)
-        comparison.divergences += _other_orders(eager, compiled)
     return comparison
+
+
+def _is_unrepeatable(expected: Any, again: Any, actual: Any) -> bool:
+    """Tell whether two eager runs differ here, in a way that leaves room for the compiled value."""
+    has_other_type = type(expected) is type(again) is not type(actual)
+    return not (isinstance(expected, torch.Tensor) or has_other_type or _equal(expected, again))
 
 
 def other_switches(eager: Run, compiled: Run) -> Iterator[Evidence]:
@@ -119,9 +158,16 @@ def _merged_results(eager: Observation, compiled: Observation) -> Iterator[Evide
             yield Evidence(name, [Free.SAME_OBJECT(other=other)])
 
 
-def _other_properties(name: str, eager: torch.Tensor, compiled: torch.Tensor) -> Iterator[Evidence]:
+def _other_properties(name: str, eager: torch.Tensor, compiled: torch.Tensor, is_new: bool) -> Iterator[Evidence]:
     if (eager.requires_grad and not compiled.requires_grad) or (compiled.is_leaf and not eager.is_leaf):
         yield Evidence(name, [Fault.DETACHED()])
+    elif compiled.requires_grad and not eager.requires_grad:
+        yield Evidence(name, [Fault.ATTACHED()])
+    kinds = [type(collectives.delivered(each)) for each in (eager, compiled)]
+    if kinds[0] is not kinds[1] and not (subclasses.is_wrapper(eager) or subclasses.is_wrapper(compiled)):
+        yield Evidence(name, [Fault.OTHER_FORM(quality="type", eager=kinds[0].__name__, compiled=kinds[1].__name__)])
+    if name.startswith(RESULT) and eager.is_inference() != compiled.is_inference() and is_new:
+        yield Evidence(name, [Fault.INFERENCE_TENSOR() if compiled.is_inference() else Free.NO_INFERENCE_TENSOR()])
     is_alike = tensors.is_dense(eager) and tensors.is_dense(compiled) and eager.shape == compiled.shape
     if is_alike and name.startswith("output") and eager.numel():
         strides = zip(eager.shape, eager.stride(), compiled.stride(), strict=True)
@@ -135,16 +181,6 @@ def _other_orders(eager: Observation, compiled: Observation) -> Iterator[Evidenc
         if actual != expected and sorted(actual) == sorted(expected):
             first, second = next(keys for keys in zip(actual, expected, strict=True) if keys[0] != keys[1])
             yield Evidence(name, [Fault.OTHER_ORDER(compiled=first, eager=second)])
-
-
-def _compare_aliasing(comparison: Comparison, eager: Observation, compiled: Observation) -> None:
-    (expected, saw_all_eager), (actual, saw_all) = overlapping_names(eager), overlapping_names(compiled)
-    if not (saw_all_eager and saw_all):
-        comparison.skipped.append(Skipped.MANY_VIEWS(most=policy.MOST_VIEWS))
-    for pair in sorted(expected ^ actual):
-        name, other = sorted(pair, key=lambda each: not each.startswith("output"))
-        code = Fault.SHARES if pair in actual else Fault.DOES_NOT_SHARE
-        comparison.mismatches.append(Evidence(name, [code(other=other)]))
 
 
 def _comparable_numbers(first: Any, second: Any) -> bool:

@@ -10,18 +10,19 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchverdict.checking.comparison import insides
 from torchverdict.checking.runs.twins import Run
 from torchverdict.checking.state import holders
 from torchverdict.checking.state.holders import Entries, Hidden, Holder, same_entries
 from torchverdict.checking.state.rewinding import Changes
 from torchverdict.checking.state.snapshot import Reached, Snapshot
-from torchverdict.compat import autograd, subclasses, tensors
-from torchverdict.reasons import Reason, Skipped
+from torchverdict.compat import autograd, dynamo, subclasses, tensors
+from torchverdict.reasons import Skipped
 from torchverdict.results import RESULT
 
 REPLACED = "the tensor that was"
 _VALUE_TYPES = (enum.Enum, torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format, slice)
-_OPAQUE_TYPES = (types.FunctionType, types.MethodType, types.ModuleType, type)
+_CODE_TYPES = (types.FunctionType, types.MethodType, types.ModuleType, type)
 _MISSING = object()
 
 
@@ -44,9 +45,9 @@ class Numbers:
 
 
 class Observation:
-    def __init__(
-        self, run: Run, changes: dict[Holder, set[Any]], changed_tensors: list[Reached], spent: Sequence[Reached] = ()
-    ) -> None:
+    """The values that one run has left, by name."""
+
+    def __init__(self, run: Run, spent: Sequence[Reached] = ()) -> None:
         """The `spent` tensors are not looked at, because CUDA graphs may have taken back their memory."""
         self.run = run
         self._spent = {id(each.live) for each in spent}
@@ -54,23 +55,36 @@ class Observation:
         self.values: dict[str, Any] = {}
         # By the name of a dict, its keys.
         self.orders: dict[str, list[str]] = {}
-        # For results whose contents cannot be looked at.
-        self.opaque: list[Reason] = [Skipped.CUDA_GRAPH_MEMORY(name=each.name) for each in spent[:1]]
-        self._seen: dict[int, str] = {}
+        # By name, the types of the objects whose contents cannot be looked at.
+        self.opaque: dict[str, str] = {}
+        # By name, the iterators whose items are not known yet, and the others.
+        self.lazy: dict[str, Iterator[Any]] = {}
+        self.listed: dict[str, Iterator[Any]] = {}
+        # The containers that the run has made.
+        self.made: list[Holder] = []
+        self.skipped = [Skipped.CUDA_GRAPH_MEMORY(name=each.name) for each in spent[:1]]
+        # Each object is held, which keeps its id its own.
+        self._seen: dict[int, tuple[str, Any]] = {}
+
+    def add_call(self, changes: dict[Holder, set[Any]], changed_tensors: list[Reached]) -> None:
+        run = self.run
         self._add(RESULT, run.result)
         if run.modes_after:
             self.values["grad mode after the call"] = Described("on" if run.modes_after.grad else "off")
             self.values["autocast after the call"] = Described("on" if any(run.modes_after.autocast) else "off")
         for holder, keys in changes.items():
-            self._add_order(holder, run.contents[holder])
-            for name, key, value in holder.named(run.contents[holder]):
-                if _identity(run, key) in keys:
-                    self._add(name, value)
+            self.add_entries(holder, run.contents[holder], keys)
         for reached in changed_tensors:
             self._add_reached(reached)
         for holder, entries in run.contents.items():
             if isinstance(holder.target, np.ndarray):
                 self._add(holder.name, entries[0][1])
+
+    def add_entries(self, holder: Holder, entries: Entries, keys: set[Any]) -> None:
+        self._add_order(holder, entries)
+        for name, key, value in holder.named(entries):
+            if _identity(self.run, key) in keys:
+                self._add(name, value)
 
     @property
     def tensors(self) -> dict[str, torch.Tensor]:
@@ -80,19 +94,26 @@ class Observation:
         tensor = self.run.stand_in(reached.live)
         if _grad_of(tensor) is not None:
             self._add(f"{reached.name}.grad", tensor.grad)
-        for key, value in _attributes(tensor).items():
-            self._add(f"{reached.name}.{key}", value)
+        self._add_attributes(reached.name, tensor)
+        self.values[f"the number of hooks on {reached.name}"] = _new_hooks(self.run, reached)
         is_replaced = reached.name in self.values and self.values[reached.name] is not tensor
         self._add_tensor(f"{REPLACED} {reached.name}" if is_replaced else reached.name, tensor)
         count = tensor.untyped_storage().nbytes() // tensor.element_size() if tensors.is_dense(tensor) else 0
         if count > tensor.numel() and not tensor.is_conj():
             self.values[f"the storage behind {reached.name}"] = tensor.detach().as_strided((count,), (1,), 0)
 
+    def _add_attributes(self, name: str, tensor: torch.Tensor) -> None:
+        for key, value in _attributes(tensor).items():
+            self._add(f"{name}.{key}", value)
+
     def _add(self, name: str, value: Any) -> None:
         while name in self.values:
             name += "'"
         if isinstance(value, torch.Tensor):
             self._add_tensor(name, value)
+            if id(self.run.original(value)) not in self.run.snapshot.tensors and id(value) not in self._seen:
+                self._seen[id(value)] = name, value
+                self._add_attributes(name, value)
         elif isinstance(value, float | complex | np.ndarray | np.generic):
             self._add_array(name, value)
         elif holders.is_atom(value) or isinstance(value, _VALUE_TYPES):
@@ -100,9 +121,9 @@ class Observation:
         elif not isinstance(value, tuple) and (known := self.run.snapshot.objects.get(id(self.run.original(value)))):
             self.values[name] = Described(f"the object `{known[0]}`")
         elif not isinstance(value, tuple) and id(value) in self._seen:
-            self.values[name] = Described(f"the object `{self._seen[id(value)]}`")
+            self.values[name] = Described(f"the object `{self._seen[id(value)][0]}`")
         else:
-            self._seen[id(value)] = name
+            self._seen[id(value)] = name, value
             self._add_new_object(name, value)
 
     def _add_tensor(self, name: str, tensor: torch.Tensor) -> None:
@@ -120,28 +141,19 @@ class Observation:
         if type(value) in (list, tuple) and len(value) > 1 and all(type(item) is float for item in value):
             self.values[name] = Numbers(torch.tensor(value, dtype=torch.float64), f"a {kind} of {len(value)} floats")
             return
-        if isinstance(value, Iterator) and not holders.containers_of(value, name):
-            # Dynamo hands back the same items in an iterator of another type.
-            kind = "Python iterator"
+        if insides.is_native_iterator(value):
+            self._add_iterator(name, value)
+            return
         self.values[name] = Described(
             f"a {kind} of {len(value)}" if type(value) in (list, tuple, dict, set) else f"a {kind}"
         )
-        if isinstance(value, types.FunctionType):
-            for variable, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-                # A twin's contents of the program's own cells have been swapped out again.
-                swapped = (entries for holder, entries in self.run.contents.items() if holder.target is cell)
-                for _, held in next(swapped, holders.Cell(cell, variable).read()):
-                    if isinstance(held, torch.Tensor):
-                        self._add(f"{name}.<closure>.{variable}", held)
-        if isinstance(value, _OPAQUE_TYPES):
-            return
-        containers = holders.containers_of(value, name)
+        self._add_parts(name, value)
         if isinstance(value, tuple):
             fields = getattr(value, "_fields", None)
             for n, item in enumerate(value):
                 self._add(f"{name}.{fields[n]}" if fields else f"{name}[{n}]", item)
-        elif not containers:
-            self.opaque.append(Skipped.OPAQUE(name=name, type=kind))
+        containers = [] if isinstance(value, _CODE_TYPES) else holders.containers_of(value, name)
+        self.made += containers
         mirrored = dict(containers[0].read()) if isinstance(value, dict) else {}
         for holder in containers:
             self._add_order(holder, holder.read())
@@ -149,6 +161,30 @@ class Observation:
                 # Hugging Face outputs keep each field both as an item and as an attribute.
                 if holder is containers[0] or mirrored.get(key, _MISSING) is not item:
                     self._add(item_name, item)
+                if isinstance(key, torch.Tensor) and id(self.run.original(key)) not in self.run.snapshot.tensors:
+                    self._add_key(holder, item_name, key)
+
+    def _add_key(self, holder: Holder, name: str, key: torch.Tensor) -> None:
+        if isinstance(holder, holders.Members) and len(holder.target) > 1:
+            self.opaque[holder.name] = "set of new tensors"  # their order differs from run to run
+        else:
+            self._add(f"the key of {name}", key)
+
+    def _add_iterator(self, name: str, iterator: Iterator[Any]) -> None:
+        """Dynamo hands back the same items in an iterator of another type."""
+        if (items := insides.remaining_items(iterator, self.run)) is None:
+            self.values[name], self.lazy[name] = Described("an iterator"), iterator
+            self._add_parts(name, iterator)
+            return
+        self.values[name], self.listed[name] = Described(f"an iterator of {len(items)} items"), iterator
+        for n, item in enumerate(items):
+            self._add(f"{name}[{n}]", item)
+
+    def _add_parts(self, name: str, value: Any) -> None:
+        if (parts := insides.parts_of(value, self.run)) is None:
+            self.opaque[name] = type(value).__name__
+        for ending, part in (parts or {}).items():
+            self._add(name + ending, part)
 
     def _add_order(self, holder: Holder, entries: Entries) -> None:
         if type(holder) is holders.Items and len(entries) > 1:
@@ -176,7 +212,7 @@ def observe(runs: Sequence[Run]) -> list[Observation]:
         for holder, before in snapshot.contents.items()
         if not (isinstance(holder, Hidden) or all(same_entries(before, run.contents[holder]) for run in runs))
     )
-    changes = {holder: _changed_keys(holder, runs) for holder in touched}
+    changes = {holder: _changed_keys(holder, runs) for holder in touched if not dynamo.is_compilers_own(holder.target)}
     written: dict[tensors.StorageKey, bool] = {}
     # The first run is eager mode's.
     spent = [
@@ -185,10 +221,12 @@ def observe(runs: Sequence[Run]) -> list[Observation]:
     skipped = set(map(id, spent))
     lasting = (each for each in snapshot.tensors.values() if id(each) not in skipped)
     changed = [each for each in lasting if any(_has_changed(run, each, written) for run in runs)]
-    observations = [Observation(run, changes, changed, spent) for run in runs]
+    observations = [Observation(run, spent) for run in runs]
     for observation in observations:
+        observation.add_call(changes, changed)
         observation.values |= {name: sent for name, sent in observation.run.sent.items() if name in runs[0].sent}
-        observation.run.tensors = observation.tensors
+        observation.run.tensors, observation.run.made = observation.tensors, observation.made
+        observation.run.iterators = observation.listed
     return observations
 
 
@@ -212,8 +250,9 @@ def changes_by(run: Run, written: set[int]) -> Changes:
 
 def tensors_in_result(result: Any, snapshot: Snapshot) -> list[torch.Tensor]:
     run = Run(snapshot)
-    run.result = result
-    return list({id(tensor): tensor for tensor in Observation(run, {}, []).tensors.values()}.values())
+    run.result, observation = result, Observation(run)
+    observation.add_call({}, [])
+    return list({id(tensor): tensor for tensor in observation.tensors.values()}.values())
 
 
 def _identity(run: Run, key: Any) -> Any:
@@ -223,13 +262,15 @@ def _identity(run: Run, key: Any) -> Any:
 
 def _changed_keys(holder: Holder, runs: Sequence[Run]) -> set[Any]:
     before = runs[0].snapshot.contents[holder]
-    changed: set[Any] = set()
-    for run in (run for run in runs if before or run.contents[holder]):
-        old = {_identity(run, key): value for key, value in before}
-        new = {_identity(run, key): run.original(value) for key, value in run.contents[holder]}
-        # Freezing drops the weights if it is asked to.
-        new |= {key: old.get(key) for key, value in new.items() if tensors.is_erased(value)}
-        changed.update(key for key in old.keys() | new.keys() if old.get(key, _MISSING) is not new.get(key, _MISSING))
+    return {key for run in runs for key in changed_keys(run, before, run.contents[holder])}
+
+
+def changed_keys(run: Run, before: Entries, after: Entries) -> set[Any]:
+    """Return the keys whose values differ, in a form that is the same for every run."""
+    old, new = ({_identity(run, key): run.original(value) for key, value in each} for each in (before, after))
+    # Freezing drops the weights if it is asked to.
+    new |= {key: old.get(key) for key, value in new.items() if tensors.is_erased(value)}
+    changed = (key for key in old.keys() | new.keys() if old.get(key, _MISSING) is not new.get(key, _MISSING))
     return {key for key in changed if not _is_compiler_note(key)}
 
 
@@ -247,11 +288,15 @@ def _attributes(tensor: torch.Tensor) -> dict[str, Any]:
     return {key: value for key, value in vars(tensor).items() if not key.startswith("_")}
 
 
+def _new_hooks(run: Run, reached: Reached) -> int:
+    return run.new_hooks.get(id(reached.live), 0)
+
+
 def _has_changed(run: Run, reached: Reached, written: dict[tensors.StorageKey, bool]) -> bool:
     tensor, before = run.stand_in(reached.live), reached.before
     if run.original(_grad_of(tensor)) is not reached.grad or tensor.requires_grad != reached.requires_grad:
         return True
-    if any(
+    if _new_hooks(run, reached) or any(
         run.original(value) is not reached.attributes.get(key, _MISSING) for key, value in _attributes(tensor).items()
     ):
         return True

@@ -9,74 +9,24 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
 from torch.autograd.graph import Node
 from torch.utils.hooks import RemovableHandle
 
-from torchverdict import policy
 from torchverdict.checking.runs.kernel_judge import KernelJudge
+from torchverdict.checking.runs.write_watch import Values, Writes, WriteWatch
 from torchverdict.checking.state.peers import Exchange
+from torchverdict.checking.state.since_call import Contents, LaterState, SinceCall
 from torchverdict.checking.state.snapshot import Snapshot
-from torchverdict.compat import autograd, parallel, subclasses, taps, tensors
+from torchverdict.compat import autograd, subclasses, taps, tensors
+from torchverdict.errors import CannotRepeat
 from torchverdict.reasons import Reason, Refusal
 from torchverdict.tape.spool import Spool
 from torchverdict.user_code import describe_error
-
-# By the id of the real tensor.
-Values = dict[int, torch.Tensor]
-
-
-@dataclass
-class Writes:
-    made: Values = field(default_factory=dict)
-    # The names of results whose arriving gradient was overwritten.
-    clobbered: list[str] = field(default_factory=list)
-    saw_all: bool = True
-
-
-class WriteWatch:
-    """On one real backward pass. Only what happens inside the call's own nodes counts: others write in between."""
-
-    def __init__(self, snapshot: Snapshot) -> None:
-        self.writes = Writes()
-        # DDP reduces those in the background.
-        gradients = {id(each.grad) for each in snapshot.tensors.values()}
-        self._watched = {key: each for key, each in snapshot.tensors.items() if each.copy and key not in gradients}
-        self._looks = 0
-        self._given: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
-        # Those that no longer had the snapshot's values when the pass came to this call.
-        self.at_start = self._changed()
-        self._before_node: Values = {}
-
-    def enter_node(self, names: dict[int, str | None], arriving: Sequence[torch.Tensor | None]) -> None:
-        given = ((name, arriving[n]) for n, name in names.items())
-        self._given = {name: (each, each.detach().clone()) for name, each in given if name and has_values(each)}
-        if self._looks == policy.MOST_FULL_LOOKS:
-            self.writes.saw_all = not any(each.requires_grad for each in self._watched.values())
-            self._watched = {key: each for key, each in self._watched.items() if not each.requires_grad}
-        self._looks += 1
-        self._before_node = self._changed()
-
-    def leave_node(self) -> None:
-        self.writes.clobbered += [name for name, sides in self._given.items() if not tensors.same_values(*sides)]
-        now, before = self._changed(), self._before_node
-        for key in now.keys() | before.keys():
-            first = self._watched[key].before
-            if not tensors.same_values(now.get(key, first), before.get(key, first)):
-                self.writes.made[key] = now.get(key, first)
-        self._given, self._before_node = {}, {}
-
-    def _changed(self) -> Values:
-        return {key: each.live.detach().clone() for key, each in self._watched.items() if each.was_written()}
-
-
-def has_values(gradient: torch.Tensor | None) -> TypeGuard[torch.Tensor]:
-    return gradient is not None and tensors.is_dense(gradient) and not tensors.is_zero_placeholder(gradient)
-
 
 # The id of one of the call's inputs, or the name of one of its results.
 Key = int | str
@@ -85,6 +35,16 @@ Gradients = tuple[torch.Tensor | None, ...]
 Guard = Callable[[], contextlib.AbstractContextManager[None]]
 # One input of a backward node, which is one output of the forward operator.
 Slot = tuple[Node, int]
+
+
+@dataclass
+class StateChange:
+    """The Python state when a pass came to a call, and when it left."""
+
+    before: Contents = field(default_factory=dict)
+    after: Contents = field(default_factory=dict)
+    # Code from outside the call may have run in between.
+    is_shared: bool = False
 
 
 @dataclass
@@ -99,6 +59,8 @@ class BackwardPass:
     heard: set[str] = field(default_factory=set)
     # Inputs whose gradient the pass did not ask for.
     not_wanted: set[Key] = field(default_factory=set)
+    # Those of them that are leaves which the call made and kept to itself.
+    private: set[int] = field(default_factory=set)
     # Inputs whose `.grad` was None before it, and those that were modified in place since the call.
     without_grad: set[int] = field(default_factory=set)
     modified: set[int] = field(default_factory=set)
@@ -118,8 +80,12 @@ class BackwardPass:
     internal: dict[tuple[int, int], torch.Tensor] = field(default_factory=dict)
     # The call's tensors that had other values than before it, when the pass came to it.
     at_start: Values = field(default_factory=dict)
-    # None where they cannot be told from those of a recomputed forward pass.
-    writes: Writes | None = None
+    writes: Writes = field(default_factory=Writes)
+    # Reading a saved tensor may have run the forward pass again, with all that it writes.
+    may_recompute: bool = False
+    # These two are None if neither side runs Python of the program's in its backward pass.
+    later_state: LaterState | None = None
+    state_change: StateChange | None = None
     spool: Spool = field(default_factory=Spool)
     judge: KernelJudge | None = None
 
@@ -137,8 +103,14 @@ class BackwardTap:
 
     def __init__(self, snapshot: Snapshot, on_start: Callable[[BackwardTap], None], guard: Guard) -> None:
         self._snapshot, self._guard = snapshot, guard
-        # Reading a saved tensor may then run the forward pass again, with all that it writes.
-        self._sees_writes = not autograd.saved_tensor_hooks_active()
+        self._may_recompute = autograd.saved_tensor_hooks_active()
+        self.saving_hooks = autograd.own_saving_hooks()
+        self.since_call: SinceCall | None = None
+        # By the number of its node and its position there, the name of each result.
+        self._names: dict[tuple[int, int], str] = {}
+        # The results whose gradients the coming pass is asked for, and where their totals from inside the call are.
+        self._asked: set[str] = set()
+        self._totals: dict[str, tuple[int, int]] = {}
         self._watch: WriteWatch | None = None
         self._first_node = autograd.next_node_number()
         self._earlier: dict[Slot, int] = {
@@ -170,15 +142,17 @@ class BackwardTap:
         for name, tensor in results.items():
             if self._is_inside(tensor.grad_fn):
                 assert tensor.grad_fn is not None
+                self._names.setdefault((autograd.node_number(tensor.grad_fn), tensor.output_nr), name)
                 if entries[tensor.grad_fn].setdefault(tensor.output_nr, name) == name and name in feeding:
                     self._listeners[name] = autograd.listeners_on(tensor)
-                if not all(map(parallel.is_fsdp_hook, autograd.hooks_of(tensor))):
+                if autograd.own_hooks_of(tensor):
                     self.problem = Refusal.HOOKED_RESULT(name=name)
         for base in filter(lambda base: base is not None, map(tensors.view_base, results.values())):
             # Writing to a view reroutes its gradient to its base.
             if base is not None and base.grad_fn is not None and self._is_inside(base.grad_fn):
                 entries[base.grad_fn].setdefault(base.output_nr, None)
         numbers = {node: n for n, node in enumerate(entries)}
+        self._totals = {name: (numbers[node], n) for node in entries for n, name in entries[node].items() if name}
         nodes, pending = set(entries), list(entries)
         while pending:
             node = pending.pop()
@@ -195,17 +169,21 @@ class BackwardTap:
                     nodes.add(following)
                     pending.append(following)
             self._hook(node, numbers.get(node), entries.get(node, {}), functools.partial(self._after, inner, outer))
+        if nodes and self.since_call:
+            # The engine runs the latest node first.
+            last = min(nodes, key=autograd.node_number)
+            self._handles.append(last.register_hook(functools.partial(self._run_hook, self._after_last)))
         self._earlier.clear()
         self._versions = {key: autograd.version_of(each.live) for key, each in self._snapshot.tensors.items()}
         return bool(nodes)
 
     def _hook(self, node: Node, number: int | None, names: dict[int, str | None], last: Callable[..., None]) -> None:
         pairs: list[tuple[Any, Any]] = [(functools.partial(self._before, number, names), last)]
+        has_own_pass = autograd.is_reentrant_checkpoint(node)
         if autograd.runs_python(node):
             pairs.append((self._before_kernels, self._after_kernels))
-        if autograd.runs_python(node) and self._sees_writes:
-            pairs.append((functools.partial(self._before_writes, names), self._after_writes))
-        if autograd.is_reentrant_checkpoint(node):
+            pairs.append((functools.partial(self._before_writes, names, has_own_pass), self._after_writes))
+        if has_own_pass:
             pairs.append((self._before_nested_pass, self._after_nested_pass))
         self._handles += [node.register_prehook(functools.partial(self._run_hook, before)) for before, _ in pairs]
         self._handles += [node.register_hook(functools.partial(self._run_hook, after)) for _, after in reversed(pairs)]
@@ -227,6 +205,14 @@ class BackwardTap:
             self._handles.pop().remove()
         return self
 
+    def name_at(self, node: Node | None, index: int) -> str | None:
+        """Return the name of the result whose gradient arrives at this slot, if it is one of the call's."""
+        return self._names.get((autograd.node_number(node), index)) if node and self._is_inside(node) else None
+
+    def expect_pass_for(self, inputs: list[torch.Tensor]) -> None:
+        """Hear which tensors the coming pass is asked for. Some may be the call's own results."""
+        self._asked = {name for each in inputs if (name := self.name_at(*autograd.slot_of(each))) in self._listeners}
+
     def made_up_pass(self, cotangents: dict[str, torch.Tensor]) -> BackwardPass:
         return BackwardPass(cotangents, leaves=self._leaves, problem=self.problem, is_made_up=True)
 
@@ -235,7 +221,17 @@ class BackwardTap:
         # A node that raised has left them open.
         self._recording.close()
         self._nested.close()
-        real_pass, self.real_pass, self._watch = self.real_pass, None, None
+        real_pass = self.real_pass
+        if self._watch:
+            self._watch.finish()
+        if (change := real_pass.state_change) and not change.after:
+            self._after_last()
+            change.is_shared = True
+        # The engine does not run a node for the sake of what arrives at it.
+        for name in self._asked - real_pass.gradients.keys():
+            if (total := real_pass.internal.get(self._totals[name])) is not None:
+                real_pass.gradients[name] = total
+        self.real_pass = self._watch = None
         return real_pass
 
     def _is_inside(self, node: Node | None) -> bool:
@@ -266,15 +262,17 @@ class BackwardTap:
         heard = set() if not_wanted else {name for name, has_listener in self._listeners.items() if has_listener()}
         reached, self._watch = self._snapshot.tensors, WriteWatch(self._snapshot)
         return BackwardPass(
-            heard=heard | {key for key in self._boundary if isinstance(key, str)},
+            heard=heard | self._asked | {key for key in self._boundary if isinstance(key, str)},
             not_wanted=not_wanted | self._private,
+            private=self._private,
             without_grad={key for key, leaf in self._leaves.items() if leaf.grad is None},
             modified={key for key, then in self._versions.items() if autograd.version_of(reached[key].live) != then},
             makes_graph=torch.is_grad_enabled(),
             leaves=self._leaves,
             problem=self.problem,
             at_start=self._watch.at_start,
-            writes=self._watch.writes if self._sees_writes else None,
+            writes=self._watch.writes,
+            may_recompute=self._may_recompute,
             judge=KernelJudge(self._snapshot),
         )
 
@@ -284,6 +282,8 @@ class BackwardTap:
             if self.real_pass.makes_graph:
                 self.problem = Refusal.SECOND_ORDER()
             self._on_start(self)
+            if self.since_call:
+                self._read_state(self.real_pass, self.since_call)
         real_pass = self.real_pass
         real_pass.running += 1
         for index, name in names.items():
@@ -302,6 +302,19 @@ class BackwardTap:
                 real_pass.cotangents[name] = (
                     subclasses.copy_of(total) if internal is None else total.detach() - internal
                 )
+
+    def _read_state(self, real_pass: BackwardPass, since_call: SinceCall) -> None:
+        has_hooks = any(autograd.hooks_of(each.live) for each in self._snapshot.tensors.values())
+        is_shared = has_hooks or self._may_recompute or any(each() for each in self._listeners.values())
+        real_pass.state_change = StateChange(since_call.read(), is_shared=is_shared)
+        try:
+            real_pass.later_state = since_call.later_state(real_pass.state_change.before)
+        except CannotRepeat as refusal:
+            real_pass.problem = refusal.reason
+
+    def _after_last(self, *_: Gradients) -> None:
+        if self.real_pass and self.real_pass.state_change and self.since_call:
+            self.real_pass.state_change.after = self.since_call.read()
 
     def _before_kernels(self, _: Gradients) -> None:
         self._recording.enter_context(taps.collecting(self.real_pass.judge if self.real_pass else None))
@@ -330,9 +343,9 @@ class BackwardTap:
     def _after_nested_pass(self, *_: Gradients) -> None:
         self._nested.close()
 
-    def _before_writes(self, names: dict[int, str | None], arriving: Gradients) -> None:
+    def _before_writes(self, names: dict[int, str | None], has_own_pass: bool, arriving: Gradients) -> None:
         if self._watch:
-            self._watch.enter_node(names, arriving)
+            self._watch.enter_node(names, arriving, has_own_pass)
 
     def _after_writes(self, *_: Gradients) -> None:
         if self._watch:

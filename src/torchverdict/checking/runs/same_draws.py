@@ -13,6 +13,7 @@ import torch
 
 from torchverdict import policy
 from torchverdict.compat import dispatch, provenance, subclasses, tensors
+from torchverdict.judge.alternatives import streams
 from torchverdict.judge.kernels.draws import Draw, GraphDraws
 from torchverdict.judge.reference.pieces import some_of
 from torchverdict.judge.reference.precision import unit
@@ -54,6 +55,7 @@ class SameDraws(dispatch.TorchDispatchMode):
         # It drew something for itself where the compiled code has a graph.
         self.has_strayed = False
         self.implausible: list[Evidence] = []
+        self.impossible: list[Evidence] = []
 
     @contextlib.contextmanager
     def giving(self) -> Iterator[None]:
@@ -113,7 +115,9 @@ class SameDraws(dispatch.TorchDispatchMode):
         # One line may draw twice, and the compiler may have swapped the two.
         draw = min(fitting, key=lambda each: not _shares_a_number(arguments, each), default=None)
         if draw and draw.values is not None and own is not None:
-            self.implausible += filter(None, [_implausible(draw, own) if self._recorder else None])
+            if self._recorder:
+                self.implausible += filter(None, [_implausible(draw, own)])
+                self.impossible += filter(None, [_impossible(op, arguments, draw)])
             return self._given(op, arguments, own, draw), draw
         generator.set_state(start := before if draw is None or draw.state is None else draw.state)
         result = dispatch.call(op, arguments)
@@ -199,6 +203,18 @@ def _shares_a_number(arguments: Arguments, draw: Draw) -> bool:
     return any(math.isclose(first, second) or math.isclose(first, 1 - second) for first in mine for second in theirs)
 
 
+def _impossible(op: dispatch.Operator, arguments: Arguments, draw: Draw) -> Evidence | None:
+    if draw.values is None or not (draw.is_whole and draw.are_stored):
+        return None
+    with dispatch.without_modes():
+        fault = streams.outside_range(rule_of(op), arguments, draw.values)
+    return Evidence(_name_of(draw), [fault]) if fault else None
+
+
+def _name_of(draw: Draw) -> str:
+    return f"what {provenance.original_op(draw.node)} draws"
+
+
 def _implausible(draw: Draw, own: torch.Tensor) -> Evidence | None:
     """Compare the shares of the draw and of eager mode's own that lie below some of the latter's values."""
     if draw.values is None or not (draw.is_whole or draw.values.dtype is torch.bool):
@@ -218,7 +234,5 @@ def _implausible(draw: Draw, own: torch.Tensor) -> Evidence | None:
         # Eager mode draws 16-bit numbers from a grid, and a kernel rounds to it.
         if abs(value - expected) > policy.RANDOM_DEVIATIONS * spread + 2 * unit(draw.values.dtype):
             facts = {"statistic": f"share of values up to {limit:.3g}", "mean": expected, "spread": spread}
-            return Evidence(
-                f"what {provenance.original_op(draw.node)} draws", [Doubt.IMPLAUSIBLE(value=value, **facts)]
-            )
+            return Evidence(_name_of(draw), [Doubt.IMPLAUSIBLE(value=value, **facts)])
     return None

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import sys
 import types
@@ -11,24 +12,28 @@ from enum import Enum, auto
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 
 from torchverdict.candidates.recipes import Variant
 from torchverdict.checking.runs import effects
-from torchverdict.checking.runs.backward_tap import BackwardPass, Key, Writes, has_values
+from torchverdict.checking.runs.backward_tap import BackwardPass, Key, StateChange
 from torchverdict.checking.runs.kernel_judge import KernelJudge
 from torchverdict.checking.runs.quiet import quiet
 from torchverdict.checking.runs.same_draws import SameDraws
 from torchverdict.checking.runs.without_kernels import WithoutKernels
+from torchverdict.checking.runs.write_watch import Writes, has_values
 from torchverdict.checking.state.holders import Entries, Holder, Variable
 from torchverdict.checking.state.modes import Modes
 from torchverdict.checking.state.peers import Peers, sent_in
 from torchverdict.checking.state.private_copy import PrivateCopy
 from torchverdict.checking.state.signals import signals
+from torchverdict.checking.state.since_call import read_all
 from torchverdict.checking.state.snapshot import Snapshot
 from torchverdict.compat import (
     autograd,
     collectives,
     devices,
+    dispatch,
     global_state,
     inductor,
     parallel,
@@ -46,7 +51,7 @@ from torchverdict.tape import free_memory
 from torchverdict.tape.draws import DrawLog
 from torchverdict.tape.recorder import CompiledRecorder, Recorder
 from torchverdict.tape.spool import Spool
-from torchverdict.user_code import is_installed_file, is_own_file, is_user_file
+from torchverdict.user_code import describe_error, is_installed_file, is_own_file, is_user_file
 
 # Live bytes and first bytes of each.
 Untracked = list[tuple[torch.Tensor, torch.Tensor]]
@@ -83,26 +88,46 @@ class Run:
         self.switched: global_state.State = {}
         # Filled in by `observe`.
         self.tensors: dict[str, torch.Tensor] = {}
+        self.made: list[Holder] = []
+        self.iterators: dict[str, Iterator[Any]] = {}
+        # By the id of an iterator that it has made, the items that were taken from that afterwards.
+        self.taken: dict[int, list[Any]] = {}
+        # By the id of a real tensor: its version before and after, and the number of hooks that it got.
+        self.new_versions: dict[int, tuple[int, int]] = {}
+        self.new_hooks: dict[int, int] = {}
+        # It registered a hook, on whatever tensor or node.
+        self.made_hooks = False
         # Of the kernels of its latest phase.
         self.judge = KernelJudge(snapshot)
 
     def call(self, function: Call) -> None:
         try:
-            with taps.collecting(self.judge), self._noting_switches():
+            with taps.collecting(self.judge), self._noting_changes():
                 self.result = function(*self.snapshot.args, **self.snapshot.kwargs)
-            self.modes_after = Modes.current()
             devices.wait()
         except Exception as error:
             self.error = error
         self.read_contents()
 
     @contextlib.contextmanager
-    def _noting_switches(self) -> Iterator[None]:
-        before = global_state.read()
+    def _noting_changes(self) -> Iterator[None]:
+        """Note what the call changes in torch and in autograd, even if it raises."""
+        switches, hooks, marks = global_state.read(), autograd.hooks_so_far(), self._autograd_marks()
         try:
             yield
         finally:
-            self.switched = global_state.changed_since(before)
+            self.switched, self.modes_after = global_state.changed_since(switches), Modes.current()
+            self.made_hooks = autograd.hooks_so_far() != hooks
+            for key, (version, count) in self._autograd_marks().items():
+                if version is not None and (before := marks[key][0]) is not None and version != before:
+                    self.new_versions[key] = before, version
+                if count != marks[key][1]:
+                    self.new_hooks[key] = count - marks[key][1]
+
+    def _autograd_marks(self) -> dict[int, tuple[int | None, int]]:
+        own = {key: self.stand_in(each.live) for key, each in self.snapshot.tensors.items() if each.copy}
+        with dispatch.without_function_overrides():
+            return {key: (autograd.version_of(each), len(autograd.own_hooks_of(each))) for key, each in own.items()}
 
     def read_contents(self) -> None:
         self.contents = {holder: holder.read() for holder in self.snapshot.contents}
@@ -125,18 +150,24 @@ class Twin(Run):
     role = Role.EAGER_TWIN
 
     def __init__(
-        self, snapshot: Snapshot, untracked: Untracked, drawn: Drawn = (), recorder: Recorder | None = None
+        self,
+        snapshot: Snapshot,
+        untracked: Untracked,
+        drawn: Drawn = (),
+        recorder: Recorder | None = None,
+        empty_caches: bool = False,
     ) -> None:
         super().__init__(snapshot)
         self.draws = SameDraws(list(drawn), recorder) if drawn else None
         # Whether code of the program's ran in a backward pass of its.
         self.ran_python = False
-        self.copy = PrivateCopy(snapshot)
+        self.has_recomputed = False
+        self.copy = PrivateCopy(snapshot, empty_caches)
         # Tensors that the call reaches by a route that the snapshot cannot follow. Twins work on the real ones.
         self.untracked = untracked
         self.peers = Peers(snapshot.exchanges)
         # Of its latest backward pass.
-        self.writes = Writes()
+        self.writes, self.state_change = Writes(), StateChange()
 
     @property
     def sent(self) -> dict[str, torch.Tensor]:
@@ -154,9 +185,8 @@ class Twin(Run):
         with self.isolated(), self.snapshot.modes.restored(), self.snapshot.function_modes.restored():
             try:
                 switches = global_state.as_in(self.snapshot.switches)
-                with self._without_wrappers(), self._observed(), switches, self._noting_switches(), self._guarded():
+                with self._without_wrappers(), self._observed(), switches, self._noting_changes(), self._guarded():
                     self.result = self._in_own_context(function, args, kwargs)
-                self.modes_after = Modes.current()
                 devices.wait()
             except SystemExit:
                 raise OutsideEffect(Refusal.EFFECT(action="calls sys.exit", source=None)) from None
@@ -185,6 +215,15 @@ class Twin(Run):
                 stack.enter_context(parallel.refusing_fsdp(CannotRepeat(Refusal.WRAPPER(wrapper="FSDP"))))
             yield
 
+    def take_items(self, iterator: Iterator[Any], most: int) -> None:
+        """Use up an iterator that the call has made. An error that ends it counts as its last item."""
+        items = self.taken[id(iterator)] = []
+        with self.isolated(), self.snapshot.modes.restored(), self._observed(), self._guarded():
+            try:
+                items += itertools.islice(iterator, most)
+            except Exception as error:
+                items.append(describe_error(error))
+
     def overwrite(self, live: torch.Tensor, values: torch.Tensor) -> None:
         """Gives the stand-in of `live` these values, without autograd noticing."""
         values = values.clone()
@@ -206,9 +245,11 @@ class Twin(Run):
         if real_pass.directions:
             arriving = (each for each in zip(names, cotangents, strict=True) if each[0] in real_pass.differentiable)
             leaves |= {name: cotangent.requires_grad_() for name, cotangent in arriving}
+        if real_pass.later_state:
+            self.copy.follow(real_pass.later_state, self.made)
         before = self.copy.contents_of_tensors()
         free_memory.make_way_for(leaves.values())
-        with self.isolated(), self._observed(), self._guarded(), self._noting_python():
+        with self.isolated(), self._observed(), self._noting_state(real_pass), self._guarded(), self._noting_python():
             if real_pass.directions:
                 found = _twice(outputs, cotangents, leaves, directions)
             elif any(map(autograd.is_reentrant_checkpoint, autograd.nodes_behind(outputs))):
@@ -225,12 +266,20 @@ class Twin(Run):
         return {key: self._set_aside(each, spool) for key, each in zip(leaves, found, strict=True) if each is not None}
 
     @contextlib.contextmanager
+    def _noting_state(self, real_pass: BackwardPass) -> Iterator[None]:
+        holders = (self.snapshot.contents, self.made) if real_pass.state_change else ((), ())
+        before = read_all(*holders)
+        yield
+        self.state_change = StateChange(before, read_all(*holders))
+
+    @contextlib.contextmanager
     def _noting_python(self) -> Iterator[None]:
         """Note whether the backward pass calls the program's code, as it does for a hook or a custom Function."""
         watching = sys.getprofile()
 
         def on_event(frame: types.FrameType, event: Any, argument: Any) -> None:
             self.ran_python |= event == "call" and _is_the_programs(frame.f_code.co_filename)
+            self.has_recomputed |= frame.f_code.co_filename == torch.utils.checkpoint.__file__
             watching(frame, event, argument)  # type: ignore[misc]
 
         if self.role is not Role.EAGER_TWIN:
@@ -330,10 +379,10 @@ class RecordedTwin(Twin):
 
     role = Role.RECORDED_TWIN
 
-    def __init__(self, snapshot: Snapshot, recorder: Recorder, drawn: Drawn = ()) -> None:
+    def __init__(self, snapshot: Snapshot, recorder: Recorder, drawn: Drawn = (), empty_caches: bool = False) -> None:
         self.recorder = recorder
         self.tape = self.recorder.tape
-        Twin.__init__(self, snapshot, recorder.untracked, drawn, recorder)
+        Twin.__init__(self, snapshot, recorder.untracked, drawn, recorder, empty_caches)
         self.recorder.python_has_read = snapshot.uses_numpy
         for reached in snapshot.tensors.values():
             if reached.copy is not None:

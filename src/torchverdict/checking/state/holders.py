@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 import io
 import random
 import re
@@ -18,6 +19,7 @@ import torch
 from torchverdict.compat import devices
 
 _HOOKS = re.compile(r"\._(forward|backward|state_dict|load_state_dict)\w*_hooks\w*$")
+CACHED_FUNCTION: type = type(functools.lru_cache(abs))
 Entries = list[tuple[Any, Any]]
 
 # What Dynamo adds to the globals of the code that it compiles, and Python's own module attributes.
@@ -216,6 +218,18 @@ class ClassAttributes(Holder):
         for name, value in entries:
             if name not in now or now[name] is not value:
                 type.__setattr__(self.target, name, value)
+
+
+class ClassData(ClassAttributes):
+    """The attributes of a library's class but its code, which would lead to the whole library."""
+
+    def read(self) -> Entries:
+        entries = super().read()
+        return [each for each in entries if type(each[1]) is CACHED_FUNCTION or not _is_code(each[1])]
+
+
+def _is_code(value: Any) -> bool:
+    return issubclass(type(value), type) or hasattr(type(value), "__get__")
 
 
 @dataclass(eq=False)

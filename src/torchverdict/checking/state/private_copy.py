@@ -17,9 +17,11 @@ from typing import Any, NoReturn
 
 import torch
 from torch.autograd.forward_ad import make_dual
+from torch.autograd.graph import Node
 
-from torchverdict.checking.state.holders import Entries, Hidden, Holder, is_atom
+from torchverdict.checking.state.holders import CACHED_FUNCTION, Entries, Hidden, Holder, is_atom
 from torchverdict.checking.state.reach import SEQUENCE_ITERATORS, is_handle
+from torchverdict.checking.state.since_call import LaterState, place_of
 from torchverdict.checking.state.snapshot import Reached, Snapshot
 from torchverdict.compat import autograd, collectives, subclasses, tensors
 from torchverdict.errors import CannotRepeat, OutsideEffect
@@ -27,21 +29,46 @@ from torchverdict.reasons import Refusal
 
 
 class PrivateCopy:
-    def __init__(self, snapshot: Snapshot) -> None:
-        self.snapshot = snapshot
+    def __init__(self, snapshot: Snapshot, empty_caches: bool = False) -> None:
+        """With `empty_caches`, each function under `functools.lru_cache` has forgotten its earlier results."""
+        self.snapshot, self._empty_caches = snapshot, empty_caches
         self._stand_ins: dict[int, Any] = {}
         self._originals: dict[int, Any] = {}
         self._storages: dict[int, torch.Tensor] = {}
         self._bases: dict[int, torch.Tensor] = {}
         # For each real tensor that needs a gradient, by id, the leaf where its stand-in's gradient arrives.
         self.leaves: dict[int, torch.Tensor] = {}
+        self._tensors: dict[int, Reached] = {}
+        self.contents: dict[Holder, Entries] = {}
+        self._add(snapshot)
+
+    def _add(self, snapshot: Snapshot) -> None:
+        self._tensors |= snapshot.tensors
         with torch.inference_mode(False), torch.enable_grad(), autograd.without_saved_tensor_hooks():
-            self.contents = {holder: self._translated(holder, entries) for holder, entries in snapshot.contents.items()}
+            self.contents |= {holder: self._translated(holder, it) for holder, it in snapshot.contents.items()}
             for reached in snapshot.tensors.values():
                 self.stand_in(reached.live)
 
+    def follow(self, later: LaterState, made: list[Holder]) -> None:
+        """Make the changes that the program has made since the call. `made` has the twin's own new containers."""
+        leaves = dict(self.leaves)
+        for key in later.snapshot.tensors:
+            self._stand_ins.pop(key, None)
+        self._add(later.snapshot)
+        self.leaves = leaves
+        by_name = {each.name: each for each in made}
+        for where, (entries, places) in later.changes.items():
+            if not isinstance(where, str):
+                self.contents[where] = self._merged(self.contents[where], self._translated(where, entries), places)
+            elif holder := by_name.get(where):
+                holder.write(self._merged(holder.read(), self._translated(holder, entries), places))
+
+    def _merged(self, own: Entries, programs: Entries, changed: set[Any]) -> Entries:
+        kept = {place: value for key, value in own if (place := place_of(self.original(key))) not in changed}
+        return [(key, kept.get(place_of(self.original(key)), value)) for key, value in programs]
+
     def stand_in(self, value: Any) -> Any:
-        if is_atom(value) and not (type(value) is int and value in self.snapshot.tensors):
+        if is_atom(value) and not (type(value) is int and value in self._tensors):
             return value
         if id(value) not in self._stand_ins:
             self._remember(value, self._make_stand_in(value))
@@ -101,18 +128,20 @@ class PrivateCopy:
 
     def _make_stand_in(self, value: Any) -> Any:
         kind = type(value)
-        if reached := self.snapshot.tensors.get(id(value)):
+        if reached := self._tensors.get(id(value)):
             return self._tensor(reached)
         if collectives.is_promise(value):
             return self.stand_in(collectives.delivered(value))
         if kind is int:
             # The program knows a tensor by its id.
-            return id(self.stand_in(self.snapshot.tensors[value].live))
+            return id(self.stand_in(self._tensors[value].live))
         if issubclass(kind, tuple | frozenset):
             items = [self.stand_in(item) for item in value]
             if all(new is old for new, old in zip(items, value, strict=True)):
                 return value
             return value._make(items) if hasattr(kind, "_fields") else kind(items)
+        if kind is CACHED_FUNCTION and self._empty_caches:
+            return functools.lru_cache(**value.cache_parameters())(value.__wrapped__)
         if kind is functools.partial:
             function, args = self.stand_in(value.func), self.stand_in(value.args)
             if function is not value.func or args is not value.args:
@@ -121,7 +150,7 @@ class PrivateCopy:
             if (owner := self.stand_in(value.__self__)) is not value.__self__:
                 is_refused = type(owner) is _Refusing or (type(owner) is _Sink and value.__name__ not in vars(_Sink))
                 return _refusing_use(value.__self__, value.__name__) if is_refused else getattr(owner, value.__name__)
-        elif kind is weakref.ReferenceType and id(value()) in self.snapshot.tensors:
+        elif kind is weakref.ReferenceType and id(value()) in self._tensors:
             return weakref.ref(self.stand_in(value()))
         return self._stream_stand_in(value)
 
@@ -194,9 +223,13 @@ class PrivateCopy:
         if base is None:
             return tensors.on_storage(data, like)
         if id(base) not in self._bases:
-            is_reached = id(base) in self.snapshot.tensors
+            is_reached = id(base) in self._tensors
             self._bases[id(base)] = self.stand_in(base) if is_reached else tensors.on_storage(data, base)
         return self._bases[id(base)].as_strided(like.shape, like.stride(), like.storage_offset())
+
+
+def is_stand_in_history(node: Node) -> bool:
+    return node.name() == f"{_WithHistory.__name__}Backward"
 
 
 def with_history(leaf: torch.Tensor) -> torch.Tensor:

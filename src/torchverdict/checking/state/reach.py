@@ -18,7 +18,7 @@ import torch
 
 from torchverdict.checking.state import holders
 from torchverdict.checking.state.holders import Holder
-from torchverdict.user_code import is_user_file
+from torchverdict.user_code import is_installed_file, is_user_file
 
 # Objects of these packages are plumbing, and often shared with other threads.
 _NOT_ENTERED = (
@@ -105,6 +105,13 @@ def _is_on_shared_memory(array: Any) -> bool:
 
 def is_torch(function: types.FunctionType) -> bool:
     return (function.__module__ or "").partition(".")[0] == "torch"
+
+
+def is_library_class(kind: type) -> bool:
+    """Tell whether it is written in Python, in an installed package that is neither torch nor plumbing."""
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+    is_torchs = kind.__module__.partition(".")[0] == "torch"
+    return file.endswith(".py") and is_installed_file(file) and not (is_torchs or is_plumbing(kind))
 
 
 def is_user_class(kind: type) -> bool:

@@ -81,8 +81,9 @@ class Snapshot:
         kwargs: dict[str, Any],
         copying: bool = True,
         earlier: dict[tensors.StorageKey, torch.Tensor] | None = None,
+        beyond: "Snapshot | None" = None,
     ) -> None:
-        """`earlier` has the bytes of storages that the call has changed already."""
+        """`earlier` has the bytes of storages that the call has changed already. What is in `beyond` is left out."""
         self.args, self.kwargs = args, kwargs
         self.modes, self.function_modes = Modes.current(), FunctionModes()
         self.switches = global_state.read()
@@ -94,8 +95,8 @@ class Snapshot:
         self.tensors: dict[int, Reached] = {}
         self._arrays: list[np.ndarray[Any, Any]] = []
         # Every object that was there before the call, by id. Holding it keeps the id its own.
-        self.objects: dict[int, tuple[str, Any]] = {}
-        self.uses_numpy = False
+        self.objects: dict[int, tuple[str, Any]] = dict(beyond.objects) if beyond else {}
+        self.uses_numpy = self.has_cached_functions = False
         # What the real call got from other ranks, and by id the tensors here that stand for those that FSDP gathered.
         self.exchanges: list[Exchange] = []
         self.aliases: dict[int, torch.Tensor] = {}
@@ -115,7 +116,8 @@ class Snapshot:
         self._times_named: Counter[str] = Counter()
         self._queue.append((subject, "self"))
         self._queue.extend((hooks, "global module hooks") for hooks in autograd.global_module_hooks())
-        self._hold_random_state()
+        if beyond is None:
+            self._hold_random_state()
         while self._queue or self._keys:
             self._visit(*(self._queue or self._keys).popleft())
         self.reached = [tensor for tensor, _ in self._found]
@@ -173,6 +175,7 @@ class Snapshot:
             self._visit_object(value, name)
 
     def _visit_object(self, value: Any, name: str) -> None:
+        self.has_cached_functions |= type(value) is holders.CACHED_FUNCTION
         if isinstance(value, types.FunctionType):
             name = value.__name__
             self._visit_function(value)
@@ -239,6 +242,8 @@ class Snapshot:
             self._hold(holders.ClassAttributes(kind, kind.__name__))
             methods = (value for name, value in vars(kind).items() if name.startswith("__") and callable(value))
             self._queue.extend((method, kind.__name__) for method in methods)
+        elif reach.is_library_class(kind):
+            self._hold(holders.ClassData(kind, kind.__name__))
 
     def _visit_tensor(self, tensor: torch.Tensor, name: str) -> None:
         if tensors.is_withdrawn(tensor):

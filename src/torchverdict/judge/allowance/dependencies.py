@@ -14,6 +14,8 @@ from torchverdict.tape.model import Ref, Step, Tape
 def coarsest_precisions(tape: Tape) -> dict[int, Precision]:
     """For each storage, the least precise format that anything behind it was rounded to."""
     coarsest: dict[int, Precision] = defaultdict(lambda: EXACT)
+    # A kernel may have gone on with such values before it rounded them.
+    coarsest |= {number: precision_of(each.dtype) for number, each in enumerate(tape.storages) if each.approximate}
     read_by_python = EXACT
     for step in tape.steps:
         found = [read_by_python, *(coarsest[ref.storage] for ref in step.sources)]

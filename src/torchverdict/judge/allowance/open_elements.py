@@ -96,11 +96,17 @@ class OpenElements:
             self._enlarge_sizes(terms_of_elements())
         self.excess = self.excess_over(self.centre, self.allowance)
         # An element is closed if it is within its allowance, and is also near eager's or the exact value.
-        self.keep((self.excess > 1) | ~(self.is_ordinary_from(self.eager) | self.is_ordinary_from(self.centre)))
+        is_ordinary = self.is_ordinary_from(self.eager) | self.is_ordinary_from(self.centre)
+        self.keep((self.excess > 1) | ~is_ordinary | self._hide_behind_a_jump())
         self.keep(~self._overflows_like_eager())
         if len(self.open) <= policy.STRAY_SHARE * self.ref.numel:
             ordinary = distance(self.compiled, self.centre) <= self._plain_gap(self.centre)
-            self.keep((self.excess > 1) | ~ordinary)
+            self.keep((self.excess > 1) | ~ordinary | self._hide_behind_a_jump())
+
+    def _hide_behind_a_jump(self) -> torch.Tensor:
+        """Mark those that are far from both legal values, and pass only because these two are far from each other."""
+        nearest = distance(self.compiled, self.eager).minimum(distance(self.compiled, self.centre))
+        return nearest > policy.CLEAR_EXCESS * self.allowance + underflow_floor(self.ref.dtype)
 
     def _enlarge_sizes(self, terms: torch.Tensor | None) -> None:
         """In a trained network a few channels are far larger than the rest, and so are their errors."""

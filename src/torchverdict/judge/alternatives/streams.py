@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import torch
 
 from torchverdict.judge.pairs import Pair
-from torchverdict.reasons import Fault
+from torchverdict.operators.rule import Arguments, Rule
+from torchverdict.reasons import Fault, Reason
 from torchverdict.tape.model import Tape
 from torchverdict.verdict import Evidence
 
@@ -27,15 +28,17 @@ def out_of_range(tape: Tape, pairs: list[Pair]) -> Iterator[Evidence]:
     last_writers = {ref.storage: step for step in tape.steps for ref in step.outputs}
     for pair in pairs:
         step = last_writers.get(pair.ref.storage) if pair.ref else None
-        if step and step.rule.drawn_range and not pair.compiled.is_complex():
-            low, high = step.rule.drawn_range(step.arguments)
-            # A bound may be a tensor, or the draws may fill only part of the result.
-            applies = isinstance(high, int | float) and not _outside(pair.eager, low, high)
-            if applies and (count := _outside(pair.compiled, low, high)):
-                reason = Fault.OUT_OF_RANGE(outside=count, total=pair.compiled.numel(), range=f"[{low}, {high})")
-                yield Evidence(pair.name, [reason])
+        # The draws may fill only part of the result.
+        is_draw = step is not None and not outside_range(step.rule, step.arguments, pair.eager)
+        if step and is_draw and (fault := outside_range(step.rule, step.arguments, pair.compiled)):
+            yield Evidence(pair.name, [fault])
 
 
-def _outside(values: torch.Tensor, low: float, high: float) -> int:
+def outside_range(rule: Rule, arguments: Arguments, values: torch.Tensor) -> Reason | None:
+    """Return the fault, if an operator with these arguments cannot draw some of these values."""
+    if rule.drawn_range is None or values.is_complex():
+        return None
+    low, high = rule.drawn_range(arguments)
     wide = values.double() if values.is_floating_point() else values.long()
-    return int((~((low <= wide) & (wide < high))).sum())
+    count = int((~((low <= wide) & (wide < high))).sum()) if isinstance(high, int | float) else 0
+    return Fault.OUT_OF_RANGE(outside=count, total=values.numel(), range=f"[{low}, {high})") if count else None

@@ -8,6 +8,7 @@ from torch.fx import Node
 from torchverdict.compat import dispatch, provenance
 from torchverdict.compat.lowered import Lowered
 from torchverdict.judge.kernels.layout import rule_at
+from torchverdict.operators.rule import Kind
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Draw:
     state: torch.Tensor | None = None
     # Without values, the numbers of elements of what it gave.
     sizes: set[int] = field(default_factory=set)
+    # They reached memory as they are. Otherwise a kernel may have gone on with them before rounding to 16 bits.
+    are_stored: bool = True
 
 
 @dataclass
@@ -63,6 +66,18 @@ def draw_sites(graph: Lowered) -> list[DrawSite]:
     sites = [_site_at(node) for node in graph.module.graph.nodes if _draws_alone(node)]
     seeded = iter(sorted((each for each in sites if each.seed), key=lambda each: provenance.seed_number(each.seed)))
     return [next(seeded) if each.seed else each for each in sites]
+
+
+def copies_of(node: Node) -> set[Node]:
+    """Return the node, and those that only move or pick its values."""
+    dtype = getattr(provenance.first_result(node), "dtype", None)
+    users = (each for each in node.users if getattr(provenance.first_result(each), "dtype", None) is dtype)
+    moving = (
+        each
+        for each in users
+        if provenance.is_view(each) or (rule_at(each).kind is Kind.EXACT and not rule_at(each).jump)
+    )
+    return {node}.union(*map(copies_of, moving))
 
 
 def _draws_alone(node: Node) -> bool:

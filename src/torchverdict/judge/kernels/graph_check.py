@@ -10,13 +10,13 @@ from torch.fx import Node
 
 from torchverdict.compat import devices, provenance
 from torchverdict.compat.lowered import Kernel, LibraryCall, Lowered
-from torchverdict.judge.kernels.draws import Draw, DrawSite, GraphDraws, may_draw
+from torchverdict.judge.kernels.draws import Draw, DrawSite, GraphDraws, copies_of, may_draw
 from torchverdict.judge.kernels.intervals import Unbounded
 from torchverdict.judge.kernels.layout import rule_at
 from torchverdict.judge.kernels.memory import KeepStorage, RunMemory, Stored
 from torchverdict.judge.kernels.registers import EstimatedRegisters
 from torchverdict.judge.kernels.stored_values import Attempt, BufferJudge, Right, Status
-from torchverdict.judge.reference.precision import unit
+from torchverdict.judge.reference.precision import is_narrow, unit
 from torchverdict.reasons import Fault, Reason
 from torchverdict.results import KernelCheck
 
@@ -174,7 +174,8 @@ class GraphCheck:
             seed = None if site.seed is None else int(registers.compute(site.seed, site.seed).low)
         except Unbounded:
             return None
-        return Draw(site.node, values.to(example.dtype, copy=True), site.is_whole, seed)
+        are_stored = not (is_narrow(example.dtype) and self._seen.isdisjoint(copies_of(site.node)))
+        return Draw(site.node, values.to(example.dtype, copy=True), site.is_whole, seed, are_stored=are_stored)
 
 
 def _unused_generator(device: torch.device) -> GraphDraws:

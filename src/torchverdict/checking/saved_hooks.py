@@ -1,0 +1,46 @@
+"""Tells whether the program's hooks on saved tensors give back other values than they got, as compressing ones do."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from torchverdict.checking.runs.twins import Twin
+from torchverdict.checking.state.snapshot import Snapshot
+from torchverdict.compat import autograd, tensors
+from torchverdict.compat.autograd import SavingHooks
+from torchverdict.errors import CannotRepeat
+
+Saved = list[tuple[SavingHooks, torch.Tensor]]
+
+
+@contextlib.contextmanager
+def saving_exactly(outer: SavingHooks | None) -> Iterator[Saved]:
+    """Keep tensors as they are, and give a list of those that hooks would have got, the `outer` ones by default."""
+    saved: Saved = []
+
+    def noting(hooks: SavingHooks) -> SavingHooks:
+        def pack(tensor: torch.Tensor) -> torch.Tensor:
+            if own := outer if hooks == autograd.NO_HOOKS else hooks:
+                saved.append((own, tensor.detach()))
+            return tensor.detach()
+
+        return pack, autograd.NO_HOOKS[1]
+
+    with autograd.replacing_saving_hooks(noting), torch.autograd.graph.saved_tensors_hooks(*autograd.NO_HOOKS):
+        yield saved
+
+
+def lose_values(saved: Saved) -> bool | None:
+    """Try the hooks on a copy of their state. Return None if that cannot be done."""
+    try:
+        twin = Twin(Snapshot(None, (saved,), {}), [])
+        twin.call(_any_changes)
+    except CannotRepeat:
+        return None
+    return None if twin.error else bool(twin.result)
+
+
+def _any_changes(saved: Saved) -> bool:
+    dense = (each for each in saved if tensors.is_dense(each[1]))
+    return any(not tensors.same_values(unpack(pack(it.clone())).to(it.device), it) for (pack, unpack), it in dense)

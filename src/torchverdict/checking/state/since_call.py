@@ -1,0 +1,89 @@
+"""What the program does to a call's Python state between the call and a backward pass, for a twin to do the same."""
+
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchverdict.checking.state.holders import Entries, Hidden, Holder, is_atom, same_entries
+from torchverdict.checking.state.snapshot import Snapshot
+
+# Each container with its entries. One that the call made is known by its name, since each run makes its own.
+Contents = dict[Holder | str, tuple[Holder, Entries]]
+
+
+def place_of(key: Any) -> Any:
+    """Return what tells one key of a container from another without running the program's code."""
+    return key if is_atom(key) else ("object", id(key))
+
+
+def read_all(known: Iterable[Holder], made: Iterable[Holder]) -> Contents:
+    contents: Contents = {each: (each, each.read()) for each in known if not isinstance(each, Hidden)}
+    return contents | {each.name: (each, each.read()) for each in made}
+
+
+class _Mark:
+    """Recognises a value without keeping it alive, since a tensor would keep its whole graph."""
+
+    def __init__(self, value: Any) -> None:
+        self._id = id(value)
+        self._atom = value if is_atom(value) else None
+        self._tensor = weakref.ref(value) if isinstance(value, torch.Tensor) else None
+
+    def stands_for(self, value: Any) -> bool:
+        return id(value) == self._id and (self._tensor is None or self._tensor() is value)
+
+
+@dataclass
+class LaterState:
+    """The program's state when a backward pass came to a call, as far as it has changed since that call."""
+
+    # The entries of each changed container, and the places of those that are new.
+    changes: dict[Holder | str, tuple[Entries, set[Any]]]
+    # Of the objects and tensors that the call's own snapshot does not have.
+    snapshot: Snapshot
+
+
+class SinceCall:
+    def __init__(self, snapshot: Snapshot, left: dict[Holder, Entries], made: list[Holder]) -> None:
+        """`left` has the contents after the call, and `made` the containers that it made."""
+        self._snapshot = snapshot
+        self._made = [each for each in made if all(is_atom(it) or _is_plain_tensor(it) for _, it in each.read())]
+        changed = {it: left[it] for it, before in snapshot.contents.items() if not same_entries(before, left[it])}
+        after = [*changed.items(), *((each.name, each.read()) for each in self._made)]
+        self._marks: dict[object, dict[Any, _Mark]] = {
+            where: {place_of(key): _Mark(value) for key, value in entries}
+            for where, entries in after
+            if not isinstance(where, Hidden)
+        }
+        # An entry that is changed and then put back has still been changed in the twins, for an earlier pass.
+        self._changed: dict[Holder | str, set[Any]] = {}
+
+    def read(self) -> Contents:
+        return read_all(self._snapshot.contents, self._made)
+
+    def later_state(self, now: Contents) -> LaterState:
+        """Raises CannotRepeat."""
+        for where, (holder, entries) in now.items():
+            if where in self._marks or not same_entries(self._snapshot.contents[holder], entries):
+                self._note_changes(where, holder, entries)
+        changes = {where: (now[where][1], set(places)) for where, places in self._changed.items()}
+        new = [each for entries, places in changes.values() for each in entries if place_of(each[0]) in places]
+        arrays = (each for each in self._snapshot.contents if isinstance(each.target, np.ndarray))
+        changes |= {each: (each.read(), {0}) for each in arrays}
+        return LaterState(changes, Snapshot(None, tuple(new), {}, beyond=self._snapshot))
+
+    def _note_changes(self, where: Holder | str, holder: Holder, entries: Entries) -> None:
+        if (marks := self._marks.get(where)) is None:
+            marks = {place_of(key): _Mark(value) for key, value in self._snapshot.contents[holder]}
+        now = {place_of(key): value for key, value in entries}
+        places = {place for place, value in now.items() if place not in marks or not marks[place].stands_for(value)}
+        if places or now.keys() != marks.keys():
+            self._changed[where] = self._changed.get(where, set()) | places
+
+
+def _is_plain_tensor(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.grad_fn is None

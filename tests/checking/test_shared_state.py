@@ -1,0 +1,73 @@
+"""What a twin must share with the real call, or a correct program is accused: caches, bookkeeping and modes."""
+
+import functools
+import sys
+
+import pytest
+import torch
+from support import first_output, watched, write
+from torch._dynamo.utils import counters
+from torch.utils.flop_counter import FlopCounterMode
+
+from torchverdict import check
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*lru_cache")
+
+
+def with_table(make, **options):
+    table = functools.lru_cache(make)
+    fast = torch.compile(lambda x: x * table(len(x)), **options)
+    return watched(lambda: [fast(torch.randn(96).bfloat16()) for _ in range(3)])
+
+
+def angles(length):
+    return (torch.arange(length, dtype=torch.bfloat16) * 0.37).cos()
+
+
+def test_a_pure_function_under_lru_cache():
+    assert with_table(angles).verdict == "rounding"
+
+
+def test_a_cache_excuses_no_wrong_result():
+    assert with_table(angles, backend=first_output(lambda y: y * 1.01)).verdict == "bug"
+
+
+def test_a_function_under_lru_cache_that_is_not_pure():
+    assert with_table(torch.rand, backend="eager").verdict == "bug"
+
+
+def test_dynamos_own_counters_are_not_the_programs_state():
+    frames = counters["frames"]
+    report = check(lambda x: x.sin() if counters is not frames else x, torch.ones(2), backend="eager")
+    assert report.verdict == "identical"
+
+
+@pytest.mark.parametrize(("also_outside", "verdict"), [(True, "identical"), (False, "inconclusive")])
+def test_a_call_under_a_dispatch_mode_is_left_out(also_outside, verdict):
+    fast, x = torch.compile(lambda x: x @ x, backend="eager"), torch.ones(2, 2)
+
+    def program():
+        if also_outside:
+            fast(x)
+        with FlopCounterMode(display=False) as counter:
+            fast(x)
+        assert counter.get_total_flops() == 16
+
+    report = watched(program)
+    assert (report.verdict, report.regions[0].calls_left_out) == (verdict, 1)
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "identical"), (2, "bug")])
+def test_a_tensor_that_is_kept_on_a_librarys_class(tmp_path, monkeypatch, factor, verdict):
+    source = """
+        class Recorder:
+            latest = []
+
+            def __call__(self, x):
+                type(self).latest.append(x.sin())
+    """
+    monkeypatch.syspath_prepend(write(tmp_path, "site-packages/recording.py", source).parent)
+    monkeypatch.delitem(sys.modules, "recording", raising=False)
+    recorder = __import__("recording").Recorder()
+    fast = torch.compile(lambda x: recorder(x), backend=first_output(lambda y: y * factor))
+    assert (watched(lambda: fast(torch.ones(2))).verdict, len(recorder.latest)) == (verdict, 1)
