@@ -492,7 +492,7 @@ class Cause(Code):
     RIGHT_ANEW = "Built anew for this call, the same graph is right."
     COMES_AND_GOES = "So the fault comes and goes, as a race or a read of unwritten memory does."
     ALLOWED = "PyTorch allows both results: {why}."
-    UNDECIDED_KERNEL = "Still undecided, but the kernel for {ops!l} is outside the allowance on its own inputs."
+    UNDECIDED_KERNEL = "Still undecided, but the kernel for {ops!l} is wrong on its own inputs."
     UNDECIDED = "Still undecided: {right} of {rows} intermediates are shown to be right on their own inputs."
     SETTING = "{why}; {setting} removes {share} of the difference."
     STAGE_ROUNDS = "{rounding!t}."

@@ -191,11 +191,11 @@ class Intermediate:
     compiled_error: float | None = None
     # Between compiled and eager, likewise.
     difference: float | None = None
-    # Against float64 on the kernel's own inputs, and the judge's ruling on that.
+    # How far it is from any value that the kernel's own inputs give, the judge's ruling, and the former as a share.
     local_error: float | None = None
     local_verdict: Verdict | None = None
     local_excess: float = 0.0
-    # An estimate of how large rounding can make the local error.
+    # The least local error that would have shown.
     allowance: float | None = None
     # It has no ruling of its own, but all that its kernel computes went into one.
     is_partial_result: bool = False

@@ -5,9 +5,12 @@ import copy
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from torchverdict.compat import devices, tensors
 from torchverdict.compat.lowered import Kernel, Lowered
-from torchverdict.errors import NoReference
 from torchverdict.experiments import intermediates
+from torchverdict.experiments.recording import GraphRun
+from torchverdict.judge.kernels.stored_values import Right
+from torchverdict.reasons import Fault
 
 aten = torch.ops.aten
 
@@ -24,21 +27,24 @@ def fuse_and_lose_alpha(graph):
     graph.eliminate_dead_code()
 
 
-def compare(rewrite=lambda graph: None, nameless=(), size=8):
+def compare(rewrite=lambda graph: None, nameless=(), wrong=()):
     """Each node is a kernel. The buffers of the `nameless` are no node's value."""
-    inputs = list(torch.randn(2, size, size))
+    inputs = list(torch.randn(2, 8, 8))
     module = make_fx(residual)(*inputs)
     earlier = torch.fx.GraphModule(module, copy.deepcopy(module.graph))
     rewrite(module.graph)
     interpreter = torch.fx.Interpreter(module, garbage_collect_values=False)
     interpreter.run(*inputs)
-    recording = intermediates.Recording()
-    recording.start(Lowered(False, module, earlier=earlier), inputs)
+    kept = [((each, each.device), tensors.storage_bytes(each)) for each in inputs]
+    run = GraphRun(Lowered(False, module, earlier=earlier), kept, devices.random_states())
     for node, value in interpreter.env.items():
         if node.op == "call_function":
             kernel = Kernel(False, [node], {node.name: None if node.name in nameless else node.name})
-            recording.take(kernel, {node.name: value})
-    rows = intermediates.compare_run(recording.runs[0], "forward 1", {}, None)
+            run.buffers[node.name] = kernel, value
+            if node.name not in nameless:
+                computed = {node, *(each for each in node.all_input_nodes if each.name in nameless)}
+                run.statuses[node] = Fault.KERNEL(effect=1e-3) if node.name in wrong else Right(computed, 1e-5)
+    rows = intermediates.compare_run(run, "forward 1", {}, None)
     return {row.shown.buffer: row.shown for row in rows}
 
 
@@ -49,12 +55,13 @@ def test_a_wrong_rewrite_is_a_jump_in_the_accumulated_error_and_no_kernels_fault
         "addmm_default": True,
         "tanh": True,
     }
-    assert all(row.eager_error < 1e-5 and row.local_verdict == "identical" for row in rows.values())
+    assert all(row.eager_error < 1e-5 and row.local_verdict.harmless for row in rows.values())
 
 
-def test_the_allowance_lies_above_rounding_and_far_below_the_values():
-    for row in (*compare().values(), *compare(size=1).values()):
-        assert row.local_error < row.allowance < 1e-4 * max(row.size, 1)
+def test_each_row_has_the_kernel_judges_ruling_in_the_size_of_its_values():
+    right, wrong = (compare(wrong=["mm"])[name] for name in ("sin", "mm"))
+    assert (right.local_verdict, right.local_error, right.allowance) == ("identical", 0, right.size * 1e-5)
+    assert (wrong.local_verdict, wrong.local_error) == ("bug", wrong.size * 1e-3)
 
 
 def test_a_buffer_is_a_checked_partial_result_only_if_a_ruling_rests_on_it():
@@ -63,20 +70,6 @@ def test_a_buffer_is_a_checked_partial_result_only_if_a_ruling_rests_on_it():
         (None, True),
         (None, False),
     ]
-
-
-def test_rows_are_not_called_identical_when_the_replay_fails_before_their_ruling(monkeypatch):
-    in_lockstep = intermediates._in_lockstep
-
-    def failing_after_one(*arguments):
-        for first in in_lockstep(*arguments):
-            yield first
-            raise NoReference("the next operator has no float64 kernel")
-
-    monkeypatch.setattr(intermediates, "_in_lockstep", failing_after_one)
-    rows = compare()
-    assert rows["sin"].local_error is not None
-    assert {(row.local_verdict, row.is_partial_result) for row in rows.values()} == {(None, False)}
 
 
 def test_huge_buffers_get_the_same_figures_one_replay_at_a_time(monkeypatch):

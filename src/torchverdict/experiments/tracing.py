@@ -17,6 +17,7 @@ from torchverdict.compat.lowered import Kernel, Lowered
 from torchverdict.context import holding
 from torchverdict.experiments import intermediates
 from torchverdict.experiments.call import Call
+from torchverdict.experiments.recording import Checksums, Recording
 from torchverdict.graphs.program import Program
 from torchverdict.processes import forks
 from torchverdict.processes.forks import Lost
@@ -27,7 +28,7 @@ from torchverdict.verdict import Verdict
 
 @dataclass
 class Suspect:
-    """A kernel whose result is outside the allowance on its own inputs."""
+    """A kernel that is wrong on its own inputs."""
 
     # Its position in the trace, and its graph's among those of the call.
     row: int
@@ -72,7 +73,7 @@ class Tracing:
 
 
 def _trace(call: Call) -> Traced:
-    first, second = intermediates.Recording(), intermediates.Checksums()
+    first, second = Recording(call.check.snapshot), Checksums()
     with contextlib.ExitStack() as stack:
         # Noting costs time, and a bug's passes are found on a small part of the graph.
         fired = [] if call.finding.verdict is Verdict.BUG else stack.enter_context(passes.noting())
@@ -87,7 +88,7 @@ def _trace(call: Call) -> Traced:
     free_memory.give_back()
     traced = Traced(Trace(matches_real_run=matches), fired=fired)
     counts: Counter[bool] = Counter()
-    for run, checksums in zip(first.runs, second.runs, strict=False):
+    for run, checksums in zip(first.graph_runs, second.runs, strict=False):
         counts[run.lowered.is_backward] += 1
         label = f"{'backward' if run.lowered.is_backward else 'forward'} {counts[run.lowered.is_backward]}"
         with quiet():

@@ -208,7 +208,7 @@ def _about_trace(page: Page, trace: Trace) -> list[str]:
     compared = [row for row in rows if row.local_verdict is not None]
     wrong = [row for row in compared if row.local_verdict is Verdict.BUG]
     unclear = sum(row.local_verdict is Verdict.INCONCLUSIVE for row in compared)
-    sentences = [f"Compared {len(compared):,} of {count(len(rows), 'intermediate')} with eager and float64."]
+    sentences = [f"Judged {len(compared):,} of {count(len(rows), 'intermediate')} on their own inputs."]
     partial = sum(row.is_partial_result for row in rows if row.local_verdict is None)
     if partial:
         sentences.append(f"Partial results, checked as part of the kernels that use them: {partial:,}.")
@@ -216,12 +216,10 @@ def _about_trace(page: Page, trace: Trace) -> list[str]:
         sentences.append(f"Not checked: {unchecked:,}.")
     if wrong:
         worst = max(wrong, key=lambda row: row.local_excess)
-        sentences.append(
-            f"Outside the allowance on their own inputs: {len(wrong)}, the worst ending at {_row_located(page, worst)}."
-        )
+        sentences.append(f"Wrong: {len(wrong)}, the worst ending at {_row_located(page, worst)}.")
     elif compared:
         doubt = f", though {unclear} could not be judged" if unclear else ""
-        sentences.append(f"On its own inputs, each is within the allowance{doubt}.")
+        sentences.append(f"Each is right{doubt}.")
     if trace.matches_real_run:
         sentences.append("Watching them did not change the result.")
     else:
@@ -282,13 +280,13 @@ def _duration(seconds: float) -> str:
     return f"{seconds:.3g} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"
 
 
-_FIGURES = ["size", "eager", "compiled", "local", "allowance"]
+_FIGURES = ["size", "eager", "compiled", "misfit", "resolution"]
 _HEADINGS = ["graph", "buffer", "shape", *_FIGURES, "local ruling", "place", "operators"]
 _LEGEND = (
     "Root mean squares. size: the float64 value. eager, compiled: error against float64, accumulated from the graph's "
     "inputs. A fault of a kernel or of a post-grad pass shows there; one of an earlier stage is on all three sides. "
-    "local: the kernel's error on its own inputs. allowance: about how large rounding can make that. A dash: no node "
-    "of the graph has this buffer's value, or it could not be computed."
+    "misfit: how far the kernel is from any value that its own inputs can give. resolution: the least misfit that "
+    "would show. A dash: no node of the graph has this buffer's value, or it could not be computed."
 )
 
 

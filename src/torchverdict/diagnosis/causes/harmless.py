@@ -11,8 +11,9 @@ import torch
 from torchverdict.candidates.recipes import Level, Recipe
 from torchverdict.compat import provenance, settings
 from torchverdict.diagnosis.remedies import Diagnosis
-from torchverdict.experiments import intermediates, switches, tracing
+from torchverdict.experiments import switches, tracing
 from torchverdict.experiments.call import Call
+from torchverdict.experiments.recording import checksum
 from torchverdict.experiments.switches import Switch
 from torchverdict.judge.allowance.spread import gap_norm
 from torchverdict.judge.pairs import as_real
@@ -71,7 +72,7 @@ def explain_harmless(call: Call) -> Diagnosis:
 def _mark_rows(analysis: Analysis) -> None:
     assert analysis.trace is not None
     rows = analysis.trace.intermediates
-    differing = (n for n, row in enumerate(rows) if row.local_verdict not in (None, Verdict.IDENTICAL))
+    differing = (n for n, row in enumerate(rows) if row.difference)
     analysis.began = next(differing, None)
     most = max(range(len(rows)), key=lambda n: rows[n].growth, default=None)
     analysis.amplified = most if most is not None and rows[most].growth >= _AMPLIFYING else None
@@ -87,7 +88,7 @@ def _measure(call: Call, recipe: Recipe | None) -> _Measured:
         if (reference := references.get(pair.name)) is not None and reference.shape == pair.eager.shape:
             own = gap_norm(eager, _flat(reference))
             errors.append((gap_norm(compiled, _flat(reference)) if pair.differs else own, own))
-        checksums.append(intermediates.checksum(pair.compiled))
+        checksums.append(checksum(pair.compiled))
         release_pages()
     compiled_error, eager_error = (math.hypot(*(each[side] for each in errors)) for side in (0, 1))
     return _Measured(
@@ -174,7 +175,7 @@ _MOSTLY_GONE = 0.25
 
 def describe(call: Call, analysis: Analysis, results: dict[Switch, Experiment]) -> Culprit:
     rows = analysis.trace.intermediates if analysis.trace else []
-    free = next((row for row in rows if row.local_verdict is Verdict.UNSPECIFIED), None)
+    free = next((row for row in rows if row.difference and any(map(_is_free, row.ops))), None)
     began = rows[analysis.began] if analysis.began is not None else None
     differing = (switch for switch, each in results.items() if each.effect in (Effect.NONE, Effect.CHANGES))
     level = min((switch.recipe.level for switch in differing), default=Level.KERNELS)
@@ -191,6 +192,11 @@ def describe(call: Call, analysis: Analysis, results: dict[Switch, Experiment]) 
     text = linecache.getline(source.file, source.line).strip() if source else ""
     stage, ops = call.candidate.stage_at(level), began.ops if began else []
     return Culprit.of(stage, *causes, ops=ops, source=source, source_text=text, experiments=list(results.values()))
+
+
+def _is_free(op: str) -> bool:
+    rule = table.rule_named(op)
+    return bool(rule.freedom or rule.leaves_unwritten)
 
 
 def _drawing(rows: list[Intermediate], results: dict[Switch, Experiment]) -> Intermediate | None:

@@ -22,6 +22,8 @@ from torchverdict.results import KernelCheck
 
 # On a GPU, the host waits for the answers once buffers of this many bytes have been judged, and their inputs held.
 _MOST_UNANSWERED_BYTES = 256 << 20
+# By the node that made a buffer or last wrote to it.
+Statuses = dict[Node, Status]
 
 
 @dataclass
@@ -42,6 +44,8 @@ class KernelFindings:
     resolutions: dict[bool, list[float]] = field(default_factory=dict)
     # For each run of a graph, in order, and each device on which it may draw.
     draws: list[list[GraphDraws]] = field(default_factory=list)
+    # If this is given, it gets the status of every buffer, and the check goes on after a wrong one.
+    statuses: Statuses | None = None
 
     @property
     def are_all_right(self) -> bool:
@@ -137,7 +141,9 @@ class GraphCheck:
 
     def _record(self, stored: Stored, status: Status) -> None:
         findings, value = self._findings, stored.value
-        if isinstance(status, Right):
+        if findings.statuses is not None:
+            findings.statuses[stored.write or stored.node] = status
+        elif isinstance(status, Right):
             self._right |= status.computed
             if value.is_floating_point():
                 # Beyond the width, it takes so large a fault to move one element across a rounding boundary.

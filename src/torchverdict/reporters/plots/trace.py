@@ -1,4 +1,4 @@
-"""Local and accumulated error along the model, against the allowance."""
+"""The accumulated error along the model, and the misfit of each kernel that is wrong."""
 
 import math
 from collections.abc import Callable
@@ -17,15 +17,15 @@ Figure = tuple[int, float]
 def plot_trace(page: Page, finding: Finding, analysis: Analysis) -> Chart | None:
     rows = analysis.trace.intermediates if analysis.trace else []
     stride = max(1, math.ceil(len(rows) / _MOST_COLUMNS))
-    eager, compiled, allowance, local = (
-        _largest(_figures(rows, attrgetter(name)), stride)
-        for name in ("eager_error", "compiled_error", "allowance", "local_error")
+    eager, compiled, allowance = (
+        _largest([each for each in _figures(rows, attrgetter(name)) if each[1] or name != "allowance"], stride)
+        for name in ("eager_error", "compiled_error", "allowance")
     )
     wrong = _largest(_figures(rows, lambda row: row.local_error if row.local_verdict is Verdict.BUG else None), stride)
-    if not (compiled or local):
+    if not (compiled or wrong):
         return None
     x = LinearScale([0.5, len(rows) + 0.5], is_whole=True)
-    y = LogScale(value for figures in (eager, compiled, allowance, local, wrong) for _, value in figures)
+    y = LogScale(value for figures in (eager, compiled, allowance, wrong) for _, value in figures)
 
     def curve(points: list[Point]) -> str:
         """Among few intermediates each gets a level of its own, or a lone one would hardly show."""
@@ -36,30 +36,29 @@ def plot_trace(page: Page, finding: Finding, analysis: Analysis) -> Chart | None
     series = [
         Series(name, style, draw([(x(position + 1), y(value)) for position, value in figures]))
         for name, style, draw, figures in (
-            ("allowance for the local error", "allowance", curve, allowance),
+            ("resolution of the kernel check", "allowance", curve, allowance),
             ("accumulated, eager", "eager", curve, eager),
             ("accumulated, compiled", "compiled", curve, compiled),
-            ("local, on the kernel's own inputs", "local dots", dots, local),
-            ("local, ruled wrong", "wrong dots", dots, wrong),
+            ("misfit of a wrong kernel", "wrong dots", dots, wrong),
         )
         if figures
     ]
     caption = (
         "RMS error against float64, as a share of the size of the values; those that are zero but for rounding are "
-        "left out. The allowance is estimated for a whole buffer, and rulings go element by element."
+        "left out. A misfit is how far a kernel is from any value that its own inputs can give."
     )
     if stride > 1:
         caption += f" Each point is the largest of {stride} neighbours."
     marks = [Tick(x(position + 1), label) for position, label in _marks(page, finding, analysis, rows)]
     if marks and finding.verdict is Verdict.BUG and not wrong:
-        caption += " A fault that is in the graph before any kernel is generated leaves the local errors small."
+        caption += " No kernel is wrong, so the fault is in the graph that they were generated from."
     return Chart("Relative error", caption, series, "intermediate, in order", x.ticks(), y.ticks(), marks)
 
 
 def _figures(rows: list[Intermediate], error_of: Callable[[Intermediate], float | None]) -> list[Figure]:
     figures = []
     for position, row in enumerate(rows):
-        size, rounding = row.size or 0.0, row.allowance or 0.0
+        size, rounding = row.size or 0.0, row.eager_error or 0.0
         # The mean of normalised values, for one, is nothing but rounding, and would tower over a real fault.
         if (error := error_of(row)) is not None and (size >= rounding or row.local_verdict is Verdict.BUG):
             share = error / (max(size, rounding) or 1)
