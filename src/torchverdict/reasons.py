@@ -146,6 +146,10 @@ class Fault(Code):
         "has its items worked out during the call, where eager mode works out each when it is taken. The program has "
         "since changed `{changed}`, which items that are taken after that would miss"
     )
+    IGNORED_CACHE = (
+        "is under `functools.lru_cache`, which Dynamo ignores. That matters here, since running it again gives "
+        "something else than the cache holds"
+    )
     SHARES = "shares memory with `{other}`, where in eager mode it does not"
     DOES_NOT_SHARE = "does not share memory with `{other}`, where in eager mode it does"
     REUSES_RESULT = "is written over the result of an earlier call, where eager mode makes a new tensor"
@@ -336,6 +340,7 @@ class Detail(Code):
     FIRST_KERNEL = "; the first kernel that is wrong on its own inputs is the one for {ops!l}{source!p}"
     MODIFIED_INPUT = "; `{name}` was modified in place after the call, for which eager mode's backward pass raises"
     RESOLUTION = ", as far as can be told: a fault below about {resolution:.0e} of its size would not show"
+    SECOND_PASS = "; an earlier pass, from another result, has freed what the compiled graph saved for all of them"
     AFTER_ERROR = ", after both sides have raised"
     SAME_DRAWS = ", when both sides are given the same random numbers"
 
@@ -354,11 +359,8 @@ class Skipped(Code):
         "In {region}: what becomes of earlier results of CUDA graphs, such as `{name}`, whose memory they reuse."
     )
     PUT_OFF = "In {region}: calls that were left out because {why}."
-    ONLY_GRAPHS = (
-        "In {region}: its Python code, and whether Dynamo captured that rightly, because {why}. Each of its graphs was "
-        "judged by itself."
-    )
     EFFECT = "In {region}: what it writes or sends. Eager mode skipped that statement, because {why}."
+    TEXT = "In {region}: the text that it prints, logs or writes."
     LATER_RUNS = "In {region}: the runs of one graph in one call, beyond the first {most}."
     GRADIENTS_PUT_OFF = "In {region}: backward passes that were left out because {why}."
     SURPRISE = "In {region}: calls with sizes beyond those that had been checked, because {why}."
@@ -400,8 +402,8 @@ class Skipped(Code):
         "their gradients were checked."
     )
     TORCH_MODULE = (
-        "{region} is one of torch.nn's own modules. Dynamo does not compile those inside DDP or FSDP, or after their "
-        "compile(). Give it to torch.compile itself, or call it from one of yours."
+        "{region} is one of torch.nn's own modules. Dynamo does not compile those inside DDP or FSDP, after their "
+        "compile(), or where a hook breaks the graph. Call it from a module or a function of yours."
     )
     MISSING_HOOK = "This torch has no {name}, so {feature!t}. Upgrade torchverdict."
     MORE = "Further things, beyond these {most}."
@@ -428,6 +430,7 @@ class Advice(Code):
     ALLOW_BREAKS = "The compiler declined this code. Drop fullgraph=True, or rewrite the line that it names."
     EAGER_RANDOM = "To get eager mode's random numbers, set torch._inductor.config.fallback_random = True."
     COMPILE_ANEW = "Call torch._dynamo.reset() first, so that it is compiled again while it is watched."
+    ONE_PASS = "Add the losses up before one backward pass, or compile the code for each by itself."
     OPCHECK = "Correct its declaration, and test it with torch.library.opcheck."
 
 
@@ -451,6 +454,14 @@ class Cause(Code):
     TRANSLATION = (
         "Dynamo's translation of the Python code does something else than Python does. The result is wrong even "
         "when eager mode runs Dynamo's graphs, so no backend is involved."
+    )
+    FROZEN_STATE = (
+        "Dynamo traces a backward function or hook along with the call, and keeps the Python values that it read then. "
+        "The program changed {names!l} before the backward pass. Set that before the call, or keep that function "
+        "out of the graph with torch.compiler.disable."
+    )
+    ONE_NODE = (
+        "AOTAutograd makes one backward pass for all the results of a graph, so they cannot be differentiated apart."
     )
     DECLARATION = "The compiler relies on the declaration. torch.library.opcheck fails for it."
     BACKEND = "The backend {backend} gets {ops!l} wrong{doing!w}."

@@ -133,6 +133,7 @@ _SIGNS = {
         Fault.SUCCEEDS,
         Fault.OVERWRITES_GRADIENT,
         Fault.RUN_EARLY,
+        Fault.IGNORED_CACHE,
         Fault.NO_PATH,
         Fault.NEW_VERSION,
         Fault.SAME_VERSION,

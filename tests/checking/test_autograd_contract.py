@@ -255,3 +255,32 @@ def test_zeros_in_place_of_none_that_another_kind_of_update_acts_on(update, back
         update(optimizer)
 
     assert watched(program).verdict == verdict
+
+
+@pytest.mark.parametrize(("backend", "verdict"), [("eager", "identical"), ("aot_eager", "bug")])
+def test_zeros_in_place_of_none_where_a_hook_makes_the_step(backend, verdict):
+    heads = nn.ModuleList([nn.Linear(3, 1), nn.Linear(3, 1)])
+    for weight in heads.parameters():
+        weight.register_post_accumulate_grad_hook(lambda weight: (weight.data.mul_(0.9), None)[1])
+    fast = torch.compile(lambda x: [head(x) for head in heads], backend=backend)
+    assert watched(lambda: fast(torch.ones(3))[0].sum().backward()).verdict == verdict
+
+
+@pytest.mark.parametrize(("backend", "verdict"), [("eager", "identical"), ("aot_eager", "bug")])
+def test_a_weight_that_gets_other_memory_before_the_backward_pass(backend, verdict):
+    layer, x = nn.Linear(2, 2), torch.ones(1, 2, requires_grad=True)
+
+    def program():
+        full, layer.weight.data = layer.weight.data, layer.weight.data.sign()
+        result = torch.compile(layer, backend=backend)(x)
+        layer.weight.data = full
+        result.sum().backward()
+
+    assert watched(program).verdict == verdict
+
+
+def test_a_backward_pass_under_vmap_is_not_judged():
+    x = torch.ones(3, requires_grad=True)
+    fast = torch.compile(torch.sin, backend="eager")
+    report = watched(lambda: torch.autograd.grad(fast(x), x, torch.eye(3), is_grads_batched=True))
+    assert (report.verdict, found(report)) == ("inconclusive", {"refusal.context"})

@@ -92,6 +92,28 @@ def test_what_a_backward_hook_logs_in_16_bits():
     assert (report.verdict, logged) == ("rounding", 3)
 
 
+def test_hooks_that_add_to_a_tensor_and_pop_a_stack_in_two_calls():
+    layer, inputs, totals = nn.Linear(4, 4), {}, {"product": 0.0}
+
+    def accumulate(module, _, gradients):
+        totals["product"] += gradients[0].T @ inputs[module].pop()
+
+    layer.register_forward_pre_hook(lambda module, given: inputs.setdefault(module, []).append(given[0].detach()))
+    layer.register_full_backward_hook(accumulate)
+    fast = torch.compile(lambda x: layer(x.sin()).tanh(), backend="aot_eager")
+    batches = torch.randn(2, 2, 3, 4, requires_grad=True)
+    report = watched(lambda: [sum(map(fast, pair)).sum().backward() for pair in batches])
+    assert (report.verdict.harmless, report.regions[0].gradients_checked) == (True, 4)
+
+
+def test_a_backward_hook_that_draws_random_numbers():
+    layer = nn.Linear(4, 4)
+    layer.register_full_backward_hook(lambda _, into, __: (into[0] + torch.randn_like(into[0]),))
+    fast = torch.compile(lambda x: layer(x.sin()).tanh(), backend="aot_eager")
+    report = watched(lambda: (fast(torch.ones(3, 4, requires_grad=True)) * torch.rand(())).sum().backward())
+    assert report.verdict.harmless
+
+
 def test_a_backward_hook_that_never_runs():
     report, logged = monitored(1, backend="aot_eager")
     assert (report.verdict, logged, report.findings[0].call) == ("bug", 0, 2)

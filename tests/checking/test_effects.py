@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import pickle
 import queue
+import runpy
 import socket
 import sqlite3
 import subprocess
@@ -23,7 +24,7 @@ import pytest
 import safetensors.torch
 import torch
 from planted import WRONG_RELU
-from support import ScaleGradient, first_output, flat
+from support import ScaleGradient, first_output, flat, write
 
 import torchverdict
 
@@ -297,6 +298,14 @@ def test_a_missing_guard_is_not_passed(tmp_path, later_factor, verdict):
         factors.append(later_factor)
         step(torch.randn(64))
     assert (session.verdict, (tmp_path / "log").read_text()) == (verdict, "step\n" * 2)
+
+
+def test_an_effect_in_a_compound_statement_on_one_line(tmp_path):
+    source = (
+        "def step(x, path):\n    x = x.cos()\n    with open(path, 'a') as log: log.write('step')\n    return x.sin()"
+    )
+    step = runpy.run_path(str(write(tmp_path, "logging_step.py", source)))["step"]
+    assert torchverdict.check(step, (torch.ones(2), tmp_path / "log"), backend="eager").verdict == "identical"
 
 
 def test_a_call_whose_result_depends_on_its_effect_is_not_passed(tmp_path):

@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 import torch
-from support import found, watched
+from support import first_output, found, watched
 
 from torchverdict import check
 
@@ -86,6 +86,16 @@ def test_python_state_that_a_finally_block_should_restore():
 
     assert caught(nested, *arguments()[:2], backend="eager").verdict == "identical"
     assert found(caught(nested, *arguments()[:2], backend=undoing)) == {"fault.other_object", "detail.after_error"}
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "identical"), (2, "bug")])
+def test_a_tensor_that_the_error_carries(factor, verdict):
+    def rejecting(x):
+        rows = x.sin()
+        torch._dynamo.graph_break()
+        raise ValueError("bad rows", rows)
+
+    assert caught(rejecting, torch.ones(2), backend=first_output(lambda y: y * factor)).verdict == verdict
 
 
 def test_an_invalid_program_that_tracing_meets_first():

@@ -1,13 +1,16 @@
 """Whatever a call returns is looked into, or keeps the verdict from being harmless."""
 
 import array
+import collections
 import datetime
 import functools
+import io
 import itertools
 import threading
 import time
 import types
 
+import numpy as np
 import pytest
 import torch
 from support import backend_with, first_output, found, watched
@@ -49,6 +52,14 @@ WRAPPERS = {
     "a bound method": torch.compiler.disable(lambda y: y.add),
     "an exception": lambda y: ValueError(y),
     "a tensor's attribute": with_attribute,
+    "a function's attribute": torch.compiler.disable(
+        lambda y: functools.update_wrapper(lambda: None, types.SimpleNamespace(y=y))
+    ),
+    "a class's attribute": torch.compiler.disable(lambda y: type("Made", (), {"y": y, "__module__": __name__})),
+    "a default factory": torch.compiler.disable(lambda y: collections.defaultdict(lambda: y)),
+    "a file in memory": torch.compiler.disable(lambda y: io.BytesIO(y.numpy().tobytes())),
+    "a mask": torch.compiler.disable(lambda y: np.ma.masked_array(np.ones(8), y.numpy() > 1)),
+    "a storage": torch.compiler.disable(torch.Tensor.untyped_storage),
     "an array": torch.compiler.disable(lambda y: array.array("f", y.tolist())),
     "a time span": torch.compiler.disable(lambda y: datetime.timedelta(seconds=y[0].item())),
     "a nested tensor": torch.compiler.disable(lambda y: torch.nested.nested_tensor([y[:2], y[2:]])),
@@ -68,6 +79,18 @@ def test_an_object_that_cannot_be_looked_into():
     opaque = torch.compiler.disable(lambda y: memoryview(y.numpy()).cast("B").__iter__())
     report = check(lambda x: opaque(x.tanh()), torch.ones(2), backend="eager")
     assert (report.verdict, found(report)) == ("inconclusive", {"doubt.opaque"})
+
+
+def test_a_hooks_handle_that_the_call_keeps():
+    def hooked(x):
+        hidden = x.sin()
+        return torch.compiler.disable(lambda: hidden.register_hook(torch.neg))(), hidden.grad_fn, hidden.cos()
+
+    assert check(hooked, torch.ones(2, requires_grad=True), backend="aot_eager").verdict == "identical"
+
+
+def test_a_result_can_still_be_resized():
+    assert watched(lambda: torch.compile(torch.sin, backend="eager")(torch.ones(2)).resize_(99)).verdict == "identical"
 
 
 def test_objects_that_hold_nothing_computed():

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from planted import WRONG_RELU
 from support import first_output, watched, write
 from torch._dynamo.utils import counters
 from torch.utils.flop_counter import FlopCounterMode
@@ -17,6 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*lru_cache")
 def with_table(make, **options):
     table = functools.lru_cache(make)
     fast = torch.compile(lambda x: x * table(len(x)), **options)
+    table(96)
     return watched(lambda: [fast(torch.randn(96).bfloat16()) for _ in range(3)])
 
 
@@ -34,6 +36,39 @@ def test_a_cache_excuses_no_wrong_result():
 
 def test_a_function_under_lru_cache_that_is_not_pure():
     assert with_table(torch.rand, backend="eager").verdict == "bug"
+
+
+@pytest.mark.parametrize("size", [None, 4])
+@pytest.mark.parametrize(
+    ("wrap", "verdict", "total"), [(torch.compiler.disable, "identical", 3), (lambda same: same, "bug", 0)]
+)
+def test_a_cached_tensor_that_the_call_adds_to(wrap, verdict, total, size):
+    meter = functools.lru_cache(size)(lambda: torch.zeros(()))
+    get = wrap(meter)
+    fast = torch.compile(lambda x: get().add_(x.sum()).sin(), backend="eager")
+    assert (watched(lambda: [fast(torch.ones(1)) for _ in range(3)]).verdict, meter().item()) == (verdict, total)
+
+
+def test_a_dispatch_mode_around_the_backward_pass_sees_none_of_the_check():
+    def flops():
+        loss = torch.compile(torch.nn.Linear(4, 4), backend="aot_eager")(torch.ones(3, 4)).sum()
+        with FlopCounterMode(display=False) as counter:
+            loss.backward()
+        counts.append(counter.get_total_flops())
+
+    counts = []
+    flops()
+    assert (watched(flops).regions[0].gradients_checked, counts) == (1, [96, 96])
+
+
+def test_printed_text_is_listed_as_not_checked():
+    report = check(lambda x: print(x.sin().sum().item()) or x, torch.ones(2), backend="eager")
+    assert [each.code for each in report.not_checked_reasons] == ["skipped.text"]
+
+
+def test_a_wrong_kernel_whose_result_only_python_reads():
+    report = check(lambda x: print(x.relu().sum().item()) or x, torch.randn(8), options=WRONG_RELU)
+    assert (report.verdict, "what Python reads of its tensors" in report.summary) == ("bug", True)
 
 
 def test_dynamos_own_counters_are_not_the_programs_state():

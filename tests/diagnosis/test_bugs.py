@@ -238,3 +238,22 @@ def test_a_result_that_gets_no_gradient_gets_none_in_the_trials():
     _, diagnosis = investigate(lambda: torch.compile(loss_and_norms, backend="aot_eager")(x)[0].backward(), "backward")
     (culprit,) = diagnosis.analysis.culprits
     assert (culprit.source.line, "on zeros" in culprit.cause) == (line_of(loss_and_norms, ".sqrt()"), True)
+
+
+def test_a_value_that_a_backward_function_reads_and_the_program_changes():
+    schedule = {"strength": 1.0}
+
+    class Reversing(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x.clone())
+        backward = staticmethod(lambda _, gradient: gradient * -schedule["strength"])
+
+    def program():
+        schedule["strength"] = 1.0
+        loss = torch.compile(lambda x: Reversing.apply(x).sin().sum(), backend="aot_eager")(
+            torch.ones(2, requires_grad=True)
+        )
+        schedule["strength"] = 0.25
+        loss.backward()
+
+    (culprit,) = investigate(program, "backward")[1].analysis.culprits
+    assert (culprit.stage, "The program changed `schedule['strength']`" in culprit.cause) == ("dynamo", True)

@@ -12,11 +12,12 @@ from torchverdict.cases import graph_data
 from torchverdict.cases.manifest import NotInACase, Outline, SavedRun, line_to_save
 from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.runs.backward_tap import BackwardPass
-from torchverdict.checking.runs.quiet import quiet
+from torchverdict.checking.state.quiet import quiet
 from torchverdict.compat import devices, provenance, settings, tensors
 from torchverdict.graphs import narrowing
 from torchverdict.graphs.capture import graph_runs
 from torchverdict.graphs.program import Program
+from torchverdict.reasons import Detail, Fault
 from torchverdict.results import Excerpt, Finding, Report, Source
 from torchverdict.rundir import codec, directory
 from torchverdict.rundir.directory import RunDirectory
@@ -38,6 +39,8 @@ def case_of(check: CheckedCall, real_pass: BackwardPass | None, finding: Finding
     """Raises NotInACase, with the reason."""
     if not all(settings.is_stock_backend(graph.candidate.name) for graph in check.graphs) or not check.graphs:
         raise NotInACase("it has a custom backend, or was compiled before the watching began")
+    if any(each.is_a(Detail.SECOND_PASS, Fault.IGNORED_CACHE) for each in finding.reasons):
+        raise NotInACase("no single run of a graph has this bug")
     if devices.failure():
         raise NotInACase("the device had failed")
     reached = [each.live for each in check.snapshot.tensors.values()]

@@ -11,7 +11,7 @@ from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.chain import Phase, judge_phase
 from torchverdict.checking.comparison.compare import Comparison
 from torchverdict.checking.comparison.observe import observe
-from torchverdict.checking.gradients import GradientComparison, gradients_of
+from torchverdict.checking.gradients import GradientComparison, Idle, gradients_of
 from torchverdict.checking.outcome import Outcome, add_caveat
 from torchverdict.checking.reruns import Reruns
 from torchverdict.checking.retry import retried
@@ -25,7 +25,7 @@ from torchverdict.checking.state.since_call import SinceCall
 from torchverdict.compat import autograd, tensors
 from torchverdict.errors import CannotRepeat
 from torchverdict.judge.precedents import JudgedPass, Precedent, steps_of
-from torchverdict.reasons import Caveat, Detail, Fault, Free, Refusal, Rounding, Same, Skipped
+from torchverdict.reasons import Advice, Caveat, Detail, Fault, Free, Refusal, Rounding, Same, Skipped
 from torchverdict.user_code import describe_error
 from torchverdict.verdict import Evidence, Verdict
 
@@ -42,14 +42,14 @@ class BackwardCheck:
         )
         # What the real call left in the tensors that it wrote to.
         self._left: Values = {}
-        self._second_derivatives_agree = False
+        self._second_derivatives_agree = self._has_freed_graph = False
         self._saving_hooks: autograd.SavingHooks | None = None
         # The number of custom Functions in eager mode's graph, and whether it has hooks.
         nodes = autograd.nodes_behind(call.eager.plain.tensors.values())
         custom = sum(not is_stand_in_history(node) and autograd.runs_python(node) for node in nodes)
         self._python_parts = custom, call.eager.plain.made_hooks
         # By name, the weights to which the latest pass gave zeros where eager mode gives None.
-        self.idle: dict[str, torch.Tensor] = {}
+        self.idle: dict[str, Idle] = {}
 
     def listen(self, tap: BackwardTap) -> bool:
         """Return whether a pass can come. The real results are let go, so that the program can free their graph."""
@@ -125,6 +125,7 @@ class BackwardCheck:
             both_raised = any(reason.is_a(Same.ERROR) for each in outcome.evidence for reason in each.reasons)
             self._second_derivatives_agree = outcome.verdict.harmless and not both_raised
         self._add_precedent(real_pass, outcome)
+        self._has_freed_graph |= not real_pass.keeps_graph
         return outcome
 
     def judge_twins_pass(self, real_pass: BackwardPass, heard: dict[Key, torch.Tensor] | None = None) -> Outcome:
@@ -161,6 +162,9 @@ class BackwardCheck:
         if error is not None:
             outcome = failures.judge_errors(what, None, error)
             add_caveat(outcome.evidence, call.caveat)
+            if self._has_freed_graph and outcome.verdict is Verdict.BUG:
+                outcome.evidence[0].reasons.append(Detail.SECOND_PASS())
+                outcome.advice = [Advice.ONE_PASS()]
             return outcome
         call.require_same_collectives()
         comparison = sides.of_gradients(expected)
@@ -237,7 +241,7 @@ class BackwardCheck:
         # Those that the call itself writes to, as it does to a running mean, are among its results.
         if not (stand_ins := [twin.stand_in(each.live) for each in modified if each.name not in twin.tensors]):
             return None
-        contents = dict(twin.copy.contents)
+        contents, made = dict(twin.copy.contents), [(each, each.read()) for each in twin.made]
         try:
             with autograd.as_if_modified(stand_ins):
                 twin.gradients(dataclasses.replace(real_pass, keeps_graph=True))
@@ -245,6 +249,8 @@ class BackwardCheck:
             return error
         finally:
             twin.copy.contents = contents
+            for holder, entries in made:
+                holder.restore(entries, holder.read())
         return None
 
     def _judge_second_derivatives(self, real_pass: BackwardPass) -> Outcome:

@@ -10,8 +10,8 @@ from torchverdict.checking.comparison.compare import Comparison, compare
 from torchverdict.checking.comparison.observe import observe
 from torchverdict.checking.eager_side import Conditions, EagerSide
 from torchverdict.checking.handler_changes import HandlerChanges
-from torchverdict.checking.runs.quiet import without_warnings
 from torchverdict.checking.runs.twins import Run, Untracked
+from torchverdict.checking.state.quiet import without_warnings
 from torchverdict.checking.state.signals import signals
 from torchverdict.checking.state.snapshot import Reached, Snapshot
 from torchverdict.compat import inductor

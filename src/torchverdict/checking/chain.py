@@ -61,6 +61,9 @@ def judge_phase(phase: Phase) -> Outcome:
     call.left_out += comparison.skipped
     # This is the evidence that a call is identical: all of it was compared, and only these things differ.
     rest = Evidence("the rest", [Same.BITS()])
+    is_read = phase.name == "forward" and any(step.op is None for step in call.tape.steps)
+    if is_read and phase.kernels.fault and not any(pair.differs for pair in comparison.pairs):
+        rest = Evidence("what Python reads of its tensors", [phase.kernels.fault])
     outcome = Outcome(
         [*comparison.divergences, *comparison.mismatches, *rulings, rest], kernels=phase.kernels.summary()
     )

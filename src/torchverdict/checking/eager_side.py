@@ -10,6 +10,7 @@ from torchverdict.checking.comparison import insides
 from torchverdict.checking.comparison.observe import changes_by
 from torchverdict.checking.runs.twins import RecordedTwin, Twin
 from torchverdict.checking.sizes import tensors_in
+from torchverdict.checking.state.caches import Caches
 from torchverdict.checking.state.rewinding import Changes
 from torchverdict.checking.state.snapshot import Reached, Snapshot
 from torchverdict.compat import autograd, dynamo, tensors
@@ -30,8 +31,8 @@ class Conditions:
     as_if_compiled: bool = False
     # `numpy.random` draws from torch.
     numpy_is_traced: bool = False
-    # Functions under `functools.lru_cache` work their results out again, as they do under Dynamo.
-    empty_caches: bool = False
+    # If they are empty, functions under `functools.lru_cache` work their results out again, as they do under Dynamo.
+    caches: Caches = Caches.COPIED
     draws: list[list[GraphDraws]] = field(default_factory=list)
     # Python's n-th read of a tensor gives this value, and so takes another branch.
     forced_read: tuple[int, int] | None = None
@@ -63,9 +64,7 @@ class EagerSide:
         self.late_work: dict[str, LateWork] = {}
         self.has_saving_hooks = False
         # It goes first, because it can stop before doing what must not be done twice.
-        self.recorded = RecordedTwin(
-            snapshot, Recorder(conditions.forced_read), conditions.draws, conditions.empty_caches
-        )
+        self.recorded = RecordedTwin(snapshot, Recorder(conditions.forced_read), conditions.draws, conditions.caches)
         self.tape = self.recorded.tape
         for exchange in snapshot.exchanges:
             self.recorded.recorder.given(exchange.received)
@@ -94,11 +93,11 @@ class EagerSide:
         return hooks
 
     def _second_twin(self, snapshot: Snapshot, function: Call) -> Twin:
-        forced_read, draws, empty = self.conditions.forced_read, self.conditions.draws, self.conditions.empty_caches
+        forced_read, draws, caches = self.conditions.forced_read, self.conditions.draws, self.conditions.caches
         twin = (
-            RecordedTwin(snapshot, Recorder(forced_read), draws, empty)
+            RecordedTwin(snapshot, Recorder(forced_read), draws, caches)
             if forced_read
-            else Twin(snapshot, self.recorded.untracked, draws, empty_caches=empty)
+            else Twin(snapshot, self.recorded.untracked, draws, caches=caches)
         )
         twin.call(function)
         self._release(twin)

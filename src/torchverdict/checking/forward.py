@@ -4,18 +4,18 @@ import dataclasses
 
 from torchverdict import policy
 from torchverdict.checking import failures, random_streams
+from torchverdict.checking.cached_functions import judge_ignored_caches
 from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.chain import Phase, judge_phase
 from torchverdict.checking.comparison.aliasing import overwritten_results
-from torchverdict.checking.comparison.compare import Comparison, compare_values, other_switches
-from torchverdict.checking.comparison.observe import observe
+from torchverdict.checking.comparison.compare import Comparison, other_switches
 from torchverdict.checking.outcome import Outcome, add_caveat
 from torchverdict.checking.random_streams import same_state
 from torchverdict.checking.reruns import Reruns
 from torchverdict.checking.runs.twins import Run
 from torchverdict.compat import dynamo
 from torchverdict.judge.alternatives import flips
-from torchverdict.reasons import Caveat, Detail, Doubt, Free, Rounding
+from torchverdict.reasons import Caveat, Detail, Doubt, Free, Rounding, Skipped
 from torchverdict.results import RESULT
 from torchverdict.verdict import Evidence, Verdict
 
@@ -25,8 +25,7 @@ def judge_forward(call: CheckedCall) -> Outcome:
     call.handlers.take_out_of(call.real.contents)
     if _only_eager_draws_from_numpy(call):
         call.run_eager_again(numpy_is_traced=True)
-    if call.snapshot.has_cached_functions and call.untracked and not call.eager.conditions.empty_caches:
-        _see_into_caches(call)
+    about_caches = judge_ignored_caches(call)
     outcome = _against_eager(call)
     # One twin is enough to clear a call. It takes two to tell what differs between any two runs, as a clock does.
     if call.eager.plain is call.eager.recorded and not outcome.verdict.harmless:
@@ -35,6 +34,9 @@ def judge_forward(call: CheckedCall) -> Outcome:
         outcome = _against_eager(call)
     if outcome.verdict is Verdict.BUG and call.eager.askers and not call.eager.conditions.as_if_compiled:
         outcome = _on_compiled_branch(call, outcome)
+    outcome.evidence += about_caches
+    if call.eager.plain.copy.muted.has_text:
+        call.left_out.append(Skipped.TEXT())
     if call.eager.conditions.numpy_is_traced and outcome.verdict.harmless:
         outcome.evidence.append(Evidence("what it draws from numpy.random", [Free.RANDOM()]))
     if (call.eager.plain.error is None) == (call.real.error is None):
@@ -91,21 +93,6 @@ def _after_errors(call: CheckedCall, errors: Outcome, state: Outcome) -> Outcome
         is_free = dynamo.is_from_tracing(call.real.error)
         each.reasons = [Free.NOT_RUN()] if is_free else [*each.reasons, Detail.AFTER_ERROR()]
     return dataclasses.replace(state, evidence=errors.evidence + state.evidence)
-
-
-def _see_into_caches(call: CheckedCall) -> None:
-    """Have the twins work out what they took from `functools.lru_cache`, as Dynamo does, if that changes no bit.
-
-    The tape then shows how those tensors were rounded.
-    """
-    cached = call.eager
-    call.run_eager_again(empty_caches=True)
-    runs = call.eager.plain, call.eager.recorded, cached.plain
-    eager, recorded, before = observe(runs)
-    comparison = compare_values(eager, recorded, before, call.eager.recorded.recorder)
-    has_raised = any(run.error is not None for run in runs)
-    if has_raised or comparison.mismatches or comparison.divergences or any(it.differs for it in comparison.pairs):
-        call.eager = cached
 
 
 def _frozen_values(call: CheckedCall) -> list[Evidence]:

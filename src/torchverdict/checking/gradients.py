@@ -19,6 +19,9 @@ from torchverdict.reasons import Caveat, Doubt, Fault, Free, Gap, Skipped
 from torchverdict.user_code import describe_error
 from torchverdict.verdict import Evidence
 
+# A weight, and its values when the pass began.
+Idle = tuple[torch.Tensor, torch.Tensor]
+
 
 class GradientComparison:
     def __init__(self, call: CheckedCall, real_pass: BackwardPass) -> None:
@@ -27,17 +30,20 @@ class GradientComparison:
         # By their storages on the tape, the names of tensors that the program wrote to before the pass.
         self._rewritten: dict[int, str] = {}
         # By name, the weights to which the pass gave zeros where eager mode gives None.
-        self.idle: dict[str, torch.Tensor] = {}
+        self.idle: dict[str, Idle] = {}
 
     def follow_later_writes(self, ignored: set[int]) -> None:
         """A write through `.data` since the call reaches what eager mode saved for backward, unseen by autograd."""
         for key, values in self._pass.at_start.items():
-            if key not in ignored and (reached := self._reached[key]).name not in self._plain.tensors:
-                self._rewritten[self._recorded.recorder.ref(self._recorded.stand_in(reached.live)).storage] = (
-                    reached.name
-                )
+            if key in ignored or (reached := self._reached[key]).name in self._plain.tensors:
+                continue
+            if key in self._pass.rebound:
                 for twin in (self._plain, self._recorded):
-                    twin.overwrite(reached.live, values)
+                    twin.rebind(reached.live, values)
+                continue
+            self._rewritten[self._recorded.recorder.ref(self._recorded.stand_in(reached.live)).storage] = reached.name
+            for twin in (self._plain, self._recorded):
+                twin.overwrite(reached.live, values)
 
     def of_gradients(self, expected: dict[Key, torch.Tensor]) -> Comparison:
         """Record the eager pass, whose gradients are the `expected` ones, and pair those with the real ones."""
@@ -89,7 +95,11 @@ class GradientComparison:
             others = f" and {len(names) - 1} more" if names[1:] else ""
             comparison.skipped.append(Skipped.IDLE_GRADIENT(name=names[0], others=others))
         moving = compiled.keys() & self._pass.without_grad
-        self.idle = {each.name: each.live for key, each in idle.items() if key in moving}
+        self.idle = {
+            each.name: (each.live, self._pass.at_start.get(key, each.before))
+            for key, each in idle.items()
+            if key in moving
+        }
 
     def _record(self) -> dict[Key, torch.Tensor]:
         twin, tape, recorded = self._recorded, self._recorded.tape, {}

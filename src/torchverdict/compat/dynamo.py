@@ -163,6 +163,11 @@ def _with_own_options(original: Call, args: tuple[Any, ...], kwargs: dict[str, A
     args[0].config = _OwnOptions(args[0].config)
 
 
+def wrapped_by(value: Any) -> Any:
+    """Return what was given to `torch.compile` or `torch.compiler.disable`, if `value` is a function from those."""
+    return vars(value).get("_torchdynamo_orig_callable") if type(value) is types.FunctionType else None
+
+
 def mark_varying(tensor: torch.Tensor, dims: list[int]) -> None:
     """Asks for dynamic shapes in these dimensions, and lets Dynamo specialise them where it must."""
     for dim in dims:

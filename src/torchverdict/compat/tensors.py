@@ -1,6 +1,8 @@
 """Private parts of tensors and their storages."""
 
+import ctypes
 import operator
+import zlib
 from typing import Any
 
 import torch
@@ -183,6 +185,11 @@ def plain_base(tensor: torch.Tensor) -> torch.Tensor | None:
         return None
     alike = is_dense(base) and base.dtype is tensor.dtype and not (base.is_conj() or base.is_neg())
     return base if alike and storage_key(base) == storage_key(tensor) else None
+
+
+def checksum_of_storage(storage: torch.UntypedStorage) -> int:
+    """Read memory on a CPU where it lies. Going through NumPy would stop the program from resizing it."""
+    return zlib.crc32((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr()))
 
 
 def readable_bytes(tensor: torch.Tensor) -> memoryview:

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from torchverdict.candidates.recipes import Level, Recipe, Variant
-from torchverdict.checking.runs.quiet import quiet
 from torchverdict.checking.runs.twins import Role, role
+from torchverdict.checking.state.quiet import quiet
 from torchverdict.compat import autograd, dynamo, inductor, passes, provenance, taps
 from torchverdict.compat.lowered import Kernel, Lowered
 from torchverdict.context import holding

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from torchverdict.candidates.recipes import Recipe
-from torchverdict.checking.runs.quiet import quiet
 from torchverdict.checking.single_call import SingleCall
+from torchverdict.checking.state.quiet import quiet
 from torchverdict.compat import builds, inductor, passes
 from torchverdict.experiments.answers import Journal, Result, Symptom, Tried
 from torchverdict.graphs.program import Program

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Interpreter, Node
 
-from torchverdict.checking.runs.quiet import quiet
+from torchverdict.checking.state.quiet import quiet
 from torchverdict.compat import tensors
 from torchverdict.graphs.program import COTANGENT, Program
 from torchverdict.tape.spool import Spool

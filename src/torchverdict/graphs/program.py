@@ -16,9 +16,9 @@ import torch
 from torch.fx import Graph, GraphModule, Interpreter, Node
 from torch.fx.node import map_aggregate
 
-from torchverdict.checking.runs.quiet import quiet
 from torchverdict.checking.state.modes import Modes
 from torchverdict.checking.state.private_copy import with_history
+from torchverdict.checking.state.quiet import quiet
 from torchverdict.compat import dispatch, dynamo, inductor, provenance, tensors
 from torchverdict.operators import table
 from torchverdict.tape import free_memory

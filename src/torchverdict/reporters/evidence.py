@@ -48,9 +48,7 @@ def limit_of(report: Report) -> str:
 
 def calls_covered(report: Report) -> str:
     checked, calls = report.total("calls_checked"), report.total("calls")
-    has_effects = report.verdict.harmless and any(
-        each.is_a(Skipped.ONLY_GRAPHS, Skipped.EFFECT) for each in report.not_checked_reasons
-    )
+    has_effects = report.verdict.harmless and any(each.is_a(Skipped.EFFECT) for each in report.not_checked_reasons)
     but = f", but not all of {'its' if calls == 1 else 'their'} Python code" if has_effects else ""
     if _vouches_for_a_sample(report):
         return f" This covers {checked:,} of {calls:,} calls{but}."

@@ -18,7 +18,7 @@ from torchverdict.cases.saving import case_of
 from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.runs.backward_tap import BackwardPass
-from torchverdict.checking.runs.quiet import quiet
+from torchverdict.checking.state.quiet import quiet
 from torchverdict.compat import devices, probes, settings
 from torchverdict.errors import TorchVerdictError
 from torchverdict.reasons import Doubt, Reason, Remark, Skipped

@@ -11,6 +11,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
+from torchverdict.checking.gradients import Idle
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.state.snapshot import Snapshot
 from torchverdict.compat import autograd
@@ -21,7 +22,7 @@ from torchverdict.reasons import Doubt, Fault
 class _Idle:
     name: str
     weight: torch.Tensor
-    zeros: weakref.ref[torch.Tensor]
+    zeros: weakref.ref[torch.Tensor] | None
     report: Callable[[Outcome], None]
     values: torch.Tensor
 
@@ -35,17 +36,17 @@ class IdleWeights:
         self._stepping: list[_Idle] = []
         self._hooks: list[RemovableHandle] = []
 
-    def add(
-        self, weights: dict[str, torch.Tensor], roots: list[torch.Tensor], report: Callable[[Outcome], None]
-    ) -> None:
+    def add(self, weights: dict[str, Idle], roots: list[torch.Tensor], report: Callable[[Outcome], None]) -> None:
         """After a pass from `roots`. Where that has another way to a weight, eager mode may give it zeros too."""
         edges = (following for node in autograd.nodes_behind(roots) for following, _ in node.next_functions)
         ways = Counter(id(autograd.leaf_of(each)) for each in edges if each is not None)
-        for name, weight in weights.items():
-            if ways[id(weight)] == 1 and weight.grad is not None:
-                self._waiting[id(weight)] = _Idle(
-                    name, weight, weakref.ref(weight.grad), report, weight.detach().clone()
-                )
+        for name, (weight, values) in (each for each in weights.items() if ways[id(each[1][0])] == 1):
+            idle = _Idle(name, weight, None if weight.grad is None else weakref.ref(weight.grad), report, values)
+            # A hook has made a step already. In eager mode it would not have been called.
+            if autograd.hooks_of(weight) and (moved := idle.distance_moved()):
+                report(Outcome.of(name, Fault.MOVES_IDLE_WEIGHT(moved=moved)))
+            elif idle.zeros:
+                self._waiting[id(weight)] = idle
         self._listen()
 
     def clear(self) -> None:
@@ -107,4 +108,5 @@ def _has_optimizer(call: Snapshot) -> bool:
 
 
 def _has_only_zeros(idle: _Idle) -> bool:
-    return (gradient := idle.weight.grad) is not None and gradient is idle.zeros() and not gradient.any()
+    gradient = idle.zeros() if idle.zeros else None
+    return gradient is not None and gradient is idle.weight.grad and not gradient.any()

@@ -20,7 +20,7 @@ from torchverdict.checking.runs.skipping import Skipping
 from torchverdict.checking.state import peers
 from torchverdict.checking.state.signals import signals
 from torchverdict.checking.state.threads import Threads
-from torchverdict.compat import autograd, collectives, devices
+from torchverdict.compat import autograd, collectives, devices, dispatch
 from torchverdict.errors import CannotRepeat, NotNow, OutsideEffect
 from torchverdict.reasons import Doubt, Reason, Refusal, Skipped
 from torchverdict.user_code import describe_error
@@ -91,7 +91,7 @@ class Passes:
         if error is not None:
             self._versions.after_failed_pass(roots)
         # A pass that is nested in another runs on the engine's thread, and the other may be waiting for it.
-        with self._threads.turn() if taps or unheard else contextlib.nullcontext():
+        with self._threads.turn() if taps or unheard else contextlib.nullcontext(), dispatch.without_modes():
             passes = [(tap, tap.take()) for tap in taps]
             self._judge_passes(passes, roots, autograd.keeps_graph(args, kwargs), error)
             for tap, (site, check) in unheard.items():

@@ -2,7 +2,6 @@
 
 import itertools
 import weakref
-import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -87,7 +86,7 @@ def overwritten_results(eager: Run, real: Run) -> list[Evidence]:
         # On a GPU, CUDA graphs do this by design.
         if is_own and result.is_cpu and is_new(eager.tensors.get(name)):
             if (storage := result.untyped_storage()) not in sums:
-                sums[storage] = zlib.crc32(tensors.readable_bytes(result))
+                sums[storage] = tensors.checksum_of_storage(storage)
             if _returned.get(storage, sums[storage]) != sums[storage]:
                 found.append(Evidence(name, [Fault.REUSES_RESULT()]))
     _returned.update(sums)

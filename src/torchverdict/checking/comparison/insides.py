@@ -1,9 +1,14 @@
 """Looks into objects that hold others without being containers: closures, iterators, views, and types written in C."""
 
+import contextvars
 import copy
+import functools
+import io
+import threading
 import types
 import warnings
-from collections import deque
+import weakref
+from collections import defaultdict, deque
 from collections.abc import ItemsView, Iterator, KeysView, ValuesView
 from typing import Any
 
@@ -12,7 +17,7 @@ import torch
 from torchverdict.checking.runs.twins import Run
 from torchverdict.checking.state import holders, reach
 
-_CONTAINERS = (dict, list, tuple, set, deque, bytearray)
+_CONTAINERS = (dict, list, tuple, set, deque, bytearray, types.SimpleNamespace, threading.local)
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
@@ -29,13 +34,29 @@ def parts_of(value: Any, run: Run) -> dict[str, Any] | None:
     """Return what it holds besides its items and attributes, by what follows its name. None means that is unknown."""
     kind = type(value)
     if kind is types.FunctionType:
-        return {} if reach.is_torch(value) else _closure_of(value, run) | {".<defaults>": value.__defaults__}
+        return (
+            {}
+            if reach.is_torch(value)
+            else _closure_of(value, run) | _own(value) | {".__defaults__": value.__defaults__}
+        )
+    if issubclass(kind, type):
+        return _own(value) if reach.is_user_class(value) or "<locals>" in value.__qualname__ else {}
+    if issubclass(kind, defaultdict):
+        return {".default_factory": value.default_factory}
+    if kind in (io.StringIO, io.BytesIO) and not value.closed:
+        return {".getvalue()": value.getvalue()}
+    if kind is torch.UntypedStorage:
+        return {"[:]": torch.empty(0, dtype=torch.uint8, device=value.device).set_(value)}
+    if kind is functools.partial:
+        return {".func": value.func, ".args": value.args, ".keywords": value.keywords}
     if kind is types.GeneratorType:
         return {f".{name}": held for name, held in (value.gi_frame.f_locals if value.gi_frame else {}).items()}
     if kind is types.MappingProxyType:
         return {f"[{key!r}]": held for key, held in value.items()}
     if kind is frozenset:
         return {".<members>": tuple(sorted(map(repr, value)))} if all(map(holders.is_atom, value)) else None
+    if kind is weakref.ReferenceType:
+        return {"()": held} if isinstance(held := value(), torch.Tensor) else {}
     if not _has_native_state(value) or _is_only_a_handle(value):
         return {}
     if isinstance(value, KeysView | ValuesView | ItemsView):
@@ -54,6 +75,11 @@ def reads_program_state(iterator: Any, run: Run) -> bool:
     return any(id(each) in run.snapshot.objects and holders.containers_of(each, "") for each in frame.f_locals.values())
 
 
+def _own(value: Any) -> dict[str, Any]:
+    """Return the data that the program has put on a function or a class."""
+    return {f".{name}": held for name, held in vars(value).items() if not (name.startswith("_") or callable(held))}
+
+
 def _closure_of(function: types.FunctionType, run: Run) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for variable, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
@@ -64,16 +90,16 @@ def _closure_of(function: types.FunctionType, run: Run) -> dict[str, Any]:
 
 
 def _has_native_state(value: Any) -> bool:
-    if issubclass(type(value), (*_CONTAINERS, types.SimpleNamespace)):
+    if issubclass(type(value), _CONTAINERS):
         return False
-    bases = type(value).__mro__[:-1]
+    bases = [base for base in type(value).__mro__ if base.__basicsize__ > object.__basicsize__]
     is_written_in_c = any(base.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) != _HEAP_TYPE for base in bases)
     return is_written_in_c or any(base.__name__ == "pybind11_object" for base in bases)
 
 
 def _is_only_a_handle(value: Any) -> bool:
     """Tell whether it stands for something that no graph computes, such as a lock, a file or a stream."""
-    kinds = types.ModuleType, type, torch.Stream, torch.Event
+    kinds = types.ModuleType, contextvars.Token, torch.Stream, torch.Event, torch.autograd.graph.Node
     is_function = isinstance(value, types.BuiltinFunctionType) and not isinstance(value.__self__, torch.Tensor)
     return is_function or isinstance(value, kinds) or reach.is_plumbing(type(value)) or reach.is_handle(value)
 

@@ -12,6 +12,7 @@ import torch
 
 from torchverdict.checking.comparison import insides
 from torchverdict.checking.runs.twins import Run
+from torchverdict.checking.sizes import tensors_in
 from torchverdict.checking.state import holders
 from torchverdict.checking.state.holders import Entries, Hidden, Holder, same_entries
 from torchverdict.checking.state.rewinding import Changes
@@ -22,7 +23,7 @@ from torchverdict.results import RESULT
 
 REPLACED = "the tensor that was"
 _VALUE_TYPES = (enum.Enum, torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format, slice)
-_CODE_TYPES = (types.FunctionType, types.MethodType, types.ModuleType, type)
+_CODE_TYPES = (types.FunctionType, types.MethodType, types.ModuleType, type, torch.autograd.graph.Node)
 _MISSING = object()
 
 
@@ -63,12 +64,24 @@ class Observation:
         # The containers that the run has made.
         self.made: list[Holder] = []
         self.skipped = [Skipped.CUDA_GRAPH_MEMORY(name=each.name) for each in spent[:1]]
+        self._known = run.snapshot.objects
         # Each object is held, which keeps its id its own.
         self._seen: dict[int, tuple[str, Any]] = {}
+
+    @classmethod
+    def by_contents(cls, run: Run, value: Any) -> "Observation":
+        """Look into one value, even where it is made of the program's own objects. The run's state must be in place."""
+        observation = cls(run)
+        observation._known = {}
+        observation._add(RESULT, value)
+        return observation
 
     def add_call(self, changes: dict[Holder, set[Any]], changed_tensors: list[Reached]) -> None:
         run = self.run
         self._add(RESULT, run.result)
+        if run.error is not None:
+            for n, tensor in enumerate(tensors_in([run.error.args, vars(run.error)])):
+                self._add(f"tensor {n} of the error", tensor)
         if run.modes_after:
             self.values["grad mode after the call"] = Described("on" if run.modes_after.grad else "off")
             self.values["autocast after the call"] = Described("on" if any(run.modes_after.autocast) else "off")
@@ -118,7 +131,7 @@ class Observation:
             self._add_array(name, value)
         elif holders.is_atom(value) or isinstance(value, _VALUE_TYPES):
             self.values[name] = self.run.original(value)
-        elif not isinstance(value, tuple) and (known := self.run.snapshot.objects.get(id(self.run.original(value)))):
+        elif not isinstance(value, tuple) and (known := self._known.get(id(self.run.original(value)))):
             self.values[name] = Described(f"the object `{known[0]}`")
         elif not isinstance(value, tuple) and id(value) in self._seen:
             self.values[name] = Described(f"the object `{self._seen[id(value)][0]}`")
@@ -137,7 +150,8 @@ class Observation:
                 self.values[f"the tangent of {name}"] = tangent
 
     def _add_new_object(self, name: str, value: Any) -> None:
-        kind = type(value).__name__
+        # Each node of eager mode's has a class of its own.
+        kind = "node" if isinstance(value, torch.autograd.graph.Node) else type(value).__name__
         if type(value) in (list, tuple) and len(value) > 1 and all(type(item) is float for item in value):
             self.values[name] = Numbers(torch.tensor(value, dtype=torch.float64), f"a {kind} of {len(value)} floats")
             return
@@ -196,6 +210,8 @@ class Observation:
         return repr(key) if holders.is_atom(key) else known[0] if known else f"a {type(key).__name__}"
 
     def _add_array(self, name: str, value: Any) -> None:
+        if isinstance(value, np.ma.MaskedArray):
+            self._add_array(f"{name}.mask", np.ma.getmaskarray(value))
         array = np.array(value)
         description = f"a {type(value).__name__}" + (f" of {array.dtype}" if isinstance(value, np.ndarray) else "")
         if array.dtype.kind in "biufc" and np.can_cast(array.dtype, np.complex128):

@@ -22,7 +22,7 @@ from torchverdict.checking.runs.write_watch import Values, Writes, WriteWatch
 from torchverdict.checking.state.peers import Exchange
 from torchverdict.checking.state.since_call import Contents, LaterState, SinceCall
 from torchverdict.checking.state.snapshot import Snapshot
-from torchverdict.compat import autograd, subclasses, taps, tensors
+from torchverdict.compat import autograd, dispatch, subclasses, taps, tensors
 from torchverdict.errors import CannotRepeat
 from torchverdict.reasons import Reason, Refusal
 from torchverdict.tape.spool import Spool
@@ -73,6 +73,7 @@ class BackwardPass:
     running: int = 0
     # The program's own pass could not be heard, so a compiled twin has to make this one.
     is_made_up: bool = False
+    is_unreadable: bool = False
     keeps_graph: bool = False
     leaves: dict[int, torch.Tensor] = field(default_factory=dict)
     problem: Reason | None = None
@@ -80,6 +81,8 @@ class BackwardPass:
     internal: dict[tuple[int, int], torch.Tensor] = field(default_factory=dict)
     # The call's tensors that had other values than before it, when the pass came to it.
     at_start: Values = field(default_factory=dict)
+    # Those of them that have been given other memory.
+    rebound: set[int] = field(default_factory=set)
     writes: Writes = field(default_factory=Writes)
     # Reading a saved tensor may have run the forward pass again, with all that it writes.
     may_recompute: bool = False
@@ -189,9 +192,10 @@ class BackwardTap:
         self._handles += [node.register_hook(functools.partial(self._run_hook, after)) for _, after in reversed(pairs)]
 
     def _run_hook(self, hook: Callable[..., None], *gradients: Any) -> None:
-        with self._guard():
+        with self._guard(), dispatch.without_modes():
             try:
-                hook(*gradients)
+                if not (self.real_pass and self.real_pass.is_unreadable):
+                    hook(*gradients)
             except Exception as error:
                 # What was heard of this pass is incomplete, and would look like a wrong gradient.
                 self.problem = Refusal.FAILED(error=describe_error(error))
@@ -271,6 +275,9 @@ class BackwardTap:
             leaves=self._leaves,
             problem=self.problem,
             at_start=self._watch.at_start,
+            rebound={
+                key for key in self._watch.at_start if tensors.storage_key(reached[key].live) != reached[key].storage
+            },
             writes=self._watch.writes,
             may_recompute=self._may_recompute,
             judge=KernelJudge(self._snapshot),
@@ -282,6 +289,9 @@ class BackwardTap:
             if self.real_pass.makes_graph:
                 self.problem = Refusal.SECOND_ORDER()
             self._on_start(self)
+            if autograd.are_unreadable(each for each in arriving if each is not None):
+                self.real_pass.is_unreadable, self.real_pass.problem = True, Refusal.CONTEXT(context="vmap or a tracer")
+                return
             if self.since_call:
                 self._read_state(self.real_pass, self.since_call)
         real_pass = self.real_pass
@@ -314,7 +324,7 @@ class BackwardTap:
 
     def _after_last(self, *_: Gradients) -> None:
         if self.real_pass and self.real_pass.state_change and self.since_call:
-            self.real_pass.state_change.after = self.since_call.read()
+            self.real_pass.state_change.after = self.since_call.read_frozen(self.real_pass.state_change.before)
 
     def _before_kernels(self, _: Gradients) -> None:
         self._recording.enter_context(taps.collecting(self.real_pass.judge if self.real_pass else None))

@@ -73,7 +73,8 @@ class GradientLook:
     def _as_hook(self, method: Callable[..., None], *first: object) -> Callable[..., None]:
         def hook(*gradients: Gradients) -> None:
             with self._guard():
-                method(*first, *gradients)
+                if not autograd.are_unreadable(each for each in gradients[-1] if each is not None):
+                    method(*first, *gradients)
 
         return untraced(hook)
 
@@ -99,7 +100,7 @@ class GradientLook:
             if (gradient := leaving[n]) is not None:
                 self._internal[position] = self._internal.get(position, 0) + gradient.detach()
         sent = {edge: gradient for n, edge in outer.items() if (gradient := leaving[n]) is not None}
-        if sent and not autograd.are_unreadable(sent.values()):
+        if sent:
             self.sizes |= zip(sent, sizes_of(sent.values()), strict=True)
             if self._is_surprising(self):
                 whole = {self._targets[edge]: each for edge, each in sent.items() if has_values(each)}

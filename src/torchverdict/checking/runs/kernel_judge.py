@@ -7,7 +7,7 @@ import torch
 
 from torchverdict.checking import failures
 from torchverdict.checking.runs.graph_calls import GraphCalls
-from torchverdict.checking.runs.quiet import without_warnings
+from torchverdict.checking.state.quiet import without_warnings
 from torchverdict.checking.state.signals import signals
 from torchverdict.checking.state.snapshot import Snapshot
 from torchverdict.compat import autograd, dispatch, taps, tensors

@@ -80,16 +80,17 @@ class _Skipper(ast.NodeTransformer):
     """Puts code under a condition that is never true. Deleting it could change a function's free variables."""
 
     def __init__(self, lines: set[tuple[int, bool]]) -> None:
-        self._left = set(lines)
+        self._lines = lines
 
     def visit(self, node: ast.AST) -> ast.AST:
         node = self.generic_visit(node)
-        if not isinstance(node, ast.stmt | ast.Lambda):
+        if not isinstance(node, ast.stmt | ast.Lambda) or isinstance(node, ast.FunctionDef | ast.ClassDef):
             return node
-        is_lambda, lines = isinstance(node, ast.Lambda), range(node.lineno, (node.end_lineno or node.lineno) + 1)
-        if not (own := self._left & {(line, is_lambda) for line in lines}):
+        # Of a compound statement, only its first lines count.
+        inner = node.body if isinstance(getattr(node, "body", None), list) else []  # type: ignore[union-attr]
+        last = max(node.lineno, inner[0].lineno - 1) if inner else node.end_lineno or node.lineno  # type: ignore[index]
+        if self._lines.isdisjoint((line, isinstance(node, ast.Lambda)) for line in range(node.lineno, last + 1)):
             return node
-        self._left -= own
         never = ast.List([], ast.Load())
         if isinstance(node, ast.Lambda):
             node.body = ast.IfExp(never, node.body, ast.Constant(None))

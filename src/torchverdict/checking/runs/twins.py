@@ -18,14 +18,16 @@ from torchverdict.candidates.recipes import Variant
 from torchverdict.checking.runs import effects
 from torchverdict.checking.runs.backward_tap import BackwardPass, Key, StateChange
 from torchverdict.checking.runs.kernel_judge import KernelJudge
-from torchverdict.checking.runs.quiet import quiet
 from torchverdict.checking.runs.same_draws import SameDraws
 from torchverdict.checking.runs.without_kernels import WithoutKernels
 from torchverdict.checking.runs.write_watch import Writes, has_values
+from torchverdict.checking.sizes import tensors_in
+from torchverdict.checking.state.caches import Caches, held_by, uses_of
 from torchverdict.checking.state.holders import Entries, Holder, Variable
 from torchverdict.checking.state.modes import Modes
 from torchverdict.checking.state.peers import Peers, sent_in
 from torchverdict.checking.state.private_copy import PrivateCopy
+from torchverdict.checking.state.quiet import quiet
 from torchverdict.checking.state.signals import signals
 from torchverdict.checking.state.since_call import read_all
 from torchverdict.checking.state.snapshot import Snapshot
@@ -97,6 +99,8 @@ class Run:
         self.new_hooks: dict[int, int] = {}
         # It registered a hook, on whatever tensor or node.
         self.made_hooks = False
+        # The ids of the functions under `functools.lru_cache` whose caches it asked.
+        self.used_caches: set[int] = set()
         # Of the kernels of its latest phase.
         self.judge = KernelJudge(snapshot)
 
@@ -113,10 +117,12 @@ class Run:
     def _noting_changes(self) -> Iterator[None]:
         """Note what the call changes in torch and in autograd, even if it raises."""
         switches, hooks, marks = global_state.read(), autograd.hooks_so_far(), self._autograd_marks()
+        uses = [(each, uses_of(each)) for each in self.snapshot.cached_functions]
         try:
             yield
         finally:
             self.switched, self.modes_after = global_state.changed_since(switches), Modes.current()
+            self.used_caches = {id(each) for each, count in uses if uses_of(each) != count}
             self.made_hooks = autograd.hooks_so_far() != hooks
             for key, (version, count) in self._autograd_marks().items():
                 if version is not None and (before := marks[key][0]) is not None and version != before:
@@ -155,14 +161,14 @@ class Twin(Run):
         untracked: Untracked,
         drawn: Drawn = (),
         recorder: Recorder | None = None,
-        empty_caches: bool = False,
+        caches: Caches = Caches.COPIED,
     ) -> None:
         super().__init__(snapshot)
         self.draws = SameDraws(list(drawn), recorder) if drawn else None
         # Whether code of the program's ran in a backward pass of its.
         self.ran_python = False
         self.has_recomputed = False
-        self.copy = PrivateCopy(snapshot, empty_caches)
+        self.copy = PrivateCopy(snapshot, Caches.REAL if self.role is Role.COMPILED_TWIN else caches)
         # Tensors that the call reaches by a route that the snapshot cannot follow. Twins work on the real ones.
         self.untracked = untracked
         self.peers = Peers(snapshot.exchanges)
@@ -215,14 +221,24 @@ class Twin(Run):
                 stack.enter_context(parallel.refusing_fsdp(CannotRepeat(Refusal.WRAPPER(wrapper="FSDP"))))
             yield
 
+    @contextlib.contextmanager
+    def again(self) -> Iterator[None]:
+        """Run more of the program's code, from the state that the call left and in its modes."""
+        with self.isolated(), self.snapshot.modes.restored(), self._guarded():
+            yield
+
     def take_items(self, iterator: Iterator[Any], most: int) -> None:
         """Use up an iterator that the call has made. An error that ends it counts as its last item."""
         items = self.taken[id(iterator)] = []
-        with self.isolated(), self.snapshot.modes.restored(), self._observed(), self._guarded():
+        with self.again(), self._observed():
             try:
                 items += itertools.islice(iterator, most)
             except Exception as error:
                 items.append(describe_error(error))
+
+    def rebind(self, live: torch.Tensor, values: torch.Tensor) -> None:
+        """Give the stand-in of `live` other memory, as assigning to `.data` does. Its views keep the old."""
+        self.stand_in(live).data = self._own(values)
 
     def overwrite(self, live: torch.Tensor, values: torch.Tensor) -> None:
         """Gives the stand-in of `live` these values, without autograd noticing."""
@@ -328,7 +344,8 @@ class Twin(Run):
                 holding(role, self.role),
                 taps.collecting(None),
                 self.copy.entered(),
-                quiet(),
+                quiet(self.copy.muted),
+                dispatch.without_modes(),
                 autograd.without_saved_tensor_hooks(),
                 autograd.without_compiled_autograd(),
                 autograd.on_this_thread(),
@@ -379,10 +396,12 @@ class RecordedTwin(Twin):
 
     role = Role.RECORDED_TWIN
 
-    def __init__(self, snapshot: Snapshot, recorder: Recorder, drawn: Drawn = (), empty_caches: bool = False) -> None:
+    def __init__(
+        self, snapshot: Snapshot, recorder: Recorder, drawn: Drawn = (), caches: Caches = Caches.COPIED
+    ) -> None:
         self.recorder = recorder
         self.tape = self.recorder.tape
-        Twin.__init__(self, snapshot, recorder.untracked, drawn, recorder, empty_caches)
+        Twin.__init__(self, snapshot, recorder.untracked, drawn, recorder, caches)
         self.recorder.python_has_read = snapshot.uses_numpy
         for reached in snapshot.tensors.values():
             if reached.copy is not None:
@@ -412,7 +431,10 @@ class CompiledTwin(Twin):
     def __init__(
         self, snapshot: Snapshot, untracked: Untracked, variant: Variant | None = None, sink: taps.Sink | None = None
     ) -> None:
-        super().__init__(snapshot, untracked)
+        # It takes the real tensors from the real caches.
+        held = filter(tensors.is_dense, tensors_in(list(map(held_by, snapshot.cached_functions))))
+        cached = [(live, live.clone()) for live in map(tensors.storage_bytes, held)]
+        super().__init__(snapshot, [*untracked, *cached] if cached else untracked)
         self._prepare(variant, sink)
 
     def _prepare(self, variant: Variant | None, sink: taps.Sink | None) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import functools
 import io
 import random
 import re
@@ -16,10 +15,10 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
+from torchverdict.checking.state.caches import CACHED_FUNCTION
 from torchverdict.compat import devices
 
 _HOOKS = re.compile(r"\._(forward|backward|state_dict|load_state_dict)\w*_hooks\w*$")
-CACHED_FUNCTION: type = type(functools.lru_cache(abs))
 Entries = list[tuple[Any, Any]]
 
 # What Dynamo adds to the globals of the code that it compiles, and Python's own module attributes.

@@ -19,22 +19,25 @@ import torch
 from torch.autograd.forward_ad import make_dual
 from torch.autograd.graph import Node
 
-from torchverdict.checking.state.holders import CACHED_FUNCTION, Entries, Hidden, Holder, is_atom
+from torchverdict.checking.state.caches import CACHED_FUNCTION, CachedCall, Caches, private_cache
+from torchverdict.checking.state.holders import Entries, Hidden, Holder, is_atom
+from torchverdict.checking.state.quiet import Muted
 from torchverdict.checking.state.reach import SEQUENCE_ITERATORS, is_handle
 from torchverdict.checking.state.since_call import LaterState, place_of
-from torchverdict.checking.state.snapshot import Reached, Snapshot
-from torchverdict.compat import autograd, collectives, subclasses, tensors
+from torchverdict.checking.state.snapshot import Copy, Reached, Snapshot
+from torchverdict.compat import autograd, collectives, dynamo, subclasses, tensors
 from torchverdict.errors import CannotRepeat, OutsideEffect
 from torchverdict.reasons import Refusal
 
 
 class PrivateCopy:
-    def __init__(self, snapshot: Snapshot, empty_caches: bool = False) -> None:
-        """With `empty_caches`, each function under `functools.lru_cache` has forgotten its earlier results."""
-        self.snapshot, self._empty_caches = snapshot, empty_caches
+    def __init__(self, snapshot: Snapshot, caches: Caches = Caches.REAL) -> None:
+        self.snapshot, self._caches = snapshot, caches
+        self.cached_calls: list[CachedCall] = []
+        self.muted = Muted()
         self._stand_ins: dict[int, Any] = {}
         self._originals: dict[int, Any] = {}
-        self._storages: dict[int, torch.Tensor] = {}
+        self._storages: dict[Copy, torch.Tensor] = {}
         self._bases: dict[int, torch.Tensor] = {}
         # For each real tensor that needs a gradient, by id, the leaf where its stand-in's gradient arrives.
         self.leaves: dict[int, torch.Tensor] = {}
@@ -140,8 +143,11 @@ class PrivateCopy:
             if all(new is old for new, old in zip(items, value, strict=True)):
                 return value
             return value._make(items) if hasattr(kind, "_fields") else kind(items)
-        if kind is CACHED_FUNCTION and self._empty_caches:
-            return functools.lru_cache(**value.cache_parameters())(value.__wrapped__)
+        if kind is CACHED_FUNCTION and self._caches is not Caches.REAL:
+            calls = self.cached_calls if self._caches is Caches.COPIED else None
+            return private_cache(value, self.stand_in, self.original, calls)
+        if type(inner := dynamo.wrapped_by(value)) is CACHED_FUNCTION and self._caches is not Caches.REAL:
+            return lambda *args, **kwargs: self.stand_in(inner)(*args, **kwargs)
         if kind is functools.partial:
             function, args = self.stand_in(value.func), self.stand_in(value.args)
             if function is not value.func or args is not value.args:
@@ -163,7 +169,7 @@ class PrivateCopy:
         if issubclass(kind, io.IOBase):
             if value.closed or not value.writable():
                 return value if value.closed else _Refusing(OutsideEffect(Refusal.READS_FILE(name=name)))
-            return _Sink(value)
+            return _Sink(value, self.muted)
         if any(base.__module__ == "tqdm.std" and base.__name__ == "tqdm" for base in kind.__mro__):
             silent = object.__new__(kind)
             vars(silent).update(
@@ -193,12 +199,12 @@ class PrivateCopy:
         elif reached.copy is None:
             plain = reached.before.clone()
         else:
-            if id(reached.copy) not in self._storages:
+            if reached.copy not in self._storages:
                 # A lazy copy cannot be resized, and weights are not.
                 is_weight = reached.requires_grad or isinstance(reached.live, torch.nn.Parameter)
                 data = reached.copy.data
-                self._storages[id(reached.copy)] = tensors.copy_on_write(data) if is_weight else data.clone()
-            plain = self._on_storage(self._storages[id(reached.copy)], reached)
+                self._storages[reached.copy] = tensors.copy_on_write(data) if is_weight else data.clone()
+            plain = self._on_storage(self._storages[reached.copy], reached)
         tensor = tensors.as_leaf_of_type(
             plain, torch.Tensor if reached.parts else type(reached.live), reached.requires_grad
         )
@@ -273,11 +279,13 @@ def _refusing_use(handle: object, name: str) -> _Refusing:
 class _Sink:
     """An open file that forgets what is written to it."""
 
-    def __init__(self, file: Any) -> None:
+    def __init__(self, file: Any, muted: Muted) -> None:
+        self._muted = muted
         self.name = getattr(file, "name", os.devnull)
         self.closed = False
 
     def write(self, data: Any) -> int:
+        self._muted.has_text = True
         return len(data)
 
     def flush(self, *_: Any) -> None:

@@ -1,11 +1,10 @@
 """What the program does to a call's Python state between the call and a backward pass, for a twin to do the same."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
 from torchverdict.checking.state.holders import Entries, Hidden, Holder, is_atom, same_entries
@@ -30,6 +29,7 @@ class _Mark:
 
     def __init__(self, value: Any) -> None:
         self._id = id(value)
+        # Holding it keeps the id its own.
         self._atom = value if is_atom(value) else None
         self._tensor = weakref.ref(value) if isinstance(value, torch.Tensor) else None
 
@@ -41,6 +41,7 @@ class _Mark:
 class LaterState:
     """The program's state when a backward pass came to a call, as far as it has changed since that call."""
 
+    names: list[str]
     # The entries of each changed container, and the places of those that are new.
     changes: dict[Holder | str, tuple[Entries, set[Any]]]
     # Of the objects and tensors that the call's own snapshot does not have.
@@ -65,6 +66,15 @@ class SinceCall:
     def read(self) -> Contents:
         return read_all(self._snapshot.contents, self._made)
 
+    def read_frozen(self, before: Contents) -> Contents:
+        """Read it with copies of the new tensors and containers, which the rest of the pass may go on to change."""
+        now, known = self.read(), self._snapshot.objects
+        for where, (holder, entries) in now.items():
+            if not same_entries(earlier := before[where][1], entries):
+                old = {id(value) for _, value in earlier}
+                now[where] = holder, [(key, it if id(it) in old else _frozen(it, known)) for key, it in entries]
+        return now
+
     def later_state(self, now: Contents) -> LaterState:
         """Raises CannotRepeat."""
         for where, (holder, entries) in now.items():
@@ -72,9 +82,15 @@ class SinceCall:
                 self._note_changes(where, holder, entries)
         changes = {where: (now[where][1], set(places)) for where, places in self._changed.items()}
         new = [each for entries, places in changes.values() for each in entries if place_of(each[0]) in places]
-        arrays = (each for each in self._snapshot.contents if isinstance(each.target, np.ndarray))
-        changes |= {each: (each.read(), {0}) for each in arrays}
-        return LaterState(changes, Snapshot(None, tuple(new), {}, beyond=self._snapshot))
+        names = [
+            now[where][0].name_of(key)
+            for where, (entries, places) in changes.items()
+            for key, _ in entries
+            if place_of(key) in places and is_atom(key)
+        ]
+        hidden = (each for each in self._snapshot.contents if isinstance(each, Hidden))
+        changes |= {each: (each.read(), {0}) for each in hidden}
+        return LaterState(names, changes, Snapshot(None, tuple(new), {}, beyond=self._snapshot))
 
     def _note_changes(self, where: Holder | str, holder: Holder, entries: Entries) -> None:
         if (marks := self._marks.get(where)) is None:
@@ -83,6 +99,16 @@ class SinceCall:
         places = {place for place, value in now.items() if place not in marks or not marks[place].stands_for(value)}
         if places or now.keys() != marks.keys():
             self._changed[where] = self._changed.get(where, set()) | places
+
+
+def _frozen(value: Any, known: Container[int]) -> Any:
+    if id(value) in known:
+        return value
+    if type(value) in (list, tuple):
+        return type(value)(_frozen(each, known) for each in value)
+    if type(value) is dict:
+        return {key: _frozen(each, known) for key, each in value.items()}
+    return value.detach().clone() if type(value) is torch.Tensor else value
 
 
 def _is_plain_tensor(value: Any) -> bool:

@@ -12,12 +12,12 @@ import numpy as np
 import torch
 
 from torchverdict import policy
-from torchverdict.checking.state import holders, reach
+from torchverdict.checking.state import caches, holders, reach
 from torchverdict.checking.state.holders import Entries, Holder
 from torchverdict.checking.state.modes import Modes
 from torchverdict.checking.state.peers import Exchange
 from torchverdict.compat import autograd, collectives, devices, global_state, parallel, subclasses, tensors
-from torchverdict.compat.dynamo import FunctionModes
+from torchverdict.compat.dynamo import FunctionModes, wrapped_by
 from torchverdict.errors import CannotRepeat, NotNow
 from torchverdict.reasons import Refusal
 from torchverdict.tape import free_memory
@@ -96,7 +96,8 @@ class Snapshot:
         self._arrays: list[np.ndarray[Any, Any]] = []
         # Every object that was there before the call, by id. Holding it keeps the id its own.
         self.objects: dict[int, tuple[str, Any]] = dict(beyond.objects) if beyond else {}
-        self.uses_numpy = self.has_cached_functions = False
+        self.uses_numpy = False
+        self.cached_functions: list[Any] = []
         # What the real call got from other ranks, and by id the tensors here that stand for those that FSDP gathered.
         self.exchanges: list[Exchange] = []
         self.aliases: dict[int, torch.Tensor] = {}
@@ -175,7 +176,9 @@ class Snapshot:
             self._visit_object(value, name)
 
     def _visit_object(self, value: Any, name: str) -> None:
-        self.has_cached_functions |= type(value) is holders.CACHED_FUNCTION
+        if type(value) is caches.CACHED_FUNCTION:
+            self.cached_functions.append(value)
+            self._keys.extend((each, f"what {value.__name__} has cached") for each in caches.held_by(value))
         if isinstance(value, types.FunctionType):
             name = value.__name__
             self._visit_function(value)
@@ -206,7 +209,7 @@ class Snapshot:
 
     def _visit_function(self, function: types.FunctionType) -> None:
         code = function.__code__
-        if inner := vars(function).get("_torchdynamo_orig_callable"):
+        if inner := wrapped_by(function):
             self._queue.append((inner, "self"))
             return
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):

@@ -19,18 +19,19 @@ from torchverdict.experiments.tracing import Traced, Tracing
 from torchverdict.experiments.trials import Trials
 from torchverdict.graphs.program import Program, facts_of
 from torchverdict.processes.forks import Lost
-from torchverdict.reasons import Cause, Reason
+from torchverdict.reasons import Cause, Detail, Reason
 from torchverdict.reporters.page import printable
 from torchverdict.results import Analysis, Culprit, Effect, Experiment
 
 Found = tuple[Culprit, list[Remedy]]
 
+_MOST_NAMES = 3
 _WITHOUT_CACHE = Remedy(RemedyKind.SETTINGS, {f"{AOT}enable_autograd_cache": "False"})
 
 
 def explain_bug(call: Call, thorough: bool) -> Diagnosis:
     analysis = Analysis()
-    found = _in_dynamo(call) or _in_custom_op(call)
+    found = _between_passes(call) or _in_dynamo(call) or _in_custom_op(call)
     if not found:
         traced = Tracing(call)
         in_pieces = functools.partial(_in_pieces, call, traced, thorough)
@@ -67,6 +68,19 @@ def _prefer_real_kernels(call: Call, culprits: list[Culprit], traced: Traced) ->
         culprit.generated_code = next(
             (each.code for each in own if each.nodes & {*culprit.nodes}), culprit.generated_code
         )
+
+
+def _between_passes(call: Call) -> list[Found]:
+    """No single pass from the call's own state has these faults."""
+    if any(each.is_a(Detail.SECOND_PASS) for each in call.finding.reasons):
+        return [(Culprit.of("aot_autograd", Cause.ONE_NODE()), [])]
+    if not (call.real_pass and (later := call.real_pass.later_state) and later.names):
+        return []
+    unchanged = dataclasses.replace(call, real_pass=dataclasses.replace(call.real_pass, later_state=None))
+    (tried,) = unchanged.attempts([Recipe()])
+    experiment = Experiment("the state as the call left it", tried.effect, tried.detail)
+    cause = Cause.FROZEN_STATE(names=[f"`{name}`" for name in later.names[:_MOST_NAMES]])
+    return [(Culprit.of("dynamo", cause, experiments=[experiment]), [])] if tried.result is Result.PASS else []
 
 
 def _in_dynamo(call: Call) -> list[Found]:

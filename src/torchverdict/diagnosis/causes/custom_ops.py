@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Interpreter, Node
 
-from torchverdict.checking.runs.quiet import quiet
+from torchverdict.checking.state.quiet import quiet
 from torchverdict.compat import dispatch, provenance
 from torchverdict.graphs.program import Program
 from torchverdict.processes import forks

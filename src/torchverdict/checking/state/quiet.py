@@ -11,13 +11,28 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
+from torchverdict.user_code import is_user_file
+
+
+class Muted:
+    """Tells whether the program's own code has printed or logged something that was kept from being heard."""
+
+    def __init__(self) -> None:
+        self.has_text = False
+
+    def note(self, file: str) -> None:
+        self.has_text |= is_user_file(file)
+
 
 class _MutedStream:
-    def __init__(self, stream: Any, thread: int) -> None:
-        self._stream, self._thread = stream, thread
+    def __init__(self, stream: Any, thread: int, muted: Muted) -> None:
+        self._stream, self._thread, self._muted = stream, thread, muted
 
     def write(self, text: Any) -> Any:
-        return len(text) if threading.get_ident() == self._thread else self._stream.write(text)
+        if threading.get_ident() != self._thread:
+            return self._stream.write(text)
+        self._muted.note(sys._getframe(1).f_code.co_filename)
+        return len(text)
 
     def writelines(self, lines: Any) -> None:
         for line in lines:
@@ -25,26 +40,28 @@ class _MutedStream:
 
     @property
     def buffer(self) -> _MutedStream:
-        return _MutedStream(self._stream.buffer, self._thread)
+        return _MutedStream(self._stream.buffer, self._thread, self._muted)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 
 
 @contextlib.contextmanager
-def quiet() -> Iterator[None]:
-    thread = threading.get_ident()
+def quiet(muted: Muted | None = None) -> Iterator[None]:
+    thread, heard = threading.get_ident(), muted or Muted()
     handle = logging.Logger.handle
 
     def handle_other_threads(logger: logging.Logger, record: logging.LogRecord) -> None:
         if threading.get_ident() != thread:
             handle(logger, record)
+        else:
+            heard.note(record.pathname)
 
     with (
         without_warnings(),
         mock.patch.object(logging.Logger, "handle", handle_other_threads),
-        contextlib.redirect_stdout(_MutedStream(sys.stdout, thread)),
-        contextlib.redirect_stderr(_MutedStream(sys.stderr, thread)),
+        contextlib.redirect_stdout(_MutedStream(sys.stdout, thread, heard)),
+        contextlib.redirect_stderr(_MutedStream(sys.stderr, thread, heard)),
     ):
         yield
 

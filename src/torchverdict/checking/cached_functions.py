@@ -1,0 +1,38 @@
+"""Dynamo ignores `functools.lru_cache`, and works each result out again. That is right only for a pure function."""
+
+from typing import Any
+
+from torchverdict.checking.call import CheckedCall
+from torchverdict.checking.comparison.compare import compare_values
+from torchverdict.checking.comparison.observe import Observation
+from torchverdict.checking.runs.twins import Twin
+from torchverdict.checking.state.caches import CachedCall, Caches
+from torchverdict.reasons import Fault
+from torchverdict.tape.recorder import Recorder
+from torchverdict.verdict import Evidence
+
+
+def judge_ignored_caches(call: CheckedCall) -> list[Evidence]:
+    """Return the functions that are not pure. If all are, have the twins do without the caches too.
+
+    The tape then shows how the cached tensors were rounded. Raises CannotRepeat.
+    """
+    twin = call.eager.plain
+    ignored = [each for each in twin.copy.cached_calls if id(each.function) not in call.real.used_caches]
+    if twin.error or not call.snapshot.graphs:
+        return []
+    impure = dict.fromkeys(each.function.__name__ for each in ignored if not _gives_the_same_again(twin, each))
+    if not impure and len(ignored) == len(twin.copy.cached_calls) and any(each.was_known for each in ignored):
+        call.run_eager_again(caches=Caches.EMPTY)
+    return [Evidence(name, [Fault.IGNORED_CACHE()]) for name in impure]
+
+
+def _gives_the_same_again(twin: Twin, cached: CachedCall) -> bool:
+    """The call may also have changed the result that the cache holds."""
+    contents = dict(twin.copy.contents)
+    with twin.again():
+        results: list[Any] = [cached.result, cached.function.__wrapped__(*cached.args, **cached.kwargs)]
+        kept, anew = (Observation.by_contents(twin, each) for each in results)
+    twin.copy.contents = contents
+    comparison = compare_values(kept, kept, anew, Recorder())
+    return not (comparison.divergences or any(pair.differs for pair in comparison.pairs))
