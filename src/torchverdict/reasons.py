@@ -360,6 +360,7 @@ class Skipped(Code):
     )
     PUT_OFF = "In {region}: calls that were left out because {why}."
     EFFECT = "In {region}: what it writes or sends. Eager mode skipped that statement, because {why}."
+    CUSTOM_OPERATORS = "In {region}: what happens inside {ops!l}. A custom operator is the same code on both sides."
     TEXT = "In {region}: the text that it prints, logs or writes."
     LATER_RUNS = "In {region}: the runs of one graph in one call, beyond the first {most}."
     GRADIENTS_PUT_OFF = "In {region}: backward passes that were left out because {why}."

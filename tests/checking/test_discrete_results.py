@@ -81,3 +81,14 @@ def test_results_that_are_other_values_bits():
 
     report = check(bits, (torch.randn(16, 16).bfloat16(),))
     assert (report.verdict, report.not_checked) == ("rounding", [])
+
+
+def test_no_tolerance_is_suggested_that_zeros_would_pass():
+    def routed(x, gate, experts):
+        chosen = (torch.tanh(x * 1.3) @ gate).topk(1).indices[:, 0]
+        return torch.tanh(x * 0.7) * experts[chosen]
+
+    sizes = (4096, 16), (16, 8), (8, 16)
+    (finding,) = check(routed, [torch.randn(each).bfloat16() for each in sizes]).findings
+    assert finding.differences[0].measurements.largest_absolute.gap > 1
+    assert (finding.verdict, finding.tolerance) == ("rounding", None)

@@ -106,3 +106,13 @@ def test_a_tensor_that_is_kept_on_a_librarys_class(tmp_path, monkeypatch, factor
     recorder = __import__("recording").Recorder()
     fast = torch.compile(lambda x: recorder(x), backend=first_output(lambda y: y * factor))
     assert (watched(lambda: fast(torch.ones(2))).verdict, len(recorder.latest)) == (verdict, 1)
+
+
+def test_a_custom_operator_is_named_as_trusted():
+    @torch.library.custom_op("shared_test::halved", mutates_args=())
+    def halved(x: torch.Tensor) -> torch.Tensor:
+        return x / 2
+
+    halved.register_fake(torch.empty_like)
+    (note,) = check(lambda x: halved(x) + 1, torch.ones(2), backend="aot_eager").not_checked
+    assert "what happens inside shared_test::halved" in note

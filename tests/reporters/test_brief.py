@@ -129,3 +129,26 @@ def test_many_faults_and_a_long_fix_fit_24_lines(report, directory, width):
 def test_only_the_masks_are_said_to_differ_if_nothing_else_is_free():
     report = run_with([Free.RANDOM(are_masks=True)], [Free.CHOICE(freedoms=["ties"])])
     assert ("dropout" in render(report), "ranked in any order" in flat(render(report))) == (False, True)
+
+
+def test_gradients_that_differ_much_more_than_the_results_are_shown():
+    report = rounding()
+    backward = copy.deepcopy(report.findings[0])
+    backward.phase, backward.tolerance, backward.differences[0].name = (
+        "backward",
+        Tolerance(0.016, 0.4),
+        "the gradient of x",
+    )
+    backward.differences[0].measurements.largest_absolute = Element([0], 2.5, 2.75, 2.6)
+    report.add(backward)
+    text = " ".join(render(report).split())
+    assert ("The gradient of x differs by up to 0.25" in text, "atol=0.02) # gradients: 0.4" in text) == (True, True)
+
+
+def test_dropout_comes_before_strides_and_figures_from_the_same_masks_say_so():
+    layout = Free.LAYOUT(compiled="(1, 4)", eager="(8, 1)")
+    report = run_with([layout], [Free.RANDOM(are_masks=True)], [ROUNDS, Detail.SAME_DRAWS()], drew_other_numbers=True)
+    report.findings[0].choices = rounding().findings[0].choices
+    text = " ".join(render(report).split())
+    assert ("the dropout masks differ" in text, "strides" in text) == (True, False)
+    assert "With the same random numbers, argmax of logits" in text

@@ -14,12 +14,12 @@ from torchverdict.checking.runs.twins import Run, Untracked
 from torchverdict.checking.state.quiet import without_warnings
 from torchverdict.checking.state.signals import signals
 from torchverdict.checking.state.snapshot import Reached, Snapshot
-from torchverdict.compat import inductor
+from torchverdict.compat import dispatch, inductor
 from torchverdict.compat.redirect import Call
 from torchverdict.errors import CannotRepeat
 from torchverdict.judge.kernels.graph_check import KernelFindings
 from torchverdict.judge.precedents import Precedents
-from torchverdict.reasons import Caveat, Free, Reason, Refusal
+from torchverdict.reasons import Caveat, Free, Reason, Refusal, Skipped
 from torchverdict.tape.model import Tape
 from torchverdict.verdict import Evidence
 
@@ -63,7 +63,12 @@ class CheckedCall:
 
     @property
     def skipped(self) -> list[Reason]:
-        return [*self.left_out, *self.tape.reduced.values()]
+        ops = {
+            step.op for step in self.tape.steps if step.op and step.run is None and not dispatch.is_pytorchs(step.op)
+        }
+        custom = sorted({op.name().partition(".")[0] for op in ops if not dispatch.is_collective(op)})
+        trusted = [Skipped.CUSTOM_OPERATORS(ops=custom)] if custom else []
+        return [*self.left_out, *trusted, *self.tape.reduced.values()]
 
     @property
     def drew_other_numbers(self) -> bool:

@@ -89,7 +89,7 @@ def _handler(
 
 
 class _Unknown:
-    __name__ = "a package"
+    __name__ = "AOTInductor package"
 
     def __call__(self, *_: Any, **__: Any) -> Any:
         raise CannotRepeat(Refusal.UNKNOWN_PACKAGE(name="that it calls"))

@@ -8,13 +8,14 @@ import torch
 from torchverdict.compat import dynamo
 from torchverdict.judge.allowance.spread import distance
 from torchverdict.judge.pairs import Ruling, as_real
-from torchverdict.judge.reference.pieces import piece_on, pieces, typical_size
+from torchverdict.judge.reference.pieces import piece_on, pieces, some_of, typical_size
 from torchverdict.judge.reference.precision import dtype_name, real_dtype
 from torchverdict.results import DifferenceMap, Distance, Element, ErrorCounts, Histogram, Measurements, Tolerance
 from torchverdict.tape.spool import release_pages
 
 _MOST_ROWS, _MOST_COLUMNS = 32, 64
 _MOST_BINS = 24
+_LARGER_VALUES = 0.9
 # The tail of a softmax has errors of every size down to zero, which would crowd the others into one bin.
 _DEEPEST_TAIL = 24
 _FRACTION_BITS, _EXPONENTS, _BIAS = 52, 2048, 1023
@@ -176,6 +177,12 @@ def tolerance(ruling: Ruling) -> Tolerance | None:
         return None if needed else Tolerance(rtol, 0.0)
     digit = 10.0 ** math.floor(math.log10(needed))
     return Tolerance(rtol, float(f"{math.ceil(needed / digit) * digit:.0e}"))
+
+
+def would_fail_zeros(ruling: Ruling, tolerance: Tolerance) -> bool:
+    """Tell whether zeros in place of the larger values, those of the top tenth, would be outside the tolerance."""
+    sizes = some_of(as_real(ruling.pair.eager).flatten()).double().abs().nan_to_num_(0.0, 0.0)
+    return bool(sizes.any()) and sizes[sizes > 0].quantile(_LARGER_VALUES).item() > tolerance.atol
 
 
 def torch_same(rulings: list[Ruling]) -> bool | None:

@@ -13,12 +13,13 @@ from torchverdict.reasons import Cause, Detail, Free, Skipped
 from torchverdict.reporters import evidence, explanation, files
 from torchverdict.reporters.evidence import number
 from torchverdict.reporters.page import Page, count
-from torchverdict.results import Analysis, Culprit, Finding, Report, Stop
+from torchverdict.results import Analysis, Culprit, Difference, Finding, Report, Stop
 from torchverdict.rundir.directory import REPRO, RunDirectory
 from torchverdict.verdict import Verdict
 
 _HARMLESS_LINES, _OTHER_LINES = 10, 24
 _MOST_OTHERS = 3
+_MUCH_MORE = 2
 # In seconds. The time of a shorter call is mostly that of waking threads.
 _SHORTEST_TIMED = 0.01
 
@@ -59,18 +60,21 @@ class Brief:
         limits = evidence.limit_of(report) + evidence.calls_covered(report)
         page.heading(report.verdict, f"Harmless: {_why_harmless(report, finding)}{limits}")
         if finding:
-            page.row("Found", self._what_differs(finding))
+            gradients = _larger_gradients(report, finding)
+            page.row("Found", self._what_differs(finding, gradients))
             self._add_choices(report.findings)
             has_exact_settings = finding.analysis and finding.analysis.exact_settings
-            if self._room > Room.LEAST and (finding.tolerance or not has_exact_settings):
-                evidence.add_tolerance(page, finding)
+            is_a_warning = finding.verdict is Verdict.ROUNDING and finding.tolerance is None
+            if (self._room > Room.LEAST or is_a_warning) and (finding.tolerance or not has_exact_settings):
+                evidence.add_tolerance(page, finding, gradients)
         page.rows("Checked", _depth_of_checks(report))
         return next((each for each in report.findings if each.analysis), finding)
 
-    def _what_differs(self, finding: Finding) -> str:
+    def _what_differs(self, finding: Finding, gradients: Finding | None) -> str:
         if not finding.differences:
             return finding.summary
-        first = min(finding.differences, key=evidence.is_random)
+        has_other_draws = any(map(evidence.is_random, finding.differences))
+        first = min(_that_matter(finding.differences), key=evidence.is_random)
         subject, measured = f"In {finding.region}, {finding.known_as(first.name)}", first.measurements
         if first.verdict is not Verdict.ROUNDING or not (measured and measured.largest_absolute.gap):
             return f"{subject} {first.reason}."
@@ -78,15 +82,18 @@ class Brief:
             f"by up to {number(measured.largest_absolute.gap)}, among values of about {number(measured.typical_size)}"
         )
         jumps = "".join(sentences.of_stored(each) for each in first.reasons if each.is_a(Detail.CLOSE_CALLS))
-        has_other_draws = any(map(evidence.is_random, finding.differences))
         then = " then" * (has_other_draws and any(each.is_a(Detail.SAME_DRAWS) for each in first.reasons))
         closer = f" {evidence.which_is_closer(measured)}" * (self._room >= Room.FOR_FIGURES)
+        if gradients and (largest := max(gradients.differences, key=_gap)).measurements:
+            gap, size = largest.measurements.largest_absolute.gap, largest.measurements.typical_size
+            name = largest.name[0].upper() + largest.name[1:]
+            closer = f" {name} differs by up to {number(gap)}, among values of {number(size)}."
         return f"{subject}{then} differs {sizes}{jumps}.{closer}"
 
     def _add_choices(self, findings: list[Finding]) -> None:
-        chosen = [each.choices for each in findings if each.choices]
-        if choices := max(chosen, key=lambda each: each.changed, default=None):
-            self.page.row("Choices", evidence.about_choices(self.page, choices))
+        chosen = [(each.choices, each.drew_other_numbers) for each in findings if each.choices]
+        if most := max(chosen, key=lambda each: each[0].changed, default=None):
+            self.page.row("Choices", evidence.about_choices(self.page, *most))
 
     def _add_trouble(self) -> Finding | None:
         report, page = self._report, self.page
@@ -197,15 +204,32 @@ class Brief:
 
 def _weight(finding: Finding) -> tuple[bool, float]:
     """Results say more than their gradients do."""
-    measured = (each.measurements for each in finding.differences if each.measurements)
-    gaps = (each.largest_absolute.gap / each.typical_size for each in measured if each.typical_size)
-    return finding.phase == "forward", max(gaps, default=0.0)
+    return finding.phase == "forward", max(map(_gap, finding.differences), default=0.0)
+
+
+def _gap(difference: Difference) -> float:
+    """Return the largest, as a share of the size of the values."""
+    measured = difference.measurements
+    return measured.largest_absolute.gap / measured.typical_size if measured and measured.typical_size else 0.0
+
+
+def _larger_gradients(report: Report, shown: Finding) -> Finding | None:
+    """Return the finding on gradients that differ much more than the results that are shown."""
+    backward = (each for each in report.findings if each.phase == "backward" and each is not shown)
+    largest = max(backward, key=_weight, default=None)
+    return largest if largest and _weight(largest)[1] > _MUCH_MORE * _weight(shown)[1] else None
+
+
+def _that_matter(differences: list[Difference]) -> list[Difference]:
+    """Beside other random numbers, strides and the like are left to the details."""
+    has_other_draws = any(map(evidence.is_random, differences))
+    return [each for each in differences if not (has_other_draws and evidence.has_equal_values(each))]
 
 
 def _why_harmless(report: Report, finding: Finding | None) -> str:
     if finding is None:
         return "compiled and eager agree bit for bit."
-    differences = [each for found in report.findings for each in found.differences]
+    differences = _that_matter([each for found in report.findings for each in found.differences])
     reasons = [reason for each in differences for reason in each.reasons]
     if finding.verdict is Verdict.ROUNDING:
         precisions = {str(each.facts["precision"]) for each in reasons if "precision" in each.facts}

@@ -3,7 +3,7 @@
 import math
 import os
 
-from torchverdict.reasons import NOT_ABOUT_VALUES, Caveat, Detail, Doubt, Free, Skipped
+from torchverdict.reasons import NOT_ABOUT_VALUES, Caveat, Detail, Doubt, Free, Refusal, Skipped
 from torchverdict.reporters.page import Page, count
 from torchverdict.results import Choices, Difference, Ending, Finding, Measurements, Region, Report, Repro, Stop
 from torchverdict.verdict import Verdict
@@ -27,6 +27,7 @@ _ENDINGS = {
     Stop.INTERRUPT: "The program was interrupted",
     Stop.TOOL_ERROR: "torchverdict stopped watching",
 }
+_NO_TOLERANCE = "No tolerance is safe, as when a top-k flips. `analyze --rerun` names the step."
 
 
 def headline(report: Report, with_summary: bool = True) -> str:
@@ -83,7 +84,7 @@ def add_finding(page: Page, finding: Finding, report: Report) -> None:
         page.rows("Found" if n == 0 else "Also", _evidence(finding, difference, in_full=n == 0))
     if finding.differences_omitted:
         page.row("Also", f"{count(finding.differences_omitted, 'more difference')}, none worse.")
-    page.rows("Choices", [about_choices(page, finding.choices)] if finding.choices else [])
+    page.rows("Choices", [about_choices(page, finding.choices, finding.drew_other_numbers)] if finding.choices else [])
     add_tolerance(page, finding)
     if finding.kernels or (finding.verdict.harmless and finding.resolution):
         page.row("Resolution", _resolution(finding))
@@ -103,12 +104,13 @@ def _which_call(page: Page, finding: Finding) -> str:
     return f"call {finding.call:,}{called}{others}"
 
 
-def about_choices(page: Page, choices: Choices) -> str:
+def about_choices(page: Page, choices: Choices, has_other_draws: bool) -> str:
     where = f" ({page.place(choices.source)})" if choices.source else ""
     top = f"the top {'token' if choices.are_tokens else 'choice'} changes"
     text = (
         f"{choices.way.capitalize()} of {choices.name}{where}: {top} in {choices.changed:,} of {choices.total:,} rows"
     )
+    text = f"With the same random numbers, {text[0].lower()}{text[1:]}" if has_other_draws else text
     if choices.changed and choices.way != "cross-entropy":
         text += f", first at {'step' if choices.are_tokens else 'call'} {choices.first_changed_call}"
     if choices.changed:
@@ -116,26 +118,28 @@ def about_choices(page: Page, choices: Choices) -> str:
     return f"{text}. Log-probabilities differ by at most {number(choices.largest_gap)}."
 
 
-def add_tolerance(page: Page, finding: Finding) -> None:
+def add_tolerance(page: Page, finding: Finding, gradients: Finding | None = None) -> None:
+    """`gradients` is a finding on the backward pass that the reader does not get to see."""
     if finding.tolerance:
         rtol, atol = finding.tolerance.rtol, finding.tolerance.atol
         test = f"torch.testing.assert_close(compiled, eager, rtol={rtol:g}, atol={atol:g})"
+        if gradients and (gradients.tolerance is None or gradients.tolerance.atol > atol):
+            test += f"  # gradients: {gradients.tolerance.atol:g}" if gradients.tolerance else "  # not for gradients"
         page.row("Your test", test, is_code=True)
     elif finding.verdict is Verdict.ROUNDING:
-        page.row("Your test", "No rtol and atol are safe: rounding can change a result here by as much as its size.")
+        page.row("Your test", _NO_TOLERANCE)
     elif finding.verdict.harmless and any(map(is_random, finding.differences)):
         page.row("Your test", "torch._inductor.config.fallback_random = True  # draws as eager mode does", is_code=True)
-    elif finding.verdict.harmless and not _has_equal_values(finding):
+    elif finding.verdict.harmless and not all(map(has_equal_values, finding.differences)):
         page.row("Your test", "Do not compare these values: either side's are right.")
+
+
+def has_equal_values(difference: Difference) -> bool:
+    return bool(difference.reasons) and all(each.is_a(*NOT_ABOUT_VALUES) for each in difference.reasons)
 
 
 def is_random(difference: Difference) -> bool:
     return any(each.is_a(Free.RANDOM) for each in difference.reasons)
-
-
-def _has_equal_values(finding: Finding) -> bool:
-    reasons = [reason for each in finding.differences for reason in each.reasons]
-    return bool(reasons) and all(reason.is_a(*NOT_ABOUT_VALUES) for reason in reasons)
 
 
 def _resolution(finding: Finding) -> str:
@@ -230,6 +234,8 @@ def advice_on(report: Report) -> list[str]:
         return ["Make one more call, once that is over."]
     if report.summary in report.doubts and report.total("calls_left_out"):
         return ["Run again with --check-every 1."]
+    if any(reason.is_a(Refusal.UNKNOWN_PACKAGE) for reason in report.grounds()[0]):
+        return ["Export and compile the package in the same process, while it is watched."]
     if report.findings and not report.findings[0].verdict.harmless:
         return [] if report.findings[0].advice else ["Check smaller parts of the model with torchverdict.check."]
     if report.regions and not report.total("calls_checked"):

@@ -19,6 +19,9 @@ _MOST_SHOWN = 4
 def finding_of(outcome: Outcome, region: str, names: dict[str, str]) -> Finding:
     """Something differs."""
     found = sorted(outcome.differences, key=_rank)
+    # A cache has many tensors with other strides, which would crowd out the differences in values.
+    alike = list(filter(_has_equal_values, found))[1:]
+    found.sort(key=lambda each: any(each is other for other in alike))
     shown = [
         Difference.of(each, measure.measure(each) if isinstance(each, Ruling) else None) for each in found[:_MOST_SHOWN]
     ]
@@ -43,7 +46,16 @@ def finding_of(outcome: Outcome, region: str, names: dict[str, str]) -> Finding:
 def _rank(evidence: Evidence) -> tuple[float, ...]:
     """The worst come first, and among equals those of which least is known."""
     limits = (each.facts["resolution"] for each in evidence.reasons if each.is_a(Detail.RESOLUTION))
-    return -evidence.verdict.severity, -getattr(evidence, "excess", math.inf), -max(limits, default=0.0)
+    return (
+        -evidence.verdict.severity,
+        _has_equal_values(evidence),
+        -getattr(evidence, "excess", math.inf),
+        -max(limits, default=0.0),
+    )
+
+
+def _has_equal_values(evidence: Evidence) -> bool:
+    return evidence.reasons[0].is_a(*NOT_ABOUT_VALUES)
 
 
 def kind_of(outcome: Outcome) -> frozenset[object]:
@@ -59,10 +71,13 @@ def kind_of(outcome: Outcome) -> frozenset[object]:
 
 
 def tolerance_of(outcome: Outcome) -> Tolerance | None:
-    in_values = [each for each in outcome.differences if not each.reasons[0].is_a(*NOT_ABOUT_VALUES)]
+    in_values = [each for each in outcome.differences if not _has_equal_values(each)]
     if {each.verdict for each in in_values} != {Verdict.ROUNDING} or len(outcome.rulings) < len(in_values):
         return None
-    return functools.reduce(wider, map(measure.tolerance, outcome.rulings))
+    needed = functools.reduce(wider, map(measure.tolerance, outcome.rulings))
+    # A test that zeros would pass is none.
+    is_telling = needed and any(measure.would_fail_zeros(each, needed) for each in outcome.rulings)
+    return needed if is_telling or (needed and not needed.atol) else None
 
 
 def wider(first: Tolerance | None, second: Tolerance | None) -> Tolerance | None:
