@@ -15,10 +15,11 @@ from torchverdict import check
 pytestmark = pytest.mark.filterwarnings("ignore:.*lru_cache")
 
 
-def with_table(make, **options):
+def with_table(make, is_filled=True, **options):
     table = functools.lru_cache(make)
     fast = torch.compile(lambda x: x * table(len(x)), **options)
-    table(96)
+    if is_filled:
+        table(96)
     return watched(lambda: [fast(torch.randn(96).bfloat16()) for _ in range(3)])
 
 
@@ -34,8 +35,9 @@ def test_a_cache_excuses_no_wrong_result():
     assert with_table(angles, backend=first_output(lambda y: y * 1.01)).verdict == "bug"
 
 
-def test_a_function_under_lru_cache_that_is_not_pure():
-    assert with_table(torch.rand, backend="eager").verdict == "bug"
+@pytest.mark.parametrize("is_filled", [False, True])
+def test_a_function_under_lru_cache_that_is_not_pure(is_filled):
+    assert with_table(lambda length: torch.rand(length), is_filled, backend="eager").verdict == "bug"
 
 
 @pytest.mark.parametrize("size", [None, 4])

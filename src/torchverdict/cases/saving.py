@@ -11,7 +11,7 @@ from torchverdict.candidates.recipes import INDUCTOR
 from torchverdict.cases import graph_data
 from torchverdict.cases.manifest import NotInACase, Outline, SavedRun, line_to_save
 from torchverdict.checking.call import CheckedCall
-from torchverdict.checking.runs.backward_tap import BackwardPass
+from torchverdict.checking.runs.backward_pass import BackwardPass
 from torchverdict.checking.state.quiet import quiet
 from torchverdict.compat import devices, provenance, settings, tensors
 from torchverdict.graphs import narrowing

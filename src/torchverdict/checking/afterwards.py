@@ -12,7 +12,7 @@ from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.eager_side import Conditions
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.retry import make_on_twins
-from torchverdict.checking.runs.backward_tap import BackwardPass, Key
+from torchverdict.checking.runs.backward_pass import BackwardPass, Key
 from torchverdict.checking.runs.gradient_look import GradientLook, target_of
 from torchverdict.checking.sizes import sample_of, tensors_in
 from torchverdict.checking.state.rewinding import Rewind

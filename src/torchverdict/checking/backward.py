@@ -15,8 +15,10 @@ from torchverdict.checking.gradients import GradientComparison, Idle, gradients_
 from torchverdict.checking.outcome import Outcome, add_caveat
 from torchverdict.checking.reruns import Reruns
 from torchverdict.checking.retry import retried
-from torchverdict.checking.runs.backward_tap import BackwardPass, BackwardTap, Key
-from torchverdict.checking.runs.twins import CompiledTwin, Run
+from torchverdict.checking.runs.backward_pass import BackwardPass, Key
+from torchverdict.checking.runs.backward_tap import BackwardTap
+from torchverdict.checking.runs.compiled_twins import CompiledTwin
+from torchverdict.checking.runs.twins import Run
 from torchverdict.checking.runs.write_watch import Values
 from torchverdict.checking.single_call import made_up_cotangents
 from torchverdict.checking.sizes import sizes_of

@@ -21,10 +21,12 @@ def judge_ignored_caches(call: CheckedCall) -> list[Evidence]:
     ignored = [each for each in twin.copy.cached_calls if id(each.function) not in call.real.used_caches]
     if twin.error or not call.snapshot.graphs:
         return []
-    impure = dict.fromkeys(each.function.__name__ for each in ignored if not _gives_the_same_again(twin, each))
+    impure = [each for each in ignored if not _gives_the_same_again(twin, each)]
     if not impure and len(ignored) == len(twin.copy.cached_calls) and any(each.was_known for each in ignored):
         call.run_eager_again(caches=Caches.EMPTY)
-    return [Evidence(name, [Fault.IGNORED_CACHE()]) for name in impure]
+    # What the program's cache held already is compared like any other state.
+    names = dict.fromkeys(each.function.__name__ for each in impure if not each.was_known)
+    return [Evidence(name, [Fault.IGNORED_CACHE()]) for name in names]
 
 
 def _gives_the_same_again(twin: Twin, cached: CachedCall) -> bool:

@@ -25,7 +25,6 @@ def judge_forward(call: CheckedCall) -> Outcome:
     call.handlers.take_out_of(call.real.contents)
     if _only_eager_draws_from_numpy(call):
         call.run_eager_again(numpy_is_traced=True)
-    about_caches = judge_ignored_caches(call)
     outcome = _against_eager(call)
     # One twin is enough to clear a call. It takes two to tell what differs between any two runs, as a clock does.
     if call.eager.plain is call.eager.recorded and not outcome.verdict.harmless:
@@ -34,7 +33,6 @@ def judge_forward(call: CheckedCall) -> Outcome:
         outcome = _against_eager(call)
     if outcome.verdict is Verdict.BUG and call.eager.askers and not call.eager.conditions.as_if_compiled:
         outcome = _on_compiled_branch(call, outcome)
-    outcome.evidence += about_caches
     if call.eager.plain.copy.muted.has_text:
         call.left_out.append(Skipped.TEXT())
     if call.eager.conditions.numpy_is_traced and outcome.verdict.harmless:
@@ -64,12 +62,13 @@ def line_up(call: CheckedCall) -> Comparison:
 
 
 def _against_eager(call: CheckedCall) -> Outcome:
+    if (errors := _about_errors(call)) and not errors.verdict.harmless:
+        return errors
+    about_caches = judge_ignored_caches(call)
+    comparison = line_up(call)
+    comparison.mismatches += about_caches
     # Given the compiled code's random numbers, eager mode may raise where it did not.
-    errors = _about_errors(call)
-    comparison = None if errors and not errors.verdict.harmless else line_up(call)
-    if ((errors := _about_errors(call)) and not errors.verdict.harmless) or comparison is None:
-        assert errors is not None
-        add_caveat(errors.evidence, call.caveat if call.has_effect else None)
+    if (errors := _about_errors(call)) and not errors.verdict.harmless:
         return errors
     _notice_unrepeatable(call)
     outcome = judge_phase(Phase("forward", call, comparison, call.kernels, Reruns(call)))
@@ -82,7 +81,11 @@ def _against_eager(call: CheckedCall) -> Outcome:
 
 def _about_errors(call: CheckedCall) -> Outcome | None:
     sides = call.eager.plain.error, call.real.error
-    return failures.judge_errors("the call", *sides) if any(each is not None for each in sides) else None
+    if all(each is None for each in sides):
+        return None
+    outcome = failures.judge_errors("the call", *sides)
+    add_caveat(outcome.evidence, call.caveat if call.has_effect else None)
+    return outcome
 
 
 def _after_errors(call: CheckedCall, errors: Outcome, state: Outcome) -> Outcome:

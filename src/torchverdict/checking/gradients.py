@@ -8,7 +8,7 @@ from torchverdict import policy
 from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.comparison import pass_state
 from torchverdict.checking.comparison.compare import Comparison
-from torchverdict.checking.runs.backward_tap import BackwardPass, Key
+from torchverdict.checking.runs.backward_pass import BackwardPass, Key
 from torchverdict.checking.runs.twins import Twin
 from torchverdict.checking.runs.write_watch import Values, has_values
 from torchverdict.checking.state import peers

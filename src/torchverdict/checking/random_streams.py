@@ -6,7 +6,8 @@ import torch
 from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.comparison.compare import Comparison
 from torchverdict.checking.outcome import Outcome, add_caveat
-from torchverdict.checking.runs.twins import CompiledTwin, Run, around_graphs
+from torchverdict.checking.runs.compiled_twins import CompiledTwin
+from torchverdict.checking.runs.twins import Run, around_graphs
 from torchverdict.checking.state.holders import Holder
 from torchverdict.checking.state.snapshot import Snapshot
 from torchverdict.context import holding

@@ -9,8 +9,9 @@ import torch
 from torchverdict.candidates.recipes import Variant
 from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.comparison.observe import observe
+from torchverdict.checking.runs.compiled_twins import CompiledTwin, RecordedCompiledTwin
 from torchverdict.checking.runs.kernel_judge import KernelJudge
-from torchverdict.checking.runs.twins import CompiledTwin, RecordedCompiledTwin, Twin
+from torchverdict.checking.runs.twins import Twin
 from torchverdict.compat import inductor, subclasses, taps, tensors
 from torchverdict.compat.lowered import Lowered
 from torchverdict.judge.kernels.graph_check import KernelFindings

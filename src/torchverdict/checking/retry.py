@@ -5,7 +5,7 @@ import dataclasses
 from torchverdict.candidates.recipes import Variant
 from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.eager_side import Conditions
-from torchverdict.checking.runs.twins import CompiledTwin
+from torchverdict.checking.runs.compiled_twins import CompiledTwin
 from torchverdict.compat import taps
 from torchverdict.compat.redirect import Call
 from torchverdict.judge.precedents import Precedents

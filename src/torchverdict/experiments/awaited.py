@@ -11,7 +11,7 @@ import torch
 from torchverdict.candidates.recipes import Level, Recipe
 from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.outcome import Outcome
-from torchverdict.checking.runs.backward_tap import BackwardPass
+from torchverdict.checking.runs.backward_pass import BackwardPass
 from torchverdict.compat import inductor
 from torchverdict.experiments import timing
 from torchverdict.experiments.answers import Symptom

@@ -17,7 +17,7 @@ from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.comparison.compare import Comparison
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.retry import retried
-from torchverdict.checking.runs.backward_tap import BackwardPass
+from torchverdict.checking.runs.backward_pass import BackwardPass
 from torchverdict.checking.runs.twins import Twin
 from torchverdict.compat import inductor, passes, taps
 from torchverdict.experiments.answers import Symptom, Tried

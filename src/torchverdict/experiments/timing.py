@@ -8,7 +8,8 @@ import torch
 from torchverdict.candidates.recipes import Variant
 from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.comparison.observe import tensors_in_result
-from torchverdict.checking.runs.twins import CompiledTwin, Twin
+from torchverdict.checking.runs.compiled_twins import CompiledTwin
+from torchverdict.checking.runs.twins import Twin
 from torchverdict.compat import devices
 from torchverdict.compat.redirect import Call
 from torchverdict.processes import forks

@@ -9,8 +9,8 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torchverdict.candidates.recipes import Level, Recipe, Variant
 from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.comparison.observe import observe
-from torchverdict.checking.runs.backward_tap import BackwardPass
-from torchverdict.checking.runs.twins import CompiledTwin
+from torchverdict.checking.runs.backward_pass import BackwardPass
+from torchverdict.checking.runs.compiled_twins import CompiledTwin
 from torchverdict.compat import autograd, dynamo, inductor, subclasses, tensors
 from torchverdict.errors import CannotRepeat
 from torchverdict.graphs.program import Program

@@ -17,7 +17,7 @@ from torchverdict.cases.manifest import NotInACase
 from torchverdict.cases.saving import case_of
 from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.outcome import Outcome
-from torchverdict.checking.runs.backward_tap import BackwardPass
+from torchverdict.checking.runs.backward_pass import BackwardPass
 from torchverdict.checking.state.quiet import quiet
 from torchverdict.compat import devices, probes, settings
 from torchverdict.errors import TorchVerdictError

@@ -8,7 +8,7 @@ from torchverdict import policy
 from torchverdict.checking import failures
 from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.outcome import Outcome
-from torchverdict.checking.runs.backward_tap import BackwardPass
+from torchverdict.checking.runs.backward_pass import BackwardPass
 from torchverdict.checking.state.signals import signals
 from torchverdict.errors import CannotRepeat, NoReference, NotNow, OutsideEffect, TorchVerdictError
 from torchverdict.reasons import Code, Doubt, Refusal, Skipped

@@ -15,7 +15,8 @@ from torchverdict.checking import failures
 from torchverdict.checking.backward import BackwardCheck
 from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.outcome import Outcome
-from torchverdict.checking.runs.backward_tap import BackwardPass, BackwardTap
+from torchverdict.checking.runs.backward_pass import BackwardPass
+from torchverdict.checking.runs.backward_tap import BackwardTap
 from torchverdict.checking.runs.skipping import Skipping
 from torchverdict.checking.state import peers
 from torchverdict.checking.state.signals import signals

@@ -16,6 +16,7 @@ import torch
 
 from torchverdict.checking.runs.twins import Run
 from torchverdict.checking.state import holders, reach
+from torchverdict.compat import dynamo
 
 _CONTAINERS = (dict, list, tuple, set, deque, bytearray, types.SimpleNamespace, threading.local)
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
@@ -34,11 +35,8 @@ def parts_of(value: Any, run: Run) -> dict[str, Any] | None:
     """Return what it holds besides its items and attributes, by what follows its name. None means that is unknown."""
     kind = type(value)
     if kind is types.FunctionType:
-        return (
-            {}
-            if reach.is_torch(value)
-            else _closure_of(value, run) | _own(value) | {".__defaults__": value.__defaults__}
-        )
+        is_torchs = reach.is_torch(value) or dynamo.wrapped_by(value)
+        return {} if is_torchs else _closure_of(value, run) | _own(value) | {".__defaults__": value.__defaults__}
     if issubclass(kind, type):
         return _own(value) if reach.is_user_class(value) or "<locals>" in value.__qualname__ else {}
     if issubclass(kind, defaultdict):
@@ -54,7 +52,8 @@ def parts_of(value: Any, run: Run) -> dict[str, Any] | None:
     if kind is types.MappingProxyType:
         return {f"[{key!r}]": held for key, held in value.items()}
     if kind is frozenset:
-        return {".<members>": tuple(sorted(map(repr, value)))} if all(map(holders.is_atom, value)) else None
+        members = sorted(repr(each) if holders.is_atom(each) else type(each).__name__ for each in value)
+        return None if any(isinstance(each, torch.Tensor) for each in value) else {".<members>": repr(members)}
     if kind is weakref.ReferenceType:
         return {"()": held} if isinstance(held := value(), torch.Tensor) else {}
     if not _has_native_state(value) or _is_only_a_handle(value):

@@ -6,7 +6,7 @@ import torch
 
 from torchverdict.checking.comparison.compare import Comparison, compare_values
 from torchverdict.checking.comparison.observe import Observation, changed_keys
-from torchverdict.checking.runs.backward_tap import StateChange
+from torchverdict.checking.runs.backward_pass import StateChange
 from torchverdict.checking.runs.twins import RecordedTwin, Run, Twin
 from torchverdict.checking.state.holders import Holder, same_entries
 from torchverdict.compat import dynamo

@@ -7,7 +7,8 @@ import torch
 from torch.autograd.graph import Node
 from torch.utils.hooks import RemovableHandle
 
-from torchverdict.checking.runs.backward_tap import Gradients, Guard
+from torchverdict.checking.runs.backward_pass import Gradients
+from torchverdict.checking.runs.backward_tap import Guard
 from torchverdict.checking.runs.write_watch import has_values
 from torchverdict.checking.sizes import Size, sizes_of
 from torchverdict.compat import autograd

@@ -14,15 +14,12 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 
-from torchverdict.candidates.recipes import Variant
 from torchverdict.checking.runs import effects
-from torchverdict.checking.runs.backward_tap import BackwardPass, Key, StateChange
+from torchverdict.checking.runs.backward_pass import BackwardPass, Key, StateChange
 from torchverdict.checking.runs.kernel_judge import KernelJudge
 from torchverdict.checking.runs.same_draws import SameDraws
-from torchverdict.checking.runs.without_kernels import WithoutKernels
 from torchverdict.checking.runs.write_watch import Writes, has_values
-from torchverdict.checking.sizes import tensors_in
-from torchverdict.checking.state.caches import Caches, held_by, uses_of
+from torchverdict.checking.state.caches import Caches, uses_of
 from torchverdict.checking.state.holders import Entries, Holder, Variable
 from torchverdict.checking.state.modes import Modes
 from torchverdict.checking.state.peers import Peers, sent_in
@@ -37,21 +34,19 @@ from torchverdict.compat import (
     devices,
     dispatch,
     global_state,
-    inductor,
     parallel,
     subclasses,
     taps,
     tensors,
 )
 from torchverdict.compat.redirect import Call, never_traced, untraced
-from torchverdict.compat.taps import CannotRun
 from torchverdict.context import holding
 from torchverdict.errors import CannotRepeat, OutsideEffect
 from torchverdict.judge.kernels.draws import GraphDraws
 from torchverdict.reasons import Refusal
 from torchverdict.tape import free_memory
 from torchverdict.tape.draws import DrawLog
-from torchverdict.tape.recorder import CompiledRecorder, Recorder
+from torchverdict.tape.recorder import Recorder
 from torchverdict.tape.spool import Spool
 from torchverdict.user_code import describe_error, is_installed_file, is_own_file, is_user_file
 
@@ -421,66 +416,3 @@ class RecordedTwin(Twin):
     def _set_aside(self, gradient: torch.Tensor, spool: Spool) -> torch.Tensor:
         """The tape knows it by its storage."""
         return gradient
-
-
-class CompiledTwin(Twin):
-    """The user's compiled function, with its graphs built another way. With no variant, Dynamo may trace anew."""
-
-    role = Role.COMPILED_TWIN
-
-    def __init__(
-        self, snapshot: Snapshot, untracked: Untracked, variant: Variant | None = None, sink: taps.Sink | None = None
-    ) -> None:
-        # It takes the real tensors from the real caches.
-        held = filter(tensors.is_dense, tensors_in(list(map(held_by, snapshot.cached_functions))))
-        cached = [(live, live.clone()) for live in map(tensors.storage_bytes, held)]
-        super().__init__(snapshot, [*untracked, *cached] if cached else untracked)
-        self._prepare(variant, sink)
-
-    def _prepare(self, variant: Variant | None, sink: taps.Sink | None) -> None:
-        self._variant, self._sink = variant, sink
-        self.graphs: list[int] = []
-        # One for each of its phases, unless it has another sink.
-        self.judges: list[KernelJudge] = []
-        # A guard did not accept its stand-ins.
-        self.was_rejected = False
-
-    def call(self, function: Call) -> None:
-        if self.snapshot.aliases:
-            # Dynamo has built calls of FSDP's hooks into the compiled code.
-            self.error = CannotRun("compiled code that FSDP shards cannot run twice", "sharded")
-            return
-        building = inductor.running(self._variant) if self._variant else contextlib.nullcontext()
-        with building, holding(graph_log, self.graphs):
-            super().call(function)
-        # Eager mode has then taken over, and would agree with itself.
-        self.was_rejected = bool(self._variant and self.snapshot.graphs and not self.graphs and self.error is None)
-        if self.was_rejected:
-            self.error = CannotRun("its graphs are tied to particular tensors, as by mark_static_address")
-
-    def _observed(self) -> contextlib.AbstractContextManager[Any]:
-        if self._sink is None:
-            self.judge = KernelJudge(self.snapshot)
-            self.judges.append(self.judge)
-        return taps.collecting(self._sink or self.judge)
-
-
-class RecordedCompiledTwin(RecordedTwin, CompiledTwin):
-    """Writes the tape of the compiler's last graphs."""
-
-    role = Role.COMPILED_TWIN
-
-    def __init__(self, snapshot: Snapshot, variant: Variant | None, drawn: Drawn) -> None:
-        super().__init__(snapshot, CompiledRecorder())
-        self.without_kernels = WithoutKernels(self.recorder, list(drawn))
-        self._prepare(variant, self.without_kernels)
-
-    def call_graphs(self, real: Run) -> None:
-        """Run the graphs of the real call, in place of its function."""
-        self.call(lambda *_, **__: real.judge.calls.repeat(self.without_kernels, self.stand_in, real.tensors))
-        self.tensors = self.result or {}
-
-    @contextlib.contextmanager
-    def _observed(self) -> Iterator[None]:
-        with self.recorder.recording(), taps.collecting(self.without_kernels):
-            yield
