@@ -12,6 +12,7 @@ from torchverdict.compat import devices
 
 # Equal for two handles on one storage. While it lives, no other storage can take its identity.
 StorageKey = StorageWeakRef
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 def storage_key(tensor: torch.Tensor) -> StorageKey:
@@ -22,11 +23,15 @@ def is_dense(tensor: torch.Tensor) -> bool:
     """An ordinary strided tensor whose values are the bytes of its storage."""
     return (
         tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta or torch.nn.parameter.is_lazy(tensor))
-        and not torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+        and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
+        and (type(tensor) in PLAIN_TYPES or not (torch.nn.parameter.is_lazy(tensor) or _dispatches_to_python(tensor)))
         and torch._C._has_storage(tensor)
         and not is_withdrawn(tensor)
     )
+
+
+def _dispatches_to_python(tensor: torch.Tensor) -> bool:
+    return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
 
 
 def is_withdrawn(tensor: torch.Tensor) -> bool:
@@ -143,11 +148,7 @@ def on_storage(data: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 
 def own_alias(tensor: torch.Tensor) -> torch.Tensor:
     """Return a tensor on the same memory, which can be moved to other memory without autograd noticing."""
-    return (
-        tensor.data
-        if type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_inference()
-        else on_storage(tensor, tensor)
-    )
+    return tensor.data if type(tensor) in PLAIN_TYPES and not tensor.is_inference() else on_storage(tensor, tensor)
 
 
 def copy_in_layout(values: torch.Tensor, dtype: torch.dtype, strides: tuple[int, ...]) -> torch.Tensor:

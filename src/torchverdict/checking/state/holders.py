@@ -20,6 +20,8 @@ from torchverdict.compat import devices
 
 _HOOKS = re.compile(r"\._(forward|backward|state_dict|load_state_dict)\w*_hooks\w*$")
 Entries = list[tuple[Any, Any]]
+# A module has a dozen empty containers. A list for each would set off Python's full garbage collection in a deep model.
+_NO_ENTRIES: Entries = []
 
 # What Dynamo adds to the globals of the code that it compiles, and Python's own module attributes.
 _NOT_THE_PROGRAMS = re.compile(r"__|_\d+_c\d+$")
@@ -77,7 +79,7 @@ class Items(Holder):
         return OrderedDict if isinstance(self.target, OrderedDict) else dict
 
     def read(self) -> Entries:
-        return list(self._base.items(self.target))
+        return list(self._base.items(self.target)) if dict.__len__(self.target) else _NO_ENTRIES
 
     def write(self, entries: Entries) -> None:
         if [id(key) for key in self._base.keys(self.target)] != [id(key) for key, _ in entries]:
@@ -135,7 +137,7 @@ class Members(Holder):
     plain_keys = False
 
     def read(self) -> Entries:
-        return [(member, True) for member in set.__iter__(self.target)]
+        return [(member, True) for member in set.__iter__(self.target)] or _NO_ENTRIES
 
     def write(self, entries: Entries) -> None:
         set.clear(self.target)
@@ -294,6 +296,10 @@ def containers_of(value: Any, name: str) -> list[Holder]:
     if slots_of(type(value)):
         found.append(Slots(value, name))
     return found
+
+
+# Most of what a model is made of.
+PLAIN_CONTAINERS: dict[type, type[Holder]] = {dict: Items, OrderedDict: Items, list: Sequence, set: Members}
 
 
 def is_atom(value: Any) -> bool:

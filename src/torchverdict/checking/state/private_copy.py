@@ -20,7 +20,7 @@ from torch.autograd.forward_ad import make_dual
 from torch.autograd.graph import Node
 
 from torchverdict.checking.state.caches import CACHED_FUNCTION, CachedCall, Caches, private_cache
-from torchverdict.checking.state.holders import Entries, Hidden, Holder, is_atom
+from torchverdict.checking.state.holders import PLAIN_CONTAINERS, Entries, Hidden, Holder, is_atom
 from torchverdict.checking.state.quiet import Muted
 from torchverdict.checking.state.reach import SEQUENCE_ITERATORS, is_handle
 from torchverdict.checking.state.since_call import LaterState, place_of
@@ -125,12 +125,13 @@ class PrivateCopy:
         self._originals[id(stand_in)] = value
 
     def _translated(self, holder: Holder, entries: Entries) -> Entries:
-        if isinstance(holder, Hidden):
+        if not entries or isinstance(holder, Hidden):
             return entries
         return [(self.stand_in(key), self.stand_in(value)) for key, value in entries]
 
     def _make_stand_in(self, value: Any) -> Any:
-        kind = type(value)
+        if (kind := type(value)) in PLAIN_CONTAINERS:
+            return value
         if reached := self._tensors.get(id(value)):
             return self._tensor(reached)
         if collectives.is_promise(value):

@@ -4,7 +4,7 @@ import inspect
 import sys
 import types
 import weakref
-from collections import Counter, deque
+from collections import Counter, OrderedDict, deque
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +25,6 @@ from torchverdict.user_code import is_user_file
 
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 _MOST_CHARACTERS = 200
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 # The values, the program's own gradient, our copy of that, and a twin's.
 _COPIES_WITH_GRADIENTS = 4
 
@@ -153,6 +152,12 @@ class Snapshot:
         if len(self.objects) > policy.MOST_OBJECTS:
             raise CannotRepeat(Refusal.TOO_MANY_OBJECTS(most=policy.MOST_OBJECTS))
         self.objects[id(value)] = name, value
+        # An OrderedDict can have attributes too, but a module's empty ones for hooks have none.
+        if (plain := holders.PLAIN_CONTAINERS.get(type(value))) and not (
+            type(value) is OrderedDict and (value or vars(value))
+        ):
+            self._hold(plain(value, name))
+            return
         if collectives.is_promise(value):
             self._queue.append((collectives.delivered(value), name))
             return
@@ -201,7 +206,7 @@ class Snapshot:
 
     def _hold(self, holder: Holder) -> None:
         entries = self.contents[holder] = holder.read()
-        for name, key, value in holder.named(entries):
+        for name, key, value in holder.named(entries) if entries else ():
             if not holders.is_atom(value):
                 self._queue.append((value, name))
             if not holder.plain_keys and not holders.is_atom(key):
@@ -256,7 +261,7 @@ class Snapshot:
         if tensors.is_erased(tensor):
             raise NotNow(Refusal.DISCARDED())
         is_wrapper = subclasses.is_wrapper(tensor)
-        if not (is_wrapper or tensors.is_dense(tensor) or type(tensor) in _PLAIN_TYPES):
+        if not (is_wrapper or tensors.is_dense(tensor) or type(tensor) in tensors.PLAIN_TYPES):
             raise CannotRepeat(Refusal.SUBCLASS(name=name, type=type(tensor).__name__))
         # Results are paired by name, so two tensors must never share one.
         self._times_named[name] += 1

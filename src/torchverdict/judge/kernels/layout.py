@@ -149,8 +149,11 @@ class Layout:
                 yield Buffer(name, kernel, node, write)
 
 
+_NO_RULE = Rule()
+
+
 def rule_at(node: Node) -> Rule:
-    return rule_of(op) if isinstance(op := provenance.operator_of(node), dispatch.Operator) else Rule()
+    return rule_of(op) if isinstance(op := provenance.operator_of(node), dispatch.Operator) else _NO_RULE
 
 
 def adds_by_index(node: Node) -> bool:
