@@ -99,7 +99,7 @@ halved.register_fake(torch.empty_like)
 
 def test_a_custom_operator_is_right_if_its_arguments_are():
     report = check(lambda x, weight: halved(gated(x, weight)), arguments(torch.bfloat16))
-    assert (report.verdict, skipped(report)) == ("rounding", {})
+    assert (report.verdict, skipped(report)) == ("rounding", {"skipped.custom_operators": ["kernel_tests::halved"]})
     assert codes(report.findings[0]) == ["rounding.kernel_by_kernel"]
 
 

@@ -158,8 +158,8 @@ def test_strides():
     assert "has strides (1, 2) where eager mode gives (3, 1)" in report.summary
 
 
-@pytest.mark.parametrize(("largest", "verdict"), [(0.5, "unspecified"), (1.0, "bug")])
-def test_the_range_of_random_numbers(monkeypatch, largest, verdict):
+@pytest.mark.parametrize(("largest", "code"), [(0.5, "fault.kernel"), (1.0, "fault.out_of_range")])
+def test_random_numbers_that_do_not_follow_from_their_seed(monkeypatch, largest, code):
     def draw(*args, real=lowering.lowerings[torch.ops.prims.inductor_random.default], **kwargs):
         drawn = real(*args, **kwargs)
         return lowering.where(lowering.gt(drawn, 0.99), lowering.full_like(drawn, largest), drawn)
@@ -167,7 +167,7 @@ def test_the_range_of_random_numbers(monkeypatch, largest, verdict):
     monkeypatch.setitem(lowering.lowerings, torch.ops.prims.inductor_random.default, draw)
     with config.patch(fx_graph_cache=False), torch._functorch.config.patch(enable_autograd_cache=False):
         report = check(torch.rand_like, torch.empty(2000))
-    assert (report.verdict, "outside [0, 1)" in report.summary) == (verdict, verdict == "bug")
+    assert (report.verdict, report.findings[0].reasons[0].code) == ("bug", code)
 
 
 def test_a_tensor_stored_on_the_module():

@@ -70,7 +70,7 @@ def test_printed_text_is_listed_as_not_checked():
 
 def test_a_wrong_kernel_whose_result_only_python_reads():
     report = check(lambda x: print(x.relu().sum().item()) or x, torch.randn(8), options=WRONG_RELU)
-    assert (report.verdict, "what Python reads of its tensors" in report.summary) == ("bug", True)
+    assert (report.verdict, "hands to Python" in report.summary) == ("bug", True)
 
 
 def test_dynamos_own_counters_are_not_the_programs_state():

@@ -41,15 +41,17 @@ def test_fields_of_a_later_release_are_passed_over(released):
 
 def test_codes_stand_beside_the_text(tmp_path):
     with torchverdict.watch(tmp_path):
-        torch.compile(lambda x: (x * 2, *(x + 1).unbind()), backend=first_output(torch.neg))(torch.ones(65))
+        torch.compile(lambda x: (x * 2, torch.compiler.disable(lambda: print(1))()), backend=first_output(torch.neg))(
+            torch.ones(65)
+        )
     report = json.loads((tmp_path / "report.json").read_text())
     (difference,) = report["findings"][0]["differences"]
     (reason,) = difference["reasons"]
     assert (reason["code"], reason["facts"]["outside"]) == ("fault.outside_allowance", 65)
     assert difference["reason"].startswith("has 65 of 65 elements outside")
     assert report["reasons"] == report["findings"][0]["reasons"] == [reason]
-    assert [each["code"] for each in report["not_checked_reasons"]] == ["skipped.many_views"]
-    assert report["not_checked"] == ["In <lambda>: which views of one storage overlap, beyond the first 64."]
+    assert [each["code"] for each in report["not_checked_reasons"]] == ["skipped.text"]
+    assert report["not_checked"] == ["In <lambda>: the text that it prints, logs or writes."]
 
 
 def test_the_error_of_a_released_finding_still_identifies_it():

@@ -61,9 +61,8 @@ def judge_phase(phase: Phase) -> Outcome:
     call.left_out += comparison.skipped
     # This is the evidence that a call is identical: all of it was compared, and only these things differ.
     rest = Evidence("the rest", [Same.BITS()])
-    is_read = phase.name == "forward" and any(step.op is None for step in call.tape.steps)
-    if is_read and phase.kernels.fault and not any(pair.differs for pair in comparison.pairs):
-        rest = Evidence("what Python reads of its tensors", [phase.kernels.fault])
+    if phase.kernels.fault and _equal_bits_prove_nothing(phase) and not any(pair.differs for pair in comparison.pairs):
+        rest = Evidence("a value that it draws or hands to Python", [phase.kernels.fault])
     outcome = Outcome(
         [*comparison.divergences, *comparison.mismatches, *rulings, rest], kernels=phase.kernels.summary()
     )
@@ -72,6 +71,12 @@ def judge_phase(phase: Phase) -> Outcome:
     elif outcome.verdict is Verdict.INCONCLUSIVE and call.ran_older_graph and phase.kernels.unseen:
         outcome.advice = [Advice.COMPILE_ANEW()]
     return outcome
+
+
+def _equal_bits_prove_nothing(phase: Phase) -> bool:
+    """Eager mode was given what the kernels drew, or a kernel's result may have gone only into printed text."""
+    is_read = any(step.op is None for step in phase.call.tape.steps)
+    return phase.name == "forward" and (is_read or bool(phase.call.eager.conditions.draws))
 
 
 def _judge_values(phase: Phase) -> list[Ruling]:
