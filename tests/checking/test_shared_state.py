@@ -101,12 +101,13 @@ def test_a_tensor_that_is_kept_on_a_librarys_class(tmp_path, monkeypatch, factor
             latest = []
 
             def __call__(self, x):
-                type(self).latest.append(x.sin())
+                type(self).latest.append(x)
     """
     monkeypatch.syspath_prepend(write(tmp_path, "site-packages/recording.py", source).parent)
     monkeypatch.delitem(sys.modules, "recording", raising=False)
     recorder = __import__("recording").Recorder()
-    fast = torch.compile(lambda x: recorder(x), backend=first_output(lambda y: y * factor))
+    record = torch.compiler.disable(lambda y: recorder(y))
+    fast = torch.compile(lambda x: record(x.sin()), backend=first_output(lambda y: y * factor))
     assert (watched(lambda: fast(torch.ones(2))).verdict, len(recorder.latest)) == (verdict, 1)
 
 
