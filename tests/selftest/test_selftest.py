@@ -40,7 +40,7 @@ def test_a_program_is_judged_in_a_process_of_its_own(monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("change", "name", "counts"),
     [
-        ("ESTIMATE_UNITS *= 1000", "float16 convnet", "False alarms: 0. Faults missed: 1."),
+        ("ESTIMATE_UNITS *= 1000; policy.STRAY_TIE_SHARE = 1", "float16 convnet", "False alarms: 0. Faults missed: 1."),
         ("ROUNDING_SPREAD /= 1000", "float32 transformer", "False alarms: 1. Faults missed: 0."),
     ],
 )

@@ -52,6 +52,8 @@ class SinceCall:
     def __init__(self, snapshot: Snapshot, left: dict[Holder, Entries], made: list[Holder]) -> None:
         """`left` has the contents after the call, and `made` the containers that it made."""
         self._snapshot = snapshot
+        # FSDP swaps a module's weights in the backward pass too, and is no part of a twin.
+        self._known = [each for each in snapshot.contents if not (snapshot.aliases and _holds_weights(left[each]))]
         self._made = [each for each in made if all(is_atom(it) or _is_plain_tensor(it) for _, it in each.read())]
         changed = {it: left[it] for it, before in snapshot.contents.items() if not same_entries(before, left[it])}
         after = [*changed.items(), *((each.name, each.read()) for each in self._made)]
@@ -64,7 +66,7 @@ class SinceCall:
         self._changed: dict[Holder | str, set[Any]] = {}
 
     def read(self) -> Contents:
-        return read_all(self._snapshot.contents, self._made)
+        return read_all(self._known, self._made)
 
     def read_frozen(self, before: Contents) -> Contents:
         """Read it with copies of the new tensors and containers, which the rest of the pass may go on to change."""
@@ -109,6 +111,10 @@ def _frozen(value: Any, known: Container[int]) -> Any:
     if type(value) is dict:
         return {key: _frozen(each, known) for key, each in value.items()}
     return value.detach().clone() if type(value) is torch.Tensor else value
+
+
+def _holds_weights(entries: Entries) -> bool:
+    return any(isinstance(value, torch.nn.Parameter) for _, value in entries)
 
 
 def _is_plain_tensor(value: Any) -> bool:
