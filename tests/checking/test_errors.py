@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 import torch
+from planted import WRONG_RELU
 from support import first_output, found, watched
 
 from torchverdict import check
@@ -102,6 +103,15 @@ def test_an_invalid_program_that_tracing_meets_first():
     calls = []
     report = caught(lambda x: calls.append(1) or x @ x, torch.ones(2, 3), backend="eager")
     assert (report.verdict, found(report)) == ("unspecified", {"free.other_error", "free.not_run"})
+
+
+def test_an_invalid_program_excuses_no_wrong_kernel_before_it():
+    def clipping(x, kept):
+        kept.copy_(x.relu())
+        torch._dynamo.graph_break()
+        return x @ x
+
+    assert caught(clipping, torch.randn(2, 3), torch.zeros(2, 3), options=WRONG_RELU).verdict == "bug"
 
 
 def test_check_raises_where_the_mistake_is_in_the_call():

@@ -91,9 +91,9 @@ def _about_errors(call: CheckedCall) -> Outcome | None:
 def _after_errors(call: CheckedCall, errors: Outcome, state: Outcome) -> Outcome:
     """Join the outcomes for two errors and for the state that they left, with which a handler goes on."""
     assert call.real.error is not None
+    # Dynamo meets such an error before it runs any of that code. That excuses no kernel that ran earlier.
+    is_free = dynamo.is_from_tracing(call.real.error) and not call.kernels.fault
     for each in (each for each in state.evidence if each.verdict is Verdict.BUG):
-        # Dynamo documents that it reports such an error before it runs anything.
-        is_free = dynamo.is_from_tracing(call.real.error)
         each.reasons = [Free.NOT_RUN()] if is_free else [*each.reasons, Detail.AFTER_ERROR()]
     return dataclasses.replace(state, evidence=errors.evidence + state.evidence)
 
