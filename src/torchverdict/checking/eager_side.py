@@ -113,18 +113,20 @@ class EagerSide:
         reads_state = insides.reads_program_state(iterators[self.plain], self.plain)
         for twin, iterator in iterators.items():
             twin.take_items(iterator, most)
-        twin, read = self.recorded, {ref.storage for step in self.tape.steps[steps:] for ref in step.inputs}
-        dense = (each for each in twin.snapshot.tensors.values() if each.copy)
-        reached = [each for each in dense if twin.recorder.number_of(twin.stand_in(each.live)) in read]
+        reached = self._reached_on({ref.storage for step in self.tape.steps[steps:] for ref in step.inputs})
         if reads_state or reached:
             self.late_work[name] = LateWork(reached, reads_state)
 
     def changes(self) -> Changes:
         """Return what it changed of the program's state. Ask before any backward pass."""
-        twin = self.recorded
         storages = {ref.storage for step in self.tape.steps for ref in refs_in(map(step.arguments.get, step.written))}
-        dense = {key: twin.stand_in(each.live) for key, each in twin.snapshot.tensors.items() if each.copy}
-        return changes_by(self.plain, {key for key, each in dense.items() if twin.recorder.number_of(each) in storages})
+        return changes_by(self.plain, {id(each.live) for each in self._reached_on(storages)})
+
+    def _reached_on(self, storages: set[int]) -> list[Reached]:
+        """List the program's tensors that lie on these storages of the tape."""
+        twin = self.recorded
+        dense = (each for each in twin.snapshot.tensors.values() if each.copy)
+        return [each for each in dense if twin.recorder.number_of(twin.stand_in(each.live)) in storages]
 
     def untracked_have_changed(self) -> bool:
         """Tell whether a tensor that no snapshot has a copy of holds something else than when the twins ran."""

@@ -20,7 +20,7 @@ from torch.autograd.graph import Node
 from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
 
-from torchverdict.compat import devices, dynamo, parallel
+from torchverdict.compat import devices, dispatch, dynamo, parallel
 from torchverdict.compat.redirect import Call, Handler, Redirects, untraced
 
 # The one that packs a tensor for the backward pass, and the one that unpacks it.
@@ -132,7 +132,7 @@ def at_version(tensor: torch.Tensor, version: int) -> Iterator[None]:
 
 def version_counter_of(tensor: torch.Tensor) -> torch.Tensor:
     """Return an empty tensor that shares the version counter of `tensor`."""
-    with torch._C.DisableTorchFunction(), torch.inference_mode(False):
+    with dispatch.without_function_overrides(), torch.inference_mode(False):
         counter = tensor.detach()
         counter.data = tensor.new_empty(0)
     return counter

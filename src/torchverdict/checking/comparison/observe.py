@@ -16,6 +16,7 @@ from torchverdict.checking.sizes import tensors_in
 from torchverdict.checking.state import holders
 from torchverdict.checking.state.holders import Entries, Hidden, Holder, same_entries
 from torchverdict.checking.state.rewinding import Changes
+from torchverdict.checking.state.since_call import place_of
 from torchverdict.checking.state.snapshot import Reached, Snapshot
 from torchverdict.compat import autograd, dynamo, subclasses, tensors
 from torchverdict.reasons import Skipped
@@ -273,7 +274,7 @@ def tensors_in_result(result: Any, snapshot: Snapshot) -> list[torch.Tensor]:
 
 def _identity(run: Run, key: Any) -> Any:
     """Comparable between runs. A key that a run created is like no other."""
-    return run.original(key) if holders.is_atom(key) else ("object", id(run.original(key)))
+    return place_of(run.original(key))
 
 
 def _changed_keys(holder: Holder, runs: Sequence[Run]) -> set[Any]:
