@@ -179,6 +179,7 @@ class Caveat(Code):
     BACKWARD_DRAWS = "its backward pass draws random numbers"
     OTHER_STEPS = "run again for its backward pass, eager mode did something else than during the call"
     SKIPPED_EFFECT = "eager mode had to skip the statements that write or send something, which may be why"
+    PARTLY_RUN = "Dynamo met an error while tracing, so only some of the code that computes it may have run"
     SHARED_STATE = "other code ran in the same backward pass, and may have changed it too"
     RECOMPUTING = "its backward pass ran under hooks on saved tensors, which may have changed it"
     SAVING_HOOKS = "the program's hooks on saved tensors could not be tried, and may change their values"

@@ -114,6 +114,18 @@ def test_an_invalid_program_excuses_no_wrong_kernel_before_it():
     assert caught(clipping, torch.randn(2, 3), torch.zeros(2, 3), options=WRONG_RELU).verdict == "bug"
 
 
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "unspecified"), (2, "inconclusive")])
+def test_an_invalid_program_excuses_no_wrong_graph_before_it(factor, verdict):
+    kept = []
+
+    def keeping(x):
+        kept.append(x.sin())
+        torch._dynamo.graph_break()
+        return x @ x
+
+    assert caught(keeping, torch.ones(2, 3), backend=first_output(lambda y: y * factor)).verdict == verdict
+
+
 def test_check_raises_where_the_mistake_is_in_the_call():
     with pytest.raises(RuntimeError):
         check(lambda x: x @ x, torch.randn(2, 3), backend="eager")

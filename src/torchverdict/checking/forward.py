@@ -15,6 +15,7 @@ from torchverdict.checking.reruns import Reruns
 from torchverdict.checking.runs.twins import Run
 from torchverdict.compat import dynamo
 from torchverdict.judge.alternatives import flips
+from torchverdict.judge.pairs import Ruling
 from torchverdict.reasons import Caveat, Detail, Doubt, Free, Rounding, Skipped
 from torchverdict.results import RESULT
 from torchverdict.verdict import Evidence, Verdict
@@ -91,10 +92,16 @@ def _about_errors(call: CheckedCall) -> Outcome | None:
 def _after_errors(call: CheckedCall, errors: Outcome, state: Outcome) -> Outcome:
     """Join the outcomes for two errors and for the state that they left, with which a handler goes on."""
     assert call.real.error is not None
-    # Dynamo meets such an error before it runs any of that code. That excuses no kernel that ran earlier.
-    is_free = dynamo.is_from_tracing(call.real.error) and not call.kernels.fault
+    # Dynamo meets such an error before it runs any of that code. That excuses nothing that an earlier graph computed.
+    is_from_tracing = dynamo.is_from_tracing(call.real.error) and not call.kernels.fault
+    unwritten = {each.name for each in call.snapshot.tensors.values() if is_from_tracing and not each.was_written()}
     for each in (each for each in state.evidence if each.verdict is Verdict.BUG):
-        each.reasons = [Free.NOT_RUN()] if is_free else [*each.reasons, Detail.AFTER_ERROR()]
+        if not is_from_tracing:
+            each.reasons.append(Detail.AFTER_ERROR())
+        elif isinstance(each, Ruling) and each.name in call.real.tensors.keys() - unwritten:
+            each.reasons.append(Caveat.PARTLY_RUN())
+        else:
+            each.reasons = [Free.NOT_RUN()]
     return dataclasses.replace(state, evidence=errors.evidence + state.evidence)
 
 
