@@ -14,7 +14,7 @@ FILES = {".".join(path.relative_to(SOURCE).with_suffix("").parts): path for path
 MODULES = {name: ast.parse(path.read_text()) for name, path in FILES.items() if not name.endswith("__")}
 # Each may import only those before it.
 LAYERS = """version context redaction policy reasons errors verdict sentences results user_code source_file
-candidates compat rundir reporters operators tape judge checking graphs cases watching processes experiments
+candidates compat rundir reporters operators tape judge checking graphs locating cases watching processes experiments
 diagnosis reduction api selftest cli plugin""".split()  # noqa: SIM905
 JUDGING = ("tape", "judge", "checking")
 

@@ -215,6 +215,15 @@ NUDGED_RUNS, DRIFT_MARGIN = 3, 10
 
 # How long a check waits for the program's other threads to come to rest, as a prefetcher does when its queue is full.
 THREAD_WAIT_SECONDS, THREAD_POLL_SECONDS = 3.0, 0.002
+# Up to so many calls, a trial of a whole graph costs about as much as one of a part, and all its faults are sought.
+SMALL_GRAPH = 24
 # A part of a graph stands for the user's bug if its error is at least this share of theirs. Later steps may enlarge an
 # error many times, but an inaccurate function beside a wrong loop is smaller by a factor of about a million.
 SHARE_OF_ERROR = 1e-3
+# A graph pass or a decomposition is named without a trial only if it moves its graph's results by this share of that
+# error. Folding a constant in 16 bits moves them too, and must not be blamed for a larger fault elsewhere.
+SHARE_OF_REWRITE = 1 / 20
+# A top-k or a threshold is named if flipping its near-ties gives this share of a harmless difference.
+SHARE_OF_FLIPS = 1 / 4
+# A result that is smaller than this share of its graph's largest is taken to be a zero that rounding has disturbed.
+DISTURBED_ZERO = 1e-9

@@ -45,6 +45,7 @@ class Same(Code):
     """A comparison was made, and found no difference."""
 
     BITS = "is the same, bit for bit"
+    MATHEMATICS = "is the same without rounding"
     ERROR = "raises as eager mode does"
     RUN = "Compiled and eager agree bit for bit on everything that was compared."
 
@@ -336,9 +337,10 @@ class Detail(Code):
     """How a finding was arrived at."""
 
     CLOSE_CALLS = "; {count} of its elements jumped because a comparison, rounding or ranking was too close to call"
+    FLIPS = "rounding flips near-ties of {op}{source!p}"
     NOT_FINITE = "; it is NaN or infinite in {count:,} of them, where eager mode is finite"
     INTERMEDIATES = ", judged from the compiled code's own intermediate values"
-    FIRST_KERNEL = "; the first kernel that is wrong on its own inputs is the one for {ops!l}{source!p}"
+    FIRST_KERNEL = "; the first kernel that is wrong on its own inputs is the one for {ops!l}{source!e}"
     MODIFIED_INPUT = "; `{name}` was modified in place after the call, for which eager mode's backward pass raises"
     RESOLUTION = ", as far as can be told: a fault below about {resolution:.0e} of its size would not show"
     SECOND_PASS = "; an earlier pass, from another result, has freed what the compiled graph saved for all of them"
@@ -485,7 +487,14 @@ class Cause(Code):
     LOST_WRITE = "AOTAutograd, which replaces writes and views by copies, loses track of them at {ops!l}{doing!w}."
     TRACING = "AOTAutograd traces {ops!l} wrongly{doing!w}."
     FAILS_ALONE = "Compiled alone, {detail}."
-    KEYWORDS = "The fault is gone without {keywords}."
+    KEYWORDS = "It happens only with {keywords}."
+    DTYPE = "It happens in {dtype}, and not in float32."
+    STRIDES = "It happens only where an operand is not contiguous."
+    RUNNING_SUM = "The running sum is kept in {dtype} and rounded after every term, where eager mode keeps more digits."
+    STALLED_SUM = (
+        "The running sum is kept in {dtype}, and stops at {compiled:,g}, where further terms are too small to "
+        "register. It should reach {right:,g}."
+    )
     CALL_SETTING = "It goes wrong in {stage!t}{doing!w}."
     CALL_SHARING = "It goes wrong in {stage!t}, which has to rebuild writes to, and views of, inputs that share memory."
     CALL_ONLY = "It goes wrong in {stage!t}, but no part of a graph shows it when compiled alone."
@@ -510,6 +519,7 @@ class Cause(Code):
     SETTING = "{why}; {setting} removes {share} of the difference."
     STAGE_ROUNDS = "{rounding!t}."
     STAGE_ROUNDS_TOO = "Besides, {rounding!t}."
-    KERNEL_ROUNDS = "It begins in the kernel for {ops!l}, where {rounding!t}. No single setting accounts for it."
+    KERNEL_ROUNDS = "It begins in the kernel for {ops!l}, where {rounding!t}."
+    NO_SETTING = "No single setting accounts for it."
     SAME_TUNED = "max-autotune gives the same bits as the default mode, with {error:.2f} times eager's error."
     TUNED = "With max-autotune the error is {error:.2f} times eager's, and in the default mode {default:.2f}."

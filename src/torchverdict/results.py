@@ -34,6 +34,9 @@ class Excerpt:
     first_line: int
     lines: list[str]
 
+    def line_of(self, source: Source) -> str:
+        return self.lines[source.line - self.first_line].strip()
+
 
 @dataclass
 class Element:
@@ -215,6 +218,21 @@ class Trace:
     first_unrepeatable: dict[str, int] = field(default_factory=dict)
 
 
+@dataclass
+class Misfit:
+    """How far one kernel's buffer, graph pass or decomposition is from what its own inputs give."""
+
+    graph: str
+    name: str
+    ops: list[str]
+    source: Source | None
+    # None if it could not be judged.
+    verdict: Verdict | None
+    # Shares of the size of the values: how far off it is, and from which distance on it counts as wrong.
+    misfit: float | None = None
+    resolution: float | None = None
+
+
 class Effect(str, Enum):
     NONE = "none"
     CURES = "cures"
@@ -247,7 +265,7 @@ class Culprit:
     source_text: str = ""
     generated_code: str = ""
     experiments: list[Experiment] = field(default_factory=list)
-    # Where `minify` starts: which of the call's runs of a graph, and the names of the nodes that fail alone.
+    # Where a search starts: which of the call's runs of a graph, and the names of the nodes that have the fault.
     graph_run: int | None = None
     nodes: list[str] = field(default_factory=list)
     _: KW_ONLY
@@ -269,6 +287,13 @@ class Analysis:
     # Of the real call against float64, in units of eager mode's error.
     error: float | None = None
     notes: list[str] = field(default_factory=list)
+    _: KW_ONLY
+    # Where no settings give eager mode's bits: those that come closest, and the share of the difference that is left.
+    closest_settings: list[str] | None = None
+    remaining: float | None = None
+    # The call's time without and with the exact or the closest settings.
+    before: Timing | None = None
+    after: Timing | None = None
 
 
 @dataclass
@@ -326,6 +351,9 @@ class Repro:
     trials: int = 0
     seconds: float = 0.0
     notes: list[str] = field(default_factory=list)
+    _: KW_ONLY
+    # How its own results differ, if it was reduced as a graph.
+    difference: Difference | None = None
 
 
 @dataclass
@@ -412,6 +440,14 @@ class Finding:
     # What the program calls its results, as in {"output[0]": "logits"}.
     names: dict[str, str] = field(default_factory=dict)
     choices: Choices | None = None
+    # Of a bug: the kernel, pass or decomposition that the check found wrong, and all that it judged up to that one.
+    suspect: Culprit | None = None
+    misfits: list[Misfit] = field(default_factory=list)
+
+    @property
+    def culprits(self) -> list[Culprit]:
+        """List those that `analyze` found, or else the one that the check found."""
+        return (self.analysis.culprits if self.analysis else []) or ([self.suspect] if self.suspect else [])
 
     def known_as(self, name: str) -> str:
         """The name of a difference, in the program's words."""

@@ -61,3 +61,16 @@ class Variant:
     recipe: Recipe | None = None
     # Even the program's own build will not do, because nothing is known about its kernels.
     anew: bool = False
+
+
+@dataclass
+class Conversion:
+    """Has one call work on converted copies of its operands."""
+
+    # The tensor method that makes them, and their positions or keywords. A method's own tensor is at 0.
+    method: str
+    operands: list[Any]
+    is_method: bool
+    # For a cast, the dtype that they had, and the one that the result is cast back to.
+    dtype: str | None = None
+    result: str | None = None

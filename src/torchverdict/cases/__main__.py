@@ -19,13 +19,17 @@ from torchverdict.checking.state.private_copy import with_history
 from torchverdict.compat import devices, dynamo, inductor, provenance, settings, tensors
 from torchverdict.compat.redirect import Call
 from torchverdict.errors import TorchVerdictError
+from torchverdict.graphs.conversions import convert
 from torchverdict.graphs.program import outside_the_graph
+from torchverdict.rundir import codec
 from torchverdict.rundir.directory import RunDirectory
 
 
 def main() -> None:
-    _, folder, name, change_text = sys.argv
-    change, saved = Change(**json.loads(change_text)), manifest.read(RunDirectory(folder), name)
+    _, folder, name, request = sys.argv
+    part, fields = json.loads(request)
+    change, saved = codec.typed(Change, fields, "change"), manifest.read(RunDirectory(folder), name)
+    chosen = saved.case.runs if part is None else [saved.case.parts[part]]
     with contextlib.ExitStack() as stack:
         if change.fallbacks:
             stack.enter_context(inductor.building(Recipe(fallbacks=frozenset(change.fallbacks))))
@@ -33,10 +37,11 @@ def main() -> None:
             torch.set_num_threads(min(saved.case.threads, torch.get_num_threads()))
             for setting, value in _checked(saved.case.settings | _changed_settings(change)).items():
                 stack.enter_context(settings.assigned(setting, value))
-            values = _tensors(saved.tensors)
-            runs = [_compiled(run, change) for run in saved.case.runs]
-            inputs = [[values[each] for each in run.inputs] for run in saved.case.runs]
-            arriving = [each for run in saved.case.runs for each in run.cotangents]
+            arriving = [each for run in chosen for each in run.cotangents]
+            needed = [*(each for run in chosen for each in run.inputs), *filter(None, arriving)]
+            values = _tensors({each: saved.tensors[each] for each in needed})
+            runs = [_compiled(run, change) for run in chosen]
+            inputs = [[values[each] for each in run.inputs] for run in chosen]
             cotangents = {position: values[each] for position, each in enumerate(arriving) if each}
         except (ValueError, LookupError, TypeError, RuntimeError, RecursionError) as error:
             raise manifest.damaged(name, error) from error
@@ -87,10 +92,13 @@ def _tensors(saved: dict[str, SavedTensor]) -> dict[str, torch.Tensor]:
     return found
 
 
+def _key_of(node: torch.fx.Node) -> str:
+    return manifest.call_key(source, provenance.name_of(node)) if (source := provenance.source_of(node)) else ""
+
+
 def _is_left_to_eager(node: torch.fx.Node, change: Change) -> bool:
-    source, module = provenance.source_of(node), f"{provenance.module_of(node)}."
-    is_named = source is not None and manifest.call_key(source, provenance.name_of(node)) in change.eager_calls
-    return is_named or any(module.startswith(f"{name}.") for name in change.eager_modules)
+    module = f"{provenance.module_of(node)}."
+    return _key_of(node) in change.eager_calls or any(module.startswith(f"{name}.") for name in change.eager_modules)
 
 
 def _compiled(run: SavedRun, change: Change) -> Call:
@@ -99,8 +107,10 @@ def _compiled(run: SavedRun, change: Change) -> Call:
         raise ValueError("a graph has another number of inputs than it is given")
     if not settings.is_stock_backend(run.backend):
         raise ValueError(f"{run.backend[:80]!r} is none of PyTorch's backends")
-    for node in module.graph.nodes:
-        if node.op.startswith("call") and _is_left_to_eager(node, change):
+    for node in [each for each in module.graph.nodes if each.op.startswith("call")]:
+        if conversion := change.conversions.get(_key_of(node)):
+            convert(node, conversion)
+        elif _is_left_to_eager(node, change):
             node.op, node.target = "call_function", outside_the_graph(node.target)
     module.recompile()
     changed = _checked(run.options).items()

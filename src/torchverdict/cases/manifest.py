@@ -5,11 +5,12 @@ import json
 import linecache
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torchverdict import redaction
+from torchverdict import policy, redaction
+from torchverdict.candidates.recipes import Conversion
 from torchverdict.errors import TorchVerdictError
 from torchverdict.results import Excerpt, Finding, Source
 from torchverdict.rundir import codec
@@ -78,6 +79,19 @@ class Outline:
     threads: int
     # By file and line number, the text around the lines that its nodes came from.
     lines: dict[str, dict[str, str]]
+    _: KW_ONLY
+    # Parts of a graph around the suspect, the smallest first. Each stands alone. If these fit and `runs` do not,
+    # those are left out.
+    parts: list[SavedRun] = field(default_factory=list)
+
+    def scopes(self, parts_first: bool) -> list[int | None]:
+        """List what can be run, in the order in which to try it: the numbers of parts, and None for the whole call."""
+        parts: list[int | None] = list(range(len(self.parts)))
+        return parts if not self.runs else [*parts, None] if parts_first else [None]
+
+    @property
+    def is_large(self) -> bool:
+        return sum(node.kind in ("function", "method") for run in self.runs for node in run.nodes) > policy.SMALL_GRAPH
 
     def excerpt_at(self, source: Source) -> Excerpt | None:
         lines, first, last = self.lines.get(source.file, {}), source.line, source.line
@@ -107,6 +121,7 @@ class Change:
     # What is left to eager mode: submodules by name, and calls by `call_key`.
     eager_modules: list[str] = field(default_factory=list)
     eager_calls: list[str] = field(default_factory=list)
+    conversions: dict[str, Conversion] = field(default_factory=dict)
 
 
 def call_key(source: Source, name: str) -> str:
@@ -160,6 +175,6 @@ def as_replayed(finding: Finding) -> Finding:
     return dataclasses.replace(finding, region="case", region_number=0, call=1)
 
 
-def command(directory: RunDirectory, name: str, change: Change | None = None) -> list[str]:
-    """Returns what follows `python` to run a case."""
-    return ["-m", str(__package__), str(directory.path), name, json.dumps(codec.plain(change or Change()))]
+def command(directory: RunDirectory, name: str, part: int | None, change: Change | None = None) -> list[str]:
+    """Return what follows `python` to run a case, or only one of its parts."""
+    return ["-m", str(__package__), str(directory.path), name, json.dumps([part, codec.plain(change or Change())])]

@@ -1,6 +1,5 @@
 """Makes a case of a call that has a bug."""
 
-import contextlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -11,12 +10,12 @@ from torchverdict.candidates.recipes import INDUCTOR
 from torchverdict.cases import graph_data
 from torchverdict.cases.manifest import NotInACase, Outline, SavedRun, line_to_save
 from torchverdict.checking.call import CheckedCall
+from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.runs.backward_pass import BackwardPass
-from torchverdict.checking.state.quiet import quiet
 from torchverdict.compat import devices, provenance, settings, tensors
-from torchverdict.graphs import narrowing
 from torchverdict.graphs.capture import graph_runs
 from torchverdict.graphs.program import Program
+from torchverdict.locating.locate import locate
 from torchverdict.reasons import Detail, Fault
 from torchverdict.results import Excerpt, Finding, Report, Source
 from torchverdict.rundir import codec, directory
@@ -35,8 +34,19 @@ class Case:
         finding.no_case = None if finding.case else "the folder has no room for its tensors"
 
 
-def case_of(check: CheckedCall, real_pass: BackwardPass | None, finding: Finding) -> Case:
-    """Raises NotInACase, with the reason."""
+def located_case(finding: Finding, outcome: Outcome, check: CheckedCall, real_pass: BackwardPass | None) -> Case:
+    """Give the finding its suspect, if one can be found, and return its case. Raises NotInACase, with the reason."""
+    programs: list[Program] = []
+    try:
+        programs = _programs_of(check, real_pass, finding)
+    finally:
+        # A wrong kernel can be named without them.
+        parts = locate(finding, outcome, check, programs)
+    return _case_of(programs, parts, finding)
+
+
+def _programs_of(check: CheckedCall, real_pass: BackwardPass | None, finding: Finding) -> list[Program]:
+    """List the call's runs of a graph, with copies of their inputs. Raises NotInACase, with the reason."""
     if not all(settings.is_stock_backend(graph.candidate.name) for graph in check.graphs) or not check.graphs:
         raise NotInACase("it has a custom backend, or was compiled before the watching began")
     if any(each.is_a(Detail.SECOND_PASS, Fault.IGNORED_CACHE) for each in finding.reasons):
@@ -48,17 +58,23 @@ def case_of(check: CheckedCall, real_pass: BackwardPass | None, finding: Finding
     if any(free_memory.shortage(size, device) for device in {each.device for each in reached}):
         raise NotInACase("there was no memory for a copy of its tensors")
     unbuilt = [Program.of(graph, graph.failed_on) for graph in check.graphs if graph.failed_on is not None]
-    programs = [each.with_sizes_from_tensors() for each in unbuilt or graph_runs(check, real_pass, may_trace=False)]
-    if not _fit(programs):
-        programs = [_guilty_part(programs, finding)]
+    return unbuilt or graph_runs(check, real_pass, may_trace=False)
+
+
+def _case_of(programs: list[Program], parts: list[Program], finding: Finding) -> Case:
+    """`parts` lie around the finding's suspect, the smallest first. Raises NotInACase, with the reason."""
+    parts = [each for n, each in enumerate(parts, 1) if _fit(parts[:n])]
+    whole = [each.with_sizes_from_tensors() for each in programs] if _fit([*programs, *parts]) else []
     case = Case(Outline(finding.phase, [], _settings(settings.named_changes()), torch.get_num_threads(), {}), {})
     why = "its graphs are tied to particular tensors, as an optimizer's are"
-    for program in programs:
+    if programs and not whole:
+        why = "its tensors are too large, and no part that fits is known to have the bug"
+    for number, program in enumerate([*whole, *parts]):
         try:
-            _add(case, program)
+            (case.outline.runs if number < len(whole) else case.outline.parts).append(_add(case, program, number))
         except NotInACase as lacking:
             why = f"a case cannot hold {lacking}"
-    if not case.outline.runs:
+    if not (case.outline.runs or case.outline.parts):
         raise NotInACase(why)
     # A patch may have to change these lines too.
     _add_lines(case, [finding.compiled_at, finding.called_from])
@@ -75,48 +91,31 @@ def _size(values: list[Any]) -> int:
     return sum({tensors.storage_key(each): each.untyped_storage().nbytes() for each in dense}.values())
 
 
-def _guilty_part(programs: list[Program], finding: Finding) -> Program:
-    """As much as fits around the first use of the line of the first wrong kernel."""
-    reasons = (reason for each in finding.differences for reason in each.reasons)
-    lines = [(source["file"], source["line"]) for reason in reasons if (source := reason.facts.get("source"))]
-    with quiet(), torch.random.fork_rng(), contextlib.suppress(StopIteration):  # no kernel is to blame
-        program, node = next(
-            (program, node)
-            for program in programs
-            for node in program.module.graph.nodes
-            if (source := provenance.source_of(node)) and (source.file, source.line) in lines
-        )
-        program = program.surveyed()
-        for names in reversed(narrowing.around(program.units, {node.name})):
-            if _fit([part := program.keeping(names)]):
-                return part
-    raise NotInACase("its tensors are too large, and no part that fits is known to have the bug")
-
-
 def _settings(changed: dict[str, Any]) -> dict[str, Any]:
     """If the bug needs one of the others, the case passes, and the program is run instead."""
     return {name: value for name, value in changed.items() if settings.is_plain_choice(name, value)}
 
 
-def _add(case: Case, program: Program) -> None:
+def _add(case: Case, program: Program, number: int) -> SavedRun:
+    """Put the program's tensors and lines in the case, and return its graph."""
     if not all(isinstance(each, torch.Tensor) and tensors.is_dense(each) for each in program.inputs):
         raise NotInACase("an input that is no ordinary tensor")
     origin, nodes = program.origin, graph_data.nodes_of(program.module)
     options = {INDUCTOR + name: value for name, value in origin.settings.items() if origin.candidate.has_kernels}
     options = _settings({name: value for name, value in options.items() if value != settings.default_of(name)})
-    names = [f"{len(case.outline.runs)}.{node.name}" for node in program.placeholders]
+    names = [f"{number}.{node.name}" for node in program.placeholders]
     varying = list(map(provenance.varying_dims, program.placeholders))
     casting = zip(devices.kinds(), program.modes.autocast, strict=True)
     autocast = {device: str(dtype).removeprefix("torch.") for device, dtype in casting if dtype}
     run = SavedRun(nodes, names, varying, program.unused, program.modes.grad, autocast, origin.candidate.name, options)
-    arriving = {n: f"{len(case.outline.runs)}.cotangent.{n}" for n in program.cotangents}
+    arriving = {n: f"{number}.cotangent.{n}" for n in program.cotangents}
     run.cotangents = [arriving.get(n) for n in range(len(program.outputs)) if n not in run.unused]
     case.tensors |= {arriving[n]: (each, False) for n, each in program.cotangents.items()}
-    case.outline.runs.append(run)
     case.tensors |= {
         name: (each.detach(), each.requires_grad) for name, each in zip(names, program.inputs, strict=True)
     }
     _add_lines(case, map(provenance.source_of, program.module.graph.nodes))
+    return run
 
 
 def _add_lines(case: Case, sources: Iterable[Source | None]) -> None:

@@ -200,7 +200,7 @@ class BackwardCheck:
         if not (kernels.are_all_right and earlier.stands_for(_largest_gradients(real_pass))):
             return None
         evidence = Evidence("each gradient", [Rounding.KERNEL_BY_KERNEL(precision=earlier.precision)])
-        return Outcome([evidence], kernels=kernels.summary(), is_measured=False)
+        return Outcome([evidence], kernels=kernels, is_measured=False)
 
     def _add_precedent(self, real_pass: BackwardPass, outcome: Outcome) -> None:
         """Python that runs in eager mode's backward pass may do something else next time, and the graph would not."""

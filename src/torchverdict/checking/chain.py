@@ -63,9 +63,7 @@ def judge_phase(phase: Phase) -> Outcome:
     rest = Evidence("the rest", [Same.BITS()])
     if phase.kernels.fault and _equal_bits_prove_nothing(phase) and not any(pair.differs for pair in comparison.pairs):
         rest = Evidence("a value that it draws or hands to Python", [phase.kernels.fault])
-    outcome = Outcome(
-        [*comparison.divergences, *comparison.mismatches, *rulings, rest], kernels=phase.kernels.summary()
-    )
+    outcome = Outcome([*comparison.divergences, *comparison.mismatches, *rulings, rest], kernels=phase.kernels)
     if outcome.verdict is Verdict.BUG and call.tape.misdeclared:
         outcome.advice = [next(iter(call.tape.misdeclared.values())), Advice.OPCHECK()]
     elif outcome.verdict is Verdict.INCONCLUSIVE and call.ran_older_graph and phase.kernels.unseen:

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from torchverdict.judge.kernels.graph_check import KernelFindings
 from torchverdict.judge.pairs import Ruling
 from torchverdict.reasons import Detail, Fault, Reason
-from torchverdict.results import KernelCheck
 from torchverdict.verdict import Evidence, Verdict, decide
 
 
@@ -13,7 +13,7 @@ class Outcome:
     evidence: list[Evidence]
     # Codes of Advice, and of what a custom operator misdeclares.
     advice: list[Reason] = field(default_factory=list)
-    kernels: KernelCheck | None = None
+    kernels: KernelFindings = field(default_factory=KernelFindings)
     # False where no eager twin ran, so that there are no figures for the differences.
     is_measured: bool = True
 

@@ -88,6 +88,12 @@ def next_node_number() -> int:
     return int(torch._C._autograd._get_sequence_nr())
 
 
+def running_node_number() -> int | None:
+    """Return the number of the node whose backward function is running, if one is."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node_number(node)
+
+
 def node_number(node: Node) -> int:
     return node._sequence_nr()
 

@@ -56,6 +56,11 @@ def build(
         building = False
 
 
+def decompositions() -> dict[Any, Call]:
+    """Return, by operator, what Inductor has AOTAutograd trace in its place."""
+    return dict(decomposition.select_decomp_table())
+
+
 def with_backward_at_once() -> contextlib.AbstractContextManager[Any]:
     """A backward graph is otherwise compiled when it is first run."""
     patch: contextlib.AbstractContextManager[Any] = aot_config.patch(force_non_lazy_backward_lowering=True)
@@ -116,6 +121,6 @@ def _stopping_before_kernels(inner: Call) -> Call:
             with redirected({graph.GraphLowering.run: stop}):
                 return inner(*args, **kwargs)
         except _Reached as reached:
-            return taps.interpreted(reached.args[0])
+            return passes.noting_inputs(reached.args[0], taps.interpreted(reached.args[0]))
 
     return compile_passes

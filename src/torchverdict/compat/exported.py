@@ -147,7 +147,7 @@ class _PackageGraph(inductor.Graph):
         self._may_compile = shapes in self._by_shapes
         return super()._run(args)
 
-    def _rebuild(self, inputs: list[Any], variant: Variant) -> Call:
+    def _rebuild(self, inputs: list[Any], variant: Variant, part: torch.fx.GraphModule | None = None) -> Call:
         if not (self._may_compile or variant.recipe):
             raise taps.CannotRun("a package is built again only for its first shapes")
-        return super()._rebuild(inputs, variant)
+        return super()._rebuild(inputs, variant, part)

@@ -8,7 +8,7 @@ import copy
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -130,10 +130,14 @@ class Graph:
         with builds.other_settings(variant.recipe or Recipe()):
             return self._variants[variant](*args)
 
-    def _rebuild(self, inputs: list[Any], variant: Variant) -> Call:
+    def built_alone(self, inputs: Sequence[Any], recipe: Recipe, part: torch.fx.GraphModule | None = None) -> Call:
+        """Compile it anew, or another graph under its settings and for these very sizes. Dynamo takes no part."""
+        return self._rebuild(list(inputs), Variant(recipe=recipe, anew=True), part)
+
+    def _rebuild(self, inputs: list[Any], variant: Variant, part: torch.fx.GraphModule | None = None) -> Call:
         needed = taps.SETTINGS if variant.anew else {"triton.cudagraphs": False}
         options = self._options | {"config_patches": self.settings | needed}
-        if self._symbolic_inputs is None:
+        if self._symbolic_inputs is None or part:
             fake_mode = FakeTensorMode(shape_env=ShapeEnv())
             options = options | {"ignore_shape_env": True}
         else:
@@ -146,7 +150,7 @@ class Graph:
             torch.random.fork_rng(devices=[]),
             tracing(TracingContext(fake_mode)),
         ):
-            return self._build(_copy_graph(self.module), inputs, variant, options)
+            return self._build(_copy_graph(part or self.module), inputs, variant, options)
 
     def _build(
         self, module: torch.fx.GraphModule, inputs: list[Any], variant: Variant, options: dict[str, Any]
@@ -168,8 +172,8 @@ class ForeignGraph(Graph):
         super().__init__(lambda module, inputs, **_: original(wrapper, module, inputs), module, inputs)
         self.compile_options = {"backend": wrapper.compiler_fn, **wrapper.kwargs}
 
-    def _rebuild(self, inputs: list[Any], variant: Variant) -> Call:
-        return self.real if variant.recipe is None else super()._rebuild(inputs, variant)
+    def _rebuild(self, inputs: list[Any], variant: Variant, part: torch.fx.GraphModule | None = None) -> Call:
+        return self.real if variant.recipe is None else super()._rebuild(inputs, variant, part)
 
 
 def _cache_hits() -> int:

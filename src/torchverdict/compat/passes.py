@@ -1,6 +1,7 @@
-"""Inductor's graph passes and patterns: notes which of them change a graph, and leaves chosen ones out."""
+"""Inductor's graph passes and patterns: notes which change a graph, keeps what they made, or leaves some out."""
 
 import contextlib
+import functools
 from contextvars import ContextVar
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch._inductor import pattern_matcher
 from torch.fx.passes import graph_transform_observer
 
 from torchverdict.compat import probes
+from torchverdict.compat.history import History
 from torchverdict.compat.redirect import Call, redirected
 from torchverdict.context import holding
 
@@ -17,11 +19,34 @@ _ENTRIES = ("GraphPatternEntry", "LoweringPatternEntry", "ReplacementPatternEntr
 _INDISPENSABLE = ("decompose_", "fix_auto_functionalized")
 
 _fired: ContextVar[list[str] | None] = ContextVar("fired", default=None)
+_history: ContextVar[History | None] = ContextVar("history", default=None)
 
 
 def noting() -> contextlib.AbstractContextManager[Any]:
     """Collects, in order, "pass NAME" and "pattern NAME" for each one that changes a graph built from a recipe."""
     return holding(_fired, [])
+
+
+def keeping(history: History) -> contextlib.AbstractContextManager[Any]:
+    """Have `history` hear of each pass on a graph that is built from a recipe.
+
+    Patterns whose replacement only Inductor can run are left out, so that every version can be evaluated.
+    """
+    return holding(_history, history)
+
+
+def noting_inputs(module: torch.fx.GraphModule, run: Call) -> Call:
+    """Wrap what runs a graph after its last pass, so that a history which is being kept gets its inputs."""
+    if (history := _history.get()) is None:
+        return run
+    history.add(module, "")
+
+    @functools.wraps(run)
+    def run_noted(inputs: list[Any]) -> Any:
+        history.add_inputs(module, inputs)
+        return run(inputs)
+
+    return run_noted
 
 
 def is_custom(name: str) -> bool:
@@ -30,7 +55,7 @@ def is_custom(name: str) -> bool:
 
 
 def skipping(skipped: frozenset[str]) -> contextlib.AbstractContextManager[Any]:
-    fired = _fired.get()
+    fired, history = _fired.get(), _history.get()
     # Patterns are found by passes, and may run passes on their replacements. Only the pattern is named.
     patterns_applied = depth = 0
 
@@ -41,6 +66,11 @@ def skipping(skipped: frozenset[str]) -> contextlib.AbstractContextManager[Any]:
     def on_pass(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         observer = args[0]
         name = f"pass {observer.passname}"
+        if history and not depth:
+            history.add(observer.gm, "")
+            result = original(*args, **kwargs)
+            history.add(result if isinstance(result, torch.fx.GraphModule) else observer.gm, name)
+            return result
         if depth or observer.passname.startswith(_INDISPENSABLE):
             return original(*args, **kwargs)
         if name in skipped:
@@ -54,8 +84,10 @@ def skipping(skipped: frozenset[str]) -> contextlib.AbstractContextManager[Any]:
     def on_pattern(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         nonlocal patterns_applied, depth
         name = f"pattern {_pattern_name(args[0])}"
-        if name in skipped:
+        if name in skipped or (history and isinstance(args[0], pattern_matcher.LoweringPatternEntry)):
             return None
+        if history and not depth:
+            history.add_match(name, args[1].nodes)
         graph = args[2]
         before = list(graph.nodes)
         depth += 1
@@ -67,7 +99,7 @@ def skipping(skipped: frozenset[str]) -> contextlib.AbstractContextManager[Any]:
                 patterns_applied += 1
                 note(name)
 
-    if not skipped and (fired is None or probes.missing("named_passes")):
+    if not skipped and ((fired is None and history is None) or probes.missing("named_passes")):
         return contextlib.nullcontext()
     probes.require("named_passes")
     observer = graph_transform_observer.GraphTransformObserver

@@ -48,15 +48,20 @@ def module_of(node: Node) -> str | None:
     return path.replace("._orig_mod", "").replace(".__self__", "").lstrip(".") or None
 
 
-def dynamo_node_of(node: Node) -> str | None:
-    """The name of the node in Dynamo's graph that this forward or backward node came from."""
+def origin_call_of(node: Node) -> tuple[str, str] | None:
+    """Return what a node of Dynamo's has in common with the forward and backward nodes that come from it."""
     stack = node.meta.get("source_fn_stack") or node.meta.get("fwd_source_fn_stack")
-    return str(stack[0][0]) if stack else None
+    return (str(stack[0][0]), str(frames_of(node)[-1:])) if stack else None
 
 
 def original_op(node: Node) -> str | None:
     """The operator that eager mode runs where this node stands, such as aten.gelu."""
     return op_name(node.meta.get("original_aten")) or op_name(node.target)
+
+
+def op_of(node: Node) -> str:
+    """Return `original_op`, or for what is no operator its own name."""
+    return original_op(node) or name_of(node)
 
 
 def op_name(op: Any) -> str | None:
@@ -117,6 +122,24 @@ def first_result(node: Node) -> torch.Tensor | None:
     if isinstance(example := node.meta.get("val"), torch.Tensor):
         return example
     return next((each for each in dispatch.tree_leaves(example) if isinstance(each, torch.Tensor)), None)
+
+
+def dtype_of(node: Node) -> torch.dtype | None:
+    """Return the dtype of a node's tensor, in Dynamo's graph or in one of Inductor's."""
+    return getattr(node.meta.get("val", example_of(node)), "dtype", None)
+
+
+def is_view_example(node: Node) -> bool:
+    """Tell whether a node of Dynamo's gives a view."""
+    return getattr(example_of(node), "_base", None) is not None
+
+
+def is_contiguous(example: torch.Tensor) -> bool:
+    """Asking a stand-in with symbolic sizes would add a guard."""
+    sizes, strides = (
+        [getattr(getattr(n, "node", None), "hint", n) or 0 for n in each] for each in (example.shape, example.stride())
+    )
+    return torch.empty_strided(sizes, strides, device="meta").is_contiguous()
 
 
 def could_be_value_of(node: Node, value: torch.Tensor) -> bool:

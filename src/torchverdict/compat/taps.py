@@ -28,6 +28,7 @@ from torchverdict.context import holding
 SETTINGS = {"triton.cudagraphs": False, "cpp_wrapper": False}
 # One fused kernel may otherwise write a result over another before either can be tapped.
 SETTINGS_APART = SETTINGS | {"inplace_buffers": False}
+SETTINGS_UNFUSED = SETTINGS_APART | {"max_fusion_size": 1, "allow_buffer_reuse": False}
 
 
 class CannotRun(Exception):
@@ -232,10 +233,21 @@ def with_kernels_apart(compile_graph: Call, owner: object) -> Call:
             compiled = compile_graph(module, *args, **kwargs)
         if isinstance(compiled, CompiledFxGraph) and (graph := _lowered_for.get(compiled)):
             graph.owner, graph.earlier = owner, earlier
-            graph.add_code()
         return compiled
 
     return compile_apart
+
+
+def storing_every_node() -> contextlib.AbstractContextManager[Any]:
+    """Graphs that are compiled meanwhile, with SETTINGS_UNFUSED, get a buffer for each node that computes something."""
+
+    def store(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = original(*args, **kwargs)
+        if isinstance(result, ir.TensorBox) and not provenance.is_view(args[1]):
+            result.realize()
+        return result
+
+    return redirected({GraphLowering.run_node: store})
 
 
 def _in_own_function(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

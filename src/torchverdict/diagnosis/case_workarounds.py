@@ -13,7 +13,7 @@ from torchverdict.results import Finding, Report, Workaround
 from torchverdict.rundir.directory import RunDirectory
 
 _MOST_TRIES = 4
-_KINDS = (RemedyKind.SETTINGS, RemedyKind.EXPRESSION, RemedyKind.MODULE, RemedyKind.FALLBACK)
+_ONLY_IN_PROGRAM = (RemedyKind.FUNCTION, RemedyKind.DECLARATION)
 _NO_PATCH = "No patch was written: the source is not in a file here, has changed since the run, or has no place for it."
 
 
@@ -47,7 +47,7 @@ class CaseSearch:
         known = diagnosis.remedies if any(diagnosis.remedies) else [diagnosis.guesses[:_MOST_TRIES]]
         choices = [self._options(remedies, finding) for remedies in known]
         for options in narrowest_first(choices)[:_MOST_TRIES]:
-            if result := self._result_with([each.remedy for each in options], finding):
+            if result := self._result_with([each.remedy for each in options], finding, diagnosis.part):
                 shown = list(dict.fromkeys(patch for each in options for patch in each.shown))
                 code, description = patches.as_text(shown)
                 finding.workaround = Workaround(code, False, description, result, tested_on_case=True)
@@ -61,24 +61,25 @@ class CaseSearch:
     def _options(self, remedies: list[Remedy], finding: Finding) -> list[_Option]:
         regions = self._report.regions[finding.region_number :][:1]
         given = regions[0].options if regions else {}
-        usable = (each for each in remedies if each.kind in _KINDS)
+        usable = (each for each in remedies if each.kind not in _ONLY_IN_PROGRAM)
         options = (_Option(each, self._patcher.sure_to_apply(each, finding, given)) for each in usable)
         return sorted(options, key=lambda each: each.is_awkward)
 
-    def _result_with(self, remedies: list[Remedy], finding: Finding) -> str | None:
+    def _result_with(self, remedies: list[Remedy], finding: Finding, part: int | None) -> str | None:
         """Returns a sentence about the case with these remedies, or None if they do not cure it."""
         assert finding.case is not None
-        command = manifest.command(self._directory, finding.case, _change_for(remedies))
+        command = manifest.command(self._directory, finding.case, part, _change_for(remedies))
         report = self._reruns.run(verifying([]), command=command).report
         if not report.ending.is_regular or report.doubts or not all(each.verdict.harmless for each in report.findings):
             return None
         if not report.total("calls_checked"):
-            left = ", though nothing of it is compiled any more"
+            left = ", though nothing of it is compiled any more" if part is None else ""
         elif finding.phase == "backward" and not report.total("gradients_checked"):
             return None
         else:
             left = ""
-        return f"The fix was verified on the saved call, where the bug is gone{left}. The program itself was not run."
+        tested = "the saved call" if part is None else "the faulty operators with their real inputs"
+        return f"The fix was verified on {tested}, where the bug is gone{left}. The program itself was not run."
 
 
 def _change_for(remedies: list[Remedy]) -> manifest.Change:
@@ -90,6 +91,8 @@ def _change_for(remedies: list[Remedy]) -> manifest.Change:
             change.fallbacks.append(remedy.name)
         elif remedy.kind is RemedyKind.MODULE:
             change.eager_modules.append(remedy.name)
+        elif remedy.source and remedy.conversion:
+            change.conversions[manifest.call_key(remedy.source, remedy.words[0])] = remedy.conversion
         elif remedy.source:
             change.eager_calls.append(manifest.call_key(remedy.source, remedy.words[0]))
     return change

@@ -25,7 +25,7 @@ from torchverdict.processes.consent import (
 from torchverdict.processes.job import read_whole_report
 from torchverdict.processes.rerun import Rerun, Reruns, compile_cache
 from torchverdict.processes.worker import Task
-from torchverdict.reasons import Cause, Detail, Fault
+from torchverdict.reasons import Cause
 from torchverdict.reporters.page import Page
 from torchverdict.results import Analysis, Culprit, Excerpt, Finding, Report, Source, Workaround
 from torchverdict.rundir.directory import PATCH, RunDirectory
@@ -102,7 +102,8 @@ class _Analyst:
 
     def analyze(self, findings: list[Finding]) -> None:
         for finding in self._report.findings:
-            finding.source, finding.workaround, finding.analysis = self._definition(finding), None, None
+            finding.source = (finding.suspect.source if finding.suspect else None) or self._definition(finding)
+            finding.workaround = finding.analysis = None
         self._directory.remove(PATCH)
         found = {number: each for number, finding in enumerate(findings) if (each := self._from_case(finding))}
         if rest := [number for number in range(len(findings)) if number not in found]:
@@ -121,7 +122,6 @@ class _Analyst:
 
     def _publish(self, finding: Finding, diagnosis: Diagnosis) -> None:
         """The search for a workaround may take long, and may be interrupted."""
-        diagnosis.analysis.notes += _disagreement(finding, diagnosis)
         self._adopt(finding, diagnosis)
         self._directory.write_report(self._report)
         for culprit in diagnosis.analysis.culprits if finding.verdict is Verdict.BUG else ():
@@ -146,16 +146,20 @@ class _Analyst:
     def _from_case(self, finding: Finding) -> Diagnosis | None:
         if finding.case is None:
             return None
-        self._say("running the saved case")
-        command = manifest.command(self._directory, finding.case)
-        with self._keeping_places([finding]):
-            rerun = self._reruns.run(investigating([manifest.as_replayed(finding)]), command=command)
-        diagnosis: Diagnosis | None = rerun.results.get(0)
-        # Where no part of a graph fails alone, the call's surroundings matter, and only the program has those.
-        if diagnosis and (not self._reruns.has_program or any(each.nodes for each in diagnosis.analysis.culprits)):
-            diagnosis.is_from_case = True
-            self._publish(finding, diagnosis)
-            return diagnosis
+        case = self._cases[finding.case]
+        # A small call is searched whole, for all its faults.
+        for part in case.scopes(parts_first=case.is_large):
+            self._say("running the saved case" if part is None else "running the faulty operators of the saved case")
+            task = investigating([manifest.as_replayed(finding)], is_part=part is not None)
+            with self._keeping_places([finding]):
+                rerun = self._reruns.run(task, command=manifest.command(self._directory, finding.case, part))
+            diagnosis: Diagnosis | None = rerun.results.get(0)
+            # Where no part of a graph fails alone, the call's surroundings matter, and only the program has those.
+            is_last_try = part is None and not self._reruns.has_program
+            if diagnosis and (is_last_try or any(each.nodes for each in diagnosis.analysis.culprits)):
+                diagnosis.is_from_case, diagnosis.part = True, part
+                self._publish(finding, diagnosis)
+                return diagnosis
         return None
 
     def _work_around_cases(self, findings: list[Finding], diagnoses: list[Diagnosis]) -> None:
@@ -271,9 +275,12 @@ class _Analyst:
         self._write_patch(search.accepted, cured)
 
 
-def investigating(findings: list[Finding], thorough: bool = False) -> Task:
-    """With `thorough`, it looks for every fault in a large graph, and not only the first."""
-    return functools.partial(_investigator, findings, thorough)
+def investigating(findings: list[Finding], thorough: bool = False, is_part: bool = False) -> Task:
+    """With `thorough`, it looks for every fault in a large graph, and not only the first.
+
+    With `is_part`, the program is a part of a case, in which only a graph's fault of the finding's size counts.
+    """
+    return functools.partial(_investigator, findings, thorough, is_part)
 
 
 def _investigator(*arguments: Any) -> Any:
@@ -282,33 +289,21 @@ def _investigator(*arguments: Any) -> Any:
     return investigator(*arguments)
 
 
-def _disagreement(finding: Finding, diagnosis: Diagnosis) -> list[str]:
-    places = {(each.source.file, each.source.line) for each in diagnosis.analysis.culprits if each.source}
-    reasons = (reason for each in finding.differences for reason in each.reasons)
-    kernel = next((each.facts["source"] for each in reasons if each.is_a(Fault.KERNEL, Detail.FIRST_KERNEL)), None)
-    if not (places and kernel) or (kernel["file"], kernel["line"]) in places:
-        return []
-    return [
-        f"The check of kernels and the search name different lines. The first wrong kernel ends at line "
-        f"{kernel['line']}, but it may span several lines, or have a lesser fault. Only the Place was shown to give "
-        "the bug by itself."
-    ]
-
-
 def _not_analyzed(finding: Finding, no_program: str) -> str:
     passes = "Its case did not show the bug, which may need Dynamo, a setting, or the calls before it."
-    return f"It was not analyzed. {passes if finding.case else 'It has no case.'} {no_program}"
+    opening = "No workaround was looked for." if finding.suspect else "It was not analyzed."
+    return f"{opening} {passes if finding.case else 'It has no case.'} {no_program}"
 
 
 def _adopt(finding: Finding, diagnosis: Diagnosis, excerpt_at: Callable[[Source], Excerpt | None]) -> None:
     finding.analysis = diagnosis.analysis
-    first = diagnosis.analysis.culprits[0] if diagnosis.analysis.culprits else Culprit(None, "")
+    first = next(iter(finding.culprits), Culprit(None, ""))
     finding.stage, finding.ops, finding.cause = first.stage, first.ops, first.cause or None
     finding.source = first.source or finding.source
     finding.excerpt = excerpt_at(first.source) if first.source else finding.excerpt
     for culprit in diagnosis.analysis.culprits:
         if culprit.source and (excerpt := excerpt_at(culprit.source)):
-            culprit.source_text = excerpt.lines[culprit.source.line - excerpt.first_line].strip()
+            culprit.source_text = excerpt.line_of(culprit.source)
 
 
 def _was_right(finding: Finding, rerun: Rerun) -> bool:

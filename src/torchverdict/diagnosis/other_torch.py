@@ -70,10 +70,9 @@ class OtherPython:
 def _fate_of_case(directory: RunDirectory, finding: Finding, reruns: Reruns) -> tuple[bool | None, str]:
     if not (finding.case and finding.analysis and finding.analysis.culprits):
         return None, "Its case does not show it with this torch either."
-    replayed = manifest.as_replayed(finding)
-    return fate_of(
-        replayed, reruns.run(verifying([replayed]), command=manifest.command(directory, finding.case)).report
-    )
+    replayed, widest = manifest.as_replayed(finding), manifest.read(directory, finding.case).case.scopes(False)[-1]
+    command = manifest.command(directory, finding.case, widest)
+    return fate_of(replayed, reruns.run(verifying([replayed]), command=command).report)
 
 
 def fate_of(finding: Finding, there: Report) -> tuple[bool | None, str]:

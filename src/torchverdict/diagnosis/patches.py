@@ -4,6 +4,7 @@ import ast
 import contextlib
 import functools
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
@@ -74,6 +75,8 @@ class Patcher:
             found = self._prelude(general.description, general.code, finding)
         elif remedy.kind is RemedyKind.EXPRESSION:
             found = (leave_to_eager([each]) for each in self._expressions(remedy))
+        elif remedy.kind is RemedyKind.CONVERSION:
+            found = self._conversion(remedy)
         elif remedy.kind is RemedyKind.MODULE:
             found = self._submodule(remedy.name, finding)
         elif remedy.kind is RemedyKind.FUNCTION:
@@ -197,6 +200,22 @@ class Patcher:
         found = [node for node in named if node not in inner] or ([] if is_a_write or has_lambda else [value])
         return [(place[0], node) for node in found] if all(map(_can_be_deferred, found)) else []
 
+    def _conversion(self, remedy: Remedy) -> Iterator[Patch]:
+        if (place := self._at(remedy.source)) is None or (value := value_of(statement := place[1][-1])) is None:
+            return
+        file, conversion = place[0], remedy.conversion
+        calls = [node for node in ast.walk(value) if isinstance(node, ast.expr) and _is_called(node, remedy.words[:1])]
+        if conversion is None or len(calls) != 1:
+            return
+        given = _operands_of(calls[0], conversion.is_method)
+        if given.keys() >= set(conversion.operands):
+            calling = [(given[key], f"{conversion.method}()") for key in conversion.operands]
+            edits = _calling(
+                file, [*calling, (calls[0], f"to(torch.{conversion.result})")] if conversion.result else calling
+            )
+            line = _edited_text(file, statement if value is getattr(statement, "value", None) else calls[0], edits)
+            yield Patch(_describe_conversion(remedy), line, (*_helper(file, calls[0], ""), *edits))
+
     def _submodule(self, name: str, finding: Finding) -> Iterator[Patch]:
         site = self._compile_site(finding)
         if site is None or not isinstance(call := site[1], ast.Call):
@@ -236,6 +255,33 @@ def describe_settings(settings: dict[str, str]) -> tuple[str, str]:
     return f"Set {short}", "\n".join(f"{name} = {value}" for name, value in settings.items())
 
 
+def _describe_conversion(remedy: Remedy) -> str:
+    is_cast = remedy.conversion and remedy.conversion.dtype
+    return f"Run {remedy.words[0]} {'in float32' if is_cast else 'on contiguous operands'}"
+
+
+def _operands_of(call: ast.expr, is_method: bool) -> dict[int | str | None, ast.expr]:
+    """Return them by the positions and keywords that they have in a graph, or none if that is not plain."""
+    if isinstance(call, ast.BinOp):
+        return {0: call.left, 1: call.right}
+    if not isinstance(call, ast.Call) or any(isinstance(each, ast.Starred) for each in call.args):
+        return {}
+    receiver = [call.func.value] if is_method and isinstance(call.func, ast.Attribute) else []
+    return {**dict(enumerate([*receiver, *call.args])), **{each.arg: each.value for each in call.keywords}}
+
+
+def _calling(file: SourceFile, calls: list[tuple[ast.expr, str]]) -> list[Edit]:
+    """Have each expression's tensor call a method. Of two expressions that end together, the inner comes first."""
+    inserted: dict[int, str] = defaultdict(str)
+    for tensor, method in calls:
+        start, end = file.span(tensor)
+        if not isinstance(tensor, ast.Name | ast.Call | ast.Attribute | ast.Subscript):
+            inserted[start] += "("
+            inserted[end] += ")"
+        inserted[end] += f".{method}"
+    return [Edit(file, position, position, text) for position, text in inserted.items()]
+
+
 def without_source(remedy: Remedy) -> Patch:
     """Returns what to type for a remedy, with dots in place of the user's own code."""
     if remedy.kind is RemedyKind.SETTINGS:
@@ -244,6 +290,11 @@ def without_source(remedy: Remedy) -> Patch:
             code = f"torch.compile(..., {DEFAULT.options_keyword(remedy.settings)})"
     elif remedy.kind is RemedyKind.FALLBACK:
         description, code = f"Let Inductor run eager mode's kernel for {remedy.name}", _FALLBACK.format(op=remedy.name)
+    elif remedy.conversion and remedy.source:
+        description = f"{_describe_conversion(remedy)} on line {remedy.source.line}"
+        code = f"{remedy.words[0]}(x.{remedy.conversion.method}(), ...)" + (
+            ".to(x.dtype)" if remedy.conversion.result else ""
+        )
     elif remedy.kind is RemedyKind.MODULE:
         description = f"Do not compile the submodule {remedy.name}"
         code = f'{_LEAVE_TO_EAGER}torch.compile(leave_to_eager(..., "{remedy.name}"))'

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import TypeVar
 
+from torchverdict.candidates.recipes import Conversion
 from torchverdict.results import Analysis, Source, Timing
 
 Choice = TypeVar("Choice")
@@ -26,6 +27,8 @@ class RemedyKind(str, Enum):
     FALLBACK = "fallback"
     # Leave to eager mode the expression at `source` that is called one of `words`.
     EXPRESSION = "expression"
+    # Apply `conversion` to the call at `source` that is called `words[0]`.
+    CONVERSION = "conversion"
     # Do not compile the submodule `name`.
     MODULE = "module"
     # Do not compile the function around `source`.
@@ -45,6 +48,7 @@ class Remedy:
     words: list[str] = field(default_factory=list)
     # It slows down much else too.
     is_broad: bool = False
+    conversion: Conversion | None = None
 
 
 @dataclass
@@ -61,6 +65,8 @@ class Diagnosis:
     needs_patch: bool = True
     # So it is not yet known whether a rerun of the program has the bug.
     is_from_case: bool = False
+    # The part of the case that had the bug, if the whole was not run.
+    part: int | None = None
     # Where there is no remedy, the calls that might be left to eager mode, the likeliest first.
     guesses: list[Remedy] = field(default_factory=list)
 

@@ -19,7 +19,7 @@ from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.retry import retried
 from torchverdict.checking.runs.backward_pass import BackwardPass
 from torchverdict.checking.runs.twins import Twin
-from torchverdict.compat import inductor, passes, taps
+from torchverdict.compat import inductor, passes, provenance, taps
 from torchverdict.experiments.answers import Symptom, Tried
 from torchverdict.experiments.trials import answer_from
 from torchverdict.graphs import cotangents
@@ -68,17 +68,18 @@ class Call:
     def has_narrow_floats(self) -> bool:
         return any(is_narrow(storage.dtype) for storage in self.check.tape.storages)
 
-    def retry(self, recipe: Recipe | None, sink: taps.Sink | None = None) -> CheckedCall:
-        """Make the call again with eager mode's random numbers, which are the same in every build."""
-        return retried(self.check, Variant(self.check.drew_other_numbers, sink is not None, recipe), sink)
+    def variant(self, recipe: Recipe | None) -> Variant:
+        """Return a build that has eager mode's random numbers, which are the same in every build."""
+        return Variant(self.check.drew_other_numbers, recipe=recipe)
 
-    def compare(self, recipe: Recipe | None, sink: taps.Sink | None = None) -> Comparison:
+    def compare(self, variant: Variant, sink: taps.Sink | None = None) -> Comparison:
         """Line up the two sides of the finding's phase in another build. Raises what the compiled side raises."""
-        return compare_retry(self.retry(recipe, sink), self.real_pass)
+        return compare_retry(retried(self.check, variant, sink), self.real_pass)
 
     def attempts(self, recipes: Iterable[Recipe]) -> Iterator[Tried]:
         """Whether the whole call still has the bug when its graphs are built from each recipe."""
-        works = (functools.partial(self._judge, functools.partial(self.retry, recipe)) for recipe in recipes)
+        retries = (functools.partial(retried, self.check, self.variant(recipe)) for recipe in recipes)
+        works = (functools.partial(self._judge, retry) for retry in retries)
         return (answer_from(tried, self.symptom, self.unanswered) for tried in forks.each(works))
 
     def attempt_without_history(self) -> Tried:
@@ -119,6 +120,19 @@ class Call:
             except Exception as error:
                 self.unanswered.append(f"a graph could not be run alone ({describe_error(error)})")
         return programs
+
+    def suspects_in(self, program: Program) -> set[str]:
+        """Name those of a program's nodes that an earlier analysis, or else the check, found the fault in."""
+        if (culprit := next(iter(self.finding.culprits), None)) is None:
+            return set()
+        placed = {
+            each.name
+            for each in program.units
+            if provenance.source_of(each, self.finding.called_from) == culprit.source
+        }
+        # The nodes of a saved case are traced again, and may get other names.
+        named = set(culprit.nodes) & set(program.names)
+        return named if culprit.source is None or named & placed else placed
 
     def programs_with_own_cotangents(self) -> Iterator[tuple[int, Program]]:
         """With their positions among the `programs`. They cost an eager step each."""

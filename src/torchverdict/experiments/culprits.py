@@ -5,21 +5,20 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
+from torchverdict import policy
 from torchverdict.candidates.recipes import Level, Recipe
 from torchverdict.experiments.answers import Result, Symptom, Tried
-from torchverdict.experiments.tracing import KernelOutline, outline_kernels
+from torchverdict.experiments.outlines import KernelOutline, outline_kernels
 from torchverdict.experiments.trials import Trials
 from torchverdict.graphs import narrowing
 from torchverdict.graphs.narrowing import Names
 from torchverdict.graphs.program import Kind, Program, facts_of, line_key
 from torchverdict.operators.table import rule_named
 
-# Up to here, a trial of the whole graph costs about as much as one of a part.
-SMALL_GRAPH = 24
 _MOST_CULPRITS = 3
-_MOST_SUSPECTS = 3
 _MOST_BLAMED = 10
-Suspects = Callable[[Program], list[set[str]]]
+# Names the nodes of a program that the fault is believed to be in.
+Suspects = Callable[[Program], set[str]]
 
 
 @dataclass
@@ -42,11 +41,19 @@ class Piece:
 
 class Search:
     def __init__(
-        self, trials: Trials, progress: Callable[[str], None], on_blame: Callable[[Node], None] = lambda _: None
+        self,
+        trials: Trials,
+        progress: Callable[[str], None],
+        suspects: Suspects,
+        on_blame: Callable[[Node], None] = lambda _: None,
     ) -> None:
-        self._trials, self._progress, self._on_blame = trials, progress, on_blame
+        self._trials, self._progress, self._suspects, self._on_blame = trials, progress, suspects, on_blame
 
-    def pieces(self, program: Program, suspects: Suspects, thorough: bool) -> list[Piece]:
+    def only_piece(self, program: Program) -> list[Piece]:
+        """Narrow down a program that was cut out around one fault, if that fault is as large as the user's."""
+        return [self._narrowed(program)] if self._trials.shows(program) else []
+
+    def pieces(self, program: Program, thorough: bool) -> list[Piece]:
         """Unless `thorough`, stops at the first of a large graph, which may be harmless where it stands."""
         found: list[Piece] = []
         users_symptom = self._trials.symptom
@@ -54,14 +61,17 @@ class Search:
             # The first has to account for the user's error. Further ones may be of any size.
             self._trials.symptom = users_symptom.of_any_size() if found else users_symptom
             rest = program.leaving_to_eager([piece.blamed for piece in found])
-            if found and len(rest.units) > SMALL_GRAPH and not self._trials.shows(rest):
+            if found and len(rest.units) > policy.SMALL_GRAPH and not self._trials.shows(rest):
                 break
-            if (piece := self._one_piece(rest, suspects)) is None:
+            # The next fault may be one of vectorised code.
+            self._trials.shortcut = Recipe()
+            if (part := self.failing_part(rest, set() if found else self._suspects(rest))) is None:
                 break
+            piece = self._narrowed(part)
             if line_key(piece.blamed) in rest.left_to_eager:
                 break
             found.append(piece)
-            if not piece.curing or not (thorough or len(program.units) <= SMALL_GRAPH):
+            if not piece.curing or not (thorough or len(program.units) <= policy.SMALL_GRAPH):
                 break
         self._trials.symptom = users_symptom.of_any_size()
         found = self._that_matter(program, found) if len(found) > 1 else found
@@ -75,13 +85,10 @@ class Search:
         tried = self._trials.attempts((program.leaving_to_eager(nodes), Recipe()) for nodes in others)
         return [piece for piece, each in zip(found, tried, strict=True) if each.result is not Result.PASS] or found
 
-    def _one_piece(self, program: Program, suspects: Suspects) -> Piece | None:
-        # The next fault may be one of vectorised code.
-        self._trials.shortcut = Recipe()
-        if (part := self.failing_part(program, suspects)) is None:
-            return None
+    def _narrowed(self, part: Program) -> Piece:
         level = self.first_failing_level(part)
-        self._progress(f"narrowing down {len(part.units)} operators")
+        if len(part.units) > 1:
+            self._progress(f"narrowing down {len(part.units)} operators")
         self._trials.saw_lesser_fault = False
         smallest = part.keeping(narrowing.minimise(part.names, self._first_failing(part, level)))
         if self._trials.saw_lesser_fault:
@@ -93,7 +100,11 @@ class Search:
         kernels = outline_kernels(smallest, self._trials.shortcut, is_backward)
         curing = self._curing(smallest, level)
         unused = [smallest.outputs[position] for position in smallest.unused]
-        blamed = max(curing or smallest.units, key=lambda node: (node in unused, _does_own_work(node, kernels), node))
+        suspects = self._suspects(smallest)
+        blamed = max(
+            curing or smallest.units,
+            key=lambda node: (node in unused, node.name in suspects, _does_own_work(node, kernels), node),
+        )
         kernels = [kernel for kernel in kernels if kernel.is_backward == is_backward]
         self._on_blame(blamed)
         return Piece(smallest, level, failure, kernels, blamed, curing, self._trials.shortcut, self._trials.symptom)
@@ -110,11 +121,7 @@ class Search:
         self._trials.symptom = users_symptom.of_any_size()
         return piece.keeping(names)
 
-    def part_around(self, program: Program, seeds: set[str]) -> Program | None:
-        return self._first_failing_part(program, narrowing.around(program.units, seeds))
-
-    def failing_part(self, program: Program, suspects: Suspects) -> Program | None:
-        """`suspects` gives the nodes of kernels that are wrong on their own inputs."""
+    def failing_part(self, program: Program, suspects: set[str]) -> Program | None:
         self._trials.saw_lesser_fault = False
         part = self._search(program, suspects)
         if part is None and self._trials.saw_lesser_fault:
@@ -123,14 +130,14 @@ class Search:
             return self._search(program, suspects)
         return part
 
-    def _search(self, program: Program, suspects: Suspects) -> Program | None:
+    def _search(self, program: Program, suspects: set[str]) -> Program | None:
         """The cheapest guesses first."""
-        if len(program.units) > SMALL_GRAPH:
+        around = [each for each in narrowing.around(program.units, suspects) if len(each) < len(program.units)]
+        if part := self._first_failing_part(program, around if len(program.units) > policy.SMALL_GRAPH else around[:1]):
+            return part
+        if len(program.units) > policy.SMALL_GRAPH:
             if part := self._first_failing_part(program, narrowing.unusual_parts(program.units)):
                 return part
-            for seeds in suspects(program)[:_MOST_SUSPECTS]:
-                if part := self.part_around(program, seeds):
-                    return part
             # Before kernels, a trial needs no C++ compiler.
             level = Level.PASSES if Level.PASSES in program.origin.candidate.stops else Level.KERNELS
             self._progress(f"halving a graph of {len(program.units)} operators")

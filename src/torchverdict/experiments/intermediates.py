@@ -19,7 +19,7 @@ from torchverdict.compat.lowered import Kernel
 from torchverdict.errors import NoReference
 from torchverdict.experiments.recording import GraphRun, checksum
 from torchverdict.judge.allowance.spread import distance
-from torchverdict.judge.kernels.stored_values import Right, Status
+from torchverdict.judge.kernels.stored_values import Outside, Right, Status
 from torchverdict.judge.pairs import as_real, same_bits
 from torchverdict.judge.reference.evaluate import evaluate_as_eager
 from torchverdict.judge.reference.pieces import PIECE
@@ -84,7 +84,7 @@ def compare_run(run: GraphRun, label: str, second: dict[str, int], outermost: So
 def _add_status(row: Row, own: list[Status], covered: set[Node]) -> None:
     """`covered` has the nodes that went into a buffer that is right."""
     shown, size = row.shown, row.shown.size or _size(row.value)
-    if against := next((each for each in own if each and not isinstance(each, Right)), None):
+    if against := next((each.reason for each in own if isinstance(each, Outside)), None):
         shown.local_verdict, shown.local_excess = decide([against]), against.facts.get("effect", 0.0)
         shown.size, shown.local_error = size, shown.local_excess * size
     elif row.node and own and isinstance(own[0], Right):

@@ -46,7 +46,7 @@ class Recording(KernelJudge):
                 storages[key] = self._spool.keep_storage(value)
             kept.append(((tensors.on_storage(storages[key], value), value.device), storages[key]))
         self.graph_runs.append(run := GraphRun(graph, kept, devices.random_states()))
-        self.findings = KernelFindings(statuses=run.statuses)
+        self.findings = KernelFindings(statuses={graph: run.statuses}, goes_on=True)
         super().start(graph, inputs)
 
     def take(self, kernel: Kernel, buffers: dict[str, torch.Tensor], call: LibraryCall | None = None) -> None:

@@ -71,6 +71,7 @@ CASTS = setting(
 RANDOM = setting("fallback_random", True, "Inductor draws from a random number generator of its own")
 
 _PASSES: dict[str, Any] = {"level": Level.PASSES}
+_GPU_MATHS: dict[str, Any] = {"device": "cuda", "rounds": True}
 _SWITCHES = (
     setting(f"{AOT}cse", False, "AOTAutograd merges repeated expressions", level=Level.AOT),
     setting(
@@ -91,6 +92,17 @@ _SWITCHES = (
     setting("use_post_grad_passes", False, "Inductor's post-grad passes run", broad=True, **_PASSES),
     LAYOUT,
     CASTS,
+    setting(
+        "numerics",
+        "strict",
+        "kernels round and add up in other ways than eager mode's",
+        rounds=True,
+        is_likely=True,
+        broad=True,
+    ),
+    setting("eager_numerics.division_rounding", True, "Triton's division is not correctly rounded", **_GPU_MATHS),
+    setting("eager_numerics.disable_ftz", True, "Triton's functions flush denormal numbers to zero", **_GPU_MATHS),
+    setting("eager_numerics.use_pytorch_libdevice", True, "Triton has a maths library of its own", **_GPU_MATHS),
     setting("epilogue_fusion", False, "Inductor fuses operators into the end of a matmul", often_blamed=True),
     setting("inplace_padding", False, "Inductor pads a buffer in place", affects=lambda rule: rule.pads),
     setting("comprehensive_padding", False, "Inductor pads strides for alignment"),
@@ -142,7 +154,9 @@ def _undoing_users(graph: inductor.Graph) -> Iterator[Switch]:
     for name, value in changed.items():
         default = settings.default_of(name)
         # Those that make the two sides more alike are not suspects.
-        if value != default and not any(part in name for part in ("cache", "fallback_random", "emulate", "debug")):
+        if value != default and not any(
+            part in name for part in ("cache", "fallback_random", "emulate", "numerics", "debug")
+        ):
             level = Level.AOT if name.startswith(AOT) else Level.PASSES
             yield setting(name, default, f"the program sets {name} = {value!r}", level=level, rounds=True)
 

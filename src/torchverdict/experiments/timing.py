@@ -10,7 +10,7 @@ from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.comparison.observe import tensors_in_result
 from torchverdict.checking.runs.compiled_twins import CompiledTwin
 from torchverdict.checking.runs.twins import Twin
-from torchverdict.compat import devices
+from torchverdict.compat import devices, taps
 from torchverdict.compat.redirect import Call
 from torchverdict.processes import forks
 from torchverdict.results import Timing
@@ -18,10 +18,10 @@ from torchverdict.results import Timing
 _SECONDS, _FEWEST_CALLS, _MOST_CALLS = 0.25, 3, 200
 
 
-def time_call(check: CheckedCall, backward: bool) -> Timing | None:
+def time_call(check: CheckedCall, backward: bool, variant: Variant | None = None) -> Timing | None:
     def both() -> Timing | None:
         eager = _fastest(Twin(check.snapshot, []), check.eager_function, backward)
-        compiled = _fastest(CompiledTwin(check.snapshot, [], Variant()), check.compiled_function, backward)
+        compiled = _fastest(CompiledTwin(check.snapshot, [], variant or Variant()), check.compiled_function, backward)
         return Timing(eager, compiled) if eager and compiled else None
 
     timing = forks.run(both)
@@ -32,7 +32,8 @@ def _fastest(twin: Twin, function: Call, backward: bool) -> float | None:
     times: list[float] = []
 
     def repeat(*args: Any, **kwargs: Any) -> None:
-        while len(times) < _FEWEST_CALLS or (sum(times) < _SECONDS and len(times) < _MOST_CALLS):
+        # The first call may have to compile.
+        while len(times) < _FEWEST_CALLS or (sum(times[1:]) < _SECONDS and len(times) < _MOST_CALLS):
             start = _now()
             result = function(*args, **kwargs)
             outputs = tensors_in_result(result, twin.snapshot) if backward else []
@@ -40,7 +41,11 @@ def _fastest(twin: Twin, function: Call, backward: bool) -> float | None:
                 torch.autograd.backward(outputs, list(map(torch.ones_like, outputs)))
             times.append(_now() - start)
 
-    twin.call(repeat)
+    def unjudged(*args: Any, **kwargs: Any) -> None:
+        with taps.collecting(None):
+            repeat(*args, **kwargs)
+
+    twin.call(unjudged)
     return None if twin.error else min(times)
 
 

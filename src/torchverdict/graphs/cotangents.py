@@ -23,6 +23,12 @@ def traced_back(program: Program) -> Program:
     return dataclasses.replace(traced, uses_cotangents=True)
 
 
+def ready_to_cut(program: Program, is_backward: bool) -> Program:
+    """Return a program whose parts have their real inputs, and for a backward pass their real cotangents."""
+    surveyed = program.surveyed()
+    return traced_back(surveyed) if is_backward and surveyed.cotangents else surveyed
+
+
 def as_weights(program: Program) -> Program:
     """Each result is multiplied by its cotangent, which is then an input that can be cut down and written out."""
     graph, inputs = Graph(), list(program.inputs)

@@ -16,10 +16,12 @@ import torch
 from torch.fx import Graph, GraphModule, Interpreter, Node
 from torch.fx.node import map_aggregate
 
+from torchverdict.checking.single_call import made_up_cotangents
 from torchverdict.checking.state.modes import Modes
 from torchverdict.checking.state.private_copy import with_history
 from torchverdict.checking.state.quiet import quiet
 from torchverdict.compat import dispatch, dynamo, inductor, provenance, tensors
+from torchverdict.graphs.keywords import with_keywords
 from torchverdict.operators import table
 from torchverdict.tape import free_memory
 from torchverdict.tape.spool import Spool
@@ -80,14 +82,14 @@ class Program:
     @classmethod
     def of(cls, graph: inductor.Graph, args: Sequence[Any]) -> Program:
         """Call it as the graph is about to run, and `surveyed` later."""
-        copies = _Copies()
-        return cls(graph.module, [copies.of(value) for value in args], Modes.current(), graph)
+        return cls(graph.module, copies_of(args), Modes.current(), graph)
 
     def surveyed(self) -> Program:
-        """Learns what each node does, and makes sizes come from the tensors that have them."""
+        """Learn what each node does, name its optional arguments, and take sizes from the tensors that have them."""
         program = self.with_sizes_from_tensors()
         with program.modes.restored():
             _Survey(program.module).run(*program.arguments(all_with_history=True))
+        program.module.recompile()
         return program
 
     def offloaded(self, always: bool) -> Program:
@@ -121,8 +123,12 @@ class Program:
         return device
 
     @property
+    def devices(self) -> set[torch.device]:
+        return {self.device_of(n) for n, value in enumerate(self.inputs) if _is_dense(value)}
+
+    @property
     def is_on_cpu(self) -> bool:
-        return all(self.device_of(n).type == "cpu" for n, value in enumerate(self.inputs) if _is_dense(value))
+        return all(device.type == "cpu" for device in self.devices)
 
     @property
     def outputs(self) -> list[Any]:
@@ -185,6 +191,19 @@ class Program:
                 dynamo.mark_varying(value, provenance.varying_dims(node))
             arguments.append(value)
         return arguments
+
+    def backward(self, results: Sequence[Any]) -> None:
+        """Start a backward pass from the results of a run, with the program's own cotangents where they are known."""
+        used = {n: each for n, each in enumerate(results) if getattr(each, "grad_fn", None) and n not in self.unused}
+        cotangents = dict(zip(used, made_up_cotangents(list(used.values())), strict=True))
+        cotangents |= {n: each.to(used[n], copy=True) for n, each in self.cotangents.items() if n in used}
+        if used:
+            torch.autograd.backward(list(used.values()), list(cotangents.values()))
+
+    def nodes_behind(self, nodes: Sequence[Node]) -> list[Node]:
+        """List those of its own nodes that these come from. They may be of any graph that was made from this one."""
+        wanted = set(map(provenance.origin_call_of, nodes)) - {None}
+        return [node for node in self.module.graph.nodes if provenance.origin_call_of(node) in wanted]
 
     def function(self) -> Callable[..., Any]:
         """With code of its own each time, so that Dynamo remembers nothing about it."""
@@ -291,6 +310,10 @@ def outside_the_graph(target: Any) -> Any:
     return torch.compiler.disable(run_eagerly)
 
 
+def copies_of(values: Sequence[Any]) -> list[Any]:
+    return list(map(_Copies().of, values))
+
+
 class _Copies:
     """Leaves on storages of their own, with the strides, offsets and sharing of the originals."""
 
@@ -322,12 +345,21 @@ class _Copies:
 class _Survey(Interpreter):
     def run_node(self, node: Node) -> Any:
         with dispatch.OperatorLog() as log:
-            value = super().run_node(node)
+            value = self._run_with_keywords(node) if node.op.startswith("call") else super().run_node(node)
         if node.op.startswith("call"):
             names = tuple(dict.fromkeys(filter(None, map(provenance.op_name, log.operators))))
             writes = any(map(dispatch.declared_writes, log.operators))
             node.meta[_FACTS] = Facts(_kind_of(node, value), names, writes, any(map(table.draws, names)))
         return value
+
+    def _run_with_keywords(self, node: Node) -> Any:
+        given = node.args, node.kwargs
+        node.args, node.kwargs = with_keywords(node)
+        try:
+            return super().run_node(node)
+        except TypeError:  # Python's binding has other names than the schema, and nothing has run yet
+            node.args, node.kwargs = given
+            return super().run_node(node)
 
 
 def _kind_of(node: Node, value: Any) -> Kind:

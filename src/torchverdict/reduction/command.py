@@ -124,18 +124,24 @@ class _Minifier:
 
     def _reduce_case(self, request: Request) -> str | None:
         assert self._finding.case is not None
-        self._say("running the saved case")
-        command = manifest.command(request.directory, self._finding.case)
-        return self._reduce_call(manifest.as_replayed(self._finding), request, command)
+        problem = None
+        for part in manifest.read(request.directory, self._finding.case).case.scopes(parts_first=True):
+            self._say("running the saved case" if part is None else "running the faulty operators of the saved case")
+            command = manifest.command(request.directory, self._finding.case, part)
+            if not (problem := self._reduce_call(manifest.as_replayed(self._finding), request, command, part)):
+                break
+        return problem
 
     def _reduce_graph(self, request: Request) -> str | None:
         if self._finding.stage == "dynamo" and not request.options.strict_accuracy:
             return "no graph holds the bug: it is in Dynamo"
         self._say("running the program again, up to the call")
-        return self._reduce_call(self._finding, request, None)
+        return self._reduce_call(self._finding, request, None, None)
 
-    def _reduce_call(self, finding: Finding, request: Request, command: list[str] | None) -> str | None:
-        rerun = self._reruns.run(functools.partial(_graph_reducer, finding, request), command=command)
+    def _reduce_call(
+        self, finding: Finding, request: Request, command: list[str] | None, part: int | None
+    ) -> str | None:
+        rerun = self._reruns.run(functools.partial(_graph_reducer, finding, request, part is not None), command=command)
         if 0 not in rerun.results and command and rerun.report.ending.is_regular:
             return "the saved case does not show the bug"
         if 0 not in rerun.results:

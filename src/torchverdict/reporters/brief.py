@@ -111,7 +111,7 @@ class Brief:
 
     def _add_explanation(self, finding: Finding) -> None:
         page, analysis, is_bug = self.page, finding.analysis or Analysis(), finding.verdict is Verdict.BUG
-        for n, culprit in enumerate(analysis.culprits):
+        for n, culprit in enumerate(finding.culprits):
             is_told = not n or self._room >= Room.FOR_ALL_CAUSES
             if culprit.source:
                 label = "Also at" if n else "Place" if is_bug else "Began"
@@ -120,7 +120,7 @@ class Brief:
             page.rows("Cause", [_cause_of(culprit)] if is_told else [])
         if not is_bug and analysis.trace and analysis.amplified is not None:
             page.rows("Growth", explanation.about_growth(page, analysis, analysis.trace.intermediates))
-        page.rows("Bit for bit", analysis.exact_settings or [], is_code=True)
+        explanation.add_settings(page, analysis, _SHORTEST_TIMED)
         self._add_fix(finding)
         explanation.add_other_torches(page, finding, with_summaries=False)
         self._add_some("Note", analysis.notes, Room.FOR_NOTES)

@@ -3,6 +3,7 @@
 import math
 import os
 
+from torchverdict import sentences
 from torchverdict.reasons import NOT_ABOUT_VALUES, Caveat, Detail, Doubt, Free, Refusal, Skipped
 from torchverdict.reporters.page import Page, count
 from torchverdict.results import Choices, Difference, Ending, Finding, Measurements, Region, Report, Repro, Stop
@@ -27,7 +28,7 @@ _ENDINGS = {
     Stop.INTERRUPT: "The program was interrupted",
     Stop.TOOL_ERROR: "torchverdict stopped watching",
 }
-_NO_TOLERANCE = "No tolerance is safe, as when a top-k flips. `analyze --rerun` names the step."
+_NO_TOLERANCE = "No tolerance is safe. `analyze --rerun` shows where the difference grows."
 
 
 def headline(report: Report, with_summary: bool = True) -> str:
@@ -127,7 +128,8 @@ def add_tolerance(page: Page, finding: Finding, gradients: Finding | None = None
             test += f"  # gradients: {gradients.tolerance.atol:g}" if gradients.tolerance else "  # not for gradients"
         page.row("Your test", test, is_code=True)
     elif finding.verdict is Verdict.ROUNDING:
-        page.row("Your test", _NO_TOLERANCE)
+        flips = next((sentences.of_stored(each) for each in finding.reasons if each.is_a(Detail.FLIPS)), "")
+        page.row("Your test", f"No tolerance is safe: {flips}." if flips else _NO_TOLERANCE)
     elif finding.verdict.harmless and any(map(is_random, finding.differences)):
         page.row("Your test", "torch._inductor.config.fallback_random = True  # draws as eager mode does", is_code=True)
     elif finding.verdict.harmless and not all(map(has_equal_values, finding.differences)):
@@ -271,11 +273,15 @@ def which_is_closer(measured: Measurements) -> str:
     return f"{'Eager' if eager < compiled else 'Compiled'} is closer to float64."
 
 
+def digits_of(measured: Measurements) -> int:
+    """Return the number of digits that tell any two values of its dtype apart."""
+    return 17 if measured.dtype in ("float64", "complex128") or "int" in measured.dtype else 9
+
+
 def largest_difference(measured: Measurements) -> str:
     element = measured.largest_absolute
     where = f" at {element.index}" if element.index else ""
-    digits = 17 if measured.dtype in ("float64", "complex128") or "int" in measured.dtype else 9
-    values = (number(value, digits) for value in (element.eager, element.compiled, element.reference))
+    values = (number(value, digits_of(measured)) for value in (element.eager, element.compiled, element.reference))
     return "Largest difference{}: eager {}, compiled {}, reference {}.".format(where, *values)
 
 

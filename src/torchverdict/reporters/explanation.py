@@ -8,11 +8,13 @@ import shlex
 from collections.abc import Iterator
 
 from torchverdict.reasons import Refusal
-from torchverdict.reporters.evidence import describe_size, number
-from torchverdict.reporters.page import Page, count
+from torchverdict.reporters import misfits
+from torchverdict.reporters.evidence import describe_size, digits_of, number
+from torchverdict.reporters.page import Page, count, few
 from torchverdict.results import (
     Analysis,
     Culprit,
+    Difference,
     Effect,
     Experiment,
     Finding,
@@ -27,12 +29,12 @@ from torchverdict.rundir.directory import REPRO
 from torchverdict.verdict import Verdict
 
 _FATES = {True: "Gone", False: "Still there", None: "Cannot tell"}
-_MOST_OPS = 4
 
 
 def add_explanation(page: Page, finding: Finding, patch_command: str | None) -> None:
+    add_causes(page, finding, with_experiments=True)
+    page.rows("Evidence", misfits.summary(finding.misfits))
     if analysis := finding.analysis:
-        add_causes(page, finding, with_experiments=True)
         add_trace(page, analysis)
         page.rows("Note", analysis.notes)
     add_workaround(page, finding, patch_command)
@@ -43,7 +45,7 @@ def add_causes(page: Page, finding: Finding, with_experiments: bool) -> None:
     analysis = finding.analysis or Analysis()
     if len(analysis.culprits) > 1:
         page.row("Faults", f"This call has {len(analysis.culprits)} separate faults.")
-    for culprit in analysis.culprits:
+    for culprit in finding.culprits:
         _add_cause(page, finding, analysis, culprit)
         if with_experiments:
             add_experiments(page, finding, culprit)
@@ -119,7 +121,18 @@ def state_of(repro: Repro, with_trials: bool = False) -> str:
 def add_repro_facts(page: Page, repro: Repro, label: str) -> None:
     page.row(label, state_of(repro, with_trials=True))
     page.rows("", [f"The bug comes and goes: {repro.rate:.0%} of calls had it."] * (repro.rate < 1) + repro.notes)
+    if difference := repro.difference:
+        page.row("Its values", _expected_and_actual(difference))
     page.rows("Depends on", ["; ".join(repro.depends_on) + "."] * bool(repro.depends_on))
+
+
+def _expected_and_actual(difference: Difference) -> str:
+    if (measured := difference.measurements) is None:
+        return f"Its result {difference.reason}."
+    worst = measured.largest_absolute
+    expected, actual = (number(each, digits_of(measured)) for each in (worst.eager, worst.compiled))
+    where = f" at {worst.index}" if worst.index else ""
+    return f"Expected {expected}{where}, as eager mode gives. The compiled function gives {actual}."
 
 
 def add_details(page: Page, finding: Finding) -> None:
@@ -127,19 +140,21 @@ def add_details(page: Page, finding: Finding) -> None:
     if finding.repro and finding.repro.nearest_passing:
         page.gap()
         page.code("But passes", finding.repro.nearest_passing)
-    if finding.analysis is None:
-        return
-    for culprit in finding.analysis.culprits:
+    for culprit in finding.culprits:
         if culprit.generated_code:
             page.gap()
             page.code("Generated", culprit.generated_code)
-    if finding.analysis.trace:
+    if finding.misfits:
+        page.gap()
+        misfits.add_table(page, finding.misfits)
+    if finding.analysis and finding.analysis.trace:
         page.gap()
         add_table(page, finding.analysis.trace)
 
 
 def add_table(page: Page, trace: Trace) -> None:
-    page.table([_HEADINGS, *(_cells(page, row) for row in trace.intermediates)])
+    wrong = [n for n, row in enumerate(trace.intermediates) if row.local_verdict is Verdict.BUG]
+    page.table([_HEADINGS, *(_cells(page, row) for row in trace.intermediates)], wrong)
     page.row("", _LEGEND)
 
 
@@ -164,10 +179,19 @@ def add_experiments(page: Page, finding: Finding, culprit: Culprit) -> None:
         page.rows("Tried", [*own, *map(_about_experiment, changing)])
     page.rows("Ruled out", _changes(by_effect[Effect.NONE]))
     page.rows("Not settled", _changes(by_effect[Effect.UNKNOWN]))
-    if analysis.exact_settings:
-        page.rows("Bit for bit", analysis.exact_settings, is_code=True)
-    elif not is_bug and culprit.experiments:
+    if not (is_bug or analysis.exact_settings) and culprit.experiments:
         page.row("Bit for bit", "None of the settings that were tried makes the two sides equal.")
+    add_settings(page, analysis)
+
+
+def add_settings(page: Page, analysis: Analysis, shortest_timed: float = 0.0) -> None:
+    """Add those that give eager mode's bits or come closest, with their cost if a call takes at least so long."""
+    page.rows("Bit for bit", analysis.exact_settings or [], is_code=True)
+    if analysis.closest_settings:
+        page.rows("Closest", analysis.closest_settings, is_code=True)
+        page.row("", f"That leaves {_percent(analysis.remaining or 0.0)} of the difference.")
+    if analysis.before and analysis.before.compiled > shortest_timed:
+        page.rows("Cost", cost_of(analysis))
 
 
 def _changes(experiments: list[Experiment]) -> list[str]:
@@ -245,11 +269,7 @@ def _row_located(page: Page, row: Intermediate) -> str:
 
 
 def located(page: Page, source: Source | None, ops: list[str]) -> str:
-    return ", ".join([*([page.place_in_module(source)] if source else []), *_few(ops)])
-
-
-def _few(ops: list[str]) -> list[str]:
-    return ops if len(ops) <= _MOST_OPS else [*ops[-_MOST_OPS:], f"+{len(ops) - _MOST_OPS} more"]
+    return ", ".join([*([page.place_in_module(source)] if source else []), *few(ops)])
 
 
 def add_workaround(page: Page, finding: Finding, patch_command: str | None) -> None:
@@ -268,8 +288,8 @@ def add_verification(page: Page, workaround: Workaround) -> None:
     page.row("Verified" if workaround.verified else is_tested, workaround.result)
 
 
-def cost_of(workaround: Workaround) -> list[str]:
-    before, after = workaround.before, workaround.after
+def cost_of(change: Workaround | Analysis) -> list[str]:
+    before, after = change.before, change.after
     if after:
         without = f"{_duration(before.compiled)} without it, " if before else ""
         return [
@@ -297,6 +317,6 @@ _LEGEND = (
 def _cells(page: Page, row: Intermediate) -> list[str]:
     figures = (row.size, row.eager_error, row.compiled_error, row.local_error, row.allowance)
     place = located(page, row.source, []).replace(" in module ", " ")
-    ops = ",".join(op.removeprefix("aten.") for op in _few(row.ops))
+    ops = ",".join(op.removeprefix("aten.") for op in few(row.ops))
     shown = ["-" if each is None else number(each) for each in figures]
     return [row.graph, row.buffer, f"{row.dtype}{row.shape}", *shown, str(row.local_verdict or "-"), place, ops]

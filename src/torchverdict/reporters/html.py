@@ -9,17 +9,18 @@ from typing import Any
 
 import jinja2
 
-from torchverdict.reporters import evidence, explanation, files
+from torchverdict.reporters import evidence, explanation, files, misfits
 from torchverdict.reporters.page import Heading, Page, Row, Table, printable, printable_code
 from torchverdict.reporters.plots.charts import Chart
 from torchverdict.reporters.plots.drift import plot_drift
+from torchverdict.reporters.plots.misfits import plot_misfits
 from torchverdict.reporters.plots.tensor import Map, plot_histogram, plot_map
 from torchverdict.reporters.plots.trace import plot_trace
 from torchverdict.reporters.privacy import what_a_repro_reveals
 from torchverdict.results import Analysis, Finding, Report
 from torchverdict.rundir.directory import RunDirectory
 
-_MOST_FINDINGS = 20
+_MOST_FINDINGS, _FEW_ROWS = 20, 16
 
 
 @dataclass
@@ -89,11 +90,12 @@ class _Document:
         opening = self._page(evidence.add_finding, finding, self._report)
         explanation.add_causes(opening, finding, with_experiments=False)
         opening.rows("Note", analysis.notes)
-        kernels = (Listing("", _lines(each.generated_code)) for each in analysis.culprits if each.generated_code)
+        kernels = (Listing("", _lines(each.generated_code)) for each in finding.culprits if each.generated_code)
         experiments = (self._page(explanation.add_experiments, finding, each) for each in analysis.culprits)
         patch_command = files.patch_command(self._report, self._directory)
         return [
             Section("", [opening]),
+            self._evidence(finding),
             self._along_the_model(finding, analysis),
             self._tensors(finding),
             self._source(finding),
@@ -102,6 +104,14 @@ class _Document:
             Section("Workaround", [self._page(explanation.add_workaround, finding, patch_command)]),
             self._repro(finding),
         ]
+
+    def _evidence(self, finding: Finding) -> Section:
+        section = Section("The evidence")
+        if rows := finding.misfits:
+            page = self._page(Page.rows, "Evidence", misfits.summary(rows))
+            table = Folded("Every kernel and pass", [self._page(misfits.add_table, rows)], len(rows) <= _FEW_ROWS)
+            section.parts += [*filter(None, [plot_misfits(page, rows)]), page, table]
+        return section
 
     def _along_the_model(self, finding: Finding, analysis: Analysis) -> Section:
         page = self._page(explanation.add_trace, analysis)
@@ -126,7 +136,7 @@ class _Document:
         if not (finding.source and finding.excerpt):
             return Section("Source")
         place = Page(self._report).place_in_module(finding.source)
-        is_placed = finding.analysis is not None and any(each.source for each in finding.analysis.culprits[:1])
+        is_placed = any(each.source for each in finding.culprits[:1])
         caption = place if is_placed else f"{place}, where {finding.region} is defined"
         lines = [printable(line.expandtabs()) for line in finding.excerpt.lines]
         return Section("Source", [Listing(caption, lines, finding.excerpt.first_line, finding.source.line)])

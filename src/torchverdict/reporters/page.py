@@ -1,11 +1,13 @@
 """What a report says, as labelled rows that a terminal, a browser and an issue each lay out in their own way."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torchverdict.results import Report, Source
 from torchverdict.verdict import Verdict
+
+_MOST_NAMES = 4
 
 
 @dataclass
@@ -28,6 +30,8 @@ class Table:
     """The first row holds the headings."""
 
     rows: list[list[str]]
+    # The positions of those that are to stand out, among the rest.
+    marked: Sequence[int]
 
 
 class Page:
@@ -58,8 +62,8 @@ class Page:
         if text:
             self.entries.append(Row(label, printable_code(self._scrub(text)), True, indent))
 
-    def table(self, rows: list[list[str]]) -> None:
-        self.entries.append(Table([[printable(self._scrub(cell)) for cell in row] for row in rows]))
+    def table(self, rows: list[list[str]], marked: Sequence[int] = ()) -> None:
+        self.entries.append(Table([[printable(self._scrub(cell)) for cell in row] for row in rows], marked))
 
     def gap(self) -> None:
         self.entries.append(None)
@@ -83,6 +87,11 @@ def printable(text: str) -> str:
 def printable_code(text: str) -> str:
     """Keeps the line breaks."""
     return "\n".join(printable(line.expandtabs().rstrip()) for line in text.rstrip().split("\n"))
+
+
+def few(ops: list[str]) -> list[str]:
+    """Return the last of many names, and how many more there are."""
+    return ops if len(ops) <= _MOST_NAMES else [*ops[-_MOST_NAMES:], f"+{len(ops) - _MOST_NAMES} more"]
 
 
 def count(amount: int, noun: str) -> str:

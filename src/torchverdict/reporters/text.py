@@ -90,9 +90,10 @@ def _lines(entry: Heading | Row | Table | None, width: int, colour: bool) -> Ite
         case Row(label, text, indent=indent):
             for n, line in enumerate(text.split("\n")):
                 yield f"{_margin('' if n else label)}{' ' * indent}{line}".rstrip()
-        case Table(rows):
+        case Table(rows, marked):
             widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-            yield from ("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+            for n, row in enumerate(rows, -1):
+                yield ("> " if n in marked else "  ") + "  ".join(map(str.ljust, row, widths)).rstrip()
         case None:
             yield ""
 

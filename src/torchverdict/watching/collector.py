@@ -14,13 +14,14 @@ import torch
 
 from torchverdict import policy, sentences
 from torchverdict.cases.manifest import NotInACase
-from torchverdict.cases.saving import case_of
+from torchverdict.cases.saving import located_case
 from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.runs.backward_pass import BackwardPass
 from torchverdict.checking.state.quiet import quiet
 from torchverdict.compat import devices, probes, settings
 from torchverdict.errors import TorchVerdictError
+from torchverdict.locating.locate import locate_flips
 from torchverdict.reasons import Doubt, Reason, Remark, Skipped
 from torchverdict.results import Ending, Finding, Region, Report, Source, Stop, Tolerance
 from torchverdict.rundir.directory import RunDirectory, holds_real_values
@@ -61,6 +62,7 @@ class Collector:
         self._has_told_of_values = False
         self._covered: dict[str, Covered] = defaultdict(Covered)
         self._remarked: set[str] = set()
+        self._without_tolerance: set[tuple[int, int]] = set()
         self.choices = ChoiceLog()
         # By the name of what it compiled, a line that did.
         self._compiled: dict[str, Source] = {}
@@ -240,9 +242,18 @@ class Collector:
         if finding := self.record(site, phase, outcome, real.cotangents if real else {}):
             finding.drew_other_numbers |= check.drew_other_numbers
             if self.keeps_cases and finding.verdict is Verdict.BUG and not (finding.case or finding.no_case):
-                self._keep_case(finding, check, real)
+                self._keep_case(finding, outcome, check, real)
+            elif self.keeps_cases and self._is_newly_without_tolerance(finding):
+                locate_flips(finding, check)
             if self.looks and phase == "forward":
                 self.choices.expect(site.region.key, site.numbers[self], finding, outcome, check.real.tensors)
+
+    def _is_newly_without_tolerance(self, finding: Finding) -> bool:
+        if finding.verdict is not Verdict.ROUNDING or finding.tolerance or finding.phase != "forward":
+            return False
+        is_new = (finding.order, finding.call) not in self._without_tolerance
+        self._without_tolerance.add((finding.order, finding.call))
+        return is_new
 
     def _remark_on(self, site: CallSite, outcome: Outcome) -> None:
         # After a wrong call, both sides may start from a NaN that the compiler made.
@@ -257,9 +268,9 @@ class Collector:
             facts = {"call": site.numbers[self], "region": site.region.name, "inherited": inherited}
             self.report.remark(Remark.NOT_FINITE(name=found[0], what=found[1], **facts))
 
-    def _keep_case(self, finding: Finding, check: CheckedCall, real: BackwardPass | None) -> None:
+    def _keep_case(self, finding: Finding, outcome: Outcome, check: CheckedCall, real: BackwardPass | None) -> None:
         try:
-            case = case_of(check, real, finding)
+            case = located_case(finding, outcome, check, real)
         except NotInACase as why:
             finding.no_case = str(why)
             return

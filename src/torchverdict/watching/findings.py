@@ -35,7 +35,7 @@ def finding_of(outcome: Outcome, region: str, names: dict[str, str]) -> Finding:
         torch_same=measure.torch_same(outcome.rulings),
         advice=sentences.say(*outcome.advice) or None,
         reasons=shown[0].reasons + outcome.advice,
-        kernels=outcome.kernels,
+        kernels=outcome.kernels.summary(),
         resolution=statistics.median(resolutions) if resolutions else None,
         names=names,
     )

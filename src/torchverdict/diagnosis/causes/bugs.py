@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from torch.fx import Node
 
+from torchverdict import policy
 from torchverdict.candidates.recipes import AOT, DYNAMO, Level, Recipe
 from torchverdict.compat import provenance
 from torchverdict.diagnosis.causes import custom_ops
@@ -15,13 +16,11 @@ from torchverdict.experiments import switches
 from torchverdict.experiments.answers import Result, Tried
 from torchverdict.experiments.call import Call
 from torchverdict.experiments.culprits import Search
-from torchverdict.experiments.tracing import Traced, Tracing
 from torchverdict.experiments.trials import Trials
 from torchverdict.graphs.program import Program, facts_of
-from torchverdict.processes.forks import Lost
 from torchverdict.reasons import Cause, Detail, Reason
 from torchverdict.reporters.page import printable
-from torchverdict.results import Analysis, Culprit, Effect, Experiment
+from torchverdict.results import Analysis, Culprit, Effect, Experiment, Source
 
 Found = tuple[Culprit, list[Remedy]]
 
@@ -30,27 +29,29 @@ _WITHOUT_CACHE = Remedy(RemedyKind.SETTINGS, {f"{AOT}enable_autograd_cache": "Fa
 
 
 def explain_bug(call: Call, thorough: bool) -> Diagnosis:
-    analysis = Analysis()
-    found = _between_passes(call) or _in_dynamo(call) or _in_custom_op(call)
-    if not found:
-        traced = Tracing(call)
-        in_pieces = functools.partial(_in_pieces, call, traced, thorough)
-        found = (
-            in_pieces(enumerate(call.programs))
-            or in_pieces(call.programs_with_own_cotangents())
-            or _in_whole_call(call)
-        )
-        if isinstance(result := traced.result(), Lost):
-            analysis.notes.append(f"The intermediates were not compared: {result.reason}.")
-        else:
-            analysis.trace = result.trace
-            _prefer_real_kernels(call, [culprit for culprit, _ in found], result)
-    analysis.culprits = [culprit for culprit, _ in found]
-    diagnosis = Diagnosis(analysis, [remedies for _, remedies in found], call.user_functions())
+    found = (
+        _between_passes(call)
+        or _in_dynamo(call)
+        or _in_custom_op(call)
+        or _in_pieces(call, enumerate(call.programs), thorough)
+        or _in_pieces(call, call.programs_with_own_cotangents(), thorough)
+        or _in_whole_call(call)
+    )
+    diagnosis = _diagnosis_of(found, call.user_functions())
     diagnosis.blames_a_cache = [_WITHOUT_CACHE] in diagnosis.remedies
-    if not any(diagnosis.remedies) and all(culprit.stage != "dynamo" for culprit in analysis.culprits):
+    if not any(diagnosis.remedies) and all(culprit.stage != "dynamo" for culprit, _ in found):
         diagnosis.guesses = _guesses(call)
     return diagnosis
+
+
+def explain_part(call: Call) -> Diagnosis:
+    """Explain the fault of a few operators that were cut from a large graph. It has no culprit if they have none."""
+    found = _in_pieces(call, enumerate(call.programs), is_part=True)
+    return _diagnosis_of(found or _in_pieces(call, call.programs_with_own_cotangents(), is_part=True), [])
+
+
+def _diagnosis_of(found: list[Found], functions: list[Source]) -> Diagnosis:
+    return Diagnosis(Analysis([culprit for culprit, _ in found]), [remedies for _, remedies in found], functions)
 
 
 def _guesses(call: Call) -> list[Remedy]:
@@ -58,16 +59,6 @@ def _guesses(call: Call) -> list[Remedy]:
     nodes = sorted((node for each in call.programs for node in each.units), key=lambda node: not facts_of(node).writes)
     placed = ((node, provenance.source_of(node)) for node in nodes)
     return [Remedy(RemedyKind.EXPRESSION, source=at, words=[provenance.name_of(node)]) for node, at in placed if at]
-
-
-def _prefer_real_kernels(call: Call, culprits: list[Culprit], traced: Traced) -> None:
-    """To those that were generated for the culprit alone."""
-    for culprit in culprits:
-        origin = None if culprit.graph_run is None else call.programs[culprit.graph_run].origin
-        own = (each for each in traced.suspects if call.graphs[each.graph] is origin)
-        culprit.generated_code = next(
-            (each.code for each in own if each.nodes & {*culprit.nodes}), culprit.generated_code
-        )
 
 
 def _between_passes(call: Call) -> list[Found]:
@@ -138,17 +129,19 @@ def _blame_custom_op(call: Call, node: Node, op: str, wrong: Reason, without: Tr
     ), remedies
 
 
-def _in_pieces(call: Call, traced: Tracing, thorough: bool, programs: Iterable[tuple[int, Program]]) -> list[Found]:
+def _in_pieces(
+    call: Call, programs: Iterable[tuple[int, Program]], thorough: bool = False, is_part: bool = False
+) -> list[Found]:
     trials, found = Trials(call.symptom, call.unanswered), list[Found]()
-    search, blamed = Search(trials, call.progress, functools.partial(_tell_place, call, [])), set()
+    search, blamed = Search(trials, call.progress, call.suspects_in, functools.partial(_tell_place, call, [])), set()
+    is_small = not is_part and sum(len(each.units) for each in call.programs) <= policy.SMALL_GRAPH
     for number, program in programs:
         if program.origin in blamed or (found and not thorough):
             continue
         trials.symptom = call.symptom
-        for piece in search.pieces(program, traced.suspects_in, thorough):
-            traced.start()
+        for piece in search.only_piece(program) if is_part else search.pieces(program, thorough):
             call.progress("trying settings on the culprit")
-            culprit, remedies = explain_piece(call, trials, piece)
+            culprit, remedies = explain_piece(call, trials, piece, is_small)
             culprit.graph_run, culprit.nodes = number, piece.program.names
             found.append((culprit, remedies))
             blamed.add(program.origin)

@@ -15,16 +15,19 @@ from torchverdict.tape import free_memory
 from torchverdict.verdict import Verdict
 
 
-def investigator(findings: list[Finding], thorough: bool, *context: Any) -> Experimenter:
+def investigator(findings: list[Finding], thorough: bool, is_part: bool, *context: Any) -> Experimenter:
     # A call that raises or crashes would end the program before it could be looked into.
-    defers = any(Symptom.of(finding).ends_the_call for finding in findings)
-    return Experimenter(functools.partial(_in_a_fork, thorough, defers), defers, findings, *context)
+    # A part's trials compile it anyway, and more quickly.
+    defers = is_part or any(Symptom.of(finding).ends_the_call for finding in findings)
+    return Experimenter(functools.partial(_in_a_fork, thorough, is_part, defers), defers, findings, *context)
 
 
-def _in_a_fork(thorough: bool, defers: bool, call: Call) -> Diagnosis:
+def _in_a_fork(thorough: bool, is_part: bool, defers: bool, call: Call) -> Diagnosis:
     """So that the program goes on to its next call as if nothing had happened."""
 
     def explain() -> Diagnosis:
+        if is_part:
+            return bugs.explain_part(call)
         is_bug = call.finding.verdict is Verdict.BUG
         diagnosis = bugs.explain_bug(call, thorough) if is_bug else harmless.explain_harmless(call)
         diagnosis.analysis.notes += call.notes

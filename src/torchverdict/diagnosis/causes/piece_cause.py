@@ -7,11 +7,12 @@ from torch.fx import Node
 
 from torchverdict.candidates.recipes import Level, Recipe
 from torchverdict.compat import passes, provenance
+from torchverdict.diagnosis.causes.triggers import triggers_of
 from torchverdict.diagnosis.remedies import Remedy, RemedyKind
 from torchverdict.experiments import switches
 from torchverdict.experiments.answers import Tried
 from torchverdict.experiments.call import Call
-from torchverdict.experiments.culprits import SMALL_GRAPH, Piece
+from torchverdict.experiments.culprits import Piece
 from torchverdict.experiments.switches import Switch
 from torchverdict.experiments.trials import Trials
 from torchverdict.graphs.program import facts_of
@@ -27,7 +28,8 @@ def stopping_after(level: Level, tried: Tried) -> Experiment:
     return result if level is Level.KERNELS else switches.stopping_after(level).experiment(result)
 
 
-def explain_piece(call: Call, trials: Trials, piece: Piece) -> tuple[Culprit, list[Remedy]]:
+def explain_piece(call: Call, trials: Trials, piece: Piece, is_small: bool) -> tuple[Culprit, list[Remedy]]:
+    """`is_small` is about the call that the piece was cut from."""
     program, level = piece.program, piece.level
     candidate, trials.shortcut, trials.symptom = program.origin.candidate, piece.shortcut, piece.symptom
     settings = switches.that_bear_on(program.origin, program.ops, call.device, call.has_narrow_floats)
@@ -65,18 +67,25 @@ def explain_piece(call: Call, trials: Trials, piece: Piece) -> tuple[Culprit, li
     doing = next((switch.doing for switch in settings), "")
     doing = re.sub("^AOTAutograd", "it", doing) if level is Level.AOT else doing
     what = _what(piece, level, left_out, call) if stage else Cause.BACKEND(backend=candidate.name)
+    source, triggers = provenance.source_of(piece.blamed, call.finding.called_from), triggers_of(piece, trials)
+    code = "\n\n".join(kernel.code for kernel in piece.kernels)
+    if (suspect := call.finding.suspect) and (suspect.source, suspect.stage) == (source, stage):
+        code = suspect.generated_code or code
     culprit = Culprit.of(
         stage,
         what.adding(ops=ops, doing=doing),
         Cause.FAILS_ALONE(detail=_in_general(piece.failure.detail)),
-        *_needed_keywords(trials, piece),
+        *triggers.reasons,
         ops=ops,
-        source=provenance.source_of(piece.blamed, call.finding.called_from),
-        generated_code="\n\n".join(kernel.code for kernel in piece.kernels),
+        source=source,
+        generated_code=code,
         experiments=experiments,
     )
-    is_small = sum(len(each.units) for each in call.programs) <= SMALL_GRAPH
-    return culprit, _remedies(piece, level, settings, fallbacks, is_small)
+    own, words = provenance.source_of(piece.blamed), _words_for(piece.blamed)
+    cheapest = [
+        Remedy(RemedyKind.CONVERSION, source=own, words=words, conversion=each) for each in triggers.conversions
+    ]
+    return culprit, (cheapest if own else []) + _remedies(piece, level, settings, fallbacks, is_small)
 
 
 def _is_one_decomposition(piece: Piece) -> bool:
@@ -84,14 +93,6 @@ def _is_one_decomposition(piece: Piece) -> bool:
     return (
         len(piece.program.units) == 1 and not facts.writes and any(map(provenance.is_traced_through_python, facts.ops))
     )
-
-
-def _needed_keywords(trials: Trials, piece: Piece) -> list[Reason]:
-    node = piece.blamed
-    given = {key: value for key, value in node.kwargs.items() if key != "dim" and not isinstance(value, Node)}
-    tried = trials.attempts((piece.program.without_keyword(node.name, key), Recipe(piece.level)) for key in given)
-    needed = [f"{key}={given[key]!r}" for key, each in zip(given, tried, strict=True) if each.effect is Effect.CURES]
-    return [Cause.KEYWORDS(keywords=" or ".join(needed))] if needed else []
 
 
 def _in_general(detail: str) -> str:

@@ -15,7 +15,7 @@ from torchverdict.judge.kernels.intervals import Unbounded
 from torchverdict.judge.kernels.layout import rule_at
 from torchverdict.judge.kernels.memory import KeepStorage, RunMemory, Stored
 from torchverdict.judge.kernels.registers import EstimatedRegisters
-from torchverdict.judge.kernels.stored_values import Attempt, BufferJudge, Right, Status
+from torchverdict.judge.kernels.stored_values import Attempt, BufferJudge, Outside, Right, Status
 from torchverdict.judge.reference.precision import is_narrow, unit
 from torchverdict.reasons import Fault, Reason
 from torchverdict.results import KernelCheck
@@ -44,12 +44,19 @@ class KernelFindings:
     resolutions: dict[bool, list[float]] = field(default_factory=dict)
     # For each run of a graph, in order, and each device on which it may draw.
     draws: list[list[GraphDraws]] = field(default_factory=list)
-    # If this is given, it gets the status of every buffer, and the check goes on after a wrong one.
-    statuses: Statuses | None = None
+    # What became of each buffer of each graph, in its latest run.
+    statuses: dict[Lowered, Statuses] = field(default_factory=dict)
+    # Whether the check goes on after a wrong buffer, which is then only among the statuses.
+    goes_on: bool = False
 
     @property
     def are_all_right(self) -> bool:
         return not (self.fault or self.doubt or self.unseen or self.not_judged or self.vague)
+
+    def wrong_buffer(self) -> tuple[Lowered, Node, Outside] | None:
+        """Return the graph, the node and the status of the buffer that `fault` is about."""
+        found = ((graph, node, status) for graph, own in self.statuses.items() for node, status in own.items())
+        return next(((g, n, it) for g, n, it in found if isinstance(it, Outside) and it.reason is self.fault), None)
 
     def summary(self) -> KernelCheck | None:
         if self.fault or self.unseen or not (self.right and self.resolutions):
@@ -67,11 +74,12 @@ class KernelFindings:
             unseen=forward.unseen or self.unseen,
             not_judged=forward.not_judged | self.not_judged,
             vague=forward.vague | self.vague,
+            statuses=forward.statuses | self.statuses,
         )
 
 
 def names_of(nodes: set[Node]) -> list[str]:
-    return sorted({provenance.original_op(node) or provenance.name_of(node) for node in nodes})
+    return sorted(set(map(provenance.op_of, nodes)))
 
 
 class GraphCheck:
@@ -80,6 +88,7 @@ class GraphCheck:
     def __init__(self, graph: Lowered, inputs: list[Any], findings: KernelFindings, keep_storage: KeepStorage) -> None:
         self._memory = RunMemory(graph, inputs, keep_storage)
         self._plan, self._findings = self._memory.plan, findings
+        self._statuses = findings.statuses.setdefault(graph, {})
         self._reports_draws = not (graph.is_backward or graph.name)
         self._judge = BufferJudge(self._memory, graph.computes_plainly)
         self._unanswered: list[tuple[Stored, Attempt | None]] = []
@@ -141,18 +150,17 @@ class GraphCheck:
 
     def _record(self, stored: Stored, status: Status) -> None:
         findings, value = self._findings, stored.value
-        if findings.statuses is not None:
-            findings.statuses[stored.write or stored.node] = status
-        elif isinstance(status, Right):
+        self._statuses[stored.write or stored.node] = status
+        if isinstance(status, Right):
             self._right |= status.computed
             if value.is_floating_point():
                 # Beyond the width, it takes so large a fault to move one element across a rounding boundary.
                 resolution = status.width + 2 * unit(value.dtype) / value.numel()
                 findings.resolutions.setdefault(stored.is_from_library, []).append(resolution)
-        elif status and status.is_a(Fault):
-            findings.fault = status
+        elif status and status.reason.is_a(Fault) and not findings.goes_on:
+            findings.fault = status.reason
         else:
-            findings.doubt = findings.doubt or status
+            findings.doubt = findings.doubt or (status.reason if status else None)
             self._left.add(provenance.producer_of(stored.write or stored.node))
 
     def _note_state(self, call: Node) -> None:

@@ -42,8 +42,18 @@ class Right:
     width: float
 
 
-# A buffer is right, or there is a Fault or a Doubt about it, or it is not judged.
-Status = Right | Reason | None
+@dataclass
+class Outside:
+    """A buffer holds values that no rounding was found to give."""
+
+    # A Fault, or a Doubt if some ways to round were not tried.
+    reason: Reason
+    # The nodes between the tensors that its kernel read and this one, in order, without views.
+    work: list[Node]
+
+
+# None if the buffer is not judged.
+Status = Right | Outside | None
 # Whether a buffer is right, as a value that may still be on its way on the device, and its status if so.
 Attempt = tuple[torch.Tensor, Right]
 
@@ -149,8 +159,9 @@ class BufferJudge:
             eager = _fit(self._memory, dataclasses.replace(stored, value=repeated), slab, frozenset())
             if eager and eager.outside:
                 return None
-        facts = _facts(stored, fit)
-        return Doubt.KERNEL(**facts) if fit.has_untried else Fault.KERNEL(**facts, effect=fit.effect)
+        work = sorted(each for each in fit.computed if not provenance.is_view(each)) or [stored.node]
+        facts = _facts(stored, fit, work)
+        return Outside(Doubt.KERNEL(**facts) if fit.has_untried else Fault.KERNEL(**facts, effect=fit.effect), work)
 
 
 def _is_costly(stored: Stored) -> bool:
@@ -226,8 +237,7 @@ def _fit(memory: RunMemory, target: Stored, slab: Slab | None, switched: frozens
     )
 
 
-def _facts(stored: Stored, fit: _Fit) -> dict[str, Any]:
-    work = sorted(each for each in fit.computed if not provenance.is_view(each)) or [stored.node]
+def _facts(stored: Stored, fit: _Fit, work: list[Node]) -> dict[str, Any]:
     source = next(filter(None, map(provenance.source_of, reversed(work))), None)
     return {
         "ops": list(dict.fromkeys(filter(None, map(provenance.original_op, work)))),

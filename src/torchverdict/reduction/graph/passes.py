@@ -62,19 +62,11 @@ def fewer_outputs(draft: Draft) -> Proposals:
 
 
 def fewer_arguments(draft: Draft) -> Proposals:
-    def drop_last(_: Graph, nodes: dict[str, Node], name: str) -> None:
-        nodes[name].args = nodes[name].args[:-1]
-
     for node in draft.program.units:
         for keyword, value in node.kwargs.items():
             rest = draft.changing(program=draft.program.without_keyword(node.name, keyword))
             needs = f"{keyword}={value!r}" if not isinstance(value, Node) else f"the argument {keyword}"
             yield Proposal(rest, f"{node.name} without {keyword}", needs, 0.1)
-        # Only what is likely to be a default that Dynamo spelled out.
-        if len(node.args) > 2 and (node.args[-1] is None or isinstance(node.args[-1], bool)):
-            edit = functools.partial(drop_last, name=node.name)
-            needs = f"argument {len(node.args)} of {provenance.name_of(node)} being {node.args[-1]}"
-            yield Proposal(draft.editing(edit), f"{node.name} without argument {len(node.args)}", needs, 0.1)
 
 
 def plainer_layouts(draft: Draft) -> Proposals:

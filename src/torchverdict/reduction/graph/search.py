@@ -17,7 +17,6 @@ from torchverdict.experiments.answers import Journal, Result, Symptom, Tried, le
 from torchverdict.experiments.awaited import Experimenter
 from torchverdict.experiments.call import Call
 from torchverdict.experiments.culprits import Search
-from torchverdict.experiments.tracing import Tracing
 from torchverdict.experiments.trials import Job, Trials
 from torchverdict.graphs import cotangents
 from torchverdict.graphs.program import Program
@@ -27,7 +26,7 @@ from torchverdict.reduction.graph.draft import Draft
 from torchverdict.reduction.graph.function_text import Unprintable
 from torchverdict.reduction.graph.script_text import Setup, script_text
 from torchverdict.reduction.reducer import Reducer
-from torchverdict.results import Finding, Repro, Sign
+from torchverdict.results import Difference, Finding, Repro, Sign
 from torchverdict.user_code import describe_error
 
 # Calls of one compiled program, to see whether a bug comes and goes.
@@ -35,16 +34,17 @@ _CALLS_FOR_RATE, _CALLS_FOR_RARE = 4, 24
 _MOST_REPEATS = 100
 
 
-def reducer(finding: Finding, request: Request, *context: Any) -> Experimenter:
-    return Experimenter(functools.partial(_reduce, request), True, [finding], *context)
+def reducer(finding: Finding, request: Request, is_part: bool, *context: Any) -> Experimenter:
+    """With `is_part`, the program is a part of a case, and no other fault is looked for in it."""
+    return Experimenter(functools.partial(_reduce, request, is_part), True, [finding], *context)
 
 
-def _reduce(request: Request, call: Call) -> str | None:
+def _reduce(request: Request, is_part: bool, call: Call) -> str | None:
     """Why no repro could be made from a graph, or None if one was."""
     if not (call.outcome.verdict.harmless or request.options.strict_accuracy):
         return "it is in Dynamo, before any graph"
     try:
-        return _GraphReduction(call, request).run()
+        return _GraphReduction(call, request, is_part).run()
     except Unprintable as problem:
         return str(problem)
     except Exception as error:
@@ -54,12 +54,13 @@ def _reduce(request: Request, call: Call) -> str | None:
 
 
 class _GraphReduction:
-    def __init__(self, call: Call, request: Request) -> None:
-        self._call, self._request = call, request
+    def __init__(self, call: Call, request: Request, is_part: bool) -> None:
+        self._call, self._request, self._is_part = call, request, is_part
         self._journal = Journal(request.directory, request.topic)
         self._checkpoints = Checkpoints(request, call.progress)
         symptom = Symptom.of(call.finding, request.options.strict_accuracy).widened({Sign.VALUES, Sign.FORM})
         self._trials = Trials(symptom, call.unanswered, self._journal, fork=request.options.isolate)
+        self._search = Search(self._trials, call.progress, call.suspects_in)
         self._trials.may_be_quick = not request.only_real_builds
         # The cache is this process's own. It spares the trials that change only values a whole compile.
         self._trials.shortcut = Recipe(settings=((f"{INDUCTOR}fx_graph_cache", True),))
@@ -90,17 +91,17 @@ class _GraphReduction:
 
     def _start(self) -> Program | None:
         call = self._call
-        search = Search(self._trials, call.progress)
         programs = [each.offloaded(self._request.options.offload_to_disk) for each in call.programs]
-        culprits = call.finding.analysis.culprits if call.finding.analysis else []
-        for culprit in culprits[:1]:
-            known = [each for number, each in enumerate(programs) if number == culprit.graph_run]
-            if known and (part := search.part_around(known[0], set(culprit.nodes))):
+        suspected = sorted(programs, key=lambda each: not call.suspects_in(each))
+        for program in itertools.chain(suspected, (each for _, each in call.programs_with_own_cotangents())):
+            if self._is_part:
+                part = program if self._trials.shows(program) else None
+            else:
+                part = self._search.failing_part(program, call.suspects_in(program))
+            if part:
                 return part
-        traced = Tracing(call)
-        for program in itertools.chain(programs, (each for _, each in call.programs_with_own_cotangents())):
-            if part := search.failing_part(program, traced.suspects_in):
-                return part
+        if self._is_part:
+            return None
         call.progress("it does not show in one call; trying whether it comes and goes")
         self._trials.calls = _CALLS_FOR_RARE
         return next((each for each in programs if self._trials.attempt(each, Recipe()).fails), None)
@@ -122,7 +123,7 @@ class _GraphReduction:
         self._trials.symptom = dataclasses.replace(self._trials.symptom, signs=frozenset(signs), least_error=least)
         self._improved(draft, tried)
         if not self._request.only_real_builds and not self._request.options.strict_accuracy:
-            self._level = Search(self._trials, self._call.progress).first_failing_level(draft.program)
+            self._level = self._search.first_failing_level(draft.program)
         return True
 
     def _job(self, draft: Draft) -> Job:
@@ -138,9 +139,14 @@ class _GraphReduction:
         difference = self._answer.difference
         repro.ops, repro.largest_input = len(draft.program.units), draft.largest_input
         repro.trials, repro.rate = self._journal.trials, self._rate
-        repro.sign = sign_of(difference)
+        repro.sign, repro.difference = sign_of(difference), difference and _without_pictures(difference)
         machine = torch.cuda.get_device_name() if self._call.device == "cuda" else f"{platform.machine()} CPU"
         found = f"Fails with torch {torch.__version__} on {machine} ({torch.backends.cpu.get_cpu_capability()})."
         comments = (found, *([f"It depends on: {'; '.join(repro.depends_on)}."] if repro.depends_on else []))
         text, inputs = script_text(draft, difference, self._setup, comments)
         self._checkpoints.save(text, inputs.data(), repro)
+
+
+def _without_pictures(difference: Difference) -> Difference:
+    measured = difference.measurements and dataclasses.replace(difference.measurements, map=None, histogram=None)
+    return dataclasses.replace(difference, measurements=measured)

@@ -1,0 +1,59 @@
+"""Finds what a fault needs in the user's own call: an argument, a 16-bit dtype, or strides."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+from torch.fx import Graph, Node
+
+from torchverdict.candidates.recipes import Conversion, Level, Recipe
+from torchverdict.experiments.culprits import Piece
+from torchverdict.experiments.trials import Trials
+from torchverdict.graphs.conversions import conversions_for, convert
+from torchverdict.graphs.program import facts_of
+from torchverdict.operators.rule import Kind
+from torchverdict.operators.table import rule_named
+from torchverdict.reasons import Cause, Fault, Reason
+from torchverdict.results import Effect
+
+
+@dataclass
+class Triggers:
+    reasons: list[Reason]
+    # Those that cure it.
+    conversions: list[Conversion]
+
+
+def triggers_of(piece: Piece, trials: Trials) -> Triggers:
+    node, program = piece.blamed, piece.program
+    given = {key: value for key, value in node.kwargs.items() if key != "dim" and not isinstance(value, Node)}
+    conversions = list(conversions_for(node))
+    variants = [program.without_keyword(node.name, key) for key in given]
+    variants += [program.edited(functools.partial(_converting, node.name, each)) for each in conversions]
+    cures = [each.effect is Effect.CURES for each in trials.attempts((each, Recipe(piece.level)) for each in variants)]
+    needed = [f"{key}={given[key]!r}" for key, is_needed in zip(given, cures, strict=False) if is_needed]
+    conversions = [each for each, does_cure in zip(conversions, cures[len(given) :], strict=True) if does_cure]
+    reasons = [Cause.KEYWORDS(keywords=" and ".join(needed))] if needed else []
+    return Triggers(reasons + [_needing(each, piece) for each in conversions], conversions)
+
+
+def _converting(name: str, conversion: Conversion, _: Graph, nodes: dict[str, Node]) -> None:
+    convert(nodes[name], conversion)
+
+
+def _needing(conversion: Conversion, piece: Piece) -> Reason:
+    if conversion.dtype is None:
+        return Cause.STRIDES()
+    difference = piece.failure.difference
+    # A kernel adds by index straight into its result, and so in that one's dtype.
+    adds_by_index = any(
+        rule_named(op).kind is Kind.SCATTERED_SUM or rule_named(op).accumulates for op in facts_of(piece.blamed).ops
+    )
+    is_running_sum = difference and any(each.is_a(Fault.ADDED_ROUNDINGS) for each in difference.reasons)
+    if not (difference and (is_running_sum or (adds_by_index and piece.level is Level.KERNELS))):
+        return Cause.DTYPE(dtype=conversion.dtype)
+    worst = difference.measurements.largest_absolute if difference.measurements else None
+    # At a power of two, the gap to the next value doubles, and smaller terms no longer register.
+    if worst and abs(math.frexp(worst.compiled)[0]) == 0.5 and abs(worst.compiled) < abs(worst.reference):
+        return Cause.STALLED_SUM(dtype=conversion.dtype, compiled=worst.compiled, right=worst.reference)
+    return Cause.RUNNING_SUM(dtype=conversion.dtype)

@@ -1,0 +1,107 @@
+"""Gives the finding of a bug its suspect, in the run that found it."""
+
+import functools
+import itertools
+from collections import Counter
+
+import torch
+
+from torchverdict import policy
+from torchverdict.checking.call import CheckedCall
+from torchverdict.checking.outcome import Outcome
+from torchverdict.checking.runs.compiled_twins import CompiledTwin
+from torchverdict.compat import devices, probes, provenance, settings
+from torchverdict.graphs import narrowing
+from torchverdict.graphs.capture import graph_runs
+from torchverdict.graphs.cotangents import ready_to_cut
+from torchverdict.graphs.program import Program
+from torchverdict.locating.decompositions import among_decompositions
+from torchverdict.locating.found import Found, Guilty, unless_it_fails
+from torchverdict.locating.kernels import among_kernels
+from torchverdict.locating.near_ties import node_that_flips
+from torchverdict.locating.passes import among_passes
+from torchverdict.locating.question import Question
+from torchverdict.reasons import Detail
+from torchverdict.results import Culprit, Finding, Sign
+from torchverdict.tape import free_memory
+from torchverdict.user_code import excerpt_at
+from torchverdict.verdict import Verdict
+
+_MOST_ROWS = 500
+# Of the call's tensors, which may have 16 bits. Two evaluations in float64 are alive at a time, beside a copy.
+_BYTES_FOR_EACH = 8
+
+
+def locate(finding: Finding, outcome: Outcome, check: CheckedCall, programs: list[Program]) -> list[Program]:
+    """Return parts of a graph around the suspect. `programs` are the call's runs of Dynamo's graphs."""
+    signs = {each.sign for each in finding.differences if each.verdict is Verdict.BUG}
+    # With advice, the fault is known to be a custom operator's.
+    if signs.isdisjoint((Sign.VALUES, Sign.FORM, Sign.SHARING)) or outcome.advice or devices.failure():
+        return []
+    question = Question.of(finding)
+    with CompiledTwin(check.snapshot, check.untracked).isolated():
+        found = among_kernels(outcome.kernels, question.is_backward, programs, check.snapshot)
+        can_evaluate = _has_room(check) and not (probes.missing("named_passes") or probes.missing("lowering"))
+        for program, among in itertools.product(_first_runs(programs), (among_passes, among_decompositions)):
+            if found.guilty is None and program.origin.candidate.has_kernels and can_evaluate:
+                more = unless_it_fails(functools.partial(among, program, question)) or Found()
+                found = Found(found.misfits + more.misfits, more.guilty)
+        finding.misfits = found.misfits[-_MOST_ROWS:]
+        if found.guilty is None:
+            return []
+        _name(found.guilty, finding, programs)
+        return unless_it_fails(functools.partial(_parts_around, found.guilty, question.is_backward)) or []
+
+
+def locate_flips(finding: Finding, check: CheckedCall) -> None:
+    """Add to a harmless finding the step whose near-ties make its difference so large, if there is one."""
+    measured = next(filter(None, (each.measurements for each in finding.differences)), None)
+    is_stock = all(settings.is_stock_backend(graph.candidate.name) for graph in check.graphs)
+    if not (measured and measured.typical_size and is_stock and _has_room(check)):
+        return
+    error = min(1.0, max(measured.eager_error.rms, measured.compiled_error.rms) / measured.typical_size)
+    programs = unless_it_fails(functools.partial(graph_runs, check, None, may_trace=False)) or []
+    with CompiledTwin(check.snapshot, check.untracked).isolated():
+        nodes = (unless_it_fails(functools.partial(node_that_flips, each, error)) for each in programs)
+        node = next(filter(None, nodes), None)
+    if node:
+        source = provenance.source_of(node, finding.called_from)
+        place = {"file": source.file, "line": source.line} if source else None
+        finding.reasons.append(Detail.FLIPS(op=provenance.name_of(node), source=place))
+
+
+def _has_room(check: CheckedCall) -> bool:
+    sizes: Counter[torch.device] = Counter()
+    for storage in check.tape.storages:
+        sizes[storage.device] += storage.size_in_bytes
+    return not any(free_memory.shortage(size * _BYTES_FOR_EACH, device) for device, size in sizes.items())
+
+
+def _first_runs(programs: list[Program]) -> list[Program]:
+    return [each for n, each in enumerate(programs) if all(each.origin is not other.origin for other in programs[:n])]
+
+
+def _name(guilty: Guilty, finding: Finding, programs: list[Program]) -> None:
+    suspect = finding.suspect = Culprit.of(guilty.stage, *guilty.reasons, ops=guilty.ops, generated_code=guilty.code)
+    finding.stage, finding.ops, finding.cause = suspect.stage, suspect.ops, suspect.cause
+    own = guilty.program.nodes_behind(guilty.nodes) if guilty.program else []
+    if guilty.program:
+        suspect.graph_run, suspect.nodes = programs.index(guilty.program), [node.name for node in own]
+    placed = next((node for node in guilty.nodes if provenance.frames_of(node)), next(iter(own or guilty.nodes), None))
+    if placed and guilty.is_placed:
+        finding.source = suspect.source = provenance.source_of(placed, finding.called_from) or finding.source
+        finding.excerpt = excerpt_at(suspect.source)
+        suspect.source_text = finding.excerpt.line_of(suspect.source) if finding.excerpt and suspect.source else ""
+    if finding.misfits:
+        finding.misfits[-1].source = suspect.source or finding.misfits[-1].source
+        finding.misfits[-1].ops = finding.misfits[-1].ops or suspect.ops
+
+
+def _parts_around(guilty: Guilty, is_backward: bool) -> list[Program]:
+    """Cut out the guilty nodes by themselves, and with their neighbours, which the fault may need."""
+    if (program := guilty.program) is None or not (own := program.nodes_behind(guilty.nodes)):
+        return []
+    whole = ready_to_cut(program, is_backward)
+    alone, *wider = narrowing.around(whole.units, {node.name for node in own})
+    small = [names for names in wider[:2] if len(names) <= policy.SMALL_GRAPH]
+    return [whole.keeping(names) for names in (alone, *small[-1:])]

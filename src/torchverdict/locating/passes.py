@@ -1,0 +1,74 @@
+"""Evaluates each graph before and after each of Inductor's passes, and names the first that changes its results."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from torchverdict.candidates.recipes import INDUCTOR, Level, Recipe
+from torchverdict.compat import passes, provenance
+from torchverdict.compat.history import History, Version
+from torchverdict.graphs.program import Program, copies_of
+from torchverdict.locating.changes import Change
+from torchverdict.locating.evaluation import Evaluation, evaluate
+from torchverdict.locating.float64 import misfits
+from torchverdict.locating.found import Found, Guilty
+from torchverdict.locating.question import Question
+from torchverdict.reasons import Cause
+
+
+def among_passes(program: Program, question: Question) -> Found:
+    """Build the program once more, as far as its last pass. That needs no C++ or Triton compiler."""
+    found = Found()
+    for label, versions, inputs in _graphs_of(_history_of(program, question.is_backward)):
+        evaluations = zip(versions, (evaluate(each, inputs) for each in versions), strict=True)
+        for (old, before), (new, after) in itertools.pairwise(evaluations):
+            moved = 1.0 if question.is_about_sharing and before.sharing != after.sharing else 0.0
+            moved = max([moved, *misfits(before.results, after.results)])
+            name = new.made_by or next((each.pattern for each in new.matches), "graph passes")
+            found.misfits.append(row := question.row(label, name, moved, _blur(before, after)))
+            if question.is_wrong(row):
+                found.guilty = _guilty(program, new, Change(old, new, inputs, moved).guilty_nodes())
+                row.name = found.guilty.reasons[0].facts["rewrite"] or name
+                return found
+    return found
+
+
+def _history_of(program: Program, is_backward: bool) -> History:
+    # Each version must draw the same numbers, and Inductor's own generator exists only in its kernels.
+    recipe = Recipe(Level.PASSES, ((f"{INDUCTOR}fallback_random", True),))
+    history = History(copies_of)
+    with passes.keeping(history), program.modes.restored(), torch.random.fork_rng():
+        arguments = program.arguments(all_with_history=True)
+        history.add_inputs(program.module, arguments)
+        results = program.origin.built_alone(arguments, recipe)(*arguments)
+        if is_backward:
+            program.backward(results)
+    return history
+
+
+def _graphs_of(history: History) -> Iterator[tuple[str, list[Version], list[Any]]]:
+    """Yield each graph that a pass has changed, with a name for it, its versions and its inputs."""
+    labels = dict(zip(history.inputs, ("Dynamo's", "forward", "backward"), strict=False))
+    for names, versions in history.versions.items():
+        if len(versions) > 1 and (inputs := history.inputs_for(names)) is not None:
+            yield labels.get(names, "joint"), versions, inputs
+
+
+def _blur(before: Evaluation, after: Evaluation) -> float:
+    """Return the misfit that rounding can give, where a pass has added or removed a node that has no float64 form."""
+    units = before.rounded | after.rounded
+    return math.sqrt(max((units[name] for name in before.rounded.keys() ^ after.rounded.keys()), default=0.0))
+
+
+def _guilty(program: Program, version: Version, nodes: list[Node]) -> Guilty:
+    match = next((each for each in reversed(version.matches) if nodes and nodes[0] in each.nodes), None)
+    rewrite, nodes = (match.pattern, [nodes[0], *match.nodes]) if match else (version.made_by, nodes)
+    work = [node for node in nodes if not provenance.is_view(node)] or nodes
+    ops = list(dict.fromkeys(map(provenance.op_of, work if match else work[:1])))
+    cause = Cause.CUSTOM_PASS if passes.is_custom(rewrite) else Cause.REWRITE if rewrite else Cause.PASSES
+    stage = program.origin.candidate.stage_at(Level.PASSES)
+    return Guilty(stage, [cause(rewrite=rewrite, ops=ops or ["the graph"])], nodes, ops, program)
