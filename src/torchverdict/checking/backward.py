@@ -277,12 +277,15 @@ def judge_retry(call: CheckedCall, real_pass: BackwardPass | None) -> Outcome:
 
 
 def compare_retry(call: CheckedCall, real_pass: BackwardPass | None) -> Comparison:
-    """Line up the two sides of such a call without judging them. Raises what the compiled side raised."""
+    """Line up the results of such a call, and its gradients for `real_pass`. Raises what the compiled side raised."""
     if call.real.error:
         raise call.real.error
     results = call.compare_results()
-    return (
-        results if real_pass is None else BackwardCheck(call).compare(dataclasses.replace(real_pass, keeps_graph=False))
+    if real_pass is None:
+        return results
+    gradients = BackwardCheck(call).compare(dataclasses.replace(real_pass, keeps_graph=False))
+    return dataclasses.replace(
+        gradients, pairs=results.pairs + gradients.pairs, divergences=results.divergences + gradients.divergences
     )
 
 

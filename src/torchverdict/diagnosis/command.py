@@ -86,6 +86,14 @@ def chosen_findings(report: Report) -> list[Finding]:
     return own[:_MOST_BUGS] or report.findings[:_MOST_OTHERS]
 
 
+def _gradients_of(finding: Finding, findings: list[Finding]) -> Finding | None:
+    """Return the finding on the same call's gradients, if both are rounding. Its analysis covers the results too."""
+    key = finding.region_number, finding.call, Verdict.ROUNDING
+    alike = (each for each in findings if (each.region_number, each.call, each.verdict) == key)
+    is_covered = finding.phase == "forward" and finding.verdict is Verdict.ROUNDING
+    return next((each for each in alike if each.phase == "backward"), None) if is_covered else None
+
+
 class _Analyst:
     def __init__(
         self,
@@ -105,6 +113,8 @@ class _Analyst:
             finding.source = (finding.suspect.source if finding.suspect else None) or self._definition(finding)
             finding.workaround = finding.analysis = None
         self._directory.remove(PATCH)
+        covered = [(each, later) for each in findings if (later := _gradients_of(each, findings))]
+        findings = [each for each in findings if not _gradients_of(each, findings)]
         found = {number: each for number, finding in enumerate(findings) if (each := self._from_case(finding))}
         if rest := [number for number in range(len(findings)) if number not in found]:
             for number, diagnosis in zip(rest, self._from_program([findings[n] for n in rest]), strict=True):
@@ -112,6 +122,9 @@ class _Analyst:
         for later in self._report.findings:
             if later.verdict is Verdict.BUG and self._report.follows_from_forward(later):
                 later.analysis = Analysis(notes=["These are the gradients of a call whose results are already wrong."])
+        for results, gradients in covered:
+            self._adopt(results, Diagnosis(gradients.analysis or Analysis()))
+            gradients.analysis = Analysis(notes=["The analysis of this call's results covers its gradients too."])
         diagnoses = [found[number] for number in range(len(findings))]
         if self._reruns.has_program:
             self._patch_program(findings, diagnoses)

@@ -73,7 +73,7 @@ class Call:
         return Variant(self.check.drew_other_numbers, recipe=recipe)
 
     def compare(self, variant: Variant, sink: taps.Sink | None = None) -> Comparison:
-        """Line up the two sides of the finding's phase in another build. Raises what the compiled side raises."""
+        """Line up the two sides in another build, up to the finding's phase. Raises what the compiled side raises."""
         return compare_retry(retried(self.check, variant, sink), self.real_pass)
 
     def attempts(self, recipes: Iterable[Recipe]) -> Iterator[Tried]:

@@ -30,8 +30,10 @@ class GraphRun:
 class Recording(KernelJudge):
     """A sink that keeps each graph's inputs, and its buffers by name."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, known: dict[Lowered, Statuses]) -> None:
+        """Graphs whose statuses are `known` are not judged again."""
         super().__init__(snapshot)
+        self._known = known
         self.graph_runs: list[GraphRun] = []
         self._spool = Spool()
 
@@ -46,8 +48,10 @@ class Recording(KernelJudge):
                 storages[key] = self._spool.keep_storage(value)
             kept.append(((tensors.on_storage(storages[key], value), value.device), storages[key]))
         self.graph_runs.append(run := GraphRun(graph, kept, devices.random_states()))
-        self.findings = KernelFindings(statuses={graph: run.statuses}, goes_on=True)
-        super().start(graph, inputs)
+        run.statuses = self._known.get(graph, {})
+        if graph not in self._known:
+            self.findings = KernelFindings(statuses={graph: run.statuses}, goes_on=True)
+            super().start(graph, inputs)
 
     def take(self, kernel: Kernel, buffers: dict[str, torch.Tensor], call: LibraryCall | None = None) -> None:
         kept = self.graph_runs[-1].buffers

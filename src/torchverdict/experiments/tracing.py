@@ -24,13 +24,13 @@ class Traced:
 def traced(call: Call, apart: bool) -> Traced:
     """Tap the program's own kernels, or a build in which they are `apart`, so that no buffer is lost before its tap."""
     variant = Variant(call.check.drew_other_numbers, tapped=apart, recipe=Recipe() if apart else None)
-    first, second = Recording(call.check.snapshot), Checksums()
+    first, second = Recording(call.check.snapshot, call.outcome.kernels.statuses), Checksums()
     with passes.noting() as fired:
         comparison = call.compare(variant, first)
     real = {ruling.pair.name: ruling.pair.compiled for ruling in call.outcome.rulings}
     # With other random numbers it is not meant to.
     matches = call.check.drew_other_numbers or not any(
-        dataclasses.replace(pair, eager=real.get(pair.name, pair.eager)).differs for pair in comparison.pairs
+        dataclasses.replace(pair, eager=real[pair.name]).differs for pair in comparison.pairs if pair.name in real
     )
     del comparison
     call.compare(variant, second)

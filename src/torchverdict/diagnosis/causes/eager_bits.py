@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from torchverdict.candidates.recipes import Recipe
-from torchverdict.compat import provenance, settings
+from torchverdict.compat import provenance, settings, taps
 from torchverdict.experiments import switches
 from torchverdict.experiments.call import Call
 from torchverdict.experiments.recording import checksum
@@ -46,7 +46,7 @@ class Choice:
 
 
 def measure(call: Call, recipe: Recipe | None) -> Measured:
-    comparison = call.compare(call.variant(recipe))
+    comparison = call.compare(call.variant(recipe), taps.Sink())
     references = {each.pair.name: each.reference for each in call.outcome.rulings}
     differences, errors, checksums = [], [], []
     for pair in comparison.pairs:

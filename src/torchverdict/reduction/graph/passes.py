@@ -120,6 +120,16 @@ def _ranks(draft: Draft) -> list[int]:
 
 
 def plainer_modes(draft: Draft) -> Proposals:
+    """Most faults need none of them, so all go at once first."""
+    plainest, steps = draft, 0
+    while proposal := next(_one_mode_fewer(plainest), None):
+        plainest, steps = proposal.case, steps + 1
+    if steps > 1:
+        yield Proposal(plainest, "no modes")
+    yield from _one_mode_fewer(draft)
+
+
+def _one_mode_fewer(draft: Draft) -> Proposals:
     program = draft.program
     needing = [n for n, value in enumerate(program.inputs) if getattr(value, "requires_grad", False)]
     for positions in ([n] for n in needing) if draft.backward else [needing] * bool(needing):

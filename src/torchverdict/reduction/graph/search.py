@@ -20,6 +20,7 @@ from torchverdict.experiments.culprits import Search
 from torchverdict.experiments.trials import Job, Trials
 from torchverdict.graphs import cotangents
 from torchverdict.graphs.program import Program
+from torchverdict.reasons import Cause
 from torchverdict.reduction.checkpoints import Checkpoints, Request
 from torchverdict.reduction.graph import passes
 from torchverdict.reduction.graph.draft import Draft
@@ -123,7 +124,9 @@ class _GraphReduction:
         self._trials.symptom = dataclasses.replace(self._trials.symptom, signs=frozenset(signs), least_error=least)
         self._improved(draft, tried)
         if not self._request.only_real_builds and not self._request.options.strict_accuracy:
-            self._level = self._search.first_failing_level(draft.program)
+            suspect = self._call.finding.suspect
+            is_in_a_kernel = self._is_part and suspect and suspect.reasons[0].is_a(Cause.KERNEL)
+            self._level = Level.KERNELS if is_in_a_kernel else self._search.first_failing_level(draft.program)
         return True
 
     def _job(self, draft: Draft) -> Job:
