@@ -1,6 +1,6 @@
 """Our minifier beside PyTorch's post-AOT accuracy minifier. Each captures with a cold cache; the rest is timed.
 
-Ours runs isolated and without an earlier `analyze`, so its time includes localising the bug, and its final replay.
+Ours runs isolated and without an earlier `analyze`, so its time includes its final replay.
 """
 
 import argparse
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from commands import build_precompiled_headers, workplace
 
-STOCK_MODES = {"default": ([], 10), "no-isolate": (["--no-isolate"], 4)}
+STOCK_MODES = {"default": ([], 10), "no-isolate": (["--no-isolate"], 5)}
 
 
 def ours(script):

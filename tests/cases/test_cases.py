@@ -121,8 +121,8 @@ def test_a_case_that_does_not_hold_the_bug_leads_to_the_command_and_not_to_minif
 def test_over_the_size_limit_only_the_guilty_part_is_saved(case, monkeypatch):
     monkeypatch.setattr("torchverdict.rundir.directory.MOST_TENSOR_BYTES", 10_000)
     found = manifest.read(*case())
-    assert [each.shape for each in found.tensors.values()] == [[8]]
-    assert "torch.relu" in [node.target for node in found.case.runs[0].nodes]
+    assert ({tuple(each.shape) for each in found.tensors.values()}, found.case.runs) == ({(8,)}, [])
+    assert [node.target for node in found.case.parts[0].nodes if node.target] == ["torch.relu"]
 
 
 def test_a_damaged_case_gets_a_clear_error(case, tmp_path):

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from planted import WRONG_RELU, SwappingPass, aten, decomposing, effects, investigate, line_of, swapping
 from torch import nn
 
+from torchverdict.candidates.recipes import Conversion
 from torchverdict.diagnosis.remedies import RemedyKind
 
 
@@ -26,7 +27,7 @@ class Block(nn.Module):
 
 def test_a_wrong_kernel_is_traced_to_its_op_line_and_module():
     model = nn.Sequential(*(Block(is_odd=n == 4) for n in range(7))).requires_grad_(False)
-    _, diagnosis = investigate(lambda: torch.compile(model, options=WRONG_RELU)(torch.randn(4, 8)))
+    finding, diagnosis = investigate(lambda: torch.compile(model, options=WRONG_RELU)(torch.randn(4, 8)))
     (culprit,) = diagnosis.analysis.culprits
     assert (culprit.stage, culprit.ops) == ("inductor", ["aten.relu"])
     assert (culprit.source.line, culprit.source.module) == (line_of(Block.forward, "torch.relu"), "4")
@@ -35,14 +36,9 @@ def test_a_wrong_kernel_is_traced_to_its_op_line_and_module():
     assert effects(culprit)["stopping after Inductor's graph passes"] == "cures"
     assert effects(culprit)["epilogue_fusion=False"] == "none"
 
-    trace = diagnosis.analysis.trace
-    wrong = [row for row in trace.intermediates if row.local_verdict == "bug"]
-    assert [row.source.module for row in wrong] == ["4"]
-    assert (trace.matches_real_run, trace.first_unrepeatable) == (True, {})
-    assert sum("addmm" in row.kernel for row in trace.intermediates) == 7
-    # The error that one kernel made stays in all that follow, which are right on their own inputs.
-    last = trace.intermediates[-1]
-    assert last.compiled_error > 0.01 > 1e-6 > max(last.local_error, last.eager_error)
+    assert (finding.suspect.source, finding.suspect.ops) == (culprit.source, culprit.ops)
+    assert [row.source for row in finding.misfits if row.verdict == "bug"] == [culprit.source]
+    assert sum(row.ops == ["aten.addmm"] and row.verdict == "rounding" for row in finding.misfits) == 5
 
 
 def chain(x):
@@ -57,7 +53,33 @@ def test_a_wrong_graph_pass_is_named():
     (culprit,) = diagnosis.analysis.culprits
     assert (culprit.stage, culprit.source.line) == ("inductor", line_of(chain, "torch.sin"))
     assert "The pass post_grad_custom_post_pass rewrites aten.sin wrongly. It is not PyTorch's own" in culprit.cause
-    assert all(row.local_verdict.harmless for row in diagnosis.analysis.trace.intermediates)
+
+
+def test_a_fault_of_one_argument_or_of_16_bits_says_so_and_gets_a_cast():
+    def program(x):
+        return F.avg_pool1d(x, 2, 2, 0, True)
+
+    def backend(graph, inputs):
+        (node,) = (each for each in graph.graph.nodes if each.target is F.avg_pool1d)
+        is_wrong = node.kwargs.get("ceil_mode", node.args[-1]) is True and node.meta["example_value"].itemsize == 2
+        return (lambda *given: [-each for each in graph(*given)]) if is_wrong else graph.forward
+
+    _, diagnosis = investigate(lambda: torch.compile(program, backend=backend)(torch.randn(2, 8).bfloat16()))
+    cause, first = diagnosis.analysis.culprits[0].cause, diagnosis.remedies[0][0]
+    assert cause.endswith("It happens only with ceil_mode=True. It happens in bfloat16, and not in float32.")
+    assert first.conversion == Conversion("float", [0], is_method=False, dtype="bfloat16", result="bfloat16")
+
+
+def test_a_running_sum_in_16_bits_is_explained():
+    def degrees(target):
+        ones = torch.ones_like(target, dtype=torch.bfloat16)
+        return torch.zeros(4, dtype=torch.bfloat16).scatter_add(0, target, ones)
+
+    compiled = torch.compile(degrees, options={"cpp.fallback_scatter_reduce_sum": False, "cpp.threads": 1})
+    if not (found := investigate(lambda: compiled(torch.zeros(1500, dtype=torch.long)))):
+        pytest.skip("this torch adds them up in float32")
+    assert "The running sum is kept in bfloat16, and stops at 256" in found[1].analysis.culprits[0].cause
+    assert found[1].remedies[0][0].kind is RemedyKind.CONVERSION
 
 
 @pytest.mark.parametrize("context", [contextlib.nullcontext(), torch.device("cpu")], ids=["plain", "default device"])

@@ -6,6 +6,11 @@ import torch.nn.functional as F
 from planted import effects, investigate, line_of
 from torch._inductor.exc import InductorError
 
+from torchverdict.checking.runs.kernel_judge import KernelJudge
+from torchverdict.compat import settings
+from torchverdict.diagnosis.causes import harmless
+from torchverdict.experiments import timing
+
 
 def test_skipped_casts_are_shown_to_be_the_cause():
     def program(x, y):
@@ -26,6 +31,32 @@ def test_skipped_casts_are_shown_to_be_the_cause():
     assert effects(culprit)["batch_fusion=False"] == effects(culprit)["epilogue_fusion=False"] == "none"
     assert diagnosis.analysis.exact_settings == ["torch._inductor.config.emulate_precision_casts = True"]
     assert diagnosis.analysis.error < 1
+    assert diagnosis.analysis.before.compiled > 0 < diagnosis.analysis.after.compiled
+
+
+def test_the_timing_of_a_call_leaves_out_the_check_of_its_kernels(monkeypatch):
+    def refuse(*_):
+        raise SystemExit
+
+    def time_unjudged(call):
+        monkeypatch.setattr(KernelJudge, "start", refuse)
+        return timing.time_call(call.check, backward=False)
+
+    monkeypatch.setattr(harmless, "explain_harmless", time_unjudged)
+    assert investigate(lambda: torch.compile(lambda x: x.sum(0))(torch.rand(300, 2)))[1].compiled > 0
+
+
+def test_where_no_setting_gives_eagers_bits_the_closest_is_given(monkeypatch):
+    def program(x, table):
+        return x * x + x, table.sum(0)
+
+    monkeypatch.setattr(settings, "for_eager_kernels", dict)
+    _, diagnosis = investigate(lambda: torch.compile(program)(torch.randn(64).bfloat16(), torch.rand(3000, 2)))
+    analysis = diagnosis.analysis
+    if analysis.exact_settings or not analysis.closest_settings:
+        pytest.skip("this torch adds in eager mode's order, or does not emulate the casts")
+    assert "torch._inductor.config.emulate_precision_casts = True" in analysis.closest_settings
+    assert 0 < analysis.remaining < 0.5
 
 
 def test_the_origin_and_the_amplifier_are_told_apart():

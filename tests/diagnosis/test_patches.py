@@ -5,6 +5,7 @@ import textwrap
 
 import pytest
 
+from torchverdict.candidates.recipes import Conversion
 from torchverdict.diagnosis import patches
 from torchverdict.diagnosis.other_torch import fate_of
 from torchverdict.diagnosis.remedies import Remedy, RemedyKind
@@ -49,6 +50,24 @@ def test_the_named_call_is_wrapped_before_the_whole_expression(tmp_path):
     assert first.code.endswith('return "é" and run_eagerly(lambda: torch.acosh(x * 2)) / 3')
     assert second.code.endswith('return run_eagerly(lambda: "é" and torch.acosh(x * 2) / 3)')
     assert applied(tmp_path, first).decode().startswith("import torch\n\n\n@torch.compiler.disable\ndef run_eagerly")
+
+
+@pytest.mark.parametrize(
+    ("expression", "word", "operands", "patched"),
+    [
+        ("x.cumsum(0)", "cumsum", [0], "x.float().cumsum(0).to(torch.float16)"),
+        ("torch.add(x, other=-y)", "add", [0, "other"], "torch.add(x.float(), other=(-y).float()).to(torch.float16)"),
+        ("-x * y[0]", "mul", [0, 1], "((-x).float() * y[0].float()).to(torch.float16)"),
+        ("torch.add(*pair)", "add", [0, 1], None),
+        ("x.cumsum(0).cumsum(1)", "cumsum", [0], None),
+    ],
+)
+def test_a_cast_goes_on_each_operand_and_back_on_the_result(tmp_path, expression, word, operands, patched):
+    conversion = Conversion("float", operands, expression.startswith("x."), "float16", "float16")
+    remedy = Remedy(RemedyKind.CONVERSION, source=5, words=[word], conversion=conversion)
+    found = patches_for(tmp_path, remedy, PROGRAM.replace('"é" and torch.acosh(x * 2) / 3', expression))
+    assert [each.code for each in found] == ([f"return {patched}"] if patched else [])
+    assert all(patched in applied(tmp_path, each).decode() for each in found)
 
 
 @pytest.mark.parametrize(

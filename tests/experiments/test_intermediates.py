@@ -9,7 +9,7 @@ from torchverdict.compat import devices, tensors
 from torchverdict.compat.lowered import Kernel, Lowered
 from torchverdict.experiments import intermediates
 from torchverdict.experiments.recording import GraphRun
-from torchverdict.judge.kernels.stored_values import Right
+from torchverdict.judge.kernels.stored_values import Outside, Right
 from torchverdict.reasons import Fault
 
 aten = torch.ops.aten
@@ -43,7 +43,8 @@ def compare(rewrite=lambda graph: None, nameless=(), wrong=()):
             run.buffers[node.name] = kernel, value
             if node.name not in nameless:
                 computed = {node, *(each for each in node.all_input_nodes if each.name in nameless)}
-                run.statuses[node] = Fault.KERNEL(effect=1e-3) if node.name in wrong else Right(computed, 1e-5)
+                outside = Outside(Fault.KERNEL(effect=1e-3), [node])
+                run.statuses[node] = outside if node.name in wrong else Right(computed, 1e-5)
     rows = intermediates.compare_run(run, "forward 1", {}, None)
     return {row.shown.buffer: row.shown for row in rows}
 

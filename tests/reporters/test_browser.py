@@ -7,9 +7,9 @@ import pytest
 
 from torchverdict.reasons import Fault
 from torchverdict.reporters import html
-from torchverdict.results import Choices, Difference, KernelCheck
+from torchverdict.results import Choices, Difference, KernelCheck, Misfit
 from torchverdict.rundir.directory import REPRO
-from torchverdict.verdict import Evidence
+from torchverdict.verdict import Evidence, Verdict
 
 webdriver = pytest.importorskip("selenium.webdriver")
 
@@ -137,6 +137,18 @@ def test_one_wrong_kernel_of_thousands_shows_on_a_phone(browser, open_page, make
     ]
     assert all(box["left"] >= 0 and box["right"] <= 360 and box["height"] >= 11 for box in shown)
     assert browser.execute_script("return document.documentElement.scrollWidth") <= 360
+
+
+def test_the_wrong_step_stands_out_in_the_plot_and_in_the_table(browser, open_page, report):
+    finding = report.findings[0]
+    right = [Misfit("forward", f"buf{n}", ["aten.add"], None, Verdict.ROUNDING, 0.0, 3e-6) for n in range(9)]
+    wrong = Misfit("forward", "pattern addmm", ["aten.mm"], finding.source, Verdict.BUG, 0.025, 1e-3)
+    finding.misfits, finding.analysis = [*right, wrong], None
+    open_page(report)
+    (dot,), (mark,) = boxes(browser, "path.wrong"), boxes(browser, "line.mark")
+    assert dot["left"] + dot["width"] / 2 == pytest.approx(mark["left"], abs=1)
+    assert dot["bottom"] < boxes(browser, "path.allowance")[0]["top"]
+    assert each(browser, "tr.marked td:nth-child(3)", "each.textContent.trim()") == ["pattern addmm"]
 
 
 def test_a_lone_intermediate_shows(browser, open_page, make_report):

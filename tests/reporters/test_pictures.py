@@ -11,7 +11,6 @@ from torchverdict.judge.measure import measure
 from torchverdict.judge.pairs import Pair, Ruling
 from torchverdict.reporters.page import Page
 from torchverdict.reporters.plots.trace import plot_trace
-from torchverdict.results import Source
 
 
 def measured(eager, compiled, reference=None):
@@ -70,10 +69,11 @@ def test_values_that_are_zero_but_for_rounding_do_not_dwarf_the_fault(report):
     assert plot_trace(Page(report), finding, finding.analysis).y_ticks == before
 
 
-def test_a_line_without_a_buffer_of_its_own_is_marked_nearby(report):
-    culprit = report.findings[0].analysis.culprits[0]
-    culprit.source = Source(culprit.source.file, 9, "blocks.2")
-    assert marks(report) == [(6, "near model.py:9 in module blocks.2")]
+def test_a_bugs_line_is_not_marked_at_a_kernel_that_is_right(report):
+    assert len(marks(report)) == 1
+    for row in report.findings[0].analysis.trace.intermediates:
+        row.local_verdict = Verdict.ROUNDING
+    assert marks(report) == []
 
 
 def test_a_harmless_difference_is_marked_where_it_begins_and_grows(report):

@@ -88,7 +88,7 @@ def chosen_findings(report: Report) -> list[Finding]:
 
 def _gradients_of(finding: Finding, findings: list[Finding]) -> Finding | None:
     """Return the finding on the same call's gradients, if both are rounding. Its analysis covers the results too."""
-    key = finding.region_number, finding.call, Verdict.ROUNDING
+    key = finding.region_number, finding.call, finding.verdict
     alike = (each for each in findings if (each.region_number, each.call, each.verdict) == key)
     is_covered = finding.phase == "forward" and finding.verdict is Verdict.ROUNDING
     return next((each for each in alike if each.phase == "backward"), None) if is_covered else None

@@ -1,7 +1,7 @@
 """Compiled, eager and float64 side by side on every buffer that the kernels write.
 
-Errors are accumulated along the graph as it was before the post-grad passes, so that a wrong rewrite shows as a jump.
-Whether a kernel is right on its own inputs is what the kernel judge said while it ran.
+Errors are accumulated along the graph as it was before the post-grad passes, where that is known, so that what those
+change shows too. Whether a kernel is right on its own inputs is what the kernel judge said while it ran.
 """
 
 import contextlib

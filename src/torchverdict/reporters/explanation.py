@@ -308,7 +308,7 @@ _FIGURES = ["size", "eager", "compiled", "misfit", "resolution"]
 _HEADINGS = ["graph", "buffer", "shape", *_FIGURES, "local ruling", "place", "operators"]
 _LEGEND = (
     "Root mean squares. size: the float64 value. eager, compiled: error against float64, accumulated from the graph's "
-    "inputs. A fault of a kernel or of a post-grad pass shows there; one of an earlier stage is on all three sides. "
+    "inputs. A fault of a kernel shows there; one of an earlier stage may be on all three sides. "
     "misfit: how far the kernel is from any value that its own inputs can give. resolution: the least misfit that "
     "would show. A dash: no node of the graph has this buffer's value, or it could not be computed."
 )

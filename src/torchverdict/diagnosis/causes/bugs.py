@@ -12,12 +12,13 @@ from torchverdict.compat import provenance
 from torchverdict.diagnosis.causes import custom_ops
 from torchverdict.diagnosis.causes.piece_cause import explain_piece, stopping_after
 from torchverdict.diagnosis.remedies import Diagnosis, Remedy, RemedyKind
-from torchverdict.experiments import switches
+from torchverdict.experiments import switches, tracing
 from torchverdict.experiments.answers import Result, Tried
 from torchverdict.experiments.call import Call
 from torchverdict.experiments.culprits import Search
 from torchverdict.experiments.trials import Trials
 from torchverdict.graphs.program import Program, facts_of
+from torchverdict.processes import forks
 from torchverdict.reasons import Cause, Detail, Reason
 from torchverdict.reporters.page import printable
 from torchverdict.results import Analysis, Culprit, Effect, Experiment, Source
@@ -38,6 +39,13 @@ def explain_bug(call: Call, thorough: bool) -> Diagnosis:
         or _in_whole_call(call)
     )
     diagnosis = _diagnosis_of(found, call.user_functions())
+    # With no wrong step to show, the table may tell where the two sides part, or what changes from run to run.
+    if call.finding.suspect is None and call.outcome.kernels.statuses:
+        call.progress("comparing every intermediate")
+        if isinstance(result := forks.run(lambda: tracing.traced(call, apart=False)), forks.Lost):
+            diagnosis.analysis.notes.append(f"The intermediates were not compared: {result.reason}.")
+        else:
+            diagnosis.analysis.trace = result.trace
     diagnosis.blames_a_cache = [_WITHOUT_CACHE] in diagnosis.remedies
     if not any(diagnosis.remedies) and all(culprit.stage != "dynamo" for culprit, _ in found):
         diagnosis.guesses = _guesses(call)

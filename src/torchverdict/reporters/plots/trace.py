@@ -6,7 +6,7 @@ from operator import attrgetter
 
 from torchverdict.reporters.page import Page
 from torchverdict.reporters.plots.charts import Chart, LinearScale, LogScale, Point, Series, Tick, dots, line
-from torchverdict.results import Analysis, Finding, Intermediate, Source
+from torchverdict.results import Analysis, Finding, Intermediate
 from torchverdict.verdict import Verdict
 
 _FEW, _MOST_COLUMNS = 16, 250
@@ -50,8 +50,10 @@ def plot_trace(page: Page, finding: Finding, analysis: Analysis) -> Chart | None
     if stride > 1:
         caption += f" Each point is the largest of {stride} neighbours."
     marks = [Tick(x(position + 1), label) for position, label in _marks(page, finding, analysis, rows)]
-    if marks and finding.verdict is Verdict.BUG and not wrong:
-        caption += " No kernel is wrong, so the fault is in the graph that they were generated from."
+    if finding.verdict is Verdict.BUG and not wrong:
+        caption += (
+            " No kernel was found wrong, so the fault may be in all that is compared here, and then does not show."
+        )
     return Chart("Relative error", caption, series, "intermediate, in order", x.ticks(), y.ticks(), marks)
 
 
@@ -83,26 +85,6 @@ def _marks(page: Page, finding: Finding, analysis: Analysis, rows: list[Intermed
             for position, what in named
             if position is not None and 0 <= position < len(rows)
         ]
-    marks = []
-    for source in filter(None, (culprit.source for culprit in analysis.culprits)):
-        if (position := _nearest(rows, source, finding.phase)) is not None:
-            is_exact = rows[position].source == source
-            marks.append((position, ("" if is_exact else "near ") + page.place_in_module(source)))
-    return marks
-
-
-def _nearest(rows: list[Intermediate], source: Source, phase: str) -> int | None:
-    """A line that was fused into another's kernel has no buffer of its own, and is in one that comes just after."""
-    distances = [
-        (
-            not row.graph.startswith(phase),
-            row.source.module != source.module,
-            row.local_verdict is not Verdict.BUG,
-            row.source.line < source.line,
-            abs(row.source.line - source.line),
-            position,
-        )
-        for position, row in enumerate(rows)
-        if row.source and row.source.file == source.file
-    ]
-    return min(distances)[-1] if distances else None
+    wrong = next((position for position, row in enumerate(rows) if row.local_verdict is Verdict.BUG), None)
+    source = None if wrong is None else rows[wrong].source
+    return [(wrong, page.place_in_module(source))] if wrong is not None and source else []

@@ -1,11 +1,11 @@
-"""Peak memory of `analyze` as a model gets ten times deeper at fixed weights. Linux only."""
+"""Time and peak memory of `analyze` as a model with one bug gets ten times deeper. Linux only."""
 
 import argparse
 import sys
 import tempfile
 from pathlib import Path
 
-from commands import workplace
+from commands import build_precompiled_headers, workplace
 
 TARGET = 1.5
 PROGRAM = """\
@@ -31,21 +31,23 @@ def measure(depth, rows):
         script.write_text(PROGRAM.format(depth=depth, rows=rows))
         with workplace(script) as place:
             place.torchverdict("run", "--out", "out", "program.py")
-            peak = place.torchverdict("analyze", "out", "--rerun").peak_megabytes
-            count = len(place.finding()["analysis"]["trace"]["intermediates"])
-    print(f"{depth:6}{count:15}{count * rows * 64 * 4 / 2**20:13.0f}{peak:10.0f}", flush=True)
-    return peak
+            done = place.torchverdict("analyze", "out", "--no-rerun")
+            has_fix = place.finding()["workaround"] is not None
+    print(f"{depth:6}{done.seconds:10.1f}{done.peak_megabytes:10.0f}  workaround: {has_fix}", flush=True)
+    return done.seconds, done.peak_megabytes
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--depth", type=int, default=5)
+    parser.add_argument("--depth", type=int, default=12)
     parser.add_argument("--rows", type=int, default=8192)
     options = parser.parse_args()
-    print(f"{'depth':>6}{'intermediates':>15}{'their MB':>13}{'peak MB':>10}")
+    build_precompiled_headers()
+    print(f"{'depth':>6}{'seconds':>10}{'peak MB':>10}")
     shallow, deep = (measure(depth, options.rows) for depth in (options.depth, 10 * options.depth))
-    print(f"ratio {deep / shallow:.2f}")
-    return deep / shallow > TARGET
+    time, memory = (later / first for first, later in zip(shallow, deep, strict=True))
+    print(f"{'ratio':>6}{time:10.2f}{memory:10.2f}")
+    return max(time, memory) > TARGET
 
 
 if __name__ == "__main__":
