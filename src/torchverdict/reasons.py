@@ -115,7 +115,7 @@ class Fault(Code):
         "{total:,} elements still differ. That moves it by {effect:.2g} of its size, and rounding by {rounding:.2g}"
     )
     KERNEL = (
-        "cannot be trusted: a kernel is wrong. The one for {ops!l}{source!p} stores {outside:,} of {total:,} {dtype} "
+        "cannot be trusted: a kernel is wrong. The one for {ops!l}{source!e} stores {outside:,} of {total:,} {dtype} "
         "values that no rounding gives from its inputs. On average it is off by {effect:.1g} of their size"
     )
     ADDED_ROUNDINGS = (

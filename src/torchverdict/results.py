@@ -588,10 +588,12 @@ class Report:
         self.findings.sort(key=lambda each: (-each.verdict.severity, each.order))
 
     def follows_from_forward(self, finding: Finding) -> bool:
-        """It is about the gradients of a call whose results have a bug."""
-        wrong = (each for each in self.findings if each.verdict is Verdict.BUG and each.phase == "forward")
-        calls = {(each.region_number, each.call) for each in wrong}
-        return finding.phase == "backward" and (finding.region_number, finding.call) in calls
+        """Tell whether it is about the gradients of a call whose results have a bug, and has no other suspect."""
+        call = finding.region_number, finding.call, "forward"
+        bugs = (each for each in self.findings if each.verdict is Verdict.BUG)
+        wrong = [each for each in bugs if (each.region_number, each.call, each.phase) == call]
+        known = {each.suspect.cause for each in wrong if each.suspect}
+        return finding.phase == "backward" and bool(wrong) and (not finding.suspect or finding.suspect.cause in known)
 
     def note(self, reason: Reason) -> None:
         if reason not in self.not_checked_reasons:

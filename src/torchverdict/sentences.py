@@ -79,7 +79,7 @@ class _Formatter(string.Formatter):
             case "p":  # a place, if it is known
                 return f" at {os.path.basename(value['file'])}:{value['line']}" if value else ""
             case "e":  # where a kernel ends, if that is known
-                return f", which ends{self.convert_field(value, 'p')}" if value else ""
+                return f" (ending{self.convert_field(value, 'p')})" if value else ""
             case "x":  # an excess, if it is small enough to mean something
                 return f", by up to {float(f'{value:.2g}'):,g} times" if value and value < 1e6 else ""
         return value

@@ -55,6 +55,22 @@ def test_a_wrong_graph_pass_is_named():
     assert "The pass post_grad_custom_post_pass rewrites aten.sin wrongly. It is not PyTorch's own" in culprit.cause
 
 
+def test_a_pass_that_gets_only_the_whole_graph_wrong_keeps_its_line():
+    class LastOfSeveral(SwappingPass):
+        def __call__(self, graph):
+            for node in graph.find_nodes(op="call_function", target=self.old)[2:]:
+                node.target = self.new
+
+    def program(x):
+        twice = x.sin().sin()
+        thrice = twice.sin()
+        return thrice.exp()
+
+    options = {"post_grad_custom_post_pass": LastOfSeveral(aten.sin.default, aten.cos.default)}
+    _, diagnosis = investigate(lambda: torch.compile(program, options=options)(torch.randn(8)))
+    assert [each.source.line for each in diagnosis.analysis.culprits] == [line_of(program, "twice.sin")]
+
+
 def test_a_fault_of_one_argument_or_of_16_bits_says_so_and_gets_a_cast():
     def program(x):
         return F.avg_pool1d(x, 2, 2, 0, True)

@@ -11,6 +11,8 @@ from torch._inductor import config, lowering
 from torch._inductor.fx_passes import post_grad
 
 import torchverdict
+from torchverdict.cases import manifest
+from torchverdict.rundir.directory import RunDirectory
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +44,7 @@ def test_the_one_wrong_operator_of_a_fused_kernel():
 
 def test_a_pass_that_drops_an_operator_gets_that_operators_line():
     def is_noop(_, factor):
-        return factor == 1.25
+        return isinstance(factor, float) and factor == 1.25
 
     with mock.patch.dict(post_grad.noop_registry, {aten.mul.Tensor: (is_noop, 0)}):
         (finding,) = torchverdict.check(lambda x: fused(x + 2), (torch.randn(64),)).findings
@@ -60,7 +62,7 @@ def test_a_decomposition_in_the_backward_pass_and_the_program_is_left_as_it_was(
         torch.compile(fused)(x).sum().backward()
         once = x.grad.clone()
         torch.compile(fused)(x).sum().backward()
-    finding = seen.findings[0]
+    finding = seen.report.findings[0]
     assert (finding.stage, finding.ops) == ("decomposition", ["aten.tanh_backward"])
     assert finding.source.line == line_of(fused, "torch.tanh")
     assert (torch.equal(x.grad, 2 * once), torch.equal(state, torch.get_rng_state())) == (True, True)
@@ -76,6 +78,47 @@ def test_a_pass_is_named_beside_dropout_and_sizes_that_vary():
     assert ("It is not PyTorch's own" in finding.cause, finding.source.line) == (True, line_of(program, "torch.sin"))
 
 
+def test_a_backward_graph_whose_inputs_have_the_names_of_the_joint_graphs():
+    with decomposing(aten.silu_backward.default, lambda gradient, x: gradient * x.sigmoid()):
+        (finding, *_) = torchverdict.check(lambda x: F.silu(x) * 2, (torch.randn(8, requires_grad=True),)).findings
+    assert finding.ops == ["aten.silu_backward"]
+
+
+def test_a_decomposition_that_casts():
+    with decomposing(aten.softplus.default, lambda x, *_: (x.float().exp().log1p() * 1.01).to(x.dtype)):
+        (finding,) = torchverdict.check(lambda x: F.softplus(x) * 2, (torch.randn(512).bfloat16(),)).findings
+    assert (finding.ops, finding.misfits[-1].misfit) == (["aten.softplus"], pytest.approx(0.01))
+
+
+def test_a_wrong_value_that_goes_only_into_an_input_and_has_a_float_that_may_vary(tmp_path):
+    def program(x, total, rate):
+        total.sub_(x.exp(), alpha=rate)
+        return x + 1
+
+    options = {"post_grad_custom_pre_pass": SwappingPass(aten.sub.Tensor, aten.add.Tensor)}
+    with torchverdict.watch(tmp_path) as seen:
+        torch.compile(program, options=options, dynamic=True)(torch.randn(8), torch.randn(8), 0.9)
+    (finding,) = seen.report.findings
+    assert finding.source.line == line_of(program, "total.sub_")
+    (run,) = manifest.read(RunDirectory(tmp_path), finding.case).case.runs
+    assert [node.kwargs for node in run.nodes if node.target == "sub_"] == [{"dict": {"alpha": 0.9}}]
+
+
+def test_a_second_fault_in_the_backward_pass_is_not_put_down_to_the_first():
+    def program(x):
+        return torch.sin(x).tanh()
+
+    options = {"post_grad_custom_post_pass": SwappingPass(aten.sin.default, aten.sinh.default)}
+    x = torch.randn(8, requires_grad=True)
+    report = torchverdict.check(program, (x,), options=options)
+    assert report.follows_from_forward(report.findings[1])
+    right = lowering.lowerings[aten.cos.default]
+    with mock.patch.dict(lowering.lowerings, {aten.cos.default: lambda value: right(right(value))}):
+        report = torchverdict.check(program, (x,), options=options)
+    assert not report.follows_from_forward(report.findings[1])
+    assert "Also BUG, backward" in flat(str(report))
+
+
 def test_a_fault_that_no_kernel_or_pass_has_gets_no_suspect():
     layer = torch.nn.Linear(4, 4).requires_grad_(False)
     compiled = torch.compile(lambda x: layer(x).tanh())
@@ -83,7 +126,7 @@ def test_a_fault_that_no_kernel_or_pass_has_gets_no_suspect():
         compiled(torch.randn(4))
         layer.register_forward_hook(lambda *hooked: hooked[2] * 2)
         compiled(torch.randn(4))
-    finding = seen.findings[0]
+    finding = seen.report.findings[0]
     assert (finding.verdict, finding.suspect, finding.cause) == ("bug", None, None)
     assert finding.misfits and all(row.verdict.harmless for row in finding.misfits)
 

@@ -64,7 +64,7 @@ def _programs_of(check: CheckedCall, real_pass: BackwardPass | None, finding: Fi
 def _case_of(programs: list[Program], parts: list[Program], finding: Finding) -> Case:
     """`parts` lie around the finding's suspect, the smallest first. Raises NotInACase, with the reason."""
     parts = [each for n, each in enumerate(parts, 1) if _fit(parts[:n])]
-    whole = [each.with_sizes_from_tensors() for each in programs] if _fit([*programs, *parts]) else []
+    whole = [each.with_numbers_inside() for each in programs] if _fit([*programs, *parts]) else []
     case = Case(Outline(finding.phase, [], _settings(settings.named_changes()), torch.get_num_threads(), {}), {})
     why = "its graphs are tied to particular tensors, as an optimizer's are"
     if programs and not whole:

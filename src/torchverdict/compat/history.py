@@ -56,19 +56,23 @@ class Version:
         return cls(made_by, definitions, {node.name: provenance.constant_of(node) for node in named})
 
 
-class History:
-    """Tells graphs apart by the names of their inputs, which no pass changes."""
+# A graph's placeholders, which no pass exchanges. Their names alone may be those of another graph.
+Inputs = tuple[Node, ...]
+# Stands for the cotangents where no backward pass was run.
+UNKNOWN = object()
 
+
+class History:
     def __init__(self, copy_inputs: Callable[[list[Any]], list[Any]]) -> None:
-        self.versions: dict[tuple[str, ...], list[Version]] = {}
-        # Of the graphs that were run.
-        self.inputs: dict[tuple[str, ...], list[Any]] = {}
+        self.versions: dict[Inputs, list[Version]] = {}
+        # Of the graphs that were run, in order.
+        self.inputs: dict[Inputs, list[Any]] = {}
         self._copy_inputs = copy_inputs
         self._matches: list[Match] = []
 
     def add(self, module: GraphModule, made_by: str) -> None:
         """Keep the graph as it is now, unless it has not changed."""
-        known, version = self.versions.setdefault(_input_names(module), []), Version.of(module, made_by)
+        known, version = self.versions.setdefault(_inputs_of(module), []), Version.of(module, made_by)
         if not known or list(known[-1].definitions.values()) != list(version.definitions.values()):
             version.matches, self._matches = self._matches, []
             known.append(version)
@@ -77,22 +81,18 @@ class History:
         self._matches.append(Match(pattern, list(nodes)))
 
     def add_inputs(self, module: GraphModule, inputs: list[Any]) -> None:
-        self.inputs.setdefault(_input_names(module), self._copy_inputs(inputs))
+        self.inputs.setdefault(_inputs_of(module), self._copy_inputs(inputs))
 
-    def inputs_for(self, names: tuple[str, ...]) -> list[Any] | None:
-        """Return a graph's inputs, if they are known. The joint graph takes those of the forward and backward ones."""
-        if names in self.inputs:
-            return self.inputs[names]
-        known = {
-            name: value for own in reversed(self.inputs) for name, value in zip(own, self.inputs[own], strict=True)
-        }
-        is_joint = any(set(own) < set(names) for own in self.inputs)
-        # Without a backward pass there are no cotangents, and what follows from them is left out.
-        return [known.get(name, UNKNOWN) for name in names] if is_joint else None
-
-
-UNKNOWN = object()
+    def inputs_for(self, graph: Inputs) -> list[Any] | None:
+        """Return a graph's inputs, if they are known. One that was not run takes them by name from those that were."""
+        if graph in self.inputs:
+            return self.inputs[graph]
+        if not any({node.name for node in own} <= {node.name for node in graph} for own in self.inputs):
+            return None
+        given = (pair for own in reversed(self.inputs) for pair in zip(own, self.inputs[own], strict=True))
+        by_name = {node.name: value for node, value in given}
+        return [by_name.get(node.name, UNKNOWN) for node in graph]
 
 
-def _input_names(module: GraphModule) -> tuple[str, ...]:
-    return tuple(node.name for node in module.graph.find_nodes(op="placeholder"))
+def _inputs_of(module: GraphModule) -> Inputs:
+    return tuple(module.graph.find_nodes(op="placeholder"))

@@ -13,7 +13,8 @@ from torchverdict.results import Source
 from torchverdict.user_code import is_user_file
 
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in ', re.M)
-_MODULE_ROOT = re.compile(r"^[LG]\['(\w+)'\]")
+# A decorated method has its module as the first of its `args`.
+_MODULE_ROOT = re.compile(r"^[LG]\['(\w+)'\](?:(?<='args'\])\.0\b)?")
 _MODULE_STEP = re.compile(r"\._modules\['([^']*)'\]|\[(\d+)\]")
 
 
@@ -44,7 +45,7 @@ def module_of(node: Node) -> str | None:
     if not stack:
         return None
     path = _MODULE_STEP.sub(lambda step: f".{step[1] or step[2]}", list(stack.values())[-1][0])
-    path = _MODULE_ROOT.sub(lambda root: "" if root[1] in ("self", "fn") else root[1], path)
+    path = _MODULE_ROOT.sub(lambda root: "" if root[1] in ("self", "fn") or root[0].endswith(".0") else root[1], path)
     return path.replace("._orig_mod", "").replace(".__self__", "").lstrip(".") or None
 
 
@@ -127,6 +128,12 @@ def first_result(node: Node) -> torch.Tensor | None:
 def dtype_of(node: Node) -> torch.dtype | None:
     """Return the dtype of a node's tensor, in Dynamo's graph or in one of Inductor's."""
     return getattr(node.meta.get("val", example_of(node)), "dtype", None)
+
+
+def is_wrapped_float(node: Node) -> bool:
+    """Tell whether an input of Dynamo's graph is a Python float, which the graph takes out of a tensor again."""
+    examples = [example_of(user) if user.target == "item" else None for user in node.users]
+    return bool(examples) and all(isinstance(each, torch.SymFloat) and each.node.has_hint() for each in examples)
 
 
 def is_view_example(node: Node) -> bool:

@@ -70,7 +70,8 @@ _SETTERS = {
 def non_default_settings() -> dict[str, str]:
     casting = filter(torch.is_autocast_enabled, devices.kinds())
     autocast = {f"torch.autocast({device!r})": torch.get_autocast_dtype(device) for device in casting}
-    return {name: repr(value) for name, value in (_changed_flags() | autocast | changed_in(*_CONFIGS)).items()}
+    configs = {name: value for name, value in changed_in(*_CONFIGS).items() if value != default_of(name)}
+    return {name: repr(value) for name, value in (_changed_flags() | autocast | configs).items()}
 
 
 def changed_in(*prefixes: str) -> dict[str, Any]:

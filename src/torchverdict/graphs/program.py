@@ -85,8 +85,8 @@ class Program:
         return cls(graph.module, copies_of(args), Modes.current(), graph)
 
     def surveyed(self) -> Program:
-        """Learn what each node does, name its optional arguments, and take sizes from the tensors that have them."""
-        program = self.with_sizes_from_tensors()
+        """Learn what each node does, name its optional arguments, and take plain numbers out of the inputs."""
+        program = self.with_numbers_inside()
         with program.modes.restored():
             _Survey(program.module).run(*program.arguments(all_with_history=True))
         program.module.recompile()
@@ -253,9 +253,18 @@ class Program:
         cutter.cut.output(tuple(cutter.copies[node] for node in _results(list(cutter.copies), kept, output)))
         return dataclasses.replace(self, module=GraphModule(self.module, cutter.cut), inputs=cutter.inputs)
 
-    def with_sizes_from_tensors(self) -> Program:
-        graph, copies = Graph(), dict[Node, Any]()
-        given = list(zip(self.placeholders, self.inputs, strict=True))
+    @property
+    def python_floats(self) -> dict[Node, float]:
+        """Return the values of the inputs that stand for a float. Dynamo wraps each one that may vary in a tensor."""
+        given = zip(self.placeholders, self.inputs, strict=True)
+        return {node: value.item() for node, value in given if provenance.is_wrapped_float(node)}
+
+    def with_numbers_inside(self) -> Program:
+        """Return a program that takes only tensors. Sizes come from those that have them, and floats are constants."""
+        floats = self.python_floats
+        graph, copies = Graph(), dict[Node, Any](floats)
+        copies |= {item: value for node, value in floats.items() for item in node.users}
+        given = [each for each in zip(self.placeholders, self.inputs, strict=True) if each[0] not in floats]
         sizes = [(node, value) for node, value in given if isinstance(value, int)]
         others = [(node, value) for node, value in given if not isinstance(value, int)]
         for node, _ in others:

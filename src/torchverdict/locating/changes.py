@@ -28,7 +28,7 @@ class Change:
         old, new = self._results[position]
         if old is None or new is None:
             return []
-        first = self._first_moved_before(new)
+        first = self._first_moved_before([new, *self._after.writers[position]])
         if first is None:
             # Its value was right when it was made, so it has been overwritten since, or shares memory.
             names = self._taken_away(old, new) if old != new else self._after_write(position, new)
@@ -47,9 +47,9 @@ class Change:
         before, after = self._before.digests.get(old), self._after.digests.get(new)
         return bool(before and after and before.differs_from(after, self._share))
 
-    def _first_moved_before(self, end: str) -> str | None:
-        """Return the earliest node of both versions whose other value reaches `end`, through other such values."""
-        waiting, seen = [end], set[str]()
+    def _first_moved_before(self, ends: list[str]) -> str | None:
+        """Return the earliest node of both versions whose other value reaches `ends`, through other such values."""
+        waiting, seen = list(ends), set[str]()
         while waiting:
             name = waiting.pop()
             if name not in seen and (name not in self._old or self._has_moved(name, name)):

@@ -24,7 +24,12 @@ class InFloat64(dispatch.TorchDispatchMode):
     """Gives every operator float64 arguments and results. Tensors that are written to must be float64 already."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.call(func, *map_aggregate((args, kwargs or {}), widened))
+        args, kwargs = map_aggregate((args, kwargs or {}), widened)
+        # Autograd, which takes these apart, is off under inference_mode and within another operator.
+        if dispatch.is_composite(func):
+            with self:
+                return dispatch.unpack_composite(func, args, kwargs)
+        return self.call(func, args, kwargs)
 
     def call(self, op: dispatch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         arguments, rule = dispatch.by_name(op, args, kwargs), rule_of(op)

@@ -22,12 +22,13 @@ from torchverdict.locating.near_ties import node_that_flips
 from torchverdict.locating.passes import among_passes
 from torchverdict.locating.question import Question
 from torchverdict.reasons import Detail
-from torchverdict.results import Culprit, Finding, Sign
+from torchverdict.results import Culprit, Finding, Misfit, Sign
 from torchverdict.tape import free_memory
 from torchverdict.user_code import excerpt_at
 from torchverdict.verdict import Verdict
 
 _MOST_ROWS = 500
+_REWRITES = {among_passes: "graph passes", among_decompositions: "decompositions"}
 # Of the call's tensors, which may have 16 bits. Two evaluations in float64 are alive at a time, beside a copy.
 _BYTES_FOR_EACH = 8
 
@@ -42,9 +43,10 @@ def locate(finding: Finding, outcome: Outcome, check: CheckedCall, programs: lis
     with CompiledTwin(check.snapshot, check.untracked).isolated():
         found = among_kernels(outcome.kernels, question.is_backward, programs, check.snapshot)
         can_evaluate = _has_room(check) and not (probes.missing("named_passes") or probes.missing("lowering"))
-        for program, among in itertools.product(_first_runs(programs), (among_passes, among_decompositions)):
-            if found.guilty is None and program.origin.candidate.has_kernels and can_evaluate:
-                more = unless_it_fails(functools.partial(among, program, question)) or Found()
+        for program, among in itertools.product(_first_runs(programs), _REWRITES):
+            if found.guilty is None and program.origin.candidate.has_kernels:
+                more = unless_it_fails(functools.partial(among, program, question)) if can_evaluate else None
+                more = more or Found([Misfit("Dynamo's", _REWRITES[among], [], None, None)])
                 found = Found(found.misfits + more.misfits, more.guilty)
         finding.misfits = found.misfits[-_MOST_ROWS:]
         if found.guilty is None:

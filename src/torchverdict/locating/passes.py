@@ -40,11 +40,13 @@ def among_passes(program: Program, question: Question) -> Found:
 def _history_of(program: Program, is_backward: bool) -> History:
     # Each version must draw the same numbers, and Inductor's own generator exists only in its kernels.
     recipe = Recipe(Level.PASSES, ((f"{INDUCTOR}fallback_random", True),))
-    history = History(copies_of)
+    # Only Dynamo can hand over a float whose value may vary.
+    history, is_fixed = History(copies_of), bool(program.python_floats)
+    program = program.with_numbers_inside() if is_fixed else program
     with passes.keeping(history), program.modes.restored(), torch.random.fork_rng():
         arguments = program.arguments(all_with_history=True)
         history.add_inputs(program.module, arguments)
-        results = program.origin.built_alone(arguments, recipe)(*arguments)
+        results = program.origin.built_alone(arguments, recipe, program.module if is_fixed else None)(*arguments)
         if is_backward:
             program.backward(results)
     return history
@@ -52,10 +54,11 @@ def _history_of(program: Program, is_backward: bool) -> History:
 
 def _graphs_of(history: History) -> Iterator[tuple[str, list[Version], list[Any]]]:
     """Yield each graph that a pass has changed, with a name for it, its versions and its inputs."""
-    labels = dict(zip(history.inputs, ("Dynamo's", "forward", "backward"), strict=False))
-    for names, versions in history.versions.items():
-        if len(versions) > 1 and (inputs := history.inputs_for(names)) is not None:
-            yield labels.get(names, "joint"), versions, inputs
+    dynamos, *run = history.inputs
+    labels = dict(zip(run, ("forward", "backward"), strict=False))
+    for graph, versions in history.versions.items():
+        if len(versions) > 1 and (inputs := history.inputs_for(graph)) is not None:
+            yield labels.get(graph, "Dynamo's" if str(graph) == str(dynamos) else "joint"), versions, inputs
 
 
 def _blur(before: Evaluation, after: Evaluation) -> float:

@@ -64,8 +64,9 @@ class Brief:
             page.row("Found", self._what_differs(finding, gradients))
             self._add_choices(report.findings)
             has_exact_settings = finding.analysis and finding.analysis.exact_settings
+            has_flips = any(each.is_a(Detail.FLIPS) for each in finding.reasons)
             is_a_warning = finding.verdict is Verdict.ROUNDING and finding.tolerance is None
-            if (self._room > Room.LEAST or is_a_warning) and (finding.tolerance or not has_exact_settings):
+            if (self._room > Room.LEAST or is_a_warning) and (finding.tolerance or has_flips or not has_exact_settings):
                 evidence.add_tolerance(page, finding, gradients)
         page.rows("Checked", _depth_of_checks(report))
         return next((each for each in report.findings if each.analysis), finding)

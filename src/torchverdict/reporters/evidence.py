@@ -294,7 +294,7 @@ def reassurances(difference: Difference) -> list[str]:
     sentences = []
     element, gap = measured.largest_relative, measured.largest_relative.gap
     relative = gap / abs(element.eager) if element.eager else math.inf
-    if gap and relative > max(1e-4, 4 * epsilon) and abs(element.eager) < measured.typical_size / 20:
+    if gap and relative > max(1e-4, 4 * epsilon) and max(abs(element.eager), gap) < measured.typical_size / 20:
         sentences.append(
             f"The largest relative difference, {number(relative)}, is on an element near zero ({number(element.eager)} "
             f"among values of about {number(measured.typical_size)}), where a difference of {number(gap)} looks huge."

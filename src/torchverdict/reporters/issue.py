@@ -138,7 +138,8 @@ class _Draft:
         stage = f" ({self._span(finding.stage)})" if finding.stage else ""
         fails = finding.repro is not None and finding.repro.sign in (Sign.ERROR, Sign.CRASH)
         what = "fails where eager mode does not" if fails else "disagrees with eager mode"
-        return f"torch.compile {what} on {'the gradient of ' * (finding.phase == 'backward')}{subject}{stage}"
+        is_gradient = finding.phase == "backward" and not any("backward" in op for op in finding.ops)
+        return f"torch.compile {what} on {'the gradient of ' if is_gradient else ''}{subject}{stage}"
 
     def _repro(self, finding: Finding, text: str | None) -> Iterator[str]:
         yield "#### Repro"

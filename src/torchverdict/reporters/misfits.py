@@ -16,15 +16,12 @@ _LEGEND = (
 def summary(rows: list[Misfit]) -> list[str]:
     if not rows:
         return []
-    right = sum(row.verdict is not None and row.verdict.harmless for row in rows)
-    last = rows[-1]
+    right, last = sum(row.verdict is not None and row.verdict.harmless for row in rows), rows[-1]
     if last.verdict is not Verdict.BUG:
-        return [
-            f"None of the {count(len(rows), 'kernel or pass')} that were looked at is wrong, and {right:,} are right."
-        ]
+        return [f"No kernel or pass was found wrong. Shown to be right: {right:,} of {count(len(rows), 'step')}."]
     size = "" if last.misfit is None else f", by {number(last.misfit)} of the size of the values"
-    before = f" Of the {count(len(rows) - 1, 'step')} before it, {right:,} are shown to be right." if rows[1:] else ""
-    return [f"The first wrong step is {last.name} of the {last.graph} graph{size}.{before} Later ones were not judged."]
+    before = f" Shown to be right: {right:,} of the {count(len(rows) - 1, 'step')} before it." if rows[1:] else ""
+    return [f"The first wrong step is {last.name} ({last.graph} graph){size}.{before} Later ones were not judged."]
 
 
 def add_table(page: Page, rows: list[Misfit]) -> None:

@@ -38,7 +38,7 @@ def explain_bug(call: Call, thorough: bool) -> Diagnosis:
         or _in_pieces(call, call.programs_with_own_cotangents(), thorough)
         or _in_whole_call(call)
     )
-    diagnosis = _diagnosis_of(found, call.user_functions())
+    diagnosis = _diagnosis_of(_led_by_rewrite(call.finding.suspect, found), call.user_functions())
     # With no wrong step to show, the table may tell where the two sides part, or what changes from run to run.
     if call.finding.suspect is None and call.outcome.kernels.statuses:
         call.progress("comparing every intermediate")
@@ -56,6 +56,24 @@ def explain_part(call: Call) -> Diagnosis:
     """Explain the fault of a few operators that were cut from a large graph. It has no culprit if they have none."""
     found = _in_pieces(call, enumerate(call.programs), is_part=True)
     return _diagnosis_of(found or _in_pieces(call, call.programs_with_own_cotangents(), is_part=True), [])
+
+
+def _led_by_rewrite(suspect: Culprit | None, found: list[Found]) -> list[Found]:
+    """Put a wrong pass or decomposition first. It was seen to give the error in the whole graph, and a part may differ.
+
+    A wrong kernel may be a lesser fault, so for that the search has the last word.
+    """
+    if not (suspect and suspect.source) or suspect.reasons[0].is_a(Cause.KERNEL):
+        return found
+    if any(culprit.source == suspect.source for culprit, _ in found):
+        return sorted(found, key=lambda each: each[0].source != suspect.source)
+    words = [suspect.ops[0].rpartition(".")[2]] if suspect.ops else [""]
+    own = [Remedy(RemedyKind.EXPRESSION, source=suspect.source, words=words)]
+    (first, remedies), *others = found
+    if first.source and first.stage != suspect.stage:
+        return [(suspect, own), *found]
+    settings = [each for each in remedies if each.kind is RemedyKind.SETTINGS]
+    return [(dataclasses.replace(suspect, experiments=first.experiments), settings + own), *others]
 
 
 def _diagnosis_of(found: list[Found], functions: list[Source]) -> Diagnosis:

@@ -97,7 +97,8 @@ def _is_one_decomposition(piece: Piece) -> bool:
 
 def _in_general(detail: str) -> str:
     """The names of a piece's inputs and outputs mean nothing to the user."""
-    for pattern, words in ((r"`?output\[\d+\]`?", "its result"), (r"`?args\[\d+\]`?", "an input")):
+    detail = re.sub(r"(?<=gradient of )`?args\[\d+\]`?", "an input", detail)
+    for pattern, words in ((r"`?output\[\d+\]`?", "its result"), (r"`?args\[\d+\]`?", "an input, after the call,")):
         detail = re.sub(pattern, words, detail)
     return detail
 
