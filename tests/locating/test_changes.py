@@ -124,6 +124,17 @@ def test_a_dropped_copy_is_blamed_where_its_source_is_overwritten():
     assert rewritten(function, dropping("clone"))[1] == "clone"
 
 
+def test_a_copy_that_comes_to_overlap_its_source_is_wrong():
+    def function(x, y):
+        totals = x.cumsum(1)
+        totals[1:].copy_(totals[:-1].clone())
+        totals[:1].copy_(totals[-1:].clone())
+        return totals
+
+    assert rewritten(function, dropping("clone_1")) == (0.0, None)
+    assert rewritten(function, dropping("clone", "clone_1")) == (1.0, "clone")
+
+
 def test_a_dropped_copy_is_blamed_where_a_result_then_shares_an_inputs_memory():
     assert rewritten(lambda x, y: (y.sin(), x.clone().t()), dropping("clone")) == (1.0, "clone")
 

@@ -104,6 +104,23 @@ def test_a_wrong_value_that_goes_only_into_an_input_and_has_a_float_that_may_var
     assert [node.kwargs for node in run.nodes if node.target == "sub_"] == [{"dict": {"alpha": 0.9}}]
 
 
+def test_a_pass_that_makes_a_copy_overlap_is_named_and_not_the_kernel():
+    def program(x):
+        totals = x.cumsum(1)
+        totals[1:] = totals[:-1].clone()
+        return totals
+
+    def is_noop(*_, **__):
+        return True
+
+    with mock.patch.dict(post_grad.noop_registry, {aten.clone.default: (is_noop, 0)}):
+        report = torchverdict.check(program, (torch.randn(7, 32),))
+    if report.verdict.harmless:
+        pytest.skip("this torch sees the overlap, and does not copy in place")
+    assert "Inductor's pass" in report.findings[0].cause
+    assert report.findings[0].source.line == line_of(program, ".clone()")
+
+
 def test_a_second_fault_in_the_backward_pass_is_not_put_down_to_the_first():
     def program(x):
         return torch.sin(x).tanh()

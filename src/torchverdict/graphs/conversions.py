@@ -17,7 +17,7 @@ def conversions_for(node: Node) -> Iterator[Conversion]:
         return
     given = {key: each for key, each in (*enumerate(node.args), *node.kwargs.items()) if isinstance(each, Node)}
     examples = {key: it for key, each in given.items() if isinstance(it := provenance.example_of(each), torch.Tensor)}
-    is_method, own = node.op == "call_method", provenance.dtype_of(node)
+    is_method, own = node.op == "call_method", facts_of(node).dtype
     if narrow := {key: each.dtype for key, each in examples.items() if is_narrow(each.dtype)}:
         result = dtype_name(own) if own and is_narrow(own) else None
         yield Conversion("float", list(narrow), is_method, dtype_name(next(iter(narrow.values()))), result)

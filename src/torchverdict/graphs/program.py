@@ -53,6 +53,8 @@ class Facts:
     ops: tuple[str, ...] = ()
     writes: bool = False
     draws: bool = False
+    # Of its tensor. Dynamo's example has the compiler's idea of it, which may be the fault.
+    dtype: torch.dtype | None = None
 
 
 def facts_of(node: Node) -> Facts:
@@ -358,7 +360,8 @@ class _Survey(Interpreter):
         if node.op.startswith("call"):
             names = tuple(dict.fromkeys(filter(None, map(provenance.op_name, log.operators))))
             writes = any(map(dispatch.declared_writes, log.operators))
-            node.meta[_FACTS] = Facts(_kind_of(node, value), names, writes, any(map(table.draws, names)))
+            draws, dtype = any(map(table.draws, names)), value.dtype if isinstance(value, torch.Tensor) else None
+            node.meta[_FACTS] = Facts(_kind_of(node, value), names, writes, draws, dtype)
         return value
 
     def _run_with_keywords(self, node: Node) -> Any:

@@ -1,6 +1,8 @@
 """Evaluates one version of a graph in float64, and notes what tells its nodes from those of another version."""
 
 import contextlib
+import itertools
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -116,6 +118,9 @@ class _Evaluator:
         args, kwargs = map_arg((definition.args, definition.kwargs), lambda each: self._values[each.name])
         self._found.writers[name] = self._writers_of((args, kwargs))
         with self._noting_writes(name, _tensors_in((args, kwargs))):
+            if (target := _overwritten_while_read(definition.target, args, kwargs)) is not None:
+                # The result then depends on the order of a kernel's loop, and is no value of the graph's.
+                return target.fill_(math.nan) if target.is_floating_point() else target.bitwise_not_()
             try:
                 with InFloat64():
                     return self._call(name, args, kwargs)
@@ -154,6 +159,25 @@ class _Evaluator:
 
     def _writers_of(self, value: Any) -> set[str]:
         return {self._last_writer[key] for key in _storages_of(value) if key in self._last_writer}
+
+
+def _overwritten_while_read(op: Any, args: Any, kwargs: Any) -> torch.Tensor | None:
+    """Return a tensor that the call writes to, if it reads some of the same memory at other positions."""
+    if not isinstance(op, dispatch.Operator) or not dispatch.is_builtin(op):
+        return None
+    arguments = dispatch.by_name(op, args, kwargs)
+    written = _tensors_in([arguments.pop(name, None) for name in dispatch.declared_writes(op)])
+    pairs = itertools.product(written, _tensors_in(list(arguments.values())))
+    return next((target for target, read in pairs if _overlap(target, read)), None)
+
+
+def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    is_apart = tensors.storage_key(first) != tensors.storage_key(second)
+    if is_apart or tensors.layout_of(first) == tensors.layout_of(second):
+        return False
+    is_used = torch.zeros(max(map(tensors.end_of, (first, second))), dtype=torch.bool, device="cpu")
+    is_used.as_strided(first.shape, first.stride(), first.storage_offset()).fill_(True)
+    return bool(is_used.as_strided(second.shape, second.stride(), second.storage_offset()).any())
 
 
 def _tensors_in(value: Any) -> list[torch.Tensor]:

@@ -28,6 +28,8 @@ class Guilty:
     code: str = ""
     # False for a fused kernel in which the fault could be on any of several lines.
     is_placed: bool = True
+    # True for a kernel that writes in place, since a pass may have made it overwrite what it has yet to read.
+    may_follow_from_pass: bool = False
 
 
 @dataclass

@@ -40,6 +40,7 @@ def among_kernels(findings: KernelFindings, is_backward: bool, programs: list[Pr
     cause = Cause.KERNEL(language=language, ops=ops, doing="")
     is_placed = len(set(map(provenance.source_of, work))) == 1
     found.guilty = Guilty(DEFAULT.stage_at(Level.KERNELS), [cause], work, ops, program, _code(graph, stored), is_placed)
+    found.guilty.may_follow_from_pass = bool(provenance.written_by(stored))
     return found
 
 

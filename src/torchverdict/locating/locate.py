@@ -43,6 +43,9 @@ def locate(finding: Finding, outcome: Outcome, check: CheckedCall, programs: lis
     with CompiledTwin(check.snapshot, check.untracked).isolated():
         found = among_kernels(outcome.kernels, question.is_backward, programs, check.snapshot)
         can_evaluate = _has_room(check) and not (probes.missing("named_passes") or probes.missing("lowering"))
+        if found.guilty and found.guilty.may_follow_from_pass and found.guilty.program and can_evaluate:
+            earlier = unless_it_fails(functools.partial(among_passes, found.guilty.program, question))
+            found = earlier if earlier and earlier.guilty else found
         for program, among in itertools.product(_first_runs(programs), _REWRITES):
             if found.guilty is None and program.origin.candidate.has_kernels:
                 more = unless_it_fails(functools.partial(among, program, question)) if can_evaluate else None

@@ -1,5 +1,6 @@
 """Evaluates each graph before and after each of Inductor's passes, and names the first that changes its results."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Iterator
@@ -46,9 +47,12 @@ def _history_of(program: Program, is_backward: bool) -> History:
     with passes.keeping(history), program.modes.restored(), torch.random.fork_rng():
         arguments = program.arguments(all_with_history=True)
         history.add_inputs(program.module, arguments)
-        results = program.origin.built_alone(arguments, recipe, program.module if is_fixed else None)(*arguments)
-        if is_backward:
-            program.backward(results)
+        built = program.origin.built_alone(arguments, recipe, program.module if is_fixed else None)
+        # Eager mode may refuse a wrongly rewritten graph.
+        with contextlib.suppress(RuntimeError):  # its inputs are known by then
+            results = built(*arguments)
+            if is_backward:
+                program.backward(results)
     return history
 
 
