@@ -41,7 +41,7 @@ def step():
 def test_the_case_has_it(clipped_gradient, tmp_path, monkeypatch):
     with torchverdict.watch(tmp_path / "out") as session:
         step()
-    monkeypatch.setattr("sys.argv", ["case", str(tmp_path / "out"), session.report.findings[0].case, "{}"])
+    monkeypatch.setattr("sys.argv", ["case", str(tmp_path / "out"), session.report.findings[0].case, "[null, {}]"])
     with torchverdict.watch() as replayed:
         case_program.main()
     assert [(each.phase, each.verdict) for each in replayed.report.findings] == [("backward", "bug")]

@@ -37,7 +37,7 @@ def test_quantised_values_and_top_indices_are_rounding():
         return (scores / scale).round().clamp(-127, 127).to(torch.int8), image(scores), scores.topk(8).indices
 
     report = check(results, arguments())
-    assert (codes(report.findings[0]), report.not_checked) == (["rounding.kernel_by_kernel"], [])
+    assert (codes(report.findings[0]), report.not_checked) == (["rounding.kernel_by_kernel", "detail.flips"], [])
 
 
 @pytest.mark.parametrize(("factor", "code"), [(1, "rounding.kernel_by_kernel"), (1.005, "fault.rewritten")])

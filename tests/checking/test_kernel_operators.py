@@ -10,7 +10,7 @@ from support import codes
 from torch._inductor import config, lowering
 
 from torchverdict import check
-from torchverdict.judge.kernels.stored_values import BufferJudge
+from torchverdict.judge.kernels.stored_values import BufferJudge, Outside
 
 aten = torch.ops.aten
 
@@ -101,4 +101,5 @@ def test_bounds_alone_clear_right_kernels_and_accuse_wrong_ones(lower, monkeypat
     kernels = report.findings[0].kernels
     assert (report.verdict, kernels.checked) == ("rounding", kernels.operators)
     assert len(statuses) >= len(PROGRAMS)
-    assert [node for node, status in statuses.items() if getattr(status, "code", None) != "fault.kernel"] == []
+    accused = {node for node, it in statuses.items() if isinstance(it, Outside) and it.reason.code == "fault.kernel"}
+    assert statuses.keys() == accused

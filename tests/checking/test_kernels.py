@@ -66,7 +66,9 @@ def test_a_scale_far_below_one_rounding_is_a_bug_at_its_line(spoil, dtype, dynam
         "fault.kernel",
         pytest.approx(1e-4, rel=0.7),
     )
-    assert f"aten.mul and aten.sigmoid at test_kernels.py:{inspect.getsourcelines(gated)[1] + 2} stores" in flat(report)
+    line = inspect.getsourcelines(gated)[1] + 2
+    assert f"aten.mul and aten.sigmoid (ending at test_kernels.py:{line}) stores" in flat(report)
+    assert report.findings[0].ops == ["aten.sigmoid"]
 
 
 def test_a_backward_kernel_under_autocast(spoil):

@@ -59,7 +59,7 @@ def test_a_released_run_directory_opens_whole(folder):
 
 def test_a_released_case_still_runs(tmp_path):
     directory = RunDirectory(Path(__file__).with_name("format-1-with-case"))
-    done = python(*manifest.command(directory, directory.read_report().findings[0].case), cwd=tmp_path)
+    done = python(*manifest.command(directory, directory.read_report().findings[0].case, None), cwd=tmp_path)
     assert done.returncode == 0, done.stderr
 
 

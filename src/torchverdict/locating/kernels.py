@@ -27,6 +27,8 @@ def among_kernels(findings: KernelFindings, is_backward: bool, programs: list[Pr
     graphs = [
         each for each in findings.statuses if each.is_backward == (wrong[0].is_backward if wrong else is_backward)
     ]
+    # A graph that has run before may be the last to have been judged.
+    graphs.sort(key=lambda each: bool(wrong and each is wrong[0]))
     found = Found([row for n, graph in enumerate(graphs) for row in _rows(graph, n, len(graphs), findings)])
     if wrong is None:
         return found

@@ -60,9 +60,8 @@ def _converting(name: str, conversion: Conversion, _: Graph, nodes: dict[str, No
 def _about_dtype(dtype: str, piece: Piece) -> Reason:
     difference = piece.failure.difference
     # A kernel adds by index straight into its result, and so in that one's dtype.
-    adds_by_index = any(
-        rule_named(op).kind is Kind.SCATTERED_SUM or rule_named(op).accumulates for op in facts_of(piece.blamed).ops
-    )
+    rules, given = list(map(rule_named, facts_of(piece.blamed).ops)), dict(piece.blamed.kwargs)
+    adds_by_index = any(it.kind is Kind.SCATTERED_SUM or (it.accumulates and it.accumulates(given)) for it in rules)
     is_running_sum = difference and any(each.is_a(Fault.ADDED_ROUNDINGS) for each in difference.reasons)
     if not (difference and (is_running_sum or (adds_by_index and piece.level is Level.KERNELS))):
         return Cause.DTYPE(dtype=dtype)

@@ -89,6 +89,8 @@ class GraphCheck:
         self._memory = RunMemory(graph, inputs, keep_storage)
         self._plan, self._findings = self._memory.plan, findings
         self._statuses = findings.statuses.setdefault(graph, {})
+        if not findings.fault:
+            self._statuses.clear()
         self._reports_draws = not (graph.is_backward or graph.name)
         self._judge = BufferJudge(self._memory, graph.computes_plainly)
         self._unanswered: list[tuple[Stored, Attempt | None]] = []
