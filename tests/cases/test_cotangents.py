@@ -8,7 +8,9 @@ from torch._inductor.virtualized import V
 
 import torchverdict
 from torchverdict.cases import __main__ as case_program
+from torchverdict.cases import manifest
 from torchverdict.graphs import cotangents
+from torchverdict.rundir.directory import RunDirectory
 
 aten = torch.ops.aten
 SCALE = 4096.0
@@ -41,7 +43,8 @@ def step():
 def test_the_case_has_it(clipped_gradient, tmp_path, monkeypatch):
     with torchverdict.watch(tmp_path / "out") as session:
         step()
-    monkeypatch.setattr("sys.argv", ["case", str(tmp_path / "out"), session.report.findings[0].case, "[null, {}]"])
+    words = manifest.command(RunDirectory(tmp_path / "out"), session.report.findings[0].case, None)
+    monkeypatch.setattr("sys.argv", words[1:])
     with torchverdict.watch() as replayed:
         case_program.main()
     assert [(each.phase, each.verdict) for each in replayed.report.findings] == [("backward", "bug")]

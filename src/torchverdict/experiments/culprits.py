@@ -49,9 +49,9 @@ class Search:
     ) -> None:
         self._trials, self._progress, self._suspects, self._on_blame = trials, progress, suspects, on_blame
 
-    def only_piece(self, program: Program) -> list[Piece]:
+    def only_piece(self, program: Program, is_minimal: bool) -> list[Piece]:
         """Narrow down a program that was cut out around one fault, if that fault is as large as the user's."""
-        return [self._narrowed(program)] if self._trials.shows(program) else []
+        return [self._narrowed(program, is_minimal)] if self._trials.shows(program) else []
 
     def pieces(self, program: Program, thorough: bool) -> list[Piece]:
         """Unless `thorough`, stops at the first of a large graph, which may be harmless where it stands."""
@@ -85,12 +85,12 @@ class Search:
         tried = self._trials.attempts((program.leaving_to_eager(nodes), Recipe()) for nodes in others)
         return [piece for piece, each in zip(found, tried, strict=True) if each.result is not Result.PASS] or found
 
-    def _narrowed(self, part: Program) -> Piece:
+    def _narrowed(self, part: Program, is_minimal: bool = False) -> Piece:
         level = self.first_failing_level(part)
-        if len(part.units) > 1:
+        smallest, self._trials.saw_lesser_fault = part.keeping(part.names), False
+        if len(part.units) > 1 and not is_minimal:
             self._progress(f"narrowing down {len(part.units)} operators")
-        self._trials.saw_lesser_fault = False
-        smallest = part.keeping(narrowing.minimise(part.names, self._first_failing(part, level)))
+            smallest = part.keeping(narrowing.minimise(part.names, self._first_failing(part, level)))
         if self._trials.saw_lesser_fault:
             smallest = self._origin_in(smallest, level)
         failure = self._trials.attempt(smallest, Recipe(level))

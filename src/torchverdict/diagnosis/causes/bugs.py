@@ -165,13 +165,22 @@ def _in_pieces(
         if program.origin in blamed or (found and not thorough):
             continue
         trials.symptom = call.symptom
-        for piece in search.only_piece(program) if is_part else search.pieces(program, thorough):
+        for piece in (
+            search.only_piece(program, _is_one_match(call, program)) if is_part else search.pieces(program, thorough)
+        ):
             call.progress("trying settings on the culprit")
             culprit, remedies = explain_piece(call, trials, piece, is_small)
             culprit.graph_run, culprit.nodes = number, piece.program.names
             found.append((culprit, remedies))
             blamed.add(program.origin)
     return found
+
+
+def _is_one_match(call: Call, program: Program) -> bool:
+    """Tell whether it holds only the nodes that a wrong pattern matched, all of which that needs."""
+    suspect = call.finding.suspect
+    is_pattern = suspect and str(suspect.reasons[0].facts.get("rewrite")).startswith("pattern")
+    return bool(suspect and is_pattern and len(program.units) <= len(suspect.nodes))
 
 
 def _tell_place(call: Call, told: list[Culprit], node: Node) -> None:
