@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Literal
 
 from torchverdict import policy, sentences
 from torchverdict.errors import TorchVerdictError
-from torchverdict.reasons import Doubt, Fault, Reason, Same, error_outline
+from torchverdict.reasons import Doubt, Fault, Reason, Refusal, Same, error_outline
 from torchverdict.verdict import Evidence, Verdict, decide
 
 # What the names of a call's results begin with.
@@ -443,6 +443,11 @@ class Finding:
     # Of a bug: the kernel, pass or decomposition that the check found wrong, and all that it judged up to that one.
     suspect: Culprit | None = None
     misfits: list[Misfit] = field(default_factory=list)
+
+    @property
+    def was_refused(self) -> bool:
+        """Tell whether the call could not be checked at all. Then it cannot be in a rerun either."""
+        return bool(self.reasons) and self.reasons[0].is_a(Refusal)
 
     @property
     def culprits(self) -> list[Culprit]:

@@ -3,9 +3,11 @@
 import pytest
 
 from torchverdict import Report, Verdict
-from torchverdict.diagnosis.command import _Analyst, investigating
+from torchverdict.diagnosis.command import _Analyst, analyze, investigating
 from torchverdict.diagnosis.remedies import Diagnosis, Remedy, RemedyKind
+from torchverdict.processes.consent import Consent
 from torchverdict.processes.rerun import Rerun
+from torchverdict.reasons import Refusal
 from torchverdict.results import Analysis, Culprit, Ending, Finding, Region, Source, Stop
 from torchverdict.rundir.directory import RunDirectory
 
@@ -43,3 +45,14 @@ def test_empty_caches_are_a_cure_only_if_the_program_got_through_with_them(tmp_p
     diagnosis = Diagnosis(Analysis([Culprit("aot_autograd", "A cache.")]), blames_a_cache=True)
     (finding,) = analyzed(tmp_path, 1, (Stop.FINISHED, [diagnosis]), (stop, []))
     assert ("With empty graph caches the program is right" in finding.cause) is claimed
+
+
+def test_a_call_that_could_not_be_checked_is_not_run_again(tmp_path):
+    refused = Finding(Verdict.INCONCLUSIVE, "", reasons=[Refusal.UNKNOWN_PACKAGE()])
+    (directory := RunDirectory.create(tmp_path / "out")).write_report(Report([refused], command=["program.py"]))
+    said = []
+    report = analyze(directory, [], said.append, Consent(is_given=True))
+    assert (report.findings[0].analysis, said) == (
+        None,
+        ["these calls could not be checked, so there is nothing to analyze"],
+    )

@@ -72,6 +72,8 @@ def analyze(
             explain()
             if not all(each.workaround for each in findings) and consent.request(report, _CASES_FALL_SHORT):
                 explain()
+    elif report.findings:
+        say("these calls could not be checked, so there is nothing to analyze")
     for other in others if findings else ():
         say(f"trying torch {other.torch}")
         other.replay(directory, report, findings, consent)
@@ -83,7 +85,7 @@ def chosen_findings(report: Report) -> list[Finding]:
     """The bugs, or with none the worst of the rest. Gradients of wrong results say nothing new."""
     bugs = [finding for finding in report.findings if finding.verdict is Verdict.BUG]
     own = [each for each in bugs if not report.follows_from_forward(each)]
-    return own[:_MOST_BUGS] or report.findings[:_MOST_OTHERS]
+    return own[:_MOST_BUGS] or [each for each in report.findings if not each.was_refused][:_MOST_OTHERS]
 
 
 def _gradients_of(finding: Finding, findings: list[Finding]) -> Finding | None:

@@ -24,12 +24,11 @@ _UNFUSED = Recipe(settings=tuple((INDUCTOR + name, value) for name, value in tap
 
 def among_kernels(findings: KernelFindings, is_backward: bool, programs: list[Program], snapshot: Snapshot) -> Found:
     wrong = findings.wrong_buffer()
-    graphs = [
-        each for each in findings.statuses if each.is_backward == (wrong[0].is_backward if wrong else is_backward)
-    ]
+    with_backward = wrong[0].is_backward if wrong else is_backward
+    graphs = [each for each in findings.statuses if with_backward or not each.is_backward]
     # A graph that has run before may be the last to have been judged.
     graphs.sort(key=lambda each: bool(wrong and each is wrong[0]))
-    found = Found([row for n, graph in enumerate(graphs) for row in _rows(graph, n, len(graphs), findings)])
+    found = Found([row for graph in graphs for row in _rows(graph, findings)])
     if wrong is None:
         return found
     graph, stored, status = wrong
@@ -46,8 +45,9 @@ def among_kernels(findings: KernelFindings, is_backward: bool, programs: list[Pr
     return found
 
 
-def _rows(graph: Lowered, number: int, graphs: int, findings: KernelFindings) -> list[Misfit]:
-    label = ("backward" if graph.is_backward else "forward") + (f" {number + 1}" if graphs > 1 else "")
+def _rows(graph: Lowered, findings: KernelFindings) -> list[Misfit]:
+    alike = [each for each in findings.statuses if each.is_backward == graph.is_backward]
+    label = ("backward" if graph.is_backward else "forward") + (f" {alike.index(graph) + 1}" if alike[1:] else "")
     buffers = {each.write or each.node: each.name for own in plan_of(graph).layout.buffers.values() for each in own}
     statuses = findings.statuses[graph].items()
     covered = {node for _, status in statuses if isinstance(status, Right) for node in status.computed}

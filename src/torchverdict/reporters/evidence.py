@@ -238,6 +238,8 @@ def advice_on(report: Report) -> list[str]:
         return ["Run again with --check-every 1."]
     if any(reason.is_a(Refusal.UNKNOWN_PACKAGE) for reason in report.grounds()[0]):
         return ["Export and compile the package in the same process, while it is watched."]
+    if any(reason.is_a(Doubt.OWN_BRANCH) for reason in report.grounds()[0]):
+        return []
     if report.findings and not report.findings[0].verdict.harmless:
         return [] if report.findings[0].advice else ["Check smaller parts of the model with torchverdict.check."]
     if report.regions and not report.total("calls_checked"):

@@ -7,7 +7,6 @@ import re
 import shlex
 from collections.abc import Iterator
 
-from torchverdict.reasons import Refusal
 from torchverdict.reporters import misfits
 from torchverdict.reporters.evidence import describe_size, digits_of, number
 from torchverdict.reporters.page import Page, count, few
@@ -85,8 +84,7 @@ def next_steps(report: Report) -> Iterator[tuple[str, bool]]:
     has_case = any(each.case for each in report.findings if each.analysis is None or each.analysis.culprits)
     if not (report.findings and (report.command or has_case)):
         return
-    # A call that could not be checked would not be in a rerun either.
-    if all(each.reasons and each.reasons[0].is_a(Refusal) for each in report.findings):
+    if all(each.was_refused for each in report.findings):
         return
     if not any(finding.analysis for finding in report.findings):
         yield "analyze", not has_case
