@@ -17,7 +17,7 @@ from torchverdict.rundir.directory import RunDirectory
 
 @pytest.fixture(autouse=True)
 def no_graph_cache():
-    with config.patch(fx_graph_cache=False):
+    with config.patch(fx_graph_cache=False), torch._functorch.config.patch(enable_autograd_cache=False):
         yield
 
 
@@ -129,6 +129,7 @@ def test_a_second_fault_in_the_backward_pass_is_not_put_down_to_the_first():
     x = torch.randn(8, requires_grad=True)
     report = torchverdict.check(program, (x,), options=options)
     assert report.follows_from_forward(report.findings[1])
+    torch._dynamo.reset()
     right = lowering.lowerings[aten.cos.default]
     with mock.patch.dict(lowering.lowerings, {aten.cos.default: lambda value: right(right(value))}):
         report = torchverdict.check(program, (x,), options=options)
