@@ -22,9 +22,9 @@ def build(
     inputs: list[Any],
     options: dict[str, Any],
     recipe: Recipe,
-    tapped_for: object | None = None,
+    apart: bool = False,
 ) -> Call:
-    """`compile_graph` and `options` are compile_fx and its keywords. With `tapped_for`, every buffer is tapped."""
+    """`compile_graph` and `options` are compile_fx and its keywords. With `apart`, every buffer is tapped."""
     if recipe.level is Level.DYNAMO:
         return module.forward
     patches = (options.get("config_patches") or {}) | {"fx_graph_cache": False} | inductor_settings(recipe)
@@ -34,9 +34,9 @@ def build(
     if recipe.level is Level.PASSES:
         patches["fx_graph_cache"] = False
         inner = _stopping_before_kernels(inner)
-    elif tapped_for is not None:
+    elif apart:
         patches |= taps.SETTINGS_APART
-        inner = taps.with_kernels_apart(inner, tapped_for)
+        inner = taps.with_kernels_apart(inner)
 
     def compile_one(*args: Any, **kwargs: Any) -> Any:
         # A backward graph is compiled when it is first needed, long after `build` has returned.

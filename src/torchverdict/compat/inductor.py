@@ -161,7 +161,7 @@ class Graph:
         if variant.anew:
             # A trial's recipe turns the cache on, and would get the same unseen graph back.
             recipe |= Recipe(settings=((f"{INDUCTOR}fx_graph_cache", False),))
-        return builds.build(self._compile, module, inputs, options, recipe, self if variant.tapped else None)
+        return builds.build(self._compile, module, inputs, options, recipe, variant.tapped)
 
 
 class ForeignGraph(Graph):

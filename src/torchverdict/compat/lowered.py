@@ -109,9 +109,8 @@ class Lowered:
     # The generated Python with taps, and the variables of the module that was made from it without them.
     source: str = ""
     variables: dict[str, Any] = field(default_factory=dict)
-    # Only where the kernels were built apart: the graph of Dynamo's that it came from, and itself before the last
-    # passes, for when they leave something that eager mode cannot run.
-    owner: object = None
+    # Only where the kernels were built apart: itself before the last passes, which may leave something that eager mode
+    # cannot run.
     earlier: torch.fx.GraphModule | None = None
 
     def tapped(self, tap: Call, reuse: Call, calls: list[LibraryCall], around_nested: Call) -> Call:

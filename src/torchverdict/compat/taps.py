@@ -214,7 +214,7 @@ def _switch(loaded: Loaded) -> Call:
     return run
 
 
-def with_kernels_apart(compile_graph: Call, owner: object) -> Call:
+def with_kernels_apart(compile_graph: Call) -> Call:
     """Wraps the function that compiles one forward or backward graph, so that every buffer reaches a tap.
 
     That happens after scheduling, so fusion stays as it was.
@@ -232,7 +232,7 @@ def with_kernels_apart(compile_graph: Call, owner: object) -> Call:
         with redirected(hooks):
             compiled = compile_graph(module, *args, **kwargs)
         if isinstance(compiled, CompiledFxGraph) and (graph := _lowered_for.get(compiled)):
-            graph.owner, graph.earlier = owner, earlier
+            graph.earlier = earlier
         return compiled
 
     return compile_apart

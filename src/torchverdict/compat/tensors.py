@@ -115,6 +115,23 @@ def end_of(tensor: torch.Tensor) -> int:
     return int(tensor.storage_offset()) + last + 1
 
 
+def _extent(tensor: torch.Tensor) -> tuple[int, int]:
+    return int(tensor.storage_offset()) * tensor.element_size(), end_of(tensor) * tensor.element_size()
+
+
+def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Tell whether two tensors on one storage have an element in common."""
+    (start, end), (other_start, other_end) = _extent(first), _extent(second)
+    if end <= other_start or other_end <= start:
+        return False
+    if start == other_start or first.element_size() != second.element_size():
+        return True
+    # Interleaved views, such as the chunks of a last dimension, span each other without touching.
+    marks = torch.zeros(max(end, other_end) // first.element_size(), dtype=torch.bool, device=first.device)
+    marks.as_strided(first.shape, first.stride(), first.storage_offset()).fill_(True)
+    return bool(marks.as_strided(second.shape, second.stride(), second.storage_offset()).any())
+
+
 def is_same_memory(first: Any, second: Any) -> bool:
     """Tell whether two tensors have each element at the same address."""
     if not (isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor)) or first.shape != second.shape:

@@ -87,10 +87,11 @@ class Search:
 
     def _narrowed(self, part: Program, is_minimal: bool = False) -> Piece:
         level = self.first_failing_level(part)
-        smallest, self._trials.saw_lesser_fault = part.keeping(part.names), False
-        if len(part.units) > 1 and not is_minimal:
+        names, self._trials.saw_lesser_fault = part.names, False
+        if len(names) > 1 and not is_minimal:
             self._progress(f"narrowing down {len(part.units)} operators")
-            smallest = part.keeping(narrowing.minimise(part.names, self._first_failing(part, level)))
+            names = narrowing.minimise(names, self._first_failing(part, level))
+        smallest = part.keeping(names)
         if self._trials.saw_lesser_fault:
             smallest = self._origin_in(smallest, level)
         failure = self._trials.attempt(smallest, Recipe(level))

@@ -32,7 +32,10 @@ def convert(node: Node, conversion: Conversion) -> None:
     for key in conversion.operands:
         with graph.inserting_before(node):
             copy = graph.call_method(conversion.method, (node.args[key] if isinstance(key, int) else node.kwargs[key],))
-        node.update_arg(key, copy) if isinstance(key, int) else node.update_kwarg(key, copy)
+        if isinstance(key, int):
+            node.update_arg(key, copy)
+        else:
+            node.update_kwarg(key, copy)
     if conversion.result:
         with graph.inserting_after(node):
             result = graph.call_method("to", (node, getattr(torch, conversion.result)))

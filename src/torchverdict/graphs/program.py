@@ -125,12 +125,8 @@ class Program:
         return device
 
     @property
-    def devices(self) -> set[torch.device]:
-        return {self.device_of(n) for n, value in enumerate(self.inputs) if _is_dense(value)}
-
-    @property
     def is_on_cpu(self) -> bool:
-        return all(device.type == "cpu" for device in self.devices)
+        return all(self.device_of(n).type == "cpu" for n, value in enumerate(self.inputs) if _is_dense(value))
 
     @property
     def outputs(self) -> list[Any]:

@@ -1,6 +1,5 @@
 """Runs Dynamo's graph in float64 with more and more of Inductor's decompositions, and names the first that matters."""
 
-from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -20,14 +19,15 @@ from torchverdict.reasons import Cause
 
 def among_decompositions(program: Program, question: Question) -> Found:
     known = builds.decompositions()
-    before, every = (_Run(program, question.is_backward, ops, known) for ops in ((), known))
+    before, every = (_Run(program, question.is_backward, each) for each in ({}, known))
     moved = max(misfits(before.results, every.results), default=0.0)
     if not question.is_wrong(row := question.row("Dynamo's", f"all {len(every.calls)} decompositions", moved)):
         return Found([row])
     # One decomposition uses others, which are met after it.
     found, ops = Found(), list(every.calls)
     for count, op in enumerate(ops, 1):
-        after, name = _Run(program, question.is_backward, ops[:count], known), str(provenance.op_name(op))
+        after = _Run(program, question.is_backward, {each: known[each] for each in ops[:count]})
+        name = str(provenance.op_name(op))
         moved = max(misfits(before.results, after.results))
         found.misfits.append(row := question.row("Dynamo's", f"decomposition of {name}", moved))
         if question.is_wrong(row):
@@ -43,9 +43,9 @@ def among_decompositions(program: Program, question: Question) -> Found:
 class _Run(InFloat64):
     """One run of a program, in which some operators get the values of their decompositions."""
 
-    def __init__(self, program: Program, is_backward: bool, ops: Collection[Any], known: dict[Any, Any]) -> None:
+    def __init__(self, program: Program, is_backward: bool, decompositions: dict[Any, Any]) -> None:
         super().__init__()
-        self._decompositions = {op: known[op] for op in ops}
+        self._decompositions = decompositions
         # For each call of a decomposed operator, how far that moved its results, and the node that it belongs to.
         self.calls: dict[dispatch.Operator, list[tuple[float, Node]]] = {}
         self._nodes = NodeTracker(program.module)

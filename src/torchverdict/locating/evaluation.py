@@ -168,16 +168,12 @@ def _overwritten_while_read(op: Any, args: Any, kwargs: Any) -> torch.Tensor | N
     arguments = dispatch.by_name(op, args, kwargs)
     written = _tensors_in([arguments.pop(name, None) for name in dispatch.declared_writes(op)])
     pairs = itertools.product(written, _tensors_in(list(arguments.values())))
-    return next((target for target, read in pairs if _overlap(target, read)), None)
+    return next((target for target, read in pairs if _overlap_elsewhere(target, read)), None)
 
 
-def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
-    is_apart = tensors.storage_key(first) != tensors.storage_key(second)
-    if is_apart or tensors.layout_of(first) == tensors.layout_of(second):
-        return False
-    is_used = torch.zeros(max(map(tensors.end_of, (first, second))), dtype=torch.bool, device="cpu")
-    is_used.as_strided(first.shape, first.stride(), first.storage_offset()).fill_(True)
-    return bool(is_used.as_strided(second.shape, second.stride(), second.storage_offset()).any())
+def _overlap_elsewhere(first: torch.Tensor, second: torch.Tensor) -> bool:
+    is_shared = tensors.storage_key(first) == tensors.storage_key(second)
+    return is_shared and tensors.layout_of(first) != tensors.layout_of(second) and tensors.overlap(first, second)
 
 
 def _tensors_in(value: Any) -> list[torch.Tensor]:

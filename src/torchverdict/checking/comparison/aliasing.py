@@ -47,23 +47,9 @@ def _groups_of(observation: Observation) -> dict[object, Group]:
 def _overlapping(groups: list[Group], observation: Observation) -> set[tuple[str, str]]:
     pairs = (pair for group in groups for pair in itertools.combinations(group, 2))
     observed = observation.values.keys()
-    return {(first, second) for (first, a), (second, b) in pairs if observed & {first, second} and _overlap(a, b)}
-
-
-def _extent(tensor: torch.Tensor) -> tuple[int, int]:
-    return int(tensor.storage_offset()) * tensor.element_size(), tensors.end_of(tensor) * tensor.element_size()
-
-
-def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
-    (start, end), (other_start, other_end) = _extent(first), _extent(second)
-    if end <= other_start or other_end <= start:
-        return False
-    if start == other_start or first.element_size() != second.element_size():
-        return True
-    # Interleaved views, such as the chunks of a last dimension, span each other without touching.
-    marks = torch.zeros(max(end, other_end) // first.element_size(), dtype=torch.bool, device=first.device)
-    marks.as_strided(first.shape, first.stride(), first.storage_offset()).fill_(True)
-    return bool(marks.as_strided(second.shape, second.stride(), second.storage_offset()).any())
+    return {
+        (first, second) for (first, a), (second, b) in pairs if observed & {first, second} and tensors.overlap(a, b)
+    }
 
 
 # For the storage of each result that eager mode would have allocated anew, a checksum of its bytes.
