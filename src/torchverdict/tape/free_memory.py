@@ -3,12 +3,12 @@
 import contextlib
 import ctypes
 import gc
-import math
 import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from torchverdict.errors import CannotRepeat
@@ -19,27 +19,25 @@ CPU = torch.device("cpu")
 NEGLIGIBLE = 32 << 20
 _RESERVE = 256 << 20
 _WORTH_A_TRIM = 256 << 20
-_KILO, _GIGA = 1024, 1e9
-# Files of a container's limit and its use, in the two versions of cgroups.
+_GIGA = 1e9
+# Files of a container's limit and its use, in the two versions of cgroups. psutil knows neither.
 _CGROUPS = (("memory.max", "memory.current"), ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"))
 
 
 def available(device: torch.device = CPU) -> float:
-    """In bytes. Infinite where it cannot be told."""
+    """Return how many more bytes this process can allocate on the device."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    amounts = [math.inf]
-    with contextlib.suppress(OSError, ValueError):  # not Linux
-        amounts.append(_KILO * _figure(Path("/proc/meminfo"), "MemAvailable:"))
+    amounts: list[float] = [psutil.virtual_memory().available]
     for names in _CGROUPS:
         limit, used = (Path("/sys/fs/cgroup", name) for name in names)
         with contextlib.suppress(OSError, ValueError):  # no such limit
-            files = sum(_figure(used.with_name("memory.stat"), f"{state}_file") for state in ("active", "inactive"))
-            amounts.append(int(limit.read_text()) - int(used.read_text()) + files)
-    with contextlib.suppress(OSError, ValueError):  # the address space has no limit, such as `ulimit -v` sets
-        mapped = _KILO * _figure(Path("/proc/self/status"), "VmSize:")
-        amounts.append(_figure(Path("/proc/self/limits"), "Max address space") - mapped)
+            files = re.findall(r"^(?:in)?active_file (\d+)", used.with_name("memory.stat").read_text(), re.M)
+            amounts.append(int(limit.read_text()) - int(used.read_text()) + sum(map(int, files)))
+    # `ulimit -v` limits the address space.
+    if psutil.LINUX and (space := psutil.Process().rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
+        amounts.append(space - psutil.Process().memory_info().vms)
     return min(amounts)
 
 
@@ -70,8 +68,3 @@ def make_way_for(like: Iterable[torch.Tensor]) -> None:
     """Before as much again is allocated. What has been given back is slow to get anew, so only if that is much."""
     if sum(each.numel() * each.element_size() for each in like if each.is_cpu) > _WORTH_A_TRIM:
         trim()
-
-
-def _figure(file: Path, name: str) -> int:
-    found = re.search(rf"^{name}\s*(\d+)", file.read_text(), re.M)
-    return int(found[1] if found else "")
