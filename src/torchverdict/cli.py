@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from torchverdict.diagnosis.command import analyze
 from torchverdict.errors import TorchVerdictError
 from torchverdict.policy import FIRST_CALLS
-from torchverdict.processes.consent import Consent, NeedsRerun
+from torchverdict.processes.consent import Consent, NeedsRerun, require_fork
 from torchverdict.processes.job import latest_report, read_whole_report
 from torchverdict.processes.launch import launch
 from torchverdict.processes.ranks import Rank, launch_rank
@@ -148,6 +148,8 @@ def _run(options: argparse.Namespace) -> int:
         raise TorchVerdictError("--strict-accuracy changes only what --minify reduces. Add --minify.")
     if options.rerun and not (options.analyze or options.minify):
         raise TorchVerdictError("--rerun changes only what --analyze and --minify do. Add one of those.")
+    if options.analyze or options.minify:
+        require_fork()
     schedule = Schedule.from_options(options.check_first, options.check_every)
     job, rank = (command, options.out, schedule), Rank.current()
     if (finished := launch_rank(rank, *job) if rank else launch(*job)) is None:

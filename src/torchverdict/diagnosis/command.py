@@ -19,6 +19,7 @@ from torchverdict.processes.consent import (
     Consent,
     how_to_go_on,
     require_case_or_program,
+    require_fork,
     what_a_rerun_means,
     why_it_cannot_run,
 )
@@ -53,6 +54,7 @@ def analyze(
     if consent.is_given is None and (others or drift):
         consent = Consent(is_given=True)
     if drift:
+        require_fork()
         if why_it_cannot_run(report) or not consent.is_given:
             raise TorchVerdictError(why_it_cannot_run(report) or "--drift runs the program. Leave out --no-rerun.")
         say(what_a_rerun_means(report))

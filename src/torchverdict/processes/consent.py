@@ -79,10 +79,16 @@ def why_it_cannot_run(report: Report) -> str | None:
     return None
 
 
+def require_fork() -> None:
+    if not hasattr(os, "fork"):
+        raise TorchVerdictError("analyze and minify need to fork, which Windows cannot do: use Linux, WSL or macOS.")
+
+
 def require_case_or_program(
     report: Report, findings: list[Finding], consent: Consent, directory: RunDirectory, command: str
 ) -> None:
     """Raises an error if there is nothing for `command` to work on."""
+    require_fork()
     if any(finding.case for finding in findings):
         return
     lacking = next((each.no_case for each in findings if each.no_case), "only a bug that a graph holds gets one")

@@ -69,8 +69,6 @@ class Reruns:
         deadline: float | None = None,
     ) -> None:
         """With `python`, another interpreter runs the program, and finds torchverdict in the folder `path`."""
-        if not hasattr(os, "fork"):
-            raise TorchVerdictError("This needs Linux or macOS.")
         # Without the program, only cases and repros can be run.
         self.has_program = bool(consent.is_given) and not why_it_cannot_run(original)
         secrets = secret_store.secrets_of(original) if self.has_program else {}
@@ -88,8 +86,8 @@ class Reruns:
         if path:
             variables["PYTHONPATH"] = os.pathsep.join(filter(None, (path, os.environ.get("PYTHONPATH"))))
         # torch reads some variables when it is imported, so a program that sets any must import it itself.
-        # And importing the compiler starts CUDA, which does not survive a fork.
-        self._is_warm = not (original.variables_set or "cuda" in original.environment)
+        # And importing the compiler starts CUDA, which does not survive a fork. Nor do macOS's system libraries.
+        self._is_warm = sys.platform == "linux" and not (original.variables_set or "cuda" in original.environment)
         self._fresh: tuple[subprocess.Popen[str], Path] | None = None
         temperature = "warm" if self._is_warm else "cold"
         self._worker = subprocess.Popen(

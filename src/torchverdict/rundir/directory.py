@@ -107,7 +107,7 @@ class RunDirectory:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Two commands at once would each overwrite what the other found."""
-        import fcntl  # not on Windows, where `run` and `report` still work
+        import fcntl  # not on Windows, where no command that locks can run
 
         with _explaining(f"open {self.given}"):
             handle = os.open(self.path, os.O_RDONLY)
