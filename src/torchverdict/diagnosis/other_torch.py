@@ -21,7 +21,8 @@ from torchverdict.verdict import Verdict
 
 _PROBE = (
     "import importlib.metadata as m, importlib.util as u, json, sys;"
-    "print(json.dumps([sys.version_info[:2], u.find_spec('torch') and m.version('torch'), bool(u.find_spec('numpy'))]))"
+    "lacking = [name for name in ('numpy', 'psutil') if not u.find_spec(name)];"
+    "print(json.dumps([sys.version_info[:2], u.find_spec('torch') and m.version('torch'), lacking]))"
 )
 
 
@@ -34,12 +35,12 @@ class OtherPython:
         self._given, self._python = given, os.path.abspath(found)
         try:
             answer = subprocess.run([self._python, "-c", _PROBE], capture_output=True, text=True, timeout=120)
-            version, self._torch, self._has_numpy = json.loads(answer.stdout.splitlines()[-1])
+            version, self._torch, self._lacking = json.loads(answer.stdout.splitlines()[-1])
         except (OSError, subprocess.TimeoutExpired, ValueError, IndexError, TypeError) as error:
             raise TorchVerdictError(f"{given} does not work as a Python interpreter.") from error
         if version < [3, 10] or not self._torch:
             raise TorchVerdictError(f"{given} needs to be Python 3.10 or newer, with torch installed.")
-        if not self._has_numpy and tuple(version) != sys.version_info[:2]:
+        if "numpy" in self._lacking and tuple(version) != sys.version_info[:2]:
             raise TorchVerdictError(f"{given} has no numpy, which torchverdict needs. Install it there.")
         probes.verify_version(self._torch)
 
@@ -49,7 +50,7 @@ class OtherPython:
 
     def replay(self, directory: RunDirectory, report: Report, findings: list[Finding], consent: Consent) -> None:
         with tempfile.TemporaryDirectory(prefix="torchverdict-") as lent:
-            for package in ("torchverdict", *(() if self._has_numpy else ("numpy",))):
+            for package in ("torchverdict", *self._lacking):
                 spec = importlib.util.find_spec(package)
                 assert spec is not None and spec.origin is not None
                 folder = Path(spec.origin).parent
