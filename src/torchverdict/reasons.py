@@ -248,7 +248,7 @@ class Doubt(Code):
     PUT_OFF = "Call {call} of {region} could not be checked: {why}. No call that was checked ran its graph."
     GRADIENTS_PUT_OFF = "The backward pass of call {call} of {region} could not be checked: {why}. No other was."
     FAILED = "A check may have been lost: torchverdict failed with {error}."
-    NOT_WATCHED = "Process {process} used torch and could not be watched: {why}."
+    NOT_WATCHED = "Process {process} may have compiled code, and could not be watched: {why}."
     PROCESS_STOPPED = "Process {process} stopped early ({how}), so its later code was not checked."
     PROCESS_GOES_ON = "Process {process} was still running when the command ended."
     UNFINISHED = "No bug was found, but the program did not run to its end."
@@ -411,9 +411,7 @@ class Skipped(Code):
     )
     MISSING_HOOK = "This torch has no {name}, so {feature!t}. Upgrade torchverdict."
     MORE = "Further things, beyond these {most}."
-    UNSEEN_PROCESSES = (
-        "Child processes that were started without torchverdict's variables. Only on Linux can they be noticed."
-    )
+    UNSEEN_PROCESSES = "Child programs that embed Python and lack torchverdict's variables. Only Linux shows them."
     IDLE_RANKS = "No compiled call was checked."
     STOPPED_RANK = "Another rank stopped early too ({detail})."
     OTHER_RANKS = "The other ranks: this is rank {rank} of {of}, and only torchrun merges them."
