@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+import psutil
 import torch
 
 from torchverdict import sentences
@@ -96,16 +97,15 @@ class _Fork(Generic[Value]):
     def __init__(self, work: Callable[[], Value], seconds: float) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._deadline = time.monotonic() + seconds
-        self._status: int | None = None
         stop_openmp_threads()
-        self._process = os.fork()
-        if self._process == 0:
+        if (process := os.fork()) == 0:
             try:
                 gc.freeze()
                 caches.forget_compile_threads()
                 self._work(work)
             finally:
                 os._exit(0)
+        self._process = psutil.Process(process)
 
     def _work(self, work: Callable[[], Value]) -> None:
         result: Any
@@ -117,20 +117,13 @@ class _Fork(Generic[Value]):
         self._file.flush()
 
     def result(self) -> Value | Lost:
-        while self._status is None:
-            process, raw = os.waitpid(self._process, os.WNOHANG)
-            if process:
-                self._status = os.waitstatus_to_exitcode(raw)
-            elif time.monotonic() > self._deadline:
-                break
-            else:
-                time.sleep(0.003)
-        status = self._status
-        self._file.seek(0)
-        content = self._file.read()
-        self.close()
-        if status is None:
-            return Lost("it did not finish in time", timed_out=True)
+        with contextlib.closing(self):
+            try:
+                status = self._process.wait(max(0, self._deadline - time.monotonic()))
+            except psutil.TimeoutExpired:
+                return Lost("it did not finish in time", timed_out=True)
+            self._file.seek(0)
+            content = self._file.read()
         if status < 0:
             return Lost(f"the process died of {signal.Signals(-status).name}", crashed=status != -signal.SIGKILL)
         result = pickle.loads(content) if content else Lost("the process exited")
@@ -139,9 +132,9 @@ class _Fork(Generic[Value]):
         return result
 
     def close(self) -> None:
-        if self._status is None:
-            os.kill(self._process, signal.SIGKILL)
-            self._status = os.waitpid(self._process, 0)[1]
+        with contextlib.suppress(psutil.NoSuchProcess):  # it has ended by itself
+            self._process.kill()
+        self._process.wait()
         self._file.close()
 
 
