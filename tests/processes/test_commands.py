@@ -19,6 +19,7 @@ from torchverdict.rundir.directory import RunDirectory
 from torchverdict.verdict import Verdict
 
 WITH_OUR_PYTHON = os.environ | {"PATH": sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]}
+NO_SUCH_PROCESS = 1 << 30
 
 
 def run(folder, *words, env=WITH_OUR_PYTHON):
@@ -91,6 +92,20 @@ elif __name__ == "__main__":
     assert "(SpawnProcess-" in flat(done.stdout) and "(a fork)" in flat(done.stdout)
 
 
+def test_children_that_posix_spawn_starts(tmp_path):
+    program = """
+import os, subprocess, sys
+words = [sys.executable, "-c", "import os; print(os.system('printenv TORCHVERDICT_JOB'), flush=True)"]
+subprocess.run([sys.executable, "child.py"], close_fds=False)
+os.waitpid(os.posix_spawn(words[0], words, os.environb), 0)
+os.waitpid(os.posix_spawnp("env", ["env", *words], {"PATH": os.environ["PATH"]}), 0)
+"""
+    write(tmp_path, "child.py", NAMED_CALLS + "call('in_child', 2)")
+    done, report = run_script(tmp_path, program)
+    assert ([each["region"] for each in report["findings"]], report["doubts"]) == (["in_child"], [])
+    assert done.stdout.splitlines()[:4] == [str(tmp_path / "out"), "0"] * 2
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows the processes")
 def test_children_that_died_or_could_not_be_watched_are_named(tmp_path):
     program = """
@@ -105,7 +120,7 @@ subprocess.run(["env", "-i", sys.executable, "-c", "import torch", "hidden"])
     done, report = run_script(tmp_path, NAMED_CALLS + program)
     first, second, third = report["doubts"]
     assert (done.returncode, "(a fork) stopped early (SIGKILL)" in first, "(SIGKILL)" in second) == (3, True, True)
-    assert "import torch hidden) used torch and could not be watched" in third
+    assert "import torch hidden) may have compiled code, and could not be watched" in third
 
 
 @pytest.mark.slow
@@ -202,4 +217,6 @@ def test_how_a_child_ended(tmp_path, ending, differs, process, verdict):
         Report(findings, [Region("f", calls=1, calls_checked=1)], ending=Ending(ending))
     )
     own = Report(launcher=["job.sh"], ending=Ending(Stop.FINISHED))
-    assert report_of_job(job, own, 0, [Process(-1, ["python"], folder="1", **process)], {}).verdict == verdict
+    assert (
+        report_of_job(job, own, 0, [Process(NO_SUCH_PROCESS, ["python"], folder="1", **process)], {}).verdict == verdict
+    )

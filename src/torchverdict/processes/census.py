@@ -2,16 +2,20 @@
 
 import contextlib
 import os
+import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import psutil
 
 from torchverdict import redaction
 from torchverdict.compat.first_use import is_compilers_helper
 from torchverdict.processes.journal import Journal
 
 _SECONDS_FOR_STRAGGLERS, _LONGEST_NAME = 10.0, 80
-CAN_SEE_PROCESSES = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
+CAN_SEE_LIBRARIES = sys.platform == "linux"
 
 
 @dataclass
@@ -55,18 +59,23 @@ class Process:
     @property
     def is_running(self) -> bool:
         has_ended = self.has_exited or self.was_replaced or self.status is not None
-        return not has_ended and self.id is not None and bool(_words_of(self.id))
+        return not has_ended and self.id is not None and bool(_ask(self.id, "cmdline"))
 
 
 class Census:
     def __init__(self, journal: Journal) -> None:
-        self._journal = journal
+        """Make it before the command starts: no process that exists by then is taken for a part of the job."""
+        self._journal, self._others = journal, set(psutil.pids())
+        self._parents: dict[int, int | None] = {}
         # With the commands of their parents.
         self._descendants: dict[int, list[str]] = {}
         self._with_torch: dict[int, list[str]] = {}
 
     def look_below(self, root: int) -> None:
         """Importing torch takes far longer than the time between two looks."""
+        # psutil's `children` would ask every process of the machine for its parent, at every look.
+        self._others &= (present := set(psutil.pids()))
+        self._parents = {each: self._parents.get(each) or _ask(each, "ppid") for each in present - self._others}
         # Those whose parents have ended can no longer be reached from the root.
         earlier, self._descendants = self._descendants, {}
         self._visit(root, [])
@@ -74,18 +83,14 @@ class Census:
             self._visit(process, parents_words)
 
     def _visit(self, process: int, parents_words: list[str]) -> None:
-        if process in self._descendants or not (words := _words_of(process)):
+        if process in self._descendants or not (words := _ask(process, "cmdline")):
             return
         self._descendants[process] = parents_words
-        with contextlib.suppress(OSError):  # it has just ended, or is another user's
-            # A fork has its parent's memory, even if it is about to become another program.
-            is_new = words not in (parents_words, self._with_torch.get(process))
-            if is_new and b"libtorch_python" in Path(f"/proc/{process}/maps").read_bytes():
-                self._with_torch[process] = words
-        for children in Path(f"/proc/{process}/task").glob("*/children"):
-            with contextlib.suppress(OSError):  # the thread has just ended
-                for child in children.read_text().split():
-                    self._visit(int(child), words)
+        # A fork has its parent's memory, even if it is about to become another program.
+        if words not in (parents_words, self._with_torch.get(process)) and _may_have_torch(process):
+            self._with_torch[process] = words
+        for child in (each for each, parent in self._parents.items() if parent == process):
+            self._visit(child, words)
 
     def close(self, root: int, status: int, patiently: bool) -> list[Process]:
         """Once the command has ended."""
@@ -96,11 +101,15 @@ class Census:
         for each in found:
             if each.id == root and not each.was_replaced:
                 each.status = status
+            if each.was_replaced and sys.platform == "win32":
+                each.why_unwatched = "it called exec, which on Windows starts a process that nothing waits for"
         # A process that replaced itself is known only if the program that it became has said so too.
         last = {each.id: each for each in found}
         known = {
             key for key, each in last.items() if not each.was_replaced or each.words == self._with_torch.get(key or 0)
         }
+        latest = {process: event for process, event, _ in self._journal.notes if event in ("starts", "is replaced")}
+        known |= {process for process, event in latest.items() if event == "starts"}
         unknown = (Process(process, words) for process, words in self._with_torch.items() if process not in known)
         for each in unknown:
             each.why_unwatched = "it was started without torchverdict's variables, with -S, or by a Python before 3.10"
@@ -131,8 +140,17 @@ class Census:
         return [each for each in found if not is_compilers_helper(each.words)]
 
 
-def _words_of(process: int) -> list[str]:
-    """Empty once it has ended."""
-    with contextlib.suppress(OSError):  # there is no such process
-        return os.fsdecode(Path(f"/proc/{process}/cmdline").read_bytes()).split("\0")[:-1]
-    return []
+def _may_have_torch(process: int) -> bool:
+    if not CAN_SEE_LIBRARIES:
+        # On Windows, a virtual environment's Scripts\python.exe only starts the real one.
+        program = Path(_ask(process, "exe") or "")
+        return program.name.lower().startswith("python") and program.parent.name != "Scripts"
+    # psutil's `memory_maps` has the kernel walk all pages of the process, which takes 18 ms for each gigabyte.
+    with contextlib.suppress(OSError):  # it has just ended, or is another user's
+        return b"libtorch_python" in Path(f"/proc/{process}/maps").read_bytes()
+    return False
+
+
+def _ask(process: int, fact: str) -> Any:
+    with contextlib.suppress(psutil.Error):  # it has ended, or is another user's
+        return getattr(psutil.Process(process), fact)()

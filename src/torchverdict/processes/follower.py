@@ -78,7 +78,7 @@ def follow_forks(member: Member) -> None:
         caches.forget_compile_threads()
         member.start_watching()
 
-    if watcher.on_call_in_fork is None:
+    if watcher.on_call_in_fork is None and sys.platform != "win32":
         # Checks use threads that the program alone may never have started.
         os.register_at_fork(before=stop_openmp_threads)
     watcher.on_call_in_fork = start

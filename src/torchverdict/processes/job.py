@@ -7,7 +7,7 @@ import signal
 from collections.abc import Mapping
 
 from torchverdict.errors import TorchVerdictError
-from torchverdict.processes.census import CAN_SEE_PROCESSES, Process
+from torchverdict.processes.census import CAN_SEE_LIBRARIES, Process
 from torchverdict.processes.endings import finish_report
 from torchverdict.processes.merging import Part, combined
 from torchverdict.reasons import Doubt, Reason, Skipped
@@ -33,7 +33,7 @@ def report_of_job(directory: RunDirectory, own: Report, root: int, processes: li
             whole.ending = dataclasses.replace(report.ending, exit_status=own.ending.exit_status)
         elif doubt := _doubt_about(process, report, speaks_for_itself=process.id == root):
             whole.add_doubt(doubt)
-    if not CAN_SEE_PROCESSES:
+    if not CAN_SEE_LIBRARIES:
         whole.note(Skipped.UNSEEN_PROCESSES())
     return whole
 

@@ -8,12 +8,11 @@ import json
 import os
 import socket
 import sys
-import tempfile
 import threading
 from typing import Any
 
 from torchverdict.errors import TorchVerdictError
-from torchverdict.processes.startup.torchverdict_startup import SECONDS_FOR_A_NOTE, send_note, socket_address
+from torchverdict.processes.startup.torchverdict_startup import SECONDS_FOR_A_NOTE, send_note
 
 
 class Journal:
@@ -23,18 +22,20 @@ class Journal:
         self.notes: list[tuple[int, str, Any]] = []
         # As JSON, by the path of the run directory that each belongs in.
         self.reports: dict[str, str] = {}
-        name = f"torchverdict-{os.urandom(8).hex()}"
-        # On Linux it is no file. Other users can list its name there, so each note also carries a password.
-        self._name = f"@{name}" if sys.platform == "linux" else os.path.join(tempfile.gettempdir(), name)
-        self._password = os.urandom(16).hex()
-        self.address = f"{self._password}:{self._name}"
-        self._caught_up = threading.Event()
+        # Other users can reach the socket, so each note carries a password.
+        self._password, self._caught_up = os.urandom(16).hex(), threading.Event()
         try:
-            self._server = socket.socket(socket.AF_UNIX)
-            self._server.bind(socket_address(self._name))
+            if sys.platform == "linux":
+                # The zero byte marks a socket with no file.
+                name, self._server = f"torchverdict-{os.urandom(8).hex()}", socket.socket(socket.AF_UNIX)
+                self._server.bind(f"\0{name}")
+            else:
+                self._server = socket.create_server(("127.0.0.1", 0))
+                name = self._server.getsockname()[1]
             self._server.listen(socket.SOMAXCONN)
         except OSError as error:
             raise TorchVerdictError(f"Cannot open a local socket to follow the program: {error}.") from error
+        self.address = f"{self._password}:{name}"
 
     def __enter__(self) -> "Journal":
         threading.Thread(target=self._serve, name="torchverdict journal", daemon=True).start()
@@ -42,9 +43,6 @@ class Journal:
 
     def __exit__(self, *_: object) -> None:
         send_note(self.address, 0, "closes", None)
-        if os.path.isabs(self._name):
-            with contextlib.suppress(OSError):  # the temporary folder was cleared
-                os.unlink(self._name)
 
     def catch_up(self) -> None:
         """Waits until every note that has been sent so far has been read."""

@@ -6,6 +6,8 @@ import subprocess
 import sys
 from collections.abc import Callable
 
+import psutil
+
 from torchverdict.errors import TorchVerdictError
 from torchverdict.processes.census import Census
 from torchverdict.processes.child import end_with_parent, main
@@ -14,7 +16,7 @@ from torchverdict.processes.endings import finish_report
 from torchverdict.processes.job import latest_report, report_of_job, save
 from torchverdict.processes.journal import Journal
 from torchverdict.processes.relay import Relay
-from torchverdict.processes.startup.torchverdict_startup import JOB, JOURNAL, joining
+from torchverdict.processes.startup.torchverdict_startup import JOB, JOURNAL, PSUTIL, joining
 from torchverdict.reasons import Doubt
 from torchverdict.results import Report, Schedule, Stop
 from torchverdict.rundir import secret_store
@@ -35,9 +37,9 @@ def launch(
         directory, first = RunDirectory.create(out), Report(cwd=os.getcwd(), schedule=schedule)
         secret_store.record_command(first, command, steering_variables(os.environ), is_launcher=bool(words))
         directory.write_report(first)
-        program = _start_command(words, directory, journal) if words else _start_script(command, directory, journal)
+        census, failure, job = Census(journal), None, {JOURNAL: journal.address, PSUTIL: psutil.__file__}
+        program = _start_command(words, directory, job) if words else _start_script(command, directory, job)
         relay.listen()
-        census, failure = Census(journal), None
         while program.poll() is None:
             try:
                 relay.pass_on(program)
@@ -62,16 +64,17 @@ def launch(
     return directory, report
 
 
-def _start_script(command: list[str], directory: RunDirectory, journal: Journal) -> Program:
+def _start_script(command: list[str], directory: RunDirectory, job: dict[str, str]) -> Program:
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     words = [sys.executable, *flags, "-c", _CHILD, str(directory.path), *command]
-    return subprocess.Popen(words, close_fds=False, env=os.environ | {JOB: "", JOURNAL: journal.address})
+    return subprocess.Popen(words, close_fds=False, env=os.environ | job | {JOB: ""})
 
 
-def _start_command(words: list[str], directory: RunDirectory, journal: Journal) -> Program:
-    variables = os.environ | joining(str(directory.path), journal.address, os.environ)
+def _start_command(words: list[str], directory: RunDirectory, job: dict[str, str]) -> Program:
+    variables = os.environ | joining(job | {JOB: str(directory.path)}, os.environ)
     try:
-        return subprocess.Popen(words, close_fds=False, env=variables, preexec_fn=end_with_parent)
+        first = None if sys.platform == "win32" else end_with_parent
+        return subprocess.Popen(words, close_fds=False, env=variables, preexec_fn=first)
     except OSError as error:
         directory.discard()
         raise TorchVerdictError(f"Cannot run {words[0]}: {error.strerror}.") from error

@@ -10,7 +10,6 @@ import signal
 import subprocess
 import sys
 import time
-from typing import Any
 
 _NAMES = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU")
 _SECONDS_FOR_THE_WITNESS, _SECONDS_APART = 0.3, 2.0
@@ -29,35 +28,36 @@ class Relay:
 
     def __init__(self, command: list[str]) -> None:
         self.received: list[int] = []
-        self._numbers = [int(getattr(signal, name)) for name in _NAMES]
+        self._numbers = [int(getattr(signal, name)) for name in _NAMES if hasattr(signal, name)]
         # Each signal with its time: those that are not yet dealt with, and those that the witness got.
         self._waiting: list[tuple[int, float]] = []
         self._witnessed: list[tuple[int, float]] = []
-        self._handlers: dict[int, Any] = {}
+        self._undoing = contextlib.ExitStack()
+        if sys.platform == "win32":
+            return  # the console sends Ctrl-C to every process, and no other signal can be caught
         # With the program's words in its own command, it also gets what `pkill -f` sends to the program.
-        self._witness = subprocess.Popen(
+        witness = subprocess.Popen(
             [sys.executable, "-I", "-S", "-c", _WITNESS.format(numbers=self._numbers), *command],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, self._numbers),
         )
-        assert self._witness.stdout is not None
-        self._output = self._witness.stdout
+        self._undoing.callback(self._undoing.enter_context(witness).kill)
+        assert witness.stdout is not None
+        self._output = witness.stdout
         os.set_blocking(self._output.fileno(), False)
 
     def __enter__(self) -> "Relay":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._witness.kill()
-        self._witness.__exit__(None, None, None)
-        for number, handler in self._handlers.items():
-            signal.signal(number, handler)
+        self._undoing.close()
 
     def listen(self) -> None:
         """Call it once the program has started, so that the program inherits ignored signals, as under nohup."""
-        self._handlers = {number: signal.signal(number, self._on_signal) for number in self._numbers}
+        for number in self._numbers:
+            self._undoing.callback(signal.signal, number, signal.signal(number, self._on_signal))
 
     def _on_signal(self, number: int, _: object) -> None:
         self.received.append(number)
@@ -65,6 +65,8 @@ class Relay:
 
     def pass_on(self, program: subprocess.Popen[bytes]) -> None:
         """Sends the program the signals that were for this process alone. Call it several times a second."""
+        if sys.platform == "win32":
+            return
         lines = (line.split() for line in (self._output.read() or b"").splitlines())
         self._witnessed += ((int(number), float(when)) for number, when in lines)
         while self._waiting and time.time() - self._waiting[0][1] > _SECONDS_FOR_THE_WITNESS:

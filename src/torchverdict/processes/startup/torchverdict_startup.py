@@ -13,23 +13,17 @@ from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
-# The variables that hold the job's run directory, and the address of its journal.
-JOB, JOURNAL = "TORCHVERDICT_JOB", "TORCHVERDICT_JOURNAL"
+# The variables that hold the job's run directory, the address of its journal, and the file of the command's psutil.
+JOB, JOURNAL, PSUTIL = "TORCHVERDICT_JOB", "TORCHVERDICT_JOURNAL", "TORCHVERDICT_PSUTIL"
 SECONDS_FOR_A_NOTE = 10.0
 _STARTUP, _HERE = "TORCHVERDICT_STARTUP", os.path.dirname(os.path.abspath(__file__))
 _PACKAGE = os.path.dirname(os.path.dirname(_HERE))
 
 
-def joining(folder: str, journal: str, variables: Mapping[str, str]) -> dict[str, str]:
-    """What a process needs besides `variables` to be followed into the run directory `folder`."""
+def joining(job: Mapping[str, str], variables: Mapping[str, str]) -> dict[str, str]:
+    """Returns what a process needs besides `variables` to be followed, given the variables that describe the `job`."""
     rest = _without_startup(variables.get("PYTHONPATH"))
-    path = _HERE if rest is None else _HERE + os.pathsep + rest
-    return {JOB: folder, JOURNAL: journal, _STARTUP: _HERE, "PYTHONPATH": path}
-
-
-def socket_address(name: str) -> str:
-    """Turns a leading @, which a variable can hold, into the zero byte that marks a socket with no file."""
-    return "\0" + name[1:] if name.startswith("@") else name
+    return {**job, _STARTUP: _HERE, "PYTHONPATH": _HERE if rest is None else _HERE + os.pathsep + rest}
 
 
 def send_note(journal: str, process: int, event: str, value: object) -> None:
@@ -37,14 +31,14 @@ def send_note(journal: str, process: int, event: str, value: object) -> None:
     try:
         # Not `socket`, which test suites and gevent patch.
         import _socket
-        import json
 
+        content = "null" if value is None else importlib.import_module("json").dumps(value)
         password, _, name = journal.partition(":")
-        connection = _socket.socket(_socket.AF_UNIX)
+        connection = _socket.socket(_socket.AF_INET if name.isdecimal() else _socket.AF_UNIX)
         try:
             connection.settimeout(SECONDS_FOR_A_NOTE)
-            connection.connect(socket_address(name))
-            connection.sendall((password + json.dumps([process, event, value])).encode())
+            connection.connect(("127.0.0.1", int(name)) if name.isdecimal() else f"\0{name}")
+            connection.sendall(f'{password}[{process}, "{event}", {content}]'.encode())
         finally:
             connection.close()
     except (OSError, ImportError):
@@ -61,9 +55,7 @@ class Member:
 
     def __init__(self, folder: str) -> None:
         self.folder, self.is_fork = folder, False
-        self._journal = os.environ.pop(JOURNAL, "")
-        for name in (JOB, _STARTUP):
-            os.environ.pop(name, None)
+        self._job = {name: os.environ.pop(name, "") for name in (JOB, JOURNAL, PSUTIL, _STARTUP)} | {JOB: folder}
         if (path := _without_startup(os.environ.pop("PYTHONPATH", None))) is not None:
             os.environ["PYTHONPATH"] = path
         self.variables, self.words, self.arguments = dict(os.environ), sys.orig_argv, list(sys.argv)
@@ -72,21 +64,27 @@ class Member:
         self.at_exit: Callable[[], None] = lambda: None
         self._first_use = _load("torchverdict_first_use", "compat", "first_use.py")
         self._first_use.after_import("torch", lambda _: self._has_torch())
-        os.register_at_fork(after_in_child=self._after_fork)
         atexit.register(self._exit)
         self._pass_on()
-        os.wait, os.waitpid = self._noting_status(os.wait), self._noting_status(os.waitpid)
+        if sys.platform != "linux":
+            self.note("starts")  # there, every Python that does not say so is taken for unwatched
+        if sys.platform != "win32":
+            os.register_at_fork(after_in_child=self._after_fork)
+            os.wait, os.waitpid = self._noting_status(os.wait), self._noting_status(os.waitpid)
+            os.posix_spawn, os.posix_spawnp = self._spawning(os.posix_spawn), self._spawning(os.posix_spawnp)
 
     def on_first_compile(self, callback: Callable[[], None]) -> None:
         self._first_use.on_first_compile(callback)
 
     def note(self, event: str, value: object = None, process: int | None = None) -> None:
-        send_note(self._journal, process or os.getpid(), event, value)
+        send_note(self._job[JOURNAL], process or os.getpid(), event, value)
 
     def start_watching(self) -> None:
         """Gives this process a session and a run directory of its own. It never raises an error."""
         try:
-            # This may be another environment's Python, which has no torchverdict of its own.
+            # This may be another environment's Python, which has no torchverdict or psutil of its own.
+            if not importlib.util.find_spec("psutil"):
+                _load("psutil", self._job[PSUTIL])
             if "torchverdict" not in sys.modules:
                 _load("torchverdict", "__init__.py")
             from torchverdict.processes.follower import follow
@@ -118,38 +116,44 @@ class Member:
 
         return noting
 
-    def _noting_exec(self, replace: Callable[..., Any], joined: Callable[[Any], Any]) -> Any:
+    def _noting_exec(self, replace: Callable[..., Any]) -> Any:
         @functools.wraps(replace)
         def passing_on(path: Any, argv: Any, *variables: Any, **named: Any) -> None:
             self.note("is replaced", True)
             try:
-                replace(path, argv, *map(joined, [*variables, *named.values()]))
+                replace(path, argv, *map(self._joined, [*variables, *named.values()]))
             finally:
                 self.note("is replaced", False)
 
         return passing_on
 
+    def _spawning(self, spawn: Callable[..., int]) -> Any:
+        @functools.wraps(spawn)
+        def passing_on(*args: Any, **options: Any) -> int:
+            return spawn(*args[:2], *map(self._joined, args[2:]), **options)
+
+        return passing_on
+
+    def _joined(self, given: Mapping[str, str] | None) -> Mapping[str, str] | None:
+        named = {os.fsdecode(name): os.fsdecode(value) for name, value in (given or {}).items()}
+        return given if given is None or JOB in named else named | joining(self._job, named)
+
     def _pass_on(self) -> None:
         """The program does not see the variables in `os.environ`, and may give a child any others."""
-        for name, value in joining(self.folder, self._journal, os.environ).items():
+        for name, value in joining(self._job, os.environ).items():
             os.putenv(name, value)
-
-        def joined(given: Mapping[str, str] | None) -> Mapping[str, str] | None:
-            if given is None or JOB in given:
-                return given
-            return {**given, **joining(self.folder, self._journal, given)}
 
         def patch_subprocess(subprocess: ModuleType) -> None:
             start = subprocess.Popen.__init__
 
             @functools.wraps(start)
             def passing_on(*args: Any, **kwargs: Any) -> None:
-                start(*args, **kwargs | ({"env": joined(kwargs["env"])} if "env" in kwargs else {}))
+                start(*args, **kwargs | ({"env": self._joined(kwargs["env"])} if "env" in kwargs else {}))
 
             subprocess.Popen.__init__ = passing_on
 
         self._first_use.after_import("subprocess", patch_subprocess)
-        os.execv, os.execve = self._noting_exec(os.execv, joined), self._noting_exec(os.execve, joined)
+        os.execv, os.execve = self._noting_exec(os.execv), self._noting_exec(os.execve)
 
 
 def follow_if_asked() -> None:
