@@ -78,7 +78,6 @@ def test_a_reference_moves_to_the_cpu_when_the_gpu_runs_out_of_memory(monkeypatc
     assert torchverdict.check(network(), torch.randn(32, 64, device="cuda")).verdict == "rounding"
 
 
-@needs_real_gpu
 @pytest.mark.parametrize("order", ["zero_grad first", "zero_grad between", "two graphs"])
 def test_training_under_cuda_graphs(order):
     def program():
@@ -100,7 +99,6 @@ def test_training_under_cuda_graphs(order):
     assert ("whose memory they reuse" in flat(report)) == (order != "zero_grad first")
 
 
-@needs_real_gpu
 def test_a_module_that_keeps_an_earlier_result_of_a_cuda_graph():
     def program():
         model = network()
@@ -115,7 +113,6 @@ def test_a_module_that_keeps_an_earlier_result_of_a_cuda_graph():
     assert (report.verdict, report.total("calls_checked")) == ("rounding", 5), str(report)
 
 
-@needs_real_gpu
 def test_a_call_that_the_program_captures_is_left_alone():
     def program():
         model, x = network(), torch.randn(32, 64, device="cuda")
@@ -188,14 +185,12 @@ def test_a_replay_that_indexes_out_of_range_leaves_the_gpu_usable(tmp_path):
     assert report["verdict"] != "bug"
 
 
-@needs_real_gpu
 def test_an_amplified_sum_whose_atomics_change_from_run_to_run():
     index, x = torch.randint(8, (1 << 14,), device="cuda"), torch.randn(1 << 14, device="cuda")
     report = torchverdict.check(lambda x: (x.new_zeros(8).index_add(0, index, x).cos().cumsum(0) * 3).sin(), x)
     assert report.verdict == "rounding", str(report)
 
 
-@needs_real_gpu
 def test_the_repro_of_a_bug_under_tf32_and_autotuning_fails_for_that_bug(tmp_path):
     program = """\
     import torch
