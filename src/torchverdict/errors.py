@@ -25,5 +25,9 @@ class OutsideEffect(CannotRepeat):
     """The call writes, sends or starts something. Its graphs can still be judged one by one."""
 
 
+class NoRoom(CannotRepeat):
+    """A GPU has no room for a check beside the call. It may have once the call and its backward pass are over."""
+
+
 class NotNow(CannotRepeat):
     """A later call may do, so this one counts as left out."""

@@ -124,6 +124,14 @@ NEARLY_STRAIGHT = 2.0**-6
 ESTIMATE_UNITS, ESTIMATE_CHAIN_UNITS, ROW_OVER_TYPICAL = 24, 2, 16
 # That median is of about this many values.
 ROW_PROBES = 256
+# Tensor cores cut their running sum and its terms toward zero, so their error grows with the depth itself: by about a
+# ninth of u for each term of one sign (Fasi and others, "Numerical Behavior of the NVIDIA Tensor Cores", 2021).
+TENSOR_CORE_UNITS = 1 / 4
+# A CUDA graph's replay may be so many times as far from its kernels' result as two runs of those are from each other.
+REPLAY_SPREADS = 4
+# Flex attention rounds its weights and its result, in u of its own dtype. So far may that take the average element, and
+# any one. A scale is fitted only where at least so many rows bear on it.
+FLEX_AVERAGE_UNITS, FLEX_UNITS, FEWEST_FITTED_ROWS = 1.5, 8, 16
 # By chance, so many estimates and such a share of them lie exactly between two 16-bit values and round the other way.
 STRAY_TIES, STRAY_TIE_SHARE = 2, 2.0**-10
 # Ways in which one kernel may round. If it has more, and none of those tried fits, it is inconclusive.
@@ -174,6 +182,10 @@ MOST_VIEWS = 64
 MOST_FULL_LOOKS = 8
 # Each call that waits for its backward pass holds two eager graphs.
 MOST_WAITING = 256
+# On a GPU, such calls may together hold this share of the free memory. Beyond it they are checked after the pass.
+WAITING_SHARE = 1 / 8
+# A program that has kept one more reference to a CUDA graph's result at each of so many calls is collecting them.
+KEPT_RESULTS = 3
 # Of a result's elements, to tell whether a call that is made again gives what it gave.
 RESULT_PROBES = 256
 # Twins pass over at most this many statements with an effect, or that depend on one.
@@ -206,6 +218,8 @@ MOST_ONSETS = 32
 LOOK_DEPTH, MOST_LOOKED_AT = 6, 1024
 # Of the tensors that a call writes to, so much is copied beforehand, for a check afterwards.
 MOST_KEPT_BYTES = 64 << 20
+# So much of their arguments is held for the calls whose sizes have not yet come from a GPU.
+MOST_UNREAD_BYTES = 256 << 20
 
 # The kinds of device on which `selftest` has passed. docs/benchmarks.md has the runs.
 TESTED_DEVICES = ("x86_64",)

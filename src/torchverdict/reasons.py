@@ -67,6 +67,10 @@ class Free(Code):
     """PyTorch allows both results."""
 
     CHOICE = "may differ: {freedoms!t}"
+    FLUSHED = (
+        "differs because Triton's {ops!l} takes a subnormal argument for zero. To keep such numbers, set "
+        "torch._inductor.config.eager_numerics.disable_ftz = True"
+    )
     AFTER_CHOICE = "may differ: it follows from a step with several legal results"
     LAYOUT = "has strides {compiled} where eager mode gives {eager}, so `view` and `reshape` may treat it differently"
     SAME_OBJECT = (
@@ -118,6 +122,14 @@ class Fault(Code):
         "cannot be trusted: a kernel is wrong. The one for {ops!l}{source!e} stores {outside:,} of {total:,} {dtype} "
         "values that no rounding gives from its inputs. On average it is off by {effect:.1g} of their size"
     )
+    KERNEL_SCALE = (
+        "cannot be trusted: a kernel is wrong. The values that the one for {ops!l}{source!e} stores are off by "
+        "{share:+.2%} on average, and rounding explains no more than {explained:.2%}"
+    )
+    REPLAY = (
+        "is not what the compiled kernels give: the replay of their CUDA graph differs from them in {outside:,} of "
+        "{total:,} elements. It has read a stale input, or its result has been overwritten"
+    )
     ADDED_ROUNDINGS = (
         "comes from a sum that the compiled code rounds to {dtype} {count} times on the way, where eager mode keeps "
         "more digits until the end"
@@ -154,12 +166,19 @@ class Fault(Code):
     SHARES = "shares memory with `{other}`, where in eager mode it does not"
     DOES_NOT_SHARE = "does not share memory with `{other}`, where in eager mode it does"
     REUSES_RESULT = "is written over the result of an earlier call, where eager mode makes a new tensor"
+    KEPT_RESULTS = (
+        "is kept by the program, and the next replay of its CUDA graph writes over it. So the results of {count} calls "
+        "are all the latest one. Keep a `.clone()` of each"
+    )
     OVERWRITES_GRADIENT = "is overwritten by the backward pass, although other nodes may share it"
     SUCCEEDS = "succeeds where eager mode raises {eager}"
     RAISES = "raises {error}, where eager mode does not"
     RAISES_ANOTHER = "raises {error}, where eager mode raises {eager}"
     CRASHES = "Compiled {region} crashes the process, where eager mode does not."
     CORRUPTS = "Compiled {region} seems to corrupt memory: the process crashed just after it, and not in eager mode."
+
+
+WRONG_KERNELS = Fault.KERNEL, Fault.KERNEL_SCALE
 
 
 class Caveat(Code):
@@ -272,6 +291,7 @@ class Refusal(Code):
     BUSY_THREAD = "the thread {thread} was at work meanwhile, and may use {shared}, which a check swaps for a copy"
     WRITES_TOO_MUCH = "it writes to more than {most} MB of tensors, of which only a planned check keeps a copy"
     STATE_LOST = "it changed more than the calls before it, so its state could not be put back"
+    NOT_KEPT = "its arguments could not be kept until then, for lack of room or because a CUDA graph needs them freed"
     NOT_REPEATED = "made again from the same state, it gave other results"
     UNKNOWN_PACKAGE = "the source of the AOTInductor package {name} is unknown: it was not made while watched"
     NEW_WEIGHTS = "its package was given other weights than those that it was exported with"

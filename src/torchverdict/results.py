@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Literal
 
 from torchverdict import policy, sentences
 from torchverdict.errors import TorchVerdictError
-from torchverdict.reasons import Doubt, Fault, Reason, Refusal, Same, error_outline
+from torchverdict.reasons import WRONG_KERNELS, Doubt, Fault, Reason, Refusal, Same, error_outline
 from torchverdict.verdict import Evidence, Verdict, decide
 
 # What the names of a call's results begin with.
@@ -126,7 +126,8 @@ _SIGNS = {
     Sign.VALUES: [
         Fault.OUTSIDE_ALLOWANCE,
         Fault.REWRITTEN,
-        Fault.KERNEL,
+        *WRONG_KERNELS,
+        Fault.REPLAY,
         Fault.ADDED_ROUNDINGS,
         Fault.EXACT_VALUES,
         Fault.OTHER_OBJECT,
@@ -142,7 +143,7 @@ _SIGNS = {
         Fault.SAME_VERSION,
     ],
     Sign.FORM: [Fault.OTHER_FORM, Fault.INFERENCE_TENSOR],
-    Sign.SHARING: [Fault.SHARES, Fault.DOES_NOT_SHARE, Fault.REUSES_RESULT],
+    Sign.SHARING: [Fault.SHARES, Fault.DOES_NOT_SHARE, Fault.REUSES_RESULT, Fault.KEPT_RESULTS],
     Sign.DETACHED: [Fault.DETACHED, Fault.ATTACHED],
     Sign.ERROR: [Fault.RAISES, Fault.RAISES_ANOTHER],
     Sign.CRASH: [Fault.CRASHES, Fault.CORRUPTS],

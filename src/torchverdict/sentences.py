@@ -42,7 +42,7 @@ TERMS = {
     "unlike_real": "run without its kernels, it does not give the real result",
     "sensitive": "the two differ where float32 rounding is amplified too",
     "not_tapped": "they ran out of reach, as in a CUDA graph, and cannot be run again on copies of their tensors",
-    "other_bits": "they ran out of reach, as in a CUDA graph, and a new build gives other bits",
+    "other_bits": "they ran out of reach, as in a CUDA graph, and give other bits when they are run again",
     "taps": "kernels cannot be checked one by one, so 16-bit or strongly amplified differences are inconclusive",
     "named_passes": "analyze cannot name a graph pass or a pattern",
     "lowering": "analyze cannot tell a pass from a kernel, or try eager mode's kernel for one operator",

@@ -9,7 +9,6 @@ from support import (
     flat,
     inductor_then,
     needs_cuda,
-    needs_real_gpu,
     run_script,
     watched,
 )
@@ -96,22 +95,6 @@ def test_triton_taps_settle_an_amplified_difference():
     assert (report.verdict, "each step is right on its own inputs" in flat(report)) == ("rounding", True)
 
 
-@needs_real_gpu
-def test_reruns_do_not_overwrite_the_results_of_a_cuda_graph():
-    fast = torch.compile(lambda x: (x.sum(-1) * 1e7).sin() + torch.rand_like(x[:, 0]), mode="reduce-overhead")
-    batches, results = torch.randn(5, 64, 3000, device="cuda"), []
-
-    def program():
-        torch.manual_seed(0)
-        results.append([fast(x).clone() for x in batches])
-
-    with torchverdict.watch(check_every=1) as session:
-        program()
-    program()
-    assert session.verdict == "unspecified"
-    torch.testing.assert_close(*results, rtol=0, atol=0)
-
-
 @pytest.mark.parametrize("resumed", [False, True])
 @pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop, torch.optim.SGD])
 def test_a_compiled_optimizer_that_dynamo_makes_capturable(kind, resumed):
@@ -174,3 +157,19 @@ def test_the_worker_analyzes_and_minifies_after_cuda_has_started(tmp_path):
     assert torchverdict.analyze(tmp_path / "out", rerun=True).findings[0].ops == ["aten.relu"]
     repro = torchverdict.minify(tmp_path / "out", rerun=True).findings[0].repro
     assert (repro.ops, repro.replayed) == (1, True)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("saved_as", ["cuda:1", "cuda:7"])
+def test_a_case_from_another_gpu_is_replayed_without_the_program(tmp_path, saved_as):
+    program = f"""\
+    import torch
+
+    x = torch.randn(40, device="cuda:1")
+    torch.compile(lambda x: (x - torch.arange(40, device=x.device) / 40).relu(), options={WRONG_RELU})(x)
+    """
+    run_script(tmp_path, program)
+    for manifest in (tmp_path / "out").glob("cases/**/*.json"):
+        manifest.write_text(manifest.read_text().replace("cuda:1", saved_as))
+    finding = torchverdict.analyze(tmp_path / "out", rerun=False).findings[0]
+    assert (finding.ops, finding.workaround is not None) == (["aten.relu"], True), finding.cause

@@ -2,28 +2,14 @@
 
 import pytest
 import torch
+from gpu_programs import network, watched_and_not
 from support import command, first_output, flat, needs_cuda, needs_real_gpu, run_script, watched
-from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torchverdict
 from torchverdict.judge import end_to_end
 
 pytestmark = needs_cuda
-
-
-def network():
-    torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64), nn.GELU(), nn.Linear(64, 64)).cuda()
-
-
-def watched_and_not(program):
-    """The report, after making sure that watching changes no bit of what the program returns."""
-    with torchverdict.watch(check_every=1) as session:
-        seen = program()
-    torch._dynamo.reset()
-    torch.testing.assert_close(seen, program(), rtol=0, atol=0)
-    return session.report
 
 
 @pytest.mark.parametrize("where", ["inside", "outside", "with its backward pass"])
@@ -76,41 +62,6 @@ def test_a_reference_moves_to_the_cpu_when_the_gpu_runs_out_of_memory(monkeypatc
 
     monkeypatch.setattr(end_to_end._EndToEnd, "_sample_rounding", sample_or_fail)
     assert torchverdict.check(network(), torch.randn(32, 64, device="cuda")).verdict == "rounding"
-
-
-@pytest.mark.parametrize("order", ["zero_grad first", "zero_grad between", "two graphs"])
-def test_training_under_cuda_graphs(order):
-    def program():
-        model, losses = network(), []
-        optimizer, fast = torch.optim.SGD(model.parameters(), lr=0.1), torch.compile(model, mode="reduce-overhead")
-        head = torch.compile(lambda y: y.square().mean(), mode="reduce-overhead", disable=order != "two graphs")
-        for x in torch.randn(6, 32, 64, device="cuda"):
-            if order == "zero_grad first":
-                optimizer.zero_grad()
-            loss = head(fast(x))
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            losses.append(loss.item())
-        return losses, model.state_dict()
-
-    report = watched_and_not(program)
-    assert (report.verdict, report.regions[0].gradients_checked) == ("rounding", 6), str(report)
-    assert ("whose memory they reuse" in flat(report)) == (order != "zero_grad first")
-
-
-def test_a_module_that_keeps_an_earlier_result_of_a_cuda_graph():
-    def program():
-        model = network()
-        fast, results = torch.compile(model, mode="reduce-overhead"), []
-        with torch.no_grad():
-            for x in torch.randn(5, 32, 64, device="cuda"):
-                model.history = [*getattr(model, "history", []), fast(x)]
-                results.append(model.history[-1].clone())
-        return results
-
-    report = watched_and_not(program)
-    assert (report.verdict, report.total("calls_checked")) == ("rounding", 5), str(report)
 
 
 def test_a_call_that_the_program_captures_is_left_alone():

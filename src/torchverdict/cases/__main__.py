@@ -18,7 +18,6 @@ from torchverdict.checking.state.modes import Modes
 from torchverdict.checking.state.private_copy import with_history
 from torchverdict.compat import devices, dynamo, inductor, provenance, settings, tensors
 from torchverdict.compat.redirect import Call
-from torchverdict.errors import TorchVerdictError
 from torchverdict.graphs.conversions import convert
 from torchverdict.graphs.program import outside_the_graph
 from torchverdict.rundir import codec
@@ -79,13 +78,12 @@ def _tensors(saved: dict[str, SavedTensor]) -> dict[str, torch.Tensor]:
     storages: dict[tuple[str, int], torch.Tensor] = {}
     found, users = {}, Counter((each.file, each.storage) for each in saved.values())
     for name, each in saved.items():
-        if (device := torch.device(each.device)).type != "cpu" and not torch.accelerator.is_available():
-            raise TorchVerdictError(f"The case ran on {device}, and this torch finds no such device.")
+        device = graph_data.device_from(each.device)
         if (key := (each.file, each.storage)) not in storages:
             size = Path(each.file).stat().st_size
-            storages[key] = torch.from_file(each.file, size=size, dtype=torch.uint8).to(device.type, copy=True)
+            storages[key] = torch.from_file(each.file, size=size, dtype=torch.uint8).to(device, copy=True)
         if (*key, each.dtype) not in bases:
-            flat = torch.empty(0, dtype=_dtype(each.dtype), device=device.type)
+            flat = torch.empty(0, dtype=_dtype(each.dtype), device=device)
             bases[each.file, each.storage, each.dtype] = flat.set_(storages[key].untyped_storage())
         view = bases[each.file, each.storage, each.dtype].as_strided(each.shape, each.strides, each.offset)
         found[name] = (view if users[key] > 1 else tensors.on_storage(view, view)).requires_grad_(each.requires_grad)

@@ -8,7 +8,8 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from torchverdict.cases.manifest import NotInACase, SavedNode
-from torchverdict.compat import callables, provenance
+from torchverdict.compat import callables, devices, provenance
+from torchverdict.errors import TorchVerdictError
 from torchverdict.rundir import codec
 
 _CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
@@ -105,6 +106,15 @@ def plain(value: Any) -> Any:
     raise NotInACase(f"a {type(value).__name__} as an argument")
 
 
+def device_from(text: str) -> torch.device:
+    """Return the device that stands for a saved one. One that this machine lacks becomes its first of that kind."""
+    if (device := torch.device(text)).type in ("cpu", "meta"):
+        return device
+    if not (torch.accelerator.is_available() and device.type in devices.kinds()):
+        raise TorchVerdictError(f"The case ran on {device}, and this torch finds no such device.")
+    return device if (device.index or 0) < torch.accelerator.device_count() else torch.device(device.type, 0)
+
+
 def value_from(data: Any, nodes: dict[str, Node]) -> Any:
     match data:
         case list():
@@ -122,7 +132,7 @@ def value_from(data: Any, nodes: dict[str, Node]) -> Any:
         case {"re_im": str(text)}:
             return complex(text)
         case {"device": str(text)}:
-            return torch.device(text)
+            return device_from(text)
         case {"torch": str(name)} if isinstance(constant := vars(torch).get(name), _CONSTANTS):
             return constant
         case {"ellipsis": None}:

@@ -6,17 +6,19 @@ All of these functions raise CannotRepeat.
 
 import torch
 
+from torchverdict import policy
 from torchverdict.candidates.recipes import Variant
+from torchverdict.checking import failures
 from torchverdict.checking.backward import BackwardCheck
 from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.eager_side import Conditions
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.retry import make_on_twins
 from torchverdict.checking.runs.backward_pass import BackwardPass, Key
-from torchverdict.checking.runs.gradient_look import GradientLook, target_of
-from torchverdict.checking.sizes import sample_of, tensors_in
+from torchverdict.checking.runs.gradient_look import SeenPass
+from torchverdict.checking.sizes import Size, sample_of, sizes_of, tensors_in
 from torchverdict.checking.state.rewinding import Rewind
-from torchverdict.compat import dynamo, subclasses, tensors
+from torchverdict.compat import autograd, dynamo, subclasses, tensors
 from torchverdict.compat.redirect import Call
 from torchverdict.errors import CannotRepeat
 from torchverdict.judge.precedents import Precedents
@@ -24,15 +26,17 @@ from torchverdict.reasons import Refusal
 
 
 def repeated(
-    rewind: Rewind, graphs: list[int], compiled: dynamo.Compiled, real: Call, precedents: Precedents
+    rewind: Rewind, graphs: list[int], compiled: dynamo.Compiled, real: Call, precedents: Precedents, offloads: bool
 ) -> CheckedCall:
     """Make a call that ran these graphs again, on twins."""
     if context := dynamo.untraceable_context():
         raise CannotRepeat(Refusal.CONTEXT(context=context))
     call = CheckedCall(rewind.snapshot(), compiled.eager, real, precedents, retraced=compiled.retraced)
     call.snapshot.graphs = graphs
-    make_on_twins(call, Conditions(), Variant(), None)
-    rewind.require_kept(call.eager.changes())
+    call.snapshot.generator_states = rewind.generator_states
+    make_on_twins(call, Conditions(offloads=offloads), Variant(), None)
+    if any(each is not None and failures.is_out_of_memory(each) for each in (call.eager.plain.error, call.real.error)):
+        raise CannotRepeat(Refusal.NO_MEMORY())
     if getattr(call.real, "graphs", None) != graphs or call.untracked:
         raise CannotRepeat(Refusal.STATE_LOST())
     return call
@@ -54,6 +58,7 @@ def take_real_values(call: CheckedCall, rewind: Rewind, results: list[torch.Tens
             if not is_state_certain:
                 raise CannotRepeat(Refusal.NOT_REPEATED())
             target.data.copy_(values.detach())
+            call.real.judge.note_other_results()
 
 
 def require_same_results(call: CheckedCall, samples: list[torch.Tensor | None]) -> None:
@@ -65,18 +70,35 @@ def require_same_results(call: CheckedCall, samples: list[torch.Tensor | None]) 
         raise CannotRepeat(Refusal.NOT_REPEATED())
 
 
-def judge_pass(check: BackwardCheck, look: GradientLook) -> tuple[Outcome, BackwardPass]:
-    """Judge the backward pass that `look` heard."""
-    if look.makes_graph:
+def judge_pass(check: BackwardCheck, rewind: Rewind, seen: SeenPass) -> tuple[Outcome, BackwardPass]:
+    """Judge a backward pass that a look has seen."""
+    if seen.makes_graph:
         raise CannotRepeat(Refusal.SECOND_ORDER())
     call = check.call
     names = {id(tensor): name for name, tensor in reversed(call.real.tensors.items())}
     results = [names.get(id(each)) for each in tensors_in(call.real.result)]
-    cotangents = {name: each for position, each in look.cotangents.items() if (name := results[position])}
-    reached = {target_of(each.live): key for key, each in call.snapshot.tensors.items() if each.requires_grad}
-    heard: dict[Key, torch.Tensor] = {reached[to]: each for to, each in look.surprising.items() if to in reached}
+    cotangents = {name: each for position, each in seen.cotangents.items() if (name := results[position])}
+    inputs = {key: each.live for key, each in call.snapshot.tensors.items() if each.requires_grad}
+    keys = {rewind.targets.get(key, autograd.target_of(each)): key for key, each in inputs.items()}
+    copies: dict[Key, torch.Tensor] = {
+        keys[to]: each.to(inputs[keys[to]].device) for to, each in seen.copies.items() if to in keys
+    }
+    sizes = {keys[to]: each for edge, each in seen.sizes.items() if (to := seen.targets[edge]) and to in keys}
+
+    def as_seen(own: dict[Key, torch.Tensor]) -> dict[Key, torch.Tensor]:
+        uncopied = [key for key in sizes if key in own and key not in copies]
+        if not all(map(_are_alike, map(sizes.__getitem__, uncopied), sizes_of(map(own.get, uncopied)))):
+            raise CannotRepeat(Refusal.NOT_REPEATED())
+        return copies
+
     real_pass = BackwardPass(cotangents)
-    return check.judge_twins_pass(real_pass, heard), real_pass
+    return check.judge_twins_pass(real_pass, as_seen), real_pass
+
+
+def _are_alike(first: Size, second: Size) -> bool:
+    """A twin's gradient stands for one that was not copied only if it has the same surprise in it."""
+    smaller, larger = sorted((first.largest, second.largest))
+    return first.is_finite == second.is_finite and (not first.is_finite or larger <= policy.GROWTH * smaller)
 
 
 def _dense_parts(given: list[torch.Tensor]) -> list[torch.Tensor]:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 
 import torch
 
@@ -30,6 +31,8 @@ from torchverdict.judge.precedents import JudgedPass, Precedent, steps_of
 from torchverdict.reasons import Advice, Caveat, Detail, Fault, Free, Refusal, Rounding, Same, Skipped
 from torchverdict.user_code import describe_error
 from torchverdict.verdict import Evidence, Verdict
+
+ByKey = dict[Key, torch.Tensor]
 
 
 class BackwardCheck:
@@ -130,17 +133,20 @@ class BackwardCheck:
         self._has_freed_graph |= not real_pass.keeps_graph
         return outcome
 
-    def judge_twins_pass(self, real_pass: BackwardPass, heard: dict[Key, torch.Tensor] | None = None) -> Outcome:
-        """For a call that a twin made, make the pass on that twin. The gradients that were `heard` replace its own."""
+    def judge_twins_pass(self, real_pass: BackwardPass, as_seen: Callable[[ByKey], ByKey] | None = None) -> Outcome:
+        """For a call that a twin made, make the pass on that twin. Given its gradients, `as_seen` has the program's."""
         twin = self.call.real
         assert isinstance(twin, CompiledTwin)
         try:
-            gradients = twin.gradients(real_pass) | (heard or {})
+            own = twin.gradients(real_pass)
         except Exception as error:
             failures.reject_broken_setup(error)
             twin.error = error
             return self.judge(real_pass, error)
-        made = {"gradients": gradients, "writes": twin.writes, "judge": twin.judge, "may_recompute": False}
+        seen = as_seen(own) if as_seen else {}
+        if any(key not in own or not tensors.same_values(each, own[key]) for key, each in seen.items()):
+            twin.judge.note_other_results()
+        made = {"gradients": own | seen, "writes": twin.writes, "judge": twin.judge, "may_recompute": False}
         change = real_pass.state_change and twin.state_change
         return self.judge(dataclasses.replace(real_pass, state_change=change, **made), None)  # type: ignore[arg-type]
 

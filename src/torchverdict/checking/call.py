@@ -133,7 +133,7 @@ class CheckedCall:
 
     def compare_results(self) -> Comparison:
         """Line up all that a caller can see after the two sides, and give their tensors names."""
-        twins = self.eager.plain, self.eager.recorded
+        twins = self.eager.twins
         *expected, actual = observe([*twins, self.real])
         # Dynamo runs a generator at once, and returns an iterator over the items.
         if early := expected[0].lazy.keys() & actual.listed.keys():

@@ -27,7 +27,7 @@ from torchverdict.judge.pairs import Pair, Ruling
 from torchverdict.judge.reference.precision import Precision, unit
 from torchverdict.judge.rewrite import CannotCompare, status_of
 from torchverdict.judge.rulings import judge_tensors, with_references
-from torchverdict.reasons import Advice, Detail, Doubt, Fault, Reason, Rounding, Same, Skipped
+from torchverdict.reasons import WRONG_KERNELS, Advice, Detail, Doubt, Fault, Free, Reason, Rounding, Same, Skipped
 from torchverdict.verdict import Evidence, Verdict, decide
 
 Status = Reason | None
@@ -104,6 +104,8 @@ def _judge_values(phase: Phase) -> list[Ruling]:
     # Is it the same mathematics? In float32 an allowance that passes is as sharp, and has answered that.
     has_bug = any(each.reasons and each.verdict is Verdict.BUG for each in sizes.values())
     asked = [each for pair, each in sizes.items() if not has_bug and _needs_graph(each, precisions.get(pair), kernels)]
+    if phase.kernels.flushed and not kernels:
+        asked = [each for pair, each in sizes.items() if pair in precisions and each.reference is not None]
     graph = _status_of_graph(phase, asked, precisions)
     sizes |= _by_allowance(call, [pair for pair in like_eager if graph.get(pair, True)])
 
@@ -119,6 +121,8 @@ def _concluded(phase: Phase, size: Ruling, precision: Precision, kernels: Status
     """Return a result's ruling, from the size of its error and the statuses of the links before it."""
     if graph and graph.is_a(Fault):
         return dataclasses.replace(size, reasons=[graph], smooth=False)
+    if not (kernels or graph) and phase.kernels.flushed and size.reasons and not size.verdict.harmless:
+        return dataclasses.replace(size, reasons=[Free.FLUSHED(ops=names_of(phase.kernels.flushed))], smooth=False)
     if not (kernels or graph):
         return _shown_right(size, precision) if _may_be_rounding(size) else size
     if kernels and kernels.is_a(Doubt.KERNEL) and size.verdict is not Verdict.BUG:
@@ -219,7 +223,8 @@ def _with_wrong_kernel(sizes: dict[Pair, Ruling], fault: Reason) -> list[Ruling]
     """The result that is furthest off bears the fault. Results with eager mode's bits are right all the same."""
     if differing := [each for each in sizes.values() if each.pair.differs]:
         worst = max(differing, key=lambda each: (each.verdict is Verdict.BUG, each.excess))
-        place = Detail.FIRST_KERNEL(ops=fault.facts["ops"], source=fault.facts["source"])
-        reasons = [*worst.reasons, place] if worst.verdict is Verdict.BUG else [fault]
+        reasons = [fault]
+        if worst.verdict is Verdict.BUG and fault.is_a(*WRONG_KERNELS):
+            reasons = [*worst.reasons, Detail.FIRST_KERNEL(ops=fault.facts["ops"], source=fault.facts["source"])]
         sizes = sizes | {worst.pair: dataclasses.replace(worst, reasons=reasons, smooth=False)}
     return list(sizes.values())

@@ -36,6 +36,8 @@ class Conditions:
     draws: list[list[GraphDraws]] = field(default_factory=list)
     # Python's n-th read of a tensor gives this value, and so takes another branch.
     forced_read: tuple[int, int] | None = None
+    # What autograd saves waits on the host, because the GPU has no room for it.
+    offloads: bool = False
 
 
 @dataclass
@@ -65,7 +67,7 @@ class EagerSide:
         self.has_saving_hooks = False
         # It goes first, because it can stop before doing what must not be done twice.
         self.recorded = RecordedTwin(snapshot, Recorder(conditions.forced_read), conditions.draws, conditions.caches)
-        self.tape = self.recorded.tape
+        self.tape, self.recorded.offloads = self.recorded.tape, conditions.offloads
         for exchange in snapshot.exchanges:
             self.recorded.recorder.given(exchange.received)
         drawing = dynamo.numpy_drawing_from_torch() if conditions.numpy_is_traced else contextlib.nullcontext()
@@ -76,7 +78,7 @@ class EagerSide:
             autograd.replacing_saving_hooks(self._note_saving_hooks),
         ):
             self.recorded.call(function)
-            can_repeat = not (self.recorded.untracked or snapshot.aliases)
+            can_repeat = not (self.recorded.untracked or snapshot.aliases or conditions.offloads)
             self.is_released = self.tape.elements > policy.HEAVY_CALL and can_repeat and not for_backward
             self._release(self.recorded)
             # Twins that have drawn for themselves are soon replaced by ones that get the compiled code's numbers.
@@ -87,6 +89,10 @@ class EagerSide:
             self.plain = self.recorded if one_is_enough else self._second_twin(snapshot, function)
         if self.recorded.error is not None and self.plain.error is None:
             self.tape.gap = Gap.RECORDING(error=describe_error(self.recorded.error))
+
+    @property
+    def twins(self) -> tuple[Twin, Twin]:
+        return self.plain, self.recorded
 
     def _note_saving_hooks(self, hooks: autograd.SavingHooks) -> autograd.SavingHooks:
         self.has_saving_hooks |= hooks != autograd.NO_HOOKS
@@ -99,6 +105,7 @@ class EagerSide:
             if forced_read
             else Twin(snapshot, self.recorded.untracked, draws, caches=caches)
         )
+        twin.offloads = self.conditions.offloads
         twin.call(function)
         self._release(twin)
         return twin

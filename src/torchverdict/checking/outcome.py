@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from torchverdict.judge.kernels.graph_check import KernelFindings
 from torchverdict.judge.pairs import Ruling
-from torchverdict.reasons import Detail, Fault, Reason
+from torchverdict.reasons import WRONG_KERNELS, Detail, Reason
 from torchverdict.verdict import Evidence, Verdict, decide
 
 
@@ -38,6 +38,6 @@ class Outcome:
 def add_caveat(evidence: list[Evidence], caveat: Reason | None) -> None:
     """Puts a caveat beside each fault that was found against eager mode. A kernel is judged from its own inputs."""
     for each in evidence:
-        has_wrong_kernel = any(reason.is_a(Fault.KERNEL, Detail.FIRST_KERNEL) for reason in each.reasons)
+        has_wrong_kernel = any(reason.is_a(*WRONG_KERNELS, Detail.FIRST_KERNEL) for reason in each.reasons)
         if caveat and each.verdict is Verdict.BUG and not has_wrong_kernel:
             each.reasons.append(caveat)

@@ -9,6 +9,7 @@ import torch
 from torchverdict.candidates.recipes import Variant
 from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.comparison.observe import observe
+from torchverdict.checking.replays import judge_replay
 from torchverdict.checking.runs.compiled_twins import CompiledTwin, RecordedCompiledTwin
 from torchverdict.checking.runs.kernel_judge import KernelJudge
 from torchverdict.checking.runs.twins import Twin
@@ -31,26 +32,29 @@ class Reruns:
     def kernels(self, real: list[KernelJudge], pairs: list[Pair]) -> list[KernelFindings]:
         """Judge kernels that ran untapped, as those of a CUDA graph do. Return findings for each of the `real` phases.
 
-        A new build tells how to tap them, and later calls then need none. It stands for them only if it is the same
-        code, or gives the same bits.
+        A twin runs the program's own kernels if it is known how to tap them. Otherwise a new build tells that, and
+        later calls then need none. It stands for them only if it is the same code, or gives the same bits.
         """
-        twin, results = self._run(self._compiled_twin, dataclasses.replace(self.call.variant, anew=True))
         ran = [each for judge in real for each in judge.runs]
-        rebuilt = [each for judge in twin.judges for each in judge.runs if isinstance(each, Lowered)]
-        if not results or len(twin.judges) < len(real) or any(judge.findings.unseen for judge in twin.judges):
-            return [KernelFindings(unseen="sharded" if self.call.snapshot.aliases else "not_tapped") for _ in real]
-        is_alike = len(ran) == len(rebuilt)
-        unseen = [
-            (old, new) for old, new in zip(ran, rebuilt, strict=False) if is_alike and isinstance(old, taps.Loaded)
-        ]
-        is_same_code = is_alike and all([old.recognise(new) for old, new in unseen])  # noqa: C419  each is to be tapped
-        if is_same_code or _reproduces(results, pairs):
-            return [judge.findings for judge in twin.judges]
-        if is_alike and all(old.graph for old, _ in unseen):
-            own, results = self._run(self._compiled_twin, self.call.variant)
-            if results:
-                return [judge.findings for judge in own.judges]
-        return [KernelFindings(unseen="other_bits", draws=each.findings.draws) for each in twin.judges]
+        has_replays = any(judge.has_replays for judge in real)
+        if not (has_replays and _can_be_tapped(ran)):
+            twin, results = self._run(self._compiled_twin, dataclasses.replace(self.call.variant, anew=True))
+            if not _has_judged(twin, results, len(real)):
+                return self._not_tapped(len(real))
+            is_same_code = _recognise(ran, [each for judge in twin.judges for each in judge.runs])
+            if (is_same_code and not has_replays) or _reproduces(results, pairs):
+                return [judge.findings for judge in twin.judges]
+            if not _can_be_tapped(ran):
+                return [KernelFindings(unseen="other_bits", draws=each.findings.draws) for each in twin.judges]
+        twin, results = self._run(self._compiled_twin, self.call.variant)
+        if not _has_judged(twin, results, len(real)):
+            return self._not_tapped(len(real))
+        if has_replays:
+            judge_replay(twin, results, pairs, again=lambda: self._run(self._compiled_twin, self.call.variant)[1])
+        return [judge.findings for judge in twin.judges]
+
+    def _not_tapped(self, phases: int) -> list[KernelFindings]:
+        return [KernelFindings(unseen="sharded" if self.call.snapshot.aliases else "not_tapped") for _ in range(phases)]
 
     def kernels_apart(self, pairs: list[Pair]) -> KernelFindings | None:
         """Judge a build in which every buffer reaches a tap. Return None unless it gives the same bits."""
@@ -92,13 +96,29 @@ class Reruns:
             (twin := make_twin(variant)).call(call.compiled_function)
         if twin.error is None:
             observe([call.eager.plain, twin])
-        elif twin.was_rejected and call.real.judge.calls and isinstance(twin, RecordedCompiledTwin):
-            twin = RecordedCompiledTwin(call.snapshot, None, call.kernels.draws)
-            twin.call_graphs(call.real)
+        elif twin.was_rejected and call.real.judge.calls and not variant.tapped:
+            (twin := make_twin(None)).call_graphs(call.real)
         named = {} if twin.error is not None else self.finish(twin)
         return twin, {
             path: part for name, each in named.items() for path, part in subclasses.innermost(each, name).items()
         }
+
+
+def _can_be_tapped(ran: list[Lowered | taps.Loaded]) -> bool:
+    return all(isinstance(each, Lowered) or each.graph for each in ran)
+
+
+def _has_judged(twin: CompiledTwin, results: Named, phases: int) -> bool:
+    return bool(results) and len(twin.judges) >= phases and not any(judge.findings.unseen for judge in twin.judges)
+
+
+def _recognise(ran: list[Lowered | taps.Loaded], rebuilt: list[Lowered | taps.Loaded]) -> bool:
+    """Give each untapped graph the notes on its new build. Return whether all of them are the same code."""
+    if len(ran) != len(rebuilt):
+        return False
+    both = zip(ran, rebuilt, strict=True)
+    same = [old.recognise(new) for old, new in both if isinstance(old, taps.Loaded) and isinstance(new, Lowered)]
+    return all(same)
 
 
 def _reproduces(results: Named, pairs: list[Pair]) -> bool:

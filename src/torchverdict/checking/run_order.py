@@ -4,13 +4,15 @@ import contextlib
 import functools
 from typing import Any
 
+import torch
+
 from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.state import peers
 from torchverdict.checking.state.snapshot import Snapshot
 from torchverdict.compat import autograd, collectives, dynamo
 from torchverdict.compat.parallel import Shards
 from torchverdict.compat.redirect import Call
-from torchverdict.errors import CannotRepeat, NotNow
+from torchverdict.errors import CannotRepeat, NoRoom, NotNow
 from torchverdict.judge.precedents import Precedents
 from torchverdict.reasons import Refusal
 
@@ -46,6 +48,8 @@ class RunOrder:
         if self._shards is None and not self.check.snapshot.replicated:
             with contextlib.suppress(peers.Communicates):  # `catch_up` runs them then
                 self.check.run_eager()
+                if any(isinstance(each.error, torch.OutOfMemoryError) for each in self.check.eager.twins):
+                    raise NoRoom(Refusal.NO_MEMORY())
                 self.eager_went_first = True
 
     def run_compiled(self, function: Call) -> None:

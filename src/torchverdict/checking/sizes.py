@@ -9,7 +9,7 @@ import torch
 
 from torchverdict import policy
 from torchverdict.checking.state.holders import attributes_of
-from torchverdict.compat import collectives, dispatch, subclasses, tensors
+from torchverdict.compat import collectives, devices, dispatch, subclasses, tensors
 from torchverdict.judge.reference.pieces import in_memory_order
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -46,21 +46,49 @@ def _items(value: Any) -> list[Any]:
     return list(dict.values(value) if issubclass(kind, dict) else attributes_of(value).values())
 
 
+class Measurement:
+    """The sizes of some tensors. Those on a GPU are worked out in its queue, and nothing waits until they are read."""
+
+    def __init__(self, given: Iterable[torch.Tensor | None]) -> None:
+        self._coming: list[tuple[list[int], devices.Download]] = []
+        with dispatch.without_function_overrides():
+            values = [_values(each) for each in given]
+            self._sizes = [Size(0.0, 0 if each is None else each.numel()) for each in values]
+            groups: dict[tuple[torch.device, torch.dtype], dict[int, torch.Tensor]] = defaultdict(dict)
+            for position, value in enumerate(values):
+                if value is not None:
+                    groups[value.device, value.dtype][position] = value
+            for group in groups.values():
+                ends = torch.stack([end for value in group.values() for end in value.aminmax()]).view(-1, 2)
+                self._coming.append((list(group), devices.Download(ends)))
+            if not any(device.type == "cuda" for device, _ in groups):
+                for position, (size, value) in enumerate(zip(self.read(), values, strict=True)):
+                    if value is not None and not size.is_finite:
+                        self._sizes[position] = _not_finite(value)
+
+    def has_arrived(self) -> bool:
+        return all(ends.has_arrived() for _, ends in self._coming)
+
+    def read(self) -> list[Size]:
+        """Return one for each tensor."""
+        with dispatch.without_function_overrides():
+            while self._coming:
+                # Those that were queued before it are then there too.
+                positions, ends = self._coming.pop()
+                for position, (low, high) in zip(positions, ends.read().tolist(), strict=True):
+                    self._sizes[position] = _from_ends(low, high, self._sizes[position].elements)
+        return self._sizes
+
+
 def sizes_of(given: Iterable[torch.Tensor | None]) -> list[Size]:
-    """One for each. It waits for each device once."""
-    with dispatch.without_function_overrides():
-        values = [_values(each) for each in given]
-        groups = defaultdict(list)
-        for position, value in enumerate(values):
-            if value is not None:
-                groups[value.device, value.dtype].append((position, value))
-        sizes = [Size(0.0, 0)] * len(values)
-        for group in groups.values():
-            ends = torch.stack([end for _, value in group for end in value.aminmax()]).view(-1, 2).tolist()
-            for (position, value), (low, high) in zip(group, ends, strict=True):
-                is_finite = math.isfinite(low) and math.isfinite(high)
-                sizes[position] = Size(max(-low, high), value.numel()) if is_finite else _not_finite(value)
-    return sizes
+    """Return one for each. It waits for each device once."""
+    return Measurement(given).read()
+
+
+def _from_ends(low: float, high: float, elements: int) -> Size:
+    """An end that is not finite hides the finite values on its side."""
+    largest = max((abs(end) for end in (low, high) if math.isfinite(end)), default=0.0)
+    return Size(largest, elements, math.isnan(low), math.isinf(low) or math.isinf(high))
 
 
 def _not_finite(value: torch.Tensor) -> Size:

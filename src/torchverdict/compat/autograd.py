@@ -347,6 +347,23 @@ def _saved_names(kind: type) -> list[str]:
     return [] if is_custom else [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
+# Where a gradient goes: the id of a leaf, or the number of a node and one of its inputs.
+Target = int | tuple[int, int]
+
+
+def target_of(tensor: torch.Tensor) -> Target:
+    return id(tensor) if tensor.grad_fn is None else (node_number(tensor.grad_fn), tensor.output_nr)
+
+
+def saving_on_host(stays: Callable[[torch.Tensor], bool]) -> contextlib.AbstractContextManager[None]:
+    """Have autograd keep what it saves in the host's memory, except for the tensors that `stays` accepts."""
+
+    def pack(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.device]:
+        return tensor.detach() if stays(tensor) else tensor.detach().cpu(), tensor.device
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, lambda packed: packed[0].to(packed[1]))
+
+
 def saved_tensor_hooks_active() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 

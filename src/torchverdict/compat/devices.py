@@ -1,8 +1,7 @@
-"""What differs between a CPU and an accelerator: generators, work that is still queued, and CUDA graphs."""
+"""What differs between a CPU and an accelerator: generators, and work that is still queued."""
 
 import functools
 import platform
-import sys
 from typing import Any
 
 import torch
@@ -47,13 +46,12 @@ def set_random_states(states: list[torch.Tensor]) -> None:
 
 
 def wait() -> None:
-    """For the current stream. An illegal address or a failed assertion in a kernel is raised only then.
+    """Wait for the current stream of each GPU in use. Only then is a kernel's illegal address or assertion raised.
 
     Another stream may be waiting for a rank that waits for this one.
     """
-    # Waiting would take memory on a GPU that the program has not used.
-    if torch.cuda.is_initialized() and _has_context(torch.cuda.current_device()):
-        torch.cuda.current_stream().synchronize()
+    for index in _gpus_in_use():
+        torch.cuda.current_stream(index).synchronize()
 
 
 def read_all(answers: list[torch.Tensor]) -> list[bool]:
@@ -63,6 +61,32 @@ def read_all(answers: list[torch.Tensor]) -> list[bool]:
         own = {n: each for n, each in enumerate(answers) if each.device == device}
         values |= zip(own, torch.stack(list(own.values())).tolist(), strict=True)
     return [values[n] for n in range(len(answers))]
+
+
+class Download:
+    """A tensor on its way to the host, which meanwhile goes on queueing work for the GPU."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._copy = tensor.to("cpu", non_blocking=tensor.is_cuda)
+        self._done = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+
+    def has_arrived(self) -> bool:
+        return self._done is None or self._done.query()
+
+    def read(self) -> torch.Tensor:
+        if self._done and not self._done.query():
+            self._done.synchronize()
+        return self._copy
+
+
+def allocated() -> dict[torch.device, int]:
+    """Return the bytes of all live tensors, for each GPU in use."""
+    return {torch.device("cuda", index): torch.cuda.memory_allocated(index) for index in _gpus_in_use()}
+
+
+def _gpus_in_use() -> list[int]:
+    """Asking anything of another would take memory on it."""
+    return list(filter(_has_context, range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)))
 
 
 def _has_context(index: int) -> bool:
@@ -85,30 +109,6 @@ def is_capturing() -> bool:
 
 def is_on_side_stream(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.current_stream(device).stream_id != 0
-
-
-def _graph_managers() -> list[Any]:
-    """Of mode="reduce-overhead". Each has a pool of memory and a stream."""
-    trees = sys.modules.get("torch._inductor.cudagraph_trees")
-    if trees is None or not torch.cuda.is_initialized():
-        return []
-    try:
-        containers = trees.get_obj(trees.local, "tree_manager_containers")
-    except AssertionError:
-        return []  # this thread cannot run CUDA graphs
-    return [each.tree_manager for each in containers.values() if each.tree_manager]
-
-
-def is_building_cuda_graph() -> bool:
-    """What is allocated meanwhile comes from the graph's pool, and must not be kept."""
-    return is_capturing() or any(each.stream == torch.cuda.current_stream() for each in _graph_managers())
-
-
-def cuda_graph_memory() -> list[range]:
-    """The addresses that the next call of a CUDA graph may write over, by design."""
-    pools = [each.cuda_graphs_thread_pool for each in _graph_managers()]
-    segments = (each for each in (torch.cuda.memory_snapshot() if pools else ()) if each["segment_pool_id"] in pools)
-    return [range(each["address"], each["address"] + each["total_size"]) for each in segments]
 
 
 def multiplies_slowly(dtype: torch.dtype, device: torch.device) -> bool:

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 from torchverdict.compat.redirect import untraced
 
-__all__ = ["HigherOrderOperator", "Operator", "TorchDispatchMode", "tree_leaves"]
+__all__ = ["HigherOrderOperator", "Operator", "TorchDispatchMode", "tree_leaves", "tree_map"]
 
 Operator = OpOverload
 
@@ -174,8 +174,11 @@ def without_function_overrides() -> Any:
     return torch._C.DisableTorchFunction()
 
 
-def is_faking() -> bool:
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+def is_faking(types: Iterable[type] = ()) -> bool:
+    """Tell whether an operator on tensors of these types is only traced, or run to learn the shape of its result."""
+    keys = torch._C._TorchDispatchModeKey
+    has_mode = any(torch._C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY))
+    return has_mode or torch._subclasses.FakeTensor in types
 
 
 @contextlib.contextmanager

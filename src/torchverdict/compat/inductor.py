@@ -82,8 +82,7 @@ class Graph:
             raise
         self.came_from_cache = _cache_hits() > hits
         self._cached = [each for each in loads if each.graph is None and self.came_from_cache]
-        # A second run of a CUDA graph would overwrite the results of the program's own call.
-        self._variants = {} if self.settings.get("triton.cudagraphs") else {Variant(): self.real}
+        self._variants = {Variant(): self.real}
 
     @property
     def draws_like_eager(self) -> bool:
@@ -136,6 +135,9 @@ class Graph:
 
     def _rebuild(self, inputs: list[Any], variant: Variant, part: torch.fx.GraphModule | None = None) -> Call:
         needed = taps.SETTINGS if variant.anew else {"triton.cudagraphs": False}
+        if variant == Variant(anew=True):
+            # It is to have the program's code, which CUDA graphs cut into partitions. A twin never replays them.
+            needed = {"cpp_wrapper": False}
         options = self._options | {"config_patches": self.settings | needed}
         if self._symbolic_inputs is None or part:
             fake_mode = FakeTensorMode(shape_env=ShapeEnv())

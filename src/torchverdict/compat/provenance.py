@@ -16,6 +16,8 @@ _FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in ', re.M)
 # A decorated method has its module as the first of its `args`.
 _MODULE_ROOT = re.compile(r"^[LG]\['(\w+)'\](?:(?<='args'\])\.0\b)?")
 _MODULE_STEP = re.compile(r"\._modules\['([^']*)'\]|\[(\d+)\]")
+# Checkpointing puts these around a random operator, which is their argument at this position.
+_RANDOM_WRAPPERS = {"run_and_save_rng_state": 0, "run_with_rng_state": 1, "graphsafe_run_with_rng_state": 0}
 
 
 def frames_of(node: Node) -> list[Source]:
@@ -264,7 +266,7 @@ def is_only_lowered(node: Node) -> bool:
 
 
 def is_flex_attention(node: Node) -> bool:
-    return isinstance(node.target, dispatch.HigherOrderOperator) and node.target.name().startswith("flex_attention")
+    return _higher_order_name(node).startswith("flex_attention")
 
 
 def is_plain_python(node: Node) -> bool:
@@ -283,6 +285,32 @@ def arguments_of(node: Node) -> dict[str, Any]:
     return dispatch.by_name(node.target, node.args, node.kwargs)
 
 
+def unwrapped(node: Node) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    """Return the operator that a node calls and its arguments, without what makes it draw the same numbers twice."""
+    if (position := _RANDOM_WRAPPERS.get(_higher_order_name(node))) is None:
+        return node.target, node.args, node.kwargs
+    keywords = {name: value for name, value in node.kwargs.items() if name != "rng_state"}
+    return node.args[position], node.args[position + 1 :], keywords
+
+
+def is_random_wrapper(node: Node) -> bool:
+    return _higher_order_name(node) in _RANDOM_WRAPPERS
+
+
+def saves_random_state(node: Node) -> bool:
+    """Tell whether it gives a generator's state first, and then its operator's result."""
+    return _higher_order_name(node) == "run_and_save_rng_state"
+
+
+def random_state_of(node: Node) -> Any:
+    """Return the node that gives a wrapped operator its generator or its state, if one does."""
+    return node.args[0] if _higher_order_name(node) == "run_with_rng_state" else node.kwargs.get("rng_state")
+
+
+def _higher_order_name(node: Node) -> str:
+    return node.target.name() if isinstance(node.target, dispatch.HigherOrderOperator) else ""
+
+
 def runs_graph(node: Node) -> bool:
     """Tell whether it is given a nested graph, as `cond` is."""
     return any(each.op == "get_attr" and first_result(each) is None for each in node.all_input_nodes)
@@ -291,7 +319,7 @@ def runs_graph(node: Node) -> bool:
 def written_by(node: Node) -> list[Node]:
     """Of what is no operator and no nested graph, such as a Triton kernel of the user's, that may be any input."""
     if isinstance(node.target, dispatch.HigherOrderOperator):
-        return [] if runs_graph(node) else node.all_input_nodes
+        return [] if runs_graph(node) or is_random_wrapper(node) else node.all_input_nodes
     if node.target is operator.getitem and is_loop_in_place(node.all_input_nodes[0]):
         return sources_of(node)[:1]
     if not isinstance(node.target, dispatch.Operator) or is_loop_in_place(node):

@@ -167,6 +167,15 @@ def read(expression: str, default: Any = None) -> Any:
         return default
 
 
+@contextlib.contextmanager
+def in_full_float32(device: torch.device) -> Iterator[None]:
+    """Turn off TF32 and its like."""
+    with contextlib.ExitStack() as stack:
+        for name, value in full_float32(device.type):
+            stack.enter_context(assigned(name, value))
+        yield
+
+
 def reduced_float32(operation: str, device: torch.device) -> str | None:
     """The format ("tf32" or "bf16") to which a float32 "matmul", "conv" or "rnn" rounds its inputs, if any."""
     backend = "cuda" if device.type == "cuda" else "mkldnn"

@@ -19,7 +19,7 @@ from torch._inductor.scheduler import Scheduler
 from torch._inductor.virtualized import V
 from torch.utils.weak import WeakIdKeyDictionary
 
-from torchverdict.compat import dispatch, lowered, probes, provenance
+from torchverdict.compat import cuda_graphs, dispatch, generators, lowered, probes, provenance
 from torchverdict.compat.lowered import Kernel, LibraryCall, Lowered
 from torchverdict.compat.redirect import Call, Handler, Redirects, redirected
 from torchverdict.context import holding
@@ -42,10 +42,10 @@ class CannotRun(Exception):
 
 @dataclass
 class Loaded:
-    """A compiled graph, as the program runs it."""
+    """A compiled graph, whose `call` launches its kernels one by one."""
 
     call: Call
-    # None if it came from a cache, was compiled before the watching began, is a CUDA graph, or has a wrapper in C++.
+    # None if it came from a cache, was compiled before the watching began, or has a wrapper in C++.
     graph: Lowered | None = None
     # Its generated Python, if a new build may yet tell how to tap it.
     source: str = ""
@@ -54,9 +54,15 @@ class Loaded:
     def recognise(self, rebuilt: Lowered) -> bool:
         """Tap it from now on by the notes on a new build, if they fit. Return whether the two are the same code."""
         variables = getattr(self.call, "__globals__", {})
-        if self.graph is None and self.source and variables.get("call") == self.call:
+        if self.graph is None and self.source and _is_wrapper(self.call):
             self.graph = rebuilt.for_kernels_of(self.source, variables)
         return self.graph is not None and rebuilt.has_code(self.source)
+
+
+def _is_wrapper(call: Call) -> bool:
+    """Tell whether it is the `call` of generated code, or that method of another of its runners."""
+    own = getattr(call, "__globals__", {}).get("call")
+    return getattr(own, "__func__", own) is getattr(call, "__func__", call)
 
 
 class Sink:
@@ -78,6 +84,10 @@ class Sink:
         """Run a graph that cannot be tapped."""
         return loaded.call(inputs)
 
+    def run_replayed(self, loaded: Loaded, replay: Call, one_by_one: Call, inputs: list[Any]) -> Any:
+        """Run a graph that the program runs as a CUDA graph. A second replay would write over the program's results."""
+        return one_by_one(inputs)
+
     def run(self, graph: Lowered, inputs: list[Any]) -> Any:
         self.aside(self.start, graph, inputs)
         calls: list[LibraryCall] = []
@@ -87,7 +97,11 @@ class Sink:
             calls,
             self.run_nested,
         )
-        outputs = call(inputs)
+        try:
+            outputs = call(inputs)
+        finally:
+            # Its functions and their variables form a cycle, which would keep this sink and its tensors alive.
+            call.__globals__.clear()
         self.aside(self.finish, list(outputs))
         return outputs
 
@@ -165,6 +179,10 @@ def _adopt(compiled: CompiledFxGraph) -> None:
     call = compiled.current_callable
     if call is None or getattr(call, "__module__", "") == __name__:
         return
+    if cuda_graphs.is_replayed(compiled):
+        loaded = Loaded(cuda_graphs.without_replays(compiled) or _cannot_run, None, compiled.source_code)
+        compiled.current_callable = _switch_of_replay(compiled, loaded)
+        return
     # On a GPU, the wrapper is inside a function that aligns its inputs.
     cells = (
         dict(zip(call.__code__.co_freevars, call.__closure__ or (), strict=True)) if inspect.isfunction(call) else {}
@@ -185,17 +203,21 @@ def _on_compiled(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 def _on_loaded(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """From the compiler or from a cache. This is where it gets its CUDA graph, and aligned inputs."""
     compiled, _, _, options = *args, *kwargs.values()
-    if not options["cudagraphs"]:
-        graph = _lowered_for.get(compiled)
-        source = "" if graph else compiled.source_code
-        loaded = Loaded(compiled.current_callable, graph, source, bool(options.get("is_backward")))
+    graph, is_replayed = _lowered_for.get(compiled), options["cudagraphs"] and cuda_graphs.is_replayed(compiled)
+    call = (is_replayed and cuda_graphs.without_replays(compiled)) or compiled.current_callable
+    loaded = Loaded(call, graph, "" if graph else compiled.source_code, bool(options.get("is_backward")))
+    if (found := _loading.get()) is not None:
+        found.append(loaded)
+    if not is_replayed:
         compiled.current_callable = _switch(loaded)
-        if (found := _loading.get()) is not None:
-            found.append(loaded)
-        return original(*args, **kwargs)
     result = original(*args, **kwargs)
-    compiled.current_callable = unseen(compiled.current_callable)
+    if is_replayed:
+        compiled.current_callable = _switch_of_replay(compiled, loaded)
     return result
+
+
+def _cannot_run(_: list[Any]) -> Any:
+    raise CannotRun("it was made a CUDA graph before the watching began")
 
 
 def unseen(call: Call) -> Call:
@@ -205,11 +227,27 @@ def unseen(call: Call) -> Call:
 
 def _switch(loaded: Loaded) -> Call:
     def run(inputs: list[Any]) -> Any:
+        generators.before_graph(inputs, loaded.is_backward)
         if not _sinks or (sink := _sinks.get(threading.get_ident())) is None:
             return loaded.call(inputs)
         # A graph that runs inside this one is part of a custom operator.
         with collecting(None):
             return sink.run(loaded.graph, inputs) if loaded.graph else sink.run_unseen(loaded, inputs)
+
+    return run
+
+
+def _switch_of_replay(compiled: Any, loaded: Loaded) -> Call:
+    call, one_by_one = compiled.current_callable, cuda_graphs.with_aligned_inputs(_switch(loaded), compiled)
+
+    def replay(inputs: list[Any]) -> Any:
+        generators.before_graph(inputs, loaded.is_backward)
+        with collecting(None):
+            return call(inputs)
+
+    def run(inputs: list[Any]) -> Any:
+        sink = _sinks.get(threading.get_ident())
+        return sink.run_replayed(loaded, replay, one_by_one, inputs) if sink else replay(inputs)
 
     return run
 

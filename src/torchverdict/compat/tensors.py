@@ -39,19 +39,24 @@ def is_withdrawn(tensor: torch.Tensor) -> bool:
     if type(tensor) is not torch.Tensor or not tensor.is_cuda:
         return False
     try:
-        _address_of(tensor)
+        address_of(tensor)
     except RuntimeError as error:
         return "CUDAGraphs" in str(error)
     return False
 
 
-def _address_of(tensor: torch.Tensor) -> int:
+def address_of(tensor: torch.Tensor) -> int:
     """Unlike `data_ptr`, this leaves a lazy copy lazy."""
     return int(torch._C._data_address(tensor))  # type: ignore[attr-defined]
 
 
 def lies_in(tensor: torch.Tensor, addresses: list[range]) -> bool:
-    return any(_address_of(tensor) in each for each in addresses)
+    return any(address_of(tensor) in each for each in addresses)
+
+
+def use_count(storage: StorageKey) -> int:
+    """Return how many tensors and storage objects hold a storage."""
+    return int(torch._C._storage_Use_Count(storage.cdata))
 
 
 def is_erased(value: Any) -> bool:
@@ -102,7 +107,7 @@ def same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
 def still_equals(tensor: torch.Tensor, data: torch.Tensor) -> bool:
     """Whether the storage of `tensor` holds `data`. An unwritten lazy copy is the same memory, so it is not read."""
     now = storage_bytes(tensor)
-    return _address_of(now) == _address_of(data) or same_bytes(now, data)
+    return address_of(now) == address_of(data) or same_bytes(now, data)
 
 
 def layout_of(tensor: torch.Tensor) -> tuple[Any, ...]:

@@ -158,7 +158,8 @@ ROWS: dict[str, Rule] = {
     "scatter_reduce": Rule(bounds=Bounds.SCATTER, accumulates=_accumulates),
     "embedding_dense_backward": Rule(Kind.SCATTERED_SUM, counts=_times_looked_up),
     # Jumps. PyTorch documents that max, min, argmax and argmin return the first of equal values.
-    "floor ceil trunc sign": Rule(Kind.EXACT, jump=Jump.STAIRCASE, bounds=Bounds.MONOTONE),
+    "floor ceil": Rule(Kind.EXACT, jump=Jump.STAIRCASE, bounds=Bounds.MONOTONE, flushes=True),
+    "trunc sign": Rule(Kind.EXACT, jump=Jump.STAIRCASE, bounds=Bounds.MONOTONE),
     "heaviside floor_divide": Rule(Kind.EXACT, jump=Jump.STAIRCASE),
     "frac": _SAWTOOTH(),
     "remainder": _SAWTOOTH(bounds=Bounds.FORMULA, formula=formulas.remainder),
@@ -198,7 +199,7 @@ ROWS: dict[str, Rule] = {
     "pow": Rule(Kind.FORMULA, _FIXED_POWER, bounds=Bounds.TURNS_AT_ZERO, is_relative=True),
     "exp2": Rule(bounds=Bounds.MONOTONE, is_relative=True),
     "fma": Rule(bounds=Bounds.MONOTONE, is_relative=True),
-    "rsqrt": Rule(Kind.FUNCTION, bounds=Bounds.MONOTONE, is_relative=True),
+    "rsqrt": Rule(Kind.FUNCTION, bounds=Bounds.MONOTONE, is_relative=True, flushes=True),
     "exp": Rule(Kind.FUNCTION, bounds=Bounds.MONOTONE, is_relative=True, uses_exp2=True),
     "sigmoid": Rule(Kind.FUNCTION, bounds=Bounds.MONOTONE, uses_exp2=True),
     "reciprocal": Rule(Kind.FUNCTION, bounds=Bounds.TURNS_AT_ZERO, is_relative=True),

@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 import torch
 
-from torchverdict.errors import CannotRepeat
+from torchverdict.errors import CannotRepeat, NoRoom
 from torchverdict.reasons import Refusal
 
 CPU = torch.device("cpu")
@@ -27,8 +27,7 @@ _CGROUPS = (("memory.max", "memory.current"), ("memory/memory.limit_in_bytes", "
 def available(device: torch.device = CPU) -> float:
     """Return how many more bytes this process can allocate on the device."""
     if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
+        return _available_on_gpu(torch.cuda.current_device() if device.index is None else device.index)
     amounts: list[float] = [psutil.virtual_memory().available]
     for names in _CGROUPS:
         limit, used = (Path("/sys/fs/cgroup", name) for name in names)
@@ -41,6 +40,15 @@ def available(device: torch.device = CPU) -> float:
     return min(amounts)
 
 
+def _available_on_gpu(index: int) -> float:
+    """Ordinary tensors cannot use what is idle in a private pool, such as a CUDA graph's."""
+    segments = [each for each in torch.cuda.memory_snapshot() if each["device"] == index]
+    cached = sum(each["total_size"] - each["active_size"] for each in segments if not any(each["segment_pool_id"]))
+    free, total = torch.cuda.mem_get_info(index)
+    allowed = torch.cuda.get_per_process_memory_fraction(index) * total - torch.cuda.memory_reserved(index)
+    return float(min(free, allowed) + cached)
+
+
 def shortage(needed: float, device: torch.device) -> dict[str, Any] | None:
     """None if that many bytes more will fit. Otherwise the facts, in gigabytes."""
     if needed < NEGLIGIBLE or needed + _RESERVE <= (free := available(device)):
@@ -50,7 +58,7 @@ def shortage(needed: float, device: torch.device) -> dict[str, Any] | None:
 
 def require(needed: float, device: torch.device) -> None:
     if facts := shortage(needed, device):
-        raise CannotRepeat(Refusal.MEMORY(**facts))
+        raise (CannotRepeat if device == CPU else NoRoom)(Refusal.MEMORY(**facts))
 
 
 def give_back() -> None:

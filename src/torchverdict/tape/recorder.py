@@ -37,7 +37,7 @@ class Recorder(dispatch.TorchDispatchMode):
         self._numbers: dict[tensors.StorageKey, int] = {}
         # From here on the run may compute on numbers outside of torch, where no tape can follow.
         self.python_has_read = False
-        self._made: list[tuple[tensors.StorageKey, int]] = []
+        self._made: list[tuple[tensors.StorageKey, int, torch.device]] = []
         self._bytes_since_look = 0
         self._allocations = Allocations()
         # Storages of integers that rounding can change.
@@ -185,8 +185,8 @@ class Recorder(dispatch.TorchDispatchMode):
     def _dispatch(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if isinstance(func, dispatch.HigherOrderOperator):
             return self._higher_order(func, args, kwargs)
-        if dispatch.is_faking():
-            return func(*args, **kwargs)  # as DTensor does, to learn the shape of a result
+        if dispatch.is_faking(types):
+            return func(*args, **kwargs)  # as DTensor and flex attention do
         if types and any(map(subclasses.unwraps_itself, dispatch.tree_leaves((args, kwargs)))):
             return NotImplemented  # it then calls again, with its parts
         if dispatch.bypasses_collectives(func):
@@ -316,11 +316,11 @@ class Recorder(dispatch.TorchDispatchMode):
     def _make_room_for(self, result: torch.Tensor) -> None:
         """What this run holds on to, the other twin and the real call will need as well."""
         size = result.untyped_storage().nbytes()
-        self._made.append((tensors.storage_key(result), size))
+        self._made.append((tensors.storage_key(result), size, result.device))
         self._bytes_since_look += size
         if self._bytes_since_look >= free_memory.NEGLIGIBLE:
             self._made, self._bytes_since_look = [each for each in self._made if not each[0].expired()], 0
-            free_memory.require(2 * sum(size for _, size in self._made), result.device)
+            free_memory.require(2 * sum(size for _, size, on in self._made if on == result.device), result.device)
 
     def _check_declaration(
         self, step: Step, arguments: dict[str, Any], before: dict[str, list[torch.Tensor]], results: list[torch.Tensor]

@@ -1,7 +1,10 @@
 """One call of a compiled region, as the watcher and the collectors know it."""
 
+import dataclasses
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+
+import torch
 
 from torchverdict.checking.state.rewinding import Invocation
 from torchverdict.checking.state.snapshot import Snapshot
@@ -35,6 +38,10 @@ class CallSite:
     is_checked: bool = False
     # How much there was to check, as the schedule counts it.
     work: float = 0.0
+    # By GPU, the bytes that were allocated after its check and not before.
+    held: dict[torch.device, int] = field(default_factory=dict)
+    # It has a look, by which it can be checked afterwards if its GPU has no room now.
+    may_wait_for_room: bool = False
     why_not_afterwards: Reason | None = None
     # It stands for one graph of a call that is judged graph by graph.
     is_one_graph: bool = False
@@ -48,6 +55,9 @@ class CallSite:
         is_new = total not in self.counted
         self.counted.add(total)
         return is_new
+
+    def without_tensors(self) -> "CallSite":
+        return dataclasses.replace(self, call=(None, (), {}), snapshot=None)
 
     def begin_check(self) -> None:
         self.called_from, self.settings = calling_line(), settings.non_default_settings()

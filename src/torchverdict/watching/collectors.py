@@ -11,7 +11,7 @@ from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.runs.backward_pass import BackwardPass
 from torchverdict.checking.state.signals import signals
 from torchverdict.errors import CannotRepeat, NoReference, NotNow, OutsideEffect, TorchVerdictError
-from torchverdict.reasons import Code, Doubt, Refusal, Skipped
+from torchverdict.reasons import Code, Doubt, Reason, Refusal, Skipped
 from torchverdict.user_code import describe_error
 from torchverdict.verdict import Verdict
 from torchverdict.watching.call_site import CallSite
@@ -72,13 +72,18 @@ class Collectors:
             collector.region(site).calls_with_gradients += site.counts_in(collector, "with gradients")
 
     @contextlib.contextmanager
-    def checking(self, site: CallSite, phase: str) -> Iterator[None]:
-        """A check that cannot be made becomes an inconclusive finding, unless a later call or its graphs may do."""
+    def checking(self, site: CallSite, phase: str, *passing: type[CannotRepeat]) -> Iterator[None]:
+        """A check that cannot be made becomes an inconclusive finding, unless a later call or its graphs may do.
+
+        The caller deals with the refusals of the `passing` types too.
+        """
         try:
             yield
             return
         except (CannotRepeat, NoReference) as refusal:
-            if isinstance(refusal, NotNow) or (isinstance(refusal, OutsideEffect) and not site.is_one_graph):
+            if isinstance(refusal, (NotNow, *passing)) or (
+                isinstance(refusal, OutsideEffect) and not site.is_one_graph
+            ):
                 raise
             reason = refusal.reason
         except Exception as error:
@@ -87,8 +92,19 @@ class Collectors:
             reason = (
                 Refusal.NO_MEMORY() if failures.is_out_of_memory(error) else Refusal.FAILED(error=describe_error(error))
             )
+        self.refused(site, phase, reason)
+
+    def refused(self, site: CallSite, phase: str, reason: Reason) -> None:
+        self.record(site, phase, Outcome.of("a call" if phase == "forward" else "a backward pass", reason))
+
+    def record(self, site: CallSite, phase: str, outcome: Outcome) -> None:
         for collector in self.of(site):
-            collector.record(site, phase, Outcome.of("a call" if phase == "forward" else "a backward pass", reason), {})
+            collector.record(site, phase, outcome, {})
+            collector.save()
+
+    def put_off_gradients(self, site: CallSite, reason: Reason) -> None:
+        for collector in self.of(site):
+            collector.gradients_put_off(site, reason)
 
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:

@@ -1,21 +1,19 @@
 """Sees whether an optimizer moves a weight that only the compiled code gave a gradient, which is all zeros."""
 
-import contextlib
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
-from torch.utils.hooks import RemovableHandle
 
 from torchverdict.checking.gradients import Idle
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.state.snapshot import Snapshot
 from torchverdict.compat import autograd
 from torchverdict.reasons import Doubt, Fault
+from torchverdict.watching.step_hooks import StepHooks
 
 
 @dataclass
@@ -34,7 +32,7 @@ class IdleWeights:
     def __init__(self) -> None:
         self._waiting: dict[int, _Idle] = {}
         self._stepping: list[_Idle] = []
-        self._hooks: list[RemovableHandle] = []
+        self.hooks = StepHooks(lambda: self._waiting, self._before, self._after)
 
     def add(self, weights: dict[str, Idle], roots: list[torch.Tensor], report: Callable[[Outcome], None]) -> None:
         """After a pass from `roots`. Where that has another way to a weight, eager mode may give it zeros too."""
@@ -47,11 +45,11 @@ class IdleWeights:
                 report(Outcome.of(name, Fault.MOVES_IDLE_WEIGHT(moved=moved)))
             elif idle.zeros:
                 self._waiting[id(weight)] = idle
-        self._listen()
+        self.hooks.add_if_needed()
 
     def clear(self) -> None:
         self._waiting = {}
-        self._stop_listening()
+        self.hooks.remove()
 
     def review(self, call: Snapshot | None = None) -> None:
         """Report a weight that something else than an eager optimizer has moved: the `call` just made, if any."""
@@ -67,26 +65,6 @@ class IdleWeights:
                 return
             elif not _has_only_zeros(idle):
                 del self._waiting[key]
-
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """Dynamo would trace the hooks, if it compiles an optimizer."""
-        self._stop_listening()
-        try:
-            yield
-        finally:
-            self._listen()
-
-    def _listen(self) -> None:
-        if self._waiting and not self._hooks:
-            self._hooks = [
-                register_optimizer_step_pre_hook(self._before),
-                register_optimizer_step_post_hook(self._after),
-            ]
-
-    def _stop_listening(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
 
     def _before(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         weights = (each for group in optimizer.param_groups for each in group["params"])

@@ -1,9 +1,13 @@
-"""The order of events in the cheap look at each call and each backward pass, and in the check that it may lead to."""
+"""The order of events in the cheap look at each call and each backward pass, and in the check that it may lead to.
+
+A look never waits for a GPU. Its sizes are read once they have arrived, or before an optimizer changes the weights.
+"""
 
 import contextlib
 import weakref
+from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 
@@ -12,45 +16,34 @@ from torchverdict.checking import afterwards
 from torchverdict.checking.backward import BackwardCheck
 from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.forward import judge_forward
-from torchverdict.checking.runs.gradient_look import GradientLook
-from torchverdict.checking.sizes import Size, sample_of, sizes_of, tensors_in
+from torchverdict.checking.outcome import Outcome
+from torchverdict.checking.runs.gradient_look import GradientLook, SeenPass
+from torchverdict.checking.runs.twins import Role, role
+from torchverdict.checking.sizes import sample_of, tensors_in
 from torchverdict.checking.state.rewinding import Changes, Footprint, Rewind
+from torchverdict.checking.state.signals import signals
 from torchverdict.checking.state.threads import Threads
-from torchverdict.compat import autograd, devices, dynamo
-from torchverdict.compat.redirect import Call
+from torchverdict.compat import autograd, devices, dispatch, dynamo
 from torchverdict.errors import CannotRepeat, NoReference
-from torchverdict.judge.precedents import Precedents
-from torchverdict.reasons import Refusal
+from torchverdict.reasons import Fault, Refusal
+from torchverdict.results import RESULT
 from torchverdict.verdict import Verdict
 from torchverdict.watching.call_site import CallSite
 from torchverdict.watching.collectors import Collectors
+from torchverdict.watching.look import Look, Memory, is_weight
+from torchverdict.watching.real_call import RealCall
+from torchverdict.watching.step_hooks import StepHooks
 from torchverdict.watching.surprises import GRADIENTS, INPUTS, RESULTS, WRITES
 
 
 @dataclass
-class Memory:
-    """What one compiled function's calls leave for the next."""
+class _Unread:
+    """A look at a call, or at a backward pass through it, whose sizes have not been read."""
 
-    footprint: Footprint = field(default_factory=Footprint)
-
-
-@dataclass
-class Look:
-    """At one call."""
-
-    site: CallSite
-    compiled: dynamo.Compiled
-    real: Call
-    memory: Memory
-    precedents: Precedents
-    # The numbers of the graphs that were compiled before the watching began.
-    older_graphs: set[int]
-    first_node: int = field(default_factory=autograd.next_node_number)
-    # None if the call is checked as it happens.
-    rewind: Rewind | None = None
-    samples: list[torch.Tensor | None] = field(default_factory=list)
-    # A signal handler ran during the call, and may have changed what it read.
-    had_signal: bool = False
+    look: Look
+    seen: SeenPass | None
+    # How much memory it keeps alive.
+    size: int
 
 
 class Looks:
@@ -58,6 +51,8 @@ class Looks:
         self._collectors, self._threads = collectors, threads
         self._waiting: weakref.WeakKeyDictionary[GradientLook, Look] = weakref.WeakKeyDictionary()
         self._started: list[GradientLook] = []
+        self._unread: deque[_Unread] = deque()
+        self.hooks = StepHooks(lambda: self._unread, self._before_step)
 
     def clear(self) -> None:
         for each in list(self._waiting):
@@ -69,54 +64,86 @@ class Looks:
         return is_wanted and not (devices.is_capturing() or dynamo.untraceable_context())
 
     def at_inputs(self, look: Look) -> None:
-        given = tensors_in([*look.site.call[1], *look.site.call[2].values()])
-        look.site.sizes[INPUTS] = _by_position(sizes_of(None if _is_weight(each) else each for each in given))
+        # Weights are many and large, and change slowly.
+        look.measure(INPUTS, [None if is_weight(each) else each for each in look.arguments])
 
     def before_unchecked_call(self, look: Look) -> None:
         look.rewind = Rewind(look.memory.footprint, look.site.call)
 
-    def after_checked_call(self, look: Look, changes: Changes | None, result: object) -> None:
+    def after_checked_call(self, look: Look, changes: Changes | None, once: RealCall) -> None:
+        site, look.is_tapped = look.site, True
         if changes:
-            look.memory.footprint = Footprint.of(changes, look.site.call, look.site.graphs)
-        if not devices.failure():
-            self._at_results(look, tensors_in(result), look.memory.footprint.expected(look.site.call).tensors)
-
-    def after_unchecked_call(self, look: Look, result: object, error: Exception | None) -> bool:
-        """Whether it has now been checked."""
-        site, results = look.site, tensors_in(result)
-        assert look.rewind is not None
-        if error is None:
-            self._at_results(look, results, look.rewind.written)
-        if not any(collector.regrets(site, raised=error is not None) for collector in self._collectors.of(site)):
-            return False
-        with self._checking_afterwards(look):
-            check = self._repeat(look)
-            changes = check.eager.changes()
-            afterwards.take_real_values(check, look.rewind, results, error)
-            self._collectors.judged_forward(site, check, judge_forward(check))
             look.memory.footprint = Footprint.of(changes, site.call, site.graphs)
-            return True
+        if changes and site.snapshot and site.held:
+            look.rewind = Rewind(look.memory.footprint, site.call, site.snapshot)
+        if not devices.failure():
+            self._at_results(look, once, look.memory.footprint.expected(site.call).tensors)
+            look.take_sizes(wait=True)
+
+    def after_unchecked_call(self, look: Look, once: RealCall) -> bool:
+        """Return whether it has now been checked."""
+        site, rewind, raised = look.site, look.rewind, once.error is not None
+        assert rewind is not None
+        rewind.generator_states = once.generator_states
+        has_gradients = not raised and self._at_results(look, once, rewind.written)
+        regrets = any(collector.regrets(site, raised) for collector in self._collectors.of(site))
+        if not has_gradients if look.is_due else regrets:
+            with self._checking_afterwards(look):
+                check = self._repeat(look)
+                afterwards.take_real_values(check, rewind, tensors_in(once.result), once.error)
+                self._collectors.judged_forward(site, check, judge_forward(check))
+                look.take_sizes(wait=True)
+                look.leave_pools()
+                return True
+            if look.is_due and site.why_not_afterwards:
+                self._collectors.refused(site, "forward", site.why_not_afterwards)
+        if has_gradients or look.coming:
+            look.leave_pools()
+        if look.coming:
+            self._read_later(look, None, look.arguments)
         return False
 
-    def _at_results(self, look: Look, results: list[torch.Tensor], written: list[torch.Tensor]) -> None:
+    def _at_results(self, look: Look, once: RealCall, written: list[torch.Tensor]) -> bool:
+        """Return whether a backward pass can come."""
+        results = tensors_in(once.result)
         # Reading all of a large cache would take as long as the call.
         is_worth_it = (
             not results or sum(each.nbytes for each in written if not each.is_sparse) <= policy.MOST_KEPT_BYTES
         )
-        look.site.sizes[RESULTS] = _by_position(sizes_of(results))
-        look.site.sizes[WRITES] = _by_position(sizes_of(written if is_worth_it else ()))
-        gradients = GradientLook(self._started.append, self._is_surprising, self._collectors.guarded)
-        if torch.is_grad_enabled() and gradients.attach(results, look.first_node):
-            look.samples = list(map(sample_of, results)) if look.rewind else []
+        look.measure(RESULTS, results)
+        look.measure(WRITES, written if is_worth_it else [])
+        gradients = GradientLook(self._started.append, self._wants_copies, self._collectors.guarded)
+        has_gradients = torch.is_grad_enabled() and gradients.attach(results, look.first_node)
+        if look.rewind and (has_gradients or look.coming):
+            look.samples = list(map(sample_of, results))
+        if has_gradients:
             self._waiting[gradients] = look
             if len(self._waiting) > policy.MOST_WAITING:
                 del self._waiting[next(iter(self._waiting))]
+        return has_gradients
 
-    def _is_surprising(self, gradients: GradientLook) -> bool:
-        if (look := self._waiting.get(gradients)) is None or look.rewind is None:
+    def at_kept_results(self, site: CallSite, memory: Memory, result: object) -> None:
+        """The site holds nothing of the call by now, so that only the program's references are counted."""
+        if count := memory.kept_results.collected(tensors_in(result), lambda: self.read(wait=True)):
+            site.begin_check()
+            self._collectors.record(site, "forward", Outcome.of(RESULT, Fault.KEPT_RESULTS(count=count + 1)))
+
+    def defer(self, site: CallSite, lacks_room: bool) -> bool:
+        """Check the backward pass of a checked call once it is over. Return False if that cannot be done."""
+        if (look := next((each for each in self._waiting.values() if each.site is site), None)) is None:
             return False
-        look.site.sizes[GRADIENTS] = gradients.sizes
-        return any(collector.surprise(look.site, GRADIENTS) for collector in self._collectors.of(look.site))
+        look.leave_pools()
+        look.is_tapped, look.is_due, look.lacks_room = False, True, lacks_room
+        return look.rewind is not None
+
+    def _wants_copies(self, gradients: GradientLook) -> bool:
+        if (look := self._waiting.get(gradients)) is None or look.is_tapped or look.rewind is None:
+            return False
+        look.site.sizes[GRADIENTS] = gradients.seen.sizes
+        return look.is_due or self._is_surprising(look.site, [GRADIENTS])
+
+    def _is_surprising(self, site: CallSite, groups: list[str]) -> bool:
+        return any(collector.surprise(site, *groups) for collector in self._collectors.of(site))
 
     @contextlib.contextmanager
     def in_backward(self) -> Iterator[list[GradientLook]]:
@@ -131,41 +158,93 @@ class Looks:
             del self._started[first:]
 
     def after_backward(self, gradients: GradientLook, keeps_graph: bool, has_failed: bool) -> None:
-        look = self._waiting.get(gradients) if keeps_graph else self._waiting.pop(gradients, None)
-        if look and not has_failed:
-            site = look.site
-            site.sizes[GRADIENTS] = gradients.sizes
-            is_surprising = any(collector.surprise(site, GRADIENTS) for collector in self._collectors.of(site))
-            was_checked = look.rewind is None or (is_surprising and self._check_pass(look, gradients))
-            for collector in self._collectors.of(site):
-                collector.looked(site, [GRADIENTS], was_checked)
-        gradients.forget()
+        look, seen = (
+            self._waiting.get(gradients) if keeps_graph else self._waiting.pop(gradients, None),
+            gradients.take(),
+        )
+        if look is None or has_failed or devices.is_capturing():
+            return
+        if seen.take_sizes(wait=look.is_tapped or look.is_due):
+            self.read(wait=bool(look.coming))
+            self._review(look, seen)
+        else:
+            self._read_later(look, seen, [*look.arguments, *seen.cotangents.values()])
 
-    def _check_pass(self, look: Look, gradients: GradientLook) -> bool:
-        with self._threads.turn(), self._checking_afterwards(look):
+    def _read_later(self, look: Look, seen: SeenPass | None, held: list[torch.Tensor]) -> None:
+        """The host may run far ahead of the GPU, so the oldest looks give up what they hold for a check."""
+        look.is_late = True
+        self._unread.append(_Unread(look, seen, sum(each.nbytes for each in held if not each.is_sparse)))
+        total, still_needed = sum(each.size for each in self._unread), set(self._waiting.values()) | {look}
+        for each in self._unread:
+            if total > policy.MOST_UNREAD_BYTES and each.size and each.look not in still_needed:
+                total, each.size = total - each.size, 0
+                each.look.let_go()
+                if each.seen:
+                    each.seen.cotangents.clear()
+        self.hooks.add_if_needed()
+
+    def read(self, wait: bool) -> None:
+        """Act on the sizes that have arrived, in order. Waiting for the latest brings all of them."""
+        if not self._unread or devices.is_capturing() or (wait and devices.failure()):
+            return
+        while self._unread and ((first := self._unread[0]).seen or first.look).take_sizes(wait):
+            self._review(first.look, self._unread.popleft().seen)
+
+    def _before_step(self, *_: object) -> None:
+        if role.get() is Role.PROGRAM:
+            with self._collectors.guarded(), signals.held():
+                self.read(wait=True)
+
+    def _review(self, look: Look, seen: SeenPass | None) -> None:
+        site, groups = look.site, [GRADIENTS] if seen else [INPUTS, RESULTS, WRITES]
+        if seen:
+            site.sizes[GRADIENTS] = seen.sizes
+        was_checked = look.is_tapped if seen else site.is_checked
+        # One that is due waits for its backward pass.
+        if not was_checked and (bool(seen) if look.is_due else self._is_surprising(site, groups)):
+            was_checked = self._check_again(look, seen)
+            if look.is_due and not was_checked and site.why_not_afterwards:
+                self._collectors.put_off_gradients(site, site.why_not_afterwards)
+        for collector in self._collectors.of(site):
+            collector.looked(site, groups, was_checked)
+
+    def _check_again(self, look: Look, seen: SeenPass | None) -> bool:
+        site = look.site
+        with self._threads.turn(), dispatch.without_modes(), self._checking_afterwards(look):
             check = self._repeat(look)
             afterwards.require_same_results(check, look.samples)
             forward = judge_forward(check)
-            if not look.site.is_checked:
-                self._collectors.judged_forward(look.site, check, forward)
-                for collector in self._collectors.of(look.site):
-                    collector.region(look.site).calls_left_out -= 1
-                    collector.checked(look.site)
-            outcome, real_pass = afterwards.judge_pass(BackwardCheck(check, forward.verdict is Verdict.BUG), gradients)
-            self._collectors.has_gradients(look.site)
-            self._collectors.judged_backward(look.site, check, outcome, real_pass)
+            if not site.is_checked:
+                self._collectors.judged_forward(site, check, forward)
+                for collector in self._collectors.of(site):
+                    collector.region(site).calls_left_out -= 1
+                    collector.checked(site)
+            if seen and look.rewind:
+                backward = BackwardCheck(check, forward.verdict is Verdict.BUG)
+                outcome, real_pass = afterwards.judge_pass(backward, look.rewind, seen)
+                self._collectors.has_gradients(site)
+                self._collectors.judged_backward(site, check, outcome, real_pass)
             return True
         return False
 
     def _repeat(self, look: Look) -> CheckedCall:
         site = look.site
-        assert look.rewind is not None
+        if look.rewind is None:
+            raise CannotRepeat(Refusal.NOT_KEPT())
         if look.had_signal:
             raise CannotRepeat(Refusal.STATE_LOST())
         if refusal := look.compiled.refusal(*site.call[1:]) or self._threads.in_the_way(*site.call):
             raise CannotRepeat(refusal)
-        site.begin_check()
-        check = afterwards.repeated(look.rewind, site.graphs, look.compiled, look.real, look.precedents)
+        if not site.is_checked:
+            site.begin_check()
+            # The program has gone on to another line.
+            site.called_from = None if look.is_late else site.called_from
+        check = afterwards.repeated(
+            look.rewind, site.graphs, look.compiled, look.real, look.precedents, look.lacks_room
+        )
+        changes = check.eager.changes()
+        look.memory.footprint = Footprint.of(changes, site.call, site.graphs)
+        look.rewind.require_kept(changes)
         check.ran_older_graph = not look.older_graphs.isdisjoint(site.graphs)
         site.snapshot = check.snapshot
         return check
@@ -176,15 +255,8 @@ class Looks:
             yield
         except (CannotRepeat, NoReference) as refusal:
             look.site.why_not_afterwards = refusal.reason
+        except torch.OutOfMemoryError:
+            look.site.why_not_afterwards = Refusal.NO_MEMORY()
         finally:
             look.site.snapshot = None
             self._collectors.settle(look.site)
-
-
-def _is_weight(tensor: torch.Tensor) -> bool:
-    """They are many and large, and change slowly."""
-    return isinstance(tensor, torch.nn.Parameter)
-
-
-def _by_position(sizes: list[Size]) -> dict[int, Size]:
-    return dict(enumerate(sizes))

@@ -1,11 +1,11 @@
 """The order of events in a watched backward pass."""
 
 import contextlib
-import dataclasses
 import functools
+import gc
 import weakref
-from collections import defaultdict
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -18,12 +18,15 @@ from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.runs.backward_pass import BackwardPass
 from torchverdict.checking.runs.backward_tap import BackwardTap
 from torchverdict.checking.runs.skipping import Skipping
+from torchverdict.checking.sizes import tensors_in
 from torchverdict.checking.state import peers
 from torchverdict.checking.state.signals import signals
+from torchverdict.checking.state.snapshot import Snapshot
 from torchverdict.checking.state.threads import Threads
-from torchverdict.compat import autograd, collectives, devices, dispatch
+from torchverdict.compat import autograd, collectives, cuda_graphs, devices, dispatch
 from torchverdict.errors import CannotRepeat, NotNow, OutsideEffect
 from torchverdict.reasons import Doubt, Reason, Refusal, Skipped
+from torchverdict.tape import free_memory
 from torchverdict.user_code import describe_error
 from torchverdict.watching.call_site import CallSite
 from torchverdict.watching.collectors import Collectors
@@ -58,10 +61,42 @@ class Passes:
         self._versions.add(call, report := self._reporter(site))
         self._early_items.add(call, report)
 
-    def review(self) -> None:
+    def review(self, wait: bool = False) -> None:
         """Look at what the program has done since then."""
         self.idle_weights.review()
         self._early_items.review()
+        self.looks.read(wait)
+        self.make_way()
+
+    def make_way(self) -> None:
+        """Let go of the checks that wait for a backward pass where they could make it fail. They follow it instead."""
+        held: Counter[torch.device] = Counter()
+        for site, _ in self._waiting.values():
+            held.update(site.held)
+        if not held or devices.is_capturing():
+            return
+        lacks_room = any(
+            size > free_memory.NEGLIGIBLE and size > policy.WAITING_SHARE * free_memory.available(device)
+            for device, size in held.items()
+        )
+        snapshots = [self._defer(tap, lacks_room) for tap in list(self._waiting) if lacks_room or self._pins_pool(tap)]
+        if any(each() for each in snapshots):
+            gc.collect()
+
+    def _pins_pool(self, tap: BackwardTap) -> bool:
+        return any(map(cuda_graphs.is_in_pool, tensors_in(self._waiting[tap][0].call[1:])))
+
+    def _defer(self, tap: BackwardTap, lacks_room: bool) -> weakref.ref[Snapshot]:
+        site, check = self._waiting.pop(tap.detach())
+        site.snapshot = None
+        if not self.looks.defer(site, lacks_room):
+            self._collectors.put_off_gradients(site, Refusal.NOT_KEPT())
+        return weakref.ref(check.call.snapshot)
+
+    @contextlib.contextmanager
+    def without_step_hooks(self) -> Iterator[None]:
+        with self.idle_weights.hooks.paused(), self.looks.hooks.paused():
+            yield
 
     def clear(self) -> None:
         self._waiting.clear()
@@ -69,6 +104,7 @@ class Passes:
         self._early_items.clear()
         self._versions.clear()
         self.looks.clear()
+        self.looks.hooks.remove()
         self.effects.clear()
         self.skipping.clear()
 
@@ -136,7 +172,7 @@ class Passes:
                 failures.reject_broken_setup(error)
                 # A pass that failed elsewhere has left this call's gradients incomplete, and they count as not checked.
                 if signals.raised(error):
-                    self._put_off(site, Refusal.SIGNAL())
+                    self._collectors.put_off_gradients(site, Refusal.SIGNAL())
                 elif error is None and check.has_covered(real_pass):
                     for collector in self._collectors.of(site):
                         collector.note(Skipped.LATER_PASS(region=site.region.name))
@@ -166,18 +202,12 @@ class Passes:
         except (NotNow, OutsideEffect) as refusal:
             if isinstance(refusal, OutsideEffect):
                 self.effects[site.region.key] = refusal.reason
-            self._put_off(site, refusal.reason)
-
-    def _put_off(self, site: CallSite, reason: Reason) -> None:
-        for collector in self._collectors.of(site):
-            collector.gradients_put_off(site, reason)
+            self._collectors.put_off_gradients(site, refusal.reason)
 
     def _reporter(self, site: CallSite) -> Callable[[Outcome], None]:
         """Return a function for what comes of a call later, which keeps none of its tensors alive."""
-        return functools.partial(self._record_later, dataclasses.replace(site, call=(None, (), {}), snapshot=None))
+        return functools.partial(self._record_later, site.without_tensors())
 
     def _record_later(self, site: CallSite, outcome: Outcome) -> None:
         with self._collectors.guarded():
-            for collector in self._collectors.of(site):
-                collector.record(site, "backward", outcome, {})
-                collector.save()
+            self._collectors.record(site, "backward", outcome)

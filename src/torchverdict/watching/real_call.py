@@ -6,6 +6,7 @@ from typing import Any
 
 from torchverdict.checking.runs.twins import Role, graph_log, role
 from torchverdict.checking.state.signals import signals
+from torchverdict.compat import generators
 from torchverdict.compat.redirect import Call
 from torchverdict.context import holding
 
@@ -20,6 +21,7 @@ class RealCall:
     result: Any = None
     error: Exception | None = None
     graphs: list[int] = field(default_factory=list)
+    generator_states: generators.States = field(default_factory=list)
     # A signal handler of the program's ran during it, and the error is a handler's.
     had_signal: bool = False
     was_interrupted: bool = False
@@ -44,6 +46,7 @@ class RealCall:
             if not self.is_backward:
                 stack.enter_context(holding(role, Role.REAL_CALL))
                 stack.enter_context(holding(graph_log, self.graphs))
+                stack.enter_context(generators.noting(self.generator_states))
             stack.enter_context(signals.released())
             self.is_made = True
             try:

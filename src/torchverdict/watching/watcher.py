@@ -7,6 +7,7 @@ of ours neither reaches the program nor lets the run pass.
 import contextlib
 import dataclasses
 import functools
+import gc
 import itertools
 import os
 from collections.abc import Callable, Iterator
@@ -22,10 +23,10 @@ from torchverdict.checking.runs.twins import Role, around_graphs, graph_log, rol
 from torchverdict.checking.state.rewinding import Changes, Invocation
 from torchverdict.checking.state.signals import signals
 from torchverdict.checking.state.threads import Threads
-from torchverdict.compat import autograd, devices, dynamo, inductor, parallel, probes
+from torchverdict.compat import autograd, cuda_graphs, devices, dynamo, inductor, parallel, probes
 from torchverdict.compat.redirect import Call, Handler, Redirects
 from torchverdict.context import holding
-from torchverdict.errors import NotNow, OutsideEffect
+from torchverdict.errors import NoRoom, NotNow, OutsideEffect
 from torchverdict.judge.precedents import Precedents
 from torchverdict.reasons import Doubt, Fault, Refusal, Skipped
 from torchverdict.user_code import describe_error
@@ -35,7 +36,7 @@ from torchverdict.watching.choice_listener import ChoiceListener
 from torchverdict.watching.collector import Collector
 from torchverdict.watching.collectors import Collectors
 from torchverdict.watching.graph_by_graph import GraphByGraph
-from torchverdict.watching.looks import Look, Memory
+from torchverdict.watching.look import Look, Memory
 from torchverdict.watching.outlines import is_the_programs, outline_of, region_of
 from torchverdict.watching.passes import Passes
 from torchverdict.watching.real_call import RealCall
@@ -84,7 +85,7 @@ class Watcher:
 
     def close(self, *collectors: Collector) -> None:
         with self._collectors.guarded():
-            self._passes.review()
+            self._passes.review(wait=True)
         self._collectors.all = [each for each in self._collectors.all if each not in collectors]
         self._users -= 1
         if not self._users:
@@ -148,14 +149,17 @@ class Watcher:
         # On a GPU, the thread whose turn it is may be waiting for a backward pass that runs on this one.
         with self._collectors.guarded(), self._threads.turn(waiting=not autograd.in_backward()) as is_my_turn:
             if is_my_turn:
-                with signals.held(), self._passes.idle_weights.paused():
-                    self._passes.review()
-                    self._watch_call(compiled, memory, real, (compiled.subject, args, kwargs), once)
+                with signals.held(), self._passes.without_step_hooks():
+                    self._passes.review(wait=memory.moves_weights)
+                    site = self._watch_call(compiled, memory, real, (compiled.subject, args, kwargs), once)
+                    if self._passes.looks.can_look() and cuda_graphs.are_in_use():
+                        site = site.without_tensors()
+                        self._passes.looks.at_kept_results(site, memory, once.result)
         return once()
 
     def _watch_call(
         self, compiled: dynamo.Compiled, memory: Memory, real: Call, call: Invocation, once: RealCall
-    ) -> None:
+    ) -> CallSite:
         site = CallSite(region_of(compiled), compiled.made_at, call, outline_of(*call), graphs=once.graphs)
         looks = self._passes.looks
         look = Look(site, compiled, real, memory, self._precedents, self._older_graphs) if looks.can_look() else None
@@ -167,21 +171,34 @@ class Watcher:
             for collector in self._collectors.open:
                 collector.note(Skipped.CAPTURED(region=site.region.name))
         elif any([collector.wants(site) for collector in self._collectors.open]):  # noqa: C419  each has its own schedule
+            looks.read(wait=True)
             site.begin_check()
+            site.may_wait_for_room, before = look is not None, devices.allocated()
             try:
                 with self._choices.around_check():
                     changes = self._check_whole_or_graphs(site, compiled, real, once)
+            except NoRoom:
+                assert look is not None
+                look.is_due = look.lacks_room = True
+                self._collectors.settle(site)
             except NotNow as refusal:
                 for collector in self._collectors.of(site):
                     collector.put_off(site, refusal.reason)
                 self._collectors.settle(site)
             else:
+                site.held = {gpu: size - before.get(gpu, 0) for gpu, size in devices.allocated().items()}
                 if look:
-                    looks.after_checked_call(look, changes, once.result)
+                    looks.after_checked_call(look, changes, once)
                 for collector in self._collectors.of(site):
                     collector.checked(site)
-                return
+                self._passes.make_way()
+                if look:
+                    look.leave_pools()
+                return site
+        if look and look.is_due:
+            gc.collect()  # the twins that found no room
         self._leave_out(site, None if once.is_made else look, once)
+        return site
 
     def _leave_out(self, site: CallSite, look: Look | None, once: RealCall) -> None:
         if look:
@@ -191,7 +208,7 @@ class Watcher:
         is_checked = False
         if look and not once.was_interrupted:
             look.had_signal = once.had_signal
-            is_checked = self._passes.looks.after_unchecked_call(look, once.result, once.error)
+            is_checked = self._passes.looks.after_unchecked_call(look, once)
         error = None if once.was_interrupted else once.error
         for collector in self._collectors.of(site):
             if is_checked:
@@ -225,7 +242,8 @@ class Watcher:
         for starts_left in reversed(range(_MOST_STARTS)):
             with contextlib.ExitStack() as stack:
                 order = None
-                with self._collectors.checking(site, "forward"):
+                passing = (NoRoom,) if site.may_wait_for_room and not site.is_one_graph else ()
+                with self._collectors.checking(site, "forward", *passing):
                     if rival := self._threads.in_the_way(*site.call):
                         raise NotNow(rival)
                     planned = RunOrder(compiled, real, *site.call[1:], self._precedents)
@@ -249,7 +267,7 @@ class Watcher:
         order.run_compiled(once)
         if once.was_interrupted:
             raise NotNow(Refusal.SIGNAL())
-        check.snapshot.graphs = site.graphs
+        check.snapshot.graphs, check.snapshot.generator_states = site.graphs, once.generator_states
         check.ran_older_graph = not self._older_graphs.isdisjoint(site.graphs)
         failures.reject_broken_setup(once.error)
         # A kernel that writes out of bounds is often found out only by the next allocations.

@@ -49,9 +49,9 @@ class Numbers:
 class Observation:
     """The values that one run has left, by name."""
 
-    def __init__(self, run: Run, spent: Sequence[Reached] = ()) -> None:
+    def __init__(self, run: Run, spent: Sequence[Reached] = (), eager: "Observation | None" = None) -> None:
         """The `spent` tensors are not looked at, because CUDA graphs may have taken back their memory."""
-        self.run = run
+        self.run, self._eager = run, eager
         self._spent = {id(each.live) for each in spent}
         self.lasting = [each for key, each in run.snapshot.tensors.items() if key not in self._spent]
         self.values: dict[str, Any] = {}
@@ -141,7 +141,9 @@ class Observation:
             self._add_new_object(name, value)
 
     def _add_tensor(self, name: str, tensor: torch.Tensor) -> None:
-        if id(self.run.original(tensor)) in self._spent or tensors.is_withdrawn(tensor):
+        # A replay gives the same tensor as its result each time, so only eager mode can tell an old one from a new.
+        is_new = self._eager is not None and isinstance(self._eager.values.get(name), torch.Tensor)
+        if (id(self.run.original(tensor)) in self._spent and not is_new) or tensors.is_withdrawn(tensor):
             self.values[name] = Described("an earlier result of a CUDA graph")
         elif tensors.is_dense(tensor) and tensors.is_freed(tensor):
             self.values[name] = Described("a tensor whose storage has been freed")
@@ -238,7 +240,8 @@ def observe(runs: Sequence[Run]) -> list[Observation]:
     skipped = set(map(id, spent))
     lasting = (each for each in snapshot.tensors.values() if id(each) not in skipped)
     changed = [each for each in lasting if any(_has_changed(run, each, written) for run in runs)]
-    observations = [Observation(run, spent) for run in runs]
+    observations = [Observation(runs[0], spent)]
+    observations += [Observation(run, spent, observations[0]) for run in runs[1:]]
     for observation in observations:
         observation.add_call(changes, changed)
         observation.values |= {name: sent for name, sent in observation.run.sent.items() if name in runs[0].sent}

@@ -211,7 +211,7 @@ class BackwardTap:
             },
             writes=self._watch.writes,
             may_recompute=self._may_recompute,
-            judge=KernelJudge(self._snapshot),
+            judge=KernelJudge(self._snapshot, is_for_program=True),
         )
 
     def _before(self, number: Any, names: dict[int, str | None], arriving: Gradients) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 from torchverdict.candidates.recipes import Variant
 from torchverdict.checking.runs.kernel_judge import KernelJudge
@@ -12,6 +11,7 @@ from torchverdict.checking.sizes import tensors_in
 from torchverdict.checking.state.caches import held_by
 from torchverdict.checking.state.snapshot import Snapshot
 from torchverdict.compat import (
+    generators,
     inductor,
     taps,
     tensors,
@@ -39,6 +39,7 @@ class CompiledTwin(Twin):
     def _prepare(self, variant: Variant | None, sink: taps.Sink | None) -> None:
         self._variant, self._sink = variant, sink
         self.graphs: list[int] = []
+        self._generators = generators.Copies(self.snapshot.generator_states)
         # One for each of its phases, unless it has another sink.
         self.judges: list[KernelJudge] = []
         # A guard did not accept its stand-ins.
@@ -57,11 +58,18 @@ class CompiledTwin(Twin):
         if self.was_rejected:
             self.error = CannotRun("its graphs are tied to particular tensors, as by mark_static_address")
 
-    def _observed(self) -> contextlib.AbstractContextManager[Any]:
+    def call_graphs(self, real: Run) -> None:
+        """Run the graphs of the real call, in place of its function."""
+        self.call(lambda *_, **__: real.judge.calls.repeat(self._sink or self.judge, self.stand_in, real.tensors))
+        self.tensors = self.result or {}
+
+    @contextlib.contextmanager
+    def _observed(self) -> Iterator[None]:
         if self._sink is None:
             self.judge = KernelJudge(self.snapshot)
             self.judges.append(self.judge)
-        return taps.collecting(self._sink or self.judge)
+        with generators.using(self._generators), taps.collecting(self._sink or self.judge):
+            yield
 
 
 class RecordedCompiledTwin(RecordedTwin, CompiledTwin):
@@ -74,12 +82,7 @@ class RecordedCompiledTwin(RecordedTwin, CompiledTwin):
         self.without_kernels = WithoutKernels(self.recorder, list(drawn))
         self._prepare(variant, self.without_kernels)
 
-    def call_graphs(self, real: Run) -> None:
-        """Run the graphs of the real call, in place of its function."""
-        self.call(lambda *_, **__: real.judge.calls.repeat(self.without_kernels, self.stand_in, real.tensors))
-        self.tensors = self.result or {}
-
     @contextlib.contextmanager
     def _observed(self) -> Iterator[None]:
-        with self.recorder.recording(), taps.collecting(self.without_kernels):
+        with self.recorder.recording(), CompiledTwin._observed(self):
             yield

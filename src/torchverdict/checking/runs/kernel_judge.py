@@ -20,7 +20,10 @@ from torchverdict.judge.reference.replay import plain_arithmetic
 class KernelJudge(taps.Sink):
     """It works inside the program's own call, and so never raises. A graph that it fails on counts as not judged."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, is_for_program: bool = False) -> None:
+        self._is_for_program = is_for_program
+        # The program runs some of these graphs as CUDA graphs.
+        self.has_replays = False
         self.findings = KernelFindings()
         # Each graph that ran, in order: its notes if it was tapped, and otherwise itself.
         self.runs: list[Lowered | taps.Loaded] = []
@@ -68,6 +71,24 @@ class KernelJudge(taps.Sink):
         self.runs.append(loaded)
         self.findings.unseen = "not_tapped"
         return loaded.call(inputs)
+
+    def run_replayed(self, loaded: taps.Loaded, replay: Call, one_by_one: Call, inputs: list[Any]) -> Any:
+        self.has_replays = True
+        if not self._is_for_program:
+            return one_by_one(inputs)
+        self.runs.append(loaded)
+        self.findings.unseen = "not_tapped"
+        if loaded.graph is None:
+            return replay(inputs)
+        self.aside(self.calls.start, loaded.graph, inputs)
+        outputs = replay(inputs)
+        self.aside(self.calls.finish, list(outputs))
+        return outputs
+
+    def note_other_results(self) -> None:
+        """Hear that the program's results have taken the place of this twin's. A replay may be to blame for them."""
+        if self.has_replays:
+            self.findings.unseen = "not_tapped"
 
     def aside(self, work: Call, *args: Any) -> None:
         with signals.postponed(), dispatch.without_modes(), dispatch.without_function_overrides():

@@ -68,7 +68,7 @@ class SameDraws(dispatch.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not isinstance(func, dispatch.Operator) or not draws.may_draw(func) or dispatch.is_faking():
+        if not isinstance(func, dispatch.Operator) or not draws.may_draw(func) or dispatch.is_faking(types):
             return func(*args, **kwargs)
         if types and any(map(subclasses.unwraps_itself, dispatch.tree_leaves((args, kwargs)))):
             return NotImplemented  # it then calls again, with its parts

@@ -97,7 +97,7 @@ class Run:
         # The ids of the functions under `functools.lru_cache` whose caches it asked.
         self.used_caches: set[int] = set()
         # Of the kernels of its latest phase.
-        self.judge = KernelJudge(snapshot)
+        self.judge = KernelJudge(snapshot, is_for_program=type(self) is Run)
 
     def call(self, function: Call) -> None:
         try:
@@ -163,6 +163,8 @@ class Twin(Run):
         # Whether code of the program's ran in a backward pass of its.
         self.ran_python = False
         self.has_recomputed = False
+        # What autograd saves in its call waits on the host.
+        self.offloads = False
         self.copy = PrivateCopy(snapshot, Caches.REAL if self.role is Role.COMPILED_TWIN else caches)
         # Tensors that the call reaches by a route that the snapshot cannot follow. Twins work on the real ones.
         self.untracked = untracked
@@ -183,7 +185,7 @@ class Twin(Run):
     def call(self, function: Call) -> None:
         args = [self.stand_in(value) for value in self.snapshot.args]
         kwargs = {name: self.stand_in(value) for name, value in self.snapshot.kwargs.items()}
-        with self.isolated(), self.snapshot.modes.restored(), self.snapshot.function_modes.restored():
+        with self.isolated(), self.snapshot.modes.restored(), self.snapshot.function_modes.restored(), self._saving():
             try:
                 switches = global_state.as_in(self.snapshot.switches)
                 with self._without_wrappers(), self._observed(), switches, self._noting_changes(), self._guarded():
@@ -195,6 +197,12 @@ class Twin(Run):
                 self.copy.refuse_if_caused_by_stand_in(error)
                 self.error = error
         self.contents = self.copy.contents
+
+    def _saving(self) -> contextlib.AbstractContextManager[None]:
+        if not self.offloads:
+            return contextlib.nullcontext()
+        held = {tensors.storage_key(self.stand_in(each.live)) for each in self.snapshot.tensors.values() if each.copy}
+        return autograd.saving_on_host(lambda each: not tensors.is_dense(each) or tensors.storage_key(each) in held)
 
     def _in_own_context(self, function: Call, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """A context variable that the call gives its first value could not be put back to having none."""

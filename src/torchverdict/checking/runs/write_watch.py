@@ -8,7 +8,7 @@ import torch
 
 from torchverdict import policy
 from torchverdict.checking.state.snapshot import Reached, Snapshot
-from torchverdict.compat import tensors
+from torchverdict.compat import cuda_graphs, tensors
 
 # By the id of the real tensor.
 Values = dict[int, torch.Tensor]
@@ -46,8 +46,9 @@ class WriteWatch:
         self, names: dict[int, str | None], arriving: Sequence[torch.Tensor | None], has_own_pass: bool
     ) -> None:
         """A node that `has_own_pass`, as reentrant checkpointing does, adds to `.grad` fields."""
-        given = ((name, arriving[n]) for n, name in names.items())
-        self._given = {name: (each, each.detach().clone()) for name, each in given if name and has_values(each)}
+        given = {name: each for n, name in names.items() if name and has_values(each := arriving[n])}
+        # One from a CUDA graph may have to die inside the node.
+        self._given = {name: (it, it.detach().clone()) for name, it in given.items() if not cuda_graphs.is_in_pool(it)}
         if self._looks == policy.MOST_FULL_LOOKS:
             self._weights = {key: each for key, each in self._watched.items() if each.requires_grad}
             self._weights_before = _changed(self._weights)

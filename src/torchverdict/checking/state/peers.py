@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from torchverdict.compat import devices, dispatch, tensors
+from torchverdict.compat import cuda_graphs, dispatch, tensors
 from torchverdict.compat.collectives import Message
 from torchverdict.errors import CannotRepeat
 from torchverdict.reasons import Refusal
@@ -37,7 +37,7 @@ def record(exchanges: list[Exchange], message: Message) -> Any:
     # The compiler also calls them, on tensors that have no values.
     if message.family is None or not all(map(tensors.is_dense, (*message.outgoing, *message.incoming))):
         return message.send()
-    if devices.is_building_cuda_graph():
+    if cuda_graphs.is_building():
         return message.send()
     sent = _joined(message.outgoing)
     returned, work = message.send_and_wait()

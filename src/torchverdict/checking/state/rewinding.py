@@ -14,7 +14,7 @@ from torchverdict.checking.state import holders
 from torchverdict.checking.state.holders import Holder
 from torchverdict.checking.state.modes import Modes
 from torchverdict.checking.state.snapshot import Snapshot
-from torchverdict.compat import tensors
+from torchverdict.compat import autograd, dispatch, generators, tensors
 from torchverdict.compat.dynamo import FunctionModes
 from torchverdict.errors import CannotRepeat
 from torchverdict.reasons import Refusal
@@ -64,24 +64,43 @@ class Footprint:
 
 
 class Rewind:
-    """Made just before a call."""
-
-    def __init__(self, footprint: Footprint, call: Invocation) -> None:
-        self.graphs, self._call, expected = footprint.graphs, call, footprint.expected(call)
-        self._modes, self._function_modes = Modes.current(), FunctionModes()
-        self._contents = {holder: holder.read() for holder in expected.holders}
+    def __init__(self, footprint: Footprint, call: Invocation, before: Snapshot | None = None) -> None:
+        """Make it just before a call, or just after one that has a snapshot from `before` it."""
+        self.graphs, self.call, expected = footprint.graphs, call, footprint.expected(call)
+        self._modes = before.modes if before else Modes.current()
+        self._function_modes = before.function_modes if before else FunctionModes()
         self.written = expected.tensors
         dense = {tensors.storage_key(each): each for each in self.written if tensors.is_dense(each)}
         self.has_copies = sum(each.untyped_storage().nbytes() for each in dense.values()) <= policy.MOST_KEPT_BYTES
-        self._bytes = {key: tensors.storage_bytes(each).clone() for key, each in dense.items() if self.has_copies}
-        self._gradients = [(each, each.grad) for each in self.written if each.is_leaf]
+        if before is None:
+            self._contents = {holder: holder.read() for holder in expected.holders}
+            self._bytes = {key: tensors.storage_bytes(each).clone() for key, each in dense.items() if self.has_copies}
+            self._gradients = [(each, each.grad) for each in self.written if each.is_leaf]
+        else:
+            targets, written = {id(each.target) for each in expected.holders}, set(map(id, self.written))
+            reached = [each for key, each in before.tensors.items() if key in written]
+            self._contents = {holder: it for holder, it in before.contents.items() if id(holder.target) in targets}
+            self._bytes = {it.storage: it.copy.data for it in reached if it.storage and it.copy and self.has_copies}
+            self._gradients = [(each.live, each.grad) for each in reached if each.is_leaf]
+        self.generator_states: generators.States = before.generator_states if before else []
+        # By the id of an argument's copy, where the gradient of the argument goes.
+        self.targets: dict[int, autograd.Target] = {}
+
+    def copy_arguments(self, wanted: list[torch.Tensor]) -> None:
+        """Hold copies in place of these arguments, which the call has not written to."""
+        with torch.no_grad():
+            copies = {id(each): tensors.on_storage(tensors.storage_bytes(each).clone(), each) for each in wanted}
+        for each in wanted:
+            self.targets[id(copies[id(each)].requires_grad_(each.requires_grad))] = autograd.target_of(each)
+        args, kwargs = dispatch.tree_map(lambda each: copies.get(id(each), each), self.call[1:])
+        self.call = self.call[0], args, kwargs
 
     def snapshot(self) -> Snapshot:
         """As it would have been then. Raises CannotRepeat."""
         if not self.has_copies:
             raise CannotRepeat(Refusal.WRITES_TOO_MUCH(most=policy.MOST_KEPT_BYTES // _MEGABYTE))
         with self._as_before(), self._modes.restored(), self._function_modes.restored():
-            return Snapshot(*self._call, earlier=self._bytes)
+            return Snapshot(*self.call, earlier=self._bytes)
 
     def require_kept(self, changes: Changes) -> None:
         """Raises CannotRepeat if the call changes more than was expected."""

@@ -16,7 +16,17 @@ from torchverdict.checking.state import caches, holders, reach
 from torchverdict.checking.state.holders import Entries, Holder
 from torchverdict.checking.state.modes import Modes
 from torchverdict.checking.state.peers import Exchange
-from torchverdict.compat import autograd, collectives, devices, global_state, parallel, subclasses, tensors
+from torchverdict.compat import (
+    autograd,
+    collectives,
+    cuda_graphs,
+    devices,
+    generators,
+    global_state,
+    parallel,
+    subclasses,
+    tensors,
+)
 from torchverdict.compat.dynamo import FunctionModes, wrapped_by
 from torchverdict.errors import CannotRepeat, NotNow
 from torchverdict.reasons import Refusal
@@ -106,6 +116,7 @@ class Snapshot:
         self.has_sharded_modules = False
         # The numbers of the graphs that the real call ran, in order.
         self.graphs: list[int] = []
+        self.generator_states: generators.States = []
         self._found: list[tuple[torch.Tensor, str]] = []
         self._copies: dict[tensors.StorageKey, Copy] = {key: Copy(data) for key, data in (earlier or {}).items()}
         self._globals: dict[int, holders.Globals] = {}
@@ -282,13 +293,12 @@ class Snapshot:
             needed[tensor.device] += copies * tensor.untyped_storage().nbytes()
         for device, size in needed.items():
             free_memory.require(size, device)
-        reused = devices.cuda_graph_memory()
         for tensor, name in found:
             copy = self._copy_storage(tensor) if tensors.is_dense(tensor) else None
             parts = subclasses.parts_of(tensor) if subclasses.is_wrapper(tensor) else None
             before = tensors.on_storage(copy.data, tensor) if copy else tensor if parts else tensor.detach().clone()
             grad = tensor.grad if tensor.is_leaf else None
-            memory = tensors.storage_key(tensor) if copy else None, bool(copy) and tensors.lies_in(tensor, reused)
+            memory = tensors.storage_key(tensor) if copy else None, cuda_graphs.is_in_pool(tensor)
             state = tensor.requires_grad, tensor.is_leaf, grad, dict(vars(tensor))
             tangent = autograd.tangent_of(tensor)
             self.tensors[id(tensor)] = Reached(
@@ -307,8 +317,8 @@ class Snapshot:
         return self._copies[key]
 
     def _hold_random_state(self) -> None:
-        self.torch_random, self.numpy_random, _ = generators = holders.global_generators()
-        self.contents |= {holder: holder.read() for holder in generators}
+        self.torch_random, self.numpy_random, _ = found = holders.global_generators()
+        self.contents |= {holder: holder.read() for holder in found}
 
 
 def _argument_names(subject: Any, count: int) -> list[str]:

@@ -76,6 +76,9 @@ def sum_errors(step: Step, arguments: Arguments, results: list[torch.Tensor]) ->
             on_result = on_result + (policy.TRUNCATED_RESULT * coarse) ** 2
         elif step.sums_in_low_precision:
             on_squares = on_squares + unit(ref.dtype) ** 2
+        if is_product and step.on_gpu and (step.reduced_precision or is_narrow(ref.dtype)):
+            # Half of what tensor cores may cut off counts as one deviation.
+            on_result = on_result + (policy.TENSOR_CORE_UNITS * count * roundoff / 2) ** 2
         if is_narrow(ref.dtype) and arguments.get("transposed") and not step.rule.is_backward:
             # Its overlapping windows may each be rounded, and then be added up in the result's own dtype.
             windows = math.prod(arguments["weight"].shape[2:])

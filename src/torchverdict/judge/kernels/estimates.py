@@ -16,7 +16,7 @@ from torchverdict.judge.allowance.spread import distance
 from torchverdict.judge.kernels.intervals import SIXTEEN_BITS, Interval, Unbounded, register_dtype
 from torchverdict.judge.reference.pieces import in_memory_order, median_size, piece_on, typical_size
 from torchverdict.judge.reference.precision import accumulator_unit, is_narrow, unit
-from torchverdict.operators.rule import PRODUCTS, Arguments, Bounds
+from torchverdict.operators.rule import PRODUCTS, Arguments, Kind
 from torchverdict.operators.table import adds_terms, rule_of
 from torchverdict.tape import draws
 from torchverdict.tape.model import map_nested
@@ -31,10 +31,7 @@ def may_be_estimated(op: dispatch.Operator) -> bool:
 def estimate(op: dispatch.Operator, arguments: Arguments, dtype: torch.dtype) -> Any:
     """Each tensor among the `arguments` is an exact Interval, and so is each result. `dtype` is the first result's."""
     rule, given = rule_of(op), values_of(op, arguments)
-    if rule.bounds is Bounds.CAST and not (dtype.is_floating_point or dtype is torch.bool):
-        (source,) = (each for each in given.values() if isinstance(each, torch.Tensor))
-        if source.is_floating_point() and not source.is_cpu:
-            raise Unbounded  # it may be an index that is one too large, which on a GPU ends all work there
+    given |= _within_range(op, given)
     if isinstance(given.get("dtype"), torch.dtype) and given["dtype"] in SIXTEEN_BITS:
         given["dtype"] = torch.float32
     if rule.precision_setting and settings.reduced_float32(rule.precision_setting, draws.device_of(given)):
@@ -48,6 +45,28 @@ def estimate(op: dispatch.Operator, arguments: Arguments, dtype: torch.dtype) ->
 
     result = dispatch.call(op, given)
     return map_nested(held, result[0] if dispatch.is_loop(op) else result)
+
+
+def _within_range(op: dispatch.Operator, given: Arguments) -> Arguments:
+    """Return the indices that an operator on a GPU is given, clamped to the tensor that they index.
+
+    One that was cast from a float may be one too large, which there ends all work. A clamped one only misleads.
+    """
+    target = given.get("weight", given.get("self"))
+    if not isinstance(target, torch.Tensor) or target.is_cpu:
+        return {}
+
+    def clamped(index: Any, dim: int, wraps: bool = False) -> Any:
+        if not isinstance(index, torch.Tensor) or index.dtype not in (torch.int32, torch.int64):
+            return index
+        size = target.size(dim) if target.dim() else 1
+        return index.clamp(-size * wraps, size - 1)
+
+    if isinstance(given.get("indices"), list):
+        return {"indices": [clamped(each, dim, wraps=True) for dim, each in enumerate(given["indices"])]}
+    if "index" in given and "dim" in given:
+        return {"index": clamped(given["index"], given["dim"])}
+    return {"indices": clamped(given["indices"], 0)} if given.keys() >= {"weight", "indices"} else {}
 
 
 def values_of(op: dispatch.Operator, arguments: Arguments) -> Arguments:
@@ -79,9 +98,18 @@ def terms_in(op: dispatch.Operator, arguments: Arguments, result: Any) -> int:
     return largest // max(1, first.low.numel())
 
 
-def slack_for(terms: int, dtype: torch.dtype) -> float:
-    """As a share of an element's size and its neighbours'."""
-    return (policy.ESTIMATE_UNITS + policy.ESTIMATE_CHAIN_UNITS * math.sqrt(terms)) * accumulator_unit(dtype)
+def slack_for(terms: int, dtype: torch.dtype, depth: int = 0) -> float:
+    """Return it as a share of an element's size and its neighbours'. `depth` is that of a product on tensor cores."""
+    units = policy.ESTIMATE_UNITS + policy.ESTIMATE_CHAIN_UNITS * math.sqrt(terms) + policy.TENSOR_CORE_UNITS * depth
+    return units * accumulator_unit(dtype)
+
+
+def depth_of(op: dispatch.Operator, arguments: Arguments) -> int:
+    """Return how many terms a matmul or a forward convolution adds up for one element."""
+    if rule_of(op).kind is Kind.CONVOLUTION:
+        return math.prod(arguments["weight"].low.shape[1:])
+    left = next(arguments[name] for name in ("batch1", "mat1", "mat", "self") if name in arguments)
+    return int(left.low.shape[-1])
 
 
 def size_of_terms(op: dispatch.Operator, arguments: Arguments, dtype: torch.dtype) -> Any:

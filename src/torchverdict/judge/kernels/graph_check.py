@@ -40,6 +40,8 @@ class KernelFindings:
     not_judged: set[Node] = field(default_factory=set)
     # Not shown right, where nothing could: eager mode has no such operator, or it may round in any order.
     vague: set[Node] = field(default_factory=set)
+    # Right only if it has taken a subnormal argument for zero.
+    flushed: set[Node] = field(default_factory=set)
     # By whether a library call stored the tensor. Those repeat exactly, and would hide the generated kernels' figure.
     resolutions: dict[bool, list[float]] = field(default_factory=dict)
     # For each run of a graph, in order, and each device on which it may draw.
@@ -74,6 +76,7 @@ class KernelFindings:
             unseen=forward.unseen or self.unseen,
             not_judged=forward.not_judged | self.not_judged,
             vague=forward.vague | self.vague,
+            flushed=forward.flushed | self.flushed,
             statuses=forward.statuses | self.statuses,
         )
 
@@ -155,6 +158,7 @@ class GraphCheck:
         self._statuses[stored.write or stored.node] = status
         if isinstance(status, Right):
             self._right |= status.computed
+            findings.flushed |= status.flushed
             if value.is_floating_point():
                 # Beyond the width, it takes so large a fault to move one element across a rounding boundary.
                 resolution = status.width + 2 * unit(value.dtype) / value.numel()
@@ -166,6 +170,11 @@ class GraphCheck:
             self._left.add(provenance.producer_of(stored.write or stored.node))
 
     def _note_state(self, call: Node) -> None:
+        if (source := provenance.random_state_of(call)) in self._memory.generators:
+            generator, before = self._memory.generators[source], self._memory.values[source]
+            if generator.device in self._draws and not torch.equal(generator.get_state(), before):
+                sizes = provenance.real_sizes(call, self._memory.symbols)
+                self._draws[generator.device].draws.append(Draw(call, state=before, sizes=sizes))
         for device, draws in self._draws.items():
             if not torch.equal(state := devices.default_generator(device).get_state(), draws.end):
                 self._memory.random_states[call], draws.end = draws.end, state
@@ -179,7 +188,7 @@ class GraphCheck:
                 self._draws[draw.values.device].draws.append(draw)
         for device, draws in self._draws.items():
             draws.end = devices.default_generator(device).get_state()
-        return [each for each in self._draws.values() if not torch.equal(each.start, each.end)]
+        return [each for each in self._draws.values() if each.draws or not torch.equal(each.start, each.end)]
 
     def _draw_at(self, site: DrawSite) -> Draw | None:
         memory, example = self._memory, provenance.first_result(site.node)

@@ -12,6 +12,7 @@ from torchverdict.judge.reference.precision import underflow_floor, unit
 SIXTEEN_BITS = (torch.bfloat16, torch.float16)
 UNIT, TINY = unit(torch.float32), underflow_floor(torch.float32)
 OPERATION_ERROR, FUNCTION_ERROR = policy.OPERATION_UNITS * UNIT, policy.KERNEL_FUNCTION_UNITS * UNIT
+_TF32_STEP = 1 << 13
 
 
 class Unbounded(Exception):
@@ -50,6 +51,20 @@ class Interval:
 
     def rounded(self, dtype: torch.dtype) -> "Interval":
         return self.map(lambda end: end.to(dtype).to(end.dtype))
+
+    def in_tf32(self, to_nearest: bool) -> "Interval":
+        """Keep ten bits after the point of each float32 end. The nearest is taken away from zero at a tie."""
+        cut = self.map(
+            lambda end: ((end.view(torch.int32) + _TF32_STEP // 2 * to_nearest) & -_TF32_STEP).view(end.dtype)
+        )
+        return cut.replaced_at(self.low.isnan(), self)
+
+    def has_subnormals(self) -> bool:
+        return any(((end != 0) & (end.abs() < TINY)).any() for end in (self.low, self.high))
+
+    def flushed(self) -> "Interval":
+        """Put zeros of the same sign in place of subnormal values."""
+        return self.map(lambda end: end.where(~(end.abs() < TINY), end * 0))
 
     def size(self) -> torch.Tensor:
         """Return the size of the larger finite end. An infinity counts as 0, since no error moves it."""

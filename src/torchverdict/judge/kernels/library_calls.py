@@ -47,23 +47,23 @@ class LibraryCalls:
 
     def repeat(self, stored: Stored) -> tuple[torch.Tensor, set[Node]]:
         """What it gives, and the nodes that took part. Raises Unbounded."""
-        picks_one = stored.node.target is operator.getitem
-        call = stored.node.all_input_nodes[0] if picks_one else stored.node
+        call = provenance.producer_of(stored.node)
         if call not in self._latest:
             self._latest = {}
             self._memory.require_room(2 * stored.value.nbytes, stored.value.device)
             self._latest = {call: self._make(call, stored)}
         result, computed = self._latest[call]
-        if not picks_one:
+        if call is stored.node:
             self._latest = {}
-        value = result[stored.node.args[1]] if picks_one else result
+        value = _picked(stored.node, result)
         if not isinstance(value, torch.Tensor) or value.dtype is not stored.value.dtype:
             raise Unbounded
         return value, computed
 
     def _make(self, call: Node, stored: Stored) -> tuple[Any, set[Node]]:
         # A custom operator may do anything, and a collective must not be made twice.
-        if not (isinstance(op := call.target, dispatch.Operator) and dispatch.is_pytorchs(op)):
+        op, args, kwargs = provenance.unwrapped(call)
+        if not (isinstance(op, dispatch.Operator) and dispatch.is_pytorchs(op)):
             raise Unbounded
         registers = EstimatedRegisters(self._memory, stored.node)
 
@@ -74,12 +74,14 @@ class LibraryCalls:
             return Interval.exactly(value.low.to(example.dtype)) if example is not None else value
 
         try:
-            arguments = values_of(op, dispatch.by_name(op, *map_arg((call.args, call.kwargs), operand)))
-            state = self._memory.random_states.get(call)
+            arguments = values_of(op, dispatch.by_name(op, *map_arg((args, kwargs), operand)))
+            source = provenance.random_state_of(call)
+            state = operand(source).low.cpu() if source else self._memory.random_states.get(call)
             with contextlib.nullcontext() if state is None else draws.drawing_from(arguments, state):
-                return dispatch.call(op, self._as_called(call, arguments, stored)), {call, *registers.computed}
+                result = dispatch.call(op, self._as_called(call, arguments, stored))
         except (RuntimeError, IndexError, TypeError) as error:
             raise Unbounded from error
+        return (state, result) if provenance.saves_random_state(call) else result, {call, *registers.computed}
 
     def _as_stored(self, node: Node, reader: Node) -> torch.Tensor | None:
         """A buffer or a view of one with fixed sizes, which needs no way through the registers."""
@@ -108,3 +110,8 @@ class LibraryCalls:
                     layout = {"dtype": value.dtype, "device": value.device}
                     arguments[name] = torch.empty_permuted(value.shape, operand.order, **layout).copy_(value)
         return arguments
+
+
+def _picked(node: Node, result: Any) -> Any:
+    """Return the part of a call's result that the node stands for."""
+    return _picked(node.all_input_nodes[0], result)[node.args[1]] if node.target is operator.getitem else result

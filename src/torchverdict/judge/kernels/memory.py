@@ -56,6 +56,8 @@ class RunMemory:
         self._last_reader = self.plan.last_reader.copy()
         # By its node, the estimate of the latest variance and the registers that made it.
         self.latest_variance: dict[Node, tuple[Any, Any]] = {}
+        # The same for the results of the latest flex attention.
+        self.latest_attention: dict[Node, Any] = {}
         self._missed: set[Node] = set()
         self._expiring: dict[int, list[Node]] = defaultdict(list)
         self._uncopied: dict[tensors.StorageKey, list[weakref.ref[torch.Tensor]]] = defaultdict(list)
@@ -66,6 +68,8 @@ class RunMemory:
     def _add_inputs(self, inputs: dict[Node, Any], keep_storage: KeepStorage) -> None:
         dense = {node: value for node, value in inputs.items() if _has_values(value)}
         self.values |= {node: value for node, value in inputs.items() if not isinstance(value, torch.Tensor)}
+        self.generators = {node: value for node, value in inputs.items() if isinstance(value, torch.Generator)}
+        self.values |= {node: generator.get_state() for node, generator in self.generators.items()}
         written = {tensors.storage_key(value): value for node, value in dense.items() if self.layout.last_write(node)}
         self._live_inputs = {node: value for node, value in dense.items() if self.layout.last_write(node)}
         copies = {key: keep_storage(value) for key, value in written.items()}

@@ -34,7 +34,9 @@ class Plan:
             each.node: each for buffers in self.layout.buffers.values() for each in buffers if not each.write
         }
         self.draws: list[DrawSite] = draw_sites(graph)
-        examples = (provenance.first_result(node) for node in self.layout.order if may_draw(node))
+        # A wrapper that saves a generator's state gives that first, on the CPU.
+        drawing = (each for node in self.layout.order if may_draw(node) for each in (node, *node.all_input_nodes[:1]))
+        examples = map(provenance.first_result, drawing)
         self.random_devices = {example.device for example in examples if example is not None}
         self.generators = {n: graph.generator_at(n) for n in self.layout.order if rule_at(n).draws_from_seed}
         # Calls that run the same code as in eager mode, and must not be made twice. Only their operands count.
@@ -98,13 +100,16 @@ class Plan:
 
 
 def _is_vague(node: Node) -> bool:
-    """Flex attention rounds its weights to 16 bits block by block, against a maximum that no buffer holds."""
+    """Tell whether it may stay unjudged however right it is, as flex attention does on very few rows."""
     return provenance.is_only_lowered(node) or adds_by_index(node) or provenance.is_flex_attention(node)
 
 
 def _is_trusted(node: Node, layout: Layout, graph: Lowered) -> bool:
     if node.target is operator.getitem:
-        return _is_trusted(provenance.producer_of(node), layout, graph)
+        is_state = provenance.saves_random_state(source := node.all_input_nodes[0]) and node.args[1] == 0
+        return bool(is_state) or _is_trusted(source, layout, graph)
+    if provenance.is_random_wrapper(node):
+        return not dispatch.is_pytorchs(provenance.unwrapped(node)[0])
     if isinstance(op := provenance.operator_of(node), dispatch.Operator):
         return rule_at(node).is_seed or (node in layout.library_calls and not dispatch.is_pytorchs(op))
     # The kernels of a nested graph are judged by themselves.

@@ -20,7 +20,7 @@ from torchverdict.judge.kernels.layout import rule_at
 from torchverdict.judge.kernels.memory import RunMemory, Stored
 from torchverdict.judge.kernels.slabs import Slab
 from torchverdict.operators import philox
-from torchverdict.operators.rule import SUMS, Arguments, Bounds
+from torchverdict.operators.rule import SUMS, Arguments, Bounds, Kind
 from torchverdict.operators.table import rule_of
 from torchverdict.tape.model import map_nested
 
@@ -28,19 +28,25 @@ from torchverdict.tape.model import map_nested
 _REFUSALS = (RuntimeError, IndexError, TypeError, OverflowError)
 # Gives a node's operand, in these registers.
 Operand = Callable[["Registers", Node], Any]
+# A template may round a convolution before it adds the bias, and cut float32 factors to TF32 or round them to it. Some
+# functions may take a subnormal argument for zero.
+_OPEN_ON_GPU = BEFORE_BIAS, TO_TF32, TO_NEAREST, FLUSH = "before bias", "to TF32", "to nearest", "flush"
 
 
 class Choice(NamedTuple):
-    """One place where a kernel may round to 16 bits or not. Loops that share a node can differ in this."""
+    """One place where a kernel may round or not. Loops that share a node can differ in this."""
 
     # The node whose buffer the loop fills.
     loop: Node
     node: Node
     # Its "result", the "numbers" among its arguments, its "operands", the "scaled" one, or a "load" of its buffer.
+    # On a GPU also one of _OPEN_ON_GPU.
     what: str
 
     def is_open(self, memory: RunMemory) -> bool:
         """Whether a kernel reads back what it has stored, or keeps a rounding that was asked for, is up to its code."""
+        if self.what in _OPEN_ON_GPU:
+            return True
         if self.what == "load":
             return memory.layout.share_kernel(self.node, self.loop)
         return self.node in memory.rounded or provenance.rounds_like_eager(self.node)
@@ -67,6 +73,8 @@ class Registers:
         self.choices: dict[Choice, None] = {}
         # The number of terms of each sum on the way.
         self.terms = {0}
+        # The same for the products that a template makes on tensor cores.
+        self.depths = {0}
 
     def in_slab(self, slab: Slab | None) -> "Registers":
         """Return registers for one slab. What they meet on their way is noted in these."""
@@ -106,7 +114,8 @@ class Registers:
                 node, self._from_whole((node, loop, node), lambda whole: whole._call(node, loop, operand))
             )
         if node in self._memory.without_bias:
-            return self._with_bias(node, operand)
+            product = self._memory.in_registers(self._memory.without_bias[node], self._BYTES_EACH)
+            return self._with_bias(node, product, operand(self, provenance.arguments_of(node)["bias"]))
         facts, given = self._facts[node], {}
         call, op, example = facts.call, facts.op, facts.example
         if call.op != "call_function" or not self._can_follow(call, is_one_item=call is not node):
@@ -127,7 +136,8 @@ class Registers:
                 value = reinterpreted(arguments["self"], _example_of_self(call).dtype, example.dtype)
             else:
                 sizes = {name: slab.shape_of(node) for name in arguments.keys() & {"size", "shape"}} if slab else {}
-                value = self._apply(call, op, arguments | sizes, example.dtype)
+                apply = self._apply if example.is_cpu else functools.partial(self._apply_on_gpu, loop)
+                value = apply(call, op, arguments | sizes, example.dtype)
         except _REFUSALS as error:
             raise Unbounded from error
         if isinstance(value, Interval):
@@ -158,6 +168,36 @@ class Registers:
             arguments = arguments | {"self": _laid_out_like(arguments["self"], _example_of_self(node))}
         return bound(op, arguments, dtype)
 
+    def _apply_on_gpu(self, loop: Node, node: Node, op: dispatch.Operator, given: Arguments, dtype: torch.dtype) -> Any:
+        rule = rule_of(op)
+        # Looking for subnormal values waits for the device, which a first estimate must not.
+        may_flush = rule.flushes and (self._may_accuse or self._switched) and dtype is not torch.float64
+        if may_flush and given["self"].has_subnormals() and self._takes(Choice(loop, node, FLUSH), False):
+            given = given | {"self": given["self"].flushed()}
+        if rule.bounds is not Bounds.MATRIX_PRODUCT or not dtype.is_floating_point or self._is_library_call(node):
+            return self._apply(node, op, given, dtype)
+        uses_tf32 = _may_use_tf32(node) and self._takes(Choice(loop, node, TO_TF32), True)
+        if uses_tf32:
+            cut = functools.partial(Interval.in_tf32, to_nearest=self._takes(Choice(loop, node, TO_NEAREST), False))
+            given = given | {
+                name: cut(it) for name, it in given.items() if isinstance(it, Interval) and name != rule.bias
+            }
+        if uses_tf32 or dtype in SIXTEEN_BITS:
+            self.depths.add(estimates.depth_of(op, given))
+        has_bias = rule.kind is Kind.CONVOLUTION and given["bias"] is not None
+        if has_bias and dtype in SIXTEEN_BITS and self._takes(Choice(loop, node, BEFORE_BIAS), True):
+            return self._with_bias(
+                node, self._apply(node, op, given | {"bias": None}, dtype).rounded(dtype), given["bias"]
+            )
+        return self._apply(node, op, given, dtype)
+
+    def _is_library_call(self, node: Node) -> bool:
+        return node in self._memory.layout.library_calls
+
+    def slack(self, dtype: torch.dtype) -> float:
+        """Return how far from an estimate a right value may be, after the sums that were met on the way."""
+        return estimates.slack_for(max(self.terms), dtype, max(self.depths))
+
     def _can_follow(self, node: Node, is_one_item: bool) -> bool:
         facts = self._facts[node]
         if not isinstance(op := facts.op, dispatch.Operator):
@@ -171,11 +211,11 @@ class Registers:
         example, setting = provenance.first_result(node), rule_of(op).precision_setting
         if example is None or setting is None:
             return may_be_bounded(op)
-        # A library may round inside a product, and in float32 a template may too.
+        # A library may round inside a product, and so may a CPU's template. How Triton's does is known.
         if example.dtype is torch.float32 and settings.reduced_float32(setting, example.device):
-            return False
+            return may_be_bounded(op) and not (example.is_cpu or self._is_library_call(node))
         is_coarse = setting == "matmul" and settings.sums_in_low_precision(example.dtype, example.device)
-        return may_be_bounded(op) and not (is_coarse and node in self._memory.layout.library_calls)
+        return may_be_bounded(op) and not (is_coarse and self._is_library_call(node))
 
     def _drawn(self, node: Node, arguments: Arguments) -> Interval:
         generator, seed, shape = self._memory.plan.generators[node], arguments["seed"].low, arguments["size"]
@@ -191,9 +231,7 @@ class Registers:
         is_rounded = self._may_accuse and arguments.get("mode") == "randn"
         return value.widened(value.size() * FUNCTION_ERROR) if is_rounded else value
 
-    def _with_bias(self, node: Node, operand: Operand) -> Any:
-        product = self._memory.in_registers(self._memory.without_bias[node], self._BYTES_EACH)
-        bias = operand(self, provenance.arguments_of(node)["bias"])
+    def _with_bias(self, node: Node, product: Interval, bias: Interval) -> Any:
         by_channel = bias.map(lambda end: end.view(-1, *[1] * (product.low.dim() - 2)))
         self.computed.add(node)
         return self._apply(node, torch.ops.aten.add.Tensor, {"self": product, "other": by_channel}, product.dtype)
@@ -256,7 +294,7 @@ class Registers:
 
     def _compute_unseen(self, node: Node) -> Any:
         """Compute a value that was in memory, but was gone before a tap came."""
-        is_from_library = provenance.producer_of(node) in self._memory.layout.library_calls
+        is_from_library = self._is_library_call(provenance.producer_of(node))
         is_narrow = self._facts[node].dtype in SIXTEEN_BITS and node not in self._memory.without_bias
         if self._may_accuse and is_from_library and is_narrow:
             raise Unbounded  # bounds are for float32, and a library may work in 16 bits
@@ -330,6 +368,7 @@ class EstimatedRegisters(Registers):
         value, registers = known[node]
         self.computed |= registers.computed
         self.terms |= registers.terms
+        self.depths |= registers.depths
         return value
 
     def _apply(self, node: Node, op: dispatch.Operator, arguments: Arguments, dtype: torch.dtype) -> Any:
@@ -368,6 +407,12 @@ def _as_unbounded() -> Iterator[None]:
         yield
     except _REFUSALS as error:
         raise Unbounded from error
+
+
+def _may_use_tf32(product: Node) -> bool:
+    example, setting = provenance.first_result(product), rule_at(product).precision_setting
+    assert example is not None and setting is not None
+    return example.dtype is torch.float32 and settings.reduced_float32(setting, example.device) is not None
 
 
 def _take(operand: Operand, source: Node, registers: Registers) -> Any:

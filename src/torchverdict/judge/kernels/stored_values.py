@@ -17,11 +17,12 @@ from torchverdict import policy
 from torchverdict.compat import devices, provenance
 from torchverdict.compat.lowered import LibraryCall
 from torchverdict.judge.kernels import estimates
+from torchverdict.judge.kernels.flex_attention import FlexRegisters, scale_of
 from torchverdict.judge.kernels.intervals import Interval, Unbounded, register_dtype
 from torchverdict.judge.kernels.layout import adds_by_index, rule_at
 from torchverdict.judge.kernels.library_calls import LibraryCalls
 from torchverdict.judge.kernels.memory import RunMemory, Stored
-from torchverdict.judge.kernels.registers import Choice, EstimatedRegisters, Registers, TermRegisters
+from torchverdict.judge.kernels.registers import FLUSH, Choice, EstimatedRegisters, Registers, TermRegisters
 from torchverdict.judge.kernels.slabs import Slab
 from torchverdict.judge.pairs import as_bits, same_bits
 from torchverdict.judge.reference.pieces import mean_size
@@ -40,6 +41,8 @@ class Right:
     computed: set[Node]
     # The range of the values that would have passed, as a share of their size.
     width: float
+    # The nodes that must have taken a subnormal argument for zero.
+    flushed: set[Node] = field(default_factory=set)
 
 
 @dataclass
@@ -71,6 +74,7 @@ class _Fit:
     choices: list[Choice] = field(default_factory=list)
     # A guess that was not tried might fit.
     has_untried: bool = False
+    switched: frozenset[Choice] = frozenset()
 
 
 Fitter = Callable[[frozenset[Choice]], _Fit | None]
@@ -110,9 +114,26 @@ class BufferJudge:
         for slab in self._slabs_of(stored):
             part = self._estimated(stored, slab) or self._bounded(stored, slab, repeated[0] if repeated else None)
             if not isinstance(part, Right):
-                return part
-            whole = Right(whole.computed | part.computed, max(whole.width, part.width))
+                return part or self._by_scale(stored)
+            whole = Right(whole.computed | part.computed, max(whole.width, part.width), whole.flushed | part.flushed)
         return whole
+
+    def _by_scale(self, stored: Stored) -> Status:
+        """Judge a buffer that comes from flex attention."""
+        if stored.write or not any(map(provenance.is_flex_attention, self._memory.plan.needs[stored.node].computed)):
+            return None
+        registers = FlexRegisters(self._memory, stored.node)
+        if self._is_near(registers, stored, None):
+            return _as_right(registers, stored)
+        try:
+            scale = scale_of(stored.value, registers.result_for(stored).low, registers)
+        except Unbounded:
+            return None
+        if scale and scale.is_wrong and self._may_accuse:
+            work = _work_in(registers.computed, stored)
+            return Outside(Fault.KERNEL_SCALE(**_place(work), share=scale.share, explained=scale.explained), work)
+        is_right = scale and scale.is_rest_rounding and not scale.is_wrong
+        return Right(registers.computed, abs(scale.share) + scale.explained) if scale and is_right else None
 
     def _slabs_of(self, stored: Stored) -> list[Slab] | list[None]:
         slabs = [] if stored.write else self._memory.slabs_of(stored.node, stored.node)
@@ -137,7 +158,7 @@ class BufferJudge:
             return None
         if not isinstance(estimate, torch.Tensor) or estimate.shape != value.shape or estimate.is_complex():
             return None
-        return estimates.is_near(value, estimate, estimates.slack_for(max(registers.terms), value.dtype), sizes)
+        return estimates.is_near(value, estimate, registers.slack(value.dtype), sizes)
 
     def _estimated(self, stored: Stored, slab: Slab | None) -> Right | None:
         registers = EstimatedRegisters(self._memory, stored.node)
@@ -151,7 +172,7 @@ class BufferJudge:
             return None
         fit = _best_fit(self._memory, functools.partial(_fit, self._memory, stored, slab))
         if fit is None or not fit.outside:
-            return Right(fit.computed, fit.width) if fit and fit.width < policy.COARSEST_BOUNDS else None
+            return self._within(fit, stored, slab) if fit else None
         if not stored.has_loop:
             return None
         # Some of eager mode's own kernels add up in 16 bits. Bounds for float32 then say nothing about their calls.
@@ -159,9 +180,18 @@ class BufferJudge:
             eager = _fit(self._memory, dataclasses.replace(stored, value=repeated), slab, frozenset())
             if eager and eager.outside:
                 return None
-        work = sorted(each for each in fit.computed if not provenance.is_view(each)) or [stored.node]
-        facts = _facts(stored, fit, work)
+        work = _work_in(fit.computed, stored)
+        facts = _place(work) | {"outside": fit.outside, "total": fit.total, "dtype": dtype_name(stored.value.dtype)}
         return Outside(Doubt.KERNEL(**facts) if fit.has_untried else Fault.KERNEL(**facts, effect=fit.effect), work)
+
+    def _within(self, fit: _Fit, stored: Stored, slab: Slab | None) -> Right | None:
+        """Clear a buffer that is within its bounds, unless those would have passed almost anything."""
+        if not (flushed := {each.node for each in fit.switched if each.what == FLUSH}):
+            return Right(fit.computed, fit.width) if fit.width < policy.COARSEST_BOUNDS else None
+        # Bounds allow a zero either sign, and so allow anything for its reciprocal.
+        registers = EstimatedRegisters(self._memory, stored.node, fit.switched)
+        is_near = self._is_near(registers, stored, slab)
+        return dataclasses.replace(_as_right(registers, stored), flushed=flushed) if is_near else None
 
 
 def _is_costly(stored: Stored) -> bool:
@@ -177,7 +207,7 @@ def _has_same_bits(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
 
 
 def _as_right(registers: Registers, stored: Stored) -> Right:
-    return Right(registers.computed, 2 * estimates.slack_for(max(registers.terms), stored.value.dtype))
+    return Right(registers.computed, 2 * registers.slack(stored.value.dtype))
 
 
 def _best_fit(memory: RunMemory, fitter: Fitter) -> _Fit | None:
@@ -232,17 +262,18 @@ def _fit(memory: RunMemory, target: Stored, slab: Slab | None, switched: frozens
     # A guessed rounding can put many values on ties, where the narrowest bounds allow both neighbours.
     width = max(width_of(bounds), width_of(legal) if switched else 0.0)
     effect = mean_share(stored.clamp(legal.low, legal.high) - stored, outside)
-    return _Fit(
-        int(outside.count_nonzero()), stored.numel(), effect, width, registers.computed, list(registers.choices)
-    )
+    counts = int(outside.count_nonzero()), stored.numel()
+    return _Fit(*counts, effect, width, registers.computed, list(registers.choices), switched=switched)
 
 
-def _facts(stored: Stored, fit: _Fit, work: list[Node]) -> dict[str, Any]:
+def _work_in(computed: set[Node], stored: Stored) -> list[Node]:
+    return sorted(each for each in computed if not provenance.is_view(each)) or [stored.node]
+
+
+def _place(work: list[Node]) -> dict[str, Any]:
     source = next(filter(None, map(provenance.source_of, reversed(work))), None)
+    names = (provenance.op_of(it) if provenance.is_flex_attention(it) else provenance.original_op(it) for it in work)
     return {
-        "ops": list(dict.fromkeys(filter(None, map(provenance.original_op, work)))),
+        "ops": list(dict.fromkeys(filter(None, names))),
         "source": {"file": source.file, "line": source.line} if source else None,
-        "outside": fit.outside,
-        "total": fit.total,
-        "dtype": dtype_name(stored.value.dtype),
     }

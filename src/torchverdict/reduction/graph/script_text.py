@@ -11,7 +11,7 @@ from torchverdict.compat import devices, settings
 from torchverdict.experiments.answers import sign_of
 from torchverdict.graphs.program import facts_of
 from torchverdict.judge.measure import DEFAULT_TOLERANCES
-from torchverdict.reasons import Fault
+from torchverdict.reasons import WRONG_KERNELS, Fault
 from torchverdict.reduction.graph import formulas
 from torchverdict.reduction.graph.draft import Draft
 from torchverdict.reduction.graph.function_text import Unprintable, function_text, input_names
@@ -57,7 +57,7 @@ def script_text(
         sections[-1][-1:] = [f"for _ in range({setup.repeats}):  # it comes and goes", f"    {sections[-1][-1]}"]
     sections = [each for each in (inputs.helper, function_text(draft.program), *sections) if each]
     code = "\n\n\n".join("\n".join(map(_wrapped, section)) for section in sections)
-    if difference and any(each.is_a(Fault.REWRITTEN, Fault.KERNEL) for each in difference.reasons):
+    if difference and any(each.is_a(Fault.REWRITTEN, *WRONG_KERNELS) for each in difference.reasons):
         comments = (*comments, _BELOW_ROUNDING)
     header = [f"# {line}" for comment in comments for line in textwrap.wrap(comment, _WIDTH - 2)]
     preamble = "\n\n".join(

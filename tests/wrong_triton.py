@@ -1,0 +1,53 @@
+"""Plants small faults in the Triton kernels that Inductor generates."""
+
+import contextlib
+import re
+from unittest import mock
+
+import torch
+from torch._inductor.codegen.triton import TritonKernel
+from torch._inductor.virtualized import V
+
+
+@contextlib.contextmanager
+def without_caches():
+    """A planted fault is in no cache key."""
+    with torch._inductor.config.patch(fx_graph_cache=False), torch._functorch.config.patch(enable_autograd_cache=False):
+        yield
+
+
+def before_casts(kernel, value):
+    """A value that has been rounded to 16 bits would be rounded back to itself."""
+    code, name = {str(variable): text for text, variable in kernel.cse._cache.items()}, str(value)
+    while cast := re.fullmatch(r"(tmp\d+)\.to\(tl\.b?float\d+\)", str(code.get(name))):
+        name = cast[1]
+    return name
+
+
+@contextlib.contextmanager
+def wrong_kernel(op, factor=1.001, phase="forward"):
+    """Scale what the kernels of that phase store for `op`. With a factor of 1, only the caches are off."""
+    planted = []
+
+    def is_wanted(name):
+        origins = V.graph.get_buffer(name).get_origins() if V.graph.try_get_buffer(name) else ()
+        ops = {str(each) for node in origins for each in (node.target, node.meta.get("original_aten"))}
+        is_float = V.graph.get_dtype(name).is_floating_point
+        return is_float and V.graph.is_backward == (phase == "backward") and any(op in each for each in ops)
+
+    def scaling(store):
+        def scaled(kernel, name, index, value, *args, **kwargs):
+            if factor != 1 and is_wanted(name):
+                planted.append(name)
+                lines = kernel.post_loop_store if store.__name__ == "store_reduction" else kernel.compute
+                value = kernel.cse.generate(
+                    lines, f"{before_casts(kernel, value)} * {factor}", dtype=value.dtype, shape=value.shape
+                )
+            return store(kernel, name, index, value, *args, **kwargs)
+
+        return scaled
+
+    stores = {name: scaling(getattr(TritonKernel, name)) for name in ("store", "store_reduction")}
+    with mock.patch.multiple(TritonKernel, **stores), without_caches():
+        yield
+    assert planted or factor == 1, f"no {phase} kernel stores a result of {op}"
