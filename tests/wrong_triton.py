@@ -25,8 +25,8 @@ def before_casts(kernel, value):
 
 
 @contextlib.contextmanager
-def wrong_kernel(op, factor=1.001, phase="forward"):
-    """Scale what the kernels of that phase store for `op`. With a factor of 1, only the caches are off."""
+def wrong_kernel(op, factor=1.001, phase="forward", cached=False):
+    """Scale what the kernels of that phase store for `op`. The caches are off, unless it is to be `cached`."""
     planted = []
 
     def is_wanted(name):
@@ -48,6 +48,6 @@ def wrong_kernel(op, factor=1.001, phase="forward"):
         return scaled
 
     stores = {name: scaling(getattr(TritonKernel, name)) for name in ("store", "store_reduction")}
-    with mock.patch.multiple(TritonKernel, **stores), without_caches():
+    with mock.patch.multiple(TritonKernel, **stores), contextlib.nullcontext() if cached else without_caches():
         yield
     assert planted or factor == 1, f"no {phase} kernel stores a result of {op}"

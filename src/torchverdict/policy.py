@@ -127,6 +127,9 @@ ROW_PROBES = 256
 # Tensor cores cut their running sum and its terms toward zero, so their error grows with the depth itself: by about a
 # ninth of u for each term of one sign (Fasi and others, "Numerical Behavior of the NVIDIA Tensor Cores", 2021).
 TENSOR_CORE_UNITS = 1 / 4
+# In a float8 product, Hopper's tensor cores cut each term to 14 bits below the running sum's first (DeepSeek-V3's
+# report, sections 3.3.2 and 3.5.2). Without `use_fast_accum`, the sum is moved to float32 after so many terms.
+SHORT_SUM_UNIT, SHORT_SUM_TERMS = 2.0**-14, 128
 # A CUDA graph's replay may be so many times as far from its kernels' result as two runs of those are from each other.
 REPLAY_SPREADS = 4
 # Flex attention rounds its weights and its result, in u of its own dtype. So far may that take the average element, and

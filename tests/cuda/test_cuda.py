@@ -3,7 +3,6 @@
 import pytest
 import torch
 from support import (
-    ROOT,
     ScaleGradient,
     first_output,
     flat,
@@ -22,19 +21,11 @@ from torchverdict.tape.spool import Spool
 pytestmark = needs_cuda
 
 WRONG_RELU = {"triton.inject_relu_bug_TESTING_ONLY": "accuracy"}
-FOUNDING = ["strided_stem_conv", "parallel_linear_heads", "conv_gelu_mm_bias_chain", "conv_classifier_autotuned"]
 
 
 def network():
     layers = torch.nn.Linear(64, 128), torch.nn.ReLU(), torch.nn.LayerNorm(128), torch.nn.Linear(128, 8)
     return torch.nn.Sequential(*layers).cuda(), torch.randn(32, 64, device="cuda")
-
-
-@pytest.mark.parametrize("name", FOUNDING)
-def test_the_founding_cases_are_rounding(name, tmp_path):
-    source = (ROOT / "corpus" / f"{name}.py").read_text()
-    _, report = run_script(tmp_path, f"import torch\ntorch.set_default_device('cuda')\n{source}")
-    assert report["verdict"] in ("rounding", "identical"), report["summary"]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
@@ -138,9 +129,10 @@ def test_intermediates_that_were_spooled_come_back_to_the_device(monkeypatch):
     assert (report.verdict, report.regions[0].gradients_checked) == ("rounding", 1), str(report)
 
 
-def test_a_reference_on_the_cpu(monkeypatch):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_reference_on_the_cpu(monkeypatch, dtype):
     monkeypatch.setattr(placement, "has_float64", lambda _: False)
-    model, x = network()
+    model, x = (each.to(dtype) for each in network())
     assert torchverdict.check(model, x).verdict.harmless
     assert torchverdict.check(model, x, options=WRONG_RELU).verdict == "bug"
 

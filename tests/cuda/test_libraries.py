@@ -170,15 +170,3 @@ def test_convolutions_by_whichever_algorithm_is_fastest(monkeypatch, dtype, size
     model = nn.Sequential(nn.Conv2d(64, 64, size, padding=1), nn.SiLU(), nn.Conv2d(64, 64, size)).to("cuda", dtype)
     report = torchverdict.check(model, leaf(16, 64, 28, 28, dtype=dtype))
     assert report.verdict.harmless, str(report)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_flex_attention(dtype):
-    from torch.nn.attention.flex_attention import flex_attention
-
-    def model(query, key, value):
-        return flex_attention(query, key, value, lambda score, batch, head, row, column: score + (column - row) / 16)
-
-    with torch.no_grad():
-        report = torchverdict.check(model, [leaf(2, 2, 128, 64, dtype=dtype) for _ in range(3)])
-    assert report.verdict == "rounding", str(report)

@@ -8,6 +8,7 @@ from torch import nn
 from wrong_triton import wrong_kernel
 
 import torchverdict
+from torchverdict.judge.kernels import graph_check
 from torchverdict.tape import free_memory
 
 pytestmark = needs_cuda
@@ -17,9 +18,10 @@ MEGABYTE = 1 << 20
 
 @pytest.fixture(autouse=True)
 def small_gpu(monkeypatch):
-    """Everything is a hundredth of its real size."""
+    """The margins are scaled down with the programs."""
     monkeypatch.setattr(free_memory, "NEGLIGIBLE", MEGABYTE // 4)
     monkeypatch.setattr(free_memory, "_RESERVE", MEGABYTE)
+    monkeypatch.setattr(graph_check, "_MOST_UNANSWERED_BYTES", MEGABYTE // 2)
 
 
 def peak_of(step):
@@ -63,15 +65,18 @@ def test_activations_that_would_not_fit_in_eager_mode(phase, factor):
 
 
 def test_a_check_that_waits_leaves_the_rest_of_the_step_its_memory():
-    model, x = Chain(2, width=512).cuda(), torch.randn(64, 512, device="cuda")
+    model, x = Chain(2, width=1024).cuda(), torch.randn(16, 1024, device="cuda")
+
+    def take_most_of_the_room(_):
+        torch.empty(room - 2 * MEGABYTE, dtype=torch.uint8, device="cuda")
 
     def step():
         model.zero_grad()
         loss = fast(x)
-        loss.register_hook(lambda _: torch.empty(room - 4 * MEGABYTE, dtype=torch.uint8, device="cuda").new_ones(()))
+        loss.register_hook(take_most_of_the_room)
         loss.backward()
 
-    room = 40 * MEGABYTE
+    room = 56 * MEGABYTE
     with torchverdict.watch() as session, with_room_for(room):
         fast = torch.compile(model)
         step()

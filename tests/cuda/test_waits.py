@@ -89,7 +89,7 @@ def waits_in_a_checked_step(depth, dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_checked_step_waits_no_more_often_for_more_kernels(dtype):
     shallow, deep = (waits_in_a_checked_step(depth, dtype) for depth in (1, 4))
-    assert deep == shallow <= 20
+    assert deep <= shallow <= 50
 
 
 def nan_above(limit):

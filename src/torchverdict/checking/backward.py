@@ -25,6 +25,7 @@ from torchverdict.checking.single_call import made_up_cotangents
 from torchverdict.checking.sizes import sizes_of
 from torchverdict.checking.state.private_copy import is_stand_in_history
 from torchverdict.checking.state.since_call import SinceCall
+from torchverdict.checking.state.snapshot import written_among
 from torchverdict.compat import autograd, tensors
 from torchverdict.errors import CannotRepeat
 from torchverdict.judge.precedents import JudgedPass, Precedent, steps_of
@@ -69,7 +70,7 @@ class BackwardCheck:
         tap.untracked = {tensors.storage_key(live) for live, _ in call.untracked}
         if not tap.attach(results, autograd.feeding_others(call.eager.plain.tensors)):
             return False
-        written = {key: each for key, each in reached.items() if each.name in results and each.was_written()}
+        written = written_among({key: each for key, each in reached.items() if each.name in results})
         self._left = {key: each.live.detach().clone() for key, each in written.items()}
         return True
 

@@ -90,7 +90,7 @@ def _judge_values(phase: Phase) -> list[Ruling]:
 
     # The graph was judged in an earlier call, unless these values make the two sides differ by more than they did then.
     precedent = None if kernels or call.tape.gap else call.precedents.of(call.snapshot.graphs, call.tape)
-    known = [pair for pair, precision in precisions.items() if precedent and precedent.covers(pair, precision)]
+    known = precedent.covered(precisions) if precedent else []
     rulings = {pair: _shown_right(Ruling.on(pair), precisions[pair]) for pair in known}
     if not (rest := [pair for pair in pairs if pair not in rulings]):
         return list(rulings.values())

@@ -54,9 +54,9 @@ def wait() -> None:
         torch.cuda.current_stream(index).synchronize()
 
 
-def read_all(answers: list[torch.Tensor]) -> list[bool]:
-    """Return the values of some truth values, waiting for each device once."""
-    values: dict[int, bool] = {}
+def read_all(answers: list[torch.Tensor]) -> list[Any]:
+    """Return the values of some small tensors of one shape and dtype, waiting for each device once."""
+    values: dict[int, Any] = {}
     for device in {each.device for each in answers}:
         own = {n: each for n, each in enumerate(answers) if each.device == device}
         values |= zip(own, torch.stack(list(own.values())).tolist(), strict=True)

@@ -1,9 +1,10 @@
 """Private parts of tensors and their storages."""
 
 import ctypes
+import itertools
 import operator
 import zlib
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -12,6 +13,7 @@ from torchverdict.compat import devices
 
 # Equal for two handles on one storage. While it lives, no other storage can take its identity.
 StorageKey = StorageWeakRef
+Key = TypeVar("Key")
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -90,11 +92,11 @@ def is_about_lazy_copy(error: BaseException) -> bool:
 
 
 def same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
-    if first.shape != second.shape:
-        return False
-    if first.numel() and first.numel() % 8 == 0:
-        first, second = first.view(torch.int64), second.view(torch.int64)
-    return torch.equal(first, second)
+    return first.shape == second.shape and torch.equal(_in_words(first), _in_words(second))
+
+
+def _in_words(data: torch.Tensor) -> torch.Tensor:
+    return data.view(torch.int64) if data.numel() and data.numel() % 8 == 0 else data
 
 
 def same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -105,9 +107,22 @@ def same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def still_equals(tensor: torch.Tensor, data: torch.Tensor) -> bool:
-    """Whether the storage of `tensor` holds `data`. An unwritten lazy copy is the same memory, so it is not read."""
-    now = storage_bytes(tensor)
-    return address_of(now) == address_of(data) or same_bytes(now, data)
+    """Tell whether the storage of `tensor` holds `data`."""
+    return not changed_among({0: (tensor, data)})
+
+
+def changed_among(sides: dict[Key, tuple[torch.Tensor, torch.Tensor]]) -> set[Key]:
+    """Return the keys of the tensors whose storages no longer hold the bytes beside them. It waits for a GPU once."""
+    changed, asked = set(), {}
+    for key, (tensor, data) in sides.items():
+        # An unwritten lazy copy is the same memory, so it is not read.
+        if address_of(now := storage_bytes(tensor)) == address_of(data):
+            continue
+        if not now.is_cpu and now.shape == data.shape:
+            asked[key] = (_in_words(now) != _in_words(data)).any()
+        elif not same_bytes(now, data):
+            changed.add(key)
+    return changed.union(itertools.compress(asked, devices.read_all(list(asked.values()))))
 
 
 def layout_of(tensor: torch.Tensor) -> tuple[Any, ...]:

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import torch
 
 from torchverdict import policy
+from torchverdict.compat import devices
 from torchverdict.judge.allowance.spread import distance
 from torchverdict.judge.pairs import Ruling, as_real
-from torchverdict.judge.reference.pieces import in_memory_order, pieces, some_of, typical_size
+from torchverdict.judge.reference.pieces import in_memory_order, median_size, pieces, some_of
 from torchverdict.judge.reference.precision import Precision
 from torchverdict.tape.spool import release_pages
 
@@ -26,6 +27,16 @@ class Gaps:
 
     @classmethod
     def between(cls, values: torch.Tensor, centre: torch.Tensor, precision: Precision) -> "Gaps":
+        return cls.of_each([(values, centre, precision)])[0]
+
+    @classmethod
+    def of_each(cls, sides: list[tuple[torch.Tensor, torch.Tensor, Precision]]) -> list["Gaps"]:
+        """Each has some values, their centres and the unit. It waits for a device once."""
+        figures = devices.read_all([cls._figures(*each) for each in sides])
+        return [cls(largest, list(map(int, counts))) for largest, *counts in figures]
+
+    @staticmethod
+    def _figures(values: torch.Tensor, centre: torch.Tensor, precision: Precision) -> torch.Tensor:
         dtype = torch.promote_types(
             as_real(values).dtype if values.element_size() > 1 else torch.float32, torch.float32
         )
@@ -33,15 +44,15 @@ class Gaps:
         some, some_centres = (some_of(each).to(centre.device, dtype) for each in flat)
         sizes = some_centres.abs().nan_to_num_(0.0, 0.0)
         tiny = torch.finfo(dtype).tiny
-        typical, largest = typical_size(sizes) or tiny, 0.0
+        typical, largest = median_size(sizes).clamp_(min=tiny), sizes.new_zeros(1)
         for piece in pieces(*flat):
             mine, theirs = (each.to(centre.device, dtype) for each in piece)
             gaps = distance(mine, theirs).div_(theirs.abs().nan_to_num_(0.0, 0.0).add_(typical))
-            largest = max(largest, gaps.max().item())
+            largest = largest.maximum(gaps.max())
         release_pages()
         relative = distance(some, some_centres).div_(sizes.add_(tiny)).div_(precision.unit)
         powers = torch.arange(_FIRST_POWER, _POWERS, device=relative.device, dtype=dtype).exp2()
-        return cls(largest / precision.unit, (relative > powers.unsqueeze(1)).sum(1).tolist())
+        return torch.cat([largest / precision.unit, (relative > powers.unsqueeze(1)).sum(1)]).float()
 
     def are_like(self, legal: "Gaps") -> bool:
         times = policy.LIKE_LEGAL_ERRORS

@@ -5,10 +5,10 @@ import math
 
 import torch
 
-from torchverdict.compat import dynamo
+from torchverdict.compat import devices, dynamo
 from torchverdict.judge.allowance.spread import distance
-from torchverdict.judge.pairs import Ruling, as_real
-from torchverdict.judge.reference.pieces import piece_on, pieces, some_of, typical_size
+from torchverdict.judge.pairs import Pair, Ruling, as_real
+from torchverdict.judge.reference.pieces import median_size, piece_on, pieces, some_of
 from torchverdict.judge.reference.precision import dtype_name, real_dtype
 from torchverdict.results import DifferenceMap, Distance, Element, ErrorCounts, Histogram, Measurements, Tolerance
 from torchverdict.tape.spool import release_pages
@@ -109,7 +109,8 @@ class _Sizes:
 def measure(ruling: Ruling) -> Measurements | None:
     if ruling.reference is None or not ruling.reference.numel():
         return None
-    pair = ruling.pair
+    sides = (each.to(ruling.reference.device) for each in (ruling.pair.eager, ruling.pair.compiled))
+    pair = Pair(ruling.name, next(sides), next(sides), ruling.pair.ref)
     shape = as_real(pair.eager).shape
     flat = [as_real(each).flatten() for each in (pair.eager, pair.compiled, ruling.reference)]
     absolute, relative, size, eager_error, compiled_error = (_Sizes() for _ in range(5))
@@ -160,29 +161,34 @@ def top1_changes(ruling: Ruling) -> tuple[int, int]:
     return changed.numel(), int(changed.sum())
 
 
-def tolerance(ruling: Ruling) -> Tolerance | None:
-    """What `assert_close` needs to pass, with a factor of two to spare for other inputs."""
+def tolerance(rulings: list[Ruling]) -> Tolerance | None:
+    """Return what `assert_close` needs to pass for all of them, with a factor of two to spare for other inputs."""
     # The default, so that only atol is new to the user.
-    rtol, _ = DEFAULT_TOLERANCES.get(real_dtype(ruling.pair.eager.dtype), (None, None))
-    if not ruling.smooth or rtol is None:
+    defaults = [DEFAULT_TOLERANCES.get(real_dtype(each.pair.eager.dtype)) for each in rulings]
+    rtols = [rtol for rtol, _ in filter(None, defaults)]
+    if len(rtols) < len(rulings) or not all(each.smooth for each in rulings):
         return None
-    wide = torch.promote_types(real_dtype(ruling.pair.eager.dtype), torch.float32)
-    # On other inputs an element may cancel to nearly zero, and keep the error of an ordinary one.
-    needed = rtol / 2 * typical_size(as_real(ruling.pair.eager))
-    for eager, compiled in pieces(as_real(ruling.pair.eager).flatten(), as_real(ruling.pair.compiled).flatten()):
-        shortfall = distance(compiled.to(wide), eager.to(wide)).mul_(2).sub_(eager.abs().nan_to_num_(), alpha=rtol)
-        needed = max(needed, shortfall.max().item())
-    release_pages()
+    figures = devices.read_all([_atol_and_size(each.pair, rtol) for each, rtol in zip(rulings, rtols, strict=True)])
+    needed, larger_values = (max(each) for each in zip(*figures, strict=True))
     if needed == 0 or math.isinf(needed):
-        return None if needed else Tolerance(rtol, 0.0)
+        return None if needed else Tolerance(max(rtols), 0.0)
     digit = 10.0 ** math.floor(math.log10(needed))
-    return Tolerance(rtol, float(f"{math.ceil(needed / digit) * digit:.0e}"))
+    atol = float(f"{math.ceil(needed / digit) * digit:.0e}")
+    # A test that zeros would pass is none.
+    return Tolerance(max(rtols), atol) if larger_values > atol else None
 
 
-def would_fail_zeros(ruling: Ruling, tolerance: Tolerance) -> bool:
-    """Tell whether zeros in place of the larger values, those of the top tenth, would be outside the tolerance."""
-    sizes = some_of(as_real(ruling.pair.eager).flatten()).double().abs().nan_to_num_(0.0, 0.0)
-    return bool(sizes.any()) and sizes[sizes > 0].quantile(_LARGER_VALUES).item() > tolerance.atol
+def _atol_and_size(pair: Pair, rtol: float) -> torch.Tensor:
+    """Return the atol that it needs, and the size from which its values are in the top tenth."""
+    wide = torch.promote_types(real_dtype(pair.eager.dtype), torch.float32)
+    # On other inputs an element may cancel to nearly zero, and keep the error of an ordinary one.
+    needed = median_size(as_real(pair.eager)).double() * (rtol / 2)
+    for eager, compiled in pieces(as_real(pair.eager).flatten(), as_real(pair.compiled).flatten()):
+        shortfall = distance(compiled.to(wide), eager.to(wide)).mul_(2).sub_(eager.abs().nan_to_num_(), alpha=rtol)
+        needed = needed.maximum(shortfall.max())
+    release_pages()
+    sizes = some_of(as_real(pair.eager).flatten()).double().abs().nan_to_num_(0.0, 0.0)
+    return torch.stack([needed, sizes.where(sizes > 0, torch.nan).nanquantile(_LARGER_VALUES).nan_to_num_(0.0)])
 
 
 def torch_same(rulings: list[Ruling]) -> bool | None:
@@ -194,7 +200,8 @@ def torch_same(rulings: list[Ruling]) -> bool | None:
     ):
         return None
     tol = dynamo.SAME_TOLERANCE
-    for eager, compiled, reference in judged:
+    for *sides, reference in judged:
+        eager, compiled = (each.to(reference.device) for each in sides)
         # In pieces, its first step takes far less memory.
         parts = pieces(eager.flatten(), compiled.flatten())
         if not (

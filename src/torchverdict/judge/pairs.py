@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from torchverdict.compat import devices
 from torchverdict.reasons import Reason
 from torchverdict.tape.model import Ref
 from torchverdict.tape.spool import release_pages
@@ -55,6 +56,14 @@ class Ruling(Evidence):
         return cls(pair.name, list(reasons), pair, **figures)
 
 
+def find_differences(pairs: list[Pair]) -> None:
+    """Settle `differs` for all those on a GPU, with one wait."""
+    unknown = [pair for pair in pairs if not (pair.eager.is_cpu or "differs" in vars(pair))]
+    answers = devices.read_all([have_same_bits(pair.eager, pair.compiled) for pair in unknown])
+    for pair, is_same in zip(unknown, answers, strict=True):
+        pair.differs = not is_same
+
+
 def as_real(value: torch.Tensor) -> torch.Tensor:
     value = value.detach().resolve_conj().resolve_neg()
     return torch.view_as_real(value) if value.is_complex() else value
@@ -73,5 +82,9 @@ def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
         return True
     if first.element_size() > 1 and not first.sum().isnan():
         return False
-    # Which NaN an operation returns is not part of its result.
-    return bool(((as_bits(first) == as_bits(second)) | (first.isnan() & second.isnan())).all())
+    return bool(have_same_bits(first, second))
+
+
+def have_same_bits(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    """Answer without waiting for the device. Which NaN an operation returns is not part of its result."""
+    return ((as_bits(first) == as_bits(second)) | (as_real(first).isnan() & as_real(second).isnan())).all()

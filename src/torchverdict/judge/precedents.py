@@ -51,9 +51,11 @@ class Precedent:
     # The largest between compiled and eager that rounding has been shown to explain.
     gaps: dict[tuple[str, Ref | None], Gaps] = field(default_factory=dict)
 
-    def covers(self, pair: Pair, precision: Precision) -> bool:
-        legal = self.gaps.get((pair.name, pair.ref))
-        return legal is not None and Gaps.between(pair.compiled, pair.eager, precision).are_like(legal)
+    def covered(self, precisions: dict[Pair, Precision]) -> list[Pair]:
+        """List the pairs whose gaps are like those that rounding has been shown to explain."""
+        known = [pair for pair in precisions if (pair.name, pair.ref) in self.gaps]
+        gaps = Gaps.of_each([(pair.compiled, pair.eager, precisions[pair]) for pair in known])
+        return [pair for pair, own in zip(known, gaps, strict=True) if own.are_like(self.gaps[pair.name, pair.ref])]
 
     def add(self, ruling: Ruling, precision: Precision) -> None:
         pair = ruling.pair

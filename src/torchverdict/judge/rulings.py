@@ -32,7 +32,7 @@ def with_references(tape: Tape, pairs: list[Pair]) -> list[Ruling]:
     """A ruling with no reasons yet for each pair that has a reference."""
     with plain_arithmetic():
         rulings = _in_batches(tape, pairs, lambda tape, pairs: _referenced(tape, list(map(Ruling.on, pairs))))
-    return [dataclasses.replace(each, pair=pair) for pair, each in rulings.items() if each.reference is not None]
+    return [each for each in rulings.values() if each.reference is not None]
 
 
 def _in_batches(tape: Tape, pairs: list[Pair], rule: Judge) -> dict[Pair, Ruling]:
@@ -51,7 +51,8 @@ def _in_batches(tape: Tape, pairs: list[Pair], rule: Judge) -> dict[Pair, Ruling
 def _on(placed: Tape, tape: Tape, pairs: list[Pair], rule: Judge) -> dict[Pair, Ruling]:
     moved = (dataclasses.replace(pair, eager=pair.eager.cpu(), compiled=pair.compiled.cpu()) for pair in pairs)
     originals = dict(zip(pairs if placed.storages is tape.storages else moved, pairs, strict=True))
-    return {originals[ruling.pair]: ruling for ruling in rule(placed, list(originals))}
+    rulings = (dataclasses.replace(each, pair=originals[each.pair]) for each in rule(placed, list(originals)))
+    return {each.pair: each for each in rulings}
 
 
 def _referenced(tape: Tape, rulings: list[Ruling]) -> list[Ruling]:

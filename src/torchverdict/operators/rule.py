@@ -146,6 +146,7 @@ class Rule:
     error_follows: str = ""  # it adds 1 to what tends to -1, so its error has this argument's size
     cancelling: tuple[str, ...] = ()  # it vanishes for a constant gradient, and their product sets its scale
     uses_exp2: bool = False  # on a GPU it first multiplies by log2(e), and so rounds, its argument
+    has_short_sums: bool = False  # on a GPU its running sum keeps only about 14 bits
     flushes: bool = False  # in Triton it takes a subnormal argument for zero, and that is no small change
     is_relative: bool = False  # even a fast kernel's error stays small beside a result near zero
     is_extreme: bool = False  # it stores the largest or smallest of values that others may go on with unrounded

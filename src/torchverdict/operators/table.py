@@ -237,7 +237,9 @@ ROWS: dict[str, Rule] = {
     "vdot _addmm_activation": Rule(Kind.MATMUL),
     "addmm baddbmm addmv": Rule(Kind.MATMUL, bounds=Bounds.MATRIX_PRODUCT, bias="self"),
     "addbmm": Rule(Kind.MATMUL, bias="self", counts=lambda given: len(given["batch1"]) * given["batch1"].shape[-1]),
-    "_scaled_mm": Rule(Kind.MATMUL, plain=plain.scaled_product, needs_own_dtype=_has_unusual_scales),
+    "_scaled_mm": Rule(
+        Kind.MATMUL, plain=plain.scaled_product, needs_own_dtype=_has_unusual_scales, has_short_sums=True
+    ),
     "convolution _convolution": Rule(Kind.CONVOLUTION, bounds=Bounds.MATRIX_PRODUCT),
     "convolution_backward": Rule(Kind.CONVOLUTION, is_backward=True),
     "_softmax _safe_softmax": Rule(Kind.SOFTMAX, adds_terms=True),

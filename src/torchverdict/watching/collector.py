@@ -15,6 +15,7 @@ import torch
 from torchverdict import policy, sentences
 from torchverdict.cases.manifest import NotInACase
 from torchverdict.cases.saving import located_case
+from torchverdict.checking import failures
 from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.runs.backward_pass import BackwardPass
@@ -275,7 +276,7 @@ class Collector:
             finding.no_case = str(why)
             return
         except Exception as error:
-            if os.environ.get("TORCHVERDICT_DEBUG"):
+            if os.environ.get("TORCHVERDICT_DEBUG") and not failures.is_out_of_memory(error):
                 raise
             finding.no_case = f"torchverdict failed with {describe_error(error)}"
             return

@@ -1,6 +1,5 @@
 """Turns the evidence about one phase of one call into a finding, with its figures and its text."""
 
-import functools
 import math
 import statistics
 
@@ -74,10 +73,7 @@ def tolerance_of(outcome: Outcome) -> Tolerance | None:
     in_values = [each for each in outcome.differences if not _has_equal_values(each)]
     if {each.verdict for each in in_values} != {Verdict.ROUNDING} or len(outcome.rulings) < len(in_values):
         return None
-    needed = functools.reduce(wider, map(measure.tolerance, outcome.rulings))
-    # A test that zeros would pass is none.
-    is_telling = needed and any(measure.would_fail_zeros(each, needed) for each in outcome.rulings)
-    return needed if is_telling or (needed and not needed.atol) else None
+    return measure.tolerance(outcome.rulings)
 
 
 def wider(first: Tolerance | None, second: Tolerance | None) -> Tolerance | None:

@@ -134,6 +134,8 @@ def install(_):
     builder.cast_impl, builder.create_dot, builder.create_atomic_rmw = cast, dot, atomic
     builder.set_grid_dim, builder.set_grid_idx = start_grid, start_block
     interpreter.GridExecutor.__call__ = launch
+    # Triton makes that check only in its debug mode, and it takes most of the time of integer arithmetic.
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
     interpreter.ReduceOps.generic_reduce = reduce_as_tree
     interpreter._patch_lang = lambda _: patch_language()
     CudaDriver.__init__ = lambda _: None

@@ -17,7 +17,7 @@ from torchverdict.checking.state import holders
 from torchverdict.checking.state.holders import Entries, Hidden, Holder, same_entries
 from torchverdict.checking.state.rewinding import Changes
 from torchverdict.checking.state.since_call import place_of
-from torchverdict.checking.state.snapshot import Reached, Snapshot
+from torchverdict.checking.state.snapshot import Copy, Reached, Snapshot
 from torchverdict.compat import autograd, dynamo, subclasses, tensors
 from torchverdict.reasons import Skipped
 from torchverdict.results import RESULT
@@ -232,7 +232,7 @@ def observe(runs: Sequence[Run]) -> list[Observation]:
         if not (isinstance(holder, Hidden) or all(same_entries(before, run.contents[holder]) for run in runs))
     )
     changes = {holder: _changed_keys(holder, runs) for holder in touched if not dynamo.is_compilers_own(holder.target)}
-    written: dict[tensors.StorageKey, bool] = {}
+    written = set().union(*map(_written_storages, runs))
     # The first run is eager mode's.
     spent = [
         each for each in snapshot.tensors.values() if each.is_short_lived and not _has_changed(runs[0], each, written)
@@ -253,7 +253,7 @@ def observe(runs: Sequence[Run]) -> list[Observation]:
 def changes_by(run: Run, written: set[int]) -> Changes:
     """`written` has the ids of real tensors that it writes to, if only with the values that they had."""
     snapshot = run.snapshot
-    known: dict[tensors.StorageKey, bool] = {}
+    known = _written_storages(run)
 
     def may_change(holder: Holder, before: Entries) -> bool:
         if isinstance(holder.target, np.ndarray):
@@ -312,7 +312,7 @@ def _new_hooks(run: Run, reached: Reached) -> int:
     return run.new_hooks.get(id(reached.live), 0)
 
 
-def _has_changed(run: Run, reached: Reached, written: dict[tensors.StorageKey, bool]) -> bool:
+def _has_changed(run: Run, reached: Reached, written: set[tuple[tensors.StorageKey, Copy]]) -> bool:
     tensor, before = run.stand_in(reached.live), reached.before
     if run.original(_grad_of(tensor)) is not reached.grad or tensor.requires_grad != reached.requires_grad:
         return True
@@ -328,7 +328,11 @@ def _has_changed(run: Run, reached: Reached, written: dict[tensors.StorageKey, b
         return subclasses.is_sparse(tensor) and not all(map(tensors.same_values, *sides))
     if tensors.layout_of(tensor) != tensors.layout_of(before):
         return True
-    key = tensors.storage_key(tensor)
-    if key not in written:
-        written[key] = not tensors.still_equals(tensor, reached.copy.data)
-    return written[key]
+    return (tensors.storage_key(tensor), reached.copy) in written
+
+
+def _written_storages(run: Run) -> set[tuple[tensors.StorageKey, Copy]]:
+    """Return the storages of the run's tensors that differ from a copy in the snapshot, each with that copy."""
+    copied = ((run.stand_in(each.live), each.copy) for each in run.snapshot.tensors.values() if each.copy)
+    dense = (each for each in copied if tensors.is_dense(each[0]))
+    return tensors.changed_among({(tensors.storage_key(it), copy): (it, copy.data) for it, copy in dense})

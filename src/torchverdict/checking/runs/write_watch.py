@@ -7,7 +7,7 @@ from typing import TypeGuard
 import torch
 
 from torchverdict import policy
-from torchverdict.checking.state.snapshot import Reached, Snapshot
+from torchverdict.checking.state.snapshot import Reached, Snapshot, written_among
 from torchverdict.compat import cuda_graphs, tensors
 
 # By the id of the real tensor.
@@ -84,7 +84,7 @@ def _is_in_bucket(gradient: Reached) -> bool:
 
 
 def _changed(watched: dict[int, Reached]) -> Values:
-    return {key: each.live.detach().clone() for key, each in watched.items() if each.was_written()}
+    return {key: each.live.detach().clone() for key, each in written_among(watched).items()}
 
 
 def _written_since(before: Values, watched: dict[int, Reached]) -> Values:

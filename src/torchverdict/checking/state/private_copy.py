@@ -87,8 +87,8 @@ class PrivateCopy:
         return {key: tensors.copy_on_write(tensors.storage_bytes(self._stand_ins[key])) for key in dense}
 
     def written_since(self, contents: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
-        stand_ins = ((key, self._stand_ins[key]) for key in contents)
-        return {key: each for key, each in stand_ins if not tensors.still_equals(each, contents[key])}
+        changed = tensors.changed_among({key: (self._stand_ins[key], data) for key, data in contents.items()})
+        return {key: self._stand_ins[key] for key in contents if key in changed}
 
     def original(self, value: Any) -> Any:
         if id(value) not in self._originals and type(value) is int and value in self._originals:

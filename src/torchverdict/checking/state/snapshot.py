@@ -72,14 +72,19 @@ class Reached:
 
     def was_written(self) -> bool:
         """Has other values now, in the same shape."""
-        if (
-            self.copy is None
-            or self.is_short_lived
-            or self.live.shape != self.before.shape
-            or 0 in self.before.stride()
-        ):
-            return False
-        return not tensors.is_freed(self.live) and not tensors.still_equals(self.live, self.copy.data)
+        return bool(written_among({0: self}))
+
+
+def written_among(reached: dict[int, Reached]) -> dict[int, Reached]:
+    """Return those that have other values now, in the same shape."""
+    sides = {
+        key: (each.live, each.copy.data)
+        for key, each in reached.items()
+        if each.copy and not each.is_short_lived and each.live.shape == each.before.shape
+        if 0 not in each.before.stride() and not tensors.is_freed(each.live)
+    }
+    changed = tensors.changed_among(sides)
+    return {key: each for key, each in reached.items() if key in changed}
 
 
 class Snapshot:

@@ -5,8 +5,8 @@ from collections import defaultdict
 import torch
 
 from torchverdict.judge.allowance.rounding import RoundingModel, casts_with_rounding, is_power_of_two
-from torchverdict.judge.pairs import Pair
-from torchverdict.judge.reference.precision import EXACT, REDUCED, Precision, is_narrow, precision_of
+from torchverdict.judge.pairs import Pair, find_differences
+from torchverdict.judge.reference.precision import EXACT, REDUCED, SHORT_SUMS, Precision, is_narrow, precision_of
 from torchverdict.operators.rule import ELEMENTWISE, SUMS, Jump, Kind
 from torchverdict.tape.model import Ref, Step, Tape
 
@@ -26,6 +26,8 @@ def coarsest_precisions(tape: Tape) -> dict[int, Precision]:
             found += coarsest.values()
         if step.reduced_precision:
             found.append(REDUCED[step.reduced_precision])
+        if step.on_gpu and step.rule.has_short_sums:
+            found.append(SHORT_SUMS)
         if step.kind is not Kind.EXACT and (step.kind is not Kind.CAST or casts_with_rounding(step)):
             found.extend(precision_of(ref.dtype) for ref in step.outputs)
         for ref in step.outputs:
@@ -38,6 +40,7 @@ def precisions_of(tape: Tape, pairs: list[Pair]) -> dict[Pair, Precision]:
     """Return the coarsest precision behind each pair that differs, and is a float or follows from rounded ones."""
     coarsest, refs = coarsest_precisions(tape), {pair: pair.ref for pair in pairs if pair.ref}
     found = {pair: max(coarsest[ref.storage], precision_of(ref.dtype)) for pair, ref in refs.items()}
+    find_differences(pairs)
     return {pair: precision for pair, precision in found.items() if precision.unit and pair.differs}
 
 

@@ -73,7 +73,7 @@ def from_row_and_column(sizes: torch.Tensor, index: torch.Tensor, shape: tuple[i
 def distance(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
     """0 between NaNs or equal infinities, and inf between one of those and anything else."""
     gap = (first - second).abs_()
-    if gap.sum().isfinite():
+    if gap.is_cpu and gap.sum().isfinite():
         return gap
     agree = (first == second) | (first.isnan() & second.isnan())
     return gap.nan_to_num_(math.inf, math.inf).masked_fill_(agree, 0)

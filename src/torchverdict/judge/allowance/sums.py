@@ -87,15 +87,30 @@ def sum_errors(step: Step, arguments: Arguments, results: list[torch.Tensor]) ->
             on_result = on_result + (policy.ROUNDING_SPREAD * unit(ref.dtype)) ** 2
         terms = math.sqrt(square.mean().item()) if square.numel() else 0.0
         by_element = square.to(torch.bfloat16).sqrt_() if is_product else None
-        exact = whole_numbers and not step.reduced_precision and _fits(square, count, roundoff)
+        is_cut = step.reduced_precision or (step.on_gpu and step.rule.has_short_sums)
+        exact = whole_numbers and not is_cut and _fits(square, count, roundoff)
         size = result.abs() if result.is_complex() else result
+        has_short_sums = step.on_gpu and step.rule.has_short_sums
+        short_sums = _variance_of_short_sums(arguments, size, square, count) if has_short_sums else None
         variance = square.mul_(on_squares)
         variance = variance.addcmul_(size, size, value=on_result) if is_product else variance.add_(size**2 * on_result)
+        if short_sums is not None:
+            variance += short_sums
         spread = variance.sqrt_().nan_to_num_(0.0, 0.0)
         errors.append(
             SumError(None if exact else spread if roundoff < unit(torch.float32) else spread.float(), terms, by_element)
         )
     return errors
+
+
+def _variance_of_short_sums(
+    arguments: Arguments, result: torch.Tensor, squares: torch.Tensor, count: int
+) -> torch.Tensor:
+    """Each term loses up to a step of the running sum. That is noise, and a bias as far as the terms have one sign."""
+    chain = count if arguments.get("use_fast_accum") else min(count, policy.SHORT_SUM_TERMS)
+    # The running sum over the size of a term, which is how many steps of the sum a term loses of itself.
+    sum_in_terms = (result.abs() * chain / (count * squares).sqrt()).nan_to_num_(0.0, 0.0)
+    return (squares * chain + (result * sum_in_terms / 4).square()) * policy.SHORT_SUM_UNIT**2
 
 
 def _chain_weights(step: Step, count: Any) -> tuple[Any, Any]:

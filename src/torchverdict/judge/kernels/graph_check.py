@@ -172,7 +172,9 @@ class GraphCheck:
     def _note_state(self, call: Node) -> None:
         if (source := provenance.random_state_of(call)) in self._memory.generators:
             generator, before = self._memory.generators[source], self._memory.values[source]
-            if generator.device in self._draws and not torch.equal(generator.get_state(), before):
+            # Each of its results comes as a kernel of its own.
+            is_new = all(each.node is not call for draws in self._draws.values() for each in draws.draws)
+            if is_new and generator.device in self._draws and not torch.equal(generator.get_state(), before):
                 sizes = provenance.real_sizes(call, self._memory.symbols)
                 self._draws[generator.device].draws.append(Draw(call, state=before, sizes=sizes))
         for device, draws in self._draws.items():

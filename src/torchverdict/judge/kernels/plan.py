@@ -101,7 +101,8 @@ class Plan:
 
 def _is_vague(node: Node) -> bool:
     """Tell whether it may stay unjudged however right it is, as flex attention does on very few rows."""
-    return provenance.is_only_lowered(node) or adds_by_index(node) or provenance.is_flex_attention(node)
+    has_own_order = adds_by_index(node) or provenance.is_flex_attention(node) or rule_at(node).has_short_sums
+    return has_own_order or provenance.is_only_lowered(node)
 
 
 def _is_trusted(node: Node, layout: Layout, graph: Lowered) -> bool:

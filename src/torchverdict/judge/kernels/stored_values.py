@@ -24,7 +24,7 @@ from torchverdict.judge.kernels.library_calls import LibraryCalls
 from torchverdict.judge.kernels.memory import RunMemory, Stored
 from torchverdict.judge.kernels.registers import FLUSH, Choice, EstimatedRegisters, Registers, TermRegisters
 from torchverdict.judge.kernels.slabs import Slab
-from torchverdict.judge.pairs import as_bits, same_bits
+from torchverdict.judge.pairs import have_same_bits, same_bits
 from torchverdict.judge.reference.pieces import mean_size
 from torchverdict.judge.reference.precision import dtype_name
 from torchverdict.operators.rule import PRODUCTS
@@ -203,7 +203,7 @@ def _is_costly(stored: Stored) -> bool:
 def _has_same_bits(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
     if first.is_cpu:
         return torch.tensor(same_bits(first, second), device=first.device)
-    return (as_bits(first) == as_bits(second)).all()
+    return have_same_bits(first, second)
 
 
 def _as_right(registers: Registers, stored: Stored) -> Right:

@@ -27,6 +27,8 @@ class Precision:
 
 EXACT = Precision(0.0, "exact arithmetic")
 REDUCED = {"tf32": Precision(2.0**-11, "TF32"), "bf16": Precision(2.0**-8, "bfloat16 matmul")}
+# A long sum that keeps 14 bits ends about as far off as one rounding to bfloat16.
+SHORT_SUMS = Precision(2.0**-8, "float8 matmul")
 
 
 def real_dtype(dtype: torch.dtype) -> torch.dtype:
