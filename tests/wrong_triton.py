@@ -1,6 +1,7 @@
 """Plants small faults in the Triton kernels that Inductor generates."""
 
 import contextlib
+import copy
 import re
 from unittest import mock
 
@@ -18,8 +19,8 @@ def without_caches():
 
 def before_casts(kernel, value):
     """A value that has been rounded to 16 bits would be rounded back to itself."""
-    code, name = {str(variable): text for text, variable in kernel.cse._cache.items()}, str(value)
-    while cast := re.fullmatch(r"(tmp\d+)\.to\(tl\.b?float\d+\)", str(code.get(name))):
+    code, name = kernel.compute.getvalue(), str(value)
+    while cast := re.search(rf"\b{name} = (tmp\d+)\.to\(tl\.b?float\d+\)$", code, re.M):
         name = cast[1]
     return name
 
@@ -39,10 +40,8 @@ def wrong_kernel(op, factor=1.001, phase="forward", cached=False):
         def scaled(kernel, name, index, value, *args, **kwargs):
             if factor != 1 and is_wanted(name):
                 planted.append(name)
-                lines = kernel.post_loop_store if store.__name__ == "store_reduction" else kernel.compute
-                value = kernel.cse.generate(
-                    lines, f"{before_casts(kernel, value)} * {factor}", dtype=value.dtype, shape=value.shape
-                )
+                value = copy.copy(value)
+                value.name = f"({before_casts(kernel, value)} * {factor})"
             return store(kernel, name, index, value, *args, **kwargs)
 
         return scaled

@@ -83,7 +83,7 @@ def test_tf32_is_excused_only_where_it_is_allowed(precision, verdict):
 
 def test_triton_taps_settle_an_amplified_difference():
     report = torchverdict.check(lambda x: (x.sum(-1) * 1e7).sin(), torch.randn(64, 3000, device="cuda"))
-    assert (report.verdict, "each step is right on its own inputs" in flat(report)) == ("rounding", True)
+    assert (report.verdict, "each kernel is right on its own inputs" in flat(report)) == ("rounding", True)
 
 
 @pytest.mark.parametrize("resumed", [False, True])

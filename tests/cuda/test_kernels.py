@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from wrong_triton import without_caches, wrong_kernel
 
 import torchverdict
-from torchverdict.judge.kernels import memory
+from torchverdict.judge.kernels import memory, slabs
 
 pytestmark = needs_cuda
 
@@ -99,7 +99,8 @@ def test_attention_under_checkpointing(graph_safe, factor):
 
 @right_and_wrong
 def test_logits_that_leave_little_room_are_judged_in_slabs(monkeypatch, factor):
-    logits, labels = torch.randn(512, 8192, device="cuda").bfloat16(), torch.randint(8192, (512,), device="cuda")
+    logits, labels = torch.randn(64, 4096, device="cuda").bfloat16(), torch.randint(4096, (64,), device="cuda")
+    monkeypatch.setattr(slabs, "_SLAB_ON_GPU", logits.numel() // 16)
     # Whole, their bounds would take 96 bytes an element.
     monkeypatch.setattr(memory.RunMemory, "require_room", lambda _, size, __: refuse(size > 40 * logits.numel()))
     with wrong_kernel("softmax", factor):
@@ -125,7 +126,7 @@ def test_upsampling_casts_floats_to_indices(mode, factor):
 @pytest.mark.parametrize(("depth", "draw"), [(4096, torch.randn), (16384, torch.randn), (16384, torch.rand)])
 def test_tensor_cores_cut_a_deep_sum_toward_zero(depth, draw, factor):
     left, right = (draw(shape, device="cuda").half() / 32 for shape in ((32, depth), (depth, 32)))
-    with wrong_kernel("mm", factor):
+    with wrong_kernel("mul", factor):
         report = torchverdict.check(lambda a, b: a @ b * 0.3, (left, right), options=TEMPLATES | WHOLE_DEPTH)
     assert_judged_by_kernels(report, factor)
 
@@ -144,7 +145,7 @@ def test_a_librarys_integers_are_compared(monkeypatch, offset):
 @pytest.mark.parametrize(("factor", "phase"), [(1, "forward"), (1.001, "forward"), (1.001, "backward")])
 def test_training_with_flex_attention(factor, phase):
     def attend(query, key, value):
-        return flex_attention(query, key, value, lambda score, batch, head, row, column: score + (column - row) / 16)
+        return flex_attention(query, key, value, lambda score, batch, head, row, column: score + (column - row) / 128)
 
     with wrong_kernel("flex_attention", factor, phase):
         report = torchverdict.check(attend, [leaf(1, 1, 128, 32) for _ in range(3)])

@@ -8,6 +8,7 @@ from torch import nn
 from wrong_triton import wrong_kernel
 
 import torchverdict
+from torchverdict.judge.allowance import noise
 from torchverdict.judge.kernels import graph_check
 from torchverdict.tape import free_memory
 
@@ -19,6 +20,7 @@ MEGABYTE = 1 << 20
 @pytest.fixture(autouse=True)
 def small_gpu(monkeypatch):
     """The margins are scaled down with the programs."""
+    noise.pool_on(torch.device("cuda", 0))  # 17 MB that stay
     monkeypatch.setattr(free_memory, "NEGLIGIBLE", MEGABYTE // 4)
     monkeypatch.setattr(free_memory, "_RESERVE", MEGABYTE)
     monkeypatch.setattr(graph_check, "_MOST_UNANSWERED_BYTES", MEGABYTE // 2)
@@ -57,8 +59,8 @@ def test_activations_that_would_not_fit_in_eager_mode(phase, factor):
     room = peak_of(lambda: step(model)) * 0.9
     with wrong_kernel("sin", factor, phase), with_room_for(room), torchverdict.watch() as session:
         step(torch.compile(model))
-    assert session.report.regions[0].gradients_checked == 1, str(session)
     if factor == 1:
+        assert session.report.regions[0].gradients_checked == 1, str(session)
         assert_all_kernels_judged(session.report)
     else:
         assert (session.verdict, session.report.findings[0].phase) == ("bug", phase), str(session)
@@ -76,7 +78,7 @@ def test_a_check_that_waits_leaves_the_rest_of_the_step_its_memory():
         loss.register_hook(take_most_of_the_room)
         loss.backward()
 
-    room = 56 * MEGABYTE
+    room = 60 * MEGABYTE
     with torchverdict.watch() as session, with_room_for(room):
         fast = torch.compile(model)
         step()

@@ -80,16 +80,16 @@ def judge_pass(check: BackwardCheck, rewind: Rewind, seen: SeenPass) -> tuple[Ou
     cotangents = {name: each for position, each in seen.cotangents.items() if (name := results[position])}
     inputs = {key: each.live for key, each in call.snapshot.tensors.items() if each.requires_grad}
     keys = {rewind.targets.get(key, autograd.target_of(each)): key for key, each in inputs.items()}
-    copies: dict[Key, torch.Tensor] = {
-        keys[to]: each.to(inputs[keys[to]].device) for to, each in seen.copies.items() if to in keys
-    }
+    copies = {keys[to]: each for to, each in seen.copies.items() if to in keys}
     sizes = {keys[to]: each for edge, each in seen.sizes.items() if (to := seen.targets[edge]) and to in keys}
 
     def as_seen(own: dict[Key, torch.Tensor]) -> dict[Key, torch.Tensor]:
         uncopied = [key for key in sizes if key in own and key not in copies]
         if not all(map(_are_alike, map(sizes.__getitem__, uncopied), sizes_of(map(own.get, uncopied)))):
             raise CannotRepeat(Refusal.NOT_REPEATED())
-        return copies
+        # One at a time, since the GPU may have no room for another set.
+        moved = ((key, each.to(inputs[key].device)) for key, each in copies.items())
+        return {key: each for key, each in moved if key not in own or not tensors.same_values(each, own[key])}
 
     real_pass = BackwardPass(cotangents)
     return check.judge_twins_pass(real_pass, as_seen), real_pass

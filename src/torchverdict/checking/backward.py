@@ -135,7 +135,10 @@ class BackwardCheck:
         return outcome
 
     def judge_twins_pass(self, real_pass: BackwardPass, as_seen: Callable[[ByKey], ByKey] | None = None) -> Outcome:
-        """For a call that a twin made, make the pass on that twin. Given its gradients, `as_seen` has the program's."""
+        """For a call that a twin made, make the pass on that twin.
+
+        Given the twin's gradients, `as_seen` returns those of the program's that differ. They are judged instead.
+        """
         twin = self.call.real
         assert isinstance(twin, CompiledTwin)
         try:
@@ -144,8 +147,7 @@ class BackwardCheck:
             failures.reject_broken_setup(error)
             twin.error = error
             return self.judge(real_pass, error)
-        seen = as_seen(own) if as_seen else {}
-        if any(key not in own or not tensors.same_values(each, own[key]) for key, each in seen.items()):
+        if seen := as_seen(own) if as_seen else {}:
             twin.judge.note_other_results()
         made = {"gradients": own | seen, "writes": twin.writes, "judge": twin.judge, "may_recompute": False}
         change = real_pass.state_change and twin.state_change

@@ -67,7 +67,8 @@ class EagerSide:
         self.has_saving_hooks = False
         # It goes first, because it can stop before doing what must not be done twice.
         self.recorded = RecordedTwin(snapshot, Recorder(conditions.forced_read), conditions.draws, conditions.caches)
-        self.tape, self.recorded.offloads = self.recorded.tape, conditions.offloads
+        self.tape = self.recorded.tape
+        self.recorded.offloads = self.recorded.recorder.may_fill_gpu = conditions.offloads
         for exchange in snapshot.exchanges:
             self.recorded.recorder.given(exchange.received)
         drawing = dynamo.numpy_drawing_from_torch() if conditions.numpy_is_traced else contextlib.nullcontext()

@@ -37,6 +37,8 @@ class Recorder(dispatch.TorchDispatchMode):
         self._numbers: dict[tensors.StorageKey, int] = {}
         # From here on the run may compute on numbers outside of torch, where no tape can follow.
         self.python_has_read = False
+        # The program's call is over, so running out of a GPU's memory only ends the check.
+        self.may_fill_gpu = False
         self._made: list[tuple[tensors.StorageKey, int, torch.device]] = []
         self._bytes_since_look = 0
         self._allocations = Allocations()
@@ -315,6 +317,8 @@ class Recorder(dispatch.TorchDispatchMode):
 
     def _make_room_for(self, result: torch.Tensor) -> None:
         """What this run holds on to, the other twin and the real call will need as well."""
+        if self.may_fill_gpu and not result.is_cpu:
+            return
         size = result.untyped_storage().nbytes()
         self._made.append((tensors.storage_key(result), size, result.device))
         self._bytes_since_look += size
@@ -365,7 +369,7 @@ class CompiledRecorder(Recorder):
 
     def __init__(self) -> None:
         super().__init__()
-        self.values_are_unread = True
+        self.values_are_unread = self.may_fill_gpu = True
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:

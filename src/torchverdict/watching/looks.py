@@ -164,6 +164,8 @@ class Looks:
         )
         if look is None or has_failed or devices.is_capturing():
             return
+        if look.rewind:
+            look.rewind.has_later_gradients = True
         if seen.take_sizes(wait=look.is_tapped or look.is_due):
             self.read(wait=bool(look.coming))
             self._review(look, seen)

@@ -5,10 +5,12 @@ A replay runs the captured kernels on the captured addresses, and no Python of t
 
 import collections
 import ctypes
+import functools
 import itertools
 
 import simulated_driver as driver
 import torch
+from torch._prims import rng_prims
 
 _pool_numbers = itertools.count(1)
 _pool_users = collections.Counter()
@@ -73,18 +75,18 @@ def _have_addresses(tensors, addresses, indices):
 
 class CUDAGraph:
     def __init__(self):
-        self._pool, self._kernels = None, []
+        self._pool, self._kernels, self._registered = None, [], []
 
     def capture_begin(self, pool=None, **_):
         self._pool = pool or torch.cuda.graph_pool_handle()
         self._first = driver.steps_captured()
-        self._generators = [(each, each.get_state()) for each in torch.cuda.default_generators]
+        self._generators = [(each, each.get_state()) for each in (*torch.cuda.default_generators, *self._registered)]
         _begin_pool(None, self._pool)
         _captures.append(self)
         driver.begin_capture(_stream())
 
-    def register_generator_state(self, _):
-        """A captured kernel here reads the default generator, whichever state that has."""
+    def register_generator_state(self, generator):
+        self._registered.append(generator)
 
     def capture_end(self):
         driver.end_capture()
@@ -126,7 +128,20 @@ def capture_kernel(launch, args, kwargs):
         _captures[-1]._kernels.append((driver.steps_captured(), lambda: launch(*args, **kwargs)))
 
 
+def _with_own_generator(run, op, *args, rng_state, **kwargs):
+    """A captured operator here reads the default generator, so a replay has to swap that as the capture did."""
+    if not driver.is_capturing():
+        return run(op, *args, rng_state=rng_state, **kwargs)
+    default, kernels = torch.cuda.default_generators[rng_state.device.index], _captures[-1]._kernels
+    usual = default.graphsafe_get_state()
+    kernels.append((driver.steps_captured(), lambda: default.graphsafe_set_state(rng_state)))
+    result = run(op, *args, rng_state=rng_state, **kwargs)
+    kernels.append((driver.steps_captured(), lambda: default.graphsafe_set_state(usual)))
+    return result
+
+
 def install():
+    rng_prims._impl_graphsafe_rng = functools.partial(_with_own_generator, rng_prims._impl_graphsafe_rng)
     vars(torch._C).update(
         _cuda_beginAllocateCurrentThreadToPool=_begin_pool,
         _cuda_endAllocateToPool=_end_pool,

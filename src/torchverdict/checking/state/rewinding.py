@@ -83,6 +83,8 @@ class Rewind:
             self._bytes = {it.storage: it.copy.data for it in reached if it.storage and it.copy and self.has_copies}
             self._gradients = [(each.live, each.grad) for each in reached if each.is_leaf]
         self.generator_states: generators.States = before.generator_states if before else []
+        # A backward pass has filled `.grad` since. Those values are not the call's, and their copies would take room.
+        self.has_later_gradients = False
         # By the id of an argument's copy, where the gradient of the argument goes.
         self.targets: dict[int, autograd.Target] = {}
 
@@ -100,7 +102,7 @@ class Rewind:
         if not self.has_copies:
             raise CannotRepeat(Refusal.WRITES_TOO_MUCH(most=policy.MOST_KEPT_BYTES // _MEGABYTE))
         with self._as_before(), self._modes.restored(), self._function_modes.restored():
-            return Snapshot(*self.call, earlier=self._bytes)
+            return Snapshot(*self.call, earlier=self._bytes, with_gradients=not self.has_later_gradients)
 
     def require_kept(self, changes: Changes) -> None:
         """Raises CannotRepeat if the call changes more than was expected."""

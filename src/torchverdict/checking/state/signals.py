@@ -5,6 +5,7 @@ the program's own call a signal is held back until the check is over. A check th
 """
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps each answer in an enum, which is slow
+import _thread
 import contextlib
 import functools
 import signal
@@ -158,8 +159,11 @@ class Signals:
 
     def _remind(self, number: int) -> None:
         self._is_overdue, self._reminder = True, number
-        # Only a signal ends a blocking call.
-        signal.pthread_kill(threading.main_thread().ident or 0, number)
+        # Only a real signal ends a blocking call, and Windows cannot send one to a thread.
+        if hasattr(signal, "pthread_kill"):
+            signal.pthread_kill(threading.main_thread().ident or 0, number)
+        else:
+            _thread.interrupt_main(signal.Signals(number))
 
     def run_waiting(self) -> None:
         """Runs the handlers that were held back. Call it only where the program has its own state."""

@@ -96,9 +96,10 @@ class Snapshot:
         copying: bool = True,
         earlier: dict[tensors.StorageKey, torch.Tensor] | None = None,
         beyond: "Snapshot | None" = None,
+        with_gradients: bool = True,
     ) -> None:
         """`earlier` has the bytes of storages that the call has changed already. What is in `beyond` is left out."""
-        self.args, self.kwargs = args, kwargs
+        self.args, self.kwargs, self._with_gradients = args, kwargs, with_gradients
         self.modes, self.function_modes = Modes.current(), FunctionModes()
         self.switches = global_state.read()
         arguments = [*zip(_argument_names(subject, len(args)), args, strict=True), *kwargs.items()]
@@ -286,10 +287,13 @@ class Snapshot:
         attributes = {key: value for key, value in vars(tensor).items() if not key.startswith("_dynamo")}
         # A wrapper's other attributes are its own bookkeeping.
         attributes = subclasses.parts_of(tensor) if is_wrapper else attributes
-        self._queue.append((tensor.grad if tensor.is_leaf else None, f"{name}.grad"))
+        self._queue.append((self._gradient_of(tensor), f"{name}.grad"))
         self._queue.append((autograd.tangent_of(tensor), f"the tangent of {name}"))
         self._queue.extend((value, f"{name}.{key}") for key, value in attributes.items())
         self._queue.extend((hook, f"a hook on {name}") for hook in autograd.hooks_of(tensor))
+
+    def _gradient_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        return tensor.grad if tensor.is_leaf and self._with_gradients else None
 
     def _copy_tensors(self, found: list[tuple[torch.Tensor, str]]) -> None:
         needed: Counter[torch.device] = Counter()
@@ -302,7 +306,7 @@ class Snapshot:
             copy = self._copy_storage(tensor) if tensors.is_dense(tensor) else None
             parts = subclasses.parts_of(tensor) if subclasses.is_wrapper(tensor) else None
             before = tensors.on_storage(copy.data, tensor) if copy else tensor if parts else tensor.detach().clone()
-            grad = tensor.grad if tensor.is_leaf else None
+            grad = self._gradient_of(tensor)
             memory = tensors.storage_key(tensor) if copy else None, cuda_graphs.is_in_pool(tensor)
             state = tensor.requires_grad, tensor.is_leaf, grad, dict(vars(tensor))
             tangent = autograd.tangent_of(tensor)
