@@ -130,6 +130,8 @@ TENSOR_CORE_UNITS = 1 / 4
 # In a float8 product, Hopper's tensor cores cut each term to 14 bits below the running sum's first (DeepSeek-V3's
 # report, sections 3.3.2 and 3.5.2). Without `use_fast_accum`, the sum is moved to float32 after so many terms.
 SHORT_SUM_UNIT, SHORT_SUM_TERMS = 2.0**-14, 128
+# A term loses half a step of a sum that is on average half grown. That counts as one deviation.
+SHORT_SUM_BIAS = 1 / 4
 # A CUDA graph's replay may be so many times as far from its kernels' result as two runs of those are from each other.
 REPLAY_SPREADS = 4
 # Flex attention rounds its weights and its result, in u of its own dtype. So far may that take the average element, and
@@ -188,7 +190,7 @@ MOST_WAITING = 256
 # On a GPU, such calls may together hold this share of the free memory. Beyond it they are checked after the pass.
 WAITING_SHARE = 1 / 8
 # A program that has kept one more reference to a CUDA graph's result at each of so many calls is collecting them.
-KEPT_RESULTS = 3
+KEPT_RESULTS = 2
 # Of a result's elements, to tell whether a call that is made again gives what it gave.
 RESULT_PROBES = 256
 # Twins pass over at most this many statements with an effect, or that depend on one.
@@ -223,6 +225,8 @@ LOOK_DEPTH, MOST_LOOKED_AT = 6, 1024
 MOST_KEPT_BYTES = 64 << 20
 # So much of their arguments is held for the calls whose sizes have not yet come from a GPU.
 MOST_UNREAD_BYTES = 256 << 20
+# An argument up to this size is then copied, because the program may refill it for the next call.
+MOST_REFILLED_BYTES = 16 << 20
 
 # The kinds of device on which `selftest` has passed. docs/benchmarks.md has the runs.
 TESTED_DEVICES = ("x86_64",)

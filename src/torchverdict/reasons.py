@@ -167,8 +167,8 @@ class Fault(Code):
     DOES_NOT_SHARE = "does not share memory with `{other}`, where in eager mode it does"
     REUSES_RESULT = "is written over the result of an earlier call, where eager mode makes a new tensor"
     KEPT_RESULTS = (
-        "is kept by the program, and the next replay of its CUDA graph writes over it. So the results of {count} calls "
-        "are all the latest one. Keep a `.clone()` of each"
+        "is kept by the program, and the next replay of its CUDA graph writes over it. So {count} earlier results "
+        "are lost. Keep a `.clone()` of each"
     )
     OVERWRITES_GRADIENT = "is overwritten by the backward pass, although other nodes may share it"
     SUCCEEDS = "succeeds where eager mode raises {eager}"

@@ -116,7 +116,7 @@ def test_a_program_that_collects_results(keep, verdict):
     with torchverdict.watch() as session, torch.no_grad():
         for x in batches[:3]:
             fast(x)
-        results = [keep(fast(x)) for x in batches]
+        results = [keep(fast(x)) for x in batches[:3]]
     assert torch.equal(results[0], results[-1]) == (verdict == "bug")
     assert session.verdict == verdict, str(session)
     assert ("Keep a `.clone()` of each" in flat(session)) == (verdict == "bug")
@@ -175,3 +175,19 @@ def test_a_compiled_optimizer():
         return model.state_dict()
 
     assert_all_kernels_judged(watched_and_not(program))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_model_on_another_gpu_than_the_current_one():
+    report = torchverdict.check(network().to("cuda:1"), torch.randn(32, 64, device="cuda:1"), mode="reduce-overhead")
+    assert_all_kernels_judged(report)
+
+
+def test_a_decoding_loop_holds_no_collection():
+    fast, x = graphed(network()), torch.randn(32, 64, device="cuda")
+    with torchverdict.watch() as session, torch.no_grad():
+        for _ in range(8):
+            scores = fast(x)
+            last = scores[-1]
+            x = x + last * 0.01
+    assert session.verdict == "rounding", str(session)

@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 from gpu_programs import network
-from support import ScaleGradient, inductor_then, needs_cuda
+from support import ScaleGradient, command, inductor_then, needs_cuda, write
 from torch import nn
 
 import torchverdict
@@ -141,3 +141,29 @@ def test_a_call_on_another_gpu_than_the_current_one_is_waited_for():
     done = torch.cuda.current_stream(1).record_event()
     devices.wait()
     assert done.query()
+
+
+def test_a_late_look_at_a_call_whose_input_has_been_refilled():
+    fast, buffer = torch.compile(lambda x: x.log().tanh()), torch.empty(8, device="cuda")
+    with once() as session:
+        for value in (1, 1, -1, 1, 1):
+            fast(buffer.fill_(value))
+    assert (session.verdict.harmless, session.report.total("calls_checked")) == (True, 2), str(session)
+
+
+def test_a_look_that_is_still_unread_when_the_script_ends(tmp_path):
+    program = """\
+    import torch
+
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            return torch.tanh(super().forward(x.log()))
+
+    fast = torch.compile(Model(4, 4).cuda())
+    with torch.no_grad():
+        for step in range(8):
+            fast(torch.ones(2, 4, device="cuda") * (1 if step != 6 else -1))
+    """
+    write(tmp_path, "program.py", program)
+    done = command("run", "--check-every", "100", "program.py", cwd=tmp_path)
+    assert (done.returncode, "NaN" in done.stdout + done.stderr) == (0, True), done.stdout + done.stderr

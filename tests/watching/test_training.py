@@ -100,3 +100,10 @@ def test_generating_with_a_cache(transformers, cache):
         return model.generate(torch.randint(1, 50, (1, 4)), **options)
 
     assert both_ways(generate) == [(3, 0)]
+
+
+def test_the_argmax_that_measures_a_gradient_is_not_the_programs():
+    model = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.LayerNorm(16), torch.nn.GELU())
+    with torchverdict.watch() as session:
+        torch.compile(model)(torch.randn(1, 16)).square().mean().backward()
+    assert [each.choices for each in session.report.findings] == [None, None]

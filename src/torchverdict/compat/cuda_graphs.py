@@ -43,8 +43,9 @@ def _managers() -> list[Any]:
     return [each.tree_manager for each in containers.values() if each.tree_manager]
 
 
-def are_in_use() -> bool:
-    return bool(_managers())
+def progress() -> str:
+    """Return a text that changes whenever a graph warms up or is recorded, and is empty if none ever has."""
+    return "".join(f"{each.graph_counter}{each.warmup_node_counter}" for each in _managers())
 
 
 def is_building() -> bool:
@@ -57,8 +58,7 @@ def is_in_pool(tensor: torch.Tensor) -> bool:
     if not (tensor.is_cuda and (managers := _managers()) and tensors.is_dense(tensor)):
         return False
     # A pool grows only while a graph warms up or is recorded.
-    progress = repr([(each.graph_counter, each.warmup_node_counter) for each in managers])
-    return tensors.lies_in(tensor, _addresses(tuple(each.cuda_graphs_thread_pool for each in managers), progress))
+    return tensors.lies_in(tensor, _addresses(tuple(each.cuda_graphs_thread_pool for each in managers), progress()))
 
 
 @functools.lru_cache(maxsize=1)

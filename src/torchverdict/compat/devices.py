@@ -107,8 +107,9 @@ def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def is_on_side_stream(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.current_stream(device).stream_id != 0
+def is_on_usual_stream(device: torch.device) -> bool:
+    """Tell whether work for this device goes to the default stream of the current GPU, or to no GPU."""
+    return device.type != "cuda" or torch.cuda.current_stream(device) == torch.cuda.default_stream()
 
 
 def multiplies_slowly(dtype: torch.dtype, device: torch.device) -> bool:

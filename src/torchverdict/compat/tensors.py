@@ -82,8 +82,8 @@ def storage_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def copy_on_write(data: torch.Tensor) -> torch.Tensor:
-    """On a GPU, a lazy copy is filled on the default stream, for which kernels on another would not wait."""
-    return data.clone() if devices.is_on_side_stream(data.device) else torch._lazy_clone(data)
+    """A GPU's lazy copy is filled on the current device and its default stream, wherever the tensor is used."""
+    return torch._lazy_clone(data) if devices.is_on_usual_stream(data.device) else data.clone()
 
 
 def is_about_lazy_copy(error: BaseException) -> bool:

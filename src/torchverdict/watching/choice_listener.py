@@ -10,7 +10,7 @@ from torchverdict.operators.choosing import WAYS, Choice, choice_by
 from torchverdict.operators.rule import Arguments
 from torchverdict.results import Source
 from torchverdict.user_code import calling_line
-from torchverdict.watching.collectors import Collectors
+from torchverdict.watching.collectors import Collectors, is_watching
 
 # Each keeps a tensor of scores alive until the call has been judged.
 _MOST_INSIDE = 4
@@ -41,7 +41,9 @@ class ChoiceListener:
     def _on_operator(self, op: dispatch.Operator, given: Arguments) -> None:
         inside = self._inside if role.get() is Role.EAGER_TWIN else None
         logs = [each.choices for each in self._collectors.open if each.choices.is_waiting]
-        is_wanted = len(inside) < _MOST_INSIDE if inside is not None else logs and role.get() is Role.PROGRAM
+        # Measuring a difference takes an argmax too.
+        is_programs = role.get() is Role.PROGRAM and not is_watching.get()
+        is_wanted = len(inside) < _MOST_INSIDE if inside is not None else logs and is_programs
         if not is_wanted or os.getpid() != self._process:
             return
         with self._collectors.guarded():

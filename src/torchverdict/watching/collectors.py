@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
+from contextvars import ContextVar
 
 from torchverdict import policy
 from torchverdict.checking import failures
@@ -10,12 +11,16 @@ from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.runs.backward_pass import BackwardPass
 from torchverdict.checking.state.signals import signals
+from torchverdict.context import holding
 from torchverdict.errors import CannotRepeat, NoReference, NotNow, OutsideEffect, TorchVerdictError
 from torchverdict.reasons import Code, Doubt, Reason, Refusal, Skipped
 from torchverdict.user_code import describe_error
 from torchverdict.verdict import Verdict
 from torchverdict.watching.call_site import CallSite
 from torchverdict.watching.collector import Collector
+
+# The thread is in the watcher, or in something that the watcher has called.
+is_watching: ContextVar[bool] = ContextVar("is_watching", default=False)
 
 
 class Collectors:
@@ -110,7 +115,8 @@ class Collectors:
     def guarded(self) -> Iterator[None]:
         """Keeps any other failure from the program. A tool error ends the watching, and the rest become doubts."""
         try:
-            yield
+            with holding(is_watching, True):
+                yield
         except TorchVerdictError as error:
             for collector in self.open:
                 collector.fail(str(error))

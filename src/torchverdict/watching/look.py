@@ -1,12 +1,14 @@
 """What the cheap look at one call has found, and what it keeps so that the call can be checked afterwards."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
 
+from torchverdict import policy
 from torchverdict.checking.sizes import Measurement, tensors_in
 from torchverdict.checking.state.rewinding import Footprint, Rewind
-from torchverdict.compat import autograd, cuda_graphs, dynamo
+from torchverdict.compat import autograd, cuda_graphs, dynamo, tensors
 from torchverdict.compat.redirect import Call
 from torchverdict.judge.precedents import Precedents
 from torchverdict.watching.call_site import CallSite
@@ -66,16 +68,26 @@ class Look:
 
     def leave_pools(self) -> None:
         """Hold no result of a CUDA graph. One that died while later graphs were recorded must die at each replay."""
-        if not (in_pool := list(filter(cuda_graphs.is_in_pool, self.arguments))):
-            return
-        if self.rewind and set(map(id, in_pool)).isdisjoint(map(id, self.rewind.written)):
-            self.rewind.copy_arguments(in_pool)
-            self.site.call = self.rewind.call
+        self._copy_arguments(cuda_graphs.is_in_pool)
         if any(map(cuda_graphs.is_in_pool, self.arguments)):
             self.let_go()
 
+    def copy_buffers(self) -> None:
+        """Copy the arguments that the program may refill before the sizes of this call have arrived."""
+        self._copy_arguments(_may_be_refilled)
+
+    def _copy_arguments(self, is_wanted: Callable[[torch.Tensor], bool]) -> None:
+        if self.rewind and (wanted := list(filter(is_wanted, self.arguments))):
+            self.rewind.copy_arguments(wanted)
+            self.site.call = self.rewind.call
+
     def let_go(self) -> None:
         self.rewind, self.site.call = None, (self.site.call[0], (), {})
+
+
+def _may_be_refilled(tensor: torch.Tensor) -> bool:
+    is_plain = type(tensor) is torch.Tensor and tensors.is_dense(tensor) and not tensor.requires_grad
+    return is_plain and tensor.untyped_storage().nbytes() <= policy.MOST_REFILLED_BYTES
 
 
 def is_weight(tensor: torch.Tensor | None) -> bool:

@@ -100,6 +100,7 @@ class Looks:
         if has_gradients or look.coming:
             look.leave_pools()
         if look.coming:
+            look.copy_buffers()
             self._read_later(look, None, look.arguments)
         return False
 
@@ -126,7 +127,7 @@ class Looks:
         """The site holds nothing of the call by now, so that only the program's references are counted."""
         if count := memory.kept_results.collected(tensors_in(result), lambda: self.read(wait=True)):
             site.begin_check()
-            self._collectors.record(site, "forward", Outcome.of(RESULT, Fault.KEPT_RESULTS(count=count + 1)))
+            self._collectors.record(site, "forward", Outcome.of(RESULT, Fault.KEPT_RESULTS(count=count)))
 
     def defer(self, site: CallSite, lacks_room: bool) -> bool:
         """Check the backward pass of a checked call once it is over. Return False if that cannot be done."""

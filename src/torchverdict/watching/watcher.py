@@ -4,6 +4,7 @@ The program's own call is made exactly once, whatever happens around it. All els
 of ours neither reaches the program nor lets the run pass.
 """
 
+import atexit
 import contextlib
 import dataclasses
 import functools
@@ -78,14 +79,24 @@ class Watcher:
                 packages.intercept(self._redirects, self._handler_for, self._handler_for_graph, unwatched)
             autograd.intercept_backward(self._redirects, self._on_backward)
             self._listening.enter_context(self._choices.listening())
+            # It runs before torch's own exit handlers, after which Dynamo runs no graph.
+            atexit.register(self._at_exit)
+            self._listening.callback(atexit.unregister, self._at_exit)
         self._users += 1
         self._collectors.all += collectors
         # A finding takes its figures from a call that was judged in full.
         self._precedents = Precedents()
 
-    def close(self, *collectors: Collector) -> None:
+    def _at_exit(self) -> None:
+        if os.getpid() == self._process:
+            self._review()
+
+    def _review(self) -> None:
         with self._collectors.guarded():
             self._passes.review(wait=True)
+
+    def close(self, *collectors: Collector) -> None:
+        self._review()
         self._collectors.all = [each for each in self._collectors.all if each not in collectors]
         self._users -= 1
         if not self._users:
@@ -151,8 +162,10 @@ class Watcher:
             if is_my_turn:
                 with signals.held(), self._passes.without_step_hooks():
                     self._passes.review(wait=memory.moves_weights)
+                    progress = cuda_graphs.progress()
                     site = self._watch_call(compiled, memory, real, (compiled.subject, args, kwargs), once)
-                    if self._passes.looks.can_look() and cuda_graphs.are_in_use():
+                    # A call that records a graph gives other tensors than its replays, whose references are counted.
+                    if progress and progress == cuda_graphs.progress() and self._passes.looks.can_look():
                         site = site.without_tensors()
                         self._passes.looks.at_kept_results(site, memory, once.result)
         return once()

@@ -89,11 +89,15 @@ class Rewind:
         self.targets: dict[int, autograd.Target] = {}
 
     def copy_arguments(self, wanted: list[torch.Tensor]) -> None:
-        """Hold copies in place of these arguments, which the call has not written to."""
-        with torch.no_grad():
-            copies = {id(each): tensors.on_storage(tensors.storage_bytes(each).clone(), each) for each in wanted}
+        """Hold copies in place of these arguments, except for those that the call has written to."""
+        written = {tensors.storage_key(each) for each in self.written if tensors.is_dense(each)}
+        storages: dict[tensors.StorageKey, torch.Tensor] = {}
+        copies = {}
         for each in wanted:
-            self.targets[id(copies[id(each)].requires_grad_(each.requires_grad))] = autograd.target_of(each)
+            if (key := tensors.storage_key(each)) not in written and id(each) not in self.targets:
+                storages[key] = storages[key] if key in storages else tensors.storage_bytes(each).clone()
+                copies[id(each)] = tensors.on_storage(storages[key], each).requires_grad_(each.requires_grad)
+                self.targets[id(copies[id(each)])] = autograd.target_of(each)
         args, kwargs = dispatch.tree_map(lambda each: copies.get(id(each), each), self.call[1:])
         self.call = self.call[0], args, kwargs
 

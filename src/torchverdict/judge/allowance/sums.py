@@ -110,7 +110,7 @@ def _variance_of_short_sums(
     chain = count if arguments.get("use_fast_accum") else min(count, policy.SHORT_SUM_TERMS)
     # The running sum over the size of a term, which is how many steps of the sum a term loses of itself.
     sum_in_terms = (result.abs() * chain / (count * squares).sqrt()).nan_to_num_(0.0, 0.0)
-    return (squares * chain + (result * sum_in_terms / 4).square()) * policy.SHORT_SUM_UNIT**2
+    return (squares * chain + (result * sum_in_terms * policy.SHORT_SUM_BIAS).square()) * policy.SHORT_SUM_UNIT**2
 
 
 def _chain_weights(step: Step, count: Any) -> tuple[Any, Any]:
