@@ -1,5 +1,6 @@
 """Ways to put a chosen compiled result in front of the judge, the watcher or the command."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -110,6 +111,13 @@ class ScaleGradient(torch.autograd.Function):
     @staticmethod
     def backward(context, gradient):
         return gradient * context.factor, None
+
+
+@contextlib.contextmanager
+def without_caches():
+    """A planted fault is in no cache key."""
+    with torch._inductor.config.patch(fx_graph_cache=False), torch._functorch.config.patch(enable_autograd_cache=False):
+        yield
 
 
 def watched(program):

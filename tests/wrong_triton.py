@@ -5,16 +5,9 @@ import copy
 import re
 from unittest import mock
 
-import torch
+from support import without_caches
 from torch._inductor.codegen.triton import TritonKernel
 from torch._inductor.virtualized import V
-
-
-@contextlib.contextmanager
-def without_caches():
-    """A planted fault is in no cache key."""
-    with torch._inductor.config.patch(fx_graph_cache=False), torch._functorch.config.patch(enable_autograd_cache=False):
-        yield
 
 
 def before_casts(kernel, value):

@@ -267,6 +267,10 @@ class Doubt(Code):
     PUT_OFF = "Call {call} of {region} could not be checked: {why}. No call that was checked ran its graph."
     GRADIENTS_PUT_OFF = "The backward pass of call {call} of {region} could not be checked: {why}. No other was."
     FAILED = "A check may have been lost: torchverdict failed with {error}."
+    UNWATCHED_CODE = (
+        "Code that Inductor compiled ran{source!p}, by a way that has no eager counterpart to compare it with, such as "
+        "a saved artifact."
+    )
     NOT_WATCHED = "Process {process} may have compiled code, and could not be watched: {why}."
     PROCESS_STOPPED = "Process {process} stopped early ({how}), so its later code was not checked."
     PROCESS_GOES_ON = "Process {process} was still running when the command ended."
@@ -294,6 +298,7 @@ class Refusal(Code):
     NOT_KEPT = "its arguments could not be kept until then, for lack of room or because a CUDA graph needs them freed"
     NOT_REPEATED = "made again from the same state, it gave other results"
     UNKNOWN_PACKAGE = "the source of the AOTInductor package {name} is unknown: it was not made while watched"
+    UNKNOWN_SOURCE = "it was loaded from a saved file, and this process has not imported its source, {file}"
     NEW_WEIGHTS = "its package was given other weights than those that it was exported with"
     PACKAGE_STATE = "its package keeps state of its own, such as a buffer that it updates"
     OTHER_INPUTS = "its inputs do not suit the package ({why})"

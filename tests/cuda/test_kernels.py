@@ -4,13 +4,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from gpu_programs import assert_all_kernels_judged
-from support import found, needs_cuda
+from support import found, needs_cuda, without_caches
 from torch import nn
 from torch._inductor import inductor_prims, lowering, select_algorithm
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
-from wrong_triton import without_caches, wrong_kernel
+from wrong_triton import wrong_kernel
 
 import torchverdict
 from torchverdict.judge.kernels import memory, slabs

@@ -108,6 +108,15 @@ def intercept(
     redirects.add(eval_frame.DisableContext.__call__, on_wrap)
 
 
+def as_one_graph(on_call: Handler, on_graph: Handler) -> Handler:
+    """Return the handler for a compiled function that is a single graph, which Dynamo does not call."""
+
+    def handle(real: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return on_call(lambda *args, **kwargs: on_graph(real, args, kwargs), args, kwargs)
+
+    return handle
+
+
 def _backend_of(context: Any) -> Any:
     backend = context.callback
     for _ in range(8):

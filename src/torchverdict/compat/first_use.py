@@ -10,12 +10,15 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-# By module, what is called first when a program compiles, exports, or loads what it has exported.
+# By module, what is called first when a program compiles, exports, or loads what was compiled.
 _ENTRANCES = {
     "torch._dynamo.eval_frame": "OptimizeContext.__init__",
     "torch.export": "export",
     "torch.export.pt2_archive._package": "AOTICompiledModel.__init__",
+    "torch._export": "aot_load",
     "torch._inductor": "aoti_compile_and_package",
+    "torch._inductor.compile_fx": "compile_fx",
+    "torch._inductor.output_code": "CompiledFxGraph.post_compile",
 }
 
 

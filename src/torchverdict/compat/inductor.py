@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.utils import counters
-from torch._guards import TracingContext, tracing
+from torch._guards import CompileContext, TracingContext, tracing
 from torch._inductor import compile_fx
 from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -23,7 +23,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torchverdict.candidates.candidate import DEFAULT, Candidate, candidate_named
 from torchverdict.candidates.recipes import INDUCTOR, Level, Recipe, Variant
 from torchverdict.compat import builds, settings, taps
-from torchverdict.compat.redirect import Call, Redirects
+from torchverdict.compat.redirect import Call, Handler, Redirects
 from torchverdict.context import holding
 
 # It may return a function that is to get the graph's results.
@@ -211,12 +211,22 @@ def _runner(graph: Graph) -> Call:
     return run
 
 
-def keep_graphs(redirects: Redirects, guard: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
-    """Keeps the graphs that are compiled from now on. A failure to keep one is raised inside `guard`."""
+def keep_graphs(
+    redirects: Redirects,
+    guard: Callable[[], contextlib.AbstractContextManager[None]],
+    for_lone_graph: Callable[[Graph], Handler],
+) -> None:
+    """Keep the graphs that are compiled from now on. A failure to keep one is raised inside `guard`.
+
+    The program itself will call one that Dynamo has not asked for, and that goes to a handler.
+    """
 
     def kept(make: Callable[[], Graph], compile_plainly: Call) -> Any:
         try:
-            return _runner(make())
+            run = _runner(graph := make())
+            if CompileContext.try_get() is None:
+                redirects.add(run, for_lone_graph(graph))
+            return run
         except _CannotCopy:
             with guard():
                 raise
@@ -224,8 +234,8 @@ def keep_graphs(redirects: Redirects, guard: Callable[[], contextlib.AbstractCon
         return compile_plainly()
 
     def on_compile(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        # compile_fx calls itself, and has callers other than Dynamo.
-        if _compiling.get() or len(args) != 2 or TracingContext.try_get() is None or V.aot_compilation is True:
+        # compile_fx calls itself, and AOTInductor calls it.
+        if _compiling.get() or len(args) != 2 or V.aot_compilation is True:
             return original(*args, **kwargs)
         with holding(_compiling, True):
             return kept(functools.partial(Graph, original, *args, **kwargs), lambda: original(*args, **kwargs))
@@ -238,7 +248,6 @@ def keep_graphs(redirects: Redirects, guard: Callable[[], contextlib.AbstractCon
 
     redirects.add(compile_fx.compile_fx, on_compile)
     redirects.add(torch._TorchCompileWrapper.__call__, on_other_backend)
-    taps.prepare(redirects)
 
 
 def keeping_every_backend() -> contextlib.AbstractContextManager[Any]:

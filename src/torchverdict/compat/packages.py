@@ -67,6 +67,14 @@ def intercept(
             handlers[model] = _handler(*made, for_function, for_graph(True))
         return handlers[model](functools.partial(original, model), args[1:], kwargs)
 
+    def on_library(original: Call, args: Args, kwargs: Kwargs) -> Any:
+        function, name = original(*args, **kwargs), str(args[0] if args else kwargs["so_path"])
+        unknown = Refusal.UNKNOWN_PACKAGE(name=name)
+        redirects.add(function, _handler(unknown, calling_line(), for_function, for_graph(True)))
+        return function
+
+    if load_library := getattr(torch._export, "aot_load", None):
+        redirects.add(load_library, on_library)
     redirects.add(torch.export.export, on_export)
     redirects.add(ExportedProgram.run_decompositions, _on_decompositions)
     redirects.add(torch._inductor.aoti_compile_and_package, on_package)

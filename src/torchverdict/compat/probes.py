@@ -59,6 +59,10 @@ FEATURES = {
         "torch.export._tree_utils": "reorder_kwargs",
         "torch.export.pt2_archive._package": "AOTICompiledModel.load_constants",
     },
+    "aot_compile": {
+        "torch._dynamo.aot_compile": "aot_compile_fullgraph AOTCompiledFunction",
+        "torch._dynamo.convert_frame": "get_traced_fn GraphRuntimeEnv",
+    },
     "ddp": {
         "torch.nn.parallel": """DistributedDataParallel._run_ddp_forward DistributedDataParallel._pre_forward
             DistributedDataParallel._post_forward DistributedDataParallel._default_broadcast_coalesced"""

@@ -6,7 +6,7 @@ import functools
 import gc
 import inspect
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -138,6 +138,7 @@ def interpreted(module: torch.fx.GraphModule, interpreter: Call = torch.fx.Inter
 
 # By the thread. Context variables do not reach those of the autograd engine.
 _sinks: dict[int, Sink] = {}
+_listeners: list[Callable[[], None]] = []
 _lowered_for: Any = WeakIdKeyDictionary()
 _loading: ContextVar[list[Loaded] | None] = ContextVar("loading", default=None)
 
@@ -163,6 +164,21 @@ def collecting(sink: Sink | None) -> Iterator[None]:
         _sinks.pop(thread, None)
         if before:
             _sinks[thread] = before
+
+
+@contextlib.contextmanager
+def hearing_runs(listener: Callable[[], None]) -> Iterator[None]:
+    """Call `listener` before each run of a forward graph that no sink hears of."""
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
+
+
+def _announce(loaded: Loaded) -> None:
+    for listener in () if loaded.is_backward else _listeners:
+        listener()
 
 
 def prepare(redirects: Redirects) -> None:
@@ -229,6 +245,7 @@ def _switch(loaded: Loaded) -> Call:
     def run(inputs: list[Any]) -> Any:
         generators.before_graph(inputs, loaded.is_backward)
         if not _sinks or (sink := _sinks.get(threading.get_ident())) is None:
+            _announce(loaded)
             return loaded.call(inputs)
         # A graph that runs inside this one is part of a custom operator.
         with collecting(None):
@@ -246,8 +263,10 @@ def _switch_of_replay(compiled: Any, loaded: Loaded) -> Call:
             return call(inputs)
 
     def run(inputs: list[Any]) -> Any:
-        sink = _sinks.get(threading.get_ident())
-        return sink.run_replayed(loaded, replay, one_by_one, inputs) if sink else replay(inputs)
+        if sink := _sinks.get(threading.get_ident()):
+            return sink.run_replayed(loaded, replay, one_by_one, inputs)
+        _announce(loaded)
+        return replay(inputs)
 
     return run
 

@@ -12,6 +12,7 @@ import gc
 import itertools
 import os
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 from torchverdict.checking import failures
@@ -24,18 +25,18 @@ from torchverdict.checking.runs.twins import Role, around_graphs, graph_log, rol
 from torchverdict.checking.state.rewinding import Changes, Invocation
 from torchverdict.checking.state.signals import signals
 from torchverdict.checking.state.threads import Threads
-from torchverdict.compat import autograd, cuda_graphs, devices, dynamo, inductor, parallel, probes
+from torchverdict.compat import autograd, cuda_graphs, devices, dynamo, inductor, lone_graphs, parallel, probes, taps
 from torchverdict.compat.redirect import Call, Handler, Redirects
 from torchverdict.context import holding
 from torchverdict.errors import NoRoom, NotNow, OutsideEffect
 from torchverdict.judge.precedents import Precedents
 from torchverdict.reasons import Doubt, Fault, Refusal, Skipped
-from torchverdict.user_code import describe_error
+from torchverdict.user_code import calling_line, describe_error
 from torchverdict.verdict import Verdict
 from torchverdict.watching.call_site import CallSite
 from torchverdict.watching.choice_listener import ChoiceListener
 from torchverdict.watching.collector import Collector
-from torchverdict.watching.collectors import Collectors
+from torchverdict.watching.collectors import Collectors, is_watching
 from torchverdict.watching.graph_by_graph import GraphByGraph
 from torchverdict.watching.look import Look, Memory
 from torchverdict.watching.outlines import is_the_programs, outline_of, region_of
@@ -45,6 +46,8 @@ from torchverdict.watching.real_call import RealCall
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 _MOST_STARTS = 2
+# A compiled function that needs no check of its own is running, as flex attention's does in eager mode.
+_is_passing: ContextVar[bool] = ContextVar("is_passing", default=False)
 
 
 class Watcher:
@@ -71,7 +74,13 @@ class Watcher:
         if not self._users:
             self._process = os.getpid()
             dynamo.intercept(self._redirects, self._handler_for, self._handler_for_graph)
-            inductor.keep_graphs(self._redirects, self._collectors.guarded)
+            inductor.keep_graphs(self._redirects, self._collectors.guarded, self._handler_for_lone_graph)
+            taps.prepare(self._redirects)
+            self._listening.enter_context(taps.hearing_runs(self._on_kernels))
+            if not probes.missing("aot_compile"):
+                from torchverdict.compat import ahead_of_time
+
+                ahead_of_time.intercept(self._redirects, self._handler_for, self._handler_for_graph)
             if not probes.missing("packages"):
                 from torchverdict.compat import packages
 
@@ -132,6 +141,20 @@ class Watcher:
             self._older_graphs.add(number)
         return functools.partial(self._on_graph, number)
 
+    def _handler_for_lone_graph(self, graph: inductor.Graph) -> Handler:
+        compiled = lone_graphs.as_compiled(graph.module)
+        on_call = functools.partial(self._on_call, compiled, Memory())
+        return lone_graphs.handler(graph.module, dynamo.as_one_graph(on_call, self._handler_for_graph(True)))
+
+    def _on_kernels(self) -> None:
+        """Kernels that run outside every call that was seen have come by a way that nothing here knows."""
+        is_programs = role.get() is Role.PROGRAM and not (_is_passing.get() or is_watching.get())
+        if is_programs and os.getpid() == self._process and not (autograd.in_backward() or dynamo.is_tracing()):
+            with self._collectors.guarded():
+                source = calling_line()
+                for collector in self._collectors.open:
+                    collector.doubt(Doubt.UNWATCHED_CODE(source=dataclasses.asdict(source) if source else None))
+
     def _on_graph(self, number: int, graph: Call, args: Args, kwargs: Kwargs) -> Any:
         if role.get() in (Role.REAL_CALL, Role.COMPILED_TWIN) and (log := graph_log.get()) is not None:
             log.append(number)
@@ -155,7 +178,8 @@ class Watcher:
             with parallel.around_replicated_module(handler):
                 return real(*args, **kwargs)
         if not is_watched:
-            return real(*args, **kwargs)
+            with holding(_is_passing, True):
+                return real(*args, **kwargs)
         once = RealCall(functools.partial(real, *args, **kwargs))
         # On a GPU, the thread whose turn it is may be waiting for a backward pass that runs on this one.
         with self._collectors.guarded(), self._threads.turn(waiting=not autograd.in_backward()) as is_my_turn:
