@@ -296,6 +296,7 @@ class Refusal(Code):
     WRITES_TOO_MUCH = "it writes to more than {most} MB of tensors, of which only a planned check keeps a copy"
     STATE_LOST = "it changed more than the calls before it, so its state could not be put back"
     NOT_KEPT = "its arguments could not be kept until then, for lack of room or because a CUDA graph needs them freed"
+    PASS_LOST = "its check was to follow the backward pass, which raised or ran under compiled autograd"
     NOT_REPEATED = "made again from the same state, it gave other results"
     UNKNOWN_PACKAGE = "the source of the AOTInductor package {name} is unknown: it was not made while watched"
     UNKNOWN_SOURCE = "it was loaded from a saved file, and this process has not imported its source, {file}"

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from gpu_programs import assert_all_kernels_judged, with_room_for
-from support import needs_cuda
+from support import ScaleGradient, flat, inductor_then, needs_cuda
 from torch import nn
 from wrong_triton import wrong_kernel
 
@@ -93,3 +93,16 @@ def test_what_is_idle_in_the_pool_of_a_cuda_graph_is_not_free():
             torch.zeros(60 * MEGABYTE, dtype=torch.uint8, device="cuda")
         torch.empty(20 * MEGABYTE, dtype=torch.uint8, device="cuda")
         assert free_memory.available(torch.device("cuda")) == pytest.approx(40 * MEGABYTE, rel=0.1)
+
+
+def test_a_backward_pass_that_raises_before_its_check_is_not_harmless():
+    class Failing(ScaleGradient):
+        @staticmethod
+        def backward(*_):
+            raise RuntimeError("no gradient")
+
+    model, x = Chain(2, width=1024).cuda(), torch.randn(16, 1024, device="cuda")
+    fast = torch.compile(model, backend=inductor_then(lambda output: Failing.apply(output, 1)))
+    with torchverdict.watch() as session, with_room_for(60 * MEGABYTE), pytest.raises(RuntimeError):
+        fast(x).backward()
+    assert (session.verdict, "was to follow the backward pass" in flat(session)) == ("inconclusive", True), str(session)

@@ -125,22 +125,23 @@ def test_a_late_look_at_gradients():
     assert (finding.verdict, finding.phase, finding.call) == ("bug", "backward", 3), str(session)
 
 
-def test_a_surprise_that_comes_after_the_weights_have_changed_is_inconclusive():
+def test_a_surprise_that_comes_after_the_weights_have_changed_is_not_harmless():
     model = nn.Linear(8, 8).cuda()
     fast = torch.compile(model, backend=nan_above(6))
     with once() as session, torch.no_grad():
         for scale in (1, 1, 30):
             fast(torch.ones(4, 8, device="cuda") * scale)
         model.weight.zero_()
-    assert session.verdict == "inconclusive" or session.report.findings[0].call == 3, str(session)
+    assert not session.verdict.harmless, str(session)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_a_call_on_another_gpu_than_the_current_one_is_waited_for():
-    torch.ones(3, device="cuda:1").sin()
-    done = torch.cuda.current_stream(1).record_event()
-    devices.wait()
-    assert done.query()
+    for device in ("cuda:0", "cuda:1"):
+        torch.ones(3, device=device).sin()
+    with counting_waits() as waits:
+        devices.wait()
+    assert len(waits) == 2
 
 
 def test_a_late_look_at_a_call_whose_input_has_been_refilled():

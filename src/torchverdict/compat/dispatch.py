@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves
 
 from torchverdict.compat.redirect import untraced
 
-__all__ = ["HigherOrderOperator", "Operator", "TorchDispatchMode", "tree_leaves", "tree_map"]
+__all__ = ["HigherOrderOperator", "Operator", "TorchDispatchMode", "tree_leaves"]
 
 Operator = OpOverload
 

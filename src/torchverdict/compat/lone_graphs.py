@@ -25,7 +25,7 @@ def as_compiled(module: GraphModule) -> Compiled:
 def handler(module: GraphModule, on_call: Handler) -> Handler:
     """`on_call` sees a tuple, and the program still gets its list."""
     # Its compiled form is bound to these very tensors, and would write to them for a twin too.
-    held, written = [*module.parameters(), *module.buffers()], []
+    held, written = [*module.parameters(), *module.buffers()], list[int]()
 
     def handle(real: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         were_lists = []

@@ -77,8 +77,8 @@ class Look:
         self._copy_arguments(_may_be_refilled)
 
     def _copy_arguments(self, is_wanted: Callable[[torch.Tensor], bool]) -> None:
-        if self.rewind and (wanted := list(filter(is_wanted, self.arguments))):
-            self.rewind.copy_arguments(wanted)
+        if self.rewind and any(map(is_wanted, self.arguments)):
+            self.rewind.copy_arguments(is_wanted)
             self.site.call = self.rewind.call
 
     def let_go(self) -> None:

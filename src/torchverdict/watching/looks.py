@@ -87,7 +87,8 @@ class Looks:
         rewind.generator_states = once.generator_states
         has_gradients = not raised and self._at_results(look, once, rewind.written)
         regrets = any(collector.regrets(site, raised) for collector in self._collectors.of(site))
-        if not has_gradients if look.is_due else regrets:
+        is_wanted_now = not has_gradients if look.is_due else regrets
+        if is_wanted_now:
             with self._checking_afterwards(look):
                 check = self._repeat(look)
                 afterwards.take_real_values(check, rewind, tensors_in(once.result), once.error)
@@ -150,6 +151,8 @@ class Looks:
     def in_backward(self) -> Iterator[list[GradientLook]]:
         """Gives, once it ends, those that the pass came by."""
         if autograd.is_compiled():
+            for look in self._waiting.values():
+                self._lose_pass(look)
             self.clear()  # it would trace the hooks into the program's graph
         first, found = len(self._started), list[GradientLook]()
         try:
@@ -163,6 +166,8 @@ class Looks:
             self._waiting.get(gradients) if keeps_graph else self._waiting.pop(gradients, None),
             gradients.take(),
         )
+        if look and has_failed:
+            self._lose_pass(look)
         if look is None or has_failed or devices.is_capturing():
             return
         if look.rewind:
@@ -172,6 +177,10 @@ class Looks:
             self._review(look, seen)
         else:
             self._read_later(look, seen, [*look.arguments, *seen.cotangents.values()])
+
+    def _lose_pass(self, look: Look) -> None:
+        if look.is_due:
+            self._collectors.put_off_gradients(look.site, Refusal.PASS_LOST())
 
     def _read_later(self, look: Look, seen: SeenPass | None, held: list[torch.Tensor]) -> None:
         """The host may run far ahead of the GPU, so the oldest looks give up what they hold for a check."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +14,7 @@ from torchverdict.checking.state import holders
 from torchverdict.checking.state.holders import Holder
 from torchverdict.checking.state.modes import Modes
 from torchverdict.checking.state.snapshot import Snapshot
-from torchverdict.compat import autograd, dispatch, generators, tensors
+from torchverdict.compat import autograd, generators, tensors
 from torchverdict.compat.dynamo import FunctionModes
 from torchverdict.errors import CannotRepeat
 from torchverdict.reasons import Refusal
@@ -88,18 +88,23 @@ class Rewind:
         # By the id of an argument's copy, where the gradient of the argument goes.
         self.targets: dict[int, autograd.Target] = {}
 
-    def copy_arguments(self, wanted: list[torch.Tensor]) -> None:
-        """Hold copies in place of these arguments, except for those that the call has written to."""
+    def copy_arguments(self, is_wanted: Callable[[torch.Tensor], bool]) -> None:
+        """Hold copies in place of some arguments, also in tuples, lists and dicts. What the call changed stays."""
+        changed = {id(each.target) for each in self._contents}
         written = {tensors.storage_key(each) for each in self.written if tensors.is_dense(each)}
         storages: dict[tensors.StorageKey, torch.Tensor] = {}
-        copies = {}
-        for each in wanted:
-            if (key := tensors.storage_key(each)) not in written and id(each) not in self.targets:
-                storages[key] = storages[key] if key in storages else tensors.storage_bytes(each).clone()
-                copies[id(each)] = tensors.on_storage(storages[key], each).requires_grad_(each.requires_grad)
-                self.targets[id(copies[id(each)])] = autograd.target_of(each)
-        args, kwargs = dispatch.tree_map(lambda each: copies.get(id(each), each), self.call[1:])
-        self.call = self.call[0], args, kwargs
+        copies: dict[int, torch.Tensor] = {}
+
+        def copy_of(tensor: torch.Tensor) -> torch.Tensor:
+            if id(tensor) in self.targets or not is_wanted(tensor) or (key := tensors.storage_key(tensor)) in written:
+                return tensor
+            if id(tensor) not in copies:
+                storages[key] = storages[key] if key in storages else tensors.storage_bytes(tensor).clone()
+                copies[id(tensor)] = tensors.on_storage(storages[key], tensor).requires_grad_(tensor.requires_grad)
+                self.targets[id(copies[id(tensor)])] = autograd.target_of(tensor)
+            return copies[id(tensor)]
+
+        self.call = self.call[0], *_with_tensors(copy_of, self.call[1:], changed, policy.LOOK_DEPTH)
 
     def snapshot(self) -> Snapshot:
         """As it would have been then. Raises CannotRepeat."""
@@ -125,3 +130,14 @@ class Rewind:
                 stack.callback(setattr, tensor, "grad", tensor.grad)
                 tensor.grad = gradient
             yield
+
+
+def _with_tensors(replace: Callable[[torch.Tensor], torch.Tensor], value: Any, kept: set[int], depth: int) -> Any:
+    """Rebuild plain containers around other tensors, except for those whose ids are `kept`."""
+    if isinstance(value, torch.Tensor):
+        return replace(value)
+    if type(value) not in (tuple, list, dict) or id(value) in kept or not depth:
+        return value
+    if type(value) is dict:
+        return {name: _with_tensors(replace, each, kept, depth - 1) for name, each in value.items()}
+    return type(value)(_with_tensors(replace, each, kept, depth - 1) for each in value)
