@@ -11,6 +11,13 @@ import torchverdict
 SHIFT = 0.5
 
 
+@pytest.fixture(autouse=True)
+def with_aot_compile():
+    """In torch 2.10 it is off by default."""
+    with torch._dynamo.config.patch(enable_aot_compile=True):
+        yield
+
+
 def function(x):
     return ((x * 0.3 + SHIFT).relu().softmax(-1),)
 

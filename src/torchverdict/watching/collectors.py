@@ -11,7 +11,6 @@ from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.runs.backward_pass import BackwardPass
 from torchverdict.checking.state.signals import signals
-from torchverdict.context import holding
 from torchverdict.errors import CannotRepeat, NoReference, NotNow, OutsideEffect, TorchVerdictError
 from torchverdict.reasons import Code, Doubt, Reason, Refusal, Skipped
 from torchverdict.user_code import describe_error
@@ -114,9 +113,9 @@ class Collectors:
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
         """Keeps any other failure from the program. A tool error ends the watching, and the rest become doubts."""
+        token = is_watching.set(True)
         try:
-            with holding(is_watching, True):
-                yield
+            yield
         except TorchVerdictError as error:
             for collector in self.open:
                 collector.fail(str(error))
@@ -128,3 +127,5 @@ class Collectors:
                 collector.settle()
             if os.environ.get("TORCHVERDICT_DEBUG"):
                 raise
+        finally:
+            is_watching.reset(token)
