@@ -1,8 +1,10 @@
 """Ways into Inductor that do not pass through a call of `torch.compile`'s result."""
 
+import runpy
+
 import pytest
 import torch
-from support import flat, run_script, without_caches, wrong_pass
+from support import flat, run_script, without_caches, write, wrong_pass
 from torch._inductor.compile_fx import compile_fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -73,8 +75,8 @@ def test_a_saved_artifact_is_not_left_unseen(tmp_path, monkeypatch):
 
 
 def test_a_saved_function_whose_source_is_not_there(tmp_path):
-    x, namespace = torch.randn(16, 40), {}
-    exec(compile("def elsewhere(x):\n    return x.sin()", "elsewhere.py", "exec"), namespace)
+    x = torch.randn(16, 40)
+    namespace = runpy.run_path(write(tmp_path, "elsewhere.py", "def elsewhere(x):\n    return x.sin()"))
     compiled = torch.compile(namespace["elsewhere"], fullgraph=True).aot_compile(((x,), {}))
     with torchverdict.watch() as session:
         compiled(x)
