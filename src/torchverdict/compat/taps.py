@@ -195,8 +195,10 @@ def _adopt(compiled: CompiledFxGraph) -> None:
     call = compiled.current_callable
     if call is None or getattr(call, "__module__", "") == __name__:
         return
+    is_backward = bool(compiled.fx_kwargs.get("is_backward"))
+    as_loaded = functools.partial(Loaded, source=compiled.source_code, is_backward=is_backward)
     if cuda_graphs.is_replayed(compiled):
-        loaded = Loaded(cuda_graphs.without_replays(compiled) or _cannot_run, None, compiled.source_code)
+        loaded = as_loaded(cuda_graphs.without_replays(compiled) or _cannot_run)
         compiled.current_callable = _switch_of_replay(compiled, loaded)
         return
     # On a GPU, the wrapper is inside a function that aligns its inputs.
@@ -204,9 +206,9 @@ def _adopt(compiled: CompiledFxGraph) -> None:
         dict(zip(call.__code__.co_freevars, call.__closure__ or (), strict=True)) if inspect.isfunction(call) else {}
     )
     if "inputs_to_check" not in cells or "model" not in cells:
-        compiled.current_callable = _switch(Loaded(call, None, compiled.source_code))
+        compiled.current_callable = _switch(as_loaded(call))
     elif getattr(inner := cells["model"].cell_contents, "__module__", "") != __name__:
-        cells["model"].cell_contents = _switch(Loaded(inner, None, compiled.source_code))
+        cells["model"].cell_contents = _switch(as_loaded(inner))
 
 
 def _on_compiled(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
