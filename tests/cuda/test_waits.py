@@ -168,3 +168,17 @@ def test_a_look_that_is_still_unread_when_the_script_ends(tmp_path):
     write(tmp_path, "program.py", program)
     done = command("run", "--check-every", "100", "program.py", cwd=tmp_path)
     assert (done.returncode, "NaN" in done.stdout + done.stderr) == (0, True), done.stdout + done.stderr
+
+
+def test_looks_that_a_failed_gpu_never_delivers_leave_a_doubt(monkeypatch):
+    def fail():
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    fast, x = torch.compile(torch.sin), torch.ones(8, device="cuda")
+    monkeypatch.delenv("TORCHVERDICT_DEBUG")
+    with once() as session:
+        fast(x)
+        monkeypatch.setattr(devices.Download, "has_arrived", lambda _: False)
+        fast(x)
+        monkeypatch.setattr(devices, "wait", fail)
+    assert (session.verdict, "illegal memory access" in str(session)) == ("inconclusive", True), str(session)

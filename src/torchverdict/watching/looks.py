@@ -59,6 +59,11 @@ class Looks:
             each.detach()
         self._waiting.clear()
 
+    def close(self) -> None:
+        self.clear()
+        self._unread.clear()
+        self.hooks.remove()
+
     def can_look(self) -> bool:
         is_wanted = any(collector.looks for collector in self._collectors.open)
         return is_wanted and not (devices.is_capturing() or dynamo.untraceable_context())
@@ -197,8 +202,10 @@ class Looks:
 
     def read(self, wait: bool) -> None:
         """Act on the sizes that have arrived, in order. Waiting for the latest brings all of them."""
-        if not self._unread or devices.is_capturing() or (wait and devices.failure()):
+        if not self._unread or devices.is_capturing():
             return
+        if wait:
+            devices.wait()  # a failed device raises, so that looks which can never be read leave a doubt
         while self._unread and ((first := self._unread[0]).seen or first.look).take_sizes(wait):
             self._review(first.look, self._unread.popleft().seen)
 

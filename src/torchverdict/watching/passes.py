@@ -103,8 +103,7 @@ class Passes:
         self.idle_weights.clear()
         self._early_items.clear()
         self._versions.clear()
-        self.looks.clear()
-        self.looks.hooks.remove()
+        self.looks.close()
         self.effects.clear()
         self.skipping.clear()
 
