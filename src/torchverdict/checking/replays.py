@@ -26,8 +26,10 @@ def judge_replay(twin: CompiledTwin, own: Named, pairs: list[Pair], again: Calla
     """Add a fault or a doubt to the twin's findings, unless its `own` results stand for the replay's in the pairs."""
     findings = twin.judge.findings
     replayed = {pair.name: pair.compiled for pair in pairs if pair.ref}
-    if findings.fault or any(name not in own or own[name].shape != each.shape for name, each in replayed.items()):
-        findings.unseen = None if findings.fault else "other_bits"
+    if findings.fault:
+        return
+    if any(name not in own or own[name].shape != each.shape for name, each in replayed.items()):
+        findings.unseen = "other_bits"
         return
     apart = [name for name, each in replayed.items() if not (same_bits(each, own[name]) or _is_near(each, own[name]))]
     if not apart:

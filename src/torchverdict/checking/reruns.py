@@ -4,12 +4,10 @@ import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
-
 from torchverdict.candidates.recipes import Variant
 from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.comparison.observe import observe
-from torchverdict.checking.replays import judge_replay
+from torchverdict.checking.replays import Named, judge_replay
 from torchverdict.checking.runs.compiled_twins import CompiledTwin, RecordedCompiledTwin
 from torchverdict.checking.runs.kernel_judge import KernelJudge
 from torchverdict.checking.runs.twins import Twin
@@ -19,7 +17,6 @@ from torchverdict.judge.kernels.graph_check import KernelFindings
 from torchverdict.judge.pairs import Pair, same_bits
 from torchverdict.judge.rewrite import CannotCompare, Rewrites
 
-Named = dict[str, torch.Tensor]
 # Takes a twin that has made the call through the phase that is being judged, and gives its tensors.
 Finish = Callable[[Twin], Named]
 

@@ -13,7 +13,7 @@ from torch._inductor.package import package
 from torch.export import ExportedProgram
 from torch.export.pt2_archive._package import AOTICompiledModel
 
-from torchverdict.compat.dynamo import Compiled
+from torchverdict.compat.dynamo import Compiled, as_one_graph
 from torchverdict.compat.exported import Args, Exported, Kwargs, with_own_containers
 from torchverdict.compat.redirect import Call, Handler, Redirects
 from torchverdict.errors import CannotRepeat
@@ -89,11 +89,7 @@ def _handler(
     if isinstance(exported, Reason):
         return for_function(Compiled(_Unknown(), _OPTIONS, made_at, refusal=lambda *_: exported))
     on_call = for_function(Compiled(exported.in_eager_mode, _OPTIONS, made_at, exported.module, exported.refusal))
-
-    def handle(real: Call, args: Args, kwargs: Kwargs) -> Any:
-        return on_call(lambda *args, **kwargs: on_graph(exported.run, (real, *args), kwargs), args, kwargs)
-
-    return handle
+    return as_one_graph(on_call, lambda real, args, kwargs: on_graph(exported.run, (real, *args), kwargs))
 
 
 class _Unknown:

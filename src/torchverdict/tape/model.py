@@ -88,6 +88,10 @@ class Step:
     def rule(self) -> Rule:
         return rule_of(self.op) if self.op else Rule()
 
+    @property
+    def has_short_sums(self) -> bool:
+        return self.on_gpu and self.rule.has_short_sums
+
     @cached_property
     def kind(self) -> Kind:
         """Of the rounding error that this very call may make."""

@@ -167,10 +167,8 @@ class Looks:
             del self._started[first:]
 
     def after_backward(self, gradients: GradientLook, keeps_graph: bool, has_failed: bool) -> None:
-        look, seen = (
-            self._waiting.get(gradients) if keeps_graph else self._waiting.pop(gradients, None),
-            gradients.take(),
-        )
+        look = self._waiting.get(gradients) if keeps_graph else self._waiting.pop(gradients, None)
+        seen = gradients.take()
         if look and has_failed:
             self._lose_pass(look)
         if look is None or has_failed or devices.is_capturing():
@@ -191,14 +189,16 @@ class Looks:
         """The host may run far ahead of the GPU, so the oldest looks give up what they hold for a check."""
         look.is_late = True
         self._unread.append(_Unread(look, seen, sum(each.nbytes for each in held if not each.is_sparse)))
-        total, still_needed = sum(each.size for each in self._unread), set(self._waiting.values()) | {look}
+        self.hooks.add_if_needed()
+        if (total := sum(each.size for each in self._unread)) <= policy.MOST_UNREAD_BYTES:
+            return
+        still_needed = set(self._waiting.values()) | {look}
         for each in self._unread:
             if total > policy.MOST_UNREAD_BYTES and each.size and each.look not in still_needed:
                 total, each.size = total - each.size, 0
                 each.look.let_go()
                 if each.seen:
                     each.seen.cotangents.clear()
-        self.hooks.add_if_needed()
 
     def read(self, wait: bool) -> None:
         """Act on the sizes that have arrived, in order. Waiting for the latest brings all of them."""

@@ -26,7 +26,7 @@ def coarsest_precisions(tape: Tape) -> dict[int, Precision]:
             found += coarsest.values()
         if step.reduced_precision:
             found.append(REDUCED[step.reduced_precision])
-        if step.on_gpu and step.rule.has_short_sums:
+        if step.has_short_sums:
             found.append(SHORT_SUMS)
         if step.kind is not Kind.EXACT and (step.kind is not Kind.CAST or casts_with_rounding(step)):
             found.extend(precision_of(ref.dtype) for ref in step.outputs)

@@ -87,11 +87,10 @@ def sum_errors(step: Step, arguments: Arguments, results: list[torch.Tensor]) ->
             on_result = on_result + (policy.ROUNDING_SPREAD * unit(ref.dtype)) ** 2
         terms = math.sqrt(square.mean().item()) if square.numel() else 0.0
         by_element = square.to(torch.bfloat16).sqrt_() if is_product else None
-        is_cut = step.reduced_precision or (step.on_gpu and step.rule.has_short_sums)
+        is_cut = step.reduced_precision or step.has_short_sums
         exact = whole_numbers and not is_cut and _fits(square, count, roundoff)
         size = result.abs() if result.is_complex() else result
-        has_short_sums = step.on_gpu and step.rule.has_short_sums
-        short_sums = _variance_of_short_sums(arguments, size, square, count) if has_short_sums else None
+        short_sums = _variance_of_short_sums(arguments, size, square, count) if step.has_short_sums else None
         variance = square.mul_(on_squares)
         variance = variance.addcmul_(size, size, value=on_result) if is_product else variance.add_(size**2 * on_result)
         if short_sums is not None:
