@@ -17,7 +17,7 @@ from torchverdict.reporters.shown import Report, saved, shown
 from torchverdict.results import Schedule
 from torchverdict.rundir.directory import RunDirectory
 from torchverdict.user_code import is_interactive
-from torchverdict.watching.session import Session, require_no_tool_error
+from torchverdict.watching.session import Session, collector_of, require_no_tool_error
 
 Path = str | os.PathLike[str]
 
@@ -54,6 +54,31 @@ def check(
     if call.error is not None and all(each.verdict.harmless for each in session.report.findings):
         # Eager mode raises too, so the mistake is in the call.
         raise call.error
+    return session.report
+
+
+def compare(
+    reference: Callable[..., Any],
+    candidate: Callable[..., Any],
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+) -> Report:
+    """Call two implementations with the same arguments, and judge whether they differ by more than rounding.
+
+    It covers their results, their gradients and what they write to. Each may be a function or a module, compiled or
+    not, and two modules must have equal parameters under the same names. `args` is as for `check`. The two, the
+    arguments and the random state are left as they were.
+    """
+    probes.verify()
+    from torchverdict.watching.comparing import Comparing
+
+    comparing = Comparing(reference, candidate, args, kwargs)
+    with watch(check_every=1) as session:
+        try:
+            comparing.run(collector_of(session))
+        except CannotRepeat as refusal:
+            raise TorchVerdictError(f"This call cannot be compared: {sentences.wording(refusal.reason)}.") from None
+    require_no_tool_error(session.report)
     return session.report
 
 
@@ -108,7 +133,22 @@ def assert_compiles_correctly(
 ) -> Report:
     """Like `check`, but raises AssertionError, with the report as its message, on `bug` and on `inconclusive`."""
     __tracebackhide__ = True
-    report = check(model, args, kwargs, **compile_options)
+    return _require_harmless(check(model, args, kwargs, **compile_options))
+
+
+def assert_equivalent(
+    reference: Callable[..., Any],
+    candidate: Callable[..., Any],
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+) -> Report:
+    """Like `compare`, but raises AssertionError, with the report as its message, on `bug` and on `inconclusive`."""
+    __tracebackhide__ = True
+    return _require_harmless(compare(reference, candidate, args, kwargs))
+
+
+def _require_harmless(report: Report) -> Report:
+    __tracebackhide__ = True
     if not report.verdict.harmless:
         raise AssertionError(f"\n{report}")
     return report

@@ -28,6 +28,7 @@ FLIPS = Tries("flips of close calls", 256, 8)
 CHOICES = Tries("tries of free choices", 256, 16)
 FRUITLESS_CHOICES = Tries("tries of choices that change nothing", 16, 2)
 BRANCH_FLIPS = Tries("flips of Python's branches", 192, 12)
+UNSEEN_SAMPLES = Tries("samples of a kernel's rounding", 32, 16)
 
 # The allowance.
 # Few samples are enough to clear a result. Accusing one takes all of them.
@@ -152,6 +153,33 @@ STRAY_ERRORS = 8
 # A running sum that only the compiler keeps in 16 bits is a fault from this many roundings, which make four times the
 # error of one, unless eager mode has such a sum of over this share of the length.
 ADDED_ROUNDINGS, EAGER_ROUNDINGS_SHARE = 16, 1 / 4
+
+# Comparing two implementations.
+# Inputs are moved by this share, which is less than a bfloat16 rounding. A formula's error then changes by about as
+# much, and a rounding error by a fifth or more. One that changes by less than this share is the formula's.
+NUDGE, STEADY_ERROR = 2.0**-9, 1 / 20
+# The same mathematics is a bug only if rounding takes half of its digits, and this many times the reference's error.
+UNSTABLE_ERRORS = 16
+# An unseen kernel's error is fitted in so many ranges of the exact values, and to so many of the reference's constants.
+VALUE_RANGES, FITTED_NUMBERS = 16, 8
+# Where no step rounds fewer than so many values, and a result has so many slices, the scatter of their scales tells how
+# uncertain the scale of the whole is. It counts this many times, and as at least this share of what samples give.
+FEWEST_SLICES, OWN_SCATTER, LEAST_OF_SAMPLED = 8, 2, 1 / 4
+# Beyond this share of what rounding explains, a fit is too near to that limit to be called harmless.
+NEAR_LIMIT = 0.8
+# The median size of a normal error, in deviations.
+MEDIAN_DEVIATION = 0.6745
+# Errors without a pattern may be so many times those of rounding each step once. Up to the second, which is a chain
+# of 64 roundings, they are inconclusive, unless the kernel is shown to be right in float32.
+ORDINARY_NOISE, MOST_NOISE = 2, 8
+# A check that would miss a wrong scale of this size vouches for nothing.
+COARSEST_RESOLUTION = 1 / 8
+# A pattern is named if it leaves no more than this share of an error's length.
+PATTERN_REST = 1 / 8
+# An error depends on the size of an input if it is so many times larger for the smallest or largest quarter.
+SIZE_DEPENDENCE = 6
+# Checksums of tensors are taken modulo this, so that their squares do not overflow.
+CHECKSUM_PRIME = 65521
 
 # Close calls and free choices.
 # Decisions see this multiple of a sample's error, so that a flip that is possible at all happens often.

@@ -2,7 +2,7 @@
 
 `Fault.RAISES(error=...)` makes a `Reason`. Only `sentences` reads the wording here, which may change. Codes are in
 report.json, so they keep their names, and stay for stored reports when nothing gives them any more.
-`sentences` defines the conversions, such as !t.
+`sentences` defines the conversions, such as !t. The `baseline` is eager mode, unless a fact names another.
 """
 
 import dataclasses
@@ -48,6 +48,7 @@ class Same(Code):
     MATHEMATICS = "is the same without rounding"
     ERROR = "raises as eager mode does"
     RUN = "Compiled and eager agree bit for bit on everything that was compared."
+    SIDES = "The candidate and the reference agree bit for bit on everything that was compared."
 
 
 class Rounding(Code):
@@ -60,6 +61,8 @@ class Rounding(Code):
         "differs only by {precision} rounding: the compiler's graph is the same mathematics, and each kernel is right "
         "on its own inputs"
     )
+    SAME_FORMULA = "differs only by {precision} rounding: in float64, the two compute the same"
+    NO_PATTERN = "differs as {precision} rounding does, with no element further off and no wrong scale from {scale:.2%}"
     OTHER_BRANCH = "took another Python branch on a value that was too close to call, and is right for that one"
 
 
@@ -115,7 +118,7 @@ class Fault(Code):
 
     OUTSIDE_ALLOWANCE = "has {outside:,} of {total:,} elements outside what {precision} rounding can explain{excess!x}"
     REWRITTEN = (
-        "is computed by another formula than in eager mode: without any {precision} rounding, {outside:,} of "
+        "is computed by another formula than in {baseline}: without any {precision} rounding, {outside:,} of "
         "{total:,} elements still differ. That moves it by {effect:.2g} of its size, and rounding by {rounding:.2g}"
     )
     KERNEL = (
@@ -134,18 +137,34 @@ class Fault(Code):
         "comes from a sum that the compiled code rounds to {dtype} {count} times on the way, where eager mode keeps "
         "more digits until the end"
     )
+    SYSTEMATIC = (
+        "has an error that {precision} rounding does not make: {fit!f}, it is off by {share:+.2%} on average, and "
+        "rounding explains no more than {explained:.2%}"
+    )
+    NOISY = "has errors that are {times:,.0f} times those of rounding every step to {precision}"
+    WRITES = "is written to by the candidate, and not by the reference"
+    DOES_NOT_WRITE = "is written to by the reference, and not by the candidate"
+    UNWRITTEN = "depends in {count:,} of {total:,} elements on memory that was allocated and never written"
+    UNSTABLE = (
+        "is the same mathematics as the reference, but {precision} rounding ruins it: it is off by {error:.2g} of its "
+        "size, and the reference by {rounding:.2g}"
+    )
+    OVERFLOWS = (
+        "is the same mathematics as the reference, but in {precision} it is NaN or infinite in {count:,} elements "
+        "where the reference is finite"
+    )
     EXACT_VALUES = "is wrong in {outside:,} of {total:,} elements, and no rounding can change them"
-    OTHER_FORM = "has {quality} {compiled} where eager mode gives {eager}"
-    OTHER_OBJECT = "is {compiled} where in eager mode it is {eager}"
+    OTHER_FORM = "has {quality} {compiled} where {baseline} gives {eager}"
+    OTHER_OBJECT = "is {compiled} where in {baseline} it is {eager}"
     OUT_OF_RANGE = "has {outside:,} of {total:,} random numbers outside {range}, the range that they are drawn from"
     MOVES_IDLE_WEIGHT = (
         "gets a gradient of zeros where eager mode leaves None, and so the optimizer moves it by {moved:.2g} where in "
         "eager mode it stays as it is"
     )
-    OTHER_ORDER = "has its keys in another order: {compiled} stands where eager mode has {eager}"
-    DETACHED = "is cut off from autograd, where in eager mode gradients flow back through it"
-    ATTACHED = "requires a gradient, where in eager mode it does not"
-    INFERENCE_TENSOR = "is an inference tensor, which autograd refuses, where eager mode gives an ordinary one"
+    OTHER_ORDER = "has its keys in another order: {compiled} stands where {baseline} has {eager}"
+    DETACHED = "is cut off from autograd, where in {baseline} gradients flow back through it"
+    ATTACHED = "requires a gradient, where in {baseline} it does not"
+    INFERENCE_TENSOR = "is an inference tensor, which autograd refuses, where {baseline} gives an ordinary one"
     NO_PATH = "gets no gradient from `{other}`, which eager mode computes from it"
     NEW_VERSION = (
         "counts as modified after the call, where in eager mode it does not. So a backward pass that had saved it "
@@ -163,8 +182,8 @@ class Fault(Code):
         "is under `functools.lru_cache`, which Dynamo ignores. That matters here, since running it again gives "
         "something else than the cache holds"
     )
-    SHARES = "shares memory with `{other}`, where in eager mode it does not"
-    DOES_NOT_SHARE = "does not share memory with `{other}`, where in eager mode it does"
+    SHARES = "shares memory with `{other}`, where in {baseline} it does not"
+    DOES_NOT_SHARE = "does not share memory with `{other}`, where in {baseline} it does"
     REUSES_RESULT = "is written over the result of an earlier call, where eager mode makes a new tensor"
     KEPT_RESULTS = (
         "is kept by the program, and the next replay of its CUDA graph writes over it. So {count} earlier results "
@@ -172,7 +191,7 @@ class Fault(Code):
     )
     OVERWRITES_GRADIENT = "is overwritten by the backward pass, although other nodes may share it"
     SUCCEEDS = "succeeds where eager mode raises {eager}"
-    RAISES = "raises {error}, where eager mode does not"
+    RAISES = "raises {error}, where {baseline} does not"
     RAISES_ANOTHER = "raises {error}, where eager mode raises {eager}"
     CRASHES = "Compiled {region} crashes the process, where eager mode does not."
     CORRUPTS = "Compiled {region} seems to corrupt memory: the process crashed just after it, and not in eager mode."
@@ -195,6 +214,8 @@ class Caveat(Code):
     NUMPY_SHARES = "it uses a NumPy array and a tensor that share memory, which the eager twin keeps apart"
     OWN_BACKWARD = "its own backward pass runs on into code outside it, where the eager twin cannot follow"
     OTHER_DRAWS = "eager mode could not be given the same random numbers"
+    OWN_DRAWS = "the two sides draw their random numbers in different ways"
+    INTERPRETER = "Triton's interpreter cannot compute with bfloat16, which may be why. Use float16, or a GPU"
     SIGNAL = "a signal handler changed what it can reach while it ran"
     BACKWARD_DRAWS = "its backward pass draws random numbers"
     OTHER_STEPS = "run again for its backward pass, eager mode did something else than during the call"
@@ -230,6 +251,18 @@ class Doubt(Code):
     REWRITES = (
         "differs by what could be {precision} rounding or a fault of several percent. The compiler's graph could not "
         "be compared with eager mode's, because {why!t}"
+    )
+    SYSTEMATIC = (
+        "is off by {share:+.2%} on average, which is near the {explained:.2%} that {precision} rounding can explain. "
+        "Inputs with more rows would tell"
+    )
+    NOISY = (
+        "has errors without a pattern that are {times:.1f} times those of rounding every step to {precision}. A long "
+        "sum that is kept in {precision} gives those, and so may a fault"
+    )
+    FEWER_DIGITS = (
+        "is off by {error:.1g} of its size, as if a kernel rounded to fewer digits than its dtype has. Triton's "
+        '`tl.dot` does that unless it is given input_precision="ieee"'
     )
     OPAQUE = "is a {type}, whose contents cannot be compared. Return the tensors and numbers themselves"
     MANY_VIEWS = "shares a storage with {count} others that lie otherwise than in eager mode, too many to compare"
@@ -364,13 +397,19 @@ class Detail(Code):
 
     CLOSE_CALLS = "; {count} of its elements jumped because a comparison, rounding or ranking was too close to call"
     FLIPS = "rounding flips near-ties of {op}{source!p}"
-    NOT_FINITE = "; it is NaN or infinite in {count:,} of them, where eager mode is finite"
+    NOT_FINITE = "; it is NaN or infinite in {count:,} of them, where {baseline} is finite"
     INTERMEDIATES = ", judged from the compiled code's own intermediate values"
     FIRST_KERNEL = "; the first kernel that is wrong on its own inputs is the one for {ops!l}{source!e}"
     MODIFIED_INPUT = "; `{name}` was modified in place after the call, for which eager mode's backward pass raises"
     RESOLUTION = ", as far as can be told: a fault below about {resolution:.0e} of its size would not show"
     SECOND_PASS = "; an earlier pass, from another result, has freed what the compiled graph saved for all of them"
     AFTER_ERROR = ", after both sides have raised"
+    SAME_IN_FLOAT32 = "; given float32, its kernels compute the same as the reference"
+    SCALE = "; the error is a scale of {share:+.3g} throughout"
+    SHIFT = "; the error is a shift by {shift:+.3g} throughout"
+    SLICE = "; only {index} is wrong"
+    SMALL_INPUTS = "; the error is largest, at {share:.2g} of the values, where `{name}` is below {size:.2g} in size"
+    LARGE_INPUTS = "; the error is largest, at {share:.2g} of the values, where `{name}` is above {size:.2g} in size"
     SAME_DRAWS = ", when both sides are given the same random numbers"
 
 
@@ -390,6 +429,8 @@ class Skipped(Code):
     PUT_OFF = "In {region}: calls that were left out because {why}."
     EFFECT = "In {region}: what it writes or sends. Eager mode skipped that statement, because {why}."
     CUSTOM_OPERATORS = "In {region}: what happens inside {ops!l}. A custom operator is the same code on both sides."
+    OWN_STATE = "In {region}: writes to tensors that only one side has, such as `{name}`."
+    OWN_WEIGHTS = "In {region}: the gradients of tensors that only one side has, such as `{name}`."
     TEXT = "In {region}: the text that it prints, logs or writes."
     LATER_RUNS = "In {region}: the runs of one graph in one call, beyond the first {most}."
     GRADIENTS_PUT_OFF = "In {region}: backward passes that were left out because {why}."
@@ -450,9 +491,13 @@ class Remark(Code):
         "In call {call} of {region}, {name} has {what}, and so it has in eager mode{inherited!t}. That is the "
         "program's own, not the compiler's."
     )
+    SHARING = "In the candidate, {name} {how}."
+    INTERPRETER = "Triton's interpreter truncates to bfloat16. Here it was made to round, as a GPU does."
 
 
 class Advice(Code):
+    ONLY_FORWARD = "If the candidate is not meant to have gradients, call `compare` under `torch.no_grad()`."
+    NO_DROPOUT = "Compare them without randomness: call `eval()`, or pass the random numbers in as an argument."
     SMALLER_BATCH = "Try a smaller batch."
     OTHER_DTYPE = "Try a dtype that eager mode supports."
     ALLOW_BREAKS = "The compiler declined this code. Drop fullgraph=True, or rewrite the line that it names."
@@ -537,6 +582,15 @@ class Cause(Code):
     UNGUARDED = "The backend assumed something about the inputs of an earlier call that no guard checks."
     RIGHT_ANEW = "Built anew for this call, the same graph is right."
     COMES_AND_GOES = "So the fault comes and goes, as a race or a read of unwritten memory does."
+    WRONG_NUMBER = "The number {wrong:.8g} in {ops!l} is wrong. With {right:.8g} in its place, the two agree."
+    OTHER_VALUES = "Up to {ops!l}, the candidate computes what the reference does. From there on it does not."
+    DETACHES = "The candidate calls `detach` here, which the reference does not. That may be where a term is lost."
+    LAST_STEP = "The reference has each value up to {ops!l} too, but goes on. A term or a step seems to be missing."
+    OWN_KERNEL = "The inputs of the kernel {ops!l} are right, and its result is not."
+    UNSEEN_CODE = "The result comes from code outside torch's operators, which begins here."
+    NOT_FINITE = "The first NaN or infinity comes from {ops!l}."
+    LOSES_DIGITS = "The digits are lost in {ops!l}."
+    BITS_PART = "The bits first differ in {ops!l}. Its inputs are the same on both sides."
     ALLOWED = "PyTorch allows both results: {why}."
     UNDECIDED_KERNEL = "Still undecided, but the kernel for {ops!l} is wrong on its own inputs."
     UNDECIDED = "Still undecided: {right} of {rows} intermediates are shown to be right on their own inputs."

@@ -108,6 +108,9 @@ class Measurements:
     eager_has_nan: bool = False
     map: DifferenceMap | None = None
     histogram: Histogram | None = None
+    _: KW_ONLY
+    # What a report calls the sides that the fields here call eager and compiled.
+    sides: list[str] = field(default_factory=lambda: ["eager", "compiled"])
 
 
 class Sign(str, Enum):
@@ -129,6 +132,13 @@ _SIGNS = {
         *WRONG_KERNELS,
         Fault.REPLAY,
         Fault.ADDED_ROUNDINGS,
+        Fault.SYSTEMATIC,
+        Fault.NOISY,
+        Fault.UNSTABLE,
+        Fault.WRITES,
+        Fault.DOES_NOT_WRITE,
+        Fault.UNWRITTEN,
+        Fault.OVERFLOWS,
         Fault.EXACT_VALUES,
         Fault.OTHER_OBJECT,
         Fault.OTHER_ORDER,
@@ -444,6 +454,8 @@ class Finding:
     # Of a bug: the kernel, pass or decomposition that the check found wrong, and all that it judged up to that one.
     suspect: Culprit | None = None
     misfits: list[Misfit] = field(default_factory=list)
+    # Of `compare`, the name of the reference. `region` is then the candidate's.
+    reference: str | None = None
 
     @property
     def was_refused(self) -> bool:
@@ -480,6 +492,8 @@ class Region:
     _: KW_ONLY
     # Those that were left out at the end.
     calls_since_check: int = 0
+    # Of a candidate that `compare` was given, the name of the reference.
+    reference: str | None = None
 
     @property
     def key(self) -> str:
@@ -584,6 +598,11 @@ class Report:
     def summary(self) -> str:
         return self.grounds()[1]
 
+    @property
+    def is_comparison(self) -> bool:
+        """Tell whether it comes from `compare`."""
+        return any(region.reference for region in self.regions)
+
     def total(
         self, count: Literal["calls", "calls_checked", "calls_left_out", "calls_with_gradients", "gradients_checked"]
     ) -> int:
@@ -634,6 +653,8 @@ class Report:
             return list(zip(reasons, self.doubts, strict=False))
         elif not self.total("calls_checked"):
             reason = Doubt.NOTHING_COMPILED()
+        elif self.is_comparison:
+            reason = Same.SIDES()
         else:
             reason = Doubt.ASSERTION() if self.ending.kind is Stop.ASSERTION else Same.RUN()
         return [(reason, sentences.say(reason))]

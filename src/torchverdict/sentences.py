@@ -14,6 +14,13 @@ _FRAMES = {
     Gap: "differs, and there is no float64 reference to judge it by: {}",
     Misdeclared: "This is yours to fix, not PyTorch's: the custom operator {}.",
 }
+_FITS = {
+    "whole": "in scale",
+    "shift": "as a shift",
+    "slice": "at index {index} of dimension {dim}",
+    "range": "for exact values from {low:.3g} to {high:.3g}",
+    "number": "in the way that another constant than the reference's {number:.6g} would move it",
+}
 # Facts that are codes themselves.
 TERMS = {
     "ties": "equal values may be ranked in any order",
@@ -80,13 +87,15 @@ class _Formatter(string.Formatter):
                 return f" at {os.path.basename(value['file'])}:{value['line']}" if value else ""
             case "e":  # where a kernel ends, if that is known
                 return f" (ending{self.convert_field(value, 'p')})" if value else ""
+            case "f":  # the elements or the pattern that an error was fitted to
+                return _FITS[value["kind"]].format(**value)
             case "x":  # an excess, if it is small enough to mean something
                 return f", by up to {float(f'{value:.2g}'):,g} times" if value and value < 1e6 else ""
         return value
 
 
 def wording(reason: Reason) -> str:
-    return _Formatter().format(_CODES[reason.code].value, **reason.facts)
+    return _Formatter().format(_CODES[reason.code].value, **{"baseline": "eager mode"} | reason.facts)
 
 
 def of_stored(reason: Reason) -> str:

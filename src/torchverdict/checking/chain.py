@@ -9,6 +9,7 @@ if nothing could judge it, as with another backend's kernels. Only the allowance
 """
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -45,9 +46,10 @@ class Phase:
     reruns: Reruns | None
 
 
-def judge_phase(phase: Phase) -> Outcome:
+def judge_phase(phase: Phase, links: Callable[[Phase], list[Ruling]] | None = None) -> Outcome:
+    """`links` judges the values, where the other side is not compiled code."""
     call, comparison = phase.call, phase.comparison
-    rulings = _judge_values(phase)
+    rulings = (links or _judge_values)(phase)
     # A fused kernel may overwrite a buffer before it is tapped, and magnify its rounding until nothing can be told.
     is_open = decide((), (each.verdict for each in rulings)) is Verdict.INCONCLUSIVE and phase.kernels.not_judged
     if is_open and phase.reruns and (apart := phase.reruns.kernels_apart(comparison.pairs)):
@@ -86,7 +88,7 @@ def _judge_values(phase: Phase) -> list[Ruling]:
     # The kernels were judged while they ran. A wrong one ends it, and the allowance only tells how far off results are.
     kernels = _status_of_kernels(phase)
     if kernels and kernels.is_a(Fault):
-        return _with_wrong_kernel(_by_allowance(call, pairs), kernels)
+        return _with_wrong_kernel(by_allowance(call, pairs), kernels)
 
     # The graph was judged in an earlier call, unless these values make the two sides differ by more than they did then.
     precedent = None if kernels or call.tape.gap else call.precedents.of(call.snapshot.graphs, call.tape)
@@ -99,7 +101,7 @@ def _judge_values(phase: Phase) -> list[Ruling]:
     is_huge = call.tape.elements > policy.HUGE_TAPE
     quick = [pair for pair in rest if not kernels and _allowance_is_weak(pair, precisions.get(pair), is_huge)]
     like_eager = _with_errors_like_eager(call, quick, precisions)
-    sizes = like_eager | _by_allowance(call, [pair for pair in rest if pair not in like_eager])
+    sizes = like_eager | by_allowance(call, [pair for pair in rest if pair not in like_eager])
 
     # Is it the same mathematics? In float32 an allowance that passes is as sharp, and has answered that.
     has_bug = any(each.reasons and each.verdict is Verdict.BUG for each in sizes.values())
@@ -107,7 +109,7 @@ def _judge_values(phase: Phase) -> list[Ruling]:
     if phase.kernels.flushed and not kernels:
         asked = [each for pair, each in sizes.items() if pair in precisions and each.reference is not None]
     graph = _status_of_graph(phase, asked, precisions)
-    sizes |= _by_allowance(call, [pair for pair in like_eager if graph.get(pair, True)])
+    sizes |= by_allowance(call, [pair for pair in like_eager if graph.get(pair, True)])
 
     for pair, size in sizes.items():
         rulings[pair] = _concluded(phase, size, precisions[pair], kernels, graph[pair]) if pair in graph else size
@@ -211,7 +213,7 @@ def _with_errors_like_eager(
     return {each.pair: each for each in rulings if errs_like_eager(each, precisions[each.pair])}
 
 
-def _by_allowance(call: CheckedCall, pairs: list[Pair]) -> dict[Pair, Ruling]:
+def by_allowance(call: CheckedCall, pairs: list[Pair]) -> dict[Pair, Ruling]:
     if not pairs:
         return {}
     # A replay calls the user's custom operators, which may print or change state.

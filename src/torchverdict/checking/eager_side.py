@@ -56,6 +56,7 @@ class EagerSide:
         conditions: Conditions,
         precedents: Precedents | None,
         for_backward: bool = False,
+        recorder: Recorder | None = None,
     ) -> None:
         """Make the call. Unless the twins are `for_backward`, those of a heavy call let go of their activations.
 
@@ -66,7 +67,8 @@ class EagerSide:
         self.late_work: dict[str, LateWork] = {}
         self.has_saving_hooks = False
         # It goes first, because it can stop before doing what must not be done twice.
-        self.recorded = RecordedTwin(snapshot, Recorder(conditions.forced_read), conditions.draws, conditions.caches)
+        recorder = recorder or Recorder(conditions.forced_read)
+        self.recorded = RecordedTwin(snapshot, recorder, conditions.draws, conditions.caches)
         self.tape = self.recorded.tape
         self.recorded.offloads = self.recorded.recorder.may_fill_gpu = conditions.offloads
         for exchange in snapshot.exchanges:
@@ -129,6 +131,10 @@ class EagerSide:
         """Return what it changed of the program's state. Ask before any backward pass."""
         storages = {ref.storage for step in self.tape.steps for ref in refs_in(map(step.arguments.get, step.written))}
         return changes_by(self.plain, {id(each.live) for each in self._reached_on(storages)})
+
+    def tensors_used(self) -> list[Reached]:
+        """List the program's tensors that it has read or written."""
+        return self._reached_on({ref.storage for step in self.tape.steps for ref in step.inputs})
 
     def _reached_on(self, storages: set[int]) -> list[Reached]:
         """List the program's tensors that lie on these storages of the tape."""

@@ -51,7 +51,9 @@ class GradientComparison:
         comparison = Comparison()
         for key, present in (sides[0] | sides[1]).items():
             eager, compiled, taped = (side[key] if key in side else torch.zeros_like(present) for side in sides)
-            comparison.add_tensors(_name_of(key, self._call.snapshot, self._pass), eager, compiled, taped, recorder)
+            comparison.add_tensors(
+                name_of_gradient(key, self._call.snapshot, self._pass), eager, compiled, taped, recorder
+            )
         if not self._pass.directions:
             self._note_idle_weights(comparison, expected)
         sent = peers.sent_in(self._pass.exchanges)
@@ -129,13 +131,13 @@ def gradients_of(real_pass: BackwardPass, twin: Twin) -> dict[str, torch.Tensor]
         twin.error = error
         return {}
     return (
-        {_name_of(key, twin.snapshot, real_pass): value for key, value in gradients.items()}
+        {name_of_gradient(key, twin.snapshot, real_pass): value for key, value in gradients.items()}
         | twin.sent
         | pass_state.tensors_left_by(twin)
     )
 
 
-def _name_of(key: Key, snapshot: Snapshot, real_pass: BackwardPass) -> str:
+def name_of_gradient(key: Key, snapshot: Snapshot, real_pass: BackwardPass) -> str:
     if isinstance(key, str):
         name = f"the gradient that arrives at {key}" if real_pass.directions else key
     else:

@@ -13,15 +13,16 @@ from torchverdict.compat.redirect import Call
 
 
 class SingleCall:
-    def __init__(self, model: Call, args: Any, kwargs: Mapping[str, Any] | None, options: dict[str, Any]) -> None:
+    def __init__(
+        self, model: Call, args: Any, kwargs: Mapping[str, Any] | None, options: dict[str, Any] | None
+    ) -> None:
+        """With no `options`, not even empty ones, the model is called as it is."""
         if not callable(model):
             raise TypeError(f"model must be a function or a module, not {type(model).__name__}")
-        if not isinstance(args, tuple | list | torch.Tensor):
-            raise TypeError(f"args must be a tuple of positional arguments, not {type(args).__name__}")
         self._model = model
-        self._args = (args,) if isinstance(args, torch.Tensor) else tuple(args)
+        self._args = arguments_of(args)
         self._kwargs = dict(kwargs or {})
-        self._compiled = dynamo.compile_apart(model, options)
+        self._compiled = model if options is None else dynamo.compile_apart(model, options)
         self.error: Exception | None = None
 
     def run(
@@ -47,6 +48,12 @@ class SingleCall:
                     _backward_from(used, copy, from_sum, given)
         except Exception as error:
             self.error = error  # the watcher has judged it, and the caller decides what else it means
+
+
+def arguments_of(args: Any) -> tuple[Any, ...]:
+    if not isinstance(args, tuple | list | torch.Tensor):
+        raise TypeError(f"args must be a tuple of positional arguments, not {type(args).__name__}")
+    return (args,) if isinstance(args, torch.Tensor) else tuple(args)
 
 
 def _backward_from(result: Any, copy: PrivateCopy, from_sum: bool, given: dict[int, torch.Tensor]) -> None:

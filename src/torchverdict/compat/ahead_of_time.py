@@ -56,7 +56,9 @@ def _as_compiled(function: Any, namespace: dict[str, Any] | None) -> Compiled:
     refusal = None if namespace else Refusal.UNKNOWN_SOURCE(file=code.co_filename)
     keywords = {"fullgraph": True} if candidate_named(artifacts.backend_name).has_kernels else None
     options = {"backend": artifacts.backend_name}
-    return Compiled(eager, options, calling_line(), refusal=lambda *_: refusal, keywords=keywords)
+    return Compiled(
+        eager, options, calling_line(), refusal=lambda *_: refusal, keywords=keywords, has_source=not refusal
+    )
 
 
 def _namespace_of(file: str) -> dict[str, Any] | None:

@@ -60,6 +60,11 @@ def fake_implementation(op: Any) -> CodeType | None:
     return getattr(getattr(definition, "_abstract_fn", None), "__code__", None)
 
 
+def python_function_of(value: Any) -> Any:
+    """Return the function that `torch.library.custom_op` was given, or else `value` itself."""
+    return value._init_fn if isinstance(value, torch.library.CustomOpDef) else value
+
+
 def is_collective(op: Operator) -> bool:
     return "c10d" in op.namespace
 

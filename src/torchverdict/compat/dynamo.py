@@ -48,6 +48,8 @@ class Compiled:
     refusal: Callable[[tuple[Any, ...], dict[str, Any]], Reason | None] = lambda *_: None
     # What `torch.compile` was given besides, if the backend is PyTorch's own.
     keywords: dict[str, Any] | None = None
+    # False where nothing is known of the code that it was made from, so that `eager` cannot be called.
+    has_source: bool = True
 
     @functools.cached_property
     def retraced(self) -> Call | None:
@@ -99,7 +101,7 @@ def intercept(
         adopt(function, args[0], is_new=True)
         return function
 
-    for candidate in gc.get_objects():
+    for candidate in gc.get_referrers(vars(eval_frame)):
         if type(candidate) is types.FunctionType and candidate.__globals__ is vars(eval_frame):
             cells = dict(zip(candidate.__code__.co_freevars, candidate.__closure__ or (), strict=True))
             if "self" in cells and "_torchdynamo_orig_callable" in vars(candidate):
@@ -175,6 +177,16 @@ def _with_own_options(original: Call, args: tuple[Any, ...], kwargs: dict[str, A
 def wrapped_by(value: Any) -> Any:
     """Return what was given to `torch.compile` or `torch.compiler.disable`, if `value` is a function from those."""
     return vars(value).get("_torchdynamo_orig_callable") if type(value) is types.FunctionType else None
+
+
+def uncompiled(value: Any) -> Any:
+    """Return the function or module that was given to `torch.compile`, or else `value` itself."""
+    return value._orig_mod if isinstance(value, eval_frame.OptimizedModule) else wrapped_by(value) or value
+
+
+def without_wrappers(name: str) -> str:
+    """Return the name that a parameter of a compiled module had before."""
+    return name.replace("_orig_mod.", "")
 
 
 def mark_varying(tensor: torch.Tensor, dims: list[int]) -> None:

@@ -9,6 +9,7 @@ from unittest import mock
 
 import torch
 
+from torchverdict.compat import dispatch
 from torchverdict.compat.redirect import Call
 
 _library = torch.library.Library("torchverdict", "FRAGMENT")
@@ -20,17 +21,40 @@ SPARSE_OPERATOR = torch.ops.torchverdict.sparse_operator.default
 
 
 def intercepting(
-    handler: Callable[[Call, tuple[Any, ...], dict[str, Any]], Any],
+    handler: Callable[[Call, str, tuple[Any, ...], dict[str, Any]], Any],
 ) -> contextlib.AbstractContextManager[Any]:
-    """Each `kernel[grid](...)`, with its autotuning, is one call of `handler`."""
+    """Each `kernel[grid](...)`, with its autotuning, is one call of `handler`, which is also told its name."""
     if (jit := sys.modules.get("triton.runtime.jit")) is None:
         return contextlib.nullcontext()
     with_grid = jit.KernelInterface.__getitem__
 
-    def launch(real: Call, /, *args: Any, **kwargs: Any) -> Any:
-        return handler(real, args, kwargs)
+    def launch(real: Call, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        return handler(real, name, args, kwargs)
 
     def launcher(kernel: Any, grid: Any) -> Call:
-        return functools.partial(launch, with_grid(kernel, grid))
+        # An autotuner wraps the kernel, and that wraps the function.
+        function = kernel
+        while hasattr(function, "fn"):
+            function = function.fn
+        return functools.partial(launch, with_grid(kernel, grid), getattr(function, "__name__", "a Triton kernel"))
 
     return mock.patch.object(jit.KernelInterface, "__getitem__", launcher)
+
+
+def is_interpreting() -> bool:
+    return "triton" in sys.modules and bool(sys.modules["triton"].knobs.runtime.interpret)
+
+
+def interpreting_like_a_gpu() -> contextlib.AbstractContextManager[Any]:
+    """Make Triton's interpreter round to bfloat16 as a GPU does, where it would truncate."""
+    if (interpreter := sys.modules.get("triton.runtime.interpreter")) is None:
+        return contextlib.nullcontext()
+    convert = interpreter._convert_float
+
+    def rounding(values: Any, source: Any, target: Any, mode: Any) -> Any:
+        if mode is not None or not (source.is_fp32() and target.is_bf16()):
+            return convert(values, source, target, mode)
+        with dispatch.without_modes():
+            return torch.asarray(values, copy=True, device="cpu").bfloat16().view(torch.uint16).numpy()
+
+    return mock.patch.object(interpreter, "_convert_float", rounding)

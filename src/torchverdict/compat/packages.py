@@ -87,7 +87,7 @@ def _handler(
     exported: Exported | Reason, made_at: Source | None, for_function: Callable[[Compiled], Handler], on_graph: Handler
 ) -> Handler:
     if isinstance(exported, Reason):
-        return for_function(Compiled(_Unknown(), _OPTIONS, made_at, refusal=lambda *_: exported))
+        return for_function(Compiled(_Unknown(), _OPTIONS, made_at, refusal=lambda *_: exported, has_source=False))
     on_call = for_function(Compiled(exported.in_eager_mode, _OPTIONS, made_at, exported.module, exported.refusal))
     return as_one_graph(on_call, lambda real, args, kwargs: on_graph(exported.run, (real, *args), kwargs))
 

@@ -187,7 +187,7 @@ def prepare(redirects: Redirects) -> None:
         lowered.listen(redirects)
         redirects.add(CompiledFxGraph.__init__, _on_compiled)
         redirects.add(CompiledFxGraph.post_compile, _on_loaded)
-        for compiled in (each for each in gc.get_objects() if type(each) is CompiledFxGraph):
+        for compiled in (each for each in gc.get_referrers(CompiledFxGraph) if type(each) is CompiledFxGraph):
             _adopt(compiled)
 
 

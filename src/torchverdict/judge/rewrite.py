@@ -70,11 +70,7 @@ class Rewrites:
             suspects = _suspects(rulings, self._eager, self._compiled, refs)
             alike = self._alike_with_exact_numbers([ruling for ruling, _ in suspects])
             suspects = [each for each in suspects if each[0].pair not in alike]
-            for (ruling, value), judged in zip(suspects, _judged_in_float32(self._eager, suspects), strict=True):
-                statuses[ruling.pair] = _status_of_suspect(ruling, value, *judged, precisions[ruling.pair])
-            sensitive = [each for each in suspects if statuses[each[0].pair] == status_of("sensitive")]
-            statuses |= dict.fromkeys(_within_float64_rounding(self._eager, sensitive))
-        return statuses
+            return statuses | statuses_of(self._eager, suspects, precisions)
 
     def _alike_with_exact_numbers(self, rulings: list[Ruling]) -> set[Pair]:
         """Python works out Adam's `1 - beta ** step` in float64, and a graph from a `beta` that it has rounded."""
@@ -107,6 +103,24 @@ class Rewrites:
             raise CannotCompare("no_room") from None
 
 
+def statuses_of(
+    eager: Tape, suspects: list[tuple[Ruling, torch.Tensor]], precisions: dict[Pair, Precision]
+) -> dict[Pair, Reason | None]:
+    """Judge results whose float64 values are not plainly the same on both sides. Each comes with the other side's."""
+    statuses = {
+        ruling.pair: _status_of_suspect(ruling, value, *judged, precisions[ruling.pair])
+        for (ruling, value), judged in zip(suspects, _judged_in_float32(eager, suspects), strict=True)
+    }
+    sensitive = [each for each in suspects if statuses[each[0].pair] == status_of("sensitive")]
+    return statuses | dict.fromkeys(_within_float64_rounding(eager, sensitive))
+
+
+def is_plainly_same(ruling: Ruling, value: torch.Tensor) -> bool:
+    """Tell whether the other side's float64 value is the ruling's reference, but for rounded constants."""
+    assert ruling.reference is not None
+    return _plainly_same(_flat(ruling.reference), _flat(value.to(ruling.reference.device)), ruling.pair)
+
+
 def _require_comparable(eager: Tape, compiled: Tape, refs: list[Ref]) -> None:
     """Whatever only the compiled tape leaves rounded would pass for a rewrite."""
     steps = compiled.steps_behind(refs)
@@ -137,7 +151,7 @@ def _suspects(rulings: list[Ruling], eager: Tape, compiled: Tape, refs: list[Ref
         assert reference is not None
         if value.shape != reference.shape:
             raise CannotCompare("unlike_real")
-        if not _plainly_same(_flat(reference), _flat(value.to(reference.device)), rulings[n].pair):
+        if not is_plainly_same(rulings[n], value):
             found.append((rulings[n], spool.keep(value)))
         release_pages()
     if found and replay.control_flow_varies:

@@ -57,7 +57,7 @@ class _Piece:
         self.key, self.value = (given[name][where[0]].index_select(1, heads) for name in ("key", "value"))
         self.scale = query.shape[-1] ** -0.5 if given.get("scale") is None else given["scale"]
         self.scores = (query[where] @ self.key.mT).mul_(self.scale)
-        if (bias := given.get("attn_bias")) is not None:
+        if (bias := given.get("attn_bias", given.get("attn_mask"))) is not None:
             self.scores += bias.expand(*query.shape[:-1], key.shape[-2])[where]
         if given.get("is_causal"):
             queries, keys = self.scores.shape[-2:]

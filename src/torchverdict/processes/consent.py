@@ -61,7 +61,7 @@ def why_it_cannot_run(report: Report) -> str | None:
     if any(each.in_other_process for each in report.findings[:1]) or (report.launcher and not report.command):
         return "The call was made in a child process, which cannot be started by itself."
     if not report.command:
-        return "This run comes from watch(), check() or pytest, so there is no program to run again."
+        return "This run comes from watch(), check(), compare() or pytest, so there is no program to run again."
     if not os.path.isdir(report.cwd):
         return f"The program ran in {printable(report.cwd)}, which is no longer there."
     secrets = secret_store.secrets_of(report)

@@ -9,7 +9,7 @@ import textwrap
 from enum import IntEnum
 
 from torchverdict import sentences
-from torchverdict.reasons import Cause, Detail, Free, Skipped
+from torchverdict.reasons import Cause, Detail, Free, Rounding, Skipped
 from torchverdict.reporters import evidence, explanation, files
 from torchverdict.reporters.evidence import number
 from torchverdict.reporters.page import Page, count
@@ -36,7 +36,9 @@ class Room(IntEnum):
 
 
 def most_lines(report: Report) -> int:
-    was_explained = any(each.analysis or each.repro or each.other_torches for each in report.findings)
+    was_explained = report.is_comparison or any(
+        each.analysis or each.repro or each.other_torches for each in report.findings
+    )
     return _HARMLESS_LINES if report.verdict.harmless and not was_explained else _OTHER_LINES
 
 
@@ -88,7 +90,8 @@ class Brief:
         if gradients and (largest := max(gradients.differences, key=_gap)).measurements:
             gap, size = largest.measurements.largest_absolute.gap, largest.measurements.typical_size
             name = largest.name[0].upper() + largest.name[1:]
-            closer = f" {name} differs by up to {number(gap)}, among values of {number(size)}."
+            closer = closer if finding.reference else ""
+            closer += f" {name} differs by up to {number(gap)}, among values of {number(size)}."
         return f"{subject}{then} differs {sizes}{jumps}.{closer}"
 
     def _add_choices(self, findings: list[Finding]) -> None:
@@ -98,16 +101,16 @@ class Brief:
 
     def _add_trouble(self) -> Finding | None:
         report, page = self._report, self.page
-        page.heading(report.verdict, f"{evidence.MEANINGS[report.verdict]} {report.summary}")
+        page.heading(report.verdict, f"{evidence.meaning_of(report)} {report.summary}")
         if not report.findings or report.findings[0].summary != report.summary:
             return None
         finding = report.findings[0]
-        page.row("Call", evidence.about_call(page, finding))
+        page.rows("Call", [] if finding.reference else [evidence.about_call(page, finding)])
         measured = finding.differences[0].measurements if finding.differences else None
         if measured and self._room >= Room.FOR_FIGURES:
             page.row("Values", evidence.largest_difference(measured))
         self._add_choices([finding])
-        page.rows("Try", [finding.advice] if finding.advice and not finding.cause else [])
+        page.rows("Try", [finding.advice] if finding.advice and (finding.reference or not finding.cause) else [])
         return finding
 
     def _add_explanation(self, finding: Finding) -> None:
@@ -118,7 +121,7 @@ class Brief:
                 label = "Also at" if n else "Place" if is_bug else "Began"
                 page.row(label, explanation.located(page, culprit.source, []))
                 page.rows("", [culprit.source_text] if culprit.source_text and is_told else [], is_code=True)
-            page.rows("Cause", [_cause_of(culprit)] if is_told else [])
+            page.rows("Cause", [_cause_of(culprit)] if is_told and culprit.cause else [])
         if not is_bug and analysis.trace and analysis.amplified is not None:
             page.rows("Growth", explanation.about_growth(page, analysis, analysis.trace.intermediates))
         explanation.add_settings(page, analysis, _SHORTEST_TIMED)
@@ -229,7 +232,7 @@ def _that_matter(differences: list[Difference]) -> list[Difference]:
 
 def _why_harmless(report: Report, finding: Finding | None) -> str:
     if finding is None:
-        return "compiled and eager agree bit for bit."
+        return f"{'the two' if report.is_comparison else 'compiled and eager'} agree bit for bit."
     differences = _that_matter([each for found in report.findings for each in found.differences])
     reasons = [reason for each in differences for reason in each.reasons]
     if finding.verdict is Verdict.ROUNDING:
@@ -245,6 +248,8 @@ def _why_harmless(report: Report, finding: Finding | None) -> str:
 
 def _depth_of_checks(report: Report) -> list[str]:
     parts = ["Forward and backward."] * bool(report.total("gradients_checked"))
+    if report.is_comparison:
+        parts = (parts or ["Forward only."]) + _depth_of_comparison(report)
     if kernels := [each.kernels for each in report.findings if each.kernels]:
         checked, operators = sum(each.checked for each in kernels), sum(each.operators for each in kernels)
         resolution = max(each.resolution for each in kernels)
@@ -252,9 +257,23 @@ def _depth_of_checks(report: Report) -> list[str]:
             f"{checked:,} of {count(operators, 'operator')} one by one, for relative faults over {resolution:.0e}."
         )
     left = (each for each in report.findings if not each.kernels or each.kernels.checked < each.kernels.operators)
-    if resolutions := [each.resolution for each in left if each.resolution]:
+    if resolutions := [each.resolution for each in left if each.resolution and not each.reference]:
         parts.append(f"{'The rest' if kernels else 'Only the results,'} for faults over {max(resolutions):.0e}.")
     return [" ".join(parts)] if parts else []
+
+
+def _depth_of_comparison(report: Report) -> list[str]:
+    reasons = [reason for finding in report.findings for each in finding.differences for reason in each.reasons]
+    scales = [each.facts["scale"] for each in reasons if each.is_a(Rounding.NO_PATTERN)]
+    if not scales:
+        is_sharp = any(each.is_a(Rounding.SAME_FORMULA) for each in reasons) and not evidence.limit_of(report)
+        return ["In float64, the two compute the same."] if is_sharp else []
+    if evidence.limit_of(report):
+        return [f"A wrong scale would show from {max(scales):.2%}."]
+    return [
+        "Given float32, the kernels compute the same as the reference.",
+        f"A wrong scale that they have only in 16 bits would show from {max(scales):.2%}.",
+    ]
 
 
 def _early_stop(page: Page, report: Report) -> list[str]:

@@ -28,11 +28,17 @@ _ENDINGS = {
     Stop.INTERRUPT: "The program was interrupted",
     Stop.TOOL_ERROR: "torchverdict stopped watching",
 }
-_NO_TOLERANCE = "No tolerance is safe. `analyze --rerun` shows where the difference grows."
+_NO_TOLERANCE = "No tolerance is safe."
+_WHERE_IT_GROWS = " `analyze --rerun` shows where the difference grows."
+
+
+def meaning_of(report: Report) -> str:
+    is_candidates = report.verdict is Verdict.BUG and report.findings[0].reference
+    return "The candidate is wrong." if is_candidates else MEANINGS[report.verdict]
 
 
 def headline(report: Report, with_summary: bool = True) -> str:
-    return f"{MEANINGS[report.verdict]}{f' {report.summary}' * with_summary}{limit_of(report)}{calls_covered(report)}"
+    return f"{meaning_of(report)}{f' {report.summary}' * with_summary}{limit_of(report)}{calls_covered(report)}"
 
 
 def limit_of(report: Report) -> str:
@@ -55,7 +61,7 @@ def calls_covered(report: Report) -> str:
     if _vouches_for_a_sample(report):
         return f" This covers {checked:,} of {calls:,} calls{but}."
     everything = f"all {calls:,} calls" if checked == calls > 1 else count(checked, "call")
-    return f" This covers {everything}{but}." if report.verdict.harmless else ""
+    return f" This covers {everything}{but}." if report.verdict.harmless and not report.is_comparison else ""
 
 
 def _vouches_for_a_sample(report: Report) -> bool:
@@ -91,7 +97,7 @@ def add_finding(page: Page, finding: Finding, report: Report) -> None:
         page.row("Resolution", _resolution(finding))
     if finding.torch_same is not None:
         page.row("PyTorch", f"torch._dynamo.utils.same, given the float64 reference, says {finding.torch_same}.")
-    if finding.advice and not finding.cause and not any(map(is_random, finding.differences)):
+    if finding.advice and (finding.reference or not finding.cause) and not any(map(is_random, finding.differences)):
         page.row("Next", finding.advice)
 
 
@@ -123,13 +129,17 @@ def add_tolerance(page: Page, finding: Finding, gradients: Finding | None = None
     """`gradients` is a finding on the backward pass that the reader does not get to see."""
     if finding.tolerance:
         rtol, atol = finding.tolerance.rtol, finding.tolerance.atol
-        test = f"torch.testing.assert_close(compiled, eager, rtol={rtol:g}, atol={atol:g})"
+        sides = "candidate, reference" if finding.reference else "compiled, eager"
+        test = f"torch.testing.assert_close({sides}, rtol={rtol:g}, atol={atol:g})"
         if gradients and (gradients.tolerance is None or gradients.tolerance.atol > atol):
             test += f"  # gradients: {gradients.tolerance.atol:g}" if gradients.tolerance else "  # not for gradients"
         page.row("Your test", test, is_code=True)
     elif finding.verdict is Verdict.ROUNDING:
         flips = next((sentences.of_stored(each) for each in finding.reasons if each.is_a(Detail.FLIPS)), "")
-        page.row("Your test", f"No tolerance is safe: {flips}." if flips else _NO_TOLERANCE)
+        page.row(
+            "Your test",
+            f"No tolerance is safe: {flips}." if flips else _NO_TOLERANCE + _WHERE_IT_GROWS * (not finding.reference),
+        )
     elif finding.verdict.harmless and any(map(is_random, finding.differences)):
         page.row("Your test", "torch._inductor.config.fallback_random = True  # draws as eager mode does", is_code=True)
     elif finding.verdict.harmless and not all(map(has_equal_values, finding.differences)):
@@ -145,6 +155,8 @@ def is_random(difference: Difference) -> bool:
 
 
 def _resolution(finding: Finding) -> str:
+    if finding.reference:
+        return f"A fault of any kind that moves a result by about {finding.resolution:.0e} of its size would show."
     text = "No kernel was checked by itself."
     if kernels := finding.kernels:
         share = f"{kernels.checked:,} of the compiled graph's {count(kernels.operators, 'operator')}"
@@ -241,7 +253,13 @@ def advice_on(report: Report) -> list[str]:
     if any(reason.is_a(Doubt.OWN_BRANCH) for reason in report.grounds()[0]):
         return []
     if report.findings and not report.findings[0].verdict.harmless:
-        return [] if report.findings[0].advice else ["Check smaller parts of the model with torchverdict.check."]
+        if report.findings[0].advice:
+            return []
+        return [
+            "Compare smaller parts."
+            if report.is_comparison
+            else "Check smaller parts of the model with torchverdict.check."
+        ]
     if report.regions and not report.total("calls_checked"):
         return ["Dynamo left everything to eager mode. TORCH_LOGS=graph_breaks,recompiles shows why."]
     if any(reason.is_a(Skipped.NEVER_CALLED) for reason in report.not_checked_reasons) and not report.regions:
@@ -263,8 +281,8 @@ def distances(measured: Measurements) -> str:
     is_finite = math.isfinite(measured.largest_absolute.reference)
     closer = which_is_closer(measured) if is_finite else _NOT_FINITE
     return (
-        f"Distance from the float64 reference (RMS, largest): eager {number(eager.rms)}, {number(eager.largest)}; "
-        f"compiled {number(compiled.rms)}, {number(compiled.largest)}. {closer}"
+        f"Distance from float64 (RMS, largest): {measured.sides[0]} {number(eager.rms)}, {number(eager.largest)}; "
+        f"{measured.sides[-1]} {number(compiled.rms)}, {number(compiled.largest)}. {closer}"
     )
 
 
@@ -272,7 +290,8 @@ def which_is_closer(measured: Measurements) -> str:
     eager, compiled = measured.eager_error.rms, measured.compiled_error.rms
     if math.isclose(eager, compiled, rel_tol=0.1):
         return "Both are equally close to float64."
-    return f"{'Eager' if eager < compiled else 'Compiled'} is closer to float64."
+    side = measured.sides[0 if eager < compiled else -1]
+    return f"{side.capitalize() if 'eager' in measured.sides else f'The {side}'} is closer to float64."
 
 
 def digits_of(measured: Measurements) -> int:
@@ -284,7 +303,8 @@ def largest_difference(measured: Measurements) -> str:
     element = measured.largest_absolute
     where = f" at {element.index}" if element.index else ""
     values = (number(value, digits_of(measured)) for value in (element.eager, element.compiled, element.reference))
-    return "Largest difference{}: eager {}, compiled {}, reference {}.".format(where, *values)
+    named = zip((*measured.sides, "float64"), values, strict=False)
+    return f"Largest difference{where}: {', '.join(map(' '.join, named))}."
 
 
 def reassurances(difference: Difference) -> list[str]:

@@ -161,7 +161,8 @@ def _add_cause(page: Page, finding: Finding, analysis: Analysis, culprit: Culpri
     if culprit.source:
         page.row("Place" if is_bug else "Began", located(page, culprit.source, culprit.ops))
         page.rows("", [culprit.source_text] if culprit.source_text else [], is_code=True)
-    page.row("Cause", culprit.cause + (f" (Stage: {culprit.stage}.)" if culprit.stage else ""))
+    if culprit.cause:
+        page.row("Cause", culprit.cause + (f" (Stage: {culprit.stage}.)" if culprit.stage else ""))
     if not is_bug and analysis.trace:
         page.rows("Growth", about_growth(page, analysis, analysis.trace.intermediates))
 

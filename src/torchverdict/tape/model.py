@@ -12,6 +12,7 @@ from torchverdict.compat import dispatch
 from torchverdict.operators.rule import Arguments, Freedom, Jump, Kind, Rule
 from torchverdict.operators.table import rule_of
 from torchverdict.reasons import Reason, Skipped
+from torchverdict.results import Source
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,13 @@ class Step:
     run: Callable[[Arguments], Any] | None = None
     # Where its tensors have been given wider dtypes, the arguments as they were recorded.
     recorded: Arguments | None = None
+    # The line that called it. Only a candidate's tape has it.
+    source: Source | None = None
+
+    @property
+    def name(self) -> str:
+        """The name of its operator, as in aten.mm, or of its Triton kernel."""
+        return getattr(self.run, "name", None) or str(self.op and self.op.overloadpacket)
 
     @cached_property
     def rule(self) -> Rule:
@@ -177,12 +185,12 @@ class Tape:
         kept = []
         for step in reversed(self.steps):
             if step.op is None or any(ref.storage in needed for ref in step.outputs):
-                needed.difference_update(ref.storage for ref in refs_in(step.results) if self._fills_storage(ref))
+                needed.difference_update(ref.storage for ref in refs_in(step.results) if self.fills_storage(ref))
                 needed.update(ref.storage for ref in step.inputs)
                 kept.append(step)
         return kept[::-1]
 
-    def _fills_storage(self, ref: Ref) -> bool:
+    def fills_storage(self, ref: Ref) -> bool:
         return 0 not in ref.strides and ref.numel * ref.dtype.itemsize == self.storages[ref.storage].size_in_bytes
 
     def storages_after(self, is_origin: Callable[[Step], bool]) -> set[int]:

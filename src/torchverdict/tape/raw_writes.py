@@ -1,5 +1,7 @@
 """Writes through raw pointers, which no dispatch mode sees: those of extensions, of NumPy and of Triton kernels."""
 
+import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,11 +45,17 @@ class Launch:
     """Repeats a kernel's launch on other tensors. It can reach all of a storage through a pointer to any part."""
 
     kernel: Call
+    name: str
     # With a Ref for each tensor.
     args: list[Any]
     kwargs: dict[str, Any]
     # The numbers of the storages that it is given, in order: those that it reads, then those that it writes.
     storages: list[int]
+
+    def with_arguments(self, change: Callable[[Any], Any]) -> "Launch":
+        """Return the same launch, with each of its arguments passed through `change`."""
+        kwargs = {name: change(value) for name, value in self.kwargs.items()}
+        return dataclasses.replace(self, args=list(map(change, self.args)), kwargs=kwargs)
 
     def __call__(self, arguments: Arguments) -> None:
         given = dict(zip(self.storages, (*arguments["read"], *arguments["written"]), strict=True))

@@ -119,16 +119,15 @@ class Recorder(dispatch.TorchDispatchMode):
         with mock.patch.multiple(torch.Tensor, **reads), launches.intercepting(self._on_launch), self:
             yield
 
-    def _on_launch(self, kernel: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _on_launch(self, kernel: Call, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)]
         if not (dispatch.is_active(self) and all(map(tensors.is_dense, given))):
             return kernel(*args, **kwargs)
         with dispatch.without_modes():
             self._meet(given, is_new=False)
             before = {self.ref(each).storage: (each, tensors.storage_bytes(each).clone()) for each in given}
-            launch = Launch(
-                kernel, self._as_refs(args), {name: self._as_refs(each) for name, each in kwargs.items()}, []
-            )
+            keywords = {keyword: self._as_refs(each) for keyword, each in kwargs.items()}
+            launch = Launch(kernel, name, self._as_refs(args), keywords, [])
             returned = kernel(*args, **kwargs)
             written = [number for number, sides in before.items() if not tensors.still_equals(*sides)]
         read = [number for number in before if number not in written]
@@ -137,10 +136,12 @@ class Recorder(dispatch.TorchDispatchMode):
         for number in written:
             self._allocations.forget(number)
         if written:
-            self._append(Step(launches.OPERATOR, arguments, ("written",), (None,), run=launch))
+            step = Step(launches.OPERATOR, arguments, ("written",), (None,), run=launch)
+            self._append(step, [before[number][0] for number in written])
         return returned
 
-    def _append(self, step: Step) -> None:
+    def _append(self, step: Step, values: list[torch.Tensor]) -> None:
+        """Add a step to the tape. `values` has what it has just computed."""
         self.tape.steps.append(step)
         integers = {ref.storage for ref in step.outputs if not ref.inexact and ref.dtype is not torch.bool}
         is_exposed = not self._unsteady.isdisjoint(ref.storage for ref in step.sources)
@@ -151,8 +152,10 @@ class Recorder(dispatch.TorchDispatchMode):
 
     def _noting_read(self, method: Any) -> Any:
         def read(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            # What a custom operator reads is part of its own step.
+            is_the_programs = dispatch.is_active(self)
             with dispatch.without_modes():
-                if tensors.is_dense(tensor):
+                if is_the_programs and tensors.is_dense(tensor):
                     self._note_read(tensor)
             return method(tensor, *args, **kwargs)
 
@@ -233,7 +236,7 @@ class Recorder(dispatch.TorchDispatchMode):
         step.results = tuple(self._as_new_result(each, first_new) for each in results)
         step.after_python_read, step.on_gpu = self.python_has_read, draws.device_of(arguments).type != "cpu"
         if step.outputs:
-            self._append(step)
+            self._append(step, [*results, *written])
         return returned
 
     def _record(self, op: dispatch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -249,7 +252,7 @@ class Recorder(dispatch.TorchDispatchMode):
         state_before = generator.get_state() if generator else None
         before = {} if dispatch.is_builtin(op) else _copy_unwritten(arguments, step.written)
 
-        may_widen = self.values_are_unread and step.rule.kind in PRODUCTS and not step.written
+        may_widen = self._may_widen() and step.rule.kind in PRODUCTS and not step.written
         returned = _quickly(op, args, kwargs, device) if may_widen else op(*args, **kwargs)
 
         leaves = dispatch.tree_leaves(returned)
@@ -280,7 +283,7 @@ class Recorder(dispatch.TorchDispatchMode):
             _note_precision(step, device)
             if _needs_eager_results(step, op):
                 step.eager_results = [value.detach().clone() for value in results]
-            self._append(step)
+            self._append(step, results or _tensors_in([arguments[name] for name in step.written]))
         elif torch.Tag.data_dependent_output in op.tags:
             with self:
                 told = step.rule.tells_python(arguments) if step.rule.tells_python else None
@@ -289,6 +292,9 @@ class Recorder(dispatch.TorchDispatchMode):
             if self._forced_read and self._forced_read[0] == self._reads - 1:
                 return type(returned)(self._forced_read[1])
         return returned
+
+    def _may_widen(self) -> bool:
+        return self.values_are_unread
 
     def _as_refs(self, value: Any) -> Any:
         return map_nested(lambda item: self.ref(item) if isinstance(item, torch.Tensor) else item, value)

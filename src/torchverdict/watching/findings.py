@@ -15,8 +15,8 @@ from torchverdict.verdict import Evidence, Verdict
 _MOST_SHOWN = 4
 
 
-def finding_of(outcome: Outcome, region: str, names: dict[str, str]) -> Finding:
-    """Something differs."""
+def finding_of(outcome: Outcome, region: str, names: dict[str, str], reference: str | None = None) -> Finding:
+    """Describe an outcome in which something differs, from eager mode or from the `reference` of that name."""
     found = sorted(outcome.differences, key=_rank)
     # A cache has many tensors with other strides, which would crowd out the differences in values.
     alike = list(filter(_has_equal_values, found))[1:]
@@ -31,14 +31,18 @@ def finding_of(outcome: Outcome, region: str, names: dict[str, str]) -> Finding:
         differences=shown,
         differences_omitted=len(found) - len(shown),
         excess=max((ruling.excess for ruling in outcome.rulings), default=0.0),
-        torch_same=measure.torch_same(outcome.rulings),
+        torch_same=None if reference else measure.torch_same(outcome.rulings),
         advice=sentences.say(*outcome.advice) or None,
         reasons=shown[0].reasons + outcome.advice,
         kernels=outcome.kernels.summary(),
         resolution=statistics.median(resolutions) if resolutions else None,
         names=names,
+        reference=reference,
     )
-    finding.summary = f"In compiled {region}, {finding.known_as(shown[0].name)} {shown[0].reason}."
+    for measured in (each.measurements for each in shown if each.measurements and reference):
+        measured.sides = ["reference", "candidate"]
+    place = region if reference else f"compiled {region}"
+    finding.summary = f"In {place}, {finding.known_as(shown[0].name)} {shown[0].reason}."
     return finding
 
 

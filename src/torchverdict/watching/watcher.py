@@ -21,11 +21,22 @@ from torchverdict.checking.capture_only import CaptureCheck
 from torchverdict.checking.forward import judge_forward
 from torchverdict.checking.run_order import RunOrder
 from torchverdict.checking.runs.backward_tap import BackwardTap
-from torchverdict.checking.runs.twins import Role, around_graphs, graph_log, role
+from torchverdict.checking.runs.twins import Role, around_graphs, compiled_calls, graph_log, role
 from torchverdict.checking.state.rewinding import Changes, Invocation
 from torchverdict.checking.state.signals import signals
 from torchverdict.checking.state.threads import Threads
-from torchverdict.compat import autograd, cuda_graphs, devices, dynamo, inductor, lone_graphs, parallel, probes, taps
+from torchverdict.compat import (
+    autograd,
+    cuda_graphs,
+    devices,
+    dispatch,
+    dynamo,
+    inductor,
+    lone_graphs,
+    parallel,
+    probes,
+    taps,
+)
 from torchverdict.compat.redirect import Call, Handler, Redirects
 from torchverdict.context import holding
 from torchverdict.errors import NoRoom, NotNow, OutsideEffect
@@ -164,7 +175,7 @@ class Watcher:
     def _on_call(self, compiled: dynamo.Compiled, memory: Memory, real: Call, args: Args, kwargs: Kwargs) -> Any:
         now, is_watched, inner = role.get(), False, None
         if now is Role.RECORDED_TWIN or (now is Role.EAGER_TWIN and not compiled.is_operator):
-            return compiled.eager(*args, **kwargs)
+            return _in_twin(compiled, real, args, kwargs)
         if now is Role.PROGRAM and os.getpid() != self._process and self.on_call_in_fork:
             self._process, self._collectors.all, self._threads = os.getpid(), [], Threads()
             self._passes = Passes(self._collectors, self._threads)
@@ -331,6 +342,16 @@ class Watcher:
         with self._collectors.guarded(), signals.held():
             self._passes.watch(once, args, kwargs)
         return once()
+
+
+def _in_twin(compiled: dynamo.Compiled, real: Call, args: Args, kwargs: Kwargs) -> Any:
+    if (met := compiled_calls.get()) and not compiled.has_source:
+        met.has_no_source = True
+        with dispatch.without_modes():
+            return real(*args, **kwargs)
+    if met and not compiled.is_operator:
+        met.has_source = True
+    return compiled.eager(*args, **kwargs)
 
 
 watcher = Watcher()

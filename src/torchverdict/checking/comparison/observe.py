@@ -3,7 +3,7 @@
 import enum
 import io
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -223,15 +223,16 @@ class Observation:
             self.values[name] = Described(f"{description}: {array!r}")
 
 
-def observe(runs: Sequence[Run]) -> list[Observation]:
-    """Looks at whatever any of the runs changed."""
+def observe(runs: Sequence[Run], counts: Callable[[Holder | Reached], bool] = lambda _: True) -> list[Observation]:
+    """Look at the results, and at whatever any of the runs has changed, if it `counts`."""
     snapshot = runs[0].snapshot
     touched = (
         holder
         for holder, before in snapshot.contents.items()
         if not (isinstance(holder, Hidden) or all(same_entries(before, run.contents[holder]) for run in runs))
     )
-    changes = {holder: _changed_keys(holder, runs) for holder in touched if not dynamo.is_compilers_own(holder.target)}
+    programs = (holder for holder in touched if not dynamo.is_compilers_own(holder.target) and counts(holder))
+    changes = {holder: _changed_keys(holder, runs) for holder in programs}
     written = set().union(*map(_written_storages, runs))
     # The first run is eager mode's.
     spent = [
@@ -239,7 +240,7 @@ def observe(runs: Sequence[Run]) -> list[Observation]:
     ]
     skipped = set(map(id, spent))
     lasting = (each for each in snapshot.tensors.values() if id(each) not in skipped)
-    changed = [each for each in lasting if any(_has_changed(run, each, written) for run in runs)]
+    changed = [each for each in lasting if any(_has_changed(run, each, written) for run in runs) and counts(each)]
     observations = [Observation(runs[0], spent)]
     observations += [Observation(run, spent, observations[0]) for run in runs[1:]]
     for observation in observations:

@@ -8,6 +8,7 @@ import sys
 import types
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar, copy_context
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
@@ -71,6 +72,18 @@ role: ContextVar[Role] = ContextVar("role", default=Role.PROGRAM)
 around_graphs: ContextVar[DrawLog | None] = ContextVar("around_graphs", default=None)
 # Gets the number of each graph that runs.
 graph_log: ContextVar[list[int] | None] = ContextVar("graph_log", default=None)
+
+
+@dataclass
+class CompiledCalls:
+    """Which kinds of compiled function the twins of a comparison have met."""
+
+    has_source: bool = False
+    # It cannot run in eager mode, so the twins call it as it is.
+    has_no_source: bool = False
+
+
+compiled_calls: ContextVar[CompiledCalls | None] = ContextVar("compiled_calls", default=None)
 
 
 class Run:

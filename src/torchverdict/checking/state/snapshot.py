@@ -97,8 +97,12 @@ class Snapshot:
         earlier: dict[tensors.StorageKey, torch.Tensor] | None = None,
         beyond: "Snapshot | None" = None,
         with_gradients: bool = True,
+        also: dict[str, Any] | None = None,
     ) -> None:
-        """`earlier` has the bytes of storages that the call has changed already. What is in `beyond` is left out."""
+        """`earlier` has the bytes of storages that the call has changed already. What is in `beyond` is left out.
+
+        `also` has further functions or modules that will be called, by name.
+        """
         self.args, self.kwargs, self._with_gradients = args, kwargs, with_gradients
         self.modes, self.function_modes = Modes.current(), FunctionModes()
         self.switches = global_state.read()
@@ -132,6 +136,7 @@ class Snapshot:
         self._keys: deque[tuple[Any, str]] = deque()
         self._times_named: Counter[str] = Counter()
         self._queue.append((subject, "self"))
+        self._queue.extend((value, name) for name, value in (also or {}).items())
         self._queue.extend((hooks, "global module hooks") for hooks in autograd.global_module_hooks())
         if beyond is None:
             self._hold_random_state()

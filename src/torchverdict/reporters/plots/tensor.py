@@ -46,9 +46,10 @@ def _about_map(measured: Measurements, rows: int, columns: int) -> str:
     height = math.prod(measured.shape) // width
     cell = "each element" if (rows, columns) == (height, width) else "the worst element of each block"
     return (
-        f"The difference between compiled and eager, for {cell}. The last dimension runs across "
-        f"({count(width, 'column')}), and any others run down ({count(height, 'row')}). "
-        "Grey is the order of eager mode's own error, or less."
+        f"The difference between {measured.sides[-1]} and {measured.sides[0]}, for {cell}. "
+        f"The last dimension runs across ({count(width, 'column')}), and any others run down "
+        f"({count(height, 'row')}). "
+        f"Grey is the order of the {measured.sides[0]} side's own error, or less."
     )
 
 
@@ -67,7 +68,7 @@ def plot_histogram(measured: Measurements) -> Chart | None:
     edges = [_FIRST_BIN + (_LAST_BIN - _FIRST_BIN) * n / bins for n in range(bins + 1)]
     spans = [(0, _END_BAR), *itertools.pairwise(edges), (100 - _END_BAR, 100)]
     series = [
-        Series(name, f"{name} bars", "".join(_bars(spans, [y(amount) for amount in amounts], half)))
+        Series(measured.sides[-half], f"{name} bars", "".join(_bars(spans, [y(amount) for amount in amounts], half)))
         for half, (name, amounts) in enumerate(sides.items())
     ]
     ticks = [Tick(_END_BAR / 2, "0"), *_error_ticks(lowest, highest)]

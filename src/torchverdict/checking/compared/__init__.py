@@ -1,0 +1,1 @@
+"""A call of `compare`, in which another implementation stands where the compiled code would."""

@@ -1,0 +1,1 @@
+"""Judges a candidate that is another implementation, from its own tape and the reference's."""

@@ -1,0 +1,121 @@
+"""What `compare` does: it judges the two sides as eager mode runs them, and then whatever either has compiled."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from torchverdict import sentences
+from torchverdict.checking.compared import phases
+from torchverdict.checking.compared.call import ComparedCall
+from torchverdict.checking.outcome import Outcome, add_caveat
+from torchverdict.checking.single_call import SingleCall, arguments_of
+from torchverdict.checking.state.quiet import quiet
+from torchverdict.checking.state.snapshot import Snapshot
+from torchverdict.compat import dispatch, dynamo, launches
+from torchverdict.compat.redirect import Call
+from torchverdict.judge.precedents import Precedents
+from torchverdict.locating.candidates_line import culprit_at, culprit_of
+from torchverdict.reasons import Caveat, Reason, Remark
+from torchverdict.results import Culprit, Finding, Region, Report
+from torchverdict.tape.raw_writes import Launch
+from torchverdict.user_code import calling_line, excerpt_at, raising_line
+from torchverdict.verdict import Verdict
+from torchverdict.watching import findings
+from torchverdict.watching.collector import Collector
+from torchverdict.watching.outlines import region_of
+
+
+class Comparing:
+    def __init__(self, reference: Call, candidate: Call, args: Any, kwargs: Mapping[str, Any] | None) -> None:
+        for name, side in ("reference", reference), ("candidate", candidate):
+            if not callable(side):
+                raise TypeError(f"{name} must be a function or a module, not {type(side).__name__}")
+        self._sides, self._args, self._kwargs = (reference, candidate), arguments_of(args), dict(kwargs or {})
+        self._region = dataclasses.replace(_region_of(candidate), calls=1, calls_checked=1)
+        self._region.reference = _region_of(reference).name
+
+    def run(self, collector: Collector) -> None:
+        """Add to the report of a session that is open. Raises CannotRepeat, and what the reference raises."""
+        report = collector.report
+        report.regions.append(self._region)
+        snapshot = Snapshot(self._sides[0], self._args, self._kwargs, also={"candidate": self._sides[1]})
+        with launches.interpreting_like_a_gpu():
+            call = ComparedCall(snapshot, *self._sides, Precedents())
+            if call.eager.plain.error is not None:
+                raise call.eager.plain.error
+            self._judge(call, report)
+        collector.saw_devices({storage.device for side in call.sides for storage in side.tape.storages})
+        for each in call.left_out + [each for side in call.sides for each in side.tape.reduced.values()]:
+            collector.note(each.adding(region=self._region.name))
+        for side, compiled in zip(self._sides, call.compiled, strict=True):
+            if compiled.has_source and report.verdict is not Verdict.BUG:
+                SingleCall(side, self._args, self._kwargs, None).run()
+
+    def _judge(self, call: ComparedCall, report: Report) -> None:
+        outcome, sharing = phases.judge_results(call)
+        for each in sharing[:1]:
+            how = sentences.wording(_against_reference(each.reasons[0]))
+            report.remark(Remark.SHARING(name=each.name, how=how))
+        self._add(report, call, outcome, "forward")
+        if call.real.error is not None or (made_up := call.made_up_pass()) is None:
+            return
+        self._region.calls_with_gradients = 1
+        if call.has_gradients and outcome.verdict is not Verdict.BUG:
+            for recorder in call.recorders if outcome.rulings else ():
+                recorder.checksums = None
+            self._add(report, call, phases.judge_gradients(call, made_up), "backward")
+            self._region.gradients_checked = 1
+
+    def _add(self, report: Report, call: ComparedCall, outcome: Outcome, phase: str) -> None:
+        if outcome.verdict is Verdict.IDENTICAL:
+            return
+        _allow_for_interpreter(report, call, outcome)
+        for each in outcome.differences:
+            each.reasons = list(map(_against_reference, each.reasons))
+        with quiet():
+            finding = findings.finding_of(outcome, self._region.name, {}, self._region.reference)
+            finding.tolerance = findings.tolerance_of(outcome)
+        finding.region, finding.phase, finding.order = self._region.name, phase, len(report.findings)
+        finding.called_from, finding.suspect = calling_line(), _culprit(call, outcome, finding)
+        finding.source = (finding.suspect and finding.suspect.source) or self._region.source
+        finding.excerpt = excerpt_at(finding.source)
+        if finding.suspect:
+            finding.ops, finding.cause = finding.suspect.ops, finding.suspect.cause
+        report.add(finding)
+
+
+def _region_of(side: Call) -> Region:
+    function = side.func if isinstance(side, functools.partial) else dispatch.python_function_of(side)
+    return region_of(dynamo.Compiled(dynamo.uncompiled(function), {}, None))
+
+
+def _against_reference(reason: Reason) -> Reason:
+    return reason.adding(baseline="the reference")
+
+
+def _culprit(call: ComparedCall, outcome: Outcome, finding: Finding) -> Culprit | None:
+    if call.real.error is not None:
+        return culprit_at(source) if (source := raising_line(call.real.error)) else None
+    shown = finding.differences[0].name, finding.verdict
+    worst = (each for each in outcome.differences if (each.name, each.verdict) == shown)
+    is_told = call.caveat is None and finding.verdict is not Verdict.INCONCLUSIVE
+    return next((culprit_of(call, each, finding.phase == "backward") for each in worst if is_told), None)
+
+
+def _allow_for_interpreter(report: Report, call: ComparedCall, outcome: Outcome) -> None:
+    """Triton's interpreter can load, store and convert bfloat16, but it computes nonsense with it."""
+    steps = [
+        (side, step)
+        for side in call.sides
+        for step in side.tape.steps
+        if isinstance(step.run, Launch) and any(ref.dtype is torch.bfloat16 for ref in step.inputs)
+    ]
+    if not (steps and launches.is_interpreting()):
+        return
+    if Remark.INTERPRETER() not in report.remark_reasons:
+        report.remark(Remark.INTERPRETER())
+    if any(side.takes_float32.get(step) is False for side, step in steps):
+        add_caveat(outcome.evidence, Caveat.INTERPRETER())
