@@ -302,7 +302,7 @@ class Doubt(Code):
     FAILED = "A check may have been lost: torchverdict failed with {error}."
     UNWATCHED_CODE = (
         "Code that Inductor compiled ran{source!p}, by a way that has no eager counterpart to compare it with, such as "
-        "a saved artifact."
+        "an artifact that another process saved. `torchverdict.compare` judges it against its source."
     )
     NOT_WATCHED = "Process {process} may have compiled code, and could not be watched: {why}."
     PROCESS_STOPPED = "Process {process} stopped early ({how}), so its later code was not checked."

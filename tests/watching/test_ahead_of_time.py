@@ -5,8 +5,10 @@ import runpy
 import pytest
 import torch
 from support import flat, run_script, without_caches, write, wrong_pass
+from torch._dynamo.backends.common import aot_autograd
 from torch._inductor.compile_fx import compile_fx
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.passes.regional_inductor import regional_inductor
 
 import torchverdict
 
@@ -38,6 +40,11 @@ def standalone(x, _):
     return torch._inductor.standalone_compile(make_fx(function)(x), [x], dynamic_shapes="from_example_inputs")
 
 
+def saved_artifact(x, folder):
+    standalone(x, folder).save(path=str(folder / "artifact"))
+    return torch._inductor.CompiledArtifact.load(path=str(folder / "artifact"))
+
+
 def inductor_compile(x, _):
     return torch._inductor.compile(make_fx(function)(x), [x])
 
@@ -46,7 +53,7 @@ def fx(x, _):
     return compile_fx(make_fx(function)(x), [x])
 
 
-@pytest.mark.parametrize("way", [aot_compile, saved_and_loaded, standalone, inductor_compile, fx])
+@pytest.mark.parametrize("way", [aot_compile, saved_and_loaded, standalone, saved_artifact, inductor_compile, fx])
 @pytest.mark.parametrize(("fault", "verdict"), [(None, "rounding"), ("accuracy", "bug")])
 def test_each_way_is_judged(tmp_path, way, fault, verdict):
     x = torch.randn(16, 40).bfloat16()
@@ -63,7 +70,33 @@ def test_a_fault_far_below_the_allowance_in_a_graph_without_dynamo():
     assert session.verdict == "bug", str(session)
 
 
-def test_a_saved_artifact_is_not_left_unseen(tmp_path, monkeypatch):
+def test_a_region_that_another_backend_gives_to_inductor():
+    def with_region(x):
+        with torch.fx.traceback.annotate({"compile_with_inductor": 0}):
+            (weights,) = function(x.sin())
+        return weights.log()
+
+    backend = aot_autograd(fw_compiler=regional_inductor)
+    with (
+        torchverdict.watch() as session,
+        torch._inductor.config.patch({"cpp.inject_relu_bug_TESTING_ONLY": "accuracy"}),
+    ):
+        torch.compile(with_region, backend=backend)(torch.randn(16, 40).bfloat16())
+    assert (session.verdict, session.report.findings[0].suspect.ops) == ("bug", ["aten.relu"]), str(session)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("fault", "verdict"), [(None, "rounding"), ("accuracy", "bug")])
+def test_a_shared_library(tmp_path, fault, verdict):
+    model, x = torch.nn.Sequential(torch.nn.Linear(40, 40), torch.nn.ReLU(), torch.nn.Softmax(-1)), torch.randn(16, 40)
+    with torchverdict.watch() as session, torch._inductor.config.patch({"cpp.inject_relu_bug_TESTING_ONLY": fault}):
+        path = torch._export.aot_compile(model, (x,), options={"aot_inductor.output_path": str(tmp_path / "model.so")})
+        torch._export.aot_load(path, "cpu")(x)
+    assert session.verdict == verdict, str(session)
+
+
+def test_an_artifact_from_before_is_not_left_unseen(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
     x, path = torch.randn(16, 40), str(tmp_path / "artifact")
     standalone(x, tmp_path).save(path=path)
@@ -72,6 +105,9 @@ def test_a_saved_artifact_is_not_left_unseen(tmp_path, monkeypatch):
         torch._inductor.CompiledArtifact.load(path=path)(x)
     assert session.verdict == "inconclusive"
     assert "Code that Inductor compiled ran at test_ahead_of_time.py" in flat(session)
+    loaded = torch._inductor.CompiledArtifact.load(path=path)
+    assert torchverdict.compare(lambda x: function(x)[0], lambda x: loaded(x)[0], x).verdict == "rounding"
+    assert torchverdict.compare(lambda x: function(x)[0] * 1.001, lambda x: loaded(x)[0], x).verdict == "bug"
 
 
 def test_a_saved_function_whose_source_is_not_there(tmp_path):

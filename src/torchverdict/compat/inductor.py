@@ -52,7 +52,7 @@ class Graph:
     def __init__(self, compile_graph: Call, module: torch.fx.GraphModule, inputs: list[Any], **options: Any) -> None:
         changed, patches = settings.changed_in(INDUCTOR), options.get("config_patches") or {}
         try:
-            self.module = _copy_graph(module)
+            self.module = copy_graph(module)
         except Exception as error:
             raise _CannotCopy(f"a graph could not be copied ({type(error).__name__})") from error
         # The Inductor settings that are not at their default, and what `torch.compile` needs to build another alike.
@@ -152,7 +152,7 @@ class Graph:
             torch.random.fork_rng(devices=[]),
             tracing(TracingContext(fake_mode)),
         ):
-            return self._build(_copy_graph(part or self.module), inputs, variant, options)
+            return self._build(copy_graph(part or self.module), inputs, variant, options)
 
     def _build(
         self, module: torch.fx.GraphModule, inputs: list[Any], variant: Variant, options: dict[str, Any]
@@ -186,7 +186,7 @@ def _refake(fake_mode: FakeTensorMode, value: Any) -> Any:
     return fake_mode.from_tensor(value, static_shapes=True) if isinstance(value, torch.Tensor) else value
 
 
-def _copy_graph(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
+def copy_graph(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
     """Inductor rewrites the graph that it is given. Parameters and constants stay shared."""
     copied = torch.fx.GraphModule(module, copy.deepcopy(module.graph))
     # By these AOTAutograd knows the weights, which decides what it saves for the backward pass, and so the kernels.

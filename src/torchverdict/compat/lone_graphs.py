@@ -15,11 +15,19 @@ from torchverdict.compat.taps import CannotRun
 from torchverdict.user_code import calling_line
 
 
-def as_compiled(module: GraphModule) -> Compiled:
+def as_compiled(module: GraphModule, can_trace_anew: bool = False) -> Compiled:
+    """Where the compile was not seen, Dynamo has to trace the graph anew to tell what its kernels are for."""
+
     def eager(*args: Any, **kwargs: Any) -> Any:
         return _as_tuple(module(*args, **kwargs))
 
-    return Compiled(eager, {"backend": DEFAULT.name}, calling_line(), module)
+    return Compiled(
+        eager,
+        {"backend": DEFAULT.name},
+        calling_line(),
+        module,
+        keywords={"fullgraph": True} if can_trace_anew else None,
+    )
 
 
 def handler(module: GraphModule, on_call: Handler) -> Handler:

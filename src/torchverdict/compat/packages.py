@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import hashlib
 import io
 import weakref
 import zipfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -69,12 +71,27 @@ def intercept(
 
     def on_library(original: Call, args: Args, kwargs: Kwargs) -> Any:
         function, name = original(*args, **kwargs), str(args[0] if args else kwargs["so_path"])
-        unknown = Refusal.UNKNOWN_PACKAGE(name=name)
-        redirects.add(function, _handler(unknown, calling_line(), for_function, for_graph(True)))
+        made = _made.get(_hash_of(name), (Refusal.UNKNOWN_PACKAGE(name=name), calling_line()))
+        redirects.add(function, _handler(*made, for_function, for_graph(True)))
         return function
+
+    def on_library_build(original: Call, args: Args, kwargs: Kwargs) -> Any:
+        given = dict(zip(("gm", "args", "kwargs"), args, strict=False)) | kwargs
+        options, program = dict(given.get("options") or {}), None
+        if not options.get("aot_inductor.package"):
+            # Compiling rewrites the graph. If it cannot be exported first, the library counts as unknown.
+            with contextlib.suppress(Exception):
+                program = torch.export.export(with_own_containers(given["gm"]), given["args"], given.get("kwargs"))
+        exported = program and _exported(program, options)
+        with unwatched():
+            path = original(*args, **kwargs)
+        if exported and isinstance(path, str):
+            _made[_hash_of(path)] = exported, calling_line()
+        return path
 
     if load_library := getattr(torch._export, "aot_load", None):
         redirects.add(load_library, on_library)
+        redirects.add(torch._inductor.aot_compile, on_library_build)
     redirects.add(torch.export.export, on_export)
     redirects.add(ExportedProgram.run_decompositions, _on_decompositions)
     redirects.add(torch._inductor.aoti_compile_and_package, on_package)
@@ -126,6 +143,10 @@ def _exported(program: ExportedProgram, options: dict[str, Any]) -> Exported | R
         return refusal.reason
     except Exception as error:
         return Refusal.FAILED(error=describe_error(error))
+
+
+def _hash_of(library: str) -> bytes:
+    return hashlib.sha256(Path(library).read_bytes()).digest()
 
 
 def _contents_of(file: Any) -> object:

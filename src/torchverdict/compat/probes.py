@@ -53,6 +53,7 @@ FEATURES = {
         "torch.fx.passes.graph_transform_observer": "GraphTransformObserver.apply_graph_pass",
     },
     "lowering": {"torch._inductor.graph": "GraphLowering.run", "torch._inductor.lowering": "make_fallback"},
+    "artifacts": {"torch._inductor.standalone_compile": "AOTCompiledArtifact.save CacheCompiledArtifact.save"},
     "packages": {
         "torch._export.utils": "_check_input_constraints_for_graph",
         "torch._inductor.package.package": "load_package",

@@ -138,7 +138,7 @@ class _Matching(Unrounded):
     def __init__(self, side: Side, known: _KnownValues) -> None:
         super().__init__(side)
         self._known = known
-        self._rounded = side.tape.storages_after(lambda step: side.takes_float32.get(step) is False)
+        self._rounded = side.after_narrow_kernels()
         self.found: dict[tuple[Step, int], Match] = {}
 
     def outputs(self, step: Step, arguments: Arguments) -> list[torch.Tensor]:

@@ -249,7 +249,7 @@ def advice_on(report: Report) -> list[str]:
     if report.summary in report.doubts and report.total("calls_left_out"):
         return ["Run again with --check-every 1."]
     if any(reason.is_a(Refusal.UNKNOWN_PACKAGE) for reason in report.grounds()[0]):
-        return ["Export and compile the package in the same process, while it is watched."]
+        return ["Export and compile the package in the same process, while it is watched, or use torchverdict.compare."]
     if any(reason.is_a(Doubt.OWN_BRANCH) for reason in report.grounds()[0]):
         return []
     if report.findings and not report.findings[0].verdict.harmless:

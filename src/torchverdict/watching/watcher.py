@@ -92,6 +92,10 @@ class Watcher:
                 from torchverdict.compat import ahead_of_time
 
                 ahead_of_time.intercept(self._redirects, self._handler_for, self._handler_for_graph)
+            if not probes.missing("artifacts"):
+                from torchverdict.compat import artifacts
+
+                artifacts.intercept(self._redirects, self._handler_for, self._handler_for_graph)
             if not probes.missing("packages"):
                 from torchverdict.compat import packages
 

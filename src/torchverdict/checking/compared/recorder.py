@@ -46,7 +46,7 @@ class LineRecorder(Recorder):
             return detach(tensor)
 
         # The dispatcher cannot tell this call from those by which autograd saves tensors.
-        with mock.patch.object(torch.Tensor, "detach", noting), super().recording():
+        with mock.patch.multiple(torch.Tensor, detach=noting), super().recording():
             yield
 
     def _may_widen(self) -> bool:

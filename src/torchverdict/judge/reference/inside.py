@@ -36,7 +36,7 @@ def evaluate_inside(
     def run(op: dispatch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if _only_moves_values(op):
             returned = op(*args, **kwargs)
-            if isinstance(returned, torch.Tensor) and not op.is_view:
+            if isinstance(returned, torch.Tensor) and not (op.is_view or rule_of(op).leaves_unwritten):
                 on_moved(returned)
             return returned
         returned = op(*map(number, args), **{name: number(item) for name, item in kwargs.items()})

@@ -39,8 +39,15 @@ def find_deviations(
     for name, value in candidate.replay(list(by_name)):
         if not rewrite.is_plainly_same(by_name[name], value):
             suspects.append((by_name[name], spool.keep(value)))
-    statuses = rewrite.statuses_of(reference.tape, suspects, precisions)
+    narrow = [(side.refs, side.after_narrow_kernels()) for side in (reference, candidate)]
     found = {
+        ruling.pair: Deviation(value, [])
+        for ruling, value in suspects
+        if any(refs[ruling.name].storage in storages for refs, storages in narrow)
+    }
+    suspects = [each for each in suspects if each[0].pair not in found]
+    statuses = rewrite.statuses_of(reference.tape, suspects, precisions)
+    found |= {
         ruling.pair: Deviation(value, [status] if status.is_a(Fault) else [])
         for ruling, value in suspects
         if (status := statuses[ruling.pair])

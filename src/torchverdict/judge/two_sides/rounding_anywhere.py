@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -14,7 +15,7 @@ from torchverdict.judge.reference.pieces import some_of
 from torchverdict.judge.reference.precision import is_narrow, unit
 from torchverdict.judge.two_sides.side import Side, Unrounded, is_kernel
 from torchverdict.operators.rule import SUMS, Arguments, Kind
-from torchverdict.tape.model import Step, Tape
+from torchverdict.tape.model import Ref, Step, Tape, map_nested
 
 
 class RoundingAnywhere(Unrounded):
@@ -37,9 +38,19 @@ class RoundingAnywhere(Unrounded):
         if is_kernel(step):
             values = [self._round(each, self._roundoff) for each in super().outputs(step, arguments)]
         else:
-            values = evaluate_inside(step, arguments, self._after_operator)
+            given = arguments if step.kind is Kind.EXACT else self._with_rounded_operands(step, arguments)
+            values = evaluate_inside(step, given, self._after_operator)
         both = zip(values, (unit(ref.dtype) for ref in step.outputs), strict=True)
         return [self._round(value, own) if own > self._roundoff else value for value, own in both]
+
+    def _with_rounded_operands(self, step: Step, arguments: Arguments) -> Arguments:
+        """A float32 table or weight may be rounded where it meets 16-bit values."""
+
+        def rounded(ref: Any, value: Any) -> Any:
+            is_wide = isinstance(ref, Ref) and ref.storage not in self._narrow and not is_narrow(ref.dtype)
+            return self._round(value, self._roundoff) if is_wide else value
+
+        return {name: map_nested(rounded, step.arguments[name], value) for name, value in arguments.items()}
 
     def _after_operator(self, values: torch.Tensor, kind: Kind | None) -> torch.Tensor:
         if kind in SUMS and self._random and values.dim():

@@ -46,6 +46,10 @@ class Side:
         """Return the storages that a hand-written kernel can affect."""
         return self.tape.storages_after(is_kernel)
 
+    def after_narrow_kernels(self) -> set[int]:
+        """Return the storages that still have 16-bit rounding in a replay, because a kernel did not take float32."""
+        return self.tape.storages_after(lambda step: self.takes_float32.get(step) is False)
+
     def after_unseen_code(self) -> set[int]:
         """Return the storages that depend on arithmetic that no replay can repeat, such as NumPy's."""
 
