@@ -253,8 +253,8 @@ class Doubt(Code):
         "be compared with eager mode's, because {why!t}"
     )
     SYSTEMATIC = (
-        "is off by {share:+.2%} on average, which is near the {explained:.2%} that {precision} rounding can explain. "
-        "Inputs with more rows would tell"
+        "may have a fault: {fit!f}, it is off by {share:+.2%} on average, which is near the {explained:.2%} that "
+        "{precision} rounding can explain. Larger inputs would tell"
     )
     NOISY = (
         "has errors without a pattern that are {times:.1f} times those of rounding every step to {precision}. A long "

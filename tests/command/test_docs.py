@@ -16,10 +16,16 @@ def run_examples(page):
     return namespace
 
 
-def test_the_readme():
+def test_the_readme(capsys):
     names = run_examples("README.md")
+    assert "With 0.1767767 in its place, the two agree" in capsys.readouterr().out
     assert names["report"].verdict.harmless
     assert names["session"].report.regions[0].gradients_checked == 1
+
+
+def test_comparing_a_kernel():
+    summary = run_examples("docs/compare.md")["report"].summary
+    assert summary in " ".join((ROOT / "docs" / "compare.md").read_text().split())
 
 
 def test_loading_saved_inputs(tmp_path):

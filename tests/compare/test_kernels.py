@@ -94,7 +94,16 @@ def test_a_tail_that_a_kernel_gets_wrong():
 def test_partial_sums_may_be_rounded():
     weight = torch.randn(128, 48).bfloat16()
     split = kernel(lambda x: sum(a @ b for a, b in zip(x.chunk(4, 1), weight.chunk(4), strict=True)))
-    assert torchverdict.compare(lambda x: x @ weight, split, rows(40)).verdict == "rounding"
+    for dtype in torch.bfloat16, torch.float16:
+        weight.data = weight.to(dtype)
+        assert torchverdict.compare(lambda x: x @ weight, split, rows(40, dtype)).verdict == "rounding"
+
+
+def test_rounding_that_has_one_sign_for_similar_values_is_no_pattern():
+    gelu = kernel(lambda x: x * 0.5 + x * 0.5 * torch.erf(x.float() * 0.5**0.5).to(x.dtype))
+    for seed in 11, 18:
+        x = (torch.randn(48, 250, generator=torch.Generator().manual_seed(seed)) * 3).bfloat16()
+        assert torchverdict.compare(F.gelu, gelu, x).verdict == "rounding"
 
 
 def test_subnormal_results_are_no_pattern():

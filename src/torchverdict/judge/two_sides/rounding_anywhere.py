@@ -53,11 +53,11 @@ class RoundingAnywhere(Unrounded):
         return {name: map_nested(rounded, step.arguments[name], value) for name, value in arguments.items()}
 
     def _after_operator(self, values: torch.Tensor, kind: Kind | None) -> torch.Tensor:
-        if kind in SUMS and self._random and values.dim():
-            # Partial sums may be rounded too, and they are as large where the whole happens to cancel.
+        if kind in SUMS and self._random and values.dim() and values.shape[-1] > 1:
+            # Its parts may be rounded, and so may their running total. They are as large where the whole cancels.
             sizes = finite_size(values)
             typical = sizes.where(sizes < policy.MASK_SIZE, 0).square().mean(-1, keepdim=True).sqrt()
-            spread = (typical - sizes).clamp_(min=0) * (sizes > 0) * (policy.ROUNDING_SPREAD * self._roundoff)
+            spread = typical * (sizes > 0) * (math.sqrt(2) * policy.ROUNDING_SPREAD * self._roundoff)
             values = Noise(self._random.getrandbits(torch.iinfo(torch.int32).bits)).add(values, spread)
         return self._round(values, self._roundoff)
 

@@ -44,8 +44,9 @@ class ErrorTest:
     worst: Fit
     # How many times as large as theirs its typical error is.
     noise: float
-    # The number of elements that are further off than those executions allow.
+    # The number of elements that are further off than those executions allow, and by how many times at most.
     strays: int
+    excess: float
     # For each element, the standard deviation of their errors.
     spread: torch.Tensor
     # The share of the result's size from which an error of any kind would show.
@@ -113,6 +114,15 @@ class _Fits:
             self._joined(self._sums(self.values.square().square()).sqrt(), others) * policy.ROUNDING_SPREAD * roundoff
         )
 
+    def of_errors_by_value(self, spread: torch.Tensor) -> torch.Tensor:
+        """Return the shares where all errors in a range of values have one sign, and are zero for the other fits.
+
+        A rounding error is a function of the value, so within a narrow range it need not average out.
+        """
+        sums = self._sums(self._counted(spread) * self.values.abs())
+        sums[: -policy.VALUE_RANGES] = 0
+        return self._joined(sums, [sums[0]] * (1 + len(self._directions)))
+
     def deviation_of_scale(self, error: torch.Tensor) -> float:
         """Return how uncertain the scale of the whole is, going by how much the scales of its slices differ."""
         terms = (self._counted(error) - self.of(error)[0] * self.values) * self.values
@@ -175,16 +185,18 @@ class _Test:
         widening = min(max(noise, 1.0), policy.MOST_NOISE)
 
         limits = self._limits(error, tensors, widening, has_common_error) + slack
+        limits += self.fits.of_errors_by_value(spread) * 0.5
         worst = int((shares.abs() / limits).nan_to_num_(0.0).argmax())
         scale, fit = (Fit(*self.fits.describe(n), shares[n].item(), limits[n].item()) for n in (0, worst))
 
         allowed = spread * (widening * threshold(policy.MOST_SAMPLES, error.numel() * tensors))
         nearest = distance(self._real, self._exact).minimum(distance(self._real, self._eager))
-        strays = int((nearest > allowed.nan_to_num_(0.0, 0.0)).sum())
+        excess = (nearest / allowed.nan_to_num_(0.0, 0.0)).nan_to_num_(0.0, math.inf)
+        strays = int((excess > 1).sum()), excess.max().item()
         length = (
             policy.ORDINARY_NOISE * spread.nan_to_num(0.0, 0.0)[self.fits.values != 0].norm() / self.fits.values.norm()
         )
-        return ErrorTest(scale, fit, noise, strays, spread, max(length.nan_to_num(0.0).item(), scale.limit))
+        return ErrorTest(scale, fit, noise, *strays, spread, max(length.nan_to_num(0.0).item(), scale.limit))
 
     def _limits(self, error: torch.Tensor, tensors: int, widening: float, has_common_error: bool) -> torch.Tensor:
         """Return, for each fit, the most that rounding explains."""
@@ -205,6 +217,8 @@ class _Test:
     def _spread_of_elements(self, slack: float) -> torch.Tensor:
         everywhere = torch.arange(self._exact.numel(), device=self._exact.device)
         typical = self._spread.typical_at(everywhere, tuple(self._exact.shape))
-        spread = self._spread.at(everywhere).maximum(typical * 0.5).view_as(self._exact)
+        # An element's own few samples may all have been small by chance.
+        own = self._spread.at(everywhere)
+        spread = typical.clamp(own, own * 2).maximum(typical * 0.5).view_as(self._exact)
         last_rounding = self.fits.values.abs() * (policy.ROUNDING_SPREAD * (unit(self._dtype) + slack))
         return spread.maximum(last_rounding).clamp_(min=torch.finfo(self._dtype).tiny * unit(self._dtype))

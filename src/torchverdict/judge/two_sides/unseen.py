@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 from dataclasses import dataclass
 
 import torch
@@ -73,18 +74,23 @@ class UnseenCode:
         precision = self.precisions[ruling.pair].name
         has_jumps = size is not None and any(each.is_a(Detail.CLOSE_CALLS) for each in size.reasons)
         fit = test.scale if has_jumps or test.scale.excess > 1 else test.worst
-        if size and size.verdict is Verdict.BUG:
-            fault = size
-        elif fit.excess > 1:
+        strays = {"precision": precision, "outside": test.strays, "total": test.spread.numel()}
+        if is_far_off := bool(size and size.verdict is Verdict.BUG and test.excess > policy.CLEAR_EXCESS):
+            assert size is not None
+            outside = Fault.OUTSIDE_ALLOWANCE(**strays, excess=test.excess if math.isfinite(test.excess) else None)
+            fault = dataclasses.replace(size, reasons=[outside, *size.reasons[1:]], excess=test.excess)
+        elif fit.excess > (1 if fit is test.scale else policy.CLEAR_EXCESS):
             fault = dataclasses.replace(ruling, reasons=[Fault.SYSTEMATIC(**_facts(fit, precision))], excess=fit.excess)
         elif test.noise > policy.MOST_NOISE:
             fault = _with(ruling, Fault.NOISY(precision=precision, times=test.noise))
         elif size and not size.verdict.harmless:
-            return size
+            return _with(size, Doubt.NEAR_ALLOWANCE(**strays)) if size.verdict is Verdict.BUG else size
+        elif fit.excess > 1:
+            return _with(ruling, Doubt.SYSTEMATIC(**_facts(fit, precision)))
         else:
             return dataclasses.replace(self._without_fault(ruling, test, precision), smooth=not has_jumps)
         pattern = pattern_of(ruling.pair.compiled, ruling.reference, self.inputs, test.spread)
-        has_scale = fault is not size and fit is test.scale
+        has_scale = not is_far_off and fit is test.scale
         return _with(fault, *fault.reasons, *(each for each in pattern if not (has_scale and each.is_a(Detail.SCALE))))
 
     def _without_fault(self, ruling: Ruling, test: ErrorTest, precision: str) -> Ruling:
