@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import torchverdict
-from torchverdict.tape.spool import Spool
+from torchverdict.tape.disk_store import DiskStore
 from torchverdict.watching.watcher import watcher
 
 VOCABULARY, LENGTH = 1024, 128
@@ -57,15 +57,15 @@ def megabytes(step):
     def resident(field):
         return int(re.search(rf"^{field}:\s*(\d+)", Path("/proc/self/status").read_text(), re.M)[1]) / 2**10
 
-    def noting(spool, data, is_private, store=Spool._store):
-        kept = store(spool, data, is_private)
+    def noting(disk, data, is_private, store=DiskStore._store):
+        kept = store(disk, data, is_private)
         written.append(len(data) * (not kept.untyped_storage().resizable()))
         return kept
 
     gc.collect()
     Path("/proc/self/clear_refs").write_text("5")
     before, written = resident("VmRSS"), []
-    with mock.patch.object(Spool, "_store", noting):
+    with mock.patch.object(DiskStore, "_store", noting):
         step()
     return resident("VmHWM") - before + sum(written) / 2**20
 

@@ -42,7 +42,7 @@ def judged(pair, args):
 def observed(function, args):
     """Return what a test would compare: the result, the arguments after the call, and their gradients."""
     args = [each.detach().clone().requires_grad_(each.requires_grad) for each in args]
-    from torchverdict.compat import launches  # not before Triton has been told to interpret
+    from torchverdict.compat.runtime import launches  # not before Triton has been told to interpret
 
     with launches.interpreting_like_a_gpu():
         result = function(*args)

@@ -18,7 +18,8 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.virtualized import V
 
 import torchverdict
-from torchverdict.compat import faults, provenance
+from torchverdict.compat.capture import provenance
+from torchverdict.compat.compiler import faults
 
 aten = torch.ops.aten
 LAYERS, WIDTH, TARGET = 12, 32, 0.95

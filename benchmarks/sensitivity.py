@@ -12,7 +12,7 @@ import statistics
 import models
 import torch
 
-from torchverdict.compat.dynamo import same
+from torchverdict.compat.capture.dynamo import same
 from torchverdict.judge.pairs import Pair
 from torchverdict.judge.rulings import judge_tensors
 from torchverdict.tape.recorder import Recorder

@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from torchverdict.compat import autograd
+from torchverdict.compat.training import autograd
 
 # An internal failure normally becomes an inconclusive verdict. Here it should fail the test with its traceback.
 os.environ["TORCHVERDICT_DEBUG"] = "1"
@@ -22,7 +22,7 @@ def own_secret_store(tmp_path_factory):
 @pytest.fixture
 def rounding_processor(monkeypatch):
     """One that uses TF32 and bfloat16 matmuls wherever they are allowed, which few do."""
-    monkeypatch.setattr("torchverdict.compat.settings._is_used", lambda *_: True)
+    monkeypatch.setattr("torchverdict.compat.runtime.settings._is_used", lambda *_: True)
 
 
 @pytest.fixture(autouse=True)

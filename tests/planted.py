@@ -11,7 +11,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 
 from torchverdict import Report, Verdict
 from torchverdict.candidates.candidate import DEFAULT
-from torchverdict.compat import inductor
+from torchverdict.compat.compiler import inductor
 from torchverdict.diagnosis.causes import bugs, harmless
 from torchverdict.experiments.call import Call
 from torchverdict.graphs.program import Program

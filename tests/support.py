@@ -13,7 +13,7 @@ import torch
 from torch._inductor.compile_fx import compile_fx
 
 import torchverdict
-from torchverdict.compat import autograd
+from torchverdict.compat.training import autograd
 from torchverdict.judge.pairs import Pair
 from torchverdict.judge.reference.replay import Replay, Variation, plain_arithmetic
 from torchverdict.judge.rulings import judge_tensors

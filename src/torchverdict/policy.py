@@ -212,7 +212,7 @@ MOST_OBJECTS = 500_000
 # Of views on one storage that the two sides lay out differently. The pairs to compare grow with the square of this.
 MOST_VIEWS = 64
 # Each look at a backward pass reads every tensor. Beyond this many nodes, weights are left out of it.
-MOST_FULL_LOOKS = 8
+MOST_FULL_SCANS = 8
 # Each call that waits for its backward pass holds two eager graphs.
 MOST_WAITING = 256
 # On a GPU, such calls may together hold this share of the free memory. Beyond it they are checked after the pass.
@@ -248,7 +248,7 @@ LEAP = 32
 # So often, results that stop being finite bring a check each time. Then they thin out, as under a GradScaler.
 MOST_ONSETS = 32
 # How deep it looks into arguments and results, and at how many objects on each level.
-LOOK_DEPTH, MOST_LOOKED_AT = 6, 1024
+MONITOR_DEPTH, MOST_MONITORED = 6, 1024
 # Of the tensors that a call writes to, so much is copied beforehand, for a check afterwards.
 MOST_KEPT_BYTES = 64 << 20
 # So much of their arguments is held for the calls whose sizes have not yet come from a GPU.

@@ -21,7 +21,8 @@ import torchverdict
 from torchverdict import TorchVerdictError
 from torchverdict.candidates.recipes import INDUCTOR, Recipe
 from torchverdict.cases import graph_data, manifest
-from torchverdict.compat import inductor, settings
+from torchverdict.compat.compiler import inductor
+from torchverdict.compat.runtime import settings
 from torchverdict.diagnosis.remedies import Diagnosis
 from torchverdict.processes.rerun import Reruns
 from torchverdict.reporters.shown import saved

@@ -9,7 +9,8 @@ from torch._inductor.exc import GPUTooOldForTriton, TritonMissing
 
 import torchverdict
 from torchverdict.candidates.recipes import Recipe
-from torchverdict.compat import builds, devices, settings
+from torchverdict.compat.compiler import builds
+from torchverdict.compat.runtime import devices, settings
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from support import watched
 
 from torchverdict import check
-from torchverdict.compat import settings
+from torchverdict.compat.runtime import settings
 
 
 def nearest(x):

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torchverdict
 from torchverdict.judge.reference import placement
-from torchverdict.tape.spool import Spool
+from torchverdict.tape.disk_store import DiskStore
 
 pytestmark = needs_cuda
 
@@ -123,7 +123,7 @@ def test_mixed_precision_training_with_checkpoints(scale, is_bug):
 
 
 def test_intermediates_that_were_spooled_come_back_to_the_device(monkeypatch):
-    monkeypatch.setattr(Spool.__init__, "__defaults__", (0,))
+    monkeypatch.setattr(DiskStore.__init__, "__defaults__", (0,))
     x = torch.randn(2048, 64, device="cuda", requires_grad=True)
     report = torchverdict.check(lambda x: (x.sum(-1) * 1e7).sin(), x)
     assert (report.verdict, report.regions[0].gradients_checked) == ("rounding", 1), str(report)

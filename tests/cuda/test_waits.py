@@ -11,7 +11,7 @@ from support import ScaleGradient, command, inductor_then, needs_cuda, write
 from torch import nn
 
 import torchverdict
-from torchverdict.compat import devices
+from torchverdict.compat.runtime import devices
 
 pytestmark = needs_cuda
 

@@ -7,7 +7,7 @@ from planted import effects, investigate, line_of
 from torch._inductor.exc import InductorError
 
 from torchverdict.checking.runs.kernel_judge import KernelJudge
-from torchverdict.compat import settings
+from torchverdict.compat.runtime import settings
 from torchverdict.diagnosis.causes import harmless
 from torchverdict.experiments import timing
 

@@ -5,8 +5,8 @@ import copy
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from torchverdict.compat import devices, tensors
-from torchverdict.compat.lowered import Kernel, Lowered
+from torchverdict.compat.compiler.lowered import Kernel, Lowered
+from torchverdict.compat.runtime import devices, tensors
 from torchverdict.experiments import intermediates
 from torchverdict.experiments.recording import GraphRun
 from torchverdict.judge.kernels.stored_values import Outside, Right

@@ -7,8 +7,8 @@ from support import changed, in_float64, rule
 from torchverdict.judge.allowance.open_elements import OpenElements
 from torchverdict.judge.pairs import Pair
 from torchverdict.judge.reference.precision import precision_of
+from torchverdict.tape.disk_store import DiskStore
 from torchverdict.tape.model import Ref
-from torchverdict.tape.spool import Spool
 
 
 def slope(angles):
@@ -127,7 +127,7 @@ def test_how_wide_an_allowance_is_does_not_depend_on_the_other_tensors(spreads, 
     exact, precision = torch.ones(100, dtype=torch.float64), precision_of(torch.float32)
     compiled = changed(exact.float(), 0, 1 + precision.ordinary_error / 2)
     elements = OpenElements(
-        Pair("", exact.float(), compiled, Ref(0, torch.float32, (100,), (1,), 0)), exact, precision, Spool()
+        Pair("", exact.float(), compiled, Ref(0, torch.float32, (100,), (1,), 0)), exact, precision, DiskStore()
     )
     for _ in range(32):
         elements.spread.add(exact + spreads * precision.ordinary_error)

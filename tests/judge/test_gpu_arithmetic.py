@@ -13,7 +13,7 @@ def truncated(values):
 
 @pytest.mark.parametrize(("layers", "positive"), [(4, True), (16, True), (16, False)])
 def test_triton_truncates_to_tf32_layer_after_layer(monkeypatch, layers, positive):
-    monkeypatch.setattr("torchverdict.compat.settings.reduced_float32", lambda *_: "tf32")
+    monkeypatch.setattr("torchverdict.compat.runtime.settings.reduced_float32", lambda *_: "tf32")
 
     def model(x, cut=lambda values: values):
         for _ in range(layers):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch._inductor import inductor_prims  # noqa: F401
 
-from torchverdict.compat import dispatch
+from torchverdict.compat.runtime import dispatch
 from torchverdict.judge.kernels.bounds.rules import bound
 from torchverdict.judge.kernels.bounds.selections import reinterpreted
 from torchverdict.judge.kernels.intervals import Interval, Unbounded

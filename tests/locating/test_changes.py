@@ -5,7 +5,7 @@ import torch
 from planted import aten
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from torchverdict.compat.history import Version
+from torchverdict.compat.compiler.history import Version
 from torchverdict.locating.changes import Change
 from torchverdict.locating.evaluation import evaluate
 from torchverdict.locating.float64 import misfits
@@ -20,7 +20,7 @@ def rewritten(function, rewrite, dtype=torch.float32):
     new = Version.of(module)
     before, after = evaluate(old, inputs), evaluate(new, inputs)
     moved = max(*misfits(before.results, after.results), float(before.sharing != after.sharing))
-    return moved, Change(old, new, inputs, moved).guilty_nodes()[0].name if moved > 1e-9 else None
+    return moved, Change(old, new, inputs, moved).faulty_nodes()[0].name if moved > 1e-9 else None
 
 
 def dropping(*names):

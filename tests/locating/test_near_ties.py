@@ -1,7 +1,7 @@
 import torch
 from planted import draft_of, line_of
 
-from torchverdict.compat import provenance
+from torchverdict.compat.capture import provenance
 from torchverdict.locating.near_ties import node_that_flips
 
 

@@ -50,9 +50,9 @@ def test_a_pass_that_drops_an_operator_gets_that_operators_line():
         (finding,) = torchverdict.check(lambda x: fused(x + 2), (torch.randn(64),)).findings
     assert finding.cause == "Inductor's pass remove_noop_ops rewrites aten.mul wrongly."
     assert finding.source.line == line_of(fused, "1.25")
-    *kernels, guilty = finding.misfits
+    *kernels, faulty = finding.misfits
     assert {row.verdict for row in kernels} == {"rounding"}
-    assert (guilty.name, guilty.verdict, guilty.misfit > guilty.resolution) == ("pass remove_noop_ops", "bug", True)
+    assert (faulty.name, faulty.verdict, faulty.misfit > faulty.resolution) == ("pass remove_noop_ops", "bug", True)
 
 
 def test_a_decomposition_in_the_backward_pass_and_the_program_is_left_as_it_was():

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from torchverdict.compat import dispatch
+from torchverdict.compat.runtime import dispatch
 from torchverdict.operators.dimensions import operand_dims
 
 aten = torch.ops.aten

@@ -5,7 +5,7 @@ import fnmatch
 import torch
 from torch._inductor import compile_fx, lowering  # noqa: F401  (importing compile_fx registers the templates)
 
-from torchverdict.compat import dispatch
+from torchverdict.compat.runtime import dispatch
 from torchverdict.judge.kernels.bounds.rules import may_be_bounded
 from torchverdict.judge.kernels.estimates import may_be_estimated
 from torchverdict.operators.table import rule_of

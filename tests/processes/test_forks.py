@@ -5,7 +5,7 @@ import time
 import torch
 
 from torchverdict.processes import forks
-from torchverdict.tape.spool import Spool, release_pages
+from torchverdict.tape.disk_store import DiskStore, release_pages
 
 
 def test_a_crash_a_hang_and_an_exception_each_cost_one_result():
@@ -23,9 +23,9 @@ def test_a_fork_can_use_threads_after_its_parent_has():
 
 
 def test_spooled_tensors_keep_their_values_and_layout():
-    spool = Spool(kept_in_memory=0)
+    disk = DiskStore(kept_in_memory=0)
     originals = [torch.randn(2, 3, 40, 50).contiguous(memory_format=torch.channels_last), torch.rand(99, 77) > 0.5]
-    kept = [spool.keep(each) for each in originals]
+    kept = [disk.keep(each) for each in originals]
     release_pages()
     for original, copy in zip(originals, kept, strict=True):
         assert (torch.equal(original, copy), copy.stride()) == (True, original.stride())

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from planted import draft_of
 
-from torchverdict.compat import provenance
+from torchverdict.compat.capture import provenance
 from torchverdict.experiments.answers import Result, Tried
 from torchverdict.graphs import narrowing
 from torchverdict.reduction.graph import passes
@@ -152,4 +152,4 @@ def test_only_the_same_bug_is_progress(outcome):
 
 def test_a_graph_with_dynamic_shapes_can_tell_its_size():
     program = draft_of(lambda x: x.flip(0), torch.ones(7, 5), dynamic=True).program
-    assert (provenance.bytes_of(program.placeholders[0]), program.offloaded(False).spool) == (140, None)
+    assert (provenance.bytes_of(program.placeholders[0]), program.offloaded(False).disk) == (140, None)

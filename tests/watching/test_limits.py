@@ -15,8 +15,8 @@ from torchverdict.judge.allowance import rounding
 from torchverdict.judge.reference import placement, replay
 from torchverdict.processes import forks
 from torchverdict.tape import free_memory
+from torchverdict.tape.disk_store import DiskStore
 from torchverdict.tape.recorder import Recorder
-from torchverdict.tape.spool import Spool
 
 MEGA = 1 << 20
 
@@ -74,7 +74,7 @@ def test_a_model_that_is_judged_piecewise_gets_the_same_rulings(monkeypatch):
         (rulings, "_ELEMENTS_AT_ONCE"),
     ):
         monkeypatch.setattr(module, limit, 0)
-    monkeypatch.setattr(Spool.__init__, "__defaults__", (0,))
+    monkeypatch.setattr(DiskStore.__init__, "__defaults__", (0,))
     piecewise = [rule(layers, *args, compiled=each) for each in results]
     assert [(each.verdict, each.excess) for each in piecewise] == [("rounding", 0), ("bug", whole[1].excess)]
 
@@ -109,7 +109,7 @@ def test_without_taps_an_amplified_difference_is_inconclusive(monkeypatch):
 
 @pytest.mark.parametrize(("scale", "verdict"), [(1 + 2**-23, "rounding"), (1.001, "bug")])
 def test_gradients_that_went_to_disk_are_judged_alike(monkeypatch, scale, verdict):
-    monkeypatch.setattr(Spool.__init__, "__defaults__", (0,))
+    monkeypatch.setattr(DiskStore.__init__, "__defaults__", (0,))
     backend = first_output(lambda output: ScaleGradient.apply(output, scale))
     report = torchverdict.check(torch.nn.Linear(64, 48), torch.randn(40, 64), backend=backend)
     assert (report.verdict, report.findings[0].phase) == (verdict, "backward")

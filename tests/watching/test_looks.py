@@ -10,7 +10,7 @@ from torch import nn
 
 import torchverdict
 from torchverdict.checking.sizes import Size, sizes_of, tensors_in
-from torchverdict.watching.surprises import INPUTS, RESULTS, Covered, Surprise
+from torchverdict.watching.anomalies import INPUTS, RESULTS, Anomaly, Covered
 
 SPARSELY = {"check_first": 1, "check_every": 10**6}
 
@@ -207,9 +207,9 @@ def test_what_is_a_surprise():
     for group, sizes in itertools.product((INPUTS, RESULTS), (masked, {0: Size(1, 9)})):
         covered.cover(group, sizes)
         covered.saw(group, sizes)
-    found = [covered.surprise(RESULTS, {0: each}) for each in (Size(2, 9), Size(3, 9), Size(1, 19), Size(99, 9))]
-    assert found == [Surprise.NONE, Surprise.DRIFT, Surprise.DRIFT, Surprise.LEAP]
-    assert [covered.surprise(group, masked) for group in (INPUTS, RESULTS)] == [Surprise.NONE, Surprise.NOT_FINITE]
+    found = [covered.anomaly(RESULTS, {0: each}) for each in (Size(2, 9), Size(3, 9), Size(1, 19), Size(99, 9))]
+    assert found == [Anomaly.NONE, Anomaly.DRIFT, Anomaly.DRIFT, Anomaly.LEAP]
+    assert [covered.anomaly(group, masked) for group in (INPUTS, RESULTS)] == [Anomaly.NONE, Anomaly.NOT_FINITE]
 
 
 def test_what_was_compiled_and_never_called_is_named_with_its_line():

@@ -93,7 +93,7 @@ def test_a_failure_before_the_call_spares_the_program(monkeypatch):
 
 def test_a_graph_that_cannot_be_kept_is_compiled_and_leaves_a_doubt(monkeypatch):
     monkeypatch.delenv("TORCHVERDICT_DEBUG")
-    monkeypatch.setattr("torchverdict.compat.inductor.copy_graph", lambda _: 1 / 0)
+    monkeypatch.setattr("torchverdict.compat.compiler.inductor.copy_graph", lambda _: 1 / 0)
     with torchverdict.watch() as session:
         result = torch.compile(torch.neg, backend="aot_eager")(torch.ones(1))
     assert (result, session.verdict, session.report.doubt_reasons[0].code) == (-1, "inconclusive", "doubt.failed")

@@ -16,8 +16,10 @@ from torchverdict.cases.manifest import Change, SavedRun, SavedTensor
 from torchverdict.checking.single_call import SingleCall
 from torchverdict.checking.state.modes import Modes
 from torchverdict.checking.state.private_copy import with_history
-from torchverdict.compat import devices, dynamo, inductor, provenance, settings, tensors
+from torchverdict.compat.capture import dynamo, provenance
+from torchverdict.compat.compiler import inductor
 from torchverdict.compat.redirect import Call
+from torchverdict.compat.runtime import devices, settings, tensors
 from torchverdict.graphs.conversions import convert
 from torchverdict.graphs.program import outside_the_graph
 from torchverdict.rundir import codec

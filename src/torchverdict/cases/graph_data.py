@@ -8,7 +8,8 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from torchverdict.cases.manifest import NotInACase, SavedNode
-from torchverdict.compat import callables, devices, provenance
+from torchverdict.compat.capture import provenance
+from torchverdict.compat.runtime import callables, devices
 from torchverdict.errors import TorchVerdictError
 from torchverdict.rundir import codec
 

@@ -12,7 +12,8 @@ from torchverdict.cases.manifest import NotInACase, Outline, SavedRun, line_to_s
 from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.runs.backward_pass import BackwardPass
-from torchverdict.compat import devices, provenance, settings, tensors
+from torchverdict.compat.capture import provenance
+from torchverdict.compat.runtime import devices, settings, tensors
 from torchverdict.graphs.capture import graph_runs
 from torchverdict.graphs.program import Program
 from torchverdict.locating.locate import locate

@@ -26,9 +26,10 @@ from torchverdict.checking.sizes import sizes_of
 from torchverdict.checking.state.private_copy import is_stand_in_history
 from torchverdict.checking.state.since_call import SinceCall
 from torchverdict.checking.state.snapshot import written_among
-from torchverdict.compat import autograd, tensors
+from torchverdict.compat.runtime import tensors
+from torchverdict.compat.training import autograd
 from torchverdict.errors import CannotRepeat
-from torchverdict.judge.precedents import JudgedPass, Precedent, steps_of
+from torchverdict.judge.judged_graphs import JudgedGraph, JudgedPass, steps_of
 from torchverdict.reasons import Advice, Caveat, Detail, Fault, Free, Refusal, Rounding, Same, Skipped
 from torchverdict.user_code import describe_error
 from torchverdict.verdict import Evidence, Verdict
@@ -42,9 +43,9 @@ class BackwardCheck:
     def __init__(self, call: CheckedCall, forward_has_bug: bool = False) -> None:
         self.call = call
         self._forward_judge, self._forward_has_bug = call.real.judge, forward_has_bug
-        has_precedent = call.eager.is_released and not (call.tape.gap or call.caveat or forward_has_bug)
-        self._precedent: Precedent | None = (
-            call.precedents.of(call.snapshot.graphs, call.tape) if has_precedent else None
+        has_judged_graph = call.eager.is_released and not (call.tape.gap or call.caveat or forward_has_bug)
+        self._judged_graph: JudgedGraph | None = (
+            call.judged_graphs.of(call.snapshot.graphs, call.tape) if has_judged_graph else None
         )
         # What the real call left in the tensors that it wrote to.
         self._left: Values = {}
@@ -110,7 +111,7 @@ class BackwardCheck:
         if real_pass.is_made_up:
             self.call.left_out.append(Skipped.COMPILED_AUTOGRAD())
             return self._judge_on_twins(dataclasses.replace(real_pass, is_made_up=False))
-        if error is None and (outcome := self._by_precedent(real_pass)):
+        if error is None and (outcome := self._by_earlier_pass(real_pass)):
             self.call.left_out.append(Skipped.ONLY_KERNELS())
             return outcome
         self._restore_twins()
@@ -130,7 +131,7 @@ class BackwardCheck:
             # Where both twins raised, no second derivative was compared.
             both_raised = any(reason.is_a(Same.ERROR) for each in outcome.evidence for reason in each.reasons)
             self._second_derivatives_agree = outcome.verdict.harmless and not both_raised
-        self._add_precedent(real_pass, outcome)
+        self._remember_pass(real_pass, outcome)
         self._has_freed_graph |= not real_pass.keeps_graph
         return outcome
 
@@ -199,10 +200,10 @@ class BackwardCheck:
             if steps_of(call.tape) != steps:
                 call.caveat = Caveat.OTHER_STEPS()
 
-    def _by_precedent(self, real_pass: BackwardPass) -> Outcome | None:
+    def _by_earlier_pass(self, real_pass: BackwardPass) -> Outcome | None:
         """A heavy pass needs no twin if its kernels are right, and it is like one that was judged in full."""
-        precedent, judge = self._precedent, real_pass.judge
-        earlier = precedent.passes.get(self._form_of(real_pass)) if precedent and _is_plain(real_pass) else None
+        judged_graph, judge = self._judged_graph, real_pass.judge
+        earlier = judged_graph.passes.get(self._form_of(real_pass)) if judged_graph and _is_plain(real_pass) else None
         if earlier is None or judge is None or self.call.has_foreign_kernels or self.leaves_more_passes(real_pass):
             return None
         kernels = judge.findings.after(self.call.kernels, is_fault_known=False)
@@ -211,10 +212,10 @@ class BackwardCheck:
         evidence = Evidence("each gradient", [Rounding.KERNEL_BY_KERNEL(precision=earlier.precision)])
         return Outcome([evidence], kernels=kernels, is_measured=False)
 
-    def _add_precedent(self, real_pass: BackwardPass, outcome: Outcome) -> None:
+    def _remember_pass(self, real_pass: BackwardPass, outcome: Outcome) -> None:
         """Python that runs in eager mode's backward pass may do something else next time, and the graph would not."""
         call, reasons = self.call, [ruling.reasons[0] for ruling in outcome.rulings]
-        if not (self._precedent and _is_plain(real_pass)) or call.caveat or self.idle or call.eager.plain.ran_python:
+        if not (self._judged_graph and _is_plain(real_pass)) or call.caveat or self.idle or call.eager.plain.ran_python:
             return
         if (
             outcome.verdict is Verdict.ROUNDING
@@ -222,7 +223,7 @@ class BackwardCheck:
             and not any(it.is_a(Skipped.REWRITES) for it in call.left_out)
         ):
             precision = next((each.facts["precision"] for each in reasons if "precision" in each.facts), "float32")
-            self._precedent.passes[self._form_of(real_pass)] = JudgedPass(precision, _largest_gradients(real_pass))
+            self._judged_graph.passes[self._form_of(real_pass)] = JudgedPass(precision, _largest_gradients(real_pass))
 
     def _form_of(self, real_pass: BackwardPass) -> tuple[object, ...]:
         counts = len(real_pass.gradients), len(real_pass.not_wanted)

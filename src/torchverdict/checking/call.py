@@ -14,11 +14,12 @@ from torchverdict.checking.runs.twins import Run, Untracked
 from torchverdict.checking.state.quiet import without_warnings
 from torchverdict.checking.state.signals import signals
 from torchverdict.checking.state.snapshot import Reached, Snapshot
-from torchverdict.compat import dispatch, inductor
+from torchverdict.compat.compiler import inductor
 from torchverdict.compat.redirect import Call
+from torchverdict.compat.runtime import dispatch
 from torchverdict.errors import CannotRepeat
+from torchverdict.judge.judged_graphs import JudgedGraphs
 from torchverdict.judge.kernels.graph_check import KernelFindings
-from torchverdict.judge.precedents import Precedents
 from torchverdict.reasons import Caveat, Free, Reason, Refusal, Skipped
 from torchverdict.tape.model import Tape
 from torchverdict.verdict import Evidence
@@ -31,7 +32,7 @@ class CheckedCall:
     snapshot: Snapshot
     eager_function: Call
     compiled_function: Call
-    precedents: Precedents
+    judged_graphs: JudgedGraphs
     # The build that gives the results which are judged.
     variant: Variant = field(default_factory=Variant)
     # For graphs from before the watching began: the same function, for Dynamo to trace anew. Only Inductor's have it.
@@ -83,7 +84,7 @@ class CheckedCall:
 
     def run_eager(self, conditions: Conditions | None = None, after_real_call: bool = False) -> None:
         """Raises CannotRepeat."""
-        self.eager = EagerSide(self.snapshot, self.eager_function, conditions or Conditions(), self.precedents)
+        self.eager = EagerSide(self.snapshot, self.eager_function, conditions or Conditions(), self.judged_graphs)
         if after_real_call and self.untracked:
             self.caveat = Caveat.UNCOPIED()
         self.require_same_collectives()
@@ -94,7 +95,7 @@ class CheckedCall:
         if self.eager.untracked_have_changed():
             self.caveat = Caveat.UNCOPIED()
         self.eager = EagerSide(
-            self.snapshot, self.eager_function, conditions, None if in_full else self.precedents, for_backward
+            self.snapshot, self.eager_function, conditions, None if in_full else self.judged_graphs, for_backward
         )
 
     def run_compiled(self, function: Call) -> None:

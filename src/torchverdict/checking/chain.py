@@ -91,8 +91,8 @@ def _judge_values(phase: Phase) -> list[Ruling]:
         return _with_wrong_kernel(by_allowance(call, pairs), kernels)
 
     # The graph was judged in an earlier call, unless these values make the two sides differ by more than they did then.
-    precedent = None if kernels or call.tape.gap else call.precedents.of(call.snapshot.graphs, call.tape)
-    known = precedent.covered(precisions) if precedent else []
+    judged_graph = None if kernels or call.tape.gap else call.judged_graphs.of(call.snapshot.graphs, call.tape)
+    known = judged_graph.covered(precisions) if judged_graph else []
     rulings = {pair: _shown_right(Ruling.on(pair), precisions[pair]) for pair in known}
     if not (rest := [pair for pair in pairs if pair not in rulings]):
         return list(rulings.values())
@@ -113,9 +113,9 @@ def _judge_values(phase: Phase) -> list[Ruling]:
 
     for pair, size in sizes.items():
         rulings[pair] = _concluded(phase, size, precisions[pair], kernels, graph[pair]) if pair in graph else size
-    if precedent and all(each.verdict.harmless for each in rulings.values()):
+    if judged_graph and all(each.verdict.harmless for each in rulings.values()):
         for pair in (pair for pair in sizes if pair in precisions and not graph.get(pair)):
-            precedent.add(rulings[pair], precisions[pair])
+            judged_graph.add(rulings[pair], precisions[pair])
     return [rulings[pair] for pair in pairs]
 
 

@@ -13,10 +13,12 @@ from torchverdict.checking.sizes import tensors_in
 from torchverdict.checking.state.caches import Caches
 from torchverdict.checking.state.rewinding import Changes
 from torchverdict.checking.state.snapshot import Reached, Snapshot
-from torchverdict.compat import autograd, dynamo, tensors
+from torchverdict.compat.capture import dynamo
 from torchverdict.compat.redirect import Call
+from torchverdict.compat.runtime import tensors
+from torchverdict.compat.training import autograd
+from torchverdict.judge.judged_graphs import JudgedGraphs
 from torchverdict.judge.kernels.draws import GraphDraws
-from torchverdict.judge.precedents import Precedents
 from torchverdict.reasons import Gap
 from torchverdict.tape.model import refs_in
 from torchverdict.tape.recorder import Recorder
@@ -54,7 +56,7 @@ class EagerSide:
         snapshot: Snapshot,
         function: Call,
         conditions: Conditions,
-        precedents: Precedents | None,
+        judged_graphs: JudgedGraphs | None,
         for_backward: bool = False,
         recorder: Recorder | None = None,
     ) -> None:
@@ -87,7 +89,7 @@ class EagerSide:
             # Twins that have drawn for themselves are soon replaced by ones that get the compiled code's numbers.
             is_provisional = self.tape.draws and not conditions.draws
             one_is_enough = (
-                self.is_released and precedents and (is_provisional or precedents.explain_rounding_in(self.tape))
+                self.is_released and judged_graphs and (is_provisional or judged_graphs.explain_rounding_in(self.tape))
             )
             self.plain = self.recorded if one_is_enough else self._second_twin(snapshot, function)
         if self.recorded.error is not None and self.plain.error is None:

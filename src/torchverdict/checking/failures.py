@@ -5,8 +5,9 @@ import errno
 import torch
 
 from torchverdict.checking.outcome import Outcome
-from torchverdict.compat import dynamo, tensors
-from torchverdict.compat.taps import CannotRun
+from torchverdict.compat.capture import dynamo
+from torchverdict.compat.compiler.taps import CannotRun
+from torchverdict.compat.runtime import tensors
 from torchverdict.errors import TorchVerdictError
 from torchverdict.reasons import Advice, Doubt, Fault, Free, Refusal, Same, error_outline
 from torchverdict.user_code import describe_error, is_own_error

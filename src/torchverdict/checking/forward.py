@@ -13,7 +13,7 @@ from torchverdict.checking.outcome import Outcome, add_caveat
 from torchverdict.checking.random_streams import same_state
 from torchverdict.checking.reruns import Reruns
 from torchverdict.checking.runs.twins import Run
-from torchverdict.compat import dynamo
+from torchverdict.compat.capture import dynamo
 from torchverdict.judge.alternatives import flips
 from torchverdict.judge.pairs import Ruling
 from torchverdict.reasons import Caveat, Detail, Doubt, Free, Rounding, Skipped
@@ -107,7 +107,7 @@ def _after_errors(call: CheckedCall, errors: Outcome, state: Outcome) -> Outcome
 
 def _frozen_values(call: CheckedCall) -> list[Evidence]:
     """No single value of a clock is wrong, but the same one in two calls is."""
-    earlier, graphs = call.precedents.unrepeatable, tuple(call.snapshot.graphs)
+    earlier, graphs = call.judged_graphs.unrepeatable, tuple(call.snapshot.graphs)
     frozen = [name for name, value in call.unrepeatable.items() if earlier.get((graphs, name)) == value]
     earlier |= {(graphs, name): value for name, value in call.unrepeatable.items()}
     return [Evidence(name, [Doubt.FROZEN()]) for name in frozen]

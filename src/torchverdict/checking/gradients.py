@@ -13,8 +13,8 @@ from torchverdict.checking.runs.twins import Twin
 from torchverdict.checking.runs.write_watch import Values, has_values
 from torchverdict.checking.state import peers
 from torchverdict.checking.state.snapshot import Snapshot
-from torchverdict.compat import tensors
-from torchverdict.compat.taps import CannotRun
+from torchverdict.compat.compiler.taps import CannotRun
+from torchverdict.compat.runtime import tensors
 from torchverdict.reasons import Caveat, Doubt, Fault, Free, Gap, Skipped
 from torchverdict.user_code import describe_error
 from torchverdict.verdict import Evidence
@@ -65,7 +65,7 @@ class GradientComparison:
 
     def add_writes(self, comparison: Comparison, left_by_call: Values) -> None:
         expected, actual, found = self._plain.writes, self._pass.writes, comparison.mismatches
-        found += (Evidence(name, [Doubt.LATE_WRITES(most=policy.MOST_FULL_LOOKS)]) for name in actual.unexplained[:1])
+        found += (Evidence(name, [Doubt.LATE_WRITES(most=policy.MOST_FULL_SCANS)]) for name in actual.unexplained[:1])
         for key in expected.made.keys() | actual.made.keys():
             reached = self._reached[key]
             name, left = f"{reached.name} after the backward pass", left_by_call.get(key)

@@ -8,7 +8,7 @@ import numpy as np
 from torchverdict.checking.outcome import Outcome, add_caveat
 from torchverdict.checking.state.holders import Entries, Hidden, Holder, same_entries
 from torchverdict.checking.state.snapshot import Snapshot
-from torchverdict.compat import autograd
+from torchverdict.compat.training import autograd
 from torchverdict.reasons import Caveat
 
 _ABSENT = object()

@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from torchverdict import policy
 from torchverdict.checking.runs.compiled_twins import CompiledTwin
-from torchverdict.compat.lowered import Lowered
+from torchverdict.compat.compiler.lowered import Lowered
 from torchverdict.judge.allowance.spread import gap_norm
 from torchverdict.judge.kernels import estimates
 from torchverdict.judge.kernels.layout import rule_at

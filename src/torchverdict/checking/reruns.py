@@ -11,8 +11,10 @@ from torchverdict.checking.replays import Named, judge_replay
 from torchverdict.checking.runs.compiled_twins import CompiledTwin, RecordedCompiledTwin
 from torchverdict.checking.runs.kernel_judge import KernelJudge
 from torchverdict.checking.runs.twins import Twin
-from torchverdict.compat import inductor, subclasses, taps, tensors
-from torchverdict.compat.lowered import Lowered
+from torchverdict.compat import subclasses
+from torchverdict.compat.compiler import inductor, taps
+from torchverdict.compat.compiler.lowered import Lowered
+from torchverdict.compat.runtime import tensors
 from torchverdict.judge.kernels.graph_check import KernelFindings
 from torchverdict.judge.pairs import Pair, same_bits
 from torchverdict.judge.rewrite import CannotCompare, Rewrites

@@ -6,9 +6,9 @@ from torchverdict.candidates.recipes import Variant
 from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.eager_side import Conditions
 from torchverdict.checking.runs.compiled_twins import CompiledTwin
-from torchverdict.compat import taps
+from torchverdict.compat.compiler import taps
 from torchverdict.compat.redirect import Call
-from torchverdict.judge.precedents import Precedents
+from torchverdict.judge.judged_graphs import JudgedGraphs
 
 
 def retried(
@@ -16,7 +16,9 @@ def retried(
 ) -> CheckedCall:
     """`compiled` is another function in place of the program's, and takes no variant."""
     function = compiled or first.compiled_function
-    call = dataclasses.replace(first, compiled_function=function, precedents=Precedents(), variant=variant or Variant())
+    call = dataclasses.replace(
+        first, compiled_function=function, judged_graphs=JudgedGraphs(), variant=variant or Variant()
+    )
     make_on_twins(call, dataclasses.replace(first.eager.conditions, draws=[], forced_read=None), variant, sink)
     return call
 

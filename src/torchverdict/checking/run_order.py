@@ -9,11 +9,12 @@ import torch
 from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.state import peers
 from torchverdict.checking.state.snapshot import Snapshot
-from torchverdict.compat import autograd, collectives, dynamo
-from torchverdict.compat.parallel import Shards
+from torchverdict.compat.capture import dynamo
 from torchverdict.compat.redirect import Call
+from torchverdict.compat.training import autograd, collectives
+from torchverdict.compat.training.parallel import Shards
 from torchverdict.errors import CannotRepeat, NoRoom, NotNow
-from torchverdict.judge.precedents import Precedents
+from torchverdict.judge.judged_graphs import JudgedGraphs
 from torchverdict.reasons import Refusal
 
 
@@ -26,7 +27,7 @@ class RunOrder:
         real: Call,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        precedents: Precedents,
+        judged_graphs: JudgedGraphs,
     ) -> None:
         if context := dynamo.untraceable_context():
             raise NotNow(Refusal.CONTEXT(context=context))
@@ -40,7 +41,7 @@ class RunOrder:
         self._shards = Shards.of(compiled.subject, args)
         with self._shards.as_plain() if self._shards else contextlib.nullcontext():
             snapshot = Snapshot(compiled.subject, args, kwargs)
-        self.check = CheckedCall(snapshot, compiled.eager, real, precedents, retraced=compiled.retraced)
+        self.check = CheckedCall(snapshot, compiled.eager, real, judged_graphs, retraced=compiled.retraced)
         self.eager_went_first = False
 
     def run_eager_first(self) -> None:

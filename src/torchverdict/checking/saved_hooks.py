@@ -7,8 +7,9 @@ import torch
 
 from torchverdict.checking.runs.twins import Twin
 from torchverdict.checking.state.snapshot import Snapshot
-from torchverdict.compat import autograd, tensors
-from torchverdict.compat.autograd import SavingHooks
+from torchverdict.compat.runtime import tensors
+from torchverdict.compat.training import autograd
+from torchverdict.compat.training.autograd import SavingHooks
 from torchverdict.errors import CannotRepeat
 
 Saved = list[tuple[SavingHooks, torch.Tensor]]

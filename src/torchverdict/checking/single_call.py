@@ -8,7 +8,8 @@ import torch
 from torchverdict.checking.comparison.observe import tensors_in_result
 from torchverdict.checking.state.private_copy import PrivateCopy
 from torchverdict.checking.state.snapshot import Snapshot
-from torchverdict.compat import dynamo, subclasses
+from torchverdict.compat import subclasses
+from torchverdict.compat.capture import dynamo
 from torchverdict.compat.redirect import Call
 
 

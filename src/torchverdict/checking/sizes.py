@@ -9,7 +9,9 @@ import torch
 
 from torchverdict import policy
 from torchverdict.checking.state.holders import attributes_of
-from torchverdict.compat import collectives, devices, dispatch, subclasses, tensors
+from torchverdict.compat import subclasses
+from torchverdict.compat.runtime import devices, dispatch, tensors
+from torchverdict.compat.training import collectives
 from torchverdict.judge.reference.pieces import in_memory_order
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -31,9 +33,9 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     """In containers and plain objects, but not in modules."""
     found: dict[int, torch.Tensor] = {}
     level = [value]
-    for _ in range(policy.LOOK_DEPTH):
+    for _ in range(policy.MONITOR_DEPTH):
         found |= {id(each): each for each in level if issubclass(type(each), torch.Tensor)}
-        level = [item for each in level for item in _items(each)[: policy.MOST_LOOKED_AT]][: policy.MOST_LOOKED_AT]
+        level = [item for each in level for item in _items(each)[: policy.MOST_MONITORED]][: policy.MOST_MONITORED]
     return list(found.values())
 
 

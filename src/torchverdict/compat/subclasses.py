@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from torchverdict.compat import collectives
+from torchverdict.compat.training import collectives
 
 Parts = dict[str, torch.Tensor]
 _COMPRESSED = {

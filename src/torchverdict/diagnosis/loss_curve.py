@@ -6,7 +6,7 @@ import torch
 
 from torchverdict.candidates.recipes import INDUCTOR, Recipe
 from torchverdict.checking.state.snapshot import Snapshot
-from torchverdict.compat import settings, tensors
+from torchverdict.compat.runtime import settings, tensors
 from torchverdict.diagnosis.remedies import Curve
 from torchverdict.experiments.awaited import InRerun
 from torchverdict.judge.reference.precision import REDUCED
@@ -14,7 +14,7 @@ from torchverdict.watching.call_site import CallSite
 
 
 class LossCurve(InRerun):
-    looks = False
+    monitors = False
 
     def __init__(self, eager: bool, seed: int | None, *context: Any) -> None:
         """With `eager` it compiles nothing, and with a `seed` it moves the weights by one rounding."""

@@ -12,7 +12,7 @@ from torchverdict.candidates.recipes import Level, Recipe
 from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.runs.backward_pass import BackwardPass
-from torchverdict.compat import inductor
+from torchverdict.compat.compiler import inductor
 from torchverdict.experiments import timing
 from torchverdict.experiments.answers import Symptom
 from torchverdict.experiments.call import Call
@@ -69,7 +69,7 @@ class InRerun(Collector):
 class Experimenter(InRerun):
     """Checks only the awaited calls, hands in what `work` makes of each, and ends the program after the last."""
 
-    looks = False
+    monitors = False
 
     def __init__(self, work: Callable[[Call], Any], defers: bool, findings: list[Finding], *context: Any) -> None:
         """If it `defers`, eager mode runs Dynamo's graphs, and only experiments go further."""

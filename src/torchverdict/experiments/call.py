@@ -19,7 +19,8 @@ from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.retry import retried
 from torchverdict.checking.runs.backward_pass import BackwardPass
 from torchverdict.checking.runs.twins import Twin
-from torchverdict.compat import inductor, passes, provenance, taps
+from torchverdict.compat.capture import provenance
+from torchverdict.compat.compiler import inductor, passes, taps
 from torchverdict.experiments.answers import Symptom, Tried
 from torchverdict.experiments.trials import answer_from
 from torchverdict.graphs import cotangents

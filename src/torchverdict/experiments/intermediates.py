@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Interpreter, Node
 
-from torchverdict.compat import devices, provenance, tensors
-from torchverdict.compat.lowered import Kernel
+from torchverdict.compat.capture import provenance
+from torchverdict.compat.compiler.lowered import Kernel
+from torchverdict.compat.runtime import devices, tensors
 from torchverdict.errors import NoReference
 from torchverdict.experiments.recording import GraphRun, checksum
 from torchverdict.judge.allowance.spread import distance
@@ -28,9 +29,9 @@ from torchverdict.judge.reference.replay import Replay, Variation, plain_arithme
 from torchverdict.operators.rule import Arguments
 from torchverdict.reasons import Gap, Rounding, Same
 from torchverdict.results import Intermediate, Source
+from torchverdict.tape.disk_store import DiskStore, release_pages
 from torchverdict.tape.model import Ref, Step, Storage, Tape
 from torchverdict.tape.recorder import Recorder
-from torchverdict.tape.spool import Spool, release_pages
 from torchverdict.user_code import describe_error
 from torchverdict.verdict import decide
 
@@ -197,9 +198,9 @@ def _in_lockstep(tape: Tape, places: list[Place], *variations: Variation) -> Ite
         yield ordinary[values[0][0]], [value for _, value in values]
         release_pages()
     # Such as the gradient of an embedding. Only one replay at a time has room for those.
-    huge, spool = [place for place in places if place[1].numel > _HUGE], Spool()
+    huge, disk = [place for place in places if place[1].numel > _HUGE], DiskStore()
     wanted = [copies[place] for place in huge]
-    runs = [{n: spool.shelve(value) for n, value in replay.run(variation, wanted)} for variation in variations]
+    runs = [{n: disk.offload(value) for n, value in replay.run(variation, wanted)} for variation in variations]
     for n, place in enumerate(huge):
         yield place, [run[n] for run in runs]
         release_pages()

@@ -8,8 +8,10 @@ import torch
 from torchverdict.candidates.recipes import Level, Recipe, Variant
 from torchverdict.checking.runs.twins import Role, role
 from torchverdict.checking.state.quiet import quiet
-from torchverdict.compat import autograd, dynamo, inductor, provenance, taps
-from torchverdict.compat.lowered import Kernel, Lowered
+from torchverdict.compat.capture import dynamo, provenance
+from torchverdict.compat.compiler import inductor, taps
+from torchverdict.compat.compiler.lowered import Kernel, Lowered
+from torchverdict.compat.training import autograd
 from torchverdict.context import holding
 from torchverdict.graphs.program import Program
 from torchverdict.processes import forks

@@ -8,10 +8,11 @@ import torch
 
 from torchverdict.checking.runs.kernel_judge import KernelJudge
 from torchverdict.checking.state.snapshot import Snapshot
-from torchverdict.compat import devices, taps, tensors
-from torchverdict.compat.lowered import Kernel, LibraryCall, Lowered
+from torchverdict.compat.compiler import taps
+from torchverdict.compat.compiler.lowered import Kernel, LibraryCall, Lowered
+from torchverdict.compat.runtime import devices, tensors
 from torchverdict.judge.kernels.graph_check import KernelFindings, Statuses
-from torchverdict.tape.spool import Spool
+from torchverdict.tape.disk_store import DiskStore
 
 
 @dataclass
@@ -35,7 +36,7 @@ class Recording(KernelJudge):
         super().__init__(snapshot)
         self._known = known
         self.graph_runs: list[GraphRun] = []
-        self._spool = Spool()
+        self._disk = DiskStore()
 
     def start(self, graph: Lowered, inputs: list[Any]) -> None:
         kept: list[tuple[Any, torch.Tensor | None]] = []
@@ -45,7 +46,7 @@ class Recording(KernelJudge):
                 kept.append((value, None))
                 continue
             if (key := tensors.storage_key(value)) not in storages:
-                storages[key] = self._spool.keep_storage(value)
+                storages[key] = self._disk.keep_storage(value)
             kept.append(((tensors.on_storage(storages[key], value), value.device), storages[key]))
         self.graph_runs.append(run := GraphRun(graph, kept, devices.random_states()))
         run.statuses = self._known.get(graph, {})
@@ -57,7 +58,7 @@ class Recording(KernelJudge):
         kept = self.graph_runs[-1].buffers
         for name in (name for name, value in buffers.items() if tensors.is_dense(value)):
             kept.pop(name, None)
-            kept[name] = kernel, self._spool.keep(buffers[name])
+            kept[name] = kernel, self._disk.keep(buffers[name])
         super().take(kernel, buffers, call)
 
 

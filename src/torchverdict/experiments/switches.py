@@ -7,7 +7,8 @@ from typing import Any
 
 from torchverdict import sentences
 from torchverdict.candidates.recipes import AOT, INDUCTOR, Level, Recipe
-from torchverdict.compat import inductor, settings
+from torchverdict.compat.compiler import inductor
+from torchverdict.compat.runtime import settings
 from torchverdict.operators.rule import Kind, Rule
 from torchverdict.operators.table import rule_named
 from torchverdict.results import Effect, Experiment

@@ -10,8 +10,9 @@ from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.comparison.observe import tensors_in_result
 from torchverdict.checking.runs.compiled_twins import CompiledTwin
 from torchverdict.checking.runs.twins import Twin
-from torchverdict.compat import devices, taps
+from torchverdict.compat.compiler import taps
 from torchverdict.compat.redirect import Call
+from torchverdict.compat.runtime import devices
 from torchverdict.processes import forks
 from torchverdict.results import Timing
 

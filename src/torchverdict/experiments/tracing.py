@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torchverdict.candidates.recipes import Recipe, Variant
 from torchverdict.checking.state.quiet import quiet
-from torchverdict.compat import passes
+from torchverdict.compat.compiler import passes
 from torchverdict.experiments import intermediates
 from torchverdict.experiments.call import Call
 from torchverdict.experiments.recording import Checksums, Recording

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from torchverdict.candidates.recipes import Recipe
 from torchverdict.checking.single_call import SingleCall
 from torchverdict.checking.state.quiet import quiet
-from torchverdict.compat import builds, inductor, passes
+from torchverdict.compat.compiler import builds, inductor, passes
 from torchverdict.experiments.answers import Journal, Result, Symptom, Tried
 from torchverdict.graphs.program import Program
 from torchverdict.processes import forks

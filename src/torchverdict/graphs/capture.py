@@ -11,7 +11,11 @@ from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.comparison.observe import observe
 from torchverdict.checking.runs.backward_pass import BackwardPass
 from torchverdict.checking.runs.compiled_twins import CompiledTwin
-from torchverdict.compat import autograd, dynamo, inductor, subclasses, tensors
+from torchverdict.compat import subclasses
+from torchverdict.compat.capture import dynamo
+from torchverdict.compat.compiler import inductor
+from torchverdict.compat.runtime import tensors
+from torchverdict.compat.training import autograd
 from torchverdict.errors import CannotRepeat
 from torchverdict.graphs.program import Program
 

@@ -6,7 +6,7 @@ import torch
 from torch.fx import Node
 
 from torchverdict.candidates.recipes import Conversion
-from torchverdict.compat import provenance
+from torchverdict.compat.capture import provenance
 from torchverdict.graphs.program import Kind, facts_of
 from torchverdict.judge.reference.precision import dtype_name, is_narrow
 

@@ -9,9 +9,9 @@ import torch
 from torch.fx import Graph, GraphModule, Interpreter, Node
 
 from torchverdict.checking.state.quiet import quiet
-from torchverdict.compat import tensors
+from torchverdict.compat.runtime import tensors
 from torchverdict.graphs.program import COTANGENT, Program
-from torchverdict.tape.spool import Spool
+from torchverdict.tape.disk_store import DiskStore
 
 
 def traced_back(program: Program) -> Program:
@@ -45,7 +45,7 @@ def as_weights(program: Program) -> Program:
 class _Listener(Interpreter):
     def __init__(self, module: GraphModule) -> None:
         super().__init__(module)
-        self._spool = Spool()
+        self._disk = DiskStore()
 
     def run_node(self, node: Node) -> Any:
         value = super().run_node(node)
@@ -55,4 +55,4 @@ class _Listener(Interpreter):
 
     def _note(self, node: Node, gradient: torch.Tensor | None) -> None:
         if COTANGENT not in node.meta and gradient is not None and tensors.is_dense(gradient):
-            node.meta[COTANGENT] = self._spool.keep(gradient)
+            node.meta[COTANGENT] = self._disk.keep(gradient)

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 from torch.fx.operator_schemas import get_signature_for_torch_op
 
-from torchverdict.compat import provenance
+from torchverdict.compat.capture import provenance
 
 # A number after the tensor needs no name to be understood.
 _UNNAMED = 1

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from torchverdict.compat import provenance
+from torchverdict.compat.capture import provenance
 
 Names = list[str]
 # Given candidates, the first that still fails.

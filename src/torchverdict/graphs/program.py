@@ -20,11 +20,13 @@ from torchverdict.checking.single_call import made_up_cotangents
 from torchverdict.checking.state.modes import Modes
 from torchverdict.checking.state.private_copy import with_history
 from torchverdict.checking.state.quiet import quiet
-from torchverdict.compat import dispatch, dynamo, inductor, provenance, tensors
+from torchverdict.compat.capture import dynamo, provenance
+from torchverdict.compat.compiler import inductor
+from torchverdict.compat.runtime import dispatch, tensors
 from torchverdict.graphs.keywords import with_keywords
 from torchverdict.operators import table
 from torchverdict.tape import free_memory
-from torchverdict.tape.spool import Spool
+from torchverdict.tape.disk_store import DiskStore
 
 Edit = Callable[[Graph, dict[str, Node]], None]
 
@@ -77,7 +79,7 @@ class Program:
     # By `line_key`, the nodes that run outside the compiled graph.
     left_to_eager: frozenset[tuple[Any, ...]] = frozenset()
     # Where the inputs of its parts are kept, if not in memory.
-    spool: Spool | None = None
+    disk: DiskStore | None = None
     # Its backward pass starts from `cotangents`, and not from random ones.
     uses_cotangents: bool = False
 
@@ -97,7 +99,7 @@ class Program:
     def offloaded(self, always: bool) -> Program:
         """Keeps the inputs of its parts on disk: if asked to, or if all its values together would crowd the memory."""
         fits = _COPIES_IN_A_TRIAL * sum(map(provenance.bytes_of, self.module.graph.nodes)) < free_memory.available()
-        return self if fits and not always else dataclasses.replace(self, spool=Spool(kept_in_memory=0))
+        return self if fits and not always else dataclasses.replace(self, disk=DiskStore(kept_in_memory=0))
 
     @cached_property
     def fingerprint(self) -> str:
@@ -242,7 +244,7 @@ class Program:
             for node in self.module.graph.nodes
             if _unit_of(node).name in wanted or (modes and facts_of(node).kind is Kind.MODE)
         }
-        cutter = _Cutter(self.module, kept, self.spool)
+        cutter = _Cutter(self.module, kept, self.disk)
         # Seeded, so that the same cut has the same inputs when a reduction resumes.
         with self.modes.restored(), _saving_nothing(), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
@@ -324,18 +326,18 @@ def copies_of(values: Sequence[Any]) -> list[Any]:
 class _Copies:
     """Leaves on storages of their own, with the strides, offsets and sharing of the originals."""
 
-    def __init__(self, spool: Spool | None = None) -> None:
+    def __init__(self, disk: DiskStore | None = None) -> None:
         self._storages: dict[tensors.StorageKey, torch.Tensor] = {}
         self._copies: dict[tuple[Any, ...], torch.Tensor] = {}
-        self._spool = spool
+        self._disk = disk
 
     def of(self, value: Any, device: torch.device | None = None) -> Any:
         if not _is_dense(value):
             return value.detach().clone() if isinstance(value, torch.Tensor) else value
         key = tensors.storage_key(value)
         with torch.inference_mode(False):
-            if key not in self._storages and self._spool:
-                self._storages[key] = self._spool.keep_storage(value)
+            if key not in self._storages and self._disk:
+                self._storages[key] = self._disk.keep_storage(value)
             elif key not in self._storages:
                 self._storages[key] = tensors.storage_bytes(value).to(device, copy=True)
             base = tensors.plain_base(value)
@@ -382,12 +384,12 @@ def _kind_of(node: Node, value: Any) -> Kind:
 class _Cutter(Interpreter):
     """Runs a graph as far as it must, and copies the kept nodes on the way."""
 
-    def __init__(self, module: GraphModule, kept: set[Node], spool: Spool | None) -> None:
+    def __init__(self, module: GraphModule, kept: set[Node], disk: DiskStore | None) -> None:
         super().__init__(module)
         self.cut = Graph()
         self.copies: dict[Node, Any] = {}
         self.inputs: list[Any] = []
-        self._kept, self._values = kept, _Copies(spool)
+        self._kept, self._values = kept, _Copies(disk)
         self._last = max((node for node in kept if facts_of(node).kind is not Kind.MODE), default=None)
 
     def run_node(self, node: Node) -> Any:

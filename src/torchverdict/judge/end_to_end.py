@@ -19,8 +19,8 @@ from torchverdict.judge.pairs import Pair, Ruling
 from torchverdict.judge.reference.precision import precision_of
 from torchverdict.judge.reference.replay import Replay, Variation
 from torchverdict.reasons import Caveat, Detail, Doubt, Fault, Free, Gap, Reason, Rounding, Same
+from torchverdict.tape.disk_store import DiskStore, release_pages
 from torchverdict.tape.model import Ref, Step, Tape
-from torchverdict.tape.spool import Spool, release_pages
 from torchverdict.verdict import Verdict
 
 
@@ -52,9 +52,9 @@ class _EndToEnd:
         coarsest = dependencies.coarsest_precisions(self.tape)
         refs = [pair.ref for pair in pairs if pair.ref]
         self.elements = sum(ref.numel for ref in set(refs))
-        spool = Spool()
+        disk = DiskStore()
         tensors = [
-            OpenElements(pairs[n], value, max(coarsest[refs[n].storage], precision_of(refs[n].dtype)), spool)
+            OpenElements(pairs[n], value, max(coarsest[refs[n].storage], precision_of(refs[n].dtype)), disk)
             for n, value in self.replay.run(Variation(), refs)
         ]
         self._set_aside_uninitialised(tensors)

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 
 from torchverdict import policy
-from torchverdict.compat import devices
+from torchverdict.compat.runtime import devices
 from torchverdict.judge.allowance.spread import distance
 from torchverdict.judge.pairs import Ruling, as_real
 from torchverdict.judge.reference.pieces import in_memory_order, median_size, pieces, some_of
 from torchverdict.judge.reference.precision import Precision
-from torchverdict.tape.spool import release_pages
+from torchverdict.tape.disk_store import release_pages
 
 # Relative gaps are counted by powers of two, from this many above one rounding.
 _FIRST_POWER, _POWERS = 2, 24

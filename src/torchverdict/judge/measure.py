@@ -5,13 +5,14 @@ import math
 
 import torch
 
-from torchverdict.compat import devices, dynamo
+from torchverdict.compat.capture import dynamo
+from torchverdict.compat.runtime import devices
 from torchverdict.judge.allowance.spread import distance
 from torchverdict.judge.pairs import Pair, Ruling, as_real
 from torchverdict.judge.reference.pieces import median_size, piece_on, pieces, some_of
 from torchverdict.judge.reference.precision import dtype_name, real_dtype
 from torchverdict.results import DifferenceMap, Distance, Element, ErrorCounts, Histogram, Measurements, Tolerance
-from torchverdict.tape.spool import release_pages
+from torchverdict.tape.disk_store import release_pages
 
 _MOST_ROWS, _MOST_COLUMNS = 32, 64
 _MOST_BINS = 24

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from torchverdict.compat import devices
+from torchverdict.compat.runtime import devices
 from torchverdict.reasons import Reason
+from torchverdict.tape.disk_store import release_pages
 from torchverdict.tape.model import Ref
-from torchverdict.tape.spool import release_pages
 from torchverdict.verdict import Evidence
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

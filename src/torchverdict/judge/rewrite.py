@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from torchverdict import policy
-from torchverdict.compat import tensors
+from torchverdict.compat.runtime import tensors
 from torchverdict.errors import NoReference
 from torchverdict.judge.added_roundings import added_roundings
 from torchverdict.judge.allowance import dependencies
@@ -27,8 +27,8 @@ from torchverdict.judge.rulings import judge_tensors
 from torchverdict.operators.rule import Arguments, Kind
 from torchverdict.reasons import Doubt, Fault, Reason, Skipped
 from torchverdict.tape import free_memory
+from torchverdict.tape.disk_store import DiskStore, release_pages
 from torchverdict.tape.model import Ref, Step, Tape
-from torchverdict.tape.spool import Spool, release_pages
 from torchverdict.verdict import Verdict
 
 # The reasons for which no sharper comparison of the graphs can exist, as terms in `sentences`.
@@ -76,11 +76,11 @@ class Rewrites:
         """Python works out Adam's `1 - beta ** step` in float64, and a graph from a `beta` that it has rounded."""
         if not (rulings and any(step.after_python_read for step in self._eager.steps)):
             return set()
-        refs, spool = self._refs_of(rulings), Spool()
+        refs, disk = self._refs_of(rulings), DiskStore()
         numbers, wide = _numbers_of(self._eager) | _numbers_of(self._compiled), Widened(self._compiled, refs)
         eager, compiled = (Replay(tape, exact=numbers, runs_once=True) for tape in (self._eager, wide.tape))
         wanted = [each.pair.ref for each in rulings if each.pair.ref]
-        references = {n: spool.keep(value) for n, value in eager.run(Variation(), wanted)}
+        references = {n: disk.keep(value) for n, value in eager.run(Variation(), wanted)}
         return {
             rulings[n].pair
             for n, value in compiled.run(Variation(), list(map(wide.ref, refs)))
@@ -142,7 +142,7 @@ def _require_comparable(eager: Tape, compiled: Tape, refs: list[Ref]) -> None:
 
 def _suspects(rulings: list[Ruling], eager: Tape, compiled: Tape, refs: list[Ref]) -> list[tuple[Ruling, torch.Tensor]]:
     """Those whose two float64 values are not plainly the same, each with the compiled one."""
-    wide, spool, found = Widened(compiled, refs), Spool(), []
+    wide, disk, found = Widened(compiled, refs), DiskStore(), []
     # A constant that a decomposition spells out, as GELU's 1 / sqrt(2), is not rounded in the reference either.
     replay = Replay(wide.tape, exact=_numbers_of(compiled) - _numbers_of(eager), runs_once=True)
     free_memory.make_way_for(each.pair.eager for each in rulings)
@@ -152,7 +152,7 @@ def _suspects(rulings: list[Ruling], eager: Tape, compiled: Tape, refs: list[Ref
         if value.shape != reference.shape:
             raise CannotCompare("unlike_real")
         if not is_plainly_same(rulings[n], value):
-            found.append((rulings[n], spool.keep(value)))
+            found.append((rulings[n], disk.keep(value)))
         release_pages()
     if found and replay.control_flow_varies:
         raise CannotCompare("branches")

@@ -13,8 +13,8 @@ from torchverdict.judge.reference import placement
 from torchverdict.judge.reference.pieces import in_batches
 from torchverdict.judge.reference.replay import Replay, Variation, plain_arithmetic
 from torchverdict.tape import free_memory
+from torchverdict.tape.disk_store import DiskStore
 from torchverdict.tape.model import Tape
-from torchverdict.tape.spool import Spool
 
 # Each batch repeats the replay of the activations, so they are as large as memory reasonably allows.
 _ELEMENTS_AT_ONCE = 1 << 27
@@ -56,10 +56,10 @@ def _on(placed: Tape, tape: Tape, pairs: list[Pair], rule: Judge) -> dict[Pair, 
 
 
 def _referenced(tape: Tape, rulings: list[Ruling]) -> list[Ruling]:
-    spool = Spool()
+    disk = DiskStore()
     # The rulings are then left without.
     with contextlib.suppress(NoReference):
         wanted = [ruling.pair.ref for ruling in rulings if ruling.pair.ref]
         for n, value in Replay(tape, runs_once=True).run(Variation(), wanted):
-            rulings[n].reference = spool.shelve(value)
+            rulings[n].reference = disk.offload(value)
     return rulings

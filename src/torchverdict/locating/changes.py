@@ -6,8 +6,8 @@ from typing import Any
 from torch.fx import Node
 
 from torchverdict import policy
-from torchverdict.compat import provenance
-from torchverdict.compat.history import Version
+from torchverdict.compat.capture import provenance
+from torchverdict.compat.compiler.history import Version
 from torchverdict.locating.evaluation import evaluate, in_order, result_names
 from torchverdict.locating.float64 import misfits
 
@@ -22,7 +22,7 @@ class Change:
         self._before, self._after = (evaluate(each, inputs, with_digests=True) for each in (old, new))
         self._order = {name: position for position, name in enumerate(in_order(new))}
 
-    def guilty_nodes(self) -> list[Node]:
+    def faulty_nodes(self) -> list[Node]:
         """List the nodes of the old version that were replaced wrongly, with the one that gave their result first."""
         position = self._worst_result()
         old, new = self._results[position]

@@ -7,24 +7,26 @@ from torch.fx import Node
 
 from torchverdict.candidates.recipes import Level
 from torchverdict.checking.state.private_copy import with_history
-from torchverdict.compat import builds, dispatch, provenance
+from torchverdict.compat.capture import provenance
+from torchverdict.compat.compiler import builds
+from torchverdict.compat.runtime import dispatch
 from torchverdict.graphs.program import Program
 from torchverdict.locating.float64 import InFloat64, misfits, wide_copies
-from torchverdict.locating.found import Found, Guilty
 from torchverdict.locating.nodes import NodeTracker
 from torchverdict.locating.question import Question
+from torchverdict.locating.search_result import FaultyStep, SearchResult
 from torchverdict.operators import table
 from torchverdict.reasons import Cause
 
 
-def among_decompositions(program: Program, question: Question) -> Found:
+def among_decompositions(program: Program, question: Question) -> SearchResult:
     known = builds.decompositions()
     before, every = (_Run(program, question.is_backward, each) for each in ({}, known))
     moved = max(misfits(before.results, every.results), default=0.0)
     if not question.is_wrong(row := question.row("Dynamo's", f"all {len(every.calls)} decompositions", moved)):
-        return Found([row])
+        return SearchResult([row])
     # One decomposition uses others, which are met after it.
-    found, ops = Found(), list(every.calls)
+    found, ops = SearchResult(), list(every.calls)
     for count, op in enumerate(ops, 1):
         after = _Run(program, question.is_backward, {each: known[each] for each in ops[:count]})
         name = str(provenance.op_name(op))
@@ -34,7 +36,7 @@ def among_decompositions(program: Program, question: Question) -> Found:
             most = max(size for size, _ in after.calls[op])
             node = next(node for size, node in after.calls[op] if size >= most / 2)
             stage = program.origin.candidate.stage_at(Level.DECOMPOSED)
-            found.guilty = Guilty(stage, [Cause.DECOMPOSITION(ops=[name], doing="")], [node], [name], program)
+            found.faulty = FaultyStep(stage, [Cause.DECOMPOSITION(ops=[name], doing="")], [node], [name], program)
             break
         before = after
     return found

@@ -12,8 +12,10 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_aggregate, map_arg
 
-from torchverdict.compat import autograd, dispatch, provenance, tensors
-from torchverdict.compat.history import UNKNOWN, Definition, Version
+from torchverdict.compat.capture import provenance
+from torchverdict.compat.compiler.history import UNKNOWN, Definition, Version
+from torchverdict.compat.runtime import dispatch, tensors
+from torchverdict.compat.training import autograd
 from torchverdict.judge.reference.precision import unit
 from torchverdict.locating.float64 import InFloat64, NoFloat64, flat, wide_copies, widened
 

@@ -9,7 +9,7 @@ import torch
 from torch.fx.node import map_aggregate
 
 from torchverdict import policy
-from torchverdict.compat import dispatch, tensors
+from torchverdict.compat.runtime import dispatch, tensors
 from torchverdict.judge.allowance.spread import distance
 from torchverdict.judge.pairs import as_real
 from torchverdict.judge.reference.precision import wide_dtype

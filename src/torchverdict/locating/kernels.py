@@ -7,14 +7,15 @@ from torchverdict.candidates.candidate import DEFAULT
 from torchverdict.candidates.recipes import INDUCTOR, Level, Recipe
 from torchverdict.checking.runs.kernel_judge import KernelJudge
 from torchverdict.checking.state.snapshot import Snapshot
-from torchverdict.compat import provenance, taps
-from torchverdict.compat.lowered import Lowered
+from torchverdict.compat.capture import provenance
+from torchverdict.compat.compiler import taps
+from torchverdict.compat.compiler.lowered import Lowered
 from torchverdict.graphs.cotangents import ready_to_cut
 from torchverdict.graphs.program import Program
 from torchverdict.judge.kernels.graph_check import KernelFindings
 from torchverdict.judge.kernels.plan import plan_of
 from torchverdict.judge.kernels.stored_values import Outside, Right, Status
-from torchverdict.locating.found import Found, Guilty, unless_it_fails
+from torchverdict.locating.search_result import FaultyStep, SearchResult, unless_it_fails
 from torchverdict.reasons import Cause, Rounding
 from torchverdict.results import Misfit
 from torchverdict.verdict import decide
@@ -22,13 +23,15 @@ from torchverdict.verdict import decide
 _UNFUSED = Recipe(settings=tuple((INDUCTOR + name, value) for name, value in taps.SETTINGS_UNFUSED.items()))
 
 
-def among_kernels(findings: KernelFindings, is_backward: bool, programs: list[Program], snapshot: Snapshot) -> Found:
+def among_kernels(
+    findings: KernelFindings, is_backward: bool, programs: list[Program], snapshot: Snapshot
+) -> SearchResult:
     wrong = findings.wrong_buffer()
     with_backward = wrong[0].is_backward if wrong else is_backward
     graphs = [each for each in findings.statuses if with_backward or not each.is_backward]
     # A graph that has run before may be the last to have been judged.
     graphs.sort(key=lambda each: bool(wrong and each is wrong[0]))
-    found = Found([row for graph in graphs for row in _rows(graph, findings)])
+    found = SearchResult([row for graph in graphs for row in _rows(graph, findings)])
     if wrong is None:
         return found
     graph, stored, status = wrong
@@ -40,8 +43,10 @@ def among_kernels(findings: KernelFindings, is_backward: bool, programs: list[Pr
     language = "C++" if getattr(provenance.first_result(stored), "is_cpu", True) else "Triton"
     cause = Cause.KERNEL(language=language, ops=ops, doing="")
     is_placed = len(set(map(provenance.source_of, work))) == 1
-    found.guilty = Guilty(DEFAULT.stage_at(Level.KERNELS), [cause], work, ops, program, _code(graph, stored), is_placed)
-    found.guilty.may_follow_from_pass = bool(provenance.written_by(stored))
+    found.faulty = FaultyStep(
+        DEFAULT.stage_at(Level.KERNELS), [cause], work, ops, program, _code(graph, stored), is_placed
+    )
+    found.faulty.may_follow_from_pass = bool(provenance.written_by(stored))
     return found
 
 

@@ -10,17 +10,19 @@ from torchverdict import policy
 from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.runs.compiled_twins import CompiledTwin
-from torchverdict.compat import devices, probes, provenance, settings
+from torchverdict.compat import probes
+from torchverdict.compat.capture import provenance
+from torchverdict.compat.runtime import devices, settings
 from torchverdict.graphs import narrowing
 from torchverdict.graphs.capture import graph_runs
 from torchverdict.graphs.cotangents import ready_to_cut
 from torchverdict.graphs.program import Program
 from torchverdict.locating.decompositions import among_decompositions
-from torchverdict.locating.found import Found, Guilty, unless_it_fails
 from torchverdict.locating.kernels import among_kernels
 from torchverdict.locating.near_ties import node_that_flips
 from torchverdict.locating.passes import among_passes
 from torchverdict.locating.question import Question
+from torchverdict.locating.search_result import FaultyStep, SearchResult, unless_it_fails
 from torchverdict.reasons import Detail
 from torchverdict.results import Culprit, Finding, Misfit, Sign
 from torchverdict.tape import free_memory
@@ -43,19 +45,19 @@ def locate(finding: Finding, outcome: Outcome, check: CheckedCall, programs: lis
     with CompiledTwin(check.snapshot, check.untracked).isolated():
         found = among_kernels(outcome.kernels, question.is_backward, programs, check.snapshot)
         can_evaluate = _has_room(check) and not (probes.missing("named_passes") or probes.missing("lowering"))
-        if found.guilty and found.guilty.may_follow_from_pass and found.guilty.program and can_evaluate:
-            earlier = unless_it_fails(functools.partial(among_passes, found.guilty.program, question))
-            found = earlier if earlier and earlier.guilty else found
+        if found.faulty and found.faulty.may_follow_from_pass and found.faulty.program and can_evaluate:
+            earlier = unless_it_fails(functools.partial(among_passes, found.faulty.program, question))
+            found = earlier if earlier and earlier.faulty else found
         for program, among in itertools.product(_first_runs(programs), _REWRITES):
-            if found.guilty is None and program.origin.candidate.has_kernels:
+            if found.faulty is None and program.origin.candidate.has_kernels:
                 more = unless_it_fails(functools.partial(among, program, question)) if can_evaluate else None
-                more = more or Found([Misfit("Dynamo's", _REWRITES[among], [], None, None)])
-                found = Found(found.misfits + more.misfits, more.guilty)
+                more = more or SearchResult([Misfit("Dynamo's", _REWRITES[among], [], None, None)])
+                found = SearchResult(found.misfits + more.misfits, more.faulty)
         finding.misfits = found.misfits[-_MOST_ROWS:]
-        if found.guilty is None:
+        if found.faulty is None:
             return []
-        _name(found.guilty, finding, programs)
-        return unless_it_fails(functools.partial(_parts_around, found.guilty, question.is_backward)) or []
+        _name(found.faulty, finding, programs)
+        return unless_it_fails(functools.partial(_parts_around, found.faulty, question.is_backward)) or []
 
 
 def locate_flips(finding: Finding, check: CheckedCall) -> None:
@@ -86,14 +88,14 @@ def _first_runs(programs: list[Program]) -> list[Program]:
     return [each for n, each in enumerate(programs) if all(each.origin is not other.origin for other in programs[:n])]
 
 
-def _name(guilty: Guilty, finding: Finding, programs: list[Program]) -> None:
-    suspect = finding.suspect = Culprit.of(guilty.stage, *guilty.reasons, ops=guilty.ops, generated_code=guilty.code)
+def _name(faulty: FaultyStep, finding: Finding, programs: list[Program]) -> None:
+    suspect = finding.suspect = Culprit.of(faulty.stage, *faulty.reasons, ops=faulty.ops, generated_code=faulty.code)
     finding.stage, finding.ops, finding.cause = suspect.stage, suspect.ops, suspect.cause
-    own = guilty.program.nodes_behind(guilty.nodes) if guilty.program else []
-    if guilty.program:
-        suspect.graph_run, suspect.nodes = programs.index(guilty.program), [node.name for node in own]
-    placed = next((node for node in guilty.nodes if provenance.frames_of(node)), next(iter(own or guilty.nodes), None))
-    if placed and guilty.is_placed:
+    own = faulty.program.nodes_behind(faulty.nodes) if faulty.program else []
+    if faulty.program:
+        suspect.graph_run, suspect.nodes = programs.index(faulty.program), [node.name for node in own]
+    placed = next((node for node in faulty.nodes if provenance.frames_of(node)), next(iter(own or faulty.nodes), None))
+    if placed and faulty.is_placed:
         finding.source = suspect.source = provenance.source_of(placed, finding.called_from) or finding.source
         finding.excerpt = excerpt_at(suspect.source)
         suspect.source_text = finding.excerpt.line_of(suspect.source) if finding.excerpt and suspect.source else ""
@@ -102,9 +104,9 @@ def _name(guilty: Guilty, finding: Finding, programs: list[Program]) -> None:
         finding.misfits[-1].ops = finding.misfits[-1].ops or suspect.ops
 
 
-def _parts_around(guilty: Guilty, is_backward: bool) -> list[Program]:
+def _parts_around(faulty: FaultyStep, is_backward: bool) -> list[Program]:
     """Cut out the guilty nodes by themselves, and with their neighbours, which the fault may need."""
-    if (program := guilty.program) is None or not (own := program.nodes_behind(guilty.nodes)):
+    if (program := faulty.program) is None or not (own := program.nodes_behind(faulty.nodes)):
         return []
     whole = ready_to_cut(program, is_backward)
     alone, *wider = narrowing.around(whole.units, {node.name for node in own})

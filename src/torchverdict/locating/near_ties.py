@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 
 from torchverdict import policy
-from torchverdict.compat import dispatch
+from torchverdict.compat.runtime import dispatch
 from torchverdict.graphs.program import Program, line_key
 from torchverdict.locating.float64 import InFloat64, misfits, wide_copies
 from torchverdict.locating.nodes import NodeTracker

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.fx import GraphModule, Interpreter, Node
 
-from torchverdict.compat import autograd
+from torchverdict.compat.training import autograd
 
 
 class NodeTracker(Interpreter):

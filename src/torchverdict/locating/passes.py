@@ -10,20 +10,21 @@ import torch
 from torch.fx import Node
 
 from torchverdict.candidates.recipes import INDUCTOR, Level, Recipe
-from torchverdict.compat import passes, provenance
-from torchverdict.compat.history import History, Version
+from torchverdict.compat.capture import provenance
+from torchverdict.compat.compiler import passes
+from torchverdict.compat.compiler.history import History, Version
 from torchverdict.graphs.program import Program, copies_of
 from torchverdict.locating.changes import Change
 from torchverdict.locating.evaluation import Evaluation, evaluate
 from torchverdict.locating.float64 import misfits
-from torchverdict.locating.found import Found, Guilty
 from torchverdict.locating.question import Question
+from torchverdict.locating.search_result import FaultyStep, SearchResult
 from torchverdict.reasons import Cause
 
 
-def among_passes(program: Program, question: Question) -> Found:
+def among_passes(program: Program, question: Question) -> SearchResult:
     """Build the program once more, as far as its last pass. That needs no C++ or Triton compiler."""
-    found = Found()
+    found = SearchResult()
     for label, versions, inputs in _graphs_of(_history_of(program, question.is_backward)):
         evaluations = zip(versions, (evaluate(each, inputs) for each in versions), strict=True)
         for (old, before), (new, after) in itertools.pairwise(evaluations):
@@ -32,8 +33,8 @@ def among_passes(program: Program, question: Question) -> Found:
             name = new.made_by or next((each.pattern for each in new.matches), "graph passes")
             found.misfits.append(row := question.row(label, name, moved, _blur(before, after)))
             if question.is_wrong(row):
-                found.guilty = _guilty(program, new, Change(old, new, inputs, moved).guilty_nodes())
-                row.name = found.guilty.reasons[0].facts["rewrite"] or name
+                found.faulty = _faulty(program, new, Change(old, new, inputs, moved).faulty_nodes())
+                row.name = found.faulty.reasons[0].facts["rewrite"] or name
                 return found
     return found
 
@@ -71,11 +72,11 @@ def _blur(before: Evaluation, after: Evaluation) -> float:
     return math.sqrt(max((units[name] for name in before.rounded.keys() ^ after.rounded.keys()), default=0.0))
 
 
-def _guilty(program: Program, version: Version, nodes: list[Node]) -> Guilty:
+def _faulty(program: Program, version: Version, nodes: list[Node]) -> FaultyStep:
     match = next((each for each in reversed(version.matches) if nodes and nodes[0] in each.nodes), None)
     rewrite, nodes = (match.pattern, [nodes[0], *match.nodes]) if match else (version.made_by, nodes)
     work = [node for node in nodes if not provenance.is_view(node)] or nodes
     ops = list(dict.fromkeys(map(provenance.op_of, work if match else work[:1])))
     cause = Cause.CUSTOM_PASS if passes.is_custom(rewrite) else Cause.REWRITE if rewrite else Cause.PASSES
     stage = program.origin.candidate.stage_at(Level.PASSES)
-    return Guilty(stage, [cause(rewrite=rewrite, ops=ops or ["the graph"])], nodes, ops, program)
+    return FaultyStep(stage, [cause(rewrite=rewrite, ops=ops or ["the graph"])], nodes, ops, program)

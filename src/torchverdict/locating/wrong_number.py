@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torchverdict.compat import dispatch
+from torchverdict.compat.runtime import dispatch
 from torchverdict.errors import NoReference
 from torchverdict.judge.allowance.spread import distance
 from torchverdict.judge.pairs import as_real

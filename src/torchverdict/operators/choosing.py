@@ -5,7 +5,7 @@ from typing import Literal
 
 import torch
 
-from torchverdict.compat import dispatch
+from torchverdict.compat.runtime import dispatch
 from torchverdict.operators.rule import Arguments
 
 Way = Literal["argmax", "sample", "cross-entropy"]

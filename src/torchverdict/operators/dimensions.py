@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from torchverdict.compat import dispatch
+from torchverdict.compat.runtime import dispatch
 from torchverdict.operators.rule import Arguments, Bounds, Kind
 from torchverdict.operators.table import rule_of
 

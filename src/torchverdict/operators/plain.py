@@ -2,8 +2,9 @@
 
 import torch
 
-from torchverdict.compat import autograd, settings
 from torchverdict.compat.redirect import Call
+from torchverdict.compat.runtime import settings
+from torchverdict.compat.training import autograd
 from torchverdict.operators.rule import Arguments, Results
 
 # By cuDNN's number for them.

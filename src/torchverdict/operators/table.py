@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from torchverdict.compat import dispatch
+from torchverdict.compat.runtime import dispatch
 from torchverdict.operators import attention, formulas, plain
 from torchverdict.operators.rule import SUMS, Arguments, Bounds, Freedom, Jump, Kind, Rule
 

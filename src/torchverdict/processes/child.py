@@ -11,7 +11,8 @@ import signal
 import sys
 from types import ModuleType
 
-from torchverdict.compat import first_use, probes, stock_repros
+from torchverdict.compat import first_use, probes
+from torchverdict.compat.capture import stock_repros
 from torchverdict.errors import TorchVerdictError
 from torchverdict.processes import follower, program
 from torchverdict.processes.startup.torchverdict_startup import Member

@@ -70,7 +70,7 @@ def follow(member: Member) -> None:
 
 def follow_forks(member: Member) -> None:
     """From their first compiled call on."""
-    from torchverdict.compat import caches
+    from torchverdict.compat.compiler import caches
     from torchverdict.processes.forks import stop_openmp_threads
     from torchverdict.watching.watcher import watcher
 

@@ -19,7 +19,8 @@ import psutil
 import torch
 
 from torchverdict import sentences
-from torchverdict.compat import autograd, caches
+from torchverdict.compat.compiler import caches
+from torchverdict.compat.training import autograd
 from torchverdict.errors import CannotRepeat, TorchVerdictError
 from torchverdict.user_code import describe_error
 

@@ -24,7 +24,7 @@ from torchverdict.rundir.directory import RunDirectory
 from torchverdict.user_code import describe_error
 
 _CHILD = f"__import__('importlib').import_module({main.__module__!r}).main()"
-_SECONDS_BETWEEN_LOOKS = 0.2
+_POLL_SECONDS = 0.2
 Program = subprocess.Popen[bytes]
 
 
@@ -49,7 +49,7 @@ def launch(
                 # The program would end with this process.
                 failure = failure or error
             with contextlib.suppress(subprocess.TimeoutExpired):  # it is still running
-                program.wait(_SECONDS_BETWEEN_LOOKS)
+                program.wait(_POLL_SECONDS)
         processes = census.close(program.pid, program.returncode, patiently=not relay.received)
 
         report = latest_report(directory, journal.reports) or first

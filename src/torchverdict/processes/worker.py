@@ -73,7 +73,7 @@ def stand_by() -> None:
     """Runs the script that stdin names, unwatched and as the first program of this process."""
     if sys.argv.pop() == "warm":
         gc.disable()
-        from torchverdict.compat import caches
+        from torchverdict.compat.compiler import caches
 
         caches.prepare()
         gc.freeze()
@@ -95,7 +95,7 @@ def _warm_up() -> None:
     except TorchVerdictError:
         gc.enable()
         return  # The first job meets the same error, and reports it.
-    from torchverdict.compat import caches
+    from torchverdict.compat.compiler import caches
     from torchverdict.watching import watcher  # noqa: F401  once, and not in every fork
 
     caches.warm_up()
@@ -130,7 +130,8 @@ def _do(job: Job, progress: IO[str] | None) -> None:
 
     def make_session(report: Report, directory: RunDirectory) -> Session:
         probes.verify()
-        from torchverdict.compat import autograd, caches
+        from torchverdict.compat.compiler import caches
+        from torchverdict.compat.training import autograd
 
         autograd.start_without_threads()
         caches.keep_graphs_in(os.path.join(job.directory, "caches"), job.users_caches)

@@ -17,7 +17,7 @@ MEANINGS = {
     Verdict.BUG: "The compiled program is wrong.",
 }
 _MOST_NAMED = 3
-_ONLY_A_LOOK = ", except for NaN and unusual sizes (see --check-every)"
+_ONLY_MONITORED = ", except for NaN and unusual sizes (see --check-every)"
 _NOT_FINITE = "This leaves out the elements where the reference is NaN or infinite."
 _ENDINGS = {
     Stop.RUNNING: "The program had not ended when this report was written",
@@ -214,7 +214,7 @@ def calls_not_checked(report: Report) -> list[str]:
             )
         if region.calls_left_out:
             were_put_off = any(reason.is_a(Skipped.PUT_OFF) for reason in report.not_checked_reasons)
-            how = ", left out" if were_put_off else _ONLY_A_LOOK
+            how = ", left out" if were_put_off else _ONLY_MONITORED
             is_long_ago = region.calls / 10 < region.calls_since_check < region.calls_left_out
             end = f" (among them the last {region.calls_since_check:,})" * is_long_ago
             notes.append(f"{count(region.calls_left_out, 'call')} of {region.name}{end}{how}.")

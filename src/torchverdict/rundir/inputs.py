@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from torchverdict import redaction
-from torchverdict.compat import subclasses, tensors
+from torchverdict.compat import subclasses
+from torchverdict.compat.runtime import tensors
 from torchverdict.results import Report
 from torchverdict.rundir import directory
 from torchverdict.rundir.directory import INPUTS, TENSORS, RunDirectory

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from torchverdict.compat.faults import has_triton_matmuls, scaled_mm
+from torchverdict.compat.compiler.faults import has_triton_matmuls, scaled_mm
 from torchverdict.selftest.case import GAIN, Case, Place, Step
 from torchverdict.selftest.programs import Tensor, convnet, inference, training
 

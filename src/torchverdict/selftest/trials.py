@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 
 from torchverdict import api
-from torchverdict.compat import faults
+from torchverdict.compat.compiler import faults
 from torchverdict.reporters.shown import Report
 from torchverdict.results import Sign
 from torchverdict.selftest.case import GAIN, Case, Place, Step

@@ -27,7 +27,7 @@ def survey(device: str) -> tuple[list[str], dict[str, str]]:
     """The names of the tasks, and the versions of all that they test."""
     import torch
 
-    from torchverdict.compat import settings
+    from torchverdict.compat.runtime import settings
 
     try:
         torch.ones(1, device=device).item()

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from torchverdict import policy
-from torchverdict.compat import devices, dispatch
-from torchverdict.compat.dispatch import Operator
+from torchverdict.compat.runtime import devices, dispatch
+from torchverdict.compat.runtime.dispatch import Operator
 from torchverdict.operators.rule import Rule
 from torchverdict.operators.table import rule_of
 from torchverdict.tape.model import Tape

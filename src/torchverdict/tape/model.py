@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from torchverdict import policy
-from torchverdict.compat import dispatch
+from torchverdict.compat.runtime import dispatch
 from torchverdict.operators.rule import Arguments, Freedom, Jump, Kind, Rule
 from torchverdict.operators.table import rule_of
 from torchverdict.reasons import Reason, Skipped

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from torchverdict.compat import tensors
 from torchverdict.compat.redirect import Call
+from torchverdict.compat.runtime import tensors
 from torchverdict.operators.rule import Arguments
 from torchverdict.tape.model import Ref
 

@@ -10,8 +10,11 @@ from unittest import mock
 
 import torch
 
-from torchverdict.compat import collectives, devices, dispatch, dynamo, launches, settings, subclasses, tensors
+from torchverdict.compat import subclasses
+from torchverdict.compat.capture import dynamo
 from torchverdict.compat.redirect import Call
+from torchverdict.compat.runtime import devices, dispatch, launches, settings, tensors
+from torchverdict.compat.training import collectives
 from torchverdict.errors import CannotRepeat
 from torchverdict.operators import attention
 from torchverdict.operators.rule import PRODUCTS, Arguments, Freedom, Kind
@@ -40,7 +43,7 @@ class Recorder(dispatch.TorchDispatchMode):
         # The program's call is over, so running out of a GPU's memory only ends the check.
         self.may_fill_gpu = False
         self._made: list[tuple[tensors.StorageKey, int, torch.device]] = []
-        self._bytes_since_look = 0
+        self._bytes_since_check = 0
         self._allocations = Allocations()
         # Storages of integers that rounding can change.
         self._unsteady: set[int] = set()
@@ -327,9 +330,9 @@ class Recorder(dispatch.TorchDispatchMode):
             return
         size = result.untyped_storage().nbytes()
         self._made.append((tensors.storage_key(result), size, result.device))
-        self._bytes_since_look += size
-        if self._bytes_since_look >= free_memory.NEGLIGIBLE:
-            self._made, self._bytes_since_look = [each for each in self._made if not each[0].expired()], 0
+        self._bytes_since_check += size
+        if self._bytes_since_check >= free_memory.NEGLIGIBLE:
+            self._made, self._bytes_since_check = [each for each in self._made if not each[0].expired()], 0
             free_memory.require(2 * sum(size for _, size, on in self._made if on == result.device), result.device)
 
     def _check_declaration(

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from torchverdict.compat import dispatch, subclasses
+from torchverdict.compat import subclasses
+from torchverdict.compat.runtime import dispatch
 from torchverdict.operators.rule import Arguments
 from torchverdict.tape.model import map_nested
 

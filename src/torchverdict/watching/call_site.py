@@ -8,14 +8,14 @@ import torch
 
 from torchverdict.checking.state.rewinding import Invocation
 from torchverdict.checking.state.snapshot import Snapshot
-from torchverdict.compat import settings
+from torchverdict.compat.runtime import settings
 from torchverdict.judge.kernels.draws import GraphDraws
 from torchverdict.reasons import Reason
 from torchverdict.results import Region, Source
 from torchverdict.user_code import calling_line
+from torchverdict.watching.anomalies import Sizes
 from torchverdict.watching.result_names import result_names
 from torchverdict.watching.schedule import Outline
-from torchverdict.watching.surprises import Sizes
 
 
 @dataclass
@@ -42,7 +42,7 @@ class CallSite:
     held: dict[torch.device, int] = field(default_factory=dict)
     # It has a look, by which it can be checked afterwards if its GPU has no room now.
     may_wait_for_room: bool = False
-    why_not_afterwards: Reason | None = None
+    why_no_late_check: Reason | None = None
     # It stands for one graph of a call that is judged graph by graph.
     is_one_graph: bool = False
     # What each of its graphs drew, in order. Their sites share this too.

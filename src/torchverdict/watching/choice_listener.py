@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 
 from torchverdict.checking.runs.twins import Role, role
-from torchverdict.compat import devices, dispatch, tensors
+from torchverdict.compat.runtime import devices, dispatch, tensors
 from torchverdict.operators.choosing import WAYS, Choice, choice_by
 from torchverdict.operators.rule import Arguments
 from torchverdict.results import Source

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from torchverdict.checking.outcome import Outcome
-from torchverdict.compat import tensors
+from torchverdict.compat.runtime import tensors
 from torchverdict.judge.pairs import Pair
 from torchverdict.judge.reference.pieces import piece_on
 from torchverdict.operators.choosing import Choice

@@ -20,7 +20,8 @@ from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.runs.backward_pass import BackwardPass
 from torchverdict.checking.state.quiet import quiet
-from torchverdict.compat import devices, probes, settings
+from torchverdict.compat import probes
+from torchverdict.compat.runtime import devices, settings
 from torchverdict.errors import TorchVerdictError
 from torchverdict.locating.locate import locate_flips
 from torchverdict.reasons import Doubt, Reason, Remark, Skipped
@@ -30,11 +31,11 @@ from torchverdict.rundir.inputs import InputStore
 from torchverdict.user_code import describe_error, excerpt_at
 from torchverdict.verdict import Verdict, decide
 from torchverdict.watching import findings
+from torchverdict.watching.anomalies import INPUTS, RESULTS, WRITES, Anomaly, Covered
 from torchverdict.watching.call_site import CallSite
 from torchverdict.watching.choices import ChoiceLog
 from torchverdict.watching.progress import Progress, tell, tell_of_failure
 from torchverdict.watching.schedule import Planner
-from torchverdict.watching.surprises import INPUTS, RESULTS, WRITES, Covered, Surprise
 
 _MOST_KINDS, _MOST_NOTES = 4, 100
 Cotangents = dict[str, torch.Tensor]
@@ -43,7 +44,7 @@ Cotangents = dict[str, torch.Tensor]
 class Collector:
     keeps_inputs = keeps_cases = True
     # Calls that it does not want get a cheap look, and may be checked afterwards.
-    looks = True
+    monitors = True
 
     def __init__(self, report: Report, directory: RunDirectory | None, progress: Callable[[str], None]) -> None:
         self.report = report
@@ -118,36 +119,36 @@ class Collector:
 
     def wants(self, site: CallSite) -> bool:
         """Whether a call that has just begun is to be checked."""
-        return self._planner.wants(site.region.key, site.numbers[self], site.outline, bool(self.surprise(site, INPUTS)))
+        return self._planner.wants(site.region.key, site.numbers[self], site.outline, bool(self.anomaly(site, INPUTS)))
 
-    def surprise(self, site: CallSite, *groups: str) -> Surprise:
+    def anomaly(self, site: CallSite, *groups: str) -> Anomaly:
         covered = self._covered[site.region.key]
-        found = (covered.surprise(group, site.sizes[group]) for group in groups if self.looks and group in site.sizes)
-        return max(found, default=Surprise.NONE)
+        found = (covered.anomaly(group, site.sizes[group]) for group in groups if self.monitors and group in site.sizes)
+        return max(found, default=Anomaly.NONE)
 
-    def regrets(self, site: CallSite, raised: bool) -> bool:
+    def wants_late_check(self, site: CallSite, raised: bool) -> bool:
         """Whether a call that has just ended should have been checked."""
         is_new = raised or not self._planner.has_checked(set(site.graphs))
-        return self.looks and (is_new or bool(self.surprise(site, RESULTS, WRITES)))
+        return self.monitors and (is_new or bool(self.anomaly(site, RESULTS, WRITES)))
 
-    def looked(self, site: CallSite, groups: list[str], was_checked: bool) -> None:
-        surprise, key = self.surprise(site, *groups), site.region.key
-        if surprise and not was_checked and site.why_not_afterwards:
-            facts = {"region": site.region.name, "why": sentences.wording(site.why_not_afterwards)}
+    def note_sizes(self, site: CallSite, groups: list[str], was_checked: bool) -> None:
+        anomaly, key = self.anomaly(site, *groups), site.region.key
+        if anomaly and not was_checked and site.why_no_late_check:
+            facts = {"region": site.region.name, "why": sentences.wording(site.why_no_late_check)}
             self._planner.missed(key, site.numbers[self], site.outline, set())
-            if surprise is not Surprise.DRIFT:
-                self.doubt(Doubt.SURPRISE(call=site.numbers[self], what=surprise.name.lower(), **facts), key)
+            if anomaly is not Anomaly.DRIFT:
+                self.doubt(Doubt.SURPRISE(call=site.numbers[self], what=anomaly.name.lower(), **facts), key)
             elif Skipped.PUT_OFF(**facts) not in self.report.not_checked_reasons:
                 self.note(Skipped.SURPRISE(**facts))
         for group in site.sizes.keys() & groups:
             self._covered[key].saw(group, site.sizes[group])
-            if was_checked or (surprise and site.why_not_afterwards):
+            if was_checked or (anomaly and site.why_no_late_check):
                 self._covered[key].cover(group, site.sizes[group])
 
     def checked(self, site: CallSite) -> None:
         self.region(site).calls_since_check = 0
         self._planner.checked(site.region.key, site.outline, set(site.graphs), site.work)
-        self.looked(site, [INPUTS, RESULTS, WRITES], was_checked=True)
+        self.note_sizes(site, [INPUTS, RESULTS, WRITES], was_checked=True)
         if self.report.doubts:
             self._review_doubts()
 
@@ -155,7 +156,7 @@ class Collector:
         region, call = self.region(site), site.numbers[self]
         region.calls_left_out += 1
         region.calls_since_check += 1
-        self.looked(site, [INPUTS, RESULTS, WRITES], was_checked=False)
+        self.note_sizes(site, [INPUTS, RESULTS, WRITES], was_checked=False)
         if error:
             self.doubt(Doubt.LEFT_OUT_RAISED(call=call, region=region.name, error=error.rstrip(".")), region.key)
         if error or not self._planner.has_checked(set(site.graphs)):
@@ -246,7 +247,7 @@ class Collector:
                 self._keep_case(finding, outcome, check, real)
             elif self.keeps_cases and self._is_newly_without_tolerance(finding):
                 locate_flips(finding, check)
-            if self.looks and phase == "forward":
+            if self.monitors and phase == "forward":
                 self.choices.expect(site.region.key, site.numbers[self], finding, outcome, check.real.tensors)
 
     def _is_newly_without_tolerance(self, finding: Finding) -> bool:

@@ -14,9 +14,10 @@ from torchverdict.checking.outcome import Outcome, add_caveat
 from torchverdict.checking.single_call import SingleCall, arguments_of
 from torchverdict.checking.state.quiet import quiet
 from torchverdict.checking.state.snapshot import Snapshot
-from torchverdict.compat import dispatch, dynamo, launches
+from torchverdict.compat.capture import dynamo
 from torchverdict.compat.redirect import Call
-from torchverdict.judge.precedents import Precedents
+from torchverdict.compat.runtime import dispatch, launches
+from torchverdict.judge.judged_graphs import JudgedGraphs
 from torchverdict.locating.candidates_line import culprit_at, culprit_of
 from torchverdict.reasons import Caveat, Reason, Remark
 from torchverdict.results import Culprit, Finding, Region, Report
@@ -43,7 +44,7 @@ class Comparing:
         report.regions.append(self._region)
         snapshot = Snapshot(self._sides[0], self._args, self._kwargs, also={"candidate": self._sides[1]})
         with launches.interpreting_like_a_gpu():
-            call = ComparedCall(snapshot, *self._sides, Precedents())
+            call = ComparedCall(snapshot, *self._sides, JudgedGraphs())
             if call.eager.plain.error is not None:
                 raise call.eager.plain.error
             self._judge(call, report)

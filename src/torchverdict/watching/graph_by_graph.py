@@ -17,7 +17,8 @@ from torchverdict import sentences
 from torchverdict.checking import failures
 from torchverdict.checking.capture_only import CaptureCheck
 from torchverdict.checking.state.signals import signals
-from torchverdict.compat import dynamo, inductor
+from torchverdict.compat.capture import dynamo
+from torchverdict.compat.compiler import inductor
 from torchverdict.compat.redirect import Call
 from torchverdict.errors import CannotRepeat, NotNow, OutsideEffect
 from torchverdict.reasons import Reason, Refusal, Skipped

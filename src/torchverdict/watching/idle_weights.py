@@ -11,7 +11,7 @@ import torch
 from torchverdict.checking.gradients import Idle
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.state.snapshot import Snapshot
-from torchverdict.compat import autograd
+from torchverdict.compat.training import autograd
 from torchverdict.reasons import Doubt, Fault
 from torchverdict.watching.step_hooks import StepHooks
 

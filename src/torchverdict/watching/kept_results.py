@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 import torch
 
 from torchverdict import policy
-from torchverdict.compat import cuda_graphs, tensors
+from torchverdict.compat.compiler import cuda_graphs
+from torchverdict.compat.runtime import tensors
 
 
 @dataclass

@@ -8,7 +8,7 @@ import torch
 from torchverdict import policy
 from torchverdict.checking.state.holders import attributes_of
 from torchverdict.checking.state.modes import Modes
-from torchverdict.compat.dynamo import Compiled
+from torchverdict.compat.capture.dynamo import Compiled
 from torchverdict.results import Region, Source
 from torchverdict.user_code import is_user_file
 from torchverdict.watching.schedule import Outline

@@ -23,7 +23,9 @@ from torchverdict.checking.state import peers
 from torchverdict.checking.state.signals import signals
 from torchverdict.checking.state.snapshot import Snapshot
 from torchverdict.checking.state.threads import Threads
-from torchverdict.compat import autograd, collectives, cuda_graphs, devices, dispatch
+from torchverdict.compat.compiler import cuda_graphs
+from torchverdict.compat.runtime import devices, dispatch
+from torchverdict.compat.training import autograd, collectives
 from torchverdict.errors import CannotRepeat, NotNow, OutsideEffect
 from torchverdict.reasons import Doubt, Reason, Refusal, Skipped
 from torchverdict.tape import free_memory
@@ -32,7 +34,7 @@ from torchverdict.watching.call_site import CallSite
 from torchverdict.watching.collectors import Collectors
 from torchverdict.watching.early_items import EarlyItems
 from torchverdict.watching.idle_weights import IdleWeights
-from torchverdict.watching.looks import Looks
+from torchverdict.watching.monitor import Monitor
 from torchverdict.watching.real_call import RealCall
 from torchverdict.watching.version_counters import VersionCounters
 
@@ -40,7 +42,7 @@ from torchverdict.watching.version_counters import VersionCounters
 class Passes:
     def __init__(self, collectors: Collectors, threads: Threads) -> None:
         self._collectors, self._threads = collectors, threads
-        self.looks = Looks(collectors, threads)
+        self.monitor = Monitor(collectors, threads)
         self._waiting: weakref.WeakKeyDictionary[BackwardTap, tuple[CallSite, BackwardCheck]] = (
             weakref.WeakKeyDictionary()
         )
@@ -65,7 +67,7 @@ class Passes:
         """Look at what the program has done since then."""
         self.idle_weights.review()
         self._early_items.review()
-        self.looks.read(wait)
+        self.monitor.read(wait)
         self.make_way()
 
     def make_way(self) -> None:
@@ -89,13 +91,13 @@ class Passes:
     def _defer(self, tap: BackwardTap, lacks_room: bool) -> weakref.ref[Snapshot]:
         site, check = self._waiting.pop(tap.detach())
         site.snapshot = None
-        if not self.looks.defer(site, lacks_room):
+        if not self.monitor.defer(site, lacks_room):
             self._collectors.put_off_gradients(site, Refusal.NOT_KEPT())
         return weakref.ref(check.call.snapshot)
 
     @contextlib.contextmanager
     def without_step_hooks(self) -> Iterator[None]:
-        with self.idle_weights.hooks.paused(), self.looks.hooks.paused():
+        with self.idle_weights.hooks.paused(), self.monitor.hooks.paused():
             yield
 
     def clear(self) -> None:
@@ -103,7 +105,7 @@ class Passes:
         self.idle_weights.clear()
         self._early_items.clear()
         self._versions.clear()
-        self.looks.close()
+        self.monitor.close()
         self.effects.clear()
         self.skipping.clear()
 
@@ -113,7 +115,7 @@ class Passes:
         unheard: dict[BackwardTap, tuple[CallSite, BackwardCheck]] = {}
         with contextlib.ExitStack() as stack:
             stack.callback(self._in_backward.__delitem__, slice(first, None))
-            looks = stack.enter_context(self.looks.in_backward())
+            in_backward = stack.enter_context(self.monitor.in_backward())
             for collector in self._collectors.open:
                 collector.saw_backward(roots)
             self._before_pass(roots, autograd.inputs_of(args, kwargs))
@@ -133,8 +135,8 @@ class Passes:
             for tap, (site, check) in unheard.items():
                 self._judge_backward(site, check, tap.made_up_pass(check.made_up_cotangents()), None)
                 self._collectors.settle(site)
-            for look in looks:
-                self.looks.after_backward(look, autograd.keeps_graph(args, kwargs), has_failed=error is not None)
+            for monitored in in_backward:
+                self.monitor.after_backward(monitored, autograd.keeps_graph(args, kwargs), has_failed=error is not None)
 
     def _before_pass(self, roots: list[torch.Tensor], inputs: list[torch.Tensor]) -> None:
         self._versions.before_pass(roots)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torchverdict.checking.runs.twins import Role, graph_log, role
 from torchverdict.checking.state.signals import signals
-from torchverdict.compat import generators
+from torchverdict.compat.compiler import generators
 from torchverdict.compat.redirect import Call
 from torchverdict.context import holding
 

@@ -12,7 +12,8 @@ import torch
 from torchverdict import policy
 from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.outcome import Outcome
-from torchverdict.compat import autograd, tensors
+from torchverdict.compat.runtime import tensors
+from torchverdict.compat.training import autograd
 from torchverdict.reasons import Doubt, Fault
 
 

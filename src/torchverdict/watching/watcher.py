@@ -25,22 +25,16 @@ from torchverdict.checking.runs.twins import Role, around_graphs, compiled_calls
 from torchverdict.checking.state.rewinding import Changes, Invocation
 from torchverdict.checking.state.signals import signals
 from torchverdict.checking.state.threads import Threads
-from torchverdict.compat import (
-    autograd,
-    cuda_graphs,
-    devices,
-    dispatch,
-    dynamo,
-    inductor,
-    lone_graphs,
-    parallel,
-    probes,
-    taps,
-)
+from torchverdict.compat import probes
+from torchverdict.compat.aot import lone_graphs
+from torchverdict.compat.capture import dynamo
+from torchverdict.compat.compiler import cuda_graphs, inductor, taps
 from torchverdict.compat.redirect import Call, Handler, Redirects
+from torchverdict.compat.runtime import devices, dispatch
+from torchverdict.compat.training import autograd, parallel
 from torchverdict.context import holding
 from torchverdict.errors import NoRoom, NotNow, OutsideEffect
-from torchverdict.judge.precedents import Precedents
+from torchverdict.judge.judged_graphs import JudgedGraphs
 from torchverdict.reasons import Doubt, Fault, Refusal, Skipped
 from torchverdict.user_code import calling_line, describe_error
 from torchverdict.verdict import Verdict
@@ -49,7 +43,7 @@ from torchverdict.watching.choice_listener import ChoiceListener
 from torchverdict.watching.collector import Collector
 from torchverdict.watching.collectors import Collectors, is_watching
 from torchverdict.watching.graph_by_graph import GraphByGraph
-from torchverdict.watching.look import Look, Memory
+from torchverdict.watching.monitored_call import Memory, MonitoredCall
 from torchverdict.watching.outlines import is_the_programs, outline_of, region_of
 from torchverdict.watching.passes import Passes
 from torchverdict.watching.real_call import RealCall
@@ -76,7 +70,7 @@ class Watcher:
         # The numbers of those that were there before the hooks.
         self._older_graphs: set[int] = set()
         self._passes = Passes(self._collectors, self._threads)
-        self._precedents = Precedents()
+        self._judged_graphs = JudgedGraphs()
         # May open a session there. Those of the parent stay behind.
         self.on_call_in_fork: Callable[[], None] | None = None
 
@@ -89,15 +83,15 @@ class Watcher:
             taps.prepare(self._redirects)
             self._listening.enter_context(taps.hearing_runs(self._on_kernels))
             if not probes.missing("aot_compile"):
-                from torchverdict.compat import ahead_of_time
+                from torchverdict.compat.aot import ahead_of_time
 
                 ahead_of_time.intercept(self._redirects, self._handler_for, self._handler_for_graph)
             if not probes.missing("artifacts"):
-                from torchverdict.compat import artifacts
+                from torchverdict.compat.aot import artifacts
 
                 artifacts.intercept(self._redirects, self._handler_for, self._handler_for_graph)
             if not probes.missing("packages"):
-                from torchverdict.compat import packages
+                from torchverdict.compat.aot import packages
 
                 unwatched = functools.partial(holding, role, Role.REAL_CALL)
                 packages.intercept(self._redirects, self._handler_for, self._handler_for_graph, unwatched)
@@ -109,7 +103,7 @@ class Watcher:
         self._users += 1
         self._collectors.all += collectors
         # A finding takes its figures from a call that was judged in full.
-        self._precedents = Precedents()
+        self._judged_graphs = JudgedGraphs()
 
     def _at_exit(self) -> None:
         if os.getpid() == self._process:
@@ -129,14 +123,14 @@ class Watcher:
             self._passes.clear()
             self._threads.forget()
             self._older_graphs.clear()
-            self._precedents = Precedents()
+            self._judged_graphs = JudgedGraphs()
 
     @contextlib.contextmanager
     def reporting_only_to(self, collector: Collector) -> Iterator[None]:
         """For calls that are not the program's."""
         others, self._collectors.all = self._collectors.all, [collector]
         process, self._process = self._process, os.getpid()
-        self._precedents = Precedents()
+        self._judged_graphs = JudgedGraphs()
         try:
             with holding(role, Role.PROGRAM):
                 yield
@@ -204,34 +198,38 @@ class Watcher:
                     progress = cuda_graphs.progress()
                     site = self._watch_call(compiled, memory, real, (compiled.subject, args, kwargs), once)
                     # A call that records a graph gives other tensors than its replays, whose references are counted.
-                    if progress and progress == cuda_graphs.progress() and self._passes.looks.can_look():
+                    if progress and progress == cuda_graphs.progress() and self._passes.monitor.can_monitor():
                         site = site.without_tensors()
-                        self._passes.looks.at_kept_results(site, memory, once.result)
+                        self._passes.monitor.at_kept_results(site, memory, once.result)
         return once()
 
     def _watch_call(
         self, compiled: dynamo.Compiled, memory: Memory, real: Call, call: Invocation, once: RealCall
     ) -> CallSite:
         site = CallSite(region_of(compiled), compiled.made_at, call, outline_of(*call), graphs=once.graphs)
-        looks = self._passes.looks
-        look = Look(site, compiled, real, memory, self._precedents, self._older_graphs) if looks.can_look() else None
+        monitor = self._passes.monitor
+        monitored = (
+            MonitoredCall(site, compiled, real, memory, self._judged_graphs, self._older_graphs)
+            if monitor.can_monitor()
+            else None
+        )
         for collector in self._collectors.open:
             collector.begin(site)
-        if look:
-            looks.at_inputs(look)
+        if monitored:
+            monitor.at_inputs(monitored)
         if devices.is_capturing():
             for collector in self._collectors.open:
                 collector.note(Skipped.CAPTURED(region=site.region.name))
         elif any([collector.wants(site) for collector in self._collectors.open]):  # noqa: C419  each has its own schedule
-            looks.read(wait=True)
+            monitor.read(wait=True)
             site.begin_check()
-            site.may_wait_for_room, before = look is not None, devices.allocated()
+            site.may_wait_for_room, before = monitored is not None, devices.allocated()
             try:
                 with self._choices.around_check():
                     changes = self._check_whole_or_graphs(site, compiled, real, once)
             except NoRoom:
-                assert look is not None
-                look.is_due = look.lacks_room = True
+                assert monitored is not None
+                monitored.is_due = monitored.lacks_room = True
                 self._collectors.settle(site)
             except NotNow as refusal:
                 for collector in self._collectors.of(site):
@@ -239,28 +237,28 @@ class Watcher:
                 self._collectors.settle(site)
             else:
                 site.held = {gpu: size - before.get(gpu, 0) for gpu, size in devices.allocated().items()}
-                if look:
-                    looks.after_checked_call(look, changes, once)
+                if monitored:
+                    monitor.after_checked_call(monitored, changes, once)
                 for collector in self._collectors.of(site):
                     collector.checked(site)
                 self._passes.make_way()
-                if look:
-                    look.leave_pools()
+                if monitored:
+                    monitored.leave_pools()
                 return site
-        if look and look.is_due:
+        if monitored and monitored.is_due:
             gc.collect()  # the twins that found no room
-        self._leave_out(site, None if once.is_made else look, once)
+        self._leave_out(site, None if once.is_made else monitored, once)
         return site
 
-    def _leave_out(self, site: CallSite, look: Look | None, once: RealCall) -> None:
-        if look:
-            self._passes.looks.before_unchecked_call(look)
+    def _leave_out(self, site: CallSite, monitored: MonitoredCall | None, once: RealCall) -> None:
+        if monitored:
+            self._passes.monitor.before_unchecked_call(monitored)
         once.make()
         failures.reject_broken_setup(once.error)
         is_checked = False
-        if look and not once.was_interrupted:
-            look.had_signal = once.had_signal
-            is_checked = self._passes.looks.after_unchecked_call(look, once)
+        if monitored and not once.was_interrupted:
+            monitored.had_signal = once.had_signal
+            is_checked = self._passes.monitor.after_unchecked_call(monitored, once)
         error = None if once.was_interrupted else once.error
         for collector in self._collectors.of(site):
             if is_checked:
@@ -283,7 +281,7 @@ class Watcher:
         self._collectors.settle(site)
         capture = None
         with self._collectors.checking(site, "forward"):
-            order = RunOrder(compiled, real, *site.call[1:], self._precedents)
+            order = RunOrder(compiled, real, *site.call[1:], self._judged_graphs)
             (planned := CaptureCheck(order, self._passes.skipping[site.region.key])).run_eager_first()
             capture = planned
         GraphByGraph(site, self._collectors, self._check_call, self._on_graph).check(once, effect, capture)
@@ -298,7 +296,7 @@ class Watcher:
                 with self._collectors.checking(site, "forward", *passing):
                     if rival := self._threads.in_the_way(*site.call):
                         raise NotNow(rival)
-                    planned = RunOrder(compiled, real, *site.call[1:], self._precedents)
+                    planned = RunOrder(compiled, real, *site.call[1:], self._judged_graphs)
                     stack.enter_context(signals.observed_by(planned.check.handlers.noting))
                     planned.run_eager_first()
                     order = planned

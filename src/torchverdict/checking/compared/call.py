@@ -19,8 +19,9 @@ from torchverdict.checking.runs.twins import CompiledCalls, Run, compiled_calls
 from torchverdict.checking.single_call import made_up_cotangents
 from torchverdict.checking.state.holders import Holder
 from torchverdict.checking.state.snapshot import Reached, Snapshot
-from torchverdict.compat import subclasses, tensors
+from torchverdict.compat import subclasses
 from torchverdict.compat.redirect import Call
+from torchverdict.compat.runtime import tensors
 from torchverdict.context import holding
 from torchverdict.judge.two_sides.side import Side
 from torchverdict.reasons import Caveat, Gap, Skipped

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from torchverdict.checking.state.snapshot import Reached
-from torchverdict.compat import dynamo, tensors
+from torchverdict.compat.capture import dynamo
+from torchverdict.compat.runtime import tensors
 from torchverdict.errors import TorchVerdictError
 from torchverdict.judge.reference.precision import dtype_name
 

@@ -11,7 +11,9 @@ from unittest import mock
 import torch
 
 from torchverdict.checking.runs.twins import Twin
-from torchverdict.compat import autograd, dispatch, dynamo, tensors
+from torchverdict.compat.capture import dynamo
+from torchverdict.compat.runtime import dispatch, tensors
+from torchverdict.compat.training import autograd
 from torchverdict.judge.two_sides.checksums import Checksums
 from torchverdict.results import Source
 from torchverdict.tape.model import Step

@@ -10,7 +10,7 @@ import torch
 from torchverdict import policy
 from torchverdict.checking.comparison.observe import Observation
 from torchverdict.checking.runs.twins import Run
-from torchverdict.compat import tensors
+from torchverdict.compat.runtime import tensors
 from torchverdict.reasons import Doubt, Fault
 from torchverdict.results import RESULT
 from torchverdict.verdict import Evidence

@@ -10,7 +10,9 @@ import torch
 from torchverdict.checking.comparison.aliasing import other_aliasing
 from torchverdict.checking.comparison.observe import REPLACED, Described, Numbers, Observation
 from torchverdict.checking.runs.twins import Run
-from torchverdict.compat import collectives, subclasses, tensors
+from torchverdict.compat import subclasses
+from torchverdict.compat.runtime import tensors
+from torchverdict.compat.training import collectives
 from torchverdict.judge.pairs import Pair, same_bits
 from torchverdict.judge.reference.precision import dtype_name
 from torchverdict.reasons import Doubt, Fault, Free, Reason, Refusal, Skipped

@@ -16,7 +16,7 @@ import torch
 
 from torchverdict.checking.runs.twins import Run
 from torchverdict.checking.state import holders, reach
-from torchverdict.compat import dynamo
+from torchverdict.compat.capture import dynamo
 
 _CONTAINERS = (dict, list, tuple, set, deque, bytearray, types.SimpleNamespace, threading.local)
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8

@@ -18,7 +18,10 @@ from torchverdict.checking.state.holders import Entries, Hidden, Holder, same_en
 from torchverdict.checking.state.rewinding import Changes
 from torchverdict.checking.state.since_call import place_of
 from torchverdict.checking.state.snapshot import Copy, Reached, Snapshot
-from torchverdict.compat import autograd, dynamo, subclasses, tensors
+from torchverdict.compat import subclasses
+from torchverdict.compat.capture import dynamo
+from torchverdict.compat.runtime import tensors
+from torchverdict.compat.training import autograd
 from torchverdict.reasons import Skipped
 from torchverdict.results import RESULT
 

@@ -9,7 +9,7 @@ from torchverdict.checking.comparison.observe import Observation, changed_keys
 from torchverdict.checking.runs.backward_pass import StateChange
 from torchverdict.checking.runs.twins import RecordedTwin, Run, Twin
 from torchverdict.checking.state.holders import Holder, same_entries
-from torchverdict.compat import dynamo
+from torchverdict.compat.capture import dynamo
 from torchverdict.reasons import Caveat
 
 Keys = dict[Holder | str, set[Any]]

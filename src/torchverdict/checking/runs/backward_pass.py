@@ -11,7 +11,7 @@ from torchverdict.checking.state.peers import Exchange
 from torchverdict.checking.state.since_call import Contents, LaterState
 from torchverdict.compat import subclasses
 from torchverdict.reasons import Reason
-from torchverdict.tape.spool import Spool
+from torchverdict.tape.disk_store import DiskStore
 
 # The id of one of the call's inputs, or the name of one of its results.
 Key = int | str
@@ -70,7 +70,7 @@ class BackwardPass:
     # These two are None if neither side runs Python of the program's in its backward pass.
     later_state: LaterState | None = None
     state_change: StateChange | None = None
-    spool: Spool = field(default_factory=Spool)
+    disk: DiskStore = field(default_factory=DiskStore)
     judge: KernelJudge | None = None
 
     def add(self, totals: dict[Any, torch.Tensor], targets: dict[int, Any], gradients: Gradients) -> None:
@@ -79,4 +79,4 @@ class BackwardPass:
                 # Copied, because the engine may go on to add to it in place.
                 total = totals[key] + gradient.detach() if key in totals else subclasses.copy_of(gradient)
                 # Those that are added to again would fill the file with their earlier totals.
-                totals[key] = total if key in totals else self.spool.shelve(total)
+                totals[key] = total if key in totals else self.disk.offload(total)

@@ -21,7 +21,10 @@ from torchverdict.checking.runs.kernel_judge import KernelJudge
 from torchverdict.checking.runs.write_watch import WriteWatch
 from torchverdict.checking.state.since_call import SinceCall
 from torchverdict.checking.state.snapshot import Snapshot
-from torchverdict.compat import autograd, dispatch, subclasses, taps, tensors
+from torchverdict.compat import subclasses
+from torchverdict.compat.compiler import taps
+from torchverdict.compat.runtime import dispatch, tensors
+from torchverdict.compat.training import autograd
 from torchverdict.errors import CannotRepeat
 from torchverdict.reasons import Reason, Refusal
 from torchverdict.user_code import describe_error

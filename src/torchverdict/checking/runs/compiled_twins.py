@@ -10,14 +10,10 @@ from torchverdict.checking.runs.without_kernels import WithoutKernels
 from torchverdict.checking.sizes import tensors_in
 from torchverdict.checking.state.caches import held_by
 from torchverdict.checking.state.snapshot import Snapshot
-from torchverdict.compat import (
-    generators,
-    inductor,
-    taps,
-    tensors,
-)
+from torchverdict.compat.compiler import generators, inductor, taps
+from torchverdict.compat.compiler.taps import CannotRun
 from torchverdict.compat.redirect import Call
-from torchverdict.compat.taps import CannotRun
+from torchverdict.compat.runtime import tensors
 from torchverdict.context import holding
 from torchverdict.tape.recorder import CompiledRecorder
 

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from torchverdict.checking.state.holders import attributes_of
-from torchverdict.compat import dynamo
+from torchverdict.compat.capture import dynamo
 from torchverdict.compat.redirect import never_traced, untraced
 from torchverdict.errors import NotNow, OutsideEffect
 from torchverdict.reasons import Refusal

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 
 from torchverdict.checking.state.snapshot import Snapshot
-from torchverdict.compat import dynamo, taps, tensors
-from torchverdict.compat.lowered import Lowered
+from torchverdict.compat.capture import dynamo
+from torchverdict.compat.compiler import taps
+from torchverdict.compat.compiler.lowered import Lowered
+from torchverdict.compat.runtime import tensors
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,11 @@ from torchverdict.checking.runs.graph_calls import GraphCalls
 from torchverdict.checking.state.quiet import without_warnings
 from torchverdict.checking.state.signals import signals
 from torchverdict.checking.state.snapshot import Snapshot
-from torchverdict.compat import autograd, dispatch, taps, tensors
-from torchverdict.compat.lowered import Kernel, LibraryCall, Lowered
+from torchverdict.compat.compiler import taps
+from torchverdict.compat.compiler.lowered import Kernel, LibraryCall, Lowered
 from torchverdict.compat.redirect import Call
+from torchverdict.compat.runtime import dispatch, tensors
+from torchverdict.compat.training import autograd
 from torchverdict.judge.kernels.graph_check import GraphCheck, KernelFindings
 from torchverdict.judge.reference.replay import plain_arithmetic
 

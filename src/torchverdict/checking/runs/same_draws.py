@@ -12,7 +12,9 @@ from typing import Any
 import torch
 
 from torchverdict import policy
-from torchverdict.compat import dispatch, provenance, subclasses, tensors
+from torchverdict.compat import subclasses
+from torchverdict.compat.capture import provenance
+from torchverdict.compat.runtime import dispatch, tensors
 from torchverdict.judge.alternatives import streams
 from torchverdict.judge.kernels.draws import Draw, GraphDraws
 from torchverdict.judge.reference.pieces import some_of

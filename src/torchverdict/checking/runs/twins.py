@@ -29,26 +29,19 @@ from torchverdict.checking.state.quiet import quiet
 from torchverdict.checking.state.signals import signals
 from torchverdict.checking.state.since_call import read_all
 from torchverdict.checking.state.snapshot import Snapshot
-from torchverdict.compat import (
-    autograd,
-    collectives,
-    devices,
-    dispatch,
-    global_state,
-    parallel,
-    subclasses,
-    taps,
-    tensors,
-)
+from torchverdict.compat import subclasses
+from torchverdict.compat.compiler import taps
 from torchverdict.compat.redirect import Call, never_traced, untraced
+from torchverdict.compat.runtime import devices, dispatch, global_state, tensors
+from torchverdict.compat.training import autograd, collectives, parallel
 from torchverdict.context import holding
 from torchverdict.errors import CannotRepeat, OutsideEffect
 from torchverdict.judge.kernels.draws import GraphDraws
 from torchverdict.reasons import Refusal
 from torchverdict.tape import free_memory
+from torchverdict.tape.disk_store import DiskStore
 from torchverdict.tape.draws import DrawLog
 from torchverdict.tape.recorder import Recorder
-from torchverdict.tape.spool import Spool
 from torchverdict.user_code import describe_error, is_installed_file, is_own_file, is_user_file
 
 # Live bytes and first bytes of each.
@@ -294,8 +287,8 @@ class Twin(Run):
         given = ((name, each) for name, each in zip(names, cotangents, strict=True) if has_values(each))
         clobbered = [name for name, each in given if not tensors.same_values(each, real_pass.cotangents[name])]
         self.writes = Writes(self.copy.written_since(before), clobbered)
-        spool = Spool()
-        return {key: self._set_aside(each, spool) for key, each in zip(leaves, found, strict=True) if each is not None}
+        disk = DiskStore()
+        return {key: self._set_aside(each, disk) for key, each in zip(leaves, found, strict=True) if each is not None}
 
     @contextlib.contextmanager
     def _noting_state(self, real_pass: BackwardPass) -> Iterator[None]:
@@ -348,8 +341,8 @@ class Twin(Run):
             for leaf, gradient in earlier:
                 leaf.grad = gradient
 
-    def _set_aside(self, gradient: torch.Tensor, spool: Spool) -> torch.Tensor:
-        return spool.shelve(gradient)
+    def _set_aside(self, gradient: torch.Tensor, disk: DiskStore) -> torch.Tensor:
+        return disk.offload(gradient)
 
     @contextlib.contextmanager
     def isolated(self) -> Iterator[None]:
@@ -434,6 +427,6 @@ class RecordedTwin(Twin):
         self.recorder.given(copy := subclasses.copy_of(cotangent))
         return copy
 
-    def _set_aside(self, gradient: torch.Tensor, spool: Spool) -> torch.Tensor:
+    def _set_aside(self, gradient: torch.Tensor, disk: DiskStore) -> torch.Tensor:
         """The tape knows it by its storage."""
         return gradient

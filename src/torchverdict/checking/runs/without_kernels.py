@@ -5,8 +5,10 @@ from typing import Any
 import torch
 from torch.fx import Interpreter, Node
 
-from torchverdict.compat import devices, dispatch, provenance, taps
-from torchverdict.compat.lowered import Lowered
+from torchverdict.compat.capture import provenance
+from torchverdict.compat.compiler import taps
+from torchverdict.compat.compiler.lowered import Lowered
+from torchverdict.compat.runtime import devices, dispatch
 from torchverdict.judge.kernels.draws import GraphDraws
 from torchverdict.judge.kernels.plan import plan_of
 from torchverdict.tape.recorder import Recorder

@@ -8,7 +8,8 @@ import torch
 
 from torchverdict import policy
 from torchverdict.checking.state.snapshot import Reached, Snapshot, written_among
-from torchverdict.compat import cuda_graphs, tensors
+from torchverdict.compat.compiler import cuda_graphs
+from torchverdict.compat.runtime import tensors
 
 # By the id of the real tensor.
 Values = dict[int, torch.Tensor]
@@ -49,7 +50,7 @@ class WriteWatch:
         given = {name: each for n, name in names.items() if name and has_values(each := arriving[n])}
         # One from a CUDA graph may have to die inside the node.
         self._given = {name: (it, it.detach().clone()) for name, it in given.items() if not cuda_graphs.is_in_pool(it)}
-        if self._looks == policy.MOST_FULL_LOOKS:
+        if self._looks == policy.MOST_FULL_SCANS:
             self._weights = {key: each for key, each in self._watched.items() if each.requires_grad}
             self._weights_before = _changed(self._weights)
             dropped = self._weights.keys() | self._gradients

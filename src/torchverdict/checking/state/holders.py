@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from torchverdict.checking.state.caches import CACHED_FUNCTION
-from torchverdict.compat import devices
+from torchverdict.compat.runtime import devices
 
 _HOOKS = re.compile(r"\._(forward|backward|state_dict|load_state_dict)\w*_hooks\w*$")
 Entries = list[tuple[Any, Any]]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from torchverdict.compat import devices
+from torchverdict.compat.runtime import devices
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from torchverdict.compat import cuda_graphs, dispatch, tensors
-from torchverdict.compat.collectives import Message
+from torchverdict.compat.compiler import cuda_graphs
+from torchverdict.compat.runtime import dispatch, tensors
+from torchverdict.compat.training.collectives import Message
 from torchverdict.errors import CannotRepeat
 from torchverdict.reasons import Refusal
 

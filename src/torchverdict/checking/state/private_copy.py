@@ -25,7 +25,10 @@ from torchverdict.checking.state.quiet import Muted
 from torchverdict.checking.state.reach import SEQUENCE_ITERATORS, is_handle
 from torchverdict.checking.state.since_call import LaterState, place_of
 from torchverdict.checking.state.snapshot import Copy, Reached, Snapshot
-from torchverdict.compat import autograd, collectives, dynamo, subclasses, tensors
+from torchverdict.compat import subclasses
+from torchverdict.compat.capture import dynamo
+from torchverdict.compat.runtime import tensors
+from torchverdict.compat.training import autograd, collectives
 from torchverdict.errors import CannotRepeat, OutsideEffect
 from torchverdict.reasons import Refusal
 

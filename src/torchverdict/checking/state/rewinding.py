@@ -14,8 +14,10 @@ from torchverdict.checking.state import holders
 from torchverdict.checking.state.holders import Holder
 from torchverdict.checking.state.modes import Modes
 from torchverdict.checking.state.snapshot import Snapshot
-from torchverdict.compat import autograd, generators, tensors
-from torchverdict.compat.dynamo import FunctionModes
+from torchverdict.compat.capture.dynamo import FunctionModes
+from torchverdict.compat.compiler import generators
+from torchverdict.compat.runtime import tensors
+from torchverdict.compat.training import autograd
 from torchverdict.errors import CannotRepeat
 from torchverdict.reasons import Refusal
 
@@ -104,7 +106,7 @@ class Rewind:
                 self.targets[id(copies[id(tensor)])] = autograd.target_of(tensor)
             return copies[id(tensor)]
 
-        self.call = self.call[0], *_with_tensors(copy_of, self.call[1:], changed, policy.LOOK_DEPTH)
+        self.call = self.call[0], *_with_tensors(copy_of, self.call[1:], changed, policy.MONITOR_DEPTH)
 
     def snapshot(self) -> Snapshot:
         """As it would have been then. Raises CannotRepeat."""

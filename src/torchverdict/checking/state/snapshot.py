@@ -16,18 +16,11 @@ from torchverdict.checking.state import caches, holders, reach
 from torchverdict.checking.state.holders import Entries, Holder
 from torchverdict.checking.state.modes import Modes
 from torchverdict.checking.state.peers import Exchange
-from torchverdict.compat import (
-    autograd,
-    collectives,
-    cuda_graphs,
-    devices,
-    generators,
-    global_state,
-    parallel,
-    subclasses,
-    tensors,
-)
-from torchverdict.compat.dynamo import FunctionModes, wrapped_by
+from torchverdict.compat import subclasses
+from torchverdict.compat.capture.dynamo import FunctionModes, wrapped_by
+from torchverdict.compat.compiler import cuda_graphs, generators
+from torchverdict.compat.runtime import devices, global_state, tensors
+from torchverdict.compat.training import autograd, collectives, parallel
 from torchverdict.errors import CannotRepeat, NotNow
 from torchverdict.reasons import Refusal
 from torchverdict.tape import free_memory

@@ -22,7 +22,7 @@ import torch
 from torchverdict import policy
 from torchverdict.checking.state import holders, reach
 from torchverdict.checking.state.snapshot import Snapshot
-from torchverdict.compat import autograd
+from torchverdict.compat.training import autograd
 from torchverdict.errors import CannotRepeat
 from torchverdict.reasons import Reason, Refusal
 from torchverdict.tape import draws

@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from torchverdict import policy
 from torchverdict.candidates.recipes import AOT, DYNAMO, Level, Recipe
-from torchverdict.compat import provenance
+from torchverdict.compat.capture import provenance
 from torchverdict.diagnosis.causes import custom_ops
 from torchverdict.diagnosis.causes.piece_cause import explain_piece, stopping_after
 from torchverdict.diagnosis.remedies import Diagnosis, Remedy, RemedyKind
@@ -23,7 +23,7 @@ from torchverdict.reasons import Cause, Detail, Reason
 from torchverdict.reporters.page import printable
 from torchverdict.results import Analysis, Culprit, Effect, Experiment, Source
 
-Found = tuple[Culprit, list[Remedy]]
+SearchResult = tuple[Culprit, list[Remedy]]
 
 _MOST_NAMES = 3
 _WITHOUT_CACHE = Remedy(RemedyKind.SETTINGS, {f"{AOT}enable_autograd_cache": "False"})
@@ -58,7 +58,7 @@ def explain_part(call: Call) -> Diagnosis:
     return _diagnosis_of(found or _in_pieces(call, call.programs_with_own_cotangents(), is_part=True), [])
 
 
-def _led_by_rewrite(suspect: Culprit | None, found: list[Found]) -> list[Found]:
+def _led_by_rewrite(suspect: Culprit | None, found: list[SearchResult]) -> list[SearchResult]:
     """Put a wrong pass or decomposition first. It was seen to give the error in the whole graph, and a part may differ.
 
     A wrong kernel may be a lesser fault, so for that the search has the last word.
@@ -76,7 +76,7 @@ def _led_by_rewrite(suspect: Culprit | None, found: list[Found]) -> list[Found]:
     return [(dataclasses.replace(suspect, experiments=first.experiments), settings + own), *others]
 
 
-def _diagnosis_of(found: list[Found], functions: list[Source]) -> Diagnosis:
+def _diagnosis_of(found: list[SearchResult], functions: list[Source]) -> Diagnosis:
     return Diagnosis(Analysis([culprit for culprit, _ in found]), [remedies for _, remedies in found], functions)
 
 
@@ -87,7 +87,7 @@ def _guesses(call: Call) -> list[Remedy]:
     return [Remedy(RemedyKind.EXPRESSION, source=at, words=[provenance.name_of(node)]) for node, at in placed if at]
 
 
-def _between_passes(call: Call) -> list[Found]:
+def _between_passes(call: Call) -> list[SearchResult]:
     """No single pass from the call's own state has these faults."""
     if any(each.is_a(Detail.SECOND_PASS) for each in call.finding.reasons):
         return [(Culprit.of("aot_autograd", Cause.ONE_NODE()), [])]
@@ -100,7 +100,7 @@ def _between_passes(call: Call) -> list[Found]:
     return [(Culprit.of("dynamo", cause, experiments=[experiment]), [])] if tried.result is Result.PASS else []
 
 
-def _in_dynamo(call: Call) -> list[Found]:
+def _in_dynamo(call: Call) -> list[SearchResult]:
     (own_graphs,) = call.attempts([Recipe(Level.DYNAMO)])
     if not own_graphs.fails:
         return []
@@ -124,7 +124,7 @@ def _module_attributes(call: Call) -> list[tuple[str, object]]:
     return [item for value in objects if hasattr(type(value), "named_modules") for item in vars(value).items()]
 
 
-def _in_custom_op(call: Call) -> list[Found]:
+def _in_custom_op(call: Call) -> list[SearchResult]:
     for program in call.programs:
         if fault := custom_ops.misdeclared(program, call.unanswered):
             node, op, wrong = fault
@@ -141,7 +141,7 @@ def _trial_without(call: Call, program: Program, node: Node) -> Tried | None:
     return after if matters else None
 
 
-def _blame_custom_op(call: Call, node: Node, op: str, wrong: Reason, without: Tried) -> Found:
+def _blame_custom_op(call: Call, node: Node, op: str, wrong: Reason, without: Tried) -> SearchResult:
     name = op.replace(".", "::")
     seen = call.check.tape.misdeclared.get(name, wrong)
     source = provenance.source_of(node, call.finding.called_from)
@@ -157,8 +157,8 @@ def _blame_custom_op(call: Call, node: Node, op: str, wrong: Reason, without: Tr
 
 def _in_pieces(
     call: Call, programs: Iterable[tuple[int, Program]], thorough: bool = False, is_part: bool = False
-) -> list[Found]:
-    trials, found = Trials(call.symptom, call.unanswered), list[Found]()
+) -> list[SearchResult]:
+    trials, found = Trials(call.symptom, call.unanswered), list[SearchResult]()
     search, blamed = Search(trials, call.progress, call.suspects_in, functools.partial(_tell_place, call, [])), set()
     is_small = not is_part and sum(len(each.units) for each in call.programs) <= policy.SMALL_GRAPH
     for number, program in programs:
@@ -190,7 +190,7 @@ def _tell_place(call: Call, told: list[Culprit], node: Node) -> None:
         call.progress(f"place: {printable(call.place(source))}, {provenance.name_of(node)}")
 
 
-def _in_whole_call(call: Call) -> list[Found]:
+def _in_whole_call(call: Call) -> list[SearchResult]:
     """No graph fails when it is compiled alone, so the call's history or its surroundings matter."""
     call.progress("rebuilding the whole call, stage by stage")
     levels = [*call.candidate.stops, Level.KERNELS]
@@ -223,7 +223,7 @@ def _in_whole_call(call: Call) -> list[Found]:
     return [(Culprit.of(stage, cause, experiments=[*experiments, *sifted.values()]), remedies)]
 
 
-def _in_history(call: Call) -> Found:
+def _in_history(call: Call) -> SearchResult:
     again = Cause.RIGHT_ANEW()
     if any(graph.came_from_cache for graph in call.graphs):
         return Culprit.of("aot_autograd", Cause.CACHE_KEY(), again), [_WITHOUT_CACHE]

@@ -7,7 +7,8 @@ import torch
 from torch.fx import Interpreter, Node
 
 from torchverdict.checking.state.quiet import quiet
-from torchverdict.compat import dispatch, provenance
+from torchverdict.compat.capture import provenance
+from torchverdict.compat.runtime import dispatch
 from torchverdict.graphs.program import Program
 from torchverdict.processes import forks
 from torchverdict.reasons import Misdeclared, Reason

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 import torch
 
 from torchverdict.candidates.recipes import Recipe
-from torchverdict.compat import provenance, settings, taps
+from torchverdict.compat.capture import provenance
+from torchverdict.compat.compiler import taps
+from torchverdict.compat.runtime import settings
 from torchverdict.experiments import switches
 from torchverdict.experiments.call import Call
 from torchverdict.experiments.recording import checksum
@@ -19,7 +21,7 @@ from torchverdict.judge.reference.precision import REDUCED
 from torchverdict.processes import forks
 from torchverdict.processes.forks import Lost
 from torchverdict.results import Effect, Experiment
-from torchverdict.tape.spool import release_pages
+from torchverdict.tape.disk_store import release_pages
 
 _MOST_PATTERNS = 4
 

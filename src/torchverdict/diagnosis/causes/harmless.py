@@ -4,7 +4,7 @@ import functools
 import linecache
 
 from torchverdict.candidates.recipes import Level
-from torchverdict.compat import settings
+from torchverdict.compat.runtime import settings
 from torchverdict.diagnosis.causes.eager_bits import Choice, Experiments, left_by, measure
 from torchverdict.diagnosis.remedies import Diagnosis
 from torchverdict.experiments import switches, timing, tracing

@@ -6,7 +6,8 @@ import torch
 from torch.fx import Node
 
 from torchverdict.candidates.recipes import Level, Recipe
-from torchverdict.compat import passes, provenance
+from torchverdict.compat.capture import provenance
+from torchverdict.compat.compiler import passes
 from torchverdict.diagnosis.causes.triggers import triggers_of
 from torchverdict.diagnosis.remedies import Remedy, RemedyKind
 from torchverdict.experiments import switches
@@ -51,7 +52,7 @@ def explain_piece(call: Call, trials: Trials, piece: Piece, is_small: bool) -> t
         [switch for switch in group if sifted[switch].effect is Effect.CURES]
         for group in (settings, left_out, fallbacks)
     )
-    ops = _guilty_ops(piece, fallbacks)
+    ops = _faulty_ops(piece, fallbacks)
     experiments = [stopping_after(earlier, before), *sifted.values()]
     # With a single node nothing would be left to compile, so that was not tried.
     tried = piece.curing if len(program.units) > 1 else []
@@ -113,7 +114,7 @@ def _fallback_candidates(piece: Piece, phase: str) -> list[str]:
     return [op for op in dict.fromkeys(ordered) if op.startswith("aten.")][:_MOST_FALLBACKS]
 
 
-def _guilty_ops(piece: Piece, curing_fallbacks: list[Switch]) -> list[str]:
+def _faulty_ops(piece: Piece, curing_fallbacks: list[Switch]) -> list[str]:
     if curing_fallbacks:
         return [*curing_fallbacks[0].recipe.fallbacks]
     nodes = piece.curing if piece.level is Level.PASSES and piece.curing else [piece.blamed]

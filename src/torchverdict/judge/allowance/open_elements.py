@@ -10,22 +10,22 @@ from torchverdict.judge.allowance.spread import Spread, distance, from_row_and_c
 from torchverdict.judge.pairs import Pair, as_real
 from torchverdict.judge.reference.pieces import piece_on, pieces, some_of
 from torchverdict.judge.reference.precision import Precision, real_dtype, underflow_floor, unit
-from torchverdict.tape.spool import Spool
+from torchverdict.tape.disk_store import DiskStore
 
 
 class OpenElements:
     """Works on flat real numbers. Integers become distances from eager's, which keeps large ones apart."""
 
-    def __init__(self, pair: Pair, reference: torch.Tensor, precision: Precision, spool: Spool) -> None:
+    def __init__(self, pair: Pair, reference: torch.Tensor, precision: Precision, disk: DiskStore) -> None:
         assert pair.ref is not None
         self.pair, self.ref, self.precision = pair, pair.ref, precision
-        self.reference = spool.shelve(reference.contiguous())
+        self.reference = disk.offload(reference.contiguous())
         self._eager, self._compiled = (
-            self.flatten(side) if side.is_contiguous() else spool.shelve(self.flatten(side))
+            self.flatten(side) if side.is_contiguous() else disk.offload(self.flatten(side))
             for side in (pair.eager, pair.compiled)
         )
         self.spread = Spread(self.flatten(self.reference))
-        self.spread.squares = spool.shelve(self.spread.squares)
+        self.spread.squares = disk.offload(self.spread.squares)
         # Positions of the elements that are not yet explained, and for each its error in allowances.
         self.open = torch.empty(0, dtype=torch.long, device=reference.device)
         self.excess = self.allowance = self._size = self.spread.centre.new_empty(0)

@@ -21,8 +21,8 @@ from torchverdict.judge.reference.evaluate import evaluate
 from torchverdict.judge.reference.precision import REDUCED, accumulator_unit, is_narrow, real_dtype, unit
 from torchverdict.judge.reference.replay import VALUE_ARGUMENTS, Variation
 from torchverdict.operators.rule import RANGES, SUMS, Arguments, Kind
+from torchverdict.tape.disk_store import DiskStore, release_pages
 from torchverdict.tape.model import Ref, Step, Storage, map_nested
-from torchverdict.tape.spool import Spool, release_pages
 
 Outputs = list[torch.Tensor]
 
@@ -38,7 +38,7 @@ class RoundingModel:
         # Steps that have only one legal result, which they are then given.
         self.settled = settled
         self.sums: dict[Step, list[SumError]] = {}
-        self._spool = Spool(_SUMS_KEPT_IN_MEMORY)
+        self._disk = DiskStore(_SUMS_KEPT_IN_MEMORY)
         # The spreads of the sums inside a normalisation.
         self.means: dict[Step, torch.Tensor] = {}
         self.bias_gradients: dict[Step, torch.Tensor | None] = {}
@@ -51,7 +51,7 @@ class RoundingModel:
         for error in errors:
             for name in ("spread", "terms_by_element"):
                 if (value := getattr(error, name)) is not None:
-                    setattr(error, name, self._spool.shelve(value))
+                    setattr(error, name, self._disk.offload(value))
         self.sums[step], self.terms_by_element[step] = errors, [error.terms_by_element for error in errors]
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from torchverdict import policy
-from torchverdict.compat import settings
+from torchverdict.compat.runtime import settings
 from torchverdict.judge.reference.evaluate import call, evaluate
 from torchverdict.judge.reference.precision import REDUCED, accumulator_unit, is_narrow, unit
 from torchverdict.operators.rule import PRODUCTS, Arguments, Kind

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 import torch
 from torch.fx import Node
 
-from torchverdict.compat import dispatch, provenance
-from torchverdict.compat.lowered import Lowered
+from torchverdict.compat.capture import provenance
+from torchverdict.compat.compiler.lowered import Lowered
+from torchverdict.compat.runtime import dispatch
 from torchverdict.judge.kernels.layout import rule_at
 from torchverdict.operators.rule import Kind
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from torchverdict import policy
-from torchverdict.compat import dispatch, settings
+from torchverdict.compat.runtime import dispatch, settings
 from torchverdict.judge.allowance.spread import distance
 from torchverdict.judge.kernels.intervals import SIXTEEN_BITS, Interval, Unbounded, register_dtype
 from torchverdict.judge.reference.pieces import in_memory_order, median_size, piece_on, typical_size

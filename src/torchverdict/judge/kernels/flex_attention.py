@@ -12,7 +12,8 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from torchverdict import policy
-from torchverdict.compat import dispatch, provenance, settings
+from torchverdict.compat.capture import provenance
+from torchverdict.compat.runtime import dispatch, settings
 from torchverdict.judge.kernels import estimates
 from torchverdict.judge.kernels.intervals import Interval, Unbounded
 from torchverdict.judge.kernels.registers import EstimatedRegisters, Operand

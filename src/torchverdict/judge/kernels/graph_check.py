@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from torchverdict.compat import devices, provenance
-from torchverdict.compat.lowered import Kernel, LibraryCall, Lowered
+from torchverdict.compat.capture import provenance
+from torchverdict.compat.compiler.lowered import Kernel, LibraryCall, Lowered
+from torchverdict.compat.runtime import devices
 from torchverdict.judge.kernels.draws import Draw, DrawSite, GraphDraws, copies_of, may_draw
 from torchverdict.judge.kernels.intervals import Unbounded
 from torchverdict.judge.kernels.layout import rule_at

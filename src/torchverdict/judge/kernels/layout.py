@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from torchverdict.compat import dispatch, provenance
-from torchverdict.compat.lowered import Kernel, Lowered
+from torchverdict.compat.capture import provenance
+from torchverdict.compat.compiler.lowered import Kernel, Lowered
+from torchverdict.compat.runtime import dispatch
 from torchverdict.judge.kernels.intervals import SIXTEEN_BITS
 from torchverdict.operators.rule import SUMS, Kind, Rule
 from torchverdict.operators.table import rule_of

@@ -11,8 +11,9 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from torchverdict.compat import dispatch, provenance, tensors
-from torchverdict.compat.lowered import LibraryCall
+from torchverdict.compat.capture import provenance
+from torchverdict.compat.compiler.lowered import LibraryCall
+from torchverdict.compat.runtime import dispatch, tensors
 from torchverdict.judge.kernels.estimates import values_of
 from torchverdict.judge.kernels.intervals import Interval, Unbounded
 from torchverdict.judge.kernels.layout import rule_at

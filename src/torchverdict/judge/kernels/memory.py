@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from torchverdict.compat import provenance, tensors
-from torchverdict.compat.lowered import Kernel, Lowered
+from torchverdict.compat.capture import provenance
+from torchverdict.compat.compiler.lowered import Kernel, Lowered
+from torchverdict.compat.runtime import tensors
 from torchverdict.judge.kernels.intervals import Interval, Unbounded, register_dtype
 from torchverdict.judge.kernels.layout import Buffer
 from torchverdict.judge.kernels.plan import plan_of

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from torchverdict.compat import provenance
+from torchverdict.compat.capture import provenance
 from torchverdict.judge.kernels.intervals import SIXTEEN_BITS
 from torchverdict.judge.kernels.layout import rule_at
 from torchverdict.operators.rule import Bounds

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 
 from torch.fx import Node
 
-from torchverdict.compat import dispatch, provenance
-from torchverdict.compat.lowered import Lowered
+from torchverdict.compat.capture import provenance
+from torchverdict.compat.compiler.lowered import Lowered
+from torchverdict.compat.runtime import dispatch
 from torchverdict.judge.kernels.draws import DrawSite, draw_sites, may_draw
 from torchverdict.judge.kernels.layout import Layout, adds_by_index, rule_at
 from torchverdict.judge.kernels.node_facts import NodeFacts

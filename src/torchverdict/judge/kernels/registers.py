@@ -11,7 +11,8 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from torchverdict.compat import dispatch, provenance, settings, tensors
+from torchverdict.compat.capture import provenance
+from torchverdict.compat.runtime import dispatch, settings, tensors
 from torchverdict.judge.kernels import estimates
 from torchverdict.judge.kernels.bounds.rules import bound, may_be_bounded, scaled
 from torchverdict.judge.kernels.bounds.selections import reinterpreted

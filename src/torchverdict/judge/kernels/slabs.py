@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 import torch
 from torch.fx import Node
 
-from torchverdict.compat import dispatch, provenance
+from torchverdict.compat.capture import provenance
+from torchverdict.compat.runtime import dispatch
 from torchverdict.operators.dimensions import Shape, operand_dims
 
 # In elements. On a GPU it is the number of launches that takes the time.

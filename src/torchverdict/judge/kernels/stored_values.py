@@ -14,8 +14,9 @@ import torch
 from torch.fx import Node
 
 from torchverdict import policy
-from torchverdict.compat import devices, provenance
-from torchverdict.compat.lowered import LibraryCall
+from torchverdict.compat.capture import provenance
+from torchverdict.compat.compiler.lowered import LibraryCall
+from torchverdict.compat.runtime import devices
 from torchverdict.judge.kernels import estimates
 from torchverdict.judge.kernels.flex_attention import FlexRegisters, scale_of
 from torchverdict.judge.kernels.intervals import Interval, Unbounded, register_dtype

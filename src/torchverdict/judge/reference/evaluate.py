@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torchverdict.compat import dispatch, tensors
+from torchverdict.compat.runtime import dispatch, tensors
 from torchverdict.judge.reference.precision import wide_dtype
 from torchverdict.operators import attention
 from torchverdict.operators.rule import Arguments, Freedom, Results

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from torchverdict.compat import dispatch
-from torchverdict.compat.decomposing import Decomposing
+from torchverdict.compat.runtime import dispatch
+from torchverdict.compat.runtime.decomposing import Decomposing
 from torchverdict.judge.reference.evaluate import ShapeChanged, evaluate, runs_in_own_dtype
 from torchverdict.operators import attention
 from torchverdict.operators.rule import Arguments, Kind

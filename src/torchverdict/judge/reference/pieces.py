@@ -6,7 +6,7 @@ from typing import TypeVar
 import torch
 
 from torchverdict import policy
-from torchverdict.tape.spool import release_pages
+from torchverdict.tape.disk_store import release_pages
 
 PIECE = 1 << 17
 _PIECE_ON_GPU = 1 << 24

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torchverdict.compat import devices
+from torchverdict.compat.runtime import devices
 from torchverdict.errors import NoReference
 from torchverdict.judge.reference.evaluate import ShapeChanged, as_kernel_sees, evaluate
 from torchverdict.judge.reference.precision import wide_dtype

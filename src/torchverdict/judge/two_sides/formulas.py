@@ -15,8 +15,8 @@ from torchverdict.judge.reference.replay import Variation
 from torchverdict.judge.two_sides.side import Side, Unrounded
 from torchverdict.operators.rule import Arguments, Kind
 from torchverdict.reasons import Caveat, Fault, Reason
+from torchverdict.tape.disk_store import DiskStore
 from torchverdict.tape.model import Step, Storage
-from torchverdict.tape.spool import Spool
 
 
 @dataclass
@@ -35,10 +35,10 @@ def find_deviations(
     reference: Side, candidate: Side, rulings: list[Ruling], precisions: dict[Pair, Precision]
 ) -> dict[Pair, Deviation]:
     """Return the deviations among these results, which have their references. Raises NoReference."""
-    by_name, spool, suspects = {each.name: each for each in rulings}, Spool(), []
+    by_name, disk, suspects = {each.name: each for each in rulings}, DiskStore(), []
     for name, value in candidate.replay(list(by_name)):
         if not rewrite.is_plainly_same(by_name[name], value):
-            suspects.append((by_name[name], spool.keep(value)))
+            suspects.append((by_name[name], disk.keep(value)))
     narrow = [(side.refs, side.after_narrow_kernels()) for side in (reference, candidate)]
     found = {
         ruling.pair: Deviation(value, [])

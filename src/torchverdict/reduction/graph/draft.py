@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torchverdict.compat import tensors
+from torchverdict.compat.runtime import tensors
 from torchverdict.graphs.program import Edit, Program
 
 

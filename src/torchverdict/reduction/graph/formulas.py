@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torchverdict.compat import tensors
+from torchverdict.compat.runtime import tensors
 
 SEED = 0
 MOST_INLINED = 64

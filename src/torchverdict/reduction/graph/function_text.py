@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from torchverdict.compat import dispatch, provenance
+from torchverdict.compat.capture import provenance
+from torchverdict.compat.runtime import dispatch
 from torchverdict.graphs.program import Kind, Program, facts_of, unpacks
 from torchverdict.reduction.graph.formulas import literal
 

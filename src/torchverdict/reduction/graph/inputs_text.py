@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from torchverdict.compat import provenance, tensors
+from torchverdict.compat.capture import provenance
+from torchverdict.compat.runtime import tensors
 from torchverdict.graphs.program import Program
 from torchverdict.reduction.graph import formulas
 from torchverdict.reduction.graph.draft import Base, bases_of, memory_order

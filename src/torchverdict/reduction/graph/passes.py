@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch.fx import Graph, Node
 
-from torchverdict.compat import provenance, settings, tensors
+from torchverdict.compat.capture import provenance
+from torchverdict.compat.runtime import settings, tensors
 from torchverdict.graphs.program import Kind, facts_of
 from torchverdict.judge.reference.precision import dtype_name
 from torchverdict.reduction.graph import formulas, shapes

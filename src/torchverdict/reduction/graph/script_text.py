@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from torchverdict.compat import devices, settings
+from torchverdict.compat.runtime import devices, settings
 from torchverdict.experiments.answers import sign_of
 from torchverdict.graphs.program import facts_of
 from torchverdict.judge.measure import DEFAULT_TOLERANCES

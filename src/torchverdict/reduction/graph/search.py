@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from torchverdict.candidates.recipes import INDUCTOR, Level, Recipe
-from torchverdict.compat import settings
+from torchverdict.compat.runtime import settings
 from torchverdict.errors import TorchVerdictError
 from torchverdict.experiments.answers import Journal, Result, Symptom, Tried, least_error_like, sign_of
 from torchverdict.experiments.awaited import Experimenter

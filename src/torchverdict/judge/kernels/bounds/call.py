@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torchverdict.compat import dispatch
+from torchverdict.compat.runtime import dispatch
 from torchverdict.judge.kernels.intervals import Interval, register_dtype
 from torchverdict.judge.reference.precision import wide_dtype
 from torchverdict.operators.rule import Arguments, Rule

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from torchverdict.compat import dispatch
+from torchverdict.compat.runtime import dispatch
 from torchverdict.judge.kernels.bounds import elementwise, selections, sums
 from torchverdict.judge.kernels.bounds.call import Call, intervals_in
 from torchverdict.judge.kernels.intervals import Interval, Unbounded

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torchverdict.compat import dispatch
+from torchverdict.compat.runtime import dispatch
 from torchverdict.judge.kernels.bounds.call import Call
 from torchverdict.judge.kernels.intervals import OPERATION_ERROR, TINY, UNIT, Interval, Unbounded, integer_range
 from torchverdict.judge.reference.precision import unit

@@ -1,0 +1,1 @@
+"""Private parts of Dynamo, and what its graphs remember of the program."""

@@ -1,0 +1,1 @@
+"""Private parts of AOTAutograd and Inductor: their passes, kernels, caches and CUDA graphs."""

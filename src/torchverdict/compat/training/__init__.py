@@ -1,0 +1,1 @@
+"""Private parts of autograd and of distributed training."""
