@@ -19,7 +19,7 @@ def holding(variable: ContextVar[Value], value: Value) -> Iterator[Value]:
 
 @contextlib.contextmanager
 def pushed(stack: list[Value], value: Value) -> Iterator[None]:
-    """For what other threads have to see too."""
+    """Keep a value on a stack for the length of the block. Unlike a context variable, other threads see it too."""
     stack.append(value)
     try:
         yield

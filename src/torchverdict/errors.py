@@ -26,8 +26,8 @@ class OutsideEffect(CannotRepeat):
 
 
 class NoRoom(CannotRepeat):
-    """A GPU has no room for a check beside the call. It may have once the call and its backward pass are over."""
+    """A GPU has too little memory for a check beside the call. It may have enough after the call's backward pass."""
 
 
 class NotNow(CannotRepeat):
-    """A later call may do, so this one counts as left out."""
+    """This call cannot be checked but a later one may be, so this one counts as left out."""

@@ -20,14 +20,14 @@ _SECRET_NAME = re.compile(
     r"(pass(word|wd|phrase)|secret|credentials?|(api|access|secret|private|license|auth)_?(key|token))$"
     r"|(^|_)(token|auth|authorization|bearer|cookie|pass|pwd|pw|pat|sas|sig|signature|webhook(_url)?|dsn)$"
 )
-# Language models have tokens of their own.
+# The special tokens of language models are not secrets.
 _VOCABULARY = re.compile(r"(^|_)(bos|eos|pad|unk|sep|cls|mask|stop|start|end|special|image|max|min|num|per)_token$")
 _PLAIN_WORD = re.compile(r"[a-z_./-]*\d{0,2}")
 _NO_VALUE = ("", "true", "false", "none", "null")
 
 _OPTION = re.compile(r"--?([A-Za-z][\w.-]*)")
 _WHOLE_ASSIGNMENT = re.compile(r"[-+]*([\w.-]+)=(.+)", re.S)
-# Inside one word, which may be JSON, a header or a shell's command line. They look ahead, so that matches can nest.
+# Assignments inside one argument, which may be JSON, a header or a shell command. Lookaheads let matches nest.
 _VALUE = r"""(?:Bearer |Basic |token )?(?:"([^"]+)"|'([^']+)'|([^\s"',;&}]+))"""
 _IN_A_WORD = (
     re.compile(rf"""(?<![\w.-])([\w.-]+)(?=["']?\s*[=:]\s*{_VALUE})"""),
@@ -46,7 +46,7 @@ _BY_SHAPE = re.compile(
 # A shorter value is too much like ordinary text to be taken out anywhere but where it was given.
 _SHORTEST = 6
 # A message that was cut short may hold only the start of a secret.
-_TELLING_START = 12
+_PREFIX_LENGTH = 12
 # The fields of a report that name files or choose among fixed values, where a password like "admin" is a coincidence.
 _STRUCTURAL = frozenset(
     "file cwd case inputs command launcher launched_with verdict local_verdict phase kind sign effect stage".split()  # noqa: SIM905
@@ -56,12 +56,12 @@ _learned: set[str] = set()
 
 
 def learn(values: Iterable[str]) -> None:
-    """Adds secrets that this process cannot find in its own command line or environment."""
+    """Add secrets that this process cannot find in its own command line or environment."""
     _learned.update(values)
 
 
 def with_placeholders(words: list[str], secrets: dict[str, str]) -> list[str]:
-    """Returns a command with a variable in place of each secret, and adds those variables to `secrets`."""
+    """Return a command with a variable in place of each secret, and add those variables to `secrets`."""
 
     def placeholder(value: str) -> str:
         name = next((name for name, each in secrets.items() if each == value), f"{VARIABLE}{len(secrets) + 1}")
@@ -77,12 +77,12 @@ def with_placeholders(words: list[str], secrets: dict[str, str]) -> list[str]:
 
 
 def redacted(text: str) -> str:
-    """Returns prose or source code with a mark in place of each secret."""
+    """Return prose or source code with a mark in place of each secret."""
     return _redacted(text, _known())
 
 
 def redacted_data(data: Any) -> Any:
-    """Returns JSON data with its prose and source code redacted."""
+    """Return JSON data with its prose and source code redacted."""
     known = _known()
 
     def visit(value: Any) -> Any:
@@ -151,11 +151,11 @@ def _spans_by_shape(text: str) -> Iterator[tuple[int, int]]:
 
 def _spans_of(known: Iterable[str], text: str) -> Iterator[tuple[int, int]]:
     for value in known:
-        start = text.find(value[:_TELLING_START])
+        start = text.find(value[:_PREFIX_LENGTH])
         while start >= 0:
             end = start + len(os.path.commonprefix([value, text[start : start + len(value)]]))  # noqa: RUF071
             yield start, end
-            start = text.find(value[:_TELLING_START], end)
+            start = text.find(value[:_PREFIX_LENGTH], end)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -21,7 +21,7 @@ _BOM = "\ufeff"
 
 @dataclass(frozen=True)
 class Edit:
-    """Replaces the characters from `start` up to `end`."""
+    """A replacement of a file's characters from `start` up to `end`."""
 
     file: SourceFile
     start: int
@@ -30,8 +30,10 @@ class Edit:
 
 
 class SourceFile:
+    """A parsed Python file, which makes edits to its text and diffs of them."""
+
     def __init__(self, path: str) -> None:
-        """Raises OSError, SyntaxError or ValueError if it is not a readable Python file."""
+        """Read and parse the file. Raises OSError, SyntaxError or ValueError unless it is readable Python."""
         self.path = os.path.realpath(path)
         with open(self.path, "rb") as file:
             content = file.read()
@@ -60,7 +62,7 @@ class SourceFile:
         return [Edit(self, start, start, before), Edit(self, end, end, after)]
 
     def insert_before(self, statement: ast.stmt, text: str) -> Edit:
-        """Whole lines, at the statement's indentation and above its decorators."""
+        """Return an edit that inserts whole lines above a statement and its decorators, at its indentation."""
         line = first_line(statement)
         indentation = re.match(r"[ \t]*", self._lines[line - 1])
         assert indentation is not None
@@ -69,12 +71,12 @@ class SourceFile:
         return Edit(self, start, start, "".join(each + self._newline for each in lines))
 
     def insert_after(self, statement: ast.stmt, line: str) -> Edit:
-        """For a statement at the top level that is not the last."""
+        """Return an edit that inserts a line after a top-level statement, which must not be the file's last."""
         start = self._starts[statement.end_lineno or statement.lineno]
         return Edit(self, start, start, line + self._newline)
 
     def statements_at(self, line: int) -> list[ast.stmt]:
-        """Those that span the line, from the top level inwards."""
+        """Return the statements that span the line, from the top level inwards."""
         found = [node for node in ast.walk(self.tree) if isinstance(node, ast.stmt)]
         return [node for node in found if first_line(node) <= line <= (node.end_lineno or 0)]
 
@@ -86,7 +88,7 @@ class SourceFile:
         return "".join([*pieces, self.text[position:]])
 
     def diff(self, edits: Iterable[Edit], name: str, context: int = 3) -> bytes:
-        """In the file's own encoding, as `git apply` wants it."""
+        """Return the edits as a unified diff in the file's own encoding, as `git apply` needs it."""
         before, after = (re.findall(r"[^\n]*\n|[^\n]+", text) for text in (self.text, self.edited(edits)))
         ending = b"\t\n" if " " in name else b"\n"
         hunks = itertools.islice(difflib.unified_diff(before, after, n=context), 2, None)
@@ -103,7 +105,7 @@ def first_line(statement: ast.stmt) -> int:
 
 
 def own_statements(function: Function | ast.Module) -> Iterator[ast.stmt]:
-    """In order, without those of the functions and classes that it defines."""
+    """Yield the statements of a body in order, without the functions and classes that it defines."""
 
     def walk(node: ast.AST) -> Iterator[ast.stmt]:
         for child in ast.iter_child_nodes(node):
@@ -115,12 +117,12 @@ def own_statements(function: Function | ast.Module) -> Iterator[ast.stmt]:
 
 
 def value_of(statement: ast.stmt) -> ast.expr | None:
-    """The one expression that does a statement's work."""
+    """Return the one expression that does a statement's work, or None if it has none."""
     value = statement.test if isinstance(statement, ast.If | ast.While) else getattr(statement, "value", None)
     return value if isinstance(value, ast.expr) else None
 
 
 def called_name(node: ast.AST) -> str | None:
-    """`f` for f(x) and for a.b.f(x)."""
+    """Return the last name of what is called: `f` for f(x) and for a.b.f(x)."""
     target = node.func if isinstance(node, ast.Call) else node
     return getattr(target, "attr", None) or getattr(target, "id", None)

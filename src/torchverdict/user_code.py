@@ -1,4 +1,4 @@
-"""Telling the user's code from libraries, and finding it on the stack."""
+"""Tells the user's code from libraries, and finds it on the stack."""
 
 import functools
 import itertools
@@ -48,7 +48,7 @@ def is_user_file(path: str) -> bool:
 
 
 def innermost_user_line(frames: Iterable[tuple[FrameType, int]]) -> Source | None:
-    """`frames` runs from the innermost frame outwards."""
+    """Return the first line of user code in `frames`, which runs from the innermost frame outwards."""
     for frame, line in frames:
         if is_user_file(frame.f_code.co_filename):
             return Source(frame.f_code.co_filename, line)
@@ -56,14 +56,17 @@ def innermost_user_line(frames: Iterable[tuple[FrameType, int]]) -> Source | Non
 
 
 def programs_frames(innermost: FrameType) -> list[tuple[FrameType, int]] | None:
-    """Returns the stack up to torchverdict's own code, or None if it is at work for us, a compiler or an import."""
+    """Return the stack up to torchverdict's own code.
+
+    Return None if the call is made on behalf of torchverdict, a compiler or an import.
+    """
     stack = (each for each in traceback.walk_stack(innermost) if each[0].f_code.co_name != _WRAPPER)
     frames = list(itertools.takewhile(lambda each: not is_own_file(each[0].f_code.co_filename), stack))
-    asker = next((module_of(frame) for frame, _ in frames if not is_standard_library(frame)), None)
-    if asker is None or any(module_of(frame) == "importlib._bootstrap" for frame, _ in frames):
+    caller_module = next((module_of(frame) for frame, _ in frames if not is_standard_library(frame)), None)
+    if caller_module is None or any(module_of(frame) == "importlib._bootstrap" for frame, _ in frames):
         return None
-    # That one module of Dynamo's only passes the program's calls on.
-    return None if asker.startswith(_COMPILERS) and not asker.endswith(".eval_frame") else frames
+    # Dynamo's eval_frame only passes the program's calls on.
+    return None if caller_module.startswith(_COMPILERS) and not caller_module.endswith(".eval_frame") else frames
 
 
 def module_of(frame: FrameType) -> str:
@@ -91,19 +94,19 @@ def excerpt_at(source: Source | None) -> Excerpt | None:
 
 
 def is_interactive() -> bool:
-    """At a prompt or in a notebook."""
+    """Return whether Python is running at a prompt or in a notebook."""
     return hasattr(sys, "ps1")
 
 
 def notebook_cells() -> dict[str, str]:
-    """IPython gives the code of each cell a temporary file's name."""
+    """Return the label of each notebook cell, by the temporary file name that IPython gives its code."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     label = getattr(getattr(shell, "compile", None), "format_code_name", None)
     return {file: " ".join(words) for file in list(linecache.cache) if (words := label(file))} if label else {}
 
 
 def is_own_error(error: BaseException) -> bool:
-    """Raised by torchverdict's own code, and not merely passed through it."""
+    """Return whether torchverdict's own code raised the error, and did not merely pass it on."""
     files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
     return bool(files) and is_own_file(files[-1])
 

@@ -19,7 +19,7 @@ _NO_PATCH = "No patch was written: the source is not in a file here, has changed
 
 class _Option(NamedTuple):
     remedy: Remedy
-    # The changes to the source that do the same. There are none if the source is not at hand.
+    # The source changes that apply the remedy. There are none if the source is not available.
     patches: list[Patch]
 
     @property
@@ -28,21 +28,26 @@ class _Option(NamedTuple):
 
     @property
     def is_awkward(self) -> bool:
-        """A setting can be used without a patch, so it goes before what the user would have to work in by hand."""
+        """Whether this option ranks last, because it is broad or the user would have to work it in by hand.
+
+        A setting can be used without a patch, so it does not count as work by hand.
+        """
         return self.remedy.is_broad or not (self.patches or self.remedy.kind is RemedyKind.SETTINGS)
 
 
 class CaseSearch:
+    """Searches for a workaround by trying remedies on a finding's saved case."""
+
     def __init__(
         self, directory: RunDirectory, report: Report, cases: dict[str, manifest.Outline], reruns: Reruns
     ) -> None:
         self._directory, self._report, self._reruns = directory, report, reruns
-        # The cases' line numbers mean something only in files that are as they were.
+        # The cases' line numbers are valid only in files that have not changed since the run.
         self._patcher = Patcher(lambda path: any(case.is_unchanged(path) for case in cases.values()))
         self.accepted: list[Patch] = []
 
     def work_around(self, finding: Finding, diagnosis: Diagnosis, say: Callable[[str], None]) -> None:
-        """Gives the finding the first workaround that cures its case, or a note that none does."""
+        """Give the finding the first workaround that cures its case, or a note that none does."""
         say("trying workarounds on the saved case")
         known = diagnosis.remedies if any(diagnosis.remedies) else [diagnosis.guesses[:_MOST_TRIES]]
         choices = [self._options(remedies, finding) for remedies in known]
@@ -66,7 +71,7 @@ class CaseSearch:
         return sorted(options, key=lambda each: each.is_awkward)
 
     def _result_with(self, remedies: list[Remedy], finding: Finding, part: int | None) -> str | None:
-        """Returns a sentence about the case with these remedies, or None if they do not cure it."""
+        """Return a sentence about the case with these remedies, or None if they do not cure it."""
         assert finding.case is not None
         command = manifest.command(self._directory, finding.case, part, _change_for(remedies))
         report = self._reruns.run(verifying([]), command=command).report

@@ -1,4 +1,4 @@
-"""Does the compiled loss curve stray further from eager mode's than rounding alone would carry it?"""
+"""Tests whether the compiled loss curve strays further from eager mode's than rounding alone would carry it."""
 
 import functools
 import math
@@ -73,7 +73,7 @@ def compare_curves(eager: Curve, again: Curve, compiled: Curve, nudged: list[Cur
 def _about_steps(report: Report) -> str:
     checked, calls = report.total("calls_checked"), report.total("calls")
     if report.verdict.harmless:
-        rest = " Run with --check-every 1 to check the others." * bool(report.total("calls_left_out"))
+        rest = " Run with --check-every 1 to check the others." if report.total("calls_left_out") else ""
         return f"Each of the {checked:,} calls that were checked, of {calls:,}, is right on its own inputs.{rest}"
     return "Not every step is right." if report.verdict is Verdict.BUG else "Not every step could be judged."
 

@@ -14,10 +14,12 @@ from torchverdict.watching.call_site import CallSite
 
 
 class LossCurve(InRerun):
+    """Records the loss of each backward pass in a rerun."""
+
     monitors = False
 
     def __init__(self, eager: bool, seed: int | None, *context: Any) -> None:
-        """With `eager` it compiles nothing, and with a `seed` it moves the weights by one rounding."""
+        """With `eager`, nothing is compiled. With a `seed`, the weights are moved by one rounding."""
         super().__init__([], None, *context)
         self._curve, self._seed = Curve(), seed
         self._nudged: dict[int, torch.Tensor] = {}
@@ -32,7 +34,7 @@ class LossCurve(InRerun):
         return False
 
     def _nudge(self, reached: list[torch.Tensor]) -> None:
-        """By one rounding, at the precision in which each weight is about to be used."""
+        """Move each weight at random by up to one rounding, at the precision in which it is about to be used."""
         generator = torch.Generator().manual_seed(self._seed or 0)
         for weight in reached:
             is_weight = weight.is_leaf and weight.requires_grad and weight.is_floating_point()
@@ -54,6 +56,6 @@ class LossCurve(InRerun):
 
 def _spacing(weight: torch.Tensor) -> float:
     device = weight.device.type
-    dtypes = [weight.dtype, *[torch.get_autocast_dtype(device)] * torch.is_autocast_enabled(device)]
+    dtypes = [weight.dtype, torch.get_autocast_dtype(device)] if torch.is_autocast_enabled(device) else [weight.dtype]
     reduced = settings.reduced_float32("matmul", weight.device) if weight.dtype is torch.float32 else None
     return max(2 * REDUCED[reduced].unit if reduced else 0.0, *(torch.finfo(dtype).eps for dtype in dtypes))

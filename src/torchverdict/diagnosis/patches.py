@@ -49,11 +49,13 @@ _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 
 @dataclass(frozen=True)
 class Patch:
+    """A change to the user's source, with its description."""
+
     description: str
     # What to type, for someone who would rather not apply the patch.
     code: str
     edits: tuple[Edit, ...]
-    # Where it leaves something to eager mode.
+    # The line on which it leaves something to eager mode.
     source: Source | None = None
     breaks_the_graph: bool = False
 
@@ -62,12 +64,14 @@ Expression = tuple[SourceFile, ast.expr]
 
 
 class Patcher:
+    """Makes patches for the user's files, and parses each file once."""
+
     def __init__(self, may_edit: Callable[[str], bool] = lambda _: True) -> None:
         # Edits are told apart by the identity of their file.
         self.file = functools.cache(lambda path: _user_file(path) if may_edit(path) else None)
 
     def patches_for(self, remedy: Remedy, finding: Finding, functions: list[Source]) -> list[Patch]:
-        """None if the place is not in the user's own files, or does not look as expected."""
+        """Return alternative patches for a remedy, or [] if its place is not in a user file or is not as expected."""
         if remedy.kind is RemedyKind.SETTINGS:
             found = self._settings(remedy.settings, finding)
         elif remedy.kind is RemedyKind.FALLBACK:
@@ -86,7 +90,7 @@ class Patcher:
         return list(found)
 
     def sure_to_apply(self, remedy: Remedy, finding: Finding, options: dict[str, str]) -> list[Patch]:
-        """Returns patches that together do at least what the remedy does, for when no rerun can show that they do.
+        """Return patches that together do at least what the remedy does, for when no rerun can show that they do.
 
         `options` are those that the program gave to `torch.compile`.
         """
@@ -103,7 +107,7 @@ class Patcher:
         return [] if would_raise else allowed
 
     def statement_values(self, functions: list[Source]) -> list[Expression]:
-        """For each statement of these functions that computes something, the expression that does it."""
+        """Return the expression that does the work in each statement of these functions that computes something."""
         found: list[Expression] = []
         for source in functions:
             if file := self.file(os.path.realpath(source.file)):
@@ -114,7 +118,7 @@ class Patcher:
         return found
 
     def allowing_breaks(self, candidate: list[Patch], finding: Finding) -> list[Patch]:
-        """With fullgraph=True, leaving anything to eager mode is an error."""
+        """Add a patch that turns fullgraph off if needed, since with it, leaving anything to eager mode raises."""
         site = self._compile_site(finding)
         if site and any(patch.breaks_the_graph for patch in candidate):
             for keyword in getattr(site[1], "keywords", ()):
@@ -161,7 +165,7 @@ class Patcher:
             yield from self._prelude(f"{description} for the whole process", code, finding, imports)
 
     def _reassign(self, name: str, value: str, finding: Finding) -> Iterator[Edit]:
-        """Where the program itself gives the setting another value."""
+        """Yield an edit for each place where the program itself gives the setting a value."""
         key = _key_of(name)
         for file in {place[0] for place in map(self._at, (finding.compiled_at, finding.called_from)) if place}:
             for node in ast.walk(file.tree):
@@ -175,7 +179,7 @@ class Patcher:
         if place := self._at(finding.compiled_at) or self._at(finding.called_from):
             file, (top, *_) = place
             binding = _torch_import_before(file, top)
-            # Each an edit of its own, so that two patches that need one import add it once.
+            # Each import is a separate edit, so that two patches that need the same import add it only once.
             lines = [*([] if binding else ["import torch"]), *imports]
             edits = [file.insert_after(binding, line) if binding else file.insert_before(top, line) for line in lines]
             yield Patch(description, "\n".join([*imports, code.strip()]), (*edits, file.insert_before(top, code)))
@@ -189,7 +193,7 @@ class Patcher:
         return [(place[0], node) for node in candidates if _can_be_deferred(node) and _computes(node)]
 
     def _every_expression(self, remedy: Remedy) -> list[Expression]:
-        """Returns expressions that together hold every use of the remedy's operator in its statement."""
+        """Return expressions that together hold every use of the remedy's operator in its statement."""
         if (place := self._at(remedy.source)) is None or (value := value_of(statement := place[1][-1])) is None:
             return []
         named = [node for node in ast.walk(value) if isinstance(node, ast.expr) and _is_called(node, remedy.words)]
@@ -210,11 +214,11 @@ class Patcher:
         given = _operands_of(calls[0], conversion.is_method)
         if given.keys() >= set(conversion.operands):
             calling = [(given[key], f"{conversion.method}()") for key in conversion.operands]
-            edits = _calling(
+            edits = _method_call_edits(
                 file, [*calling, (calls[0], f"to(torch.{conversion.result})")] if conversion.result else calling
             )
             line = _edited_text(file, statement if value is getattr(statement, "value", None) else calls[0], edits)
-            yield Patch(_describe_conversion(remedy), line, (*_helper(file, calls[0], ""), *edits))
+            yield Patch(_describe_conversion(remedy), line, (*_insert_helper(file, calls[0], ""), *edits))
 
     def _submodule(self, name: str, finding: Finding) -> Iterator[Patch]:
         site = self._compile_site(finding)
@@ -222,7 +226,7 @@ class Patcher:
             return
         file, model = site[0], call.args[0] if call.args else getattr(call.func, "value", None)
         if model is not None and ast.unparse(model) != "torch":
-            edits = (*_helper(file, call, _LEAVE_TO_EAGER), *file.wrap(model, "leave_to_eager(", f', "{name}")'))
+            edits = (*_insert_helper(file, call, _LEAVE_TO_EAGER), *file.wrap(model, "leave_to_eager(", f', "{name}")'))
             line = _edited_text(file, call, edits[-2:])
             yield Patch(f"Do not compile the submodule {name}", f"{_LEAVE_TO_EAGER}{line}", edits, None, True)
 
@@ -233,7 +237,7 @@ class Patcher:
         # torch.compile looks through this decorator on the function that it is given.
         if functions and not (finding.source and finding.source.line == first_line(functions[-1])):
             function = functions[-1]
-            edits = (*_helper(file, function, ""), file.insert_before(function, "@torch.compiler.disable"))
+            edits = (*_insert_helper(file, function, ""), file.insert_before(function, "@torch.compiler.disable"))
             code = f"@torch.compiler.disable\ndef {function.name}(...):"
             yield Patch(f"Do not compile the function {function.name}", code, edits, source, True)
 
@@ -244,13 +248,13 @@ class Patcher:
                     for keyword in (each for each in call.keywords if each.arg == "mutates_args"):
                         edit = file.replace(keyword.value, repr(tuple(remedy.words)).replace("'", '"'))
                         tag = _CACHE_TAG.format(remedy.name)
-                        edits = (*_helper(file, call, tag), edit)
+                        edits = (*_insert_helper(file, call, tag), edit)
                         code = f"{tag}{_edited_text(file, call, [edit])}"
                         yield Patch(f"Declare what {remedy.name} writes to", code, edits)
 
 
 def describe_settings(settings: dict[str, str]) -> tuple[str, str]:
-    """In words, and as Python."""
+    """Return the assignments of the settings in words, and as Python."""
     short = ", ".join(f"{name.rpartition('.config.')[2]}={value}" for name, value in settings.items())
     return f"Set {short}", "\n".join(f"{name} = {value}" for name, value in settings.items())
 
@@ -261,7 +265,7 @@ def _describe_conversion(remedy: Remedy) -> str:
 
 
 def _operands_of(call: ast.expr, is_method: bool) -> dict[int | str | None, ast.expr]:
-    """Return them by the positions and keywords that they have in a graph, or none if that is not plain."""
+    """Return a call's operands by their positions and keywords in a graph, or {} if those are not clear."""
     if isinstance(call, ast.BinOp):
         return {0: call.left, 1: call.right}
     if not isinstance(call, ast.Call) or any(isinstance(each, ast.Starred) for each in call.args):
@@ -270,8 +274,8 @@ def _operands_of(call: ast.expr, is_method: bool) -> dict[int | str | None, ast.
     return {**dict(enumerate([*receiver, *call.args])), **{each.arg: each.value for each in call.keywords}}
 
 
-def _calling(file: SourceFile, calls: list[tuple[ast.expr, str]]) -> list[Edit]:
-    """Have each expression's tensor call a method. Of two expressions that end together, the inner comes first."""
+def _method_call_edits(file: SourceFile, calls: list[tuple[ast.expr, str]]) -> list[Edit]:
+    """Return edits that call a method on each expression. Of two that end together, pass the inner one first."""
     inserted: dict[int, str] = defaultdict(str)
     for tensor, method in calls:
         start, end = file.span(tensor)
@@ -283,7 +287,7 @@ def _calling(file: SourceFile, calls: list[tuple[ast.expr, str]]) -> list[Edit]:
 
 
 def without_source(remedy: Remedy) -> Patch:
-    """Returns what to type for a remedy, with dots in place of the user's own code."""
+    """Return what to type for a remedy, with dots in place of the user's own code."""
     if remedy.kind is RemedyKind.SETTINGS:
         description, code = describe_settings(remedy.settings)
         if all(map(DEFAULT.option_for, remedy.settings)):
@@ -308,7 +312,7 @@ def without_source(remedy: Remedy) -> Patch:
 
 
 def as_text(patches: list[Patch]) -> tuple[str, str]:
-    """Returns the code of several patches, and their description."""
+    """Return the code of several patches, and their description."""
     return "\n\n".join(each.code for each in patches), " ".join(dict.fromkeys(f"{p.description}." for p in patches))
 
 
@@ -316,8 +320,9 @@ def leave_to_eager(expressions: list[Expression]) -> Patch:
     edits: list[Edit] = []
     for file, node in expressions:
         is_bare_tuple = isinstance(node, ast.Tuple) and not file.text_of(node).startswith("(")
-        edits += _helper(file, node, RUN_EAGERLY)
-        edits += file.wrap(node, "run_eagerly(lambda: " + "(" * is_bare_tuple, ")" + ")" * is_bare_tuple)
+        edits += _insert_helper(file, node, RUN_EAGERLY)
+        opening, closing = ("(", ")") if is_bare_tuple else ("", "")
+        edits += file.wrap(node, "run_eagerly(lambda: " + opening, ")" + closing)
     file, node = expressions[0]
     statement = file.statements_at(node.lineno)[-1]
     shown = statement if value_of(statement) is getattr(statement, "value", None) else node
@@ -328,7 +333,7 @@ def leave_to_eager(expressions: list[Expression]) -> Patch:
 
 
 def inner_calls(expression: Expression) -> list[Expression]:
-    """The innermost first."""
+    """Return the calls inside an expression, the innermost first."""
     file, whole = expression
     calls = [node for node in ast.walk(whole) if isinstance(node, ast.Call) and node is not whole]
     return [(file, node) for node in reversed(calls)]
@@ -340,11 +345,11 @@ def edited_texts(patches: Iterable[Patch]) -> dict[str, str]:
 
 
 class NoDiff(Exception):
-    """Says why the patches cannot be written to a file."""
+    """The patches cannot be written as a diff. The message says why."""
 
 
 def unified_diff(patches: Iterable[Patch], folder: str) -> bytes:
-    """Returns the patches for `git apply` in `folder`. Raises NoDiff."""
+    """Return the patches as a diff for `git apply` in `folder`. Raises NoDiff if there can be none."""
     edits = [edit for patch in patches for edit in patch.edits]
     names = {edit.file: os.path.relpath(edit.file.path, os.path.realpath(folder)) for edit in edits}
     if any(name.split(os.sep)[0] == os.pardir for name in names.values()):
@@ -368,8 +373,11 @@ def _user_file(path: str) -> SourceFile | None:
     return None
 
 
-def _helper(file: SourceFile, user: ast.expr | ast.stmt, code: str) -> list[Edit]:
-    """Puts `code` above the first definition in the file, or above `user` if that is earlier, with torch imported."""
+def _insert_helper(file: SourceFile, user: ast.expr | ast.stmt, code: str) -> list[Edit]:
+    """Return an edit that puts `code` above the file's first definition, or above `user` if that is earlier.
+
+    The code goes below the import of torch, which the edit adds if it is missing.
+    """
     top = file.statements_at(user.lineno)[0]
     binding = _torch_import_before(file, top)
     definitions = (each for each in file.tree.body if isinstance(each, Function | ast.ClassDef))
@@ -428,6 +436,6 @@ def _computes(value: ast.expr) -> bool:
 
 
 def _can_be_deferred(value: ast.expr) -> bool:
-    """These mean something else inside a lambda."""
+    """Return whether the expression can go in a lambda, where yield, await, := and super() mean something else."""
     kinds = ast.Yield | ast.YieldFrom | ast.Await | ast.NamedExpr
     return not any(isinstance(node, kinds) or getattr(node, "id", "") == "super" for node in ast.walk(value))

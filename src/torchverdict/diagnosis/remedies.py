@@ -14,6 +14,8 @@ Choice = TypeVar("Choice")
 
 @dataclass
 class Curve:
+    """The losses of one run of the program, one for each backward pass."""
+
     losses: list[float] = field(default_factory=list)
     # The relative spacing of the loss's dtype.
     resolution: float = 0.0
@@ -21,6 +23,8 @@ class Curve:
 
 
 class RemedyKind(str, Enum):
+    """The kinds of remedy. The comment on each says which fields of `Remedy` it uses."""
+
     # Assign `settings`.
     SETTINGS = "settings"
     # Run eager mode's kernel for the operator `name`, inside the graph.
@@ -39,31 +43,33 @@ class RemedyKind(str, Enum):
 
 @dataclass
 class Remedy:
-    """A change that cured a small trial, or well might. It is a workaround once the whole program has shown that."""
+    """A change that cured a small trial, or is likely to. It becomes a workaround once a rerun has verified it."""
 
     kind: RemedyKind
     settings: dict[str, str] = field(default_factory=dict)
     name: str = ""
     source: Source | None = None
     words: list[str] = field(default_factory=list)
-    # It slows down much else too.
+    # The remedy also slows down much unrelated code.
     is_broad: bool = False
     conversion: Conversion | None = None
 
 
 @dataclass
 class Diagnosis:
+    """The analysis of one finding, with what the search for a workaround needs."""
+
     analysis: Analysis
-    # For each culprit, the narrowest first.
+    # The remedies for each culprit, the narrowest first.
     remedies: list[list[Remedy]] = field(default_factory=list)
     # Where the user's functions that the call runs are defined, the most deeply nested first.
     functions: list[Source] = field(default_factory=list)
     timing: Timing | None = None
-    # Which says little unless the program started with empty caches.
+    # A compile cache is blamed. That says little unless the program started with empty caches.
     blames_a_cache: bool = False
     # False if the bug does not show in reruns, where any patch would seem to cure it.
     needs_patch: bool = True
-    # So it is not yet known whether a rerun of the program has the bug.
+    # It comes from the saved case, so it is not yet known whether a rerun of the program has the bug.
     is_from_case: bool = False
     # The part of the case that had the bug, if the whole was not run.
     part: int | None = None
@@ -72,7 +78,7 @@ class Diagnosis:
 
 
 def narrowest_first(choices: Iterable[Iterable[Choice]]) -> list[list[Choice]]:
-    """Returns the ways to pick one choice for each culprit that has any, with the early choices first."""
+    """Return the ways to pick one choice for each culprit that has any, with the early choices first."""
     ranked = [each for each in (list(enumerate(own)) for own in choices) if each]
     combinations = sorted(itertools.product(*ranked), key=lambda each: sum(rank for rank, _ in each))
     return [[choice for _, choice in each] for each in combinations if each]

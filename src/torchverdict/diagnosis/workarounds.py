@@ -14,13 +14,15 @@ from torchverdict.results import Finding, Report, Stop, Timing
 from torchverdict.verdict import Verdict
 
 _MOST_TRIES = 8
-# After a cure that leaves the program's own assertion failing, as harmless rounding can.
-_MOST_SECOND_THOUGHTS = 2
+# How many more patches to try after a cure that leaves the program's own assertion failing, as harmless rounding can.
+_MOST_TRIES_AFTER_A_CURE = 2
 _MOST_INNER_CALLS = 3
 
 
 @dataclass
 class Attempt:
+    """One rerun of the program with patches applied."""
+
     patches: list[Patch]
     report: Report
     timing: Timing | None
@@ -35,13 +37,13 @@ class Attempt:
 
     @property
     def is_clean(self) -> bool:
-        """Nothing anywhere in the program is a bug or in doubt."""
+        """Whether nothing anywhere in the program is a bug or in doubt."""
         report = self.report
         return report.verdict.harmless or (self.reached_the_end and not report.findings and not report.doubts)
 
 
 class Search:
-    """Patches add up: each finding is tried with those that were accepted for the ones before it."""
+    """Searches for patches that cure findings. Each finding is tried with the patches accepted for earlier ones."""
 
     def __init__(self, original: Report, reruns: Reruns, progress: Callable[[str], None]) -> None:
         self._original, self._reruns, self._progress = original, reruns, progress
@@ -62,13 +64,13 @@ class Search:
             if self._cures(attempt, finding, may_compile_nothing=finding.stage == "dynamo"):
                 if attempt.reached_the_end:
                     return attempt
-                best, tries_left = best or attempt, min(tries_left, _MOST_SECOND_THOUGHTS + 1)
+                best, tries_left = best or attempt, min(tries_left, _MOST_TRIES_AFTER_A_CURE + 1)
             if not (tries_left := tries_left - 1):
                 break
         return best
 
     def by_bisection(self, finding: Finding, diagnosis: Diagnosis) -> Attempt | None:
-        """With no node to blame, finds a statement whose move to eager mode cures it, then a call within that."""
+        """With no node to blame, bisect for a statement that cures the bug in eager mode, then for a call in it."""
 
         def attempt(expressions: list[patches.Expression]) -> Attempt | None:
             tried = self._attempt([patches.leave_to_eager(expressions)], finding)
@@ -92,7 +94,7 @@ class Search:
         return next((each for each in attempts if self._cures(each, finding, may_compile_nothing=True)), None)
 
     def take_failures(self) -> list[str]:
-        """What each patch tried since the last call gave instead of a cure."""
+        """Return what each patch tried since the last call gave instead of a cure."""
         attempts, self._unreported = self._unreported, []
         return list(dict.fromkeys(f"{each.patches[0].description}: {each.report.summary}" for each in attempts))
 
@@ -101,7 +103,7 @@ class Search:
         self.last, self._unreported = attempt, []
 
     def _candidates(self, finding: Finding, diagnosis: Diagnosis) -> list[list[Patch]]:
-        """A patch for each culprit: the combinations of the narrowest first."""
+        """Return the combinations of one patch for each culprit, the narrowest first."""
         patches_for = functools.partial(self._patcher.patches_for, finding=finding, functions=diagnosis.functions)
         choices = (dict.fromkeys(itertools.chain(*map(patches_for, remedies))) for remedies in diagnosis.remedies)
         return [list(dict.fromkeys(each)) for each in narrowest_first(choices)]
@@ -129,7 +131,7 @@ class Search:
         return got_as_far and report.ending.kind in (Stop.FINISHED, Stop.ASSERTION, self._original.ending.kind)
 
     def _is_another(self, seen: Finding, finding: Finding) -> bool:
-        """A finding of the first run that waits for its own turn, or one that was not a bug there either."""
+        """Return whether `seen` is a different finding of the first run: another bug, or one that was not a bug."""
         others = self._original.findings
         key = seen.region_number, seen.phase, seen.verdict
         return key != (finding.region_number, finding.phase, Verdict.BUG) and any(

@@ -16,6 +16,8 @@ from torchverdict.verdict import Verdict
 
 
 class Result(str, Enum):
+    """How a trial turned out, compared with the bug that is being investigated."""
+
     SAME_BUG = "same bug"
     OTHER_FAILURE = "other failure"
     PASS = "pass"
@@ -27,12 +29,12 @@ WRONG_RESULT = frozenset({Sign.VALUES, Sign.FORM, Sign.SHARING, Sign.DETACHED})
 
 
 def sign_of(difference: Difference | None) -> Sign:
-    """A crash leaves no difference to look at."""
+    """Return the sign of a difference, or CRASH for None, since a crash leaves no difference."""
     return difference.sign if difference else Sign.CRASH
 
 
 def _error_of(difference: Difference) -> float:
-    """The largest, as a share of the tensor's typical size, and at most 1. It is 0 where nothing was measured."""
+    """Return the largest error as a share of the tensor's typical size, at most 1, or 0 if nothing was measured."""
     if (measured := difference.measurements) is None:
         return 0.0
     gap, size = measured.largest_absolute.gap, measured.typical_size
@@ -45,7 +47,7 @@ def least_error_like(difference: Difference | None) -> float:
 
 @dataclass(frozen=True)
 class Symptom:
-    """What makes a failure the one that is being looked into."""
+    """What a failure must show to count as the bug that is being investigated."""
 
     phase: str
     signs: frozenset[Sign]
@@ -71,11 +73,17 @@ class Symptom:
         return not self.signs & WRONG_RESULT
 
     def widened(self, signs: frozenset[Sign] | set[Sign]) -> Symptom:
-        """Cut out of its surroundings, a fault can show in another way: a wrong dtype makes wrong values later."""
+        """Return a symptom that also accepts `signs`, unless this one is a particular error message.
+
+        Cut out of its surroundings, a fault can show in another way: a wrong dtype makes wrong values later.
+        """
         return self if self.error else dataclasses.replace(self, signs=self.signs | signs)
 
     def match(self, finding: Finding | None) -> tuple[Result, Difference | None]:
-        """`finding` is the worst of the right phase, if anything differed."""
+        """Classify a trial's finding against this symptom, and return the difference that shows the result.
+
+        `finding` is the trial's worst finding in this symptom's phase, or None if nothing differed.
+        """
         if finding is None or (finding.verdict.harmless and not self.strict):
             return Result.PASS, None
         if not finding.differences:
@@ -123,13 +131,13 @@ class Tried:
 
 
 class Journal:
-    """On disk. Reduction is deterministic, so replaying these answers resumes it."""
+    """The answers of a reduction's trials, kept on disk. Reduction is deterministic, so replaying them resumes it."""
 
     def __init__(self, directory: RunDirectory | None = None, topic: str = "") -> None:
-        """Answers hold for one `topic`: the same question, with the same torch."""
+        """Load the saved answers for `topic`, which identifies the question and the version of torch."""
         self._directory, self._topic = directory, topic
         self._answers: dict[str, Tried] = {}
-        # Those that this reduction has needed, in this process or an earlier one.
+        # The keys that this reduction has needed, in this process or an earlier one.
         self._used: set[str] = set()
         for entry in directory.logged(JOURNAL, topic) if directory else ():
             with contextlib.suppress(ValueError, TypeError):  # a damaged answer is asked for again

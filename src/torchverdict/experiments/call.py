@@ -37,28 +37,30 @@ _MOST_REASONS = 2
 
 @dataclass
 class Call:
+    """A finding's call during a rerun, which experiments repeat with other builds."""
+
     finding: Finding
     check: CheckedCall
     real_pass: BackwardPass | None
     outcome: Outcome
     progress: Callable[[str], None]
-    # Takes what is to be kept should the work be interrupted.
+    # Receives the partial result to keep if the work is interrupted.
     so_far: Callable[[Any], None] = lambda _: None
-    # As the report will name it.
+    # Formats a source location as the report will show it.
     place: Callable[[Source], str] = str
-    # For each experiment that gave no result, why not.
+    # The reason for each experiment that gave no result.
     unanswered: list[str] = field(default_factory=list)
 
     @property
     def notes(self) -> list[str]:
         why = "; ".join(list(dict.fromkeys(self.unanswered))[:_MOST_REASONS])
-        return [f"{len(self.unanswered)} of the experiments gave no result, so this may be less exact: {why}."] * bool(
-            why
-        )
+        if not why:
+            return []
+        return [f"{len(self.unanswered)} of the experiments gave no result, so this may be less exact: {why}."]
 
     @property
     def symptom(self) -> Symptom:
-        # Memory that one run only makes wrong, another may damage fatally.
+        # Memory corruption that gives wrong values in one run may crash another.
         return Symptom.of(self.finding).widened({Sign.VALUES, Sign.FORM, Sign.CRASH})
 
     @property
@@ -78,13 +80,13 @@ class Call:
         return compare_retry(retried(self.check, variant, sink), self.real_pass)
 
     def attempts(self, recipes: Iterable[Recipe]) -> Iterator[Tried]:
-        """Whether the whole call still has the bug when its graphs are built from each recipe."""
+        """Yield, for each recipe, whether the whole call still has the bug when its graphs are built from it."""
         retries = (functools.partial(retried, self.check, self.variant(recipe)) for recipe in recipes)
         works = (functools.partial(self._judge, retry) for retry in retries)
         return (answer_from(tried, self.symptom, self.unanswered) for tried in forks.each(works))
 
     def attempt_without_history(self) -> Tried:
-        """Dynamo traces the function anew for this call, and eager mode runs its graphs."""
+        """Try the call with Dynamo tracing the function anew, and eager mode running its graphs."""
 
         def retry() -> CheckedCall:
             fresh = torch.compile(self.check.eager_function, backend=lambda graph, _: graph.forward)
@@ -113,7 +115,7 @@ class Call:
 
     @cached_property
     def programs(self) -> list[Program]:
-        """Each run of a graph that can stand alone, in order."""
+        """A program for each run of a graph that can run alone, in order."""
         programs = []
         for run in self._graph_runs:
             try:
@@ -123,7 +125,7 @@ class Call:
         return programs
 
     def suspects_in(self, program: Program) -> set[str]:
-        """Name those of a program's nodes that an earlier analysis, or else the check, found the fault in."""
+        """Return the names of the program's nodes in which an earlier analysis, or else the check, found the fault."""
         if (culprit := next(iter(self.finding.culprits), None)) is None:
             return set()
         placed = {
@@ -136,7 +138,10 @@ class Call:
         return named if culprit.source is None or named & placed else placed
 
     def programs_with_own_cotangents(self) -> Iterator[tuple[int, Program]]:
-        """With their positions among the `programs`. They cost an eager step each."""
+        """Yield the programs with their real cotangents, each with its index in `programs`.
+
+        Each costs an eager step.
+        """
         for number, program in enumerate(self.programs):
             try:
                 if program.cotangents:
@@ -145,7 +150,7 @@ class Call:
                 self.unanswered.append(f"a graph's backward pass could not be run alone ({describe_error(error)})")
 
     def user_functions(self) -> list[Source]:
-        """Where each of the user's functions that the call runs is defined, the most deeply nested first."""
+        """Return where each user function that the call runs is defined, the most deeply nested first."""
         depths: dict[Source, int] = {}
         depth = 0
 

@@ -23,23 +23,25 @@ Suspects = Callable[[Program], set[str]]
 
 @dataclass
 class Piece:
-    """A program from which no node can be taken, and that fails from `level` on."""
+    """A minimal failing program: no node can be removed from it, and it fails from `level` on."""
 
     program: Program
     level: Level
     failure: Tried
-    # Of the phase that fails.
+    # The kernels of the pass, forward or backward, that fails.
     kernels: list[KernelOutline]
     blamed: Node
-    # The nodes whose move out of the graph cures it.
+    # The nodes that cure the bug when any one of them is left to eager mode.
     curing: list[Node]
-    # What its trials had added to their recipes.
+    # What this piece's trials added to every recipe.
     shortcut: Recipe
-    # What they counted as the bug.
+    # What those trials counted as the bug.
     symptom: Symptom
 
 
 class Search:
+    """Narrows a failing program down to its minimal failing pieces."""
+
     def __init__(
         self,
         trials: Trials,
@@ -54,16 +56,20 @@ class Search:
         return [self._narrowed(program, is_minimal)] if self._trials.shows(program) else []
 
     def pieces(self, program: Program, thorough: bool) -> list[Piece]:
-        """Unless `thorough`, stops at the first of a large graph, which may be harmless where it stands."""
+        """Return the minimal failing pieces of a program.
+
+        Unless `thorough`, stop after the first piece of a large graph, although that piece may be harmless where it
+        stands.
+        """
         found: list[Piece] = []
         users_symptom = self._trials.symptom
         while len(found) < _MOST_CULPRITS:
-            # The first has to account for the user's error. Further ones may be of any size.
+            # The first piece has to account for the user's error. Further ones may be of any size.
             self._trials.symptom = users_symptom.of_any_size() if found else users_symptom
             rest = program.leaving_to_eager([piece.blamed for piece in found])
             if found and len(rest.units) > policy.SMALL_GRAPH and not self._trials.shows(rest):
                 break
-            # The next fault may be one of vectorised code.
+            # Drop the quick build, which would hide a further fault in vectorised code.
             self._trials.shortcut = Recipe()
             if (part := self.failing_part(rest, set() if found else self._suspects(rest))) is None:
                 break
@@ -74,12 +80,15 @@ class Search:
             if not piece.curing or not (thorough or len(program.units) <= policy.SMALL_GRAPH):
                 break
         self._trials.symptom = users_symptom.of_any_size()
-        found = self._that_matter(program, found) if len(found) > 1 else found
+        found = self._pieces_that_matter(program, found) if len(found) > 1 else found
         self._trials.symptom = users_symptom
         return found
 
-    def _that_matter(self, program: Program, found: list[Piece]) -> list[Piece]:
-        """A step can be wrong by itself, and yet move no result beyond its allowance."""
+    def _pieces_that_matter(self, program: Program, found: list[Piece]) -> list[Piece]:
+        """Return the pieces that still make the program fail when the others are left to eager mode, or else all.
+
+        A step can be wrong by itself, and yet move no result beyond its allowance.
+        """
         self._trials.shortcut = Recipe()
         others = ([other.blamed for other in found if other is not piece] for piece in found)
         tried = self._trials.attempts((program.leaving_to_eager(nodes), Recipe()) for nodes in others)
@@ -111,7 +120,10 @@ class Search:
         return Piece(smallest, level, failure, kernels, blamed, curing, self._trials.shortcut, self._trials.symptom)
 
     def _origin_in(self, piece: Program, level: Level) -> Program:
-        """Its part that is only slightly wrong, if eager mode's run of the rest turns that into the user's error."""
+        """Return the part of a piece that is only slightly wrong, if the rest amplifies that into the user's error.
+
+        The rest runs in eager mode for this test. If there is no such part, return the whole piece.
+        """
         users_symptom = self._trials.symptom
         self._trials.symptom = users_symptom.of_any_size()
         names = narrowing.minimise(piece.names, self._first_failing(piece, level))
@@ -132,14 +144,14 @@ class Search:
         return part
 
     def _search(self, program: Program, suspects: set[str]) -> Program | None:
-        """The cheapest guesses first."""
+        """Return a part of the program that has the bug, or None. The cheapest guesses are tried first."""
         around = [each for each in narrowing.around(program.units, suspects) if len(each) < len(program.units)]
         if part := self._first_failing_part(program, around if len(program.units) > policy.SMALL_GRAPH else around[:1]):
             return part
         if len(program.units) > policy.SMALL_GRAPH:
             if part := self._first_failing_part(program, narrowing.unusual_parts(program.units)):
                 return part
-            # Before kernels, a trial needs no C++ compiler.
+            # A trial that stops before kernels are generated needs no C++ compiler.
             level = Level.PASSES if Level.PASSES in program.origin.candidate.stops else Level.KERNELS
             self._progress(f"halving a graph of {len(program.units)} operators")
             names = narrowing.halve(program.names, self._first_failing(program, level))
@@ -173,7 +185,10 @@ class Search:
 
 
 def _does_own_work(node: Node, kernels: list[KernelOutline]) -> bool:
-    """A matmul that stays a library call runs eager mode's kernel. It shows a fault rather than makes it."""
+    """Return False if the node is a matmul or the like that stays a library call.
+
+    Such a node runs eager mode's kernel, so it can show a fault but does not cause one.
+    """
     in_library = any(kernel.is_library_call and _any_library_op(kernel.ops) for kernel in kernels)
     return not (in_library and _any_library_op(list(facts_of(node).ops)))
 

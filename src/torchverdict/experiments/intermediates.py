@@ -1,7 +1,7 @@
-"""Compiled, eager and float64 side by side on every buffer that the kernels write.
+"""Compares compiled, eager and float64 values for every buffer that the kernels write.
 
-Errors are accumulated along the graph as it was before the post-grad passes, where that is known, so that what those
-change shows too. Whether a kernel is right on its own inputs is what the kernel judge said while it ran.
+Errors are accumulated along the graph as it was before the post-grad passes, where that is known, so that changes made
+by those passes show too. Whether a kernel is right on its own inputs is what the kernel judge said while it ran.
 """
 
 import contextlib
@@ -35,7 +35,7 @@ from torchverdict.tape.recorder import Recorder
 from torchverdict.user_code import describe_error
 from torchverdict.verdict import decide
 
-# A window on a storage, just after a step.
+# A view of a storage, just after a step.
 Place = tuple[Step, Ref]
 
 _CLONE = torch.ops.aten.clone.default
@@ -44,16 +44,21 @@ _HUGE = 1 << 24
 
 @dataclass(eq=False)
 class Row:
+    """One buffer's row in the table of intermediates, with the kernel, node and value that it comes from."""
+
     shown: Intermediate
     kernel: Kernel
     node: Node | None
     value: torch.Tensor
-    # Those of "compiled", "eager" and "float64" that gave other values in a second run.
+    # Which of "compiled", "eager" and "float64" gave other values in a second run.
     unrepeatable: list[str] = field(default_factory=list)
 
 
 def compare_run(run: GraphRun, label: str, second: dict[str, int], outermost: Source | None) -> list[Row]:
-    """`outermost` stands in for the line of a node that has none. Rows that cannot be compared stay blank."""
+    """Return a row for each buffer of a graph run. Rows that cannot be compared stay blank.
+
+    `second` holds the checksums of a second run. `outermost` stands in for the source line of a node that has none.
+    """
     nodes = {node.name: node for node in run.lowered.module.graph.nodes}
     rows, by_node = [], {}
     for buffer, (kernel, value) in run.buffers.items():
@@ -74,7 +79,7 @@ def compare_run(run: GraphRun, label: str, second: dict[str, int], outermost: So
             _add_accumulated(*_record(run, module, named))
             break
     covered = {node for each in run.statuses.values() if isinstance(each, Right) for node in each.computed}
-    # A write to an input has no buffer, and goes to the kernel that made it.
+    # A write to an input has no buffer, so its status goes to the kernel that made the write.
     loose = {node: status for node, status in run.statuses.items() if node.name not in by_node}
     for row in rows:
         own = [run.statuses[row.node]] if row.node in run.statuses else []
@@ -83,7 +88,7 @@ def compare_run(run: GraphRun, label: str, second: dict[str, int], outermost: So
 
 
 def _add_status(row: Row, own: list[Status], covered: set[Node]) -> None:
-    """`covered` has the nodes that went into a buffer that is right."""
+    """Add the kernel judge's verdict to a row. `covered` holds the nodes that went into a buffer that is right."""
     shown, size = row.shown, row.shown.size or _size(row.value)
     if against := next((each.reason for each in own if isinstance(each, Outside)), None):
         shown.local_verdict, shown.local_excess = decide([against]), against.facts.get("effect", 0.0)
@@ -97,7 +102,10 @@ def _add_status(row: Row, own: list[Status], covered: set[Node]) -> None:
 
 
 def _names_before_passes(module: GraphModule, before_passes: GraphModule) -> dict[str, str]:
-    """Most nodes keep their names. One that replaces another is known by a user that both have had."""
+    """Map each node's name to the name that it had before the passes.
+
+    Most nodes keep their names. A node that replaces another is recognised by a user that both have had.
+    """
     earlier = {node.name: node for node in before_passes.graph.nodes}
     names = {node.name: node.name for node in module.graph.nodes if node.name in earlier}
     replaced = earlier.keys() - names.keys()
@@ -173,7 +181,7 @@ class _AsEager(Variation):
         return evaluate_as_eager(step, arguments)
 
 
-def _setting_aside(tape: Tape, places: list[Place]) -> tuple[Tape, dict[Place, Ref]]:
+def _with_copies(tape: Tape, places: list[Place]) -> tuple[Tape, dict[Place, Ref]]:
     """Return a tape that also copies the value at each place, which a later step may overwrite, and the copies."""
     longer, copies, after = Tape(list(tape.storages), gap=tape.gap), {}, defaultdict(list)
     for step, ref in places:
@@ -191,13 +199,13 @@ def _setting_aside(tape: Tape, places: list[Place]) -> tuple[Tape, dict[Place, R
 
 
 def _in_lockstep(tape: Tape, places: list[Place], *variations: Variation) -> Iterator[tuple[Place, list[torch.Tensor]]]:
-    longer, copies = _setting_aside(tape, places)
+    longer, copies = _with_copies(tape, places)
     replay, ordinary = Replay(longer), [place for place in places if place[1].numel <= _HUGE]
     wanted = [copies[place] for place in ordinary]
     for values in zip(*(replay.run(variation, wanted) for variation in variations), strict=True):
         yield ordinary[values[0][0]], [value for _, value in values]
         release_pages()
-    # Such as the gradient of an embedding. Only one replay at a time has room for those.
+    # Huge values, such as the gradient of an embedding, fit in memory for only one replay at a time.
     huge, disk = [place for place in places if place[1].numel > _HUGE], DiskStore()
     wanted = [copies[place] for place in huge]
     runs = [{n: disk.offload(value) for n, value in replay.run(variation, wanted)} for variation in variations]

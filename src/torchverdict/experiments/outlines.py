@@ -20,15 +20,20 @@ from torchverdict.processes.forks import Lost
 
 @dataclass
 class KernelOutline:
+    """A kernel of a cut-down program, with the operators that it computes and its code."""
+
     is_backward: bool
     is_library_call: bool
-    # As eager mode knows them, and as they are after decompositions and passes.
+    # The operators by their names in eager mode, and by their names after decompositions and passes.
     ops: list[str]
     code: str
 
 
 def outline_kernels(program: Program, recipe: Recipe, backward: bool) -> list[KernelOutline]:
-    """Empty if they cannot be generated. They only refine a cause, and the report then shows no code."""
+    """Return the program's kernels, or [] if they cannot be generated.
+
+    They only refine a cause, so without them the report merely shows no code.
+    """
     outlines = forks.run(lambda: _outline(program, recipe, backward)) if program.origin.candidate.has_kernels else []
     return [] if isinstance(outlines, Lost) else outlines
 

@@ -32,7 +32,7 @@ class Recording(KernelJudge):
     """A sink that keeps each graph's inputs, and its buffers by name."""
 
     def __init__(self, snapshot: Snapshot, known: dict[Lowered, Statuses]) -> None:
-        """Graphs whose statuses are `known` are not judged again."""
+        """Graphs whose statuses are in `known` are not judged again."""
         super().__init__(snapshot)
         self._known = known
         self.graph_runs: list[GraphRun] = []

@@ -20,18 +20,20 @@ _AUTOTUNING = ("max_autotune", "max_autotune_gemm", "max_autotune_pointwise", "c
 
 @dataclass(frozen=True, eq=False)
 class Switch:
+    """A change to how a call is built, which an experiment can try."""
+
     label: str
     recipe: Recipe
-    # What the compiler does that this turns off.
+    # Describes the compiler behaviour that this switch turns off.
     doing: str = ""
     # The stage at which it acts.
     level: Level = Level.KERNELS
-    # Which operators it can affect. None: any.
+    # Tells which operators it can affect. None means any operator.
     affects: Callable[[Rule], bool] | None = None
     device: str | None = None
     # It can change the last bits of a correct result, and so gets an experiment of its own.
     rounds: bool = False
-    # People blame it, so it is ruled out even for a harmless difference.
+    # People often blame it, so it is tested even for a harmless difference.
     often_blamed: bool = False
     # Where it applies at all, it accounts for most of a harmless difference.
     is_likely: bool = False
@@ -127,7 +129,7 @@ _SWITCHES = (
 
 
 def that_bear_on(graph: inductor.Graph, ops: list[str], device: str, has_narrow: bool) -> list[Switch]:
-    """Known switches that would change something here, then the undoing of the user's own settings."""
+    """Return the switches worth trying: those that undo the user's settings, then known ones that apply here."""
     known = [
         switch
         for switch in _SWITCHES
@@ -137,7 +139,7 @@ def that_bear_on(graph: inductor.Graph, ops: list[str], device: str, has_narrow:
         and graph.candidate.stage_at(switch.level) is not None
         and _would_change(switch, graph)
     ]
-    return [*_undoing_users(graph), *known]
+    return [*_undoing_user_settings(graph), *known]
 
 
 def _would_change(switch: Switch, graph: inductor.Graph) -> bool:
@@ -146,7 +148,7 @@ def _would_change(switch: Switch, graph: inductor.Graph) -> bool:
     return now is not _MISSING and now != value
 
 
-def _undoing_users(graph: inductor.Graph) -> Iterator[Switch]:
+def _undoing_user_settings(graph: inductor.Graph) -> Iterator[Switch]:
     changed = {INDUCTOR + name: value for name, value in graph.settings.items()} | settings.changed_in(AOT)
     tuning = [INDUCTOR + name for name in _AUTOTUNING if changed.pop(INDUCTOR + name, None)]
     if tuning:
@@ -154,7 +156,7 @@ def _undoing_users(graph: inductor.Graph) -> Iterator[Switch]:
         yield Switch(DEFAULT_MODE, recipe, "max-autotune picks other kernels", rounds=True, is_likely=True)
     for name, value in changed.items():
         default = settings.default_of(name)
-        # Those that make the two sides more alike are not suspects.
+        # Settings that make the two sides more alike are not suspects.
         if value != default and not any(
             part in name for part in ("cache", "fallback_random", "emulate", "numerics", "debug")
         ):
@@ -183,7 +185,7 @@ def together(switches: Iterable[Switch]) -> Recipe:
 def sift(
     groups: list[list[Switch]], attempt: Callable[[list[Recipe]], Iterable[Experiment]]
 ) -> dict[Switch, Experiment]:
-    """One experiment for each switch. A group that changes nothing is ruled out by a single trial."""
+    """Return an experiment for each switch, by bisecting the groups. One trial rules out a group that has no effect."""
     order = [switch for group in groups for switch in group]
     found: dict[Switch, Experiment] = {}
     while groups := [group for group in groups if group]:

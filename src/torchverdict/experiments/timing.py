@@ -1,4 +1,4 @@
-"""How long a call takes once it is compiled, beside the same call in eager mode."""
+"""Times a compiled call, and the same call in eager mode."""
 
 import time
 from typing import Any

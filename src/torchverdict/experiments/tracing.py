@@ -16,8 +16,10 @@ from torchverdict.tape import free_memory
 
 @dataclass
 class Traced:
+    """The comparison of a call's intermediates, and what rewrote its graphs."""
+
     trace: Trace
-    # The passes and patterns that changed its graphs.
+    # The passes and patterns that changed the call's graphs.
     fired: list[str]
 
 
@@ -28,7 +30,7 @@ def traced(call: Call, apart: bool) -> Traced:
     with passes.noting() as fired:
         comparison = call.compare(variant, first)
     real = {ruling.pair.name: ruling.pair.compiled for ruling in call.outcome.rulings}
-    # With other random numbers it is not meant to.
+    # With other random numbers, the traced run is not expected to match the real one.
     matches = call.check.drew_other_numbers or not any(
         dataclasses.replace(pair, eager=real[pair.name]).differs for pair in comparison.pairs if pair.name in real
     )

@@ -22,11 +22,14 @@ from torchverdict.watching.session import require_no_tool_error
 from torchverdict.watching.watcher import watcher
 
 # A trial has hung once it takes this many times as long as the slowest that ended, and at least this long.
-_PATIENCE, _FEWEST_SECONDS = 10, 60.0
+_TIMEOUT_FACTOR, _FEWEST_SECONDS = 10, 60.0
 
 
 def answer_from(result: Tried | Lost, symptom: Symptom, unanswered: list[str]) -> Tried:
-    """A trial that gave no result is noted in `unanswered`, since a search may go another way for the lack of it."""
+    """Return a trial's answer, also if it crashed or gave no result.
+
+    A trial that gave no result is noted in `unanswered`, since a search may go another way for the lack of it.
+    """
     if not isinstance(result, Lost):
         return result
     if result.crashed:
@@ -37,10 +40,13 @@ def answer_from(result: Tried | Lost, symptom: Symptom, unanswered: list[str]) -
 
 @dataclass(frozen=True)
 class Job:
+    """One trial to run: a program, and the recipe to build it from."""
+
     program: Program
     recipe: Recipe
-    # It fails if any of this many calls does.
+    # The trial fails if any of this many calls does.
     calls: int = 1
+    # Go on after a call that has the bug, to measure how often it shows.
     counts_all: bool = False
     from_sum: bool = False
 
@@ -55,6 +61,8 @@ class _InTrial(Collector):
 
 
 class Trials:
+    """Runs trials, usually in forks, and classifies each against a symptom."""
+
     def __init__(
         self, symptom: Symptom, unanswered: list[str], journal: Journal | None = None, fork: bool = True
     ) -> None:
@@ -63,11 +71,11 @@ class Trials:
         self._slowest: float | None = None
         # A trial passed only because its error was too small to be the user's.
         self.saw_lesser_fault = False
-        # Part of every recipe.
+        # Added to every recipe, to make trials quicker.
         self.shortcut = Recipe()
 
     def shows(self, program: Program) -> bool:
-        """Whether it has the bug. If the candidate's quick build has it too, later trials use that."""
+        """Return whether the program has the bug. If the candidate's quick build has it too, later trials use that."""
         quick = program.origin.candidate.quick
         if (
             not program.is_on_cpu
@@ -97,7 +105,7 @@ class Trials:
                 known = self._journal and self._journal.get(keys[-1])
                 yield forks.Known(known) if known else functools.partial(self._judge, job)
 
-        seconds = max(_FEWEST_SECONDS, _PATIENCE * self._slowest) if self._slowest else forks.SECONDS
+        seconds = max(_FEWEST_SECONDS, _TIMEOUT_FACTOR * self._slowest) if self._slowest else forks.SECONDS
         start = time.monotonic()
         for result in forks.each(works(), seconds, self._fork):
             tried, key = answer_from(result, self.symptom, self._unanswered), keys.pop(0)
@@ -143,7 +151,7 @@ class Trials:
         if any(each.phase != phase and each.verdict is Verdict.BUG for each in report.findings):
             return Tried(Result.OTHER_FAILURE, report.findings[0].differences[0], fired=fired)
         finding = next((each for each in report.findings if each.phase == phase), None)
-        # A check that failed earlier may have kept this phase from being looked at.
+        # A check that failed earlier may have kept this phase from being checked.
         is_unseen = phase == "backward" and not any(each.gradients_checked for each in report.regions)
         if finding is None and (report.doubts or (is_unseen and report.findings and not report.verdict.harmless)):
             return Tried(Result.INVALID, reason=report.summary)

@@ -1,4 +1,4 @@
-"""Which processes of a job had torch: those that said so in its journal, and those that were only seen from outside."""
+"""Finds the processes of a job that imported torch, from the job's journal and by polling the process tree."""
 
 import contextlib
 import os
@@ -22,22 +22,22 @@ CAN_SEE_LIBRARIES = sys.platform == "linux"
 class Process:
     """One program that ran in a process. A process that calls exec has one of these for each, with the same `id`."""
 
-    # None if only its folder is known.
+    # The process ID, or None if only the process's run directory is known.
     id: int | None
-    # Its command. A fork has its parent's.
+    # The command line. A fork has its parent's.
     words: list[str]
     is_fork: bool = False
-    # Of its own run directory, if it has compiled.
+    # The name of the process's own run directory, if it has compiled anything.
     folder: str | None = None
     rank: tuple[int, int] | None = None
-    # multiprocessing ends these with SIGTERM once their work is done.
+    # multiprocessing ends daemons with SIGTERM once their work is done.
     is_daemon: bool = False
-    # Its name in multiprocessing.
+    # The name that multiprocessing gave the process.
     title: str | None = None
     why_unwatched: str | None = None
     has_exited: bool = False
     was_replaced: bool = False
-    # Known only if its parent is a Python process, or the command itself.
+    # The exit status. It is known only for the root process and for children of Python processes.
     status: int | None = None
 
     @property
@@ -53,7 +53,7 @@ class Process:
 
     @property
     def matters(self) -> bool:
-        """Forks that only load data may be left to end by themselves."""
+        """Whether the report must account for this process. Forks that only load data may end by themselves."""
         return not self.is_fork or self.folder is not None or self.status is not None
 
     @property
@@ -63,20 +63,25 @@ class Process:
 
 
 class Census:
+    """Keeps track of the processes of a job, including those that imported torch but were not watched."""
+
     def __init__(self, journal: Journal) -> None:
-        """Make it before the command starts: no process that exists by then is taken for a part of the job."""
+        """Create this before the command starts: no process that exists by then counts as part of the job."""
         self._journal, self._others = journal, set(psutil.pids())
         self._parents: dict[int, int | None] = {}
-        # With the commands of their parents.
+        # The command line of each descendant's parent, by the descendant's process ID.
         self._descendants: dict[int, list[str]] = {}
         self._with_torch: dict[int, list[str]] = {}
 
     def look_below(self, root: int) -> None:
-        """Importing torch takes far longer than the time between two looks."""
-        # psutil's `children` would ask every process of the machine for its parent, at every look.
+        """Poll the descendants of `root`, and record those that have loaded torch.
+
+        Polling is enough, because importing torch takes far longer than the time between two polls.
+        """
+        # psutil's `children` would ask every process of the machine for its parent, at every poll.
         self._others &= (present := set(psutil.pids()))
         self._parents = {each: self._parents.get(each) or _ask(each, "ppid") for each in present - self._others}
-        # Those whose parents have ended can no longer be reached from the root.
+        # Processes whose parents have ended can no longer be reached from the root.
         earlier, self._descendants = self._descendants, {}
         self._visit(root, [])
         for process, parents_words in earlier.items():
@@ -86,15 +91,15 @@ class Census:
         if process in self._descendants or not (words := _ask(process, "cmdline")):
             return
         self._descendants[process] = parents_words
-        # A fork has its parent's memory, even if it is about to become another program.
+        # Skip forks: they have their parent's libraries mapped, even if they are about to exec another program.
         if words not in (parents_words, self._with_torch.get(process)) and _may_have_torch(process):
             self._with_torch[process] = words
         for child in (each for each, parent in self._parents.items() if parent == process):
             self._visit(child, words)
 
     def close(self, root: int, status: int, patiently: bool) -> list[Process]:
-        """Once the command has ended."""
-        deadline = time.monotonic() + _SECONDS_FOR_STRAGGLERS * patiently
+        """Return the job's processes after the command has ended. With `patiently`, wait briefly for stragglers."""
+        deadline = time.monotonic() + (_SECONDS_FOR_STRAGGLERS if patiently else 0.0)
         while any(each.is_running and each.matters for each in self._read()) and time.monotonic() < deadline:
             time.sleep(0.1)
         found = self._read()
@@ -103,7 +108,7 @@ class Census:
                 each.status = status
             if each.was_replaced and sys.platform == "win32":
                 each.why_unwatched = "it called exec, which on Windows starts a process that nothing waits for"
-        # A process that replaced itself is known only if the program that it became has said so too.
+        # A process that called exec counts as watched only if its new program has reported to the journal too.
         last = {each.id: each for each in found}
         known = {
             key for key, each in last.items() if not each.was_replaced or each.words == self._with_torch.get(key or 0)
@@ -113,7 +118,8 @@ class Census:
         unknown = (Process(process, words) for process, words in self._with_torch.items() if process not in known)
         for each in unknown:
             each.why_unwatched = "it was started without torchverdict's variables, with -S, or by a Python before 3.10"
-            found += [each] * (not is_compilers_helper(each.words))
+            if not is_compilers_helper(each.words):
+                found.append(each)
         return found
 
     def _read(self) -> list[Process]:
@@ -135,7 +141,7 @@ class Census:
             elif event == "is replaced":
                 known.was_replaced = value
             elif event == "status":
-                # Its number may now be given to another.
+                # The system may now reuse this process ID.
                 latest.pop(process).status = value
         return [each for each in found if not is_compilers_helper(each.words)]
 
@@ -152,5 +158,6 @@ def _may_have_torch(process: int) -> bool:
 
 
 def _ask(process: int, fact: str) -> Any:
+    """Return the result of the `psutil.Process` method named `fact`, or None if the process cannot be queried."""
     with contextlib.suppress(psutil.Error):  # it has ended, or is another user's
         return getattr(psutil.Process(process), fact)()

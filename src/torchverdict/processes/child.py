@@ -35,13 +35,16 @@ def main() -> None:
 
 
 def end_with_parent() -> None:
-    """A parent that is killed can pass nothing on."""
+    """Have Linux kill this process when its parent dies, since a killed parent cannot forward a signal."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
 
 
 def use_huge_pages() -> None:
-    """Replays allocate and free large float64 tensors all the time, and spend half their time on page faults."""
+    """Have torch allocate with transparent huge pages on Linux, unless the user has set that variable.
+
+    Replays allocate and free large float64 tensors all the time, and would spend half their time on page faults.
+    """
     if sys.platform == "linux" and _HUGE_PAGES not in os.environ:
         os.putenv(_HUGE_PAGES, "1")
 
@@ -49,7 +52,10 @@ def use_huge_pages() -> None:
 def watch_program(
     directory: RunDirectory, command: list[str], edited: dict[str, str], make: MakeSession, member: Member | None = None
 ) -> None:
-    """Runs a program, watched. A `member` of a job has its forks watched too, and without one this is a rerun."""
+    """Run a program and watch its compiled calls.
+
+    If this process is a `member` of a job, its forks are watched too. Without a `member`, this is a rerun.
+    """
     process = WatchedProcess(directory, directory.read_report(), make, dict(os.environ))
 
     def verify(torch: ModuleType) -> None:
@@ -65,7 +71,7 @@ def watch_program(
             if member:
                 follower.follow_forks(member)
         if process.has_failed and not member:
-            os._exit(0)  # nobody wants the rest of an unwatched rerun
+            os._exit(0)  # the rest of a rerun is useless if it is not watched
 
     # Registered first, so it runs last: threads and exit handlers may still make compiled calls.
     atexit.register(process.finish)

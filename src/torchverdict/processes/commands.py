@@ -1,4 +1,4 @@
-"""What kind of program the words after `torchverdict run` name, and what its environment says about it."""
+"""Works out what kind of program follows `torchverdict run`, and reads its settings and rank from the environment."""
 
 import os
 import re
@@ -15,7 +15,10 @@ _SHELL_LINE = re.compile(rb"#!\s*(\S*(/|env\s+)[a-z]{0,3}sh\b.*)")
 
 
 def other_than_python(command: list[str]) -> list[str] | None:
-    """The words to execute, or None if `command` is what would follow `python`. Raises if it is neither."""
+    """Return the command line to execute, or None if `command` is what would follow `python`.
+
+    Raises TorchVerdictError if it is neither.
+    """
     first = command[0]
     if first == "-m":
         return None
@@ -41,7 +44,7 @@ def _shell_for(script: str) -> list[str] | None:
 
 
 def reject_unrunnable(script: str) -> None:
-    """Unless Python can run it."""
+    """Raise TorchVerdictError unless Python can run the script."""
     if os.path.isdir(script):
         if not os.path.exists(os.path.join(script, "__main__.py")):
             raise TorchVerdictError(f"{script} is a folder with no __main__.py. Name a Python script.")
@@ -61,11 +64,14 @@ def reject_unrunnable(script: str) -> None:
 
 
 def steering_variables(variables: Mapping[str, str]) -> dict[str, str]:
-    """A run directory may be sent to others, so it gets only those of known kinds, and none that may be a secret."""
+    """Return the environment variables that can affect torch's behaviour and are safe to record.
+
+    A run directory may be sent to others, so it gets only variables of known kinds, and none that may be a secret.
+    """
     return {name: value for name, value in variables.items() if _STEERING.match(name) and not _PRIVATE.search(name)}
 
 
 def rank_in(variables: Mapping[str, str]) -> tuple[int, int] | None:
-    """The rank and the number of ranks, if a launcher has started several."""
+    """Return the rank and the world size, or None unless a launcher has started several ranks."""
     number, size = variables.get("RANK", ""), variables.get("WORLD_SIZE", "")
     return (int(number), int(size)) if number.isdecimal() and size.isdecimal() and int(size) > 1 else None

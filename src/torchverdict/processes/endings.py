@@ -1,4 +1,4 @@
-"""How a process ended, if it could not say so itself."""
+"""Works out how a process ended if it could not record that itself."""
 
 import signal
 from collections.abc import Collection
@@ -6,14 +6,17 @@ from collections.abc import Collection
 from torchverdict.results import Ending, Report, Stop
 from torchverdict.verdict import Verdict
 
-# The program brought these on itself. Any other signal was sent to it, and proves nothing.
+# The program's own code causes these signals. Any other signal was sent from outside, and proves nothing.
 _FAULTS = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGTRAP")
 # A shell adds this to the number of the signal that ended its command.
-_SHELLS_OFFSET = 128
+_SHELL_SIGNAL_OFFSET = 128
 
 
 def finish_report(report: Report, status: int, received: Collection[int] = ()) -> None:
-    """Adds the exit status, and says how the program ended if it could not. It was sent the `received` signals."""
+    """Add the exit status to a report, and also the ending if the program could not record one.
+
+    `received` holds the signals that the program was sent.
+    """
     if report.ending.kind is not Stop.RUNNING:
         report.ending.exit_status = status
         return
@@ -35,9 +38,9 @@ def finish_report(report: Report, status: int, received: Collection[int] = ()) -
 
 
 def _ended_by(number: int, status: int) -> bool:
-    """Tells whether a signal ended a process. A program may save a checkpoint on SIGUSR1, say, and go on for days."""
+    """Return whether a signal ended the process. A program may save a checkpoint on SIGUSR1, say, and keep running."""
     asks_to_stop = number in (signal.SIGINT, signal.SIGTERM) and (status >= 0 or _name_of(-status) not in _FAULTS)
-    return asks_to_stop or status in (-number, _SHELLS_OFFSET + number)
+    return asks_to_stop or status in (-number, _SHELL_SIGNAL_OFFSET + number)
 
 
 def _name_of(number: int) -> str:

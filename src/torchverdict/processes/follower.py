@@ -17,7 +17,7 @@ from torchverdict.watching.session import Session
 
 
 class Member(Protocol):
-    """What `startup` noted as this process began."""
+    """What `startup` recorded when this process began, and its connection to the job's journal."""
 
     folder: str
     is_fork: bool
@@ -33,19 +33,19 @@ class Member(Protocol):
 
 
 def reporting_to(member: Member, directory: RunDirectory) -> RunDirectory:
-    """Has the `run` command get a copy of each report that is written to the directory."""
+    """Make the directory send the `run` command a copy of each report that is written to it, and return it."""
     directory.on_report = lambda text: member.note("report", {"path": str(directory.path), "text": text})
     return directory
 
 
 def follow(member: Member) -> None:
     job = RunDirectory(member.folder)
-    directory, parents = reporting_to(member, job.create_for_process()), job.read_report()
-    secret_store.secrets_of(parents)  # they may have been handed on in a form that does not show what they are
+    directory, job_report = reporting_to(member, job.create_for_process()), job.read_report()
+    secret_store.secrets_of(job_report)  # learn the secrets, which may not look like secrets in this process
     facts = {"folder": directory.path.name, "rank": rank_in(member.variables)}
     own = multiprocessing.current_process()
     member.note("compiles", facts | {"is_daemon": own.daemon, "title": multiprocessing.parent_process() and own.name})
-    report = Report(cwd=member.cwd, schedule=parents.schedule)
+    report = Report(cwd=member.cwd, schedule=job_report.schedule)
     secret_store.record_command(report, _command_of(member), steering_variables(member.variables))
     process = WatchedProcess(directory, report, functools.partial(Session, progress=tell), member.variables)
 
@@ -53,23 +53,23 @@ def follow(member: Member) -> None:
         process.error = getattr(sys, "last_value", None)
         process.finish()
 
-    leave = os._exit
+    real_exit = os._exit
 
-    def finish_and_leave(status: int) -> NoReturn:
-        """Forks end this way."""
+    def finish_and_exit(status: int) -> NoReturn:
+        """Replace `os._exit`, through which forks end without running exit handlers."""
         try:
             finish()
         finally:
-            leave(status)
+            real_exit(status)
 
-    member.at_exit, os._exit = finish, finish_and_leave
+    member.at_exit, os._exit = finish, finish_and_exit
     with process.guarded():
         process.start_watching()
         follow_forks(member)
 
 
 def follow_forks(member: Member) -> None:
-    """From their first compiled call on."""
+    """Watch each fork of this process from its first compiled call on."""
     from torchverdict.compat.compiler import caches
     from torchverdict.processes.forks import stop_openmp_threads
     from torchverdict.watching.watcher import watcher
@@ -85,7 +85,7 @@ def follow_forks(member: Member) -> None:
 
 
 def _command_of(member: Member) -> list[str]:
-    """What followed `python` and its options. Empty if that would not start this process by itself."""
+    """Return the arguments after `python` and its options, or [] if they alone would not start this process."""
     first, *rest = member.arguments
     if member.is_fork or first in ("", "-", "-c"):
         return []

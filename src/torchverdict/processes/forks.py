@@ -26,7 +26,7 @@ from torchverdict.user_code import describe_error
 
 Value = TypeVar("Value")
 
-SECONDS, _LONGEST = 900.0, 86400.0
+SECONDS, _LONGEST_SECONDS = 900.0, 86400.0
 
 
 @dataclass(frozen=True)
@@ -39,12 +39,12 @@ class Lost:
 
 
 def can_fork() -> bool:
-    # These do not survive a fork, and neither do macOS's system libraries.
+    # CUDA and autograd's device threads do not survive a fork, and neither do macOS's system libraries.
     return sys.platform == "linux" and not (torch.cuda.is_initialized() or autograd.has_device_threads())
 
 
 def width() -> int:
-    """How much work to run at once. Each piece may run a C++ compiler."""
+    """Return how many pieces of work to run at once. Each may run a C++ compiler."""
     return min(4, len(os.sched_getaffinity(0))) if can_fork() else 1
 
 
@@ -53,12 +53,15 @@ def run(work: Callable[[], Value]) -> Value | Lost:
 
 
 def start(work: Callable[[], Value]) -> Callable[[], Value | Lost]:
-    """Returns a function that waits for the result, and may be called again."""
-    return functools.cache(_Fork(work, _LONGEST).result if can_fork() else functools.partial(_guarded, work))
+    """Start the work, and return a function that waits for its result and may be called more than once.
+
+    If this process cannot fork, the work runs in the first call of that function.
+    """
+    return functools.cache(_Fork(work, _LONGEST_SECONDS).result if can_fork() else functools.partial(_guarded, work))
 
 
 def each(works: Iterable[Callable[[], Value]], seconds: float = SECONDS, fork: bool = True) -> Iterator[Value | Lost]:
-    """Results in order. Later work starts early, and is stopped if the caller stops reading."""
+    """Yield the results of the works in order. Later works start early, and are killed if the caller stops reading."""
     if not (fork and can_fork()):
         yield from map(_guarded, works)
         return
@@ -74,7 +77,7 @@ def each(works: Iterable[Callable[[], Value]], seconds: float = SECONDS, fork: b
 
 @dataclass
 class Known(Generic[Value]):
-    """Stands in line for work that need not be done again."""
+    """A result that is already known, which takes the place of its work in the input of `each`."""
 
     value: Value
 
@@ -140,7 +143,10 @@ class _Fork(Generic[Value]):
 
 
 def stop_openmp_threads() -> None:
-    """A fork has none of them, and would wait for them for ever. They start again when they are needed."""
+    """Stop OpenMP's threads before a fork, which would lack them and wait for them for ever.
+
+    They start again when they are needed.
+    """
     soft_pause = 1
     with contextlib.suppress(AttributeError):  # this torch has no OpenMP
         ctypes.CDLL(None).omp_pause_resource_all(soft_pause)

@@ -15,14 +15,14 @@ from torchverdict.results import Ending, Report, Stop
 from torchverdict.rundir import codec
 from torchverdict.rundir.directory import PROCESSES, RunDirectory
 
-# By the path of its run directory, the JSON of the latest report that a process sent to the journal.
+# The JSON of the latest report that each process sent to the journal, by the path of its run directory.
 Copies = Mapping[str, str]
 
 
 def report_of_job(directory: RunDirectory, own: Report, root: int, processes: list[Process], copies: Copies) -> Report:
-    """Merges the processes' reports into `own`, which has a `command` if the `root` process has written it."""
+    """Merge the processes' reports into `own`, which has a `command` if the `root` process has written it."""
     if own.command:
-        # Only the first program of the root process wrote `own`. Those that it became by exec are like any other.
+        # Only the root process's first program wrote `own`. Programs that it started by exec are like any other.
         processes = [each for each in processes if each.id != root or each.folder or each.why_unwatched]
     processes = processes + _unannounced(directory, processes)
     reports = {each.folder: _read(directory, each, copies) for each in processes if each.folder}
@@ -31,7 +31,7 @@ def report_of_job(directory: RunDirectory, own: Report, root: int, processes: li
         report = reports.get(process.folder or "")
         if report and report.ending.kind is Stop.TOOL_ERROR:
             whole.ending = dataclasses.replace(report.ending, exit_status=own.ending.exit_status)
-        elif doubt := _doubt_about(process, report, speaks_for_itself=process.id == root):
+        elif doubt := _doubt_about(process, report, is_root=process.id == root):
             whole.add_doubt(doubt)
     if not CAN_SEE_LIBRARIES:
         whole.note(Skipped.UNSEEN_PROCESSES())
@@ -39,7 +39,7 @@ def report_of_job(directory: RunDirectory, own: Report, root: int, processes: li
 
 
 def read_whole_report(directory: RunDirectory) -> Report:
-    """Reads a run. If `run` was killed or is not over, that includes what its child processes have found so far."""
+    """Read a run's report. If `run` was killed or is not over, add what its child processes have found so far."""
     report = directory.read_report()
     if report.ending.kind is not Stop.RUNNING or any(each.processes for each in report.findings):
         return report
@@ -50,7 +50,7 @@ def read_whole_report(directory: RunDirectory) -> Report:
 
 
 def latest_report(directory: RunDirectory, copies: Copies) -> Report | None:
-    """Returns a process's report from its directory, or the journal's copy if the process could not save it."""
+    """Return a process's report from its directory, or the journal's copy if the process could not save it."""
     text = copies.get(str(directory.path))
     copy = codec.decode(json.loads(text)) if text else None
     if copy is None or copy.ending.kind is not Stop.TOOL_ERROR:
@@ -60,7 +60,7 @@ def latest_report(directory: RunDirectory, copies: Copies) -> Report | None:
 
 
 def save(directory: RunDirectory, report: Report, tidy: bool = True) -> None:
-    """Writes a finished report. A failure to do so becomes its ending, so that its findings can still be shown."""
+    """Write a finished report. A failure to do so becomes its ending, so that its findings can still be shown."""
     try:
         directory.write_report(report)
         if tidy:
@@ -71,7 +71,7 @@ def save(directory: RunDirectory, report: Report, tidy: bool = True) -> None:
 
 
 def _unannounced(job: RunDirectory, processes: list[Process]) -> list[Process]:
-    """Returns those that have a folder but did not reach the journal, as happens from another machine."""
+    """Return the processes that have a run directory but did not reach the journal, such as those on other machines."""
     known = {each.folder for each in processes}
     folders = (each for each in job.process_folders() if each not in known)
     return [Process(None, [f"{PROCESSES}/{each}"], folder=each) for each in folders]
@@ -99,7 +99,7 @@ def _combined(own: Report, root: int, followed: list[tuple[Process, Report]]) ->
     for process, report in sorted(followed, key=lambda each: each[0].rank or ()):
         rank, name = process.rank and process.rank[0], None if process.id == root else process.name
         parts.append(Part(report, f"{PROCESSES}/{process.folder}", rank, name))
-    # `analyze` can run one of them again. It goes first, so that its regions keep their numbers.
+    # `analyze` can rerun only one of the processes. That one goes first, so that its regions keep their numbers.
     lead = max(parts, key=lambda each: max((found.verdict.severity for found in each.report.findings), default=-1))
     lead = lead if lead.report.command else next((each for each in parts if each.report.command), Part(own))
     whole = combined([lead, *(each for each in parts if each is not lead)], reruns_first_alone=True)
@@ -112,7 +112,7 @@ def _combined(own: Report, root: int, followed: list[tuple[Process, Report]]) ->
 
 
 def _ending_of(own: Report, root: int, followed: list[tuple[Process, Report]]) -> Ending:
-    """A command's status does not tell a failed assertion from any other failure, but its processes do."""
+    """Return how the job ended. Its processes' reports tell a failed assertion from other failures; a status cannot."""
     if own.ending.kind not in (Stop.EXIT, Stop.CRASH):
         return own.ending
     endings = [each.ending for process, each in followed if process.id == root and not process.was_replaced]
@@ -121,10 +121,10 @@ def _ending_of(own: Report, root: int, followed: list[tuple[Process, Report]]) -
     return next(iter(endings), own.ending)
 
 
-def _doubt_about(process: Process, report: Report | None, speaks_for_itself: bool) -> Reason | None:
+def _doubt_about(process: Process, report: Report | None, is_root: bool) -> Reason | None:
     if process.why_unwatched:
         return Doubt.NOT_WATCHED(process=process.name, why=process.why_unwatched)
-    if speaks_for_itself or not process.matters:
+    if is_root or not process.matters:
         return None
     if process.is_running:
         return Doubt.PROCESS_GOES_ON(process=process.name)

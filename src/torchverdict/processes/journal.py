@@ -16,17 +16,17 @@ from torchverdict.processes.startup.torchverdict_startup import SECONDS_FOR_A_NO
 
 
 class Journal:
-    """A context manager. It holds the notes in the order of their arrival, and the latest report of each process."""
+    """A context manager that collects the notes in order of arrival, and the latest report of each process."""
 
     def __init__(self) -> None:
         self.notes: list[tuple[int, str, Any]] = []
-        # As JSON, by the path of the run directory that each belongs in.
+        # Each report as JSON, by the path of the run directory that it belongs in.
         self.reports: dict[str, str] = {}
         # Other users can reach the socket, so each note carries a password.
         self._password, self._caught_up = os.urandom(16).hex(), threading.Event()
         try:
             if sys.platform == "linux":
-                # The zero byte marks a socket with no file.
+                # The leading zero byte makes it an abstract socket, which has no file.
                 name, self._server = f"torchverdict-{os.urandom(8).hex()}", socket.socket(socket.AF_UNIX)
                 self._server.bind(f"\0{name}")
             else:
@@ -45,7 +45,7 @@ class Journal:
         send_note(self.address, 0, "closes", None)
 
     def catch_up(self) -> None:
-        """Waits until every note that has been sent so far has been read."""
+        """Wait until every note that has been sent so far has been read."""
         self._caught_up.clear()
         send_note(self.address, 0, "catches up", None)
         self._caught_up.wait(SECONDS_FOR_A_NOTE)

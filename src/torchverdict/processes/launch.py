@@ -31,7 +31,7 @@ Program = subprocess.Popen[bytes]
 def launch(
     command: list[str], out: str | None, schedule: Schedule, meanwhile: Callable[[Program], None] = lambda _: None
 ) -> tuple[RunDirectory, Report]:
-    """Runs what would follow `python`, or any other command, to its end. `meanwhile` is called now and then."""
+    """Run what would follow `python`, or any other command, to its end. `meanwhile` is called at every poll."""
     words = other_than_python(command)
     with Journal() as journal, Relay(command) as relay:
         directory, first = RunDirectory.create(out), Report(cwd=os.getcwd(), schedule=schedule)
@@ -46,7 +46,7 @@ def launch(
                 census.look_below(program.pid)
                 meanwhile(program)
             except Exception as error:
-                # The program would end with this process.
+                # Raising here would end this process, and the program with it.
                 failure = failure or error
             with contextlib.suppress(subprocess.TimeoutExpired):  # it is still running
                 program.wait(_POLL_SECONDS)
@@ -73,8 +73,8 @@ def _start_script(command: list[str], directory: RunDirectory, job: dict[str, st
 def _start_command(words: list[str], directory: RunDirectory, job: dict[str, str]) -> Program:
     variables = os.environ | joining(job | {JOB: str(directory.path)}, os.environ)
     try:
-        first = None if sys.platform == "win32" else end_with_parent
-        return subprocess.Popen(words, close_fds=False, env=variables, preexec_fn=first)
+        before_exec = None if sys.platform == "win32" else end_with_parent
+        return subprocess.Popen(words, close_fds=False, env=variables, preexec_fn=before_exec)
     except OSError as error:
         directory.discard()
         raise TorchVerdictError(f"Cannot run {words[0]}: {error.strerror}.") from error

@@ -14,7 +14,10 @@ from torchverdict.user_code import is_own_file
 
 
 def execute(command: list[str], edited: dict[str, str]) -> None:
-    """`edited` maps real paths to the text to run in their place. The files themselves stay as they are."""
+    """Run the script or module that `command` names as `__main__`.
+
+    `edited` maps real paths to the text to run in their place. The files themselves stay as they are.
+    """
     main_module = sys.modules["__main__"] = ModuleType("__main__")
     vars(main_module).update(__builtins__=builtins, __annotations__={})
     run_as_main = runpy._run_module_as_main  # type: ignore[attr-defined]  # what `python -m` itself calls
@@ -77,7 +80,8 @@ def _reject_unrunnable_module(name: str) -> None:
 def hide_own_frames(error: BaseException) -> None:
     kept, entry = [], error.__traceback__
     while entry is not None:
-        kept += [entry] * (not is_own_file(entry.tb_frame.f_code.co_filename))
+        if not is_own_file(entry.tb_frame.f_code.co_filename):
+            kept.append(entry)
         entry = entry.tb_next
     error.__traceback__ = None
     for each in reversed(kept):

@@ -20,13 +20,15 @@ from torchverdict.results import Ending, Report, Schedule, Stop
 from torchverdict.rundir import codec
 from torchverdict.rundir.directory import RANKS, RunDirectory
 
-# torchrun would stop the others at once. They may be about to find the bug that made one rank fail.
+# When a rank fails, torchrun would stop the others at once, but they may be about to find the bug that caused it.
 _SECONDS_AFTER_A_FAILURE = 120.0
 _SECONDS_TO_SAVE, _SECONDS_AFTER_AN_INTERRUPT = 30.0, 10.0
 
 
 @dataclass(frozen=True)
 class Rank:
+    """This process's rank, and the world size."""
+
     number: int
     of: int
 
@@ -38,7 +40,7 @@ class Rank:
 def launch_rank(
     rank: Rank, command: list[str], out: str | None, schedule: Schedule
 ) -> tuple[RunDirectory, Report] | None:
-    """None on the ranks that leave the report to rank 0."""
+    """Run the program as one rank, and return the run directory and report, or None if rank 0 will report for it."""
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         return _launch_alone(rank, command, out, schedule)
     other_than_python(command)  # every rank refuses what cannot run, before any waits for another
@@ -77,7 +79,7 @@ def _launch_alone(rank: Rank, command: list[str], out: str | None, schedule: Sch
 def _collect(store: _SharedStore, ranks: int, interrupted: bool) -> list[Report | None]:
     keys = [f"report/{number}" for number in range(ranks)]
     deadline = time.monotonic() + (_SECONDS_AFTER_AN_INTERRUPT if interrupted else float("inf"))
-    # torchrun sends this when it has lost a rank.
+    # torchrun sends SIGTERM when it has lost a rank.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):  # a rank without a report makes the job inconclusive
         while not all(map(store.has, keys)) and time.monotonic() < deadline:
@@ -108,7 +110,7 @@ class _SharedStore:
         return bool(self._store.check([key]))
 
     def stop_after_a_failure(self, program: Program) -> None:
-        """Ends this rank's program some time after another has failed, in the way that torchrun would."""
+        """End this rank's program some time after another rank has failed, in the way that torchrun would."""
         if self._failure_seen is None:
             self._failure_seen = time.monotonic() if self.has("failure") else None
         elif (waited := time.monotonic() - self._failure_seen) > _SECONDS_AFTER_A_FAILURE + _SECONDS_TO_SAVE:

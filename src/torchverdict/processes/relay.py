@@ -1,7 +1,7 @@
 """Passes the signals that `run` gets on to the program, so that the program gets each of them exactly once.
 
 A terminal, torchrun or a scheduler signals the whole job, and then the program has its own copy already. A signal does
-not say whom else it was sent to, so an idle process stands beside the program and tells what reaches it.
+not say whom else it was sent to, so an idle witness process runs beside the program and reports what it gets.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ import time
 
 _NAMES = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU")
 _SECONDS_FOR_THE_WITNESS, _SECONDS_APART = 0.3, 2.0
-# It ends when its standard input closes, however the command ends.
+# The witness exits when its standard input closes, however the command ends.
 _WITNESS = """\
 import os, signal, time
 for number in {numbers}:
@@ -24,18 +24,18 @@ os.read(0, 1)
 
 
 class Relay:
-    """A context manager, to be entered before the program starts."""
+    """A context manager that forwards signals to the program. Enter it before the program starts."""
 
     def __init__(self, command: list[str]) -> None:
         self.received: list[int] = []
         self._numbers = [int(getattr(signal, name)) for name in _NAMES if hasattr(signal, name)]
-        # Each signal with its time: those that are not yet dealt with, and those that the witness got.
+        # Pairs of a signal and its time: the signals that are not yet handled, and those that the witness got.
         self._waiting: list[tuple[int, float]] = []
         self._witnessed: list[tuple[int, float]] = []
-        self._undoing = contextlib.ExitStack()
+        self._cleanup = contextlib.ExitStack()
         if sys.platform == "win32":
             return  # the console sends Ctrl-C to every process, and no other signal can be caught
-        # With the program's words in its own command, it also gets what `pkill -f` sends to the program.
+        # The witness has the program's command in its arguments, so it also gets what `pkill -f` sends the program.
         witness = subprocess.Popen(
             [sys.executable, "-I", "-S", "-c", _WITNESS.format(numbers=self._numbers), *command],
             stdin=subprocess.PIPE,
@@ -43,7 +43,7 @@ class Relay:
             stderr=subprocess.DEVNULL,
             preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_BLOCK, self._numbers),
         )
-        self._undoing.callback(self._undoing.enter_context(witness).kill)
+        self._cleanup.callback(self._cleanup.enter_context(witness).kill)
         assert witness.stdout is not None
         self._output = witness.stdout
         os.set_blocking(self._output.fileno(), False)
@@ -52,19 +52,22 @@ class Relay:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._undoing.close()
+        self._cleanup.close()
 
     def listen(self) -> None:
-        """Call it once the program has started, so that the program inherits ignored signals, as under nohup."""
+        """Install the signal handlers.
+
+        Call this after the program has started, so that the program inherits ignored signals, as under nohup.
+        """
         for number in self._numbers:
-            self._undoing.callback(signal.signal, number, signal.signal(number, self._on_signal))
+            self._cleanup.callback(signal.signal, number, signal.signal(number, self._on_signal))
 
     def _on_signal(self, number: int, _: object) -> None:
         self.received.append(number)
         self._waiting.append((number, time.time()))
 
     def pass_on(self, program: subprocess.Popen[bytes]) -> None:
-        """Sends the program the signals that were for this process alone. Call it several times a second."""
+        """Send the program the signals that reached only this process. Call this several times a second."""
         if sys.platform == "win32":
             return
         lines = (line.split() for line in (self._output.read() or b"").splitlines())

@@ -1,4 +1,4 @@
-"""Runs a finished run's program again, out of sight and with graph caches of its own. Imports no torch."""
+"""Runs a finished run's program again, with its output hidden and with graph caches of its own. Imports no torch."""
 
 from __future__ import annotations
 
@@ -44,11 +44,13 @@ _REMOTE_CACHES = ("TORCHINDUCTOR_FX_GRAPH_REMOTE_CACHE", "TORCHINDUCTOR_AUTOGRAD
 
 
 class OutOfTime(Exception):
-    pass
+    """The deadline for all reruns has passed."""
 
 
 @dataclass
 class Rerun:
+    """The outcome of one rerun."""
+
     report: Report
     # What the collector handed in, by the number of the finding in the task.
     results: dict[int, Any]
@@ -57,7 +59,7 @@ class Rerun:
 
 
 class Reruns:
-    """A context manager. No process outlives it, nor the command if that is killed."""
+    """A context manager that reruns the program. Its processes end when it exits, or when the command is killed."""
 
     def __init__(
         self,
@@ -68,7 +70,7 @@ class Reruns:
         path: str | None = None,
         deadline: float | None = None,
     ) -> None:
-        """With `python`, another interpreter runs the program, and finds torchverdict in the folder `path`."""
+        """Start the worker. With `python`, that interpreter runs the program, and finds torchverdict in `path`."""
         # Without the program, only cases and repros can be run.
         self.has_program = bool(consent.is_given) and not why_it_cannot_run(original)
         secrets = secret_store.secrets_of(original) if self.has_program else {}
@@ -124,7 +126,10 @@ class Reruns:
         seconds: float | None = None,
         prelude: Callable[[], None] | None = None,
     ) -> Rerun:
-        """`edited` maps real paths to the text to run in their place."""
+        """Run the program, or else `command`, in a fork of the worker, and wait for it to end.
+
+        `edited` maps real paths to the text to run in their place.
+        """
         if command is None:
             assert self.has_program
             command = [secret_store.filled_in(word, self._secrets) for word in self._original.command]
@@ -145,12 +150,12 @@ class Reruns:
         return Rerun(report, results, elapsed, timed_out=seconds is not None and elapsed > seconds)
 
     def results_so_far(self) -> dict[int, Any]:
-        """Of a `run` that has not returned."""
+        """Return the results that the latest `run` has handed in, even if it has not returned."""
         files = self._latest.path.glob(RESULT.format("*")) if self._latest else ()
         return dict(pickle.loads(file.read_bytes()) for file in files)
 
     def prepare_fresh_process(self) -> None:
-        """Starts the process for the next `run_freshly`, which can import torch while other work goes on."""
+        """Start the process for the next `run_freshly`, so that it can import torch while other work goes on."""
         folder = self.scratch / str(next(self._numbers))
         folder.mkdir()
         variables = _variables() | self._secrets | {"TORCHINDUCTOR_CACHE_DIR": _kernels_only(folder / "cache")}
@@ -169,7 +174,7 @@ class Reruns:
         self._fresh = process, folder
 
     def run_freshly(self, source: Path, script: str) -> tuple[int, str, bytes]:
-        """Exit status, stderr and TORCH_TRACE log of a copy of the script, in a new process that is not watched."""
+        """Run a copy of the script in a new, unwatched process. Return its exit status, stderr and TORCH_TRACE log."""
         if self._fresh is None:
             self.prepare_fresh_process()
         assert self._fresh is not None
@@ -198,7 +203,10 @@ class Reruns:
 
 
 def _variables() -> dict[str, str]:
-    """Remote caches are off by default. Saying so anyway would change the keys of the local ones."""
+    """Return the environment for a rerun, which is outside any job and has the remote caches off.
+
+    They are off by default, and setting their variables needlessly would change the keys of the local caches.
+    """
     return os.environ | {JOB: ""} | {name: "0" for name in _REMOTE_CACHES if name in os.environ}
 
 
@@ -208,7 +216,7 @@ def compile_cache() -> Path:
 
 
 def _kernels_only(folder: Path) -> str:
-    """A compile cache that shares the user's kernels and has no graphs."""
+    """Create a compile cache that shares the user's kernels and has no graphs, and return its path."""
     folder.mkdir()
     with contextlib.suppress(OSError, KeyError):  # without them the kernels are only compiled again
         for entry in compile_cache().iterdir():

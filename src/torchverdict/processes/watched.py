@@ -18,8 +18,10 @@ _SET_BY_TORCH = {"TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"}
 
 
 class WatchedProcess:
+    """Starts and ends the session of one process, and keeps torchverdict's failures away from the program."""
+
     def __init__(self, directory: RunDirectory, report: Report, make: MakeSession, variables: dict[str, str]) -> None:
-        """`variables` are those that the process began with."""
+        """`variables` is the environment that the process began with."""
         self._directory, self._report, self._make = directory, shown(report), make
         self._variables, self._process = variables, os.getpid()
         self._session: Session | None = None
@@ -36,7 +38,7 @@ class WatchedProcess:
 
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
-        """Turns a failure in its block into the end of the watching."""
+        """Catch any exception in the block, and end the report with it as a tool error."""
         try:
             yield
         except Exception as error:

@@ -37,6 +37,8 @@ RESULT = "result-{}.pickle"
 
 @dataclass
 class Job:
+    """One run of a program that the worker is asked for."""
+
     directory: str
     command: list[str]
     edited: dict[str, str]
@@ -45,13 +47,13 @@ class Job:
     users_caches: bool
     compiling: bool
     seconds: float | None
-    # It is called just before the program starts.
+    # Called in the fork, just before the program starts.
     prelude: Callable[[], None] | None = None
 
 
 def serve() -> None:
-    """Reads jobs from stdin and answers each with a line on stdout. Only a fork returns from the loop."""
-    _, scratch, temperature, voice = sys.argv
+    """Read jobs from stdin, and answer each with its exit status on stdout. Only a fork returns from the loop."""
+    _, scratch, temperature, verbosity = sys.argv
     jobs, answers, progress = (os.fdopen(os.dup(number), mode) for number, mode in enumerate("rww"))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     _send_output_to(os.path.join(scratch, LOG))
@@ -63,14 +65,14 @@ def serve() -> None:
         if (process := os.fork()) == 0:
             jobs.close()
             answers.close()
-            _do(job, progress if voice == "loud" else None)
+            _run_job(job, progress if verbosity == "loud" else None)
             return
         print(_wait(process, job.seconds, jobs, scratch), file=answers, flush=True)
     _end(scratch)
 
 
 def stand_by() -> None:
-    """Runs the script that stdin names, unwatched and as the first program of this process."""
+    """Run the script that stdin names, unwatched and as the first program of this process."""
     if sys.argv.pop() == "warm":
         gc.disable()
         from torchverdict.compat.compiler import caches
@@ -99,7 +101,7 @@ def _warm_up() -> None:
     from torchverdict.watching import watcher  # noqa: F401  once, and not in every fork
 
     caches.warm_up()
-    # A collection in a fork would touch, and so copy, every page that holds an object.
+    # A garbage collection in a fork would touch, and so copy, every page that holds an object.
     gc.freeze()
     gc.enable()
 
@@ -123,7 +125,7 @@ def _end(scratch: str) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def _do(job: Job, progress: IO[str] | None) -> None:
+def _run_job(job: Job, progress: IO[str] | None) -> None:
     def say(text: str) -> None:
         if progress:
             print(f"torchverdict: {text}", file=progress, flush=True)
@@ -140,9 +142,9 @@ def _do(job: Job, progress: IO[str] | None) -> None:
     _send_output_to(os.path.join(job.directory, LOG))
     if not job.compiling:
         os.environ["TORCHDYNAMO_DISABLE"] = "1"
-        # That fills new memory with NaN, so that a repro which compares unwritten memory does not pass by luck.
+        # Deterministic mode fills new memory with NaN, so a repro that compares unwritten memory cannot pass by luck.
         first_use.after_import("torch", lambda torch: torch.use_deterministic_algorithms(True, warn_only=True))
-    # Runs last. Taking torch apart takes a second, and nobody is waiting for that.
+    # Runs last, and skips the interpreter's shutdown, which takes a second once torch is loaded.
     atexit.register(_exit_quickly, os.getpid())
     if job.prelude:
         job.prelude()

@@ -15,27 +15,31 @@ from torchverdict.rundir.directory import REPRO, REPRO_FOLDER, REPRO_STATE, RunD
 
 @dataclass(frozen=True)
 class Options:
+    """The user's options for `minify`."""
+
     strict_accuracy: bool = False
     isolate: bool = True
     offload_to_disk: bool = False
-    # In seconds.
+    # The time limit, in seconds.
     budget: float | None = None
 
     @property
     def command(self) -> str:
-        """The words of the command that asks the same question."""
+        """The `minify` command that reduces under the same criterion as these options."""
         return "minify --strict-accuracy" if self.strict_accuracy else "minify"
 
 
 @dataclass(frozen=True)
 class Request:
+    """What one reduction is asked to do, and where it keeps its files."""
+
     options: Options
     directory: RunDirectory
-    # This command's own. Repros that may be run later wait here, since the run directory may be someone else's.
+    # This command's private folder. Repros that may be run later go here, as the run directory may be someone else's.
     scratch: RunDirectory
     # Names the question, so that answers from an earlier command are reused only for the same one.
     topic: str
-    # Seconds since the epoch.
+    # When the reduction began, in seconds since the epoch.
     started: float
     # Do not save time by stopping each trial at the stage that has the bug.
     only_real_builds: bool = False
@@ -45,6 +49,8 @@ _EARLIER, _MOST_BYTES_REMEMBERED = "earlier.jsonl", 1 << 18
 
 
 class Checkpoints:
+    """Saves and reads the best repro so far, so that an interrupted reduction still leaves one."""
+
     def __init__(self, request: Request, say: Callable[[str], None]) -> None:
         self._directory, self._topic, self._started, self._say = request.directory, request.topic, request.started, say
         self._scratch = request.scratch
@@ -58,7 +64,10 @@ class Checkpoints:
         return None
 
     def save(self, text: str, data: dict[str, bytes], repro: Repro) -> None:
-        """A resumed reduction passes through larger repros again, and those replace nothing until it has finished."""
+        """Write a repro and its data to the run directory.
+
+        A resumed reduction passes through larger repros again. Those replace nothing until it has finished.
+        """
         repro.lines, repro.seconds = len(text.splitlines()), time.time() - self._started
         repro.data = sorted(data)
         if sum(map(len, data.values())) <= _MOST_BYTES_REMEMBERED:
@@ -74,11 +83,11 @@ class Checkpoints:
         for file in (self._directory.path / REPRO_FOLDER).glob("data-*.pt"):
             if file.name not in data:
                 self._directory.remove(f"{REPRO_FOLDER}/{file.name}")
-        simpler = ", but simpler" * bool(before and _size(before) == _size(repro))
+        simpler = ", but simpler" if before and _size(before) == _size(repro) else ""
         self._say(f"{describe_size(repro)}{simpler}; {repro.trials} trials, {repro.seconds:.0f} s")
 
     def earlier(self) -> list[tuple[str, dict[str, bytes], Repro]]:
-        """What `save` was given, the smallest first, and one for each size."""
+        """Return the repros that `save` was given, the smallest first, and one for each size."""
         found = {}
         for entry in self._scratch.logged(_EARLIER, self._topic):
             with contextlib.suppress(ValueError, TypeError):  # a damaged entry is one repro fewer to fall back on

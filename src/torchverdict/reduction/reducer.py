@@ -13,7 +13,7 @@ Case = TypeVar("Case")
 
 @dataclass(frozen=True)
 class Proposal(Generic[Case]):
-    """A strictly simpler case."""
+    """A strictly simpler case that a pass proposes."""
 
     case: Case
     # Names the change, so that one that was refused is not proposed again after every unrelated success.
@@ -23,24 +23,29 @@ class Proposal(Generic[Case]):
     distance: float = 1.0
 
 
-# It answers in order, and may read ahead. It is asked some questions again, so it should keep a journal.
+# A test answers in order, and may read ahead. It gets some cases more than once, so it should keep a journal.
 Test = Callable[[Iterable[Case]], Iterator[Tried]]
 Pass = Callable[[Case], Iterable[Proposal[Case]]]
 
 
 class Reducer(Generic[Case]):
+    """Greedily reduces a failing case, by taking each proposal that still has the bug."""
+
     def __init__(
         self, best: Case, test: Test[Case], on_improvement: Callable[[Case, Tried], None] = lambda *_: None
     ) -> None:
         self.best = best
         self.successes: Counter[str] = Counter()
-        # The proposals from the present best that pass.
+        # The proposals made from the current best case that do not have the bug.
         self.near_misses: list[Proposal[Case]] = []
         self._test, self._on_improvement = test, on_improvement
         self._refused: set[str] = set()
 
     def run(self, passes: Mapping[str, Pass[Case]], to_fixed_point: bool = True) -> Case:
-        """With `to_fixed_point`, no proposal from the result has the bug, including those refused earlier."""
+        """Apply the passes until none makes progress, and return the best case.
+
+        With `to_fixed_point`, no proposal from the result has the bug, including those refused earlier.
+        """
         while True:
             was_fresh = not self._refused
             if any([self._exhaust(name, propose) for name, propose in passes.items()]):  # noqa: C419

@@ -11,6 +11,8 @@ Step = Callable[[], object]
 
 
 class Place(str, Enum):
+    """Where a fault is planted."""
+
     GRAPH = "graph"
     KERNEL = "kernel"
     BACKWARD_GRAPH = "backward graph"
@@ -27,8 +29,10 @@ class Place(str, Enum):
 
 @dataclass
 class Case:
+    """A correct program, and the size of fault that must be caught at each place in it."""
+
     name: str
     # Makes its tensors on the default device, and returns what calls the compiled code. It may change torch's flags.
     build: Callable[[], Step]
-    # By place, the relative fault that must be a bug. That is ten times the smallest that usually is.
+    # For each place, the relative error that must be judged a bug. It is ten times the smallest that usually is.
     required: dict[Place, float]

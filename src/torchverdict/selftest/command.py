@@ -15,17 +15,17 @@ from torchverdict.selftest import worker
 from torchverdict.selftest.results import Result
 
 _SECONDS = 420
-# Each takes about a gigabyte of memory, and as much on a GPU.
+# Each worker takes about a gigabyte of memory, and as much on a GPU.
 _MOST_WORKERS = 8
 _LAST_LINES = 60
 
 
 class NoAnswer(TorchVerdictError):
-    """With the end of what the process printed."""
+    """A worker ended without an answer. The message has the end of what it printed."""
 
 
 def selftest(device: str, progress: Callable[[str], None]) -> tuple[list[Result], dict[str, str]]:
-    """The results, and the versions that they are for."""
+    """Run every case on the device, and return the results and the versions that they are for."""
     names, environment = _ask(device)
 
     def attempt(name: str) -> Result:
@@ -48,7 +48,7 @@ def _ask(device: str, *name: str) -> Any:
         file = Path(folder, "answer")
         done = subprocess.run(
             [sys.executable, "-c", f"import {worker.__name__} as w; w.main()", device, file, str(_SECONDS), *name],
-            # Each would otherwise start a process for each core.
+            # Each worker would otherwise start a compile process for each core.
             env={"TORCHINDUCTOR_COMPILE_THREADS": "1"} | os.environ,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,

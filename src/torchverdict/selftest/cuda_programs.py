@@ -44,7 +44,7 @@ def tuned_classifier() -> Step:
 
 
 def attention(backend: SDPBackend, dtype: torch.dtype, masked: bool = False, dropout: float = 0.0) -> Step:
-    """Its length is no multiple of 8, so that masks are padded."""
+    """Build an attention step whose sequence length is no multiple of 8, so that masks are padded."""
     query, key, value = (torch.randn(2, 4, 75, 64, dtype=dtype, requires_grad=True) for _ in range(3))
     mask = torch.rand(2, 1, 75, 75) < 0.8 if masked else None
 
@@ -60,13 +60,13 @@ def deep_tf32(tuned: bool) -> Step:
     model = nn.Sequential(*(layer for _ in range(8) for layer in (nn.Linear(512, 512, bias=False), nn.ReLU())))
     if not tuned:
         return training(model, torch.randn(64, 512))
-    # Otherwise cuBLAS may win every race. On a small GPU, Inductor enters nothing else.
+    # Force Triton, or cuBLAS may win all autotuning. On a small GPU, Inductor offers only cuBLAS.
     options = {"max_autotune": True, "max_autotune_gemm_backends": "TRITON" if has_triton_matmuls() else "ATEN"}
     return inference(model, torch.randn(64, 512), options=options)
 
 
 def batch_norm_under_sum() -> Step:
-    """A constant gradient vanishes in a batch norm, so that what is left is all rounding."""
+    """Build a batch norm under a sum. A constant gradient vanishes in it, so all that is left is rounding."""
     model, x = nn.Sequential(nn.Conv2d(16, 16, 3), nn.BatchNorm2d(16)), torch.randn(8, 16, 12, 12)
     fast = torch.compile(lambda x: model(x) * GAIN)
     return lambda: fast(x).sum().backward()

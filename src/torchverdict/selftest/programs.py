@@ -19,7 +19,7 @@ def inference(model: Callable[..., Tensor], *inputs: Tensor, **options: Any) -> 
 
 
 def training(model: Callable[..., Tensor], first: Tensor, *others: Tensor, **options: Any) -> Step:
-    """The fault comes first, so that it has to show through all of the model."""
+    """Build a training step that applies `GAIN` to the input, so that a fault has to show through the whole model."""
     fast = torch.compile(lambda first, *others: model(first * GAIN, *others), **options)
 
     def step() -> None:
@@ -30,6 +30,8 @@ def training(model: Callable[..., Tensor], first: Tensor, *others: Tensor, **opt
 
 
 class Block(nn.Module):
+    """A small transformer block with causal attention."""
+
     def __init__(self, width: int = 64, dropout: float = 0.0) -> None:
         super().__init__()
         self.norm, self.project = nn.LayerNorm(width), nn.Linear(width, 3 * width)

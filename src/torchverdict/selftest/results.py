@@ -10,6 +10,8 @@ from torchverdict.results import Report
 
 @dataclass
 class Sensitivity:
+    """The smallest planted fault that was caught at one place, and the size that had to be."""
+
     place: str
     required: float
     # None if not even the required fault was caught.
@@ -18,6 +20,8 @@ class Sensitivity:
 
 @dataclass
 class Result:
+    """The outcome of one program of the self-test."""
+
     name: str
     # The verdict on the correct program, or what came in its place.
     correct: str

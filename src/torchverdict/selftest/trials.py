@@ -1,4 +1,4 @@
-"""Tries one case, in a process that is its alone."""
+"""Tries one case, in a process of its own."""
 
 import contextlib
 import traceback
@@ -15,7 +15,7 @@ from torchverdict.selftest.results import Result, Sensitivity
 from torchverdict.verdict import Verdict
 
 _STEP = 10
-# Below this, float32 cannot hold the fault.
+# A relative error below this is lost when the factor is rounded to float32.
 _FINEST = 5e-8
 
 
@@ -40,7 +40,10 @@ def try_case(case: Case, device: str) -> Result:
 
 
 def _search(judge: Callable[[float], Report], required: float) -> tuple[float | None, Report]:
-    """The smallest power of ten that is caught, and the last report. Each try is a compile, so it starts close."""
+    """Return the smallest power of ten that is caught, and the last report.
+
+    Each try is a compile, so the search starts just below the required size.
+    """
     smallest, size = None, required / _STEP
     while _is_caught(report := judge(size)) and size > _FINEST:
         smallest, size = size, size / _STEP
@@ -50,7 +53,7 @@ def _search(judge: Callable[[float], Report], required: float) -> tuple[float | 
 
 
 def _is_caught(report: Report) -> bool:
-    """A compile that fails is a bug too, but not the one that was planted."""
+    """Return whether the report has a bug of wrong values only. A failed compile is a bug, but not the planted one."""
     signs = {each.sign for finding in report.findings for each in finding.differences if each.verdict is Verdict.BUG}
     return signs == {Sign.VALUES}
 

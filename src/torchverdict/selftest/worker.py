@@ -14,17 +14,17 @@ from torchverdict.user_code import describe_error
 
 
 def tasks_on(device: str) -> dict[str, Callable[[], Result]]:
-    """The slowest come first."""
+    """Return the self-test's tasks for a device by name, the slowest first."""
     from torchverdict.selftest import cuda_programs, diagnosis, programs, trials
 
     is_cuda = device.startswith("cuda")
-    cases = cuda_programs.CASES * is_cuda + programs.CASES
+    cases = cuda_programs.CASES + programs.CASES if is_cuda else programs.CASES
     tasks = {case.name: functools.partial(trials.try_case, case, device) for case in cases}
     return {diagnosis.NAME: functools.partial(diagnosis.try_diagnosis, device), **tasks} if is_cuda else {**tasks}
 
 
 def survey(device: str) -> tuple[list[str], dict[str, str]]:
-    """The names of the tasks, and the versions of all that they test."""
+    """Return the names of the tasks, and the versions of all that they test."""
     import torch
 
     from torchverdict.compat.runtime import settings

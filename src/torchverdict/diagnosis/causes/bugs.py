@@ -39,7 +39,7 @@ def explain_bug(call: Call, thorough: bool) -> Diagnosis:
         or _in_whole_call(call)
     )
     diagnosis = _diagnosis_of(_led_by_rewrite(call.finding.suspect, found), call.user_functions())
-    # With no wrong step to show, the table may tell where the two sides part, or what changes from run to run.
+    # With no wrong step to show, the intermediates may tell where the sides diverge, or what changes from run to run.
     if call.finding.suspect is None and call.outcome.kernels.statuses:
         call.progress("comparing every intermediate")
         if isinstance(result := forks.run(lambda: tracing.traced(call, apart=False)), forks.Lost):
@@ -59,9 +59,10 @@ def explain_part(call: Call) -> Diagnosis:
 
 
 def _led_by_rewrite(suspect: Culprit | None, found: list[SearchResult]) -> list[SearchResult]:
-    """Put a wrong pass or decomposition first. It was seen to give the error in the whole graph, and a part may differ.
+    """Put the suspect first if it is a wrong pass or decomposition.
 
-    A wrong kernel may be a lesser fault, so for that the search has the last word.
+    Such a rewrite was seen to give the error in the whole graph, and a part may behave differently. A wrong kernel may
+    be a lesser fault, so for kernels the search's result stands.
     """
     if not (suspect and suspect.source) or suspect.reasons[0].is_a(Cause.KERNEL):
         return found
@@ -81,14 +82,20 @@ def _diagnosis_of(found: list[SearchResult], functions: list[Source]) -> Diagnos
 
 
 def _guesses(call: Call) -> list[Remedy]:
-    """With no node to blame, the fault is mostly in how writes are rebuilt, so the nodes that write come first."""
+    """Return a remedy that leaves each node to eager mode, for when no node is to blame.
+
+    The fault is then mostly in how writes are rebuilt, so the nodes that write come first.
+    """
     nodes = sorted((node for each in call.programs for node in each.units), key=lambda node: not facts_of(node).writes)
     placed = ((node, provenance.source_of(node)) for node in nodes)
     return [Remedy(RemedyKind.EXPRESSION, source=at, words=[provenance.name_of(node)]) for node, at in placed if at]
 
 
 def _between_passes(call: Call) -> list[SearchResult]:
-    """No single pass from the call's own state has these faults."""
+    """Look for faults that need a second backward pass, or state that changed between forward and backward.
+
+    No single pass from the call's own state has these faults.
+    """
     if any(each.is_a(Detail.SECOND_PASS) for each in call.finding.reasons):
         return [(Culprit.of("aot_autograd", Cause.ONE_NODE()), [])]
     if not (call.real_pass and (later := call.real_pass.later_state) and later.names):
@@ -134,7 +141,10 @@ def _in_custom_op(call: Call) -> list[SearchResult]:
 
 
 def _trial_without(call: Call, program: Program, node: Node) -> Tried | None:
-    """None if that changes nothing: a wrong declaration need not be what is wrong here."""
+    """Return the trial with the node left to eager mode, or None if that changes nothing.
+
+    A wrong declaration need not be the cause of this bug.
+    """
     trials = [(program, Recipe()), (program.leaving_to_eager([node]), Recipe())]
     before, after = Trials(call.symptom, call.unanswered).attempts(trials)
     matters = before.result is not Result.PASS and (after.result is Result.PASS or after.detail != before.detail)
@@ -177,7 +187,7 @@ def _in_pieces(
 
 
 def _is_one_match(call: Call, program: Program) -> bool:
-    """Tell whether it holds only the nodes that a wrong pattern matched, all of which that needs."""
+    """Return whether the program holds only the nodes that a wrong pattern matched, so that none can be removed."""
     suspect = call.finding.suspect
     is_pattern = suspect and str(suspect.reasons[0].facts.get("rewrite")).startswith("pattern")
     return bool(suspect and is_pattern and len(program.units) <= len(suspect.nodes))
@@ -191,7 +201,10 @@ def _tell_place(call: Call, told: list[Culprit], node: Node) -> None:
 
 
 def _in_whole_call(call: Call) -> list[SearchResult]:
-    """No graph fails when it is compiled alone, so the call's history or its surroundings matter."""
+    """Find the cause by rebuilding the whole call.
+
+    This is for when no graph fails if compiled alone, so that the call's history or its surroundings matter.
+    """
     call.progress("rebuilding the whole call, stage by stage")
     levels = [*call.candidate.stops, Level.KERNELS]
     tried = dict(zip(levels, call.attempts(map(Recipe, levels)), strict=True))
@@ -206,8 +219,9 @@ def _in_whole_call(call: Call) -> list[SearchResult]:
         return [(Culprit.of(None, cause, experiments=experiments), [])]
     ops = [op for program in call.programs for op in program.ops]
     candidates = switches.that_bear_on(call.graphs[0], ops, call.device, call.has_narrow_floats)
+    narrow = [switch for switch in candidates if switch.level <= level and not switch.broad]
     sifted = switches.sift(
-        [[switch for switch in candidates if switch.level <= level and not switch.broad]] * tried[level].fails,
+        [narrow] if tried[level].fails else [],
         lambda recipes: (Experiment("", each.effect) for each in call.attempts(r.at(level) for r in recipes)),
     )
     curing = [switch for switch, experiment in sifted.items() if experiment.effect is Effect.CURES]

@@ -19,7 +19,7 @@ _CHECKS = {"test_schema": Misdeclared.SCHEMA, "test_faketensor": Misdeclared.FAK
 
 
 def misdeclared(program: Program, unanswered: list[str]) -> tuple[Node, str, Reason] | None:
-    """The first node whose operator fails `torch.library.opcheck`, the operator's name, and what it does wrong."""
+    """Return the first node whose operator fails `torch.library.opcheck`, the operator's name, and its fault."""
     if not any(map(_custom_op_of, program.units)):
         return None
     found = forks.run(lambda: _first_fault(program))
@@ -31,7 +31,7 @@ def misdeclared(program: Program, unanswered: list[str]) -> tuple[Node, str, Rea
 
 
 def written_arguments(tape: Tape, op: str) -> list[str]:
-    """Those that it was seen to write to, declared or not."""
+    """Return the names of the arguments that the operator was seen to write to, declared or not."""
     steps = (step for step in tape.steps if step.op is not None and provenance.op_name(step.op) == op)
     return list(dict.fromkeys(name for step in steps for name in step.written))
 

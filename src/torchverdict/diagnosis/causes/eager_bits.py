@@ -28,10 +28,12 @@ _MOST_PATTERNS = 4
 
 @dataclass(frozen=True)
 class Measured:
+    """How the results of one build of the call compare with eager mode's."""
+
     checksums: tuple[int, ...]
     is_exact: bool
     difference: float
-    # Against float64, in units of eager mode's own error.
+    # The error against float64, in units of eager mode's own error.
     error: float | None
 
 
@@ -73,7 +75,7 @@ def _flat(value: torch.Tensor) -> torch.Tensor:
 
 
 class Experiments:
-    """Each one compiles the whole call again."""
+    """Measures what each switch leaves of a harmless difference. Each experiment compiles the whole call again."""
 
     def __init__(self, call: Call, baseline: Measured) -> None:
         self._call, self._baseline = call, baseline
@@ -139,7 +141,7 @@ class Experiments:
         return [Switch(f"{name} turned off", recipe, doing, rounds=True)]
 
     def _attempts(self, recipes: list[Recipe], fork: bool = True) -> Iterator[Experiment]:
-        """Without `fork`, the builds stay in this process, where they can be timed."""
+        """Yield an experiment for each recipe. Without `fork`, the builds stay in this process, for later timing."""
         for measured in forks.each((functools.partial(measure, self._call, each) for each in recipes), fork=fork):
             if isinstance(measured, Lost):
                 yield Experiment("", Effect.UNKNOWN, measured.reason)
@@ -150,5 +152,5 @@ class Experiments:
 
 
 def left_by(experiment: Experiment) -> float:
-    """Return the share of the difference that it leaves. Only eager mode's very bits leave none."""
+    """Return the share of the difference that an experiment leaves. It is 0 only if the bits are eager mode's."""
     return 0.0 if experiment.effect is Effect.EXACT else experiment.remaining or 1.0

@@ -17,9 +17,9 @@ from torchverdict.reasons import Cause, Reason
 from torchverdict.results import Analysis, Culprit, Effect, Experiment, Intermediate
 from torchverdict.verdict import Verdict
 
-# Below this, growth is the ordinary give and take between one step and the next.
+# Growth by less than this factor is ordinary variation from one step to the next.
 _AMPLIFYING = 8.0
-# Each experiment compiles the whole call again, which from so many buffers on takes a minute or more.
+# Each experiment compiles the whole call again, which takes a minute or more with this many buffers.
 _LARGE = 200
 _ONLY_A_FEW = "The graph is large, so only the likeliest settings were tried, and not each by itself."
 

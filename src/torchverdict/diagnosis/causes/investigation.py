@@ -1,4 +1,4 @@
-"""Looks into each awaited call of a rerun, as a bug or as a harmless difference."""
+"""Investigates each awaited call of a rerun, as a bug or as a harmless difference."""
 
 import functools
 from typing import Any
@@ -16,14 +16,14 @@ from torchverdict.verdict import Verdict
 
 
 def investigator(findings: list[Finding], thorough: bool, is_part: bool, *context: Any) -> Experimenter:
-    # A call that raises or crashes would end the program before it could be looked into.
-    # A part's trials compile it anyway, and more quickly.
+    # A call that raises or crashes would end the program before it could be investigated.
+    # A part is deferred too, since its trials compile it anyway, and more quickly.
     defers = is_part or any(Symptom.of(finding).ends_the_call for finding in findings)
     return Experimenter(functools.partial(_in_a_fork, thorough, is_part, defers), defers, findings, *context)
 
 
 def _in_a_fork(thorough: bool, is_part: bool, defers: bool, call: Call) -> Diagnosis:
-    """So that the program goes on to its next call as if nothing had happened."""
+    """Diagnose the call in a fork, so that the program goes on to its next call as if nothing had happened."""
 
     def explain() -> Diagnosis:
         if is_part:

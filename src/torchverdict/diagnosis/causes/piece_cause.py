@@ -30,7 +30,10 @@ def stopping_after(level: Level, tried: Tried) -> Experiment:
 
 
 def explain_piece(call: Call, trials: Trials, piece: Piece, is_small: bool) -> tuple[Culprit, list[Remedy]]:
-    """`is_small` is about the call that the piece was cut from."""
+    """Try settings, passes and fallbacks on a piece, and return its culprit and the remedies for it.
+
+    `is_small` says whether the call that the piece was cut from is small.
+    """
     program, level = piece.program, piece.level
     candidate, trials.shortcut, trials.symptom = program.origin.candidate, piece.shortcut, piece.symptom
     settings = switches.that_bear_on(program.origin, program.ops, call.device, call.has_narrow_floats)
@@ -67,7 +70,7 @@ def explain_piece(call: Call, trials: Trials, piece: Piece, is_small: bool) -> t
     stage = candidate.stage_at(level)
     doing = next((switch.doing for switch in settings), "")
     doing = re.sub("^AOTAutograd", "it", doing) if level is Level.AOT else doing
-    what = _what(piece, level, left_out, call) if stage else Cause.BACKEND(backend=candidate.name)
+    what = _main_cause(piece, level, left_out, call) if stage else Cause.BACKEND(backend=candidate.name)
     source, triggers = provenance.source_of(piece.blamed, call.finding.called_from), triggers_of(piece, trials)
     code = "\n\n".join(kernel.code for kernel in piece.kernels)
     if (suspect := call.finding.suspect) and (suspect.source, suspect.stage) == (source, stage):
@@ -75,7 +78,7 @@ def explain_piece(call: Call, trials: Trials, piece: Piece, is_small: bool) -> t
     culprit = Culprit.of(
         stage,
         what.adding(ops=ops, doing=doing),
-        Cause.FAILS_ALONE(detail=_in_general(piece.failure.detail)),
+        Cause.FAILS_ALONE(detail=_without_piece_names(piece.failure.detail)),
         *triggers.reasons,
         ops=ops,
         source=source,
@@ -96,8 +99,8 @@ def _is_one_decomposition(piece: Piece) -> bool:
     )
 
 
-def _in_general(detail: str) -> str:
-    """The names of a piece's inputs and outputs mean nothing to the user."""
+def _without_piece_names(detail: str) -> str:
+    """Replace the names of a piece's inputs and outputs, which mean nothing to the user, with general words."""
     detail = re.sub(r"(?<=gradient of )`?args\[\d+\]`?", "an input", detail)
     for pattern, words in ((r"`?output\[\d+\]`?", "its result"), (r"`?args\[\d+\]`?", "an input, after the call,")):
         detail = re.sub(pattern, words, detail)
@@ -122,13 +125,13 @@ def _faulty_ops(piece: Piece, curing_fallbacks: list[Switch]) -> list[str]:
 
 
 def _op_of(node: Node) -> str:
-    """A function that runs several operators, or none, goes by its own name."""
+    """Return the name of the node's operator. A function that runs several operators, or none, goes by its own name."""
     ops = [op for op in facts_of(node).ops if not table.is_view(op)] or list(facts_of(node).ops)
     name = provenance.name_of(node)
     return ops[0] if len(ops) == 1 else f"aten.{name}" if hasattr(torch.ops.aten, name) else name
 
 
-def _what(piece: Piece, level: Level, left_out: list[Switch], call: Call) -> Reason:
+def _main_cause(piece: Piece, level: Level, left_out: list[Switch], call: Call) -> Reason:
     if level is Level.KERNELS:
         return Cause.KERNEL(language="C++" if call.device == "cpu" else "Triton")
     if level is Level.PASSES and left_out:
@@ -149,7 +152,7 @@ def _what(piece: Piece, level: Level, left_out: list[Switch], call: Call) -> Rea
 def _remedies(
     piece: Piece, level: Level, settings: list[Switch], fallbacks: list[Switch], is_small: bool
 ) -> list[Remedy]:
-    """The narrowest first."""
+    """Return the remedies for a piece, the narrowest first."""
     nodes = sorted(piece.curing, key=lambda node: node is not piece.blamed)[:2]
     placed = [(node, source) for node in nodes if (source := provenance.source_of(node))]
     expressions = [Remedy(RemedyKind.EXPRESSION, source=source, words=_words_for(node)) for node, source in placed]
@@ -163,11 +166,11 @@ def _remedies(
     larger = [Remedy(RemedyKind.FUNCTION, source=source) for _, source in placed[:1]]
     if module := provenance.module_of(piece.blamed):
         larger.insert(0, Remedy(RemedyKind.MODULE, name=module))
-    # A break in the graph costs a large model its fusion across the break. A fallback needs private imports.
+    # A graph break costs a large model its fusion across the break. A fallback needs private imports.
     is_setting_first = level in (Level.AOT, Level.PASSES) or not is_small
     return [*([*narrow, *expressions] if is_setting_first else [*expressions, *narrow]), *kernels, *larger, *broad]
 
 
 def _words_for(node: Node) -> list[str]:
-    """What the expression that made this node may be called in the source."""
+    """Return the names that the expression which made this node may have in the source."""
     return [provenance.name_of(node), *(provenance.module_of(node) or "").split(".")[-1:]]

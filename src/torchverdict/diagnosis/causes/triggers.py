@@ -22,8 +22,10 @@ from torchverdict.results import Effect
 
 @dataclass
 class Triggers:
+    """What a fault needs in order to show, and the conversions that avoid it."""
+
     reasons: list[Reason]
-    # Those that cure it.
+    # The conversions that cure the fault.
     conversions: list[Conversion]
 
 
@@ -42,7 +44,10 @@ def triggers_of(piece: Piece, trials: Trials) -> Triggers:
 
 
 def _dtype_of_a_write(piece: Piece, trials: Trials) -> list[Reason]:
-    """A call that writes cannot work on a copy, so the whole piece is tried in float32."""
+    """Return the dtype as a trigger if the blamed call writes, and the piece is right in float32.
+
+    A call that writes cannot work on a converted copy, so the whole piece is tried in float32.
+    """
     program = piece.program
     narrow = [each for each in program.inputs if isinstance(each, torch.Tensor) and is_narrow(each.dtype)]
     if not (narrow and facts_of(piece.blamed).writes) or program.inputs_overlap:
@@ -59,7 +64,7 @@ def _converting(name: str, conversion: Conversion, _: Graph, nodes: dict[str, No
 
 def _about_dtype(dtype: str, piece: Piece) -> Reason:
     difference = piece.failure.difference
-    # A kernel adds by index straight into its result, and so in that one's dtype.
+    # A kernel adds by index straight into its result, so it accumulates in the result's dtype.
     rules, given = list(map(rule_named, facts_of(piece.blamed).ops)), dict(piece.blamed.kwargs)
     adds_by_index = any(it.kind is Kind.SCATTERED_SUM or (it.accumulates and it.accumulates(given)) for it in rules)
     is_running_sum = difference and any(each.is_a(Fault.ADDED_ROUNDINGS) for each in difference.reasons)

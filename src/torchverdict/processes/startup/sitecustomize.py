@@ -9,6 +9,6 @@ try:
 finally:
     sys.path[:] = [folder for folder in sys.path if folder != os.path.dirname(__file__)]
 
-# The user's own takes this one's place. If there is none, Python ignores the ImportError.
+# Import the user's own sitecustomize in place of this one. If there is none, Python ignores the ImportError.
 del sys.modules[__name__]
 __import__(__name__)

@@ -1,7 +1,7 @@
 """What a Python process of a watched job does as it starts. Until it compiles, it imports none of torchverdict.
 
-It tells the job's journal when it has torch and how its children end, and passes the job on to its children.
-The wrappers that start a child are named `passing_on`, by which a twin's guard knows that the call is the program's.
+It tells the job's journal when it imports torch and how its children end, and makes its children join the job. The
+wrappers that start a child are named `passing_on`, so that a twin's guard attributes the call to the program.
 """
 
 import atexit
@@ -21,13 +21,13 @@ _PACKAGE = os.path.dirname(os.path.dirname(_HERE))
 
 
 def joining(job: Mapping[str, str], variables: Mapping[str, str]) -> dict[str, str]:
-    """Returns what a process needs besides `variables` to be followed, given the variables that describe the `job`."""
+    """Return the variables to add to `variables` so that a process joins the job that `job`'s variables describe."""
     rest = _without_startup(variables.get("PYTHONPATH"))
     return {**job, _STARTUP: _HERE, "PYTHONPATH": _HERE if rest is None else _HERE + os.pathsep + rest}
 
 
 def send_note(journal: str, process: int, event: str, value: object) -> None:
-    """Tells a job's journal of an event in a process. It never raises an error."""
+    """Tell a job's journal of an event in a process. This never raises an error."""
     try:
         # Not `socket`, which test suites and gevent patch.
         import _socket
@@ -60,14 +60,14 @@ class Member:
             os.environ["PYTHONPATH"] = path
         self.variables, self.words, self.arguments = dict(os.environ), sys.orig_argv, list(sys.argv)
         self.cwd = os.getcwd()
-        # Called last of all.
+        # Runs after the program's own exit handlers.
         self.at_exit: Callable[[], None] = lambda: None
         self._first_use = _load("torchverdict_first_use", "compat", "first_use.py")
         self._first_use.after_import("torch", lambda _: self._has_torch())
         atexit.register(self._exit)
         self._pass_on()
         if sys.platform != "linux":
-            self.note("starts")  # there, every Python that does not say so is taken for unwatched
+            self.note("starts")  # outside Linux, a Python process that does not send this counts as unwatched
         if sys.platform != "win32":
             os.register_at_fork(after_in_child=self._after_fork)
             os.wait, os.waitpid = self._noting_status(os.wait), self._noting_status(os.waitpid)
@@ -80,7 +80,7 @@ class Member:
         send_note(self._job[JOURNAL], process or os.getpid(), event, value)
 
     def start_watching(self) -> None:
-        """Gives this process a session and a run directory of its own. It never raises an error."""
+        """Give this process a session and a run directory of its own. This never raises an error."""
         try:
             # This may be another environment's Python, which has no torchverdict or psutil of its own.
             if not importlib.util.find_spec("psutil"):
@@ -139,7 +139,10 @@ class Member:
         return given if given is None or JOB in named else named | joining(self._job, named)
 
     def _pass_on(self) -> None:
-        """The program does not see the variables in `os.environ`, and may give a child any others."""
+        """Make every child process inherit the job's variables.
+
+        The program does not see them in `os.environ`, and may give a child an environment of its own.
+        """
         for name, value in joining(self._job, os.environ).items():
             os.putenv(name, value)
 

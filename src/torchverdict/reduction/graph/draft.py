@@ -14,8 +14,10 @@ from torchverdict.graphs.program import Edit, Program
 
 @dataclass(frozen=True, eq=False)
 class Draft:
+    """A candidate repro: a program, its settings, and whether it runs a backward pass."""
+
     program: Program
-    # Full names and values of those that are not at their default.
+    # The full names and values of the settings that are not at their default.
     settings: dict[str, Any]
     backward: bool
     # The backward pass starts from the sum of the results, and not from random cotangents.
@@ -42,7 +44,7 @@ class Draft:
 
 @dataclass
 class Base:
-    """Values to be written down once. Either an input itself, or the flat storage that inputs are windows on."""
+    """Values that the repro writes once: either an input itself, or the flat storage that inputs are views of."""
 
     values: torch.Tensor
     positions: list[int]
@@ -66,7 +68,7 @@ def bases_of(inputs: list[Any]) -> list[Base]:
 
 
 def is_compact(tensor: torch.Tensor) -> bool:
-    """It fills its storage, in whatever order of dimensions."""
+    """Return whether the tensor fills its storage exactly, in any order of dimensions."""
     fills = tensor.untyped_storage().nbytes() == tensor.numel() * tensor.element_size()
     return fills and tensor.permute(memory_order(tensor)).is_contiguous()
 
@@ -77,7 +79,7 @@ def memory_order(tensor: torch.Tensor) -> list[int]:
 
 
 def with_values(inputs: list[Any], base: Base, values: torch.Tensor) -> list[Any]:
-    """The same layouts on other values, which may be of another dtype."""
+    """Return the inputs with `base` replaced by `values`, in the same layouts. The dtype may be another."""
     changed = list(inputs)
     stored = values if base.is_storage else torch.empty_like(base.values, dtype=values.dtype).copy_(values)
     for position in base.positions:

@@ -12,23 +12,28 @@ from torchverdict.compat.runtime import tensors
 SEED = 0
 MOST_INLINED = 64
 DIGITS = (1, 2, 4)
-# Any values at all, written out in full.
+# The rank of arbitrary values, which are written out in full.
 UNSIMPLIFIED = 100
 
 
 @dataclass
 class Formula:
+    """An expression that creates a tensor, and the values that it gives. A lower `rank` is simpler."""
+
     rank: int
     label: str
     values: torch.Tensor
-    # The call, without its closing bracket, so that keywords can be added. Then what follows that bracket.
+    # `call` lacks its closing bracket, so that keywords can be added. `then` is what follows that bracket.
     call: str
     then: str = ""
     draws: bool = False
 
 
 def formulas_like(tensor: torch.Tensor, generator: torch.Generator) -> Iterator[Formula]:
-    """`generator` is where the repro's random stream stands, and is left there."""
+    """Yield formulas for tensors of this shape and dtype, the simplest first.
+
+    `generator` holds the state of the repro's random stream, and is not advanced.
+    """
     shape, dtype = tuple(tensor.shape), tensor.dtype
     sizes = ", ".join(map(str, shape)) or "()"
     keyword = "" if dtype is torch.float32 else f", dtype={dtype}"
@@ -44,7 +49,8 @@ def formulas_like(tensor: torch.Tensor, generator: torch.Generator) -> Iterator[
     if tensor.numel() > 1 and dtype is not torch.bool and not dtype.is_complex and dtype.itemsize > 1:
         ramp = torch.arange(tensor.numel(), dtype=dtype, device="cpu").view(shape)
         count = f"{tensor.numel()}.0" if dtype is torch.float32 else f"{tensor.numel()}{_keyword_unless_implied(dtype)}"
-        yield Formula(2, "0, 1, 2, ...", ramp, f"torch.arange({count}", f".view({sizes})" * (len(shape) != 1))
+        view = f".view({sizes})" if len(shape) != 1 else ""
+        yield Formula(2, "0, 1, 2, ...", ramp, f"torch.arange({count}", view)
     if tensor.numel() > 4 and dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64):
         copy = torch.Generator().set_state(generator.get_state())
         drawn = torch.randn(shape, dtype=dtype, generator=copy, device="cpu")
@@ -64,7 +70,7 @@ def written_out(values: torch.Tensor, rank: int = UNSIMPLIFIED, label: str = "")
 
 
 def recognise(values: list[torch.Tensor]) -> Iterator[tuple[Formula | None, list[Formula]]]:
-    """For each tensor in turn, the simplest formula that gives it, and those that are simpler still."""
+    """Yield, for each tensor, the simplest formula that gives it or None, and the formulas that are simpler still."""
     generator = torch.Generator().manual_seed(SEED)
     for tensor in values:
         simpler, found = [], None
@@ -79,13 +85,13 @@ def recognise(values: list[torch.Tensor]) -> Iterator[tuple[Formula | None, list
 
 
 def literal(value: Any, dtype: torch.dtype = torch.float64) -> str:
-    """The shortest text that gives this number in `dtype`."""
+    """Return the shortest text that gives this number in `dtype`."""
     if isinstance(value, complex):
         return f"complex({literal(value.real)}, {literal(value.imag)})"
     if not isinstance(value, float):
         return repr(value)
     if not math.isfinite(value):
-        return "torch.nan" if math.isnan(value) else f"{'-' * (value < 0)}torch.inf"
+        return "torch.nan" if math.isnan(value) else f"{'-' if value < 0 else ''}torch.inf"
     shorter = (float(f"{value:.{digits}g}") for digits in range(1, 17))
     return repr(next((each for each in shorter if torch.tensor(each, dtype=dtype).item() == value), value))
 

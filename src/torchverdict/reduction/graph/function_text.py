@@ -134,7 +134,7 @@ def _public_names() -> dict[int, str]:
 
 def _index(index: Any, names: dict[Node, str]) -> str:
     if isinstance(index, tuple) and index:
-        return ", ".join(_index(each, names) for each in index) + "," * (len(index) == 1)
+        return ", ".join(_index(each, names) for each in index) + ("," if len(index) == 1 else "")
     if isinstance(index, slice):
         parts = ("" if each is None else _value(each, names) for each in (index.start, index.stop, index.step))
         return ":".join(parts).removesuffix(":")
@@ -146,7 +146,7 @@ def _value(value: Any, names: dict[Node, str]) -> str:
         return names[value]
     if isinstance(value, tuple | list):
         items = ", ".join(_value(each, names) for each in value)
-        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+        return f"[{items}]" if isinstance(value, list) else f"({items}{',' if len(value) == 1 else ''})"
     if isinstance(value, float) and not math.isfinite(value):
         return literal(value)
     if isinstance(value, torch.device | str):

@@ -24,6 +24,8 @@ def load(name, stand_in):
 
 @dataclass
 class InputsText:
+    """The code that creates a program's inputs, and the tensors that it loads from a file."""
+
     lines: list[str] = field(default_factory=list)
     # Top-level definitions that those lines need.
     helper: list[str] = field(default_factory=list)

@@ -39,7 +39,7 @@ def fewer_nodes(draft: Draft) -> Proposals:
 
 
 def bypassed_nodes(draft: Draft) -> Proposals:
-    """Cutting a node from the middle of a chain breaks the chain. This mends it."""
+    """Propose replacing a node by one of its inputs, which shortens a chain that removing the node would break."""
 
     def bypass(graph: Graph, nodes: dict[str, Node], name: str, source: str) -> None:
         nodes[name].replace_all_uses_with(nodes[source])
@@ -121,7 +121,7 @@ def _ranks(draft: Draft) -> list[int]:
 
 
 def plainer_modes(draft: Draft) -> Proposals:
-    """Most faults need none of them, so all go at once first."""
+    """Propose dropping modes such as autocast and dynamic shapes: all at once first, as most faults need none."""
     plainest, steps = draft, 0
     while proposal := next(_one_mode_fewer(plainest), None):
         plainest, steps = proposal.case, steps + 1
@@ -133,7 +133,8 @@ def plainer_modes(draft: Draft) -> Proposals:
 def _one_mode_fewer(draft: Draft) -> Proposals:
     program = draft.program
     needing = [n for n, value in enumerate(program.inputs) if getattr(value, "requires_grad", False)]
-    for positions in ([n] for n in needing) if draft.backward else [needing] * bool(needing):
+    all_at_once = [needing] if needing else []
+    for positions in ([n] for n in needing) if draft.backward else all_at_once:
         inputs = [value.detach() if n in positions else value for n, value in enumerate(program.inputs)]
         if len(needing) > 1 or not draft.backward:
             names = [program.placeholders[n].name for n in positions]
@@ -155,16 +156,16 @@ def _one_mode_fewer(draft: Draft) -> Proposals:
 
 def fewer_settings(draft: Draft) -> Proposals:
     for name, value in draft.settings.items():
-        # Without it, two random streams would pass for a bug.
+        # Without fallback_random, two random streams would pass for a bug.
         if not name.endswith("fallback_random") or not draft.program.draws:
             rest = {key: each for key, each in draft.settings.items() if key != name}
             yield Proposal(draft.changing(settings=rest), f"default {name}", settings.statement(name, repr(value)), 0.1)
 
 
 def in_order(latest: Callable[[], Difference | None]) -> dict[str, Pass[Draft]]:
-    """Those that make later trials cheaper come first, and those that need no new kernel last.
+    """Return the passes by name: first those that make later trials cheaper, and last those that need no new kernel.
 
-    `latest` says how the best draft fails.
+    `latest` returns how the best draft so far fails.
     """
 
     def around_the_error(draft: Draft) -> Proposals:

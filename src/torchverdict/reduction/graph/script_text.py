@@ -37,13 +37,17 @@ class Setup:
 def script_text(
     draft: Draft, difference: Difference | None, setup: Setup, comments: tuple[str, ...] = ()
 ) -> tuple[str, InputsText]:
-    """Raises Unprintable. `difference` is how the draft fails, which decides what the repro asserts."""
+    """Return the text of repro.py for a draft, and its inputs. Raises Unprintable if it cannot be written.
+
+    `difference` is how the draft fails, which decides what the repro asserts.
+    """
     inputs = inputs_text(draft.program)
     options, assignments = _settings(draft)
     compiled = f"torch.compile({', '.join(['f', *options])})"
     sign = sign_of(difference)
     check = f"torch.testing.assert_close({{}}, {{}}{_tolerance(difference, setup.strict)})"
-    seed = [f"torch.manual_seed({formulas.SEED})"] * (inputs.draws or draft.program.draws or _draws_cotangents(draft))
+    needs_seed = inputs.draws or draft.program.draws or _draws_cotangents(draft)
+    seed = [f"torch.manual_seed({formulas.SEED})"] if needs_seed else []
     call = _call(draft, difference, sign)
     arguments = ", ".join(input_names(draft.program))
     if sign in (Sign.ERROR, Sign.CRASH):
@@ -70,7 +74,8 @@ def _imports(code: str, assignments: list[str]) -> list[str]:
     standard = [f"import {name}" for name in ("math", "pathlib") if re.search(rf"(?<![\w.]){name}\.", code)]
     configs = sorted({f"import {line.partition('.config.')[0]}.config" for line in assignments if ".config." in line})
     functional = ["import torch.nn.functional as F"] if re.search(r"(?<![\w.])F\.", code) else []
-    return [*standard, *[""] * bool(standard), "import torch", *configs, *functional]
+    blank = [""] if standard else []
+    return [*standard, *blank, "import torch", *configs, *functional]
 
 
 def _settings(draft: Draft) -> tuple[list[str], list[str]]:
@@ -99,7 +104,7 @@ def _call(draft: Draft, difference: Difference | None, sign: Sign) -> list[str]:
         for name, writes, value in zip(names, written, program.inputs, strict=True)
     ]
     call = f"function({', '.join(copies)})"
-    contexts = ["torch.no_grad()"] * (not program.modes.grad)
+    contexts = [] if program.modes.grad else ["torch.no_grad()"]
     casting = zip(devices.kinds(), program.modes.autocast, strict=True)
     contexts += [f'torch.autocast("{device}", {dtype})' for device, dtype in casting if dtype]
     writes = any(facts_of(node).writes for node in program.units)
@@ -114,11 +119,12 @@ def _call(draft: Draft, difference: Difference | None, sign: Sign) -> list[str]:
             return [*lines, f"return {first}.requires_grad"]
         other = _named(difference.fact("other"), draft)
         return [*lines, f"return {first}.untyped_storage().data_ptr() == {other}.untyped_storage().data_ptr()"]
-    return [*lines, f"return {', '.join(['result', *names * writes])}"]
+    returned = ["result", *names] if writes else ["result"]
+    return [*lines, f"return {', '.join(returned)}"]
 
 
 def _named(name: str, draft: Draft) -> str:
-    """The trial's name for a result or an input, as the repro has it."""
+    """Translate the trial's name for a result or an input into the repro's name for it."""
     if found := re.match(r"output\[(\d+)\]", name):
         return "result" if len(draft.program.outputs) == 1 else f"result[{found[1]}]"
     if found := re.search(r"args\[(\d+)\]", name):
@@ -141,7 +147,10 @@ def _backward(draft: Draft, names: list[str]) -> list[str]:
 
 
 def _tolerance(difference: Difference | None, strict: bool) -> str:
-    """The default of `assert_close` wherever that fails. It is never zero for a bug, which rounding would fail too."""
+    """Return the tolerance keywords for `assert_close`. Its defaults are kept wherever the bug fails them.
+
+    Unless `strict`, the tolerance is never zero, since rounding would fail that too.
+    """
     measured = difference.measurements if difference else None
     if measured is None:
         return ", rtol=0, atol=0, equal_nan=True" if strict else ", equal_nan=True"

@@ -30,18 +30,21 @@ from torchverdict.reduction.reducer import Reducer
 from torchverdict.results import Difference, Finding, Repro, Sign
 from torchverdict.user_code import describe_error
 
-# Calls of one compiled program, to see whether a bug comes and goes.
+# How often to call one compiled program: to measure how often a bug shows, and to find a rare one.
 _CALLS_FOR_RATE, _CALLS_FOR_RARE = 4, 24
 _MOST_REPEATS = 100
 
 
 def reducer(finding: Finding, request: Request, is_part: bool, *context: Any) -> Experimenter:
-    """With `is_part`, the program is a part of a case, and no other fault is looked for in it."""
+    """Return the collector that reduces a finding's graph in a rerun.
+
+    With `is_part`, the program is a part of a case, and is not searched for any other fault.
+    """
     return Experimenter(functools.partial(_reduce, request, is_part), True, [finding], *context)
 
 
 def _reduce(request: Request, is_part: bool, call: Call) -> str | None:
-    """Why no repro could be made from a graph, or None if one was."""
+    """Reduce the call's graph to a repro. Return None on success, or else why no repro could be made."""
     if not (call.outcome.verdict.harmless or request.options.strict_accuracy):
         return "it is in Dynamo, before any graph"
     try:
@@ -63,7 +66,7 @@ class _GraphReduction:
         self._trials = Trials(symptom, call.unanswered, self._journal, fork=request.options.isolate)
         self._search = Search(self._trials, call.progress, call.suspects_in)
         self._trials.may_be_quick = not request.only_real_builds
-        # The cache is this process's own. It spares the trials that change only values a whole compile.
+        # The cache is private to this process. With it, trials that change only values need no new compile.
         self._trials.shortcut = Recipe(settings=((f"{INDUCTOR}fx_graph_cache", True),))
         self._level, self._rate = Level.KERNELS, 1.0
         self._setup = Setup(tuple(settings.setup_statements()), request.options.strict_accuracy)
@@ -108,7 +111,7 @@ class _GraphReduction:
         return next((each for each in programs if self._trials.attempt(each, Recipe()).fails), None)
 
     def _confirm(self, draft: Draft) -> bool:
-        """Saves the first checkpoint, and fixes what counts as the same bug from here on."""
+        """Return whether the draft has the bug. If so, save it, and fix what counts as the same bug from here on."""
         calls = max(self._trials.calls, _CALLS_FOR_RATE)
         (tried,) = self._trials.run([dataclasses.replace(self._job(draft), calls=calls, counts_all=True)])
         if not tried.fails:

@@ -27,12 +27,15 @@ class Size:
     is_dimension: bool
 
 
-# Sizes that move as one, each with the direction in which it moves when the first shrinks.
+# Sizes that change together. Each maps to 1 if it shrinks when the first does, and to -1 if it grows.
 Group = dict[Size, int]
 
 
 def around_element(draft: Draft, shape: Sequence[int], index: Sequence[int]) -> Iterator[Proposal[Draft]]:
-    """A result of this `shape` is wrong at `index`. Where an input has the same size, that place likely matters."""
+    """Propose small slices of the inputs around the wrong element.
+
+    A result of this `shape` is wrong at `index`. Where an input has the same size, that position likely matters.
+    """
     groups, starts = _groups(draft) if any(index) else [], dict[Size, int]()
     for group in groups:
         for size in (each for each in group if each.is_dimension):
@@ -55,7 +58,9 @@ def smaller_shapes(draft: Draft) -> Iterator[Proposal[Draft]]:
     for group in groups:
         first = next(iter(group))
         for target in _targets(first.value):
-            resized = _resized(draft, {size: size.value + way * (target - first.value) for size, way in group.items()})
+            resized = _resized(
+                draft, {size: size.value + direction * (target - first.value) for size, direction in group.items()}
+            )
             if resized is not None:
                 what = f"{input_names(draft.program)[_position(draft, first)]}.shape[{first.index}]"
                 needs = f"{what} being at least {first.value}" if target == first.value - 1 else ""
@@ -63,18 +68,18 @@ def smaller_shapes(draft: Draft) -> Iterator[Proposal[Draft]]:
 
 
 def other_elements(draft: Draft) -> Iterator[Proposal[Draft]]:
-    """`smaller_shapes` cuts from the end. The elements that matter may be there."""
+    """Propose cutting from the start of each dimension, in case the bug needs the end that `smaller_shapes` cuts."""
     for group in _groups(draft):
         first = next(iter(group))
         cuts = (first.value // 2**n for n in range(1, first.value.bit_length()))
         for cut in cuts:
-            smaller = {size: size.value - way * cut for size, way in group.items()}
+            smaller = {size: size.value - direction * cut for size, direction in group.items()}
             if (resized := _resized(draft, smaller, {size: size.value for size in group})) is not None:
                 yield Proposal(resized, f"{first.owner}[{first.index}] loses its first {cut} of {first.value}")
 
 
 def _targets(value: int) -> list[int]:
-    """Small ones first. Then ever smaller steps down, which ends at a threshold whatever it is."""
+    """Return the sizes to try in place of `value`: 1 and 2, then ever smaller steps down, which reach any threshold."""
     steps = (value - value // 2**n for n in range(1, value.bit_length()))
     return [target for target in dict.fromkeys([1, 2, *steps]) if target < value]
 
@@ -85,7 +90,7 @@ def _capped(draft: Draft, groups: list[Group], cap: int, starts: dict[Size, int]
     for group in groups:
         first = next(iter(group))
         if first.value > cap and not values.keys() & group.keys():
-            more = values | {size: size.value + way * (cap - first.value) for size, way in group.items()}
+            more = values | {size: size.value + direction * (cap - first.value) for size, direction in group.items()}
             if (resized := _resized(draft, more, starts)) is not None:
                 values, best = more, resized
     return best
@@ -101,12 +106,12 @@ def _sizes(draft: Draft) -> list[Size]:
         sizes += [Size(node.name, dim, size, True) for dim, size in enumerate(getattr(value, "shape", ()))]
     for node in program.units:
         numbers: list[int] = []
-        map_aggregate((node.args, node.kwargs), lambda value, found=numbers: _note(found, value))  # type: ignore[misc]
+        map_aggregate((node.args, node.kwargs), lambda value, found=numbers: _collect_int(found, value))  # type: ignore[misc]
         sizes += [Size(node.name, index, number, False) for index, number in enumerate(numbers)]
     return sizes
 
 
-def _note(numbers: list[int], value: Any) -> None:
+def _collect_int(numbers: list[int], value: Any) -> None:
     if type(value) is int:
         numbers.append(value)
 
@@ -122,7 +127,7 @@ def _groups(draft: Draft) -> list[Group]:
     for value in dict.fromkeys(size.value for size in dimensions):
         alike = [group for group in groups if next(iter(group)).value == value]
         if len(alike) > 1:
-            groups.append({size: way for group in alike for size, way in group.items()})
+            groups.append({size: direction for group in alike for size, direction in group.items()})
     return groups
 
 
@@ -132,17 +137,22 @@ def _smallest_group(draft: Draft, first: Size, sizes: list[Size]) -> Group | Non
     groups = [dict.fromkeys((first, *each), 1) for each in (*itertools.islice(subsets, _MOST_SUBSETS), equal)]
     # A padding, say, is the difference of two sizes.
     numbers = [size for size in sizes if not size.is_dimension and abs(size.value) > 1 and size.value != first.value]
-    for value, way in itertools.product(dict.fromkeys(size.value for size in numbers), (1, -1)):
-        following = {size: way for size in numbers if size.value == value}
+    for value, direction in itertools.product(dict.fromkeys(size.value for size in numbers), (1, -1)):
+        following = {size: direction for size in numbers if size.value == value}
         groups += [group | following for group in (groups[0], dict.fromkeys((first, *equal), 1))]
     # Halving keeps a size divisible, and a step of one keeps it from passing as a broadcast.
     steps = dict.fromkeys((1, first.value // 2))
-    valid = (g for g in groups for n in steps if _resized(draft, {x: x.value - way * n for x, way in g.items()}))
+    valid = (
+        g for g in groups for n in steps if _resized(draft, {x: x.value - direction * n for x, direction in g.items()})
+    )
     return next(valid, None)
 
 
 def _resized(draft: Draft, values: dict[Size, int], starts: dict[Size, int] | None = None) -> Draft | None:
-    """None unless the result runs in eager mode. What is kept of a dimension begins as near to its start as it can."""
+    """Return the draft with these sizes, or None unless that runs in eager mode.
+
+    The slice that is kept of a dimension begins as near to its entry in `starts` as it can.
+    """
     program, inputs = draft.program, []
     for node, value in zip(program.placeholders, program.inputs, strict=True):
         cut = value.detach() if getattr(value, "requires_grad", False) else value

@@ -13,13 +13,16 @@ from typing import Any
 from torchverdict.compat import first_use
 from torchverdict.user_code import programs_frames
 
-# By audit event, the positions of the paths that it changes.
+# For each audit event, the positions of the arguments that name the paths that it changes.
 _CHANGED_PATHS = {"open": [0], "os.remove": [0], "os.rename": [0, 1], "os.truncate": [0], "shutil.rmtree": [0]}
 _COMMANDS = {"os.exec": 1, "os.posix_spawn": 1, "os.system": 0, "subprocess.Popen": 1}
 
 
 class FileGuard:
-    """Call it in the trial's process, before the program starts."""
+    """Logs what the whole program changes, and ends a trial that is about to change anything else.
+
+    Call it in the trial's process, before the program starts.
+    """
 
     def __init__(self, log: Path, is_whole_program: bool) -> None:
         self._log, self._is_whole_program = log, is_whole_program
@@ -36,7 +39,7 @@ class FileGuard:
             self._require(repr(arguments[_COMMANDS[event]]), sys._getframe(1))
         elif event in _CHANGED_PATHS:
             only_reads = event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR | os.O_TRUNC)
-            # A name beside a folder's descriptor comes from `rmtree`, whose own event has named the whole tree.
+            # A name with a `dir_fd` comes from `rmtree`, whose own event has named the whole tree.
             is_in_tree = event == "os.remove" and arguments[1] not in (None, -1)
             for position in () if only_reads or is_in_tree else _CHANGED_PATHS[event]:
                 self._on_change(arguments[position], sys._getframe(1))
@@ -45,7 +48,7 @@ class FileGuard:
         if isinstance(given, str | bytes | os.PathLike):
             path = os.path.realpath(os.fsdecode(given))
             if not (self._is_whole_program or os.path.isfile(path) or os.path.isdir(path)):
-                self._allowed.add(path)  # it is the trial's own
+                self._allowed.add(path)  # the trial creates this file itself
             self._require(path, frame)
 
     def _require(self, change: str, frame: Any) -> None:

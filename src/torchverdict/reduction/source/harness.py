@@ -18,7 +18,7 @@ torch.testing.assert_close(actual, expected, equal_nan=True)
 
 
 def with_checks(tree: ast.Module, finding: Finding) -> Iterator[str]:
-    """One program for each value that might show the difference, the likeliest first."""
+    """Yield one program for each value that might show the difference, the likeliest first."""
     place = finding.called_from
     nodes = list(ast.walk(tree))
     spanning = [
@@ -62,7 +62,11 @@ def _variables(scope: Function | ast.Module) -> list[str]:
 
 
 def _observe(tree: ast.Module, statement: ast.AST, text: str) -> None:
-    """A variable is noted after the statement. A call within the statement is noted in the statement's place."""
+    """Insert code that records the value of `text`.
+
+    A variable is recorded after the statement. A call within the statement is recorded before it, or in its place if
+    the statement is only an expression.
+    """
     blocks = (value for node in ast.walk(tree) for _, value in ast.iter_fields(node) if isinstance(value, list))
     block = next(each for each in blocks if statement in each)
     position, note = block.index(statement), ast.parse(f"seen.append({text})").body
@@ -77,7 +81,8 @@ def _twice(tree: ast.Module) -> str:
     variables = {"seen"}
     for statement in tree.body:
         if isinstance(statement, ast.Import | ast.ImportFrom):
-            top += [statement] * (ast.unparse(statement) != "import torch")
+            if ast.unparse(statement) != "import torch":
+                top.append(statement)
         elif isinstance(statement, Function | ast.ClassDef) and not _needed_to_define(statement) & variables:
             top.append(statement)
         else:
@@ -95,7 +100,7 @@ def _twice(tree: ast.Module) -> str:
 
 
 def _needed_to_define(definition: Function | ast.ClassDef) -> set[str]:
-    """Names that are read when the definition runs, and not only when it is called."""
+    """Return the names that are read when the definition runs, and not only when it is called."""
     parts: list[ast.AST] = [*definition.decorator_list]
     if isinstance(definition, ast.ClassDef):
         parts += [*definition.bases, *(each for each in definition.body if not isinstance(each, Function))]

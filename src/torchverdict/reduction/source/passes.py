@@ -1,4 +1,4 @@
-"""The passes that shrink Python source. Each proposes shorter programs that use no name that nothing binds."""
+"""The passes that shrink Python source. Each proposes shorter programs that use no new unbound name."""
 
 import ast
 import builtins
@@ -61,7 +61,7 @@ def fewer_items(source: str) -> Proposals:
 
 
 def smaller_numbers(source: str) -> Proposals:
-    """Equal numbers change together, as they are usually the same size."""
+    """Propose smaller integers. Equal ones change together, as they usually stand for the same size."""
     tree = ast.parse(source)
     values = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant) and type(node.value) is int}
     for value in sorted((each for each in values if each > 8), reverse=True):
@@ -83,7 +83,7 @@ PASSES: dict[str, Pass[str]] = {
 
 
 def unparse(tree: ast.Module) -> str:
-    """With the blank lines and quotes that a person would use."""
+    """Return the tree's source, with the blank lines and quotes that a person would use."""
     pieces = []
     for before, statement in zip([None, *tree.body], tree.body, strict=False):
         if before is None:
@@ -129,7 +129,7 @@ def _lists(source: str, kind: type) -> Iterator[tuple[Place, list[Any]]]:
 
 
 def _parts(node: ast.expr) -> list[ast.expr]:
-    """What might stand in for it."""
+    """Return the subexpressions that might stand in for the node."""
     if isinstance(node, ast.BinOp):
         return [part for part in (node.left, node.right) if not isinstance(part, ast.Constant)]
     if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
@@ -153,7 +153,7 @@ def _proposing(source: str, place: Place, value: Any, change: str) -> Proposals:
         compile(text, "", "exec", dont_inherit=True)
     except (SyntaxError, ValueError):
         return
-    # Without its seed, a program that draws could have the bug by luck.
+    # Without its seed, a program that draws random numbers could have the bug by luck.
     loses_seed = "seed(" in source and "seed(" not in text and re.search(r"rand\w*", text)
     if len(text) < len(source) and not loses_seed and _unbound(text) <= _unbound(source):
         yield Proposal(text, change)

@@ -19,11 +19,13 @@ from torchverdict.results import Finding, Report, Repro, Sign, Stop
 
 _EAGER_RANDOM = "import torch._inductor.config\ntorch._inductor.config.fallback_random = True"
 _MOST_HARNESSES = 40
-_FEWEST_SECONDS, _PATIENCE = 60.0, 10
+_FEWEST_SECONDS, _TIMEOUT_FACTOR = 60.0, 10
 _ENDINGS = {Sign.ERROR: Stop.EXCEPTION, Sign.CRASH: Stop.CRASH}
 
 
 class SourceReduction:
+    """Gathers the user's program into one file, and shrinks that for as long as it has the bug."""
+
     def __init__(
         self, path: str, report: Report, finding: Finding, request: Request, reruns: Reruns, saved: Checkpoints
     ) -> None:
@@ -35,7 +37,7 @@ class SourceReduction:
         self._guard: FileGuard | None = None
 
     def run(self) -> bool:
-        """False if no single file could be made to show the bug."""
+        """Reduce the source and save the repro. Return False if no single file could be made to show the bug."""
         if (start := self._start()) is None:
             return False
         (answer,) = self._test([start])
@@ -59,7 +61,7 @@ class SourceReduction:
             tree.body[futures:futures] = ast.parse(_EAGER_RANDOM).body
         checked = itertools.islice(harness.with_checks(tree, self._finding), _MOST_HARNESSES)
         fails_by_itself = self._report.ending.kind is Stop.ASSERTION or self._symptom.ends_the_call
-        sources = itertools.chain([passes.unparse(tree)] * fails_by_itself, checked)
+        sources = itertools.chain([passes.unparse(tree)] if fails_by_itself else [], checked)
         return next((source for source in sources if next(self._test([source])).fails), None)
 
     def _test(self, sources: Iterable[str]) -> Iterator[Tried]:
@@ -81,7 +83,7 @@ class SourceReduction:
         rerun = self._run(task, source, compiling=True, guard=self._guard)
         if rerun.timed_out:
             return Tried(Result.TIMEOUT)
-        self._seconds = max(self._seconds or _FEWEST_SECONDS, _PATIENCE * rerun.seconds)
+        self._seconds = max(self._seconds or _FEWEST_SECONDS, _TIMEOUT_FACTOR * rerun.seconds)
         report = rerun.report
         result, difference = self._symptom.match(
             next((x for x in report.findings if x.phase == self._symptom.phase), None)

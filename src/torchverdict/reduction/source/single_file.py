@@ -10,12 +10,15 @@ from torchverdict.reduction.source.passes import unparse
 from torchverdict.results import Report
 from torchverdict.source_file import SourceFile
 
-# Each statement's file, kept on the node.
+# The attribute of a syntax node that holds the path of its file.
 ORIGIN = "torchverdict_file"
 
 
 def main_file(report: Report) -> str | None:
-    """None where the program is an installed one, such as pytest, which loads the user's code in its own way."""
+    """Return the real path of the program's main file, or None if the program is an installed one.
+
+    An installed program, such as pytest, loads the user's code in its own way.
+    """
     target = report.command[1].replace(".", os.sep) if report.command[0] == "-m" else report.command[0]
     stem = os.path.join(report.cwd, target)
     found = next(
@@ -27,7 +30,7 @@ def main_file(report: Report) -> str | None:
 
 
 def gathered(report: Report, path: str) -> ast.Module:
-    """From the main file. Nodes keep their line numbers, and statements know their files."""
+    """Return the main file with the user's imported modules inlined. Nodes keep their line numbers and files."""
     root = report.cwd if report.command[0] == "-m" else os.path.dirname(path)
     body = _Gatherer(root).statements(path, is_main=True)
     futures = [each for each in body if isinstance(each, ast.ImportFrom) and each.module == "__future__"]
@@ -42,7 +45,7 @@ def gathered(report: Report, path: str) -> ast.Module:
 
 
 def _setting_arguments(arguments: list[str]) -> str:
-    """Returns code that gives the program its arguments, and takes their secrets from the environment."""
+    """Return code that gives the program its arguments, and takes their secrets from the environment."""
     if not any(map(redaction.PLACEHOLDER.search, arguments)):
         return f"import sys\nsys.argv[1:] = {arguments!r}"
     words = (
