@@ -36,18 +36,18 @@ def main() -> None:
             stack.enter_context(inductor.building(Recipe(fallbacks=frozenset(change.fallbacks))))
         try:
             torch.set_num_threads(min(saved.case.threads, torch.get_num_threads()))
-            for setting, value in _checked(saved.case.settings | _changed_settings(change)).items():
+            for setting, value in _validated_settings(saved.case.settings | _changed_settings(change)).items():
                 stack.enter_context(settings.assigned(setting, value))
-            arriving = [each for run in chosen for each in run.cotangents]
-            needed = [*(each for run in chosen for each in run.inputs), *filter(None, arriving)]
+            cotangent_names = [each for run in chosen for each in run.cotangents]
+            needed = [*(each for run in chosen for each in run.inputs), *filter(None, cotangent_names)]
             values = _tensors({each: saved.tensors[each] for each in needed})
             runs = [_compiled(run, change) for run in chosen]
             inputs = [[values[each] for each in run.inputs] for run in chosen]
-            cotangents = {position: values[each] for position, each in enumerate(arriving) if each}
+            cotangents = {position: values[each] for position, each in enumerate(cotangent_names) if each}
         except (ValueError, LookupError, TypeError, RuntimeError, RecursionError) as error:
             raise manifest.damaged(name, error) from error
 
-        # Each graph is compiled by itself, as it was.
+        # Each graph is compiled separately, as it was in the user's program.
         each_graph = torch.compiler.disable(
             lambda inputs: [each for run, given in zip(runs, inputs, strict=True) for each in run(given)]
         )
@@ -62,7 +62,7 @@ def _changed_settings(change: Change) -> dict[str, Any]:
     return {name: ast.literal_eval(text) for name, text in change.settings.items()}
 
 
-def _checked(chosen: dict[str, Any]) -> dict[str, Any]:
+def _validated_settings(chosen: dict[str, Any]) -> dict[str, Any]:
     if unfit := [name for name, value in chosen.items() if not settings.is_plain_choice(name, value)]:
         raise ValueError(f"it sets {unfit[0][:80]!r}, which a case may not, or which this torch lacks")
     return chosen
@@ -75,7 +75,7 @@ def _dtype(name: str) -> torch.dtype:
 
 
 def _tensors(saved: dict[str, SavedTensor]) -> dict[str, torch.Tensor]:
-    """Those that share a storage become views of one base."""
+    """Load the saved tensors. Those that share a storage become views of one base."""
     bases: dict[tuple[str, int, str], torch.Tensor] = {}
     storages: dict[tuple[str, int], torch.Tensor] = {}
     found, users = {}, Counter((each.file, each.storage) for each in saved.values())
@@ -113,13 +113,13 @@ def _compiled(run: SavedRun, change: Change) -> Call:
         elif _is_left_to_eager(node, change):
             node.op, node.target = "call_function", outside_the_graph(node.target)
     module.recompile()
-    changed = _checked(run.options).items()
+    changed = _validated_settings(run.options).items()
     options = {name.removeprefix(INDUCTOR): value for name, value in changed if name not in change.settings}
     compiled = torch.compile(module, backend=run.backend, options=options or None)
     modes = Modes(run.grad, tuple(_dtype(run.autocast[k]) if k in run.autocast else None for k in devices.kinds()))
 
     def call(given: list[torch.Tensor]) -> Any:
-        # A leaf could not be written to.
+        # The graph may mutate its inputs, which autograd forbids for a leaf that requires grad.
         inputs = [with_history(each) if each.requires_grad else each for each in given]
         for tensor, dims in zip(inputs, run.varying, strict=True):
             dynamo.mark_varying(tensor, dims)

@@ -18,7 +18,7 @@ _KINDS = {"placeholder": "input", "call_function": "function", "call_method": "m
 
 
 def nodes_of(module: GraphModule) -> list[SavedNode]:
-    """Raises NotInACase."""
+    """Return the graph's nodes as plain data. Raise NotInACase if one of them cannot be saved."""
     return [_saved(node) for node in module.graph.nodes]
 
 
@@ -46,7 +46,7 @@ def _is_allowed(kind: str, target: str, args: tuple[Any, ...]) -> bool:
 
 
 def module_from(nodes: list[SavedNode]) -> GraphModule:
-    """Raises ValueError, LookupError or TypeError if they are damaged."""
+    """Rebuild a graph from its saved nodes. Raise ValueError, LookupError or TypeError if they are damaged."""
     graph, root, made = Graph(), torch.nn.Module(), dict[str, Node]()
     if [each.kind for each in nodes].index("output") != len(nodes) - 1:
         raise ValueError("a graph goes on after its output")
@@ -54,7 +54,7 @@ def module_from(nodes: list[SavedNode]) -> GraphModule:
         args, kwargs, name = (
             tuple(value_from(saved.args, made)),
             dict(value_from(saved.kwargs, made)),
-            _name(saved.name),
+            _validated_name(saved.name),
         )
         if saved.kind == "input":
             node = graph.placeholder(f"input_{number}")
@@ -67,20 +67,22 @@ def module_from(nodes: list[SavedNode]) -> GraphModule:
             raise ValueError(f"it calls {saved.target[:80]!r}, which is no operator")
         else:
             target = saved.target if saved.kind == "method" else callables.functions()[saved.target]
-            node = graph.create_node(f"call_{saved.kind}", target, args, {_name(k): v for k, v in kwargs.items()}, name)
+            node = graph.create_node(
+                f"call_{saved.kind}", target, args, {_validated_name(k): v for k, v in kwargs.items()}, name
+            )
         provenance.set_place(node, saved.frames, saved.module)
         made[saved.name] = node
     return GraphModule(root, graph)
 
 
-def _name(text: str) -> str:
+def _validated_name(text: str) -> str:
     if not (text.isascii() and text.isidentifier()) or keyword.iskeyword(text):
         raise ValueError(f"{text[:80]!r} is not a name")
     return text
 
 
 def plain(value: Any) -> Any:
-    """What JSON lacks is an object with one key, which names its type."""
+    """Convert a node's argument to JSON data. A type that JSON lacks becomes an object whose one key names it."""
     if type(value) in (type(None), bool, int, str) or (type(value) is float and math.isfinite(value)):
         return value
     match value:
@@ -108,7 +110,7 @@ def plain(value: Any) -> Any:
 
 
 def device_from(text: str) -> torch.device:
-    """Return the device that stands for a saved one. One that this machine lacks becomes its first of that kind."""
+    """Return the device to use for a saved one. An index that this machine lacks becomes 0."""
     if (device := torch.device(text)).type in ("cpu", "meta"):
         return device
     if not (torch.accelerator.is_available() and device.type in devices.kinds()):

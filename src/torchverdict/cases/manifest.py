@@ -22,18 +22,20 @@ _TENSOR_FILE = re.compile(rf"{TENSORS}/\w+\.bin", re.A)
 
 
 class NotInACase(Exception):
-    """Says what a graph uses that a case cannot hold."""
+    """Raised when a call cannot be saved as a case. The message says what stands in the way."""
 
 
 @dataclass
 class SavedNode:
+    """One FX node as plain data."""
+
     name: str
     # "input", "function", "method", "graph" or "output".
     kind: str
     target: str
     args: Any
     kwargs: Any
-    # From the outermost to the innermost, and the submodule that was running.
+    # The node's stack frames, outermost first, and the submodule that was running.
     frames: list[Source]
     module: str | None
     graph: list[Any]
@@ -44,21 +46,23 @@ class SavedRun:
     """One run of a graph."""
 
     nodes: list[SavedNode]
-    # Names among the tensors, with the dimensions that may vary.
+    # For each input, its key in `Manifest.tensors` and its dynamic dimensions.
     inputs: list[str]
     varying: list[list[int]]
-    # The positions of the results that the backward pass did not come by.
+    # The positions of the results that the backward pass did not go through.
     unused: list[int]
     grad: bool
     autocast: dict[str, str]
     backend: str
     options: dict[str, Any]
-    # For each of the other results, the name among the tensors of the gradient that arrived there, if it is known.
+    # For each of the other results, the key in `Manifest.tensors` of its incoming gradient, if that is known.
     cotangents: list[str | None] = field(default_factory=list)
 
 
 @dataclass
 class SavedTensor:
+    """The file that holds a tensor's storage, and how the tensor views that storage."""
+
     file: str
     storage: int
     dtype: str
@@ -71,17 +75,17 @@ class SavedTensor:
 
 @dataclass
 class Outline:
-    """All but the tensors."""
+    """Everything in a case except its tensors."""
 
     phase: str
     runs: list[SavedRun]
     settings: dict[str, Any]
     threads: int
-    # By file and line number, the text around the lines that its nodes came from.
+    # The source text around the lines that the nodes came from, by file and line number.
     lines: dict[str, dict[str, str]]
     _: KW_ONLY
-    # Parts of a graph around the suspect, the smallest first. Each stands alone. If these fit and `runs` do not,
-    # those are left out.
+    # Subgraphs around the suspect, smallest first, each of which runs alone. If there is room for their tensors but not
+    # for those of `runs`, then `runs` is empty.
     parts: list[SavedRun] = field(default_factory=list)
 
     def scopes(self, parts_first: bool) -> list[int | None]:
@@ -102,7 +106,7 @@ class Outline:
         return Excerpt(first, [lines[str(n)] for n in range(first, last + 1)]) if str(source.line) in lines else None
 
     def is_unchanged(self, real_path: str) -> bool:
-        """Tells whether lines of this file were saved, and it still has them in the same places."""
+        """Tell whether lines of this file were saved, and the file still has them in the same places."""
         saved = [
             each for file, own in self.lines.items() if os.path.realpath(file) == real_path for each in own.items()
         ]
@@ -114,7 +118,7 @@ class Outline:
 class Change:
     """A workaround, as the program of a case applies it."""
 
-    # As Python text.
+    # Each value is the text of a Python literal.
     settings: dict[str, str] = field(default_factory=dict)
     # Operators for which Inductor runs eager mode's kernel.
     fallbacks: list[str] = field(default_factory=list)
@@ -125,7 +129,7 @@ class Change:
 
 
 def call_key(source: Source, name: str) -> str:
-    """Returns the same text for the nodes that one call in the source made."""
+    """Return a key that is the same for all nodes that one call in the source made."""
     return f"{source.file}:{source.line}:{name}"
 
 
@@ -136,6 +140,8 @@ def line_to_save(file: str, number: int) -> str | None:
 
 @dataclass
 class Manifest:
+    """The contents of a case's JSON file."""
+
     case: Outline
     tensors: dict[str, SavedTensor]
 
@@ -145,7 +151,7 @@ def damaged(name: str, why: object) -> TorchVerdictError:
 
 
 def read(directory: RunDirectory, name: str) -> Manifest:
-    """The files of its tensors are given as absolute paths."""
+    """Read and validate a case's manifest, and make the paths of its tensor files absolute."""
     try:
         file = _inside(directory, directory.path / name if _NAME.fullmatch(name) else None)
         if file.stat().st_size > _MOST_BYTES:
@@ -171,7 +177,7 @@ def _inside(directory: RunDirectory, path: Path | None) -> Path:
 
 
 def as_replayed(finding: Finding) -> Finding:
-    """The finding as the program of its case gives it."""
+    """Return the finding as it is reported when its saved case is run."""
     return dataclasses.replace(finding, region="case", region_number=0, call=1)
 
 

@@ -1,4 +1,4 @@
-"""Makes a case of a call that has a bug."""
+"""Turns a call that has a bug into a case that can be saved."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -27,6 +27,8 @@ from torchverdict.tape import free_memory
 
 @dataclass
 class Case:
+    """A case in memory: its outline, and each tensor with whether it requires grad."""
+
     outline: Outline
     tensors: dict[str, tuple[torch.Tensor, bool]]
 
@@ -36,18 +38,18 @@ class Case:
 
 
 def located_case(finding: Finding, outcome: Outcome, check: CheckedCall, real_pass: BackwardPass | None) -> Case:
-    """Give the finding its suspect, if one can be found, and return its case. Raises NotInACase, with the reason."""
+    """Set the finding's suspect, if one can be found, and return its case. Raise NotInACase if there is none."""
     programs: list[Program] = []
     try:
         programs = _programs_of(check, real_pass, finding)
     finally:
-        # A wrong kernel can be named without them.
+        # A faulty kernel can be named even if the graphs could not be captured.
         parts = locate(finding, outcome, check, programs)
     return _case_of(programs, parts, finding)
 
 
 def _programs_of(check: CheckedCall, real_pass: BackwardPass | None, finding: Finding) -> list[Program]:
-    """List the call's runs of a graph, with copies of their inputs. Raises NotInACase, with the reason."""
+    """List the call's graph runs, with copies of their inputs. Raise NotInACase, with the reason, if it cannot."""
     if not all(settings.is_stock_backend(graph.candidate.name) for graph in check.graphs) or not check.graphs:
         raise NotInACase("it has a custom backend, or was compiled before the watching began")
     if any(each.is_a(Detail.SECOND_PASS, Fault.IGNORED_CACHE) for each in finding.reasons):
@@ -63,10 +65,15 @@ def _programs_of(check: CheckedCall, real_pass: BackwardPass | None, finding: Fi
 
 
 def _case_of(programs: list[Program], parts: list[Program], finding: Finding) -> Case:
-    """`parts` lie around the finding's suspect, the smallest first. Raises NotInACase, with the reason."""
-    parts = [each for n, each in enumerate(parts, 1) if _fit(parts[:n])]
-    whole = [each.with_numbers_inside() for each in programs] if _fit([*programs, *parts]) else []
-    case = Case(Outline(finding.phase, [], _settings(settings.named_changes()), torch.get_num_threads(), {}), {})
+    """Build a case from the programs and parts that fit. Raise NotInACase, with the reason, if none can be saved.
+
+    `parts` are subgraphs around the finding's suspect, smallest first.
+    """
+    parts = [each for n, each in enumerate(parts, 1) if _fits_size_limit(parts[:n])]
+    whole = [each.with_numbers_inside() for each in programs] if _fits_size_limit([*programs, *parts]) else []
+    case = Case(
+        Outline(finding.phase, [], _savable_settings(settings.named_changes()), torch.get_num_threads(), {}), {}
+    )
     why = "its graphs are tied to particular tensors, as an optimizer's are"
     if programs and not whole:
         why = "its tensors are too large, and no part that fits is known to have the bug"
@@ -82,7 +89,7 @@ def _case_of(programs: list[Program], parts: list[Program], finding: Finding) ->
     return case
 
 
-def _fit(programs: list[Program]) -> bool:
+def _fits_size_limit(programs: list[Program]) -> bool:
     values = [value for each in programs for value in (*each.inputs, *each.cotangents.values())]
     return _size(values) <= directory.MOST_TENSOR_BYTES // 2
 
@@ -92,8 +99,11 @@ def _size(values: list[Any]) -> int:
     return sum({tensors.storage_key(each): each.untyped_storage().nbytes() for each in dense}.values())
 
 
-def _settings(changed: dict[str, Any]) -> dict[str, Any]:
-    """If the bug needs one of the others, the case passes, and the program is run instead."""
+def _savable_settings(changed: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings that a case may hold.
+
+    If the bug needs one of the others, the case passes, and the user's program is run instead.
+    """
     return {name: value for name, value in changed.items() if settings.is_plain_choice(name, value)}
 
 
@@ -103,15 +113,15 @@ def _add(case: Case, program: Program, number: int) -> SavedRun:
         raise NotInACase("an input that is no ordinary tensor")
     origin, nodes = program.origin, graph_data.nodes_of(program.module)
     options = {INDUCTOR + name: value for name, value in origin.settings.items() if origin.candidate.has_kernels}
-    options = _settings({name: value for name, value in options.items() if value != settings.default_of(name)})
+    options = _savable_settings({name: value for name, value in options.items() if value != settings.default_of(name)})
     names = [f"{number}.{node.name}" for node in program.placeholders]
     varying = list(map(provenance.varying_dims, program.placeholders))
     casting = zip(devices.kinds(), program.modes.autocast, strict=True)
     autocast = {device: str(dtype).removeprefix("torch.") for device, dtype in casting if dtype}
     run = SavedRun(nodes, names, varying, program.unused, program.modes.grad, autocast, origin.candidate.name, options)
-    arriving = {n: f"{number}.cotangent.{n}" for n in program.cotangents}
-    run.cotangents = [arriving.get(n) for n in range(len(program.outputs)) if n not in run.unused]
-    case.tensors |= {arriving[n]: (each, False) for n, each in program.cotangents.items()}
+    cotangent_names = {n: f"{number}.cotangent.{n}" for n in program.cotangents}
+    run.cotangents = [cotangent_names.get(n) for n in range(len(program.outputs)) if n not in run.unused]
+    case.tensors |= {cotangent_names[n]: (each, False) for n, each in program.cotangents.items()}
     case.tensors |= {
         name: (each.detach(), each.requires_grad) for name, each in zip(names, program.inputs, strict=True)
     }

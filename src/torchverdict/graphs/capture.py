@@ -24,7 +24,10 @@ _MOST_RUNS_OF_A_GRAPH = 4
 
 
 def graph_runs(check: CheckedCall, real_pass: BackwardPass | None, may_trace: bool) -> list[Program]:
-    """In order, from a twin in which eager mode runs them. Tracing adds to Dynamo's cache, so it is for reruns."""
+    """List the call's graph runs in order, captured from a twin that runs Dynamo's graphs in eager mode.
+
+    Tracing adds to Dynamo's cache, so `may_trace` is only for reruns.
+    """
     runs: dict[Program, list[GradientEdge | None]] = {}
 
     def keep(graph: inductor.Graph, args: tuple[Any, ...]) -> Callable[[Any], None] | None:
@@ -46,7 +49,7 @@ def graph_runs(check: CheckedCall, real_pass: BackwardPass | None, may_trace: bo
     results = twin.tensors
     starts = {name: results[name] for name in real_pass.cotangents if name in results and results[name].requires_grad}
     used = set(autograd.nodes_behind(starts.values()))
-    arriving = _arriving_at([edge for edges in runs.values() for edge in edges if edge], twin, starts, real_pass)
+    arriving = _gradients_at([edge for edges in runs.values() for edge in edges if edge], twin, starts, real_pass)
     return [
         run.with_cotangents(
             {n: arriving[edge] for n, edge in enumerate(edges) if edge in arriving},
@@ -57,19 +60,19 @@ def graph_runs(check: CheckedCall, real_pass: BackwardPass | None, may_trace: bo
 
 
 def _edge_to(result: Any) -> GradientEdge | None:
-    """Taken at once, since the program may go on to modify the result."""
+    """Return a result's gradient edge. Call this at once, since the program may go on to mutate the result."""
     return get_gradient_edge(result) if getattr(result, "grad_fn", None) else None
 
 
-def _arriving_at(
+def _gradients_at(
     edges: list[GradientEdge], twin: CompiledTwin, starts: dict[str, torch.Tensor], real_pass: BackwardPass
 ) -> dict[GradientEdge | None, torch.Tensor]:
-    """The gradients that the program's own pass sends there, in eager mode."""
+    """Return the gradient that the program's own backward pass sends to each edge, computed in eager mode."""
     cotangents = [subclasses.copy_of(real_pass.cotangents[name]) for name in starts]
     try:
         with twin.isolated():
             found = torch.autograd.grad(list(starts.values()), edges, cotangents, allow_unused=True)
-    except (RuntimeError, ValueError, CannotRepeat):  # random ones show most bugs
+    except (RuntimeError, ValueError, CannotRepeat):  # random cotangents expose most bugs too
         return {}
     pairs = zip(edges, found, strict=True)
     return {edge: each.clone() for edge, each in pairs if each is not None and tensors.is_dense(each)}

@@ -12,14 +12,14 @@ from torchverdict.judge.reference.precision import dtype_name, is_narrow
 
 
 def conversions_for(node: Node) -> Iterator[Conversion]:
-    """Yield those that would change something. A call that writes would lose its effect on a copy."""
+    """Yield the conversions that would change this call. One that mutates gets none, as it would write to a copy."""
     if facts_of(node).writes or facts_of(node).kind is not Kind.TENSOR:
         return
     given = {key: each for key, each in (*enumerate(node.args), *node.kwargs.items()) if isinstance(each, Node)}
     examples = {key: it for key, each in given.items() if isinstance(it := provenance.example_of(each), torch.Tensor)}
-    is_method, own = node.op == "call_method", facts_of(node).dtype
+    is_method, result_dtype = node.op == "call_method", facts_of(node).dtype
     if narrow := {key: each.dtype for key, each in examples.items() if is_narrow(each.dtype)}:
-        result = dtype_name(own) if own and is_narrow(own) else None
+        result = dtype_name(result_dtype) if result_dtype and is_narrow(result_dtype) else None
         yield Conversion("float", list(narrow), is_method, dtype_name(next(iter(narrow.values()))), result)
     is_view = provenance.is_view_example(node)
     if not is_view and (strided := [key for key, each in examples.items() if not provenance.is_contiguous(each)]):

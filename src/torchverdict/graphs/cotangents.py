@@ -1,4 +1,4 @@
-"""For a bug that random cotangents do not show, because it needs the size or the zeros of the program's own."""
+"""Uses the program's real cotangents, for a bug that needs their magnitudes or zeros and that random ones miss."""
 
 import dataclasses
 import functools
@@ -15,10 +15,10 @@ from torchverdict.tape.disk_store import DiskStore
 
 
 def traced_back(program: Program) -> Program:
-    """Every node gets the gradient that eager mode sends it, so that any part starts from its real ones."""
+    """Record on each node its gradient in eager mode, so that any subgraph can start from its real cotangents."""
     traced, cotangents = program.edited(lambda *_: None), program.cotangents
     with quiet(), program.modes.restored(), torch.random.fork_rng(devices=[]):
-        results = _Listener(traced.module).run(*traced.arguments())
+        results = _GradientRecorder(traced.module).run(*traced.arguments())
     torch.autograd.backward([results[n] for n in cotangents], [each.clone() for each in cotangents.values()])
     return dataclasses.replace(traced, uses_cotangents=True)
 
@@ -30,7 +30,10 @@ def ready_to_cut(program: Program, is_backward: bool) -> Program:
 
 
 def as_weights(program: Program) -> Program:
-    """Each result is multiplied by its cotangent, which is then an input that can be cut down and written out."""
+    """Return a program that multiplies each result by its cotangent.
+
+    The cotangent is then an input, which can be cut down and written out like any other.
+    """
     graph, inputs = Graph(), list(program.inputs)
     results = list(graph.graph_copy(program.module.graph, {}))  # type: ignore[arg-type]
     for position, cotangent in program.cotangents.items():
@@ -42,7 +45,7 @@ def as_weights(program: Program) -> Program:
     return dataclasses.replace(program, module=GraphModule(program.module, graph), inputs=inputs, uses_cotangents=False)
 
 
-class _Listener(Interpreter):
+class _GradientRecorder(Interpreter):
     def __init__(self, module: GraphModule) -> None:
         super().__init__(module)
         self._disk = DiskStore()

@@ -11,7 +11,7 @@ from torch.fx.operator_schemas import get_signature_for_torch_op
 
 from torchverdict.compat.capture import provenance
 
-# A number after the tensor needs no name to be understood.
+# This many leading arguments stay positional, since they are clear without a name.
 _UNNAMED = 1
 
 
@@ -48,7 +48,10 @@ def _accepts(signature: inspect.Signature, node: Node) -> bool:
 
 
 def _fits(value: Any, annotation: Any) -> bool:
-    """Tell a flag from a number, and both from a tensor or a name. That is what most overloads differ in."""
+    """Tell whether a value suits an annotation.
+
+    It only tells a bool from a number, and both from a tensor or a string, which is how most overloads differ.
+    """
     kinds = {annotation, *typing.get_args(annotation)}
     if isinstance(value, bool):
         return kinds.isdisjoint((int, float, str, torch.Tensor)) or bool in kinds
@@ -62,7 +65,7 @@ def _is_constant(value: Any) -> bool:
 
 
 def _is_default(value: Any, default: Any) -> bool:
-    """A size may be given once for all dimensions."""
+    """Tell whether a value equals the parameter's default. A size may be given once for all dimensions."""
     if isinstance(default, list) and default:
         return all(each == default[0] for each in (*default, *(value if isinstance(value, tuple | list) else [value])))
     return bool(value == default) and isinstance(value, bool) == isinstance(default, bool)

@@ -9,7 +9,7 @@ from torch.fx.node import map_arg
 from torchverdict.compat.capture import provenance
 
 Names = list[str]
-# Given candidates, the first that still fails.
+# Takes candidate sets of nodes, and returns the first that still fails.
 FirstFailing = Callable[[list[Names]], Names | None]
 
 _RADII = (0, 1, 2, 4)
@@ -18,7 +18,7 @@ _SMALL_WINDOW = 6
 
 
 def around(units: Sequence[Node], seeds: set[str]) -> list[Names]:
-    """Ever larger neighbourhoods of the seeds."""
+    """List ever larger neighbourhoods of the seed nodes."""
     reached = {node for node in units if node.name in seeds}
     found: list[Names] = []
     for radius in range(max(_RADII) + 1):
@@ -30,7 +30,11 @@ def around(units: Sequence[Node], seeds: set[str]) -> list[Names]:
 
 
 def unusual_parts(units: Sequence[Node]) -> list[Names]:
-    """A model repeats its layers. A fault is either where it does not, or in the first layer of its kind too."""
+    """List the neighbourhoods of the nodes that are unique in the graph, or are the first of their kind.
+
+    A model repeats its layers. A fault is either in a part that is not repeated, or also in the first layer of its
+    kind.
+    """
     alike: dict[str, list[Node]] = defaultdict(list)
     for node in units:
         constants = map_arg((node.args, node.kwargs), provenance.shape_of)
@@ -49,7 +53,7 @@ def _neighbours(node: Node, units: Sequence[Node]) -> Iterator[Node]:
 
 
 def halve(names: Names, first_failing: FirstFailing) -> Names:
-    """The last window that still fails, where each is one half, or the middle half, of the one before."""
+    """Narrow the names to their first, last or middle half while that still fails, and return the last such window."""
     while len(names) > _SMALL_WINDOW:
         size = (len(names) + 1) // 2
         starts = (0, len(names) - size, (len(names) - size) // 2)
@@ -60,19 +64,19 @@ def halve(names: Names, first_failing: FirstFailing) -> Names:
 
 
 def minimise(names: Names, first_failing: FirstFailing) -> Names:
-    """Afterwards, no single name can go."""
+    """Return a subset of the names that still fails, and from which no single name can be removed."""
     names = halve(names, first_failing)
     size = max(1, len(names) // 2)
     tried: set[tuple[str, ...]] = set()
     while len(names) > 1:
-        # A fault is most often at the end of what leads up to it, so the start is cut first.
+        # The faulty node is usually the last of those needed, so chunks are cut from the start first.
         rests = (names[:start] + names[start + size :] for start in range(0, len(names), size))
         candidates = [rest for rest in rests if rest and tuple(rest) not in tried]
         found = first_failing(candidates) if candidates else None
         passed = candidates[: candidates.index(found)] if found else candidates
         tried.update(map(tuple, passed))
         if found:
-            # What could not go a moment ago rarely can now, so the cuts go on from where they were.
+            # A chunk that was needed a moment ago most likely still is, so it is not tried again.
             needed = [set(names) - set(rest) for rest in passed]
             names = found
             tried.update(tuple(name for name in names if name not in chunk) for chunk in needed if size > 1)

@@ -33,11 +33,13 @@ Edit = Callable[[Graph, dict[str, Node]], None]
 _FACTS, _DEVICE, _UNUSED = "torchverdict_facts", "torchverdict_device", "torchverdict_unused"
 # The gradient that arrived at a node in the program's own backward pass.
 COTANGENT = "torchverdict_cotangent"
-# Eager, compiled, and float64 with its samples.
+# How many copies of each value a trial holds: eager, compiled, and float64 with its samples.
 _COPIES_IN_A_TRIAL = 8
 
 
 class Kind(Enum):
+    """What a node returns or does."""
+
     TENSOR = auto()
     SEQUENCE = auto()
     NUMBER = auto()
@@ -55,7 +57,7 @@ class Facts:
     ops: tuple[str, ...] = ()
     writes: bool = False
     draws: bool = False
-    # Of its tensor. Dynamo's example has the compiler's idea of it, which may be the fault.
+    # The dtype of its result in eager mode. Dynamo's example value has the compiler's, which may be the bug.
     dtype: torch.dtype | None = None
 
 
@@ -65,27 +67,29 @@ def facts_of(node: Node) -> Facts:
 
 
 def line_key(node: Node) -> tuple[Any, ...]:
-    """Equal for the nodes that one expression of the source made, in a loop or in repeated layers."""
+    """Return a key shared by all nodes that one source expression made, in a loop or in repeated layers."""
     return (*provenance.frames_of(node)[-1:], str(node.target))
 
 
 @dataclass(frozen=True, eq=False)
 class Program:
+    """A Dynamo graph with its real inputs, and the grad and autocast modes that it ran under."""
+
     module: GraphModule
-    # Never run on directly: `arguments` gives copies.
+    # Never pass these to the graph, which may mutate them. `arguments` returns copies.
     inputs: list[Any]
     modes: Modes
     origin: inductor.Graph
-    # By `line_key`, the nodes that run outside the compiled graph.
+    # The `line_key` of each node that runs outside the compiled graph.
     left_to_eager: frozenset[tuple[Any, ...]] = frozenset()
     # Where the inputs of its parts are kept, if not in memory.
     disk: DiskStore | None = None
-    # Its backward pass starts from `cotangents`, and not from random ones.
+    # Whether its backward pass starts from `cotangents`, and not from random ones.
     uses_cotangents: bool = False
 
     @classmethod
     def of(cls, graph: inductor.Graph, args: Sequence[Any]) -> Program:
-        """Call it as the graph is about to run, and `surveyed` later."""
+        """Capture a graph's inputs and modes. Call this just before the graph runs, and `surveyed` afterwards."""
         return cls(graph.module, copies_of(args), Modes.current(), graph)
 
     def surveyed(self) -> Program:
@@ -97,7 +101,7 @@ class Program:
         return program
 
     def offloaded(self, always: bool) -> Program:
-        """Keeps the inputs of its parts on disk: if asked to, or if all its values together would crowd the memory."""
+        """Return a program that keeps its parts' inputs on disk, if `always` or if its values would crowd memory."""
         fits = _COPIES_IN_A_TRIAL * sum(map(provenance.bytes_of, self.module.graph.nodes)) < free_memory.available()
         return self if fits and not always else dataclasses.replace(self, disk=DiskStore(kept_in_memory=0))
 
@@ -118,7 +122,7 @@ class Program:
         try:
             with quiet(), self.modes.restored(), _saving_nothing(), torch.random.fork_rng(devices=[]):
                 results = self.module(*self.arguments())
-        except Exception:  # this is the question: a proposal that eager mode rejects is dropped
+        except Exception:  # any error means no: a proposal that eager mode rejects is dropped
             return False
         return all(each.numel() for each in results if isinstance(each, torch.Tensor))
 
@@ -141,7 +145,7 @@ class Program:
 
     @property
     def cotangents(self) -> dict[int, torch.Tensor]:
-        """By the position of the output, those that are known."""
+        """The known cotangents, by the position of their output."""
         nodes = {n: each for n, each in enumerate(self.outputs) if isinstance(each, Node)}
         return {n: node.meta[COTANGENT] for n, node in nodes.items() if COTANGENT in node.meta}
 
@@ -164,7 +168,7 @@ class Program:
 
     @cached_property
     def units(self) -> list[Node]:
-        """The nodes that can be kept or cut. The others follow them."""
+        """The call nodes that can be kept or cut. Mode switches and the unpacking of tuples follow them."""
         calls = (node for node in self.module.graph.nodes if node.op.startswith("call"))
         return [node for node in calls if facts_of(node).kind is not Kind.MODE and not unpacks(node)]
 
@@ -201,12 +205,12 @@ class Program:
             torch.autograd.backward(list(used.values()), list(cotangents.values()))
 
     def nodes_behind(self, nodes: Sequence[Node]) -> list[Node]:
-        """List those of its own nodes that these come from. They may be of any graph that was made from this one."""
+        """List this graph's nodes that `nodes` originate from. They may belong to any graph derived from this one."""
         wanted = set(map(provenance.origin_call_of, nodes)) - {None}
         return [node for node in self.module.graph.nodes if provenance.origin_call_of(node) in wanted]
 
     def function(self) -> Callable[..., Any]:
-        """With code of its own each time, so that Dynamo remembers nothing about it."""
+        """Return the graph as a callable. It has a new code object each time, so Dynamo has nothing cached for it."""
         graph = Graph()
         graph.output(graph.graph_copy(self.module.graph, {}))
         for node in graph.nodes:
@@ -215,7 +219,10 @@ class Program:
         return GraphModule(self.module, graph)
 
     def edited(self, edit: Edit, inputs: list[Any] | None = None) -> Program:
-        """`edit` gets a copy of the graph, and its nodes by name. Inputs that nothing uses any more are dropped."""
+        """Return a copy of the program with `edit` applied, without the inputs that are no longer used.
+
+        `edit` gets a copy of the graph, and its nodes by name.
+        """
         graph, copies = Graph(), dict[Node, Node]()
         graph.output(graph.graph_copy(self.module.graph, copies))
         edit(graph, {node.name: copy for node, copy in copies.items()})
@@ -237,7 +244,10 @@ class Program:
         return dataclasses.replace(self, left_to_eager=self.left_to_eager | set(map(line_key, nodes)))
 
     def keeping(self, names: Collection[str], modes: bool = True) -> Program:
-        """Only these units. What they took from the others becomes input, with the values that it had in eager mode."""
+        """Return a program of only the named units.
+
+        What they took from other nodes becomes an input, with the value that it had in eager mode.
+        """
         wanted = set(names)
         kept = {
             node
@@ -260,7 +270,7 @@ class Program:
         return {node: value.item() for node, value in given if provenance.is_wrapped_float(node)}
 
     def with_numbers_inside(self) -> Program:
-        """Return a program that takes only tensors. Sizes come from those that have them, and floats are constants."""
+        """Return a program that takes only tensors. Sizes are read from the tensors, and floats become constants."""
         floats = self.python_floats
         graph, copies = Graph(), dict[Node, Any](floats)
         copies |= {item: value for node, value in floats.items() for item in node.users}
@@ -278,7 +288,7 @@ class Program:
 
 
 def _saving_nothing() -> Any:
-    """Tensors still know whether they need a gradient, but are freed as soon as they have been used."""
+    """Return a context in which autograd saves nothing. Tensors keep `requires_grad`, but are freed once used."""
     return torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
 
 
@@ -303,7 +313,10 @@ def _placeholder_like(graph: Graph, node: Node) -> Node:
 
 
 def _results(nodes: list[Node], kept: set[Node], output: Node) -> Iterator[Node]:
-    """Earlier results, and what nothing reads any more. Any other result would change how the rest is fused."""
+    """Yield the outputs of a cut graph: the kept original outputs, and values that no kept node reads any more.
+
+    Any other output would change how the rest is fused.
+    """
     for node in nodes:
         if node in kept and facts_of(node).kind in (Kind.TENSOR, Kind.SEQUENCE):
             readers = [user for user in node.users if user in kept and facts_of(user).kind is not Kind.NUMBER]
@@ -324,7 +337,7 @@ def copies_of(values: Sequence[Any]) -> list[Any]:
 
 
 class _Copies:
-    """Leaves on storages of their own, with the strides, offsets and sharing of the originals."""
+    """Copies tensors to leaves on new storages, keeping the strides, offsets and aliasing of the originals."""
 
     def __init__(self, disk: DiskStore | None = None) -> None:
         self._storages: dict[tensors.StorageKey, torch.Tensor] = {}

@@ -1,6 +1,6 @@
 """Finds a running sum that the compiler keeps in 16 bits, where eager mode rounds once.
 
-Without rounding that is the same mathematics, and among a model's other roundings its error hardly shows.
+Without rounding both are the same mathematics, and among a model's other roundings the extra error hardly shows.
 """
 
 import bisect
@@ -19,34 +19,40 @@ from torchverdict.operators.rule import SUMS, Arguments, Bounds, Kind
 from torchverdict.reasons import Fault, Reason
 from torchverdict.tape.model import Ref, Step, Tape
 
-# A value's two norms, which its layout does not change.
+# The L2 and L1 norms of a value. They identify it whatever its layout.
 Mark = tuple[float, float]
 
 
 def added_roundings(eager: Tape, wanted: list[Ref], compiled: Tape, refs: list[Ref]) -> Reason | None:
-    """Raises NoReference."""
-    if not _is_possible(eager, compiled):
+    """Return a fault if the compiled tape rounds a running sum far more often than eager mode does.
+
+    Raise NoReference if a tape cannot be replayed.
+    """
+    if not _may_add_roundings(eager, compiled):
         return None
-    theirs, mine = _Marks(eager, wanted), _Marks(compiled, refs)
-    count, dtype = mine.longest_sum(theirs)
-    if count < policy.ADDED_ROUNDINGS or theirs.longest_sum(mine)[0] > count * policy.EAGER_ROUNDINGS_SHARE:
+    eager_norms, compiled_norms = _StepNorms(eager, wanted), _StepNorms(compiled, refs)
+    count, dtype = compiled_norms.longest_sum(eager_norms)
+    if (
+        count < policy.ADDED_ROUNDINGS
+        or eager_norms.longest_sum(compiled_norms)[0] > count * policy.EAGER_ROUNDINGS_SHARE
+    ):
         return None
     return Fault.ADDED_ROUNDINGS(count=count, dtype=dtype_name(dtype))
 
 
-def _is_possible(eager: Tape, compiled: Tape) -> bool:
-    """As far as the steps tell without their values, which cost two replays."""
-    mine, theirs = ([step for step in each.steps if _has_rounding(step)] for each in (compiled, eager))
-    more_sums = sum(step.kind in SUMS for step in mine) - sum(step.kind in SUMS for step in theirs)
-    if max(more_sums, len(mine) - len(theirs)) < policy.ADDED_ROUNDINGS - 1:
+def _may_add_roundings(eager: Tape, compiled: Tape) -> bool:
+    """Tell from the steps alone whether there may be such a sum. Their values would cost two replays."""
+    compiled_steps, eager_steps = ([step for step in each.steps if _has_rounding(step)] for each in (compiled, eager))
+    more_sums = sum(step.kind in SUMS for step in compiled_steps) - sum(step.kind in SUMS for step in eager_steps)
+    if max(more_sums, len(compiled_steps) - len(eager_steps)) < policy.ADDED_ROUNDINGS - 1:
         return False
     adding = {step for step in compiled.steps if step.rule.operation == "+" or _bias_of(step)}
     return _longest_sum([step for step in compiled.steps if step.outputs], adding, set())[0] >= policy.ADDED_ROUNDINGS
 
 
 def _longest_sum(steps: Iterable[Step], adding: set[Step], shared: set[Step]) -> tuple[int, torch.dtype]:
-    """How often its partial sums are rounded, and to what. A sum starts anew at each of the `shared` steps."""
-    # By the storage, the additions and the roundings of the sum that it holds.
+    """Return how often the longest running sum is rounded, and to which dtype. A sum restarts at a `shared` step."""
+    # For each storage, how many additions and roundings the sum that it holds has been through.
     chains: dict[int, tuple[int, int]] = defaultdict(lambda: (0, 0))
     longest = 0, torch.float32
     for step in steps:
@@ -66,22 +72,22 @@ def _has_rounding(step: Step) -> bool:
     return not is_exact and is_narrow(step.outputs[0].dtype)
 
 
-class _Marks(Variation):
-    """Of each step's first result, without rounding."""
+class _StepNorms(Variation):
+    """Replays a tape without rounding, and records the norms of each step's first result."""
 
     def __init__(self, tape: Tape, wanted: list[Ref]) -> None:
-        self._marks: dict[Step, Mark] = {}
+        self._norms: dict[Step, Mark] = {}
         # Additions, other than those that only put disjoint pieces together.
         self._adding: set[Step] = set()
         for _ in Replay(tape, runs_once=True).run(self, wanted):
             pass
-        self._sorted = sorted(self._marks.values())
+        self._sorted = sorted(self._norms.values())
 
     def outputs(self, step: Step, arguments: Arguments) -> list[torch.Tensor]:
         values = evaluate(step, arguments)
         if step.outputs[0].inexact:
             finite = as_real(values[0]).nan_to_num(0.0, 0.0, 0.0)
-            self._marks[step] = float(finite.norm()), float(finite.abs().sum())
+            self._norms[step] = float(finite.norm()), float(finite.abs().sum())
         terms = [each for each in arguments.values() if isinstance(each, torch.Tensor)]
         overlaps = step.rule.operation == "+" and len(terms) == 2 and ((terms[0] != 0) & (terms[1] != 0)).any()
         if overlaps or _bias_of(step):
@@ -93,9 +99,9 @@ class _Marks(Variation):
         first, last = bisect.bisect_left(self._sorted, (low[0],)), bisect.bisect_right(self._sorted, tuple(high))
         return any(low[1] <= each[1] <= high[1] for each in self._sorted[first:last])
 
-    def longest_sum(self, other: "_Marks") -> tuple[int, torch.dtype]:
-        """Of partial sums that the other tape does not have."""
-        return _longest_sum(self._marks, self._adding, {step for step, mark in self._marks.items() if other.has(mark)})
+    def longest_sum(self, other: "_StepNorms") -> tuple[int, torch.dtype]:
+        """Return the roundings and dtype of the longest running sum whose partial sums the other tape lacks."""
+        return _longest_sum(self._norms, self._adding, {step for step, mark in self._norms.items() if other.has(mark)})
 
 
 def _bias_of(step: Step) -> list[Ref]:

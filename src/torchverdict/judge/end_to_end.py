@@ -25,7 +25,7 @@ from torchverdict.verdict import Verdict
 
 
 def rule_end_to_end(tape: Tape, pairs: list[Pair]) -> list[Ruling]:
-    """One ruling for each pair, in order. Even equal bits may be unspecified, if they are those of unwritten memory."""
+    """Return one ruling for each pair, in order. Even equal bits are unspecified if they are uninitialised memory."""
     allocations = dependencies.uninitialised_steps(tape)
     unwritten = tape.storages_after(allocations.__contains__) if allocations else set()
     on_tape = [pair for pair in pairs if pair.ref and (pair.differs or pair.ref.storage in unwritten)]
@@ -64,7 +64,9 @@ class _EndToEnd:
                 explain(still_open)
         return {elements.pair: self._ruling(elements) for elements in tensors}
 
-    def _each(self, variation: Variation, tensors: list[OpenElements]) -> Iterator[tuple[OpenElements, torch.Tensor]]:
+    def _replayed_values(
+        self, variation: Variation, tensors: list[OpenElements]
+    ) -> Iterator[tuple[OpenElements, torch.Tensor]]:
         for n, value in self.replay.run(variation, _refs(tensors)):
             yield tensors[n], tensors[n].flatten(value)
             release_pages()
@@ -73,25 +75,25 @@ class _EndToEnd:
         if self.allocations.isdisjoint(self.tape.steps_behind(_refs(tensors))):
             return
         for filler in policy.GARBAGE:
-            for elements, values in self._each(Garbage(self.allocations, filler), tensors):
+            for elements, values in self._replayed_values(Garbage(self.allocations, filler), tensors):
                 if (free := distance(values, elements.spread.centre) > 0).any():
                     elements.ignore(free)
                     elements.freedoms = ["unwritten"]
 
     def _sample_rounding(self, tensors: list[OpenElements]) -> None:
-        # Samples that jumped would make all values between two legal ones look legal. Flips look at those jumps.
+        # Samples that jumped would make all values between two legal ones look legal. `_try_flips` handles jumps.
         staircases = dependencies.lone_staircases(self.tape, _refs(tensors))
         pinned = operands_of(staircases, self.replay, Variation(), _refs(tensors))
         after = self.tape.storages_after(staircases.__contains__) if staircases else set()
         for elements in tensors:
             elements.may_jump = elements.ref.storage in after
         drawn, first = 0, self.tape.tries(policy.FIRST_SAMPLES)
-        # Kernels mostly treat equal values alike, but not a loop's tail. Independent errors are quicker to draw.
+        # Kernels mostly round equal values alike, except in a loop's tail. Independent errors are quicker to draw.
         alike = RoundingModel(noise=NoiseByValue)
         for target in (each for each in policy.SAMPLE_ROUNDS if each >= first):
             for seed in range(drawn, target):
                 model = alike if seed >= first and seed % policy.INDEPENDENT_EVERY else self.model
-                for elements, values in self._each(Sample(model, seed, pinned), tensors):
+                for elements, values in self._replayed_values(Sample(model, seed, pinned), tensors):
                     elements.spread.add(values)
             drawn = target
             sizes = dependencies.sizes_before_cancellation(self.tape, self.model)
@@ -123,32 +125,32 @@ class _EndToEnd:
             active = [each for each in active if _worth_another_flip(matched[each], spreads[each])]
             if not active:
                 break
-        mixed = dependencies.sums_over(self.tape, flips.steps)
+        summed = dependencies.sums_over(self.tape, flips.steps)
         for elements, spread in spreads.items():
-            own = (spread.squares / len(spread.norms)).sqrt()
-            # After a sum, an element may hang on several flips at once, which no sample need have had.
-            own = own.clamp(min=pooled[elements]) if elements.ref.storage in mixed else own
+            own_spread = (spread.squares / len(spread.norms)).sqrt()
+            # After a sum, an element may depend on several flips at once, in a combination that no sample had.
+            own_spread = own_spread.clamp(min=pooled[elements]) if elements.ref.storage in summed else own_spread
             elements.jumped = int(matched[elements].sum())
-            # Each flip meets only some close calls. If the last half of them explained as many elements as are left,
-            # more flips might explain those too.
+            # Each replay flips only some near-ties. If the second half of the replays explained as many elements as are
+            # left, more replays might explain those too.
             explained_late = elements.jumped - at_halfway.get(elements, elements.jumped)
-            if (elements.may_jump or elements.pair.is_discrete) and len(own) - elements.jumped <= explained_late:
-                own = torch.full_like(own, math.inf)
+            if (elements.may_jump or elements.pair.is_discrete) and len(own_spread) - elements.jumped <= explained_late:
+                own_spread = torch.full_like(own_spread, math.inf)
             elements.close_or_doubt(
-                matched[elements], threshold(policy.MOST_SAMPLES, self.elements) * own, "close_call"
+                matched[elements], threshold(policy.MOST_SAMPLES, self.elements) * own_spread, "close_call"
             )
 
     def _try_strict_arithmetic(self, tensors: list[OpenElements]) -> None:
-        """A wide allowance is no excuse where it comes from steps that both sides must round alike."""
+        """Judge the elements again without the allowance that comes from steps which both sides must round alike."""
         tensors = [each for each in tensors if not each.doubt and each.worst <= policy.CLEAR_EXCESS]
         settled = dependencies.settled_steps(self.tape).intersection(self.tape.steps_behind(_refs(tensors)))
         if not tensors or not settled:
             return
         model = RoundingModel(settled)
-        spreads = {each: Spread(values[each.open]) for each, values in self._each(Settled(model), tensors)}
+        spreads = {each: Spread(values[each.open]) for each, values in self._replayed_values(Settled(model), tensors)}
         samples = self.tape.tries(policy.STRICT_SAMPLES)
         for seed in range(samples):
-            for elements, values in self._each(Sample(model, seed), tensors):
+            for elements, values in self._replayed_values(Sample(model, seed), tensors):
                 spreads[elements].add(values[elements.open])
         for elements, spread in spreads.items():
             allowance = threshold(samples, self.elements) * (spread.squares / samples).sqrt()
@@ -156,14 +158,14 @@ class _EndToEnd:
             elements.excess = torch.maximum(elements.excess, elements.excess_over(spread.centre, allowance))
 
     def _ruling(self, elements: OpenElements) -> Ruling:
-        reasons = self._against(elements) if len(elements.open) else _in_favour(elements)
+        reasons = self._reasons_against(elements) if len(elements.open) else _reasons_in_favour(elements)
         smooth = reasons[-1].is_a(Rounding) and elements.ref.inexact
         release_pages()
         excess = elements.worst if elements.worst > 1 else 0.0
         figures = {"reference": elements.reference, "excess": excess, "resolution": elements.resolution}
         return Ruling.on(elements.pair, *reasons, smooth=smooth, **figures)
 
-    def _against(self, elements: OpenElements) -> list[Reason]:
+    def _reasons_against(self, elements: OpenElements) -> list[Reason]:
         worst, parts = elements.worst, 2 if elements.ref.dtype.is_complex else 1
         outside = len((elements.open[elements.excess > 1] // parts).unique_consecutive())
         facts = {"outside": outside, "total": elements.ref.numel, "precision": elements.precision.name}
@@ -179,7 +181,8 @@ class _EndToEnd:
         fault = Fault.OUTSIDE_ALLOWANCE(**facts, excess=excess) if rounds else Fault.EXACT_VALUES(**facts)
         is_lost = (elements.excess > 1) & elements.eager.isfinite() & ~elements.compiled.isfinite()
         lost = len((elements.open[is_lost] // parts).unique_consecutive())
-        return [fault, *[Detail.NOT_FINITE(count=lost)] * bool(lost), *caveats]
+        details = [Detail.NOT_FINITE(count=lost)] if lost else []
+        return [fault, *details, *caveats]
 
     def _python_took_part(self, elements: OpenElements) -> bool:
         steps = self.tape.steps_behind([elements.ref])
@@ -187,7 +190,7 @@ class _EndToEnd:
         return any(self.tape.storages[ref.storage].derived for ref in refs) or any(s.after_python_read for s in steps)
 
 
-def _in_favour(elements: OpenElements) -> list[Reason]:
+def _reasons_in_favour(elements: OpenElements) -> list[Reason]:
     if elements.freedoms:
         return [Free.CHOICE(freedoms=elements.freedoms)]
     if elements.only_zero_signs_differ:
@@ -201,7 +204,7 @@ def _refs(tensors: list[OpenElements]) -> list[Ref]:
 
 
 def _reproduces(elements: OpenElements, values: torch.Tensor) -> torch.Tensor:
-    """The open elements that this flip gives to the last bits, or roughly but along with their whole row."""
+    """Mark the open elements that this flip reproduces to the last bits, or roughly but along with their whole row."""
     gap, moved = distance(elements.compiled, values), distance(values, elements.centre)
     rough = gap <= elements.ordinary_gap(values).minimum(moved * policy.ROUGH_SHARE)
     rows = elements.open // (elements.ref.shape[-1] if elements.ref.shape else 1)

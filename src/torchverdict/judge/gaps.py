@@ -13,16 +13,19 @@ from torchverdict.judge.reference.pieces import in_memory_order, median_size, pi
 from torchverdict.judge.reference.precision import Precision
 from torchverdict.tape.disk_store import release_pages
 
-# Relative gaps are counted by powers of two, from this many above one rounding.
+# Relative gaps are counted in unit roundoffs, against each power of two from 2 ** _FIRST_POWER up.
 _FIRST_POWER, _POWERS = 2, 24
 
 
 @dataclass
 class Gaps:
-    # In roundings, of an element's size and a typical one's. A NaN or an infinity on one side alone makes it infinite.
+    """A summary of the differences between two tensors: the largest, and how many exceed each power of two."""
+
+    # In unit roundoffs of the element's size plus a typical element's. A NaN or an infinity on one side only makes it
+    # infinite.
     largest: float
-    # Of some elements, how many have a gap above each power of two, in roundings of their own size. The large elements
-    # would otherwise hide that the small ones are all wrong.
+    # How many of a sample of the elements have a gap above each power of two, in unit roundoffs of their own size. The
+    # large elements would otherwise hide that the small ones are all wrong.
     counts: list[int]
 
     @classmethod
@@ -31,7 +34,7 @@ class Gaps:
 
     @classmethod
     def of_each(cls, sides: list[tuple[torch.Tensor, torch.Tensor, Precision]]) -> list["Gaps"]:
-        """Each has some values, their centres and the unit. It waits for a device once."""
+        """Return the gaps for each (values, centre, precision), with a single device sync."""
         figures = devices.read_all([cls._figures(*each) for each in sides])
         return [cls(largest, list(map(int, counts))) for largest, *counts in figures]
 
@@ -67,7 +70,7 @@ class Gaps:
 def errs_like_eager(ruling: Ruling, precision: Precision) -> bool:
     """Tell whether the compiled errors are at most a few times eager mode's.
 
-    An integer errs where a close call goes the other way, and larger errors before it make that happen more often.
+    An integer is wrong where a near-tie goes the other way, and larger errors before it make that happen more often.
     """
     pair, reference = ruling.pair, ruling.reference
     assert reference is not None

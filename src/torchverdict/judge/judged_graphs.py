@@ -1,4 +1,4 @@
-"""What a call that was judged in full says about later ones, in which the same graphs meet the same eager steps.
+"""What a call that was judged in full says about later calls with the same graphs and the same eager steps.
 
 Whether a graph is the same mathematics as those steps does not depend on the call, unless its values are unusual, and
 that shows in the gaps. So a later call needs only its kernels checked.
@@ -32,7 +32,7 @@ class JudgedPass:
     passes_since: int = 0
 
     def stands_for(self, sizes: list[float]) -> bool:
-        """Count a later pass, and tell whether it can do without a twin. One in a few is compared in any case."""
+        """Count a later pass, and tell whether it can do without an eager twin. Every few passes, one gets a twin."""
         self.passes_since += 1
         both = zip(sizes, self.sizes, strict=True)
         is_alike = all(then / policy.SHRINKING <= now <= then * policy.GRADIENT_GROWTH < math.inf for now, then in both)
@@ -41,14 +41,16 @@ class JudgedPass:
 
 @dataclass
 class JudgedGraph:
+    """A call's graphs and eager steps, with the differences between them that are known to be rounding."""
+
     # The numbers of Dynamo's graphs.
     graphs: list[int]
-    # With their shapes, layouts and numbers, and the bytes of the tensors that Python wrote out.
+    # The eager steps with their shapes, layouts and scalars, and the bytes of the tensors built from Python values.
     steps: list[Any]
     literals: list[torch.Tensor]
-    # The backward passes after these steps, by which results had gradients and which inputs got them.
+    # The backward passes after these steps, keyed by which results had gradients and which inputs got them.
     passes: dict[object, JudgedPass] = field(default_factory=dict)
-    # The largest between compiled and eager that rounding has been shown to explain.
+    # For each result, the largest gaps between compiled and eager that rounding has been shown to explain.
     gaps: dict[tuple[str, Ref | None], Gaps] = field(default_factory=dict)
 
     def covered(self, precisions: dict[Pair, Precision]) -> list[Pair]:
@@ -66,13 +68,15 @@ class JudgedGraph:
 
 
 class JudgedGraphs:
+    """The most recently added judged graphs."""
+
     def __init__(self) -> None:
         self._kept: deque[JudgedGraph] = deque(maxlen=_MOST_KEPT)
-        # By a call's graphs and a name, the latest compiled value where each eager run gives another.
+        # The latest compiled value of each result that differs between eager runs, by the call's graphs and its name.
         self.unrepeatable: dict[tuple[tuple[int, ...], str], object] = {}
 
     def of(self, graphs: list[int], tape: Tape) -> JudgedGraph:
-        """A new one covers nothing."""
+        """Return the judged graph for these graphs and this tape. If there is none, add one that covers nothing yet."""
         steps = steps_of(tape)
         literals = [each.initial for each in tape.storages if each.is_literal and each.initial is not None]
         for each in self._kept:
@@ -89,5 +93,5 @@ class JudgedGraphs:
 
 
 def steps_of(tape: Tape) -> list[Any]:
-    """List what is equal in two runs that do the same to other values."""
+    """List the tape's steps in a form that is equal for two runs that do the same operations on different values."""
     return [(step.op, step.arguments, step.reduced_precision, step.sums_in_low_precision) for step in tape.steps]

@@ -16,14 +16,14 @@ from torchverdict.tape.disk_store import release_pages
 
 _MOST_ROWS, _MOST_COLUMNS = 32, 64
 _MOST_BINS = 24
-_LARGER_VALUES = 0.9
-# The tail of a softmax has errors of every size down to zero, which would crowd the others into one bin.
+_LARGE_VALUE_QUANTILE = 0.9
+# In binades. The tail of a softmax has errors of every size down to zero, which would crowd the rest into one bin.
 _DEEPEST_TAIL = 24
 _FRACTION_BITS, _EXPONENTS, _BIAS = 52, 2048, 1023
 
 
 class Blocks:
-    """The largest of the gaps in each block of a tensor. They arrive flat and in pieces."""
+    """Tracks the largest gap in each block of a tensor. The gaps arrive flat and in pieces."""
 
     def __init__(self, like: torch.Tensor) -> None:
         width = next((size for size in reversed(like.shape) if size > 1), 1)
@@ -92,7 +92,7 @@ DEFAULT_TOLERANCES = {
 
 
 class _Sizes:
-    """The largest, with its position, and the root mean square of sizes that arrive in pieces."""
+    """Tracks the maximum, its position and the root mean square of magnitudes that arrive in pieces."""
 
     def __init__(self) -> None:
         self.largest, self.position, self._squares, self._count = 0.0, 0, 0.0, 0
@@ -154,7 +154,7 @@ def measure(ruling: Ruling) -> Measurements | None:
 
 
 def top1_changes(ruling: Ruling) -> tuple[int, int]:
-    """Reading the last dimension as scores: how many rows there are, and how many get another winner."""
+    """Return the number of rows, and how many of them change their argmax over the last dimension."""
     eager, compiled = ruling.pair.eager, ruling.pair.compiled
     if not eager.is_floating_point() or eager.dim() < 2 or eager.shape[-1] < 2 or eager.element_size() < 2:
         return 0, 0
@@ -163,8 +163,8 @@ def top1_changes(ruling: Ruling) -> tuple[int, int]:
 
 
 def tolerance(rulings: list[Ruling]) -> Tolerance | None:
-    """Return what `assert_close` needs to pass for all of them, with a factor of two to spare for other inputs."""
-    # The default, so that only atol is new to the user.
+    """Return what `assert_close` needs to pass for all the rulings, with a factor of two to spare for other inputs."""
+    # Keep the default rtol, so that only atol is new to the user.
     defaults = [DEFAULT_TOLERANCES.get(real_dtype(each.pair.eager.dtype)) for each in rulings]
     rtols = [rtol for rtol, _ in filter(None, defaults)]
     if len(rtols) < len(rulings) or not all(each.smooth for each in rulings):
@@ -175,12 +175,12 @@ def tolerance(rulings: list[Ruling]) -> Tolerance | None:
         return None if needed else Tolerance(max(rtols), 0.0)
     digit = 10.0 ** math.floor(math.log10(needed))
     atol = float(f"{math.ceil(needed / digit) * digit:.0e}")
-    # A test that zeros would pass is none.
+    # A tolerance that a tensor of zeros would pass is useless.
     return Tolerance(max(rtols), atol) if larger_values > atol else None
 
 
 def _atol_and_size(pair: Pair, rtol: float) -> torch.Tensor:
-    """Return the atol that it needs, and the size from which its values are in the top tenth."""
+    """Return the atol that the pair needs, and the 90th percentile of its nonzero magnitudes."""
     wide = torch.promote_types(real_dtype(pair.eager.dtype), torch.float32)
     # On other inputs an element may cancel to nearly zero, and keep the error of an ordinary one.
     needed = median_size(as_real(pair.eager)).double() * (rtol / 2)
@@ -189,7 +189,7 @@ def _atol_and_size(pair: Pair, rtol: float) -> torch.Tensor:
         needed = needed.maximum(shortfall.max())
     release_pages()
     sizes = some_of(as_real(pair.eager).flatten()).double().abs().nan_to_num_(0.0, 0.0)
-    return torch.stack([needed, sizes.where(sizes > 0, torch.nan).nanquantile(_LARGER_VALUES).nan_to_num_(0.0)])
+    return torch.stack([needed, sizes.where(sizes > 0, torch.nan).nanquantile(_LARGE_VALUE_QUANTILE).nan_to_num_(0.0)])
 
 
 def torch_same(rulings: list[Ruling]) -> bool | None:
@@ -203,7 +203,7 @@ def torch_same(rulings: list[Ruling]) -> bool | None:
     tol = dynamo.SAME_TOLERANCE
     for *sides, reference in judged:
         eager, compiled = (each.to(reference.device) for each in sides)
-        # In pieces, its first step takes far less memory.
+        # `dynamo.same` starts with `allclose`, which takes far less memory in pieces.
         parts = pieces(eager.flatten(), compiled.flatten())
         if not (
             all(torch.allclose(first, second, tol, tol, equal_nan=True) for first, second in parts)

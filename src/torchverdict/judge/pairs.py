@@ -34,7 +34,7 @@ class Pair:
 
     @property
     def is_discrete(self) -> bool:
-        """Its elements are integers or truth values."""
+        """Whether the elements are integers or booleans."""
         return not (self.eager.is_floating_point() or self.eager.is_complex())
 
 
@@ -44,11 +44,11 @@ class Ruling(Evidence):
 
     pair: Pair
     reference: torch.Tensor | None = None
-    # The worst element's error in allowances, where that is more than one.
+    # The worst element's error as a multiple of its allowance, if that is more than one.
     excess: float = 0.0
-    # Nothing jumped, so that a tolerance makes sense.
+    # Whether no element jumped, so that a tolerance makes sense.
     smooth: bool = False
-    # Where rounding was sampled, the share of a typical element's size from which an error counts as a fault.
+    # If rounding was sampled, the smallest error that counts as a fault, as a share of a typical element's size.
     resolution: float | None = None
 
     @classmethod
@@ -57,7 +57,7 @@ class Ruling(Evidence):
 
 
 def find_differences(pairs: list[Pair]) -> None:
-    """Settle `differs` for all those on a GPU, with one wait."""
+    """Compute `differs` for all the pairs on a GPU, with a single device sync."""
     unknown = [pair for pair in pairs if not (pair.eager.is_cpu or "differs" in vars(pair))]
     answers = devices.read_all([have_same_bits(pair.eager, pair.compiled) for pair in unknown])
     for pair, is_same in zip(unknown, answers, strict=True):
@@ -86,5 +86,5 @@ def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def have_same_bits(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
-    """Answer without waiting for the device. Which NaN an operation returns is not part of its result."""
+    """Return as a tensor, with no device sync, whether the bits are equal. All NaNs count as equal."""
     return ((as_bits(first) == as_bits(second)) | (as_real(first).isnan() & as_real(second).isnan())).all()

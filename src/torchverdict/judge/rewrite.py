@@ -36,8 +36,10 @@ _INHERENT = ("unseen", "opaque", "not_widened", "left_narrow", "other_branch", "
 
 
 class CannotCompare(Exception):
+    """Raised when the two tapes cannot be compared."""
+
     def __init__(self, why: str) -> None:
-        """`why` is one of the terms in `sentences`."""
+        """Record `why`, which is one of the terms in `sentences`."""
         self.why = why
 
 
@@ -47,16 +49,16 @@ def status_of(why: str) -> Reason:
 
 
 def _coarsely_judged(tape: Tape, rulings: list[Ruling]) -> dict[Pair, Precision]:
-    """The pairs that differ within an allowance that is wider than float32's, and the precision that makes it so."""
+    """Return the differing pairs whose allowance is wider than float32's, each with the precision that causes it."""
     found = dependencies.precisions_of(tape, [each.pair for each in rulings if each.reference is not None])
     return {pair: precision for pair, precision in found.items() if precision.is_coarse}
 
 
 class Rewrites:
-    """Its methods raise CannotCompare."""
+    """Compares the eager tape with that of the compiler's last graph. Its methods may raise CannotCompare."""
 
     def __init__(self, eager: Tape, compiled: Tape, refs: dict[str, Ref]) -> None:
-        """`refs` says, by a pair's name, where the `compiled` tape has it."""
+        """Take the two tapes, and `refs`, which maps each pair's name to its place on the `compiled` one."""
         self._eager, self._compiled, self._refs = eager, compiled, refs
 
     def judge(self, rulings: list[Ruling], precisions: dict[Pair, Precision]) -> dict[Pair, Reason | None]:
@@ -73,7 +75,11 @@ class Rewrites:
             return statuses | statuses_of(self._eager, suspects, precisions)
 
     def _alike_with_exact_numbers(self, rulings: list[Ruling]) -> set[Pair]:
-        """Python works out Adam's `1 - beta ** step` in float64, and a graph from a `beta` that it has rounded."""
+        """Return the pairs that agree once no scalar is rounded on either tape.
+
+        Python computes Adam's `1 - beta ** step` in float64, while a graph computes it from a `beta` that it has
+        rounded.
+        """
         if not (rulings and any(step.after_python_read for step in self._eager.steps)):
             return set()
         refs, disk = self._refs_of(rulings), DiskStore()
@@ -122,7 +128,7 @@ def is_plainly_same(ruling: Ruling, value: torch.Tensor) -> bool:
 
 
 def _require_comparable(eager: Tape, compiled: Tape, refs: list[Ref]) -> None:
-    """Whatever only the compiled tape leaves rounded would pass for a rewrite."""
+    """Raise CannotCompare if only the compiled tape has some rounded value, which would pass for a rewrite."""
     steps = compiled.steps_behind(refs)
     known = [storage.initial for storage in eager.storages if storage.initial is not None]
     shared = set(map(id, known))
@@ -141,7 +147,7 @@ def _require_comparable(eager: Tape, compiled: Tape, refs: list[Ref]) -> None:
 
 
 def _suspects(rulings: list[Ruling], eager: Tape, compiled: Tape, refs: list[Ref]) -> list[tuple[Ruling, torch.Tensor]]:
-    """Those whose two float64 values are not plainly the same, each with the compiled one."""
+    """List the rulings whose two float64 values are not plainly the same, each with the compiled tape's value."""
     wide, disk, found = Widened(compiled, refs), DiskStore(), []
     # A constant that a decomposition spells out, as GELU's 1 / sqrt(2), is not rounded in the reference either.
     replay = Replay(wide.tape, exact=_numbers_of(compiled) - _numbers_of(eager), runs_once=True)
@@ -164,9 +170,11 @@ def _numbers_of(tape: Tape) -> set[float]:
 
 
 def _plainly_same(first: torch.Tensor, second: torch.Tensor, pair: Pair) -> bool:
-    """Where terms cancel, as in a gradient that should be zero, the real errors tell how large they were.
+    """Tell whether two float64 results agree, relative to their size or to that of the terms behind them.
 
-    One side may happen to have none. A difference goes unseen only if it is thousands of times smaller than those.
+    Where terms cancel, as in a gradient that should be zero, the real errors tell how large they were. Both sides
+    count, since one may happen to have no error. A difference goes unseen only if it is thousands of times smaller than
+    those errors.
     """
     if pair.is_discrete:
         return torch.equal(first, second)
@@ -197,7 +205,7 @@ def _judged_in_float32(tape: Tape, suspects: list[tuple[Ruling, torch.Tensor]]) 
     return [(each, each.pair not in left_narrow) for each in judged]
 
 
-class _RoundedOtherwise(Variation):
+class _Float64Noise(Variation):
     def __init__(self) -> None:
         self._noise = Noise(seed=0)
 
@@ -208,9 +216,12 @@ class _RoundedOtherwise(Variation):
 
 
 def _within_float64_rounding(tape: Tape, suspects: list[tuple[Ruling, torch.Tensor]]) -> Iterator[Pair]:
-    """A result that is nothing but amplified rounding, as a normalised zero is, differs between two replays as well."""
+    """Yield the pairs whose difference is no more than float64 rounding.
+
+    A result that is nothing but amplified rounding, as a normalised zero is, differs between two replays as well.
+    """
     wanted = [ruling.pair.ref for ruling, _ in suspects if ruling.pair.ref]
-    for n, other in Replay(tape, runs_once=True).run(_RoundedOtherwise(), wanted) if wanted else ():
+    for n, other in Replay(tape, runs_once=True).run(_Float64Noise(), wanted) if wanted else ():
         ruling, value = suspects[n]
         assert ruling.reference is not None
         gap, noise, error = (
@@ -223,7 +234,10 @@ def _within_float64_rounding(tape: Tape, suspects: list[tuple[Ruling, torch.Tens
 def _status_of_suspect(
     ruling: Ruling, value: torch.Tensor, found: Ruling, is_sharp: bool, precision: Precision
 ) -> Reason | None:
-    """`value` is the compiled tape's result without rounding, and `found` the ruling on it as a float32 program's."""
+    """Return the reason against a suspect result, or None if there is none.
+
+    `value` is the compiled tape's result without rounding, and `found` is the ruling on it as a float32 program's.
+    """
     if found.verdict is not Verdict.BUG:
         return status_of("sensitive") if not found.verdict.harmless else None if is_sharp else status_of("left_narrow")
     assert ruling.reference is not None

@@ -1,4 +1,4 @@
-"""Holds results against their float64 reference and their allowance, in batches that fit in memory."""
+"""Compares results with their float64 reference and their allowance, in batches that fit in memory."""
 
 import contextlib
 import dataclasses
@@ -29,35 +29,35 @@ def judge_tensors(tape: Tape, pairs: list[Pair]) -> list[Ruling]:
 
 
 def with_references(tape: Tape, pairs: list[Pair]) -> list[Ruling]:
-    """A ruling with no reasons yet for each pair that has a reference."""
+    """Return a ruling, with no reasons yet, for each pair whose reference can be computed."""
     with plain_arithmetic():
-        rulings = _in_batches(tape, pairs, lambda tape, pairs: _referenced(tape, list(map(Ruling.on, pairs))))
+        rulings = _in_batches(tape, pairs, lambda tape, pairs: _add_references(tape, list(map(Ruling.on, pairs))))
     return [each for each in rulings.values() if each.reference is not None]
 
 
 def _in_batches(tape: Tape, pairs: list[Pair], rule: Judge) -> dict[Pair, Ruling]:
-    """Each batch is judged on the device that has room for it."""
+    """Apply `rule` to the pairs in batches, each on a device that has room for it."""
     rulings: dict[Pair, Ruling] = {}
     for batch in in_batches(pairs, lambda pair: pair.eager.numel(), _ELEMENTS_AT_ONCE):
         free_memory.make_way_for(pair.eager for pair in batch)
         # The need is only an estimate, and other processes may share the device.
         with contextlib.suppress(torch.OutOfMemoryError):
-            rulings |= _on(placement.placed(tape, batch), tape, batch, rule)
+            rulings |= _judge_batch(placement.placed(tape, batch), tape, batch, rule)
             continue
-        rulings |= _on(placement.placed(tape, batch, has_room=False), tape, batch, rule)
+        rulings |= _judge_batch(placement.placed(tape, batch, has_room=False), tape, batch, rule)
     return rulings
 
 
-def _on(placed: Tape, tape: Tape, pairs: list[Pair], rule: Judge) -> dict[Pair, Ruling]:
+def _judge_batch(placed: Tape, tape: Tape, pairs: list[Pair], rule: Judge) -> dict[Pair, Ruling]:
     moved = (dataclasses.replace(pair, eager=pair.eager.cpu(), compiled=pair.compiled.cpu()) for pair in pairs)
     originals = dict(zip(pairs if placed.storages is tape.storages else moved, pairs, strict=True))
     rulings = (dataclasses.replace(each, pair=originals[each.pair]) for each in rule(placed, list(originals)))
     return {each.pair: each for each in rulings}
 
 
-def _referenced(tape: Tape, rulings: list[Ruling]) -> list[Ruling]:
+def _add_references(tape: Tape, rulings: list[Ruling]) -> list[Ruling]:
     disk = DiskStore()
-    # The rulings are then left without.
+    # If the replay fails, the remaining rulings get no reference.
     with contextlib.suppress(NoReference):
         wanted = [ruling.pair.ref for ruling in rulings if ruling.pair.ref]
         for n, value in Replay(tape, runs_once=True).run(Variation(), wanted):

@@ -1,1 +1,1 @@
-"""Finds the kernel, graph pass or decomposition that is wrong, from what the check has seen and with no search."""
+"""Finds the faulty kernel, graph pass or decomposition, from what the check has seen and with no search."""

@@ -21,12 +21,12 @@ from torchverdict.reasons import Cause
 
 def among_decompositions(program: Program, question: Question) -> SearchResult:
     known = builds.decompositions()
-    before, every = (_Run(program, question.is_backward, each) for each in ({}, known))
-    moved = max(misfits(before.results, every.results), default=0.0)
-    if not question.is_wrong(row := question.row("Dynamo's", f"all {len(every.calls)} decompositions", moved)):
+    before, with_all = (_Run(program, question.is_backward, each) for each in ({}, known))
+    moved = max(misfits(before.results, with_all.results), default=0.0)
+    if not question.is_wrong(row := question.row("Dynamo's", f"all {len(with_all.calls)} decompositions", moved)):
         return SearchResult([row])
-    # One decomposition uses others, which are met after it.
-    found, ops = SearchResult(), list(every.calls)
+    # A decomposition may call others, which come after it in this order.
+    found, ops = SearchResult(), list(with_all.calls)
     for count, op in enumerate(ops, 1):
         after = _Run(program, question.is_backward, {each: known[each] for each in ops[:count]})
         name = str(provenance.op_name(op))

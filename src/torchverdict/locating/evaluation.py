@@ -1,4 +1,4 @@
-"""Evaluates one version of a graph in float64, and notes what tells its nodes from those of another version."""
+"""Evaluates one version of a graph in float64, and records enough to compare its nodes with another version's."""
 
 import contextlib
 import itertools
@@ -22,7 +22,7 @@ from torchverdict.locating.float64 import InFloat64, NoFloat64, flat, wide_copie
 
 @dataclass
 class Digest:
-    """Stands for a node's tensors. Two sums differ by about the distance between the values that gave them."""
+    """A summary of a node's tensors. Two weighted sums differ by about the distance between the values behind them."""
 
     shapes: list[torch.Size]
     weighted_sum: float
@@ -34,7 +34,7 @@ class Digest:
         parts = _tensors_in(value)
         values = torch.cat([flat(each).cpu() for each in parts]) if parts else torch.zeros(0)
         finite = values.nan_to_num(0.0, 0.0, 0.0)
-        # These have no period in common with the rows of a tensor.
+        # These weights have no period in common with the rows of a tensor.
         weights = torch.arange(len(values), dtype=finite.dtype).square_().cos_()
         sums = float(finite.dot(weights)), float(torch.linalg.vector_norm(finite))
         return cls([each.shape for each in parts], *sums, int((finite != values).sum()))
@@ -46,11 +46,13 @@ class Digest:
 
 @dataclass
 class Evaluation:
+    """The results of running one version of a graph in float64."""
+
     # The graph's results, and then its inputs, as they are when it has run.
     results: list[Any]
     # For each result that the program gets, the position of the first input or result that has the same storage.
     sharing: dict[int, int]
-    # By the name of each node that could only be run in its own dtype, the unit roundoff of that.
+    # For each node that could only run in its own dtype, by name, the unit roundoff of that dtype.
     rounded: dict[str, float] = field(default_factory=dict)
     digests: dict[str, Digest] = field(default_factory=dict)
     # By the name of a node or the position of a result, the latest writes to the memory that it reads.
@@ -58,7 +60,10 @@ class Evaluation:
 
 
 def evaluate(version: Version, inputs: list[Any], with_digests: bool = False) -> Evaluation:
-    """Raises what the operators raise. Nodes that follow from an UNKNOWN input are left out."""
+    """Run a version of a graph in float64, skipping the nodes that depend on an UNKNOWN input.
+
+    Errors that the operators raise are passed on.
+    """
     with torch.no_grad(), torch.random.fork_rng():
         return _Evaluator(version, with_digests).run(wide_copies(inputs))
 
@@ -121,7 +126,7 @@ class _Evaluator:
         self._found.writers[name] = self._writers_of((args, kwargs))
         with self._noting_writes(name, _tensors_in((args, kwargs))):
             if (target := _overwritten_while_read(definition.target, args, kwargs)) is not None:
-                # The result then depends on the order of a kernel's loop, and is no value of the graph's.
+                # The result then depends on the order of a kernel's loop, so poison it.
                 return target.fill_(math.nan) if target.is_floating_point() else target.bitwise_not_()
             try:
                 with InFloat64():

@@ -17,7 +17,7 @@ from torchverdict.operators.table import rule_of
 
 
 class NoFloat64(Exception):
-    """An operator may crash on another dtype than its own, or would mean something else."""
+    """Raised for an operator that may crash in float64, or would mean something else there."""
 
 
 class InFloat64(dispatch.TorchDispatchMode):
@@ -25,7 +25,7 @@ class InFloat64(dispatch.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = map_aggregate((args, kwargs or {}), widened)
-        # Autograd, which takes these apart, is off under inference_mode and within another operator.
+        # Autograd normally decomposes composite operators, but is off under inference_mode and inside an operator.
         if dispatch.is_composite(func):
             with self:
                 return dispatch.unpack_composite(func, args, kwargs)
@@ -39,7 +39,7 @@ class InFloat64(dispatch.TorchDispatchMode):
         if "half_to_float" in arguments:
             arguments["half_to_float"] = False
         if not (rule.needs_own_dtype and rule.needs_own_dtype(arguments)):
-            with contextlib.suppress(RuntimeError):  # there may be no float64 kernel, and other errors come again
+            with contextlib.suppress(RuntimeError):  # there may be no float64 kernel; other errors recur below
                 return map_aggregate(dispatch.call(op, arguments), widened)
         if dispatch.declared_writes(op):
             raise NoFloat64(str(op))
@@ -95,7 +95,7 @@ def flat(value: torch.Tensor) -> torch.Tensor:
 
 
 def _root_mean_square(value: torch.Tensor) -> float:
-    """Leave out what is not finite, and the entries of an attention mask."""
+    """Return the root mean square, counting values that are not finite and attention mask entries as zero."""
     values = flat(value).nan_to_num(0.0, 0.0, 0.0)
     if value.is_floating_point():
         values = values.masked_fill(values < -torch.finfo(torch.float32).max / 2, 0.0)

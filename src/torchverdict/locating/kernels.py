@@ -88,7 +88,7 @@ def _wrong_when_unfused(program: Program, work: list[Node], is_backward: bool, s
 
 
 def _code(graph: Lowered, stored: Node) -> str:
-    """Return the code that stores a node. Several C++ loops share one function, which stands with the first."""
+    """Return the code that stores a node. Several C++ loops share one function, which is kept with the first."""
     graph.add_code()
     layout = plan_of(graph).layout
     own = (kernel for kernel, buffers in layout.buffers.items() if any(stored in (b.node, b.write) for b in buffers))

@@ -1,4 +1,4 @@
-"""Gives the finding of a bug its suspect, in the run that found it."""
+"""Names the suspect of a bug, in the same run that found it."""
 
 import functools
 import itertools
@@ -31,12 +31,13 @@ from torchverdict.verdict import Verdict
 
 _MOST_ROWS = 500
 _REWRITES = {among_passes: "graph passes", among_decompositions: "decompositions"}
-# Of the call's tensors, which may have 16 bits. Two evaluations in float64 are alive at a time, beside a copy.
-_BYTES_FOR_EACH = 8
+# Bytes needed for each byte of the call's tensors, which may have 16 bits. Two evaluations in float64 are alive at a
+# time, beside a copy.
+_BYTES_PER_TAPE_BYTE = 8
 
 
 def locate(finding: Finding, outcome: Outcome, check: CheckedCall, programs: list[Program]) -> list[Program]:
-    """Return parts of a graph around the suspect. `programs` are the call's runs of Dynamo's graphs."""
+    """Set the finding's suspect, and return subgraphs around it. `programs` are the call's runs of Dynamo's graphs."""
     signs = {each.sign for each in finding.differences if each.verdict is Verdict.BUG}
     # With advice, the fault is known to be a custom operator's.
     if signs.isdisjoint((Sign.VALUES, Sign.FORM, Sign.SHARING)) or outcome.advice or devices.failure():
@@ -48,15 +49,15 @@ def locate(finding: Finding, outcome: Outcome, check: CheckedCall, programs: lis
         if found.faulty and found.faulty.may_follow_from_pass and found.faulty.program and can_evaluate:
             earlier = unless_it_fails(functools.partial(among_passes, found.faulty.program, question))
             found = earlier if earlier and earlier.faulty else found
-        for program, among in itertools.product(_first_runs(programs), _REWRITES):
+        for program, search in itertools.product(_first_runs(programs), _REWRITES):
             if found.faulty is None and program.origin.candidate.has_kernels:
-                more = unless_it_fails(functools.partial(among, program, question)) if can_evaluate else None
-                more = more or SearchResult([Misfit("Dynamo's", _REWRITES[among], [], None, None)])
+                more = unless_it_fails(functools.partial(search, program, question)) if can_evaluate else None
+                more = more or SearchResult([Misfit("Dynamo's", _REWRITES[search], [], None, None)])
                 found = SearchResult(found.misfits + more.misfits, more.faulty)
         finding.misfits = found.misfits[-_MOST_ROWS:]
         if found.faulty is None:
             return []
-        _name(found.faulty, finding, programs)
+        _record_suspect(found.faulty, finding, programs)
         return unless_it_fails(functools.partial(_parts_around, found.faulty, question.is_backward)) or []
 
 
@@ -81,14 +82,14 @@ def _has_room(check: CheckedCall) -> bool:
     sizes: Counter[torch.device] = Counter()
     for storage in check.tape.storages:
         sizes[storage.device] += storage.size_in_bytes
-    return not any(free_memory.shortage(size * _BYTES_FOR_EACH, device) for device, size in sizes.items())
+    return not any(free_memory.shortage(size * _BYTES_PER_TAPE_BYTE, device) for device, size in sizes.items())
 
 
 def _first_runs(programs: list[Program]) -> list[Program]:
     return [each for n, each in enumerate(programs) if all(each.origin is not other.origin for other in programs[:n])]
 
 
-def _name(faulty: FaultyStep, finding: Finding, programs: list[Program]) -> None:
+def _record_suspect(faulty: FaultyStep, finding: Finding, programs: list[Program]) -> None:
     suspect = finding.suspect = Culprit.of(faulty.stage, *faulty.reasons, ops=faulty.ops, generated_code=faulty.code)
     finding.stage, finding.ops, finding.cause = suspect.stage, suspect.ops, suspect.cause
     own = faulty.program.nodes_behind(faulty.nodes) if faulty.program else []
@@ -105,7 +106,7 @@ def _name(faulty: FaultyStep, finding: Finding, programs: list[Program]) -> None
 
 
 def _parts_around(faulty: FaultyStep, is_backward: bool) -> list[Program]:
-    """Cut out the guilty nodes by themselves, and with their neighbours, which the fault may need."""
+    """Cut out the faulty nodes by themselves, and again with their neighbours, which the fault may need."""
     if (program := faulty.program) is None or not (own := program.nodes_behind(faulty.nodes)):
         return []
     whole = ready_to_cut(program, is_backward)

@@ -16,13 +16,13 @@ from torchverdict.operators.table import rule_of
 
 _JUMPS = (Jump.STAIRCASE, Jump.SAWTOOTH, Jump.COMPARISON, Jump.SELECTION)
 _MOST_LINES = 4
-# By the node and the operator, the arguments of each call.
+# The arguments of each call, by its node and operator.
 Calls = dict[tuple[Node, dispatch.Operator], list[tuple[Any, ...]]]
 
 
 def node_that_flips(program: Program, error: float) -> Node | None:
     """Return the first node with near-ties whose other outcome moves the results by a fair share of `error`."""
-    eager = _Listener(program)
+    eager = _DecisionRecorder(program)
     exact = _Flipping(program, eager.calls, None)
     for line in list(dict.fromkeys(map(line_key, exact.undecided)))[:_MOST_LINES]:
         flipped = _Flipping(program, eager.calls, line)
@@ -41,8 +41,8 @@ def _is_float(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.is_floating_point()
 
 
-class _Listener(dispatch.TorchDispatchMode):
-    """One run in the program's own dtypes."""
+class _DecisionRecorder(dispatch.TorchDispatchMode):
+    """Runs a program in its own dtypes, and records the arguments of the operators whose results can jump."""
 
     def __init__(self, program: Program) -> None:
         super().__init__()
@@ -85,7 +85,7 @@ class _Flipping(InFloat64):
 
 
 def _with_decisions_of(exact: Any, other: Any) -> Any:
-    """A selection gives values too, which stay as they are."""
+    """Return the decisions of `other`. A selection also returns float values, which are taken from `exact`."""
     return (
         tuple(a if _is_float(a) else b for a, b in zip(exact, other, strict=True))
         if isinstance(exact, tuple)

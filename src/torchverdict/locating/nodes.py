@@ -9,9 +9,11 @@ from torchverdict.compat.training import autograd
 
 
 class NodeTracker(Interpreter):
+    """An interpreter that knows which node is running, in the forward and in the backward pass."""
+
     def __init__(self, module: GraphModule) -> None:
         super().__init__(module)
-        # Each node, after the number that autograd was to give its next backward function.
+        # Each node that has started, with the sequence number that autograd's next backward function had then.
         self._started: list[tuple[int, Node]] = []
 
     def run_node(self, node: Node) -> Any:

@@ -23,7 +23,10 @@ from torchverdict.reasons import Cause
 
 
 def among_passes(program: Program, question: Question) -> SearchResult:
-    """Build the program once more, as far as its last pass. That needs no C++ or Triton compiler."""
+    """Find the first pass that changes the program's results.
+
+    This builds the program once more, up to its last pass, which needs no C++ or Triton compiler.
+    """
     found = SearchResult()
     for label, versions, inputs in _graphs_of(_history_of(program, question.is_backward)):
         evaluations = zip(versions, (evaluate(each, inputs) for each in versions), strict=True)
@@ -31,7 +34,7 @@ def among_passes(program: Program, question: Question) -> SearchResult:
             moved = 1.0 if question.is_about_sharing and before.sharing != after.sharing else 0.0
             moved = max([moved, *misfits(before.results, after.results)])
             name = new.made_by or next((each.pattern for each in new.matches), "graph passes")
-            found.misfits.append(row := question.row(label, name, moved, _blur(before, after)))
+            found.misfits.append(row := question.row(label, name, moved, _rounding_misfit(before, after)))
             if question.is_wrong(row):
                 found.faulty = _faulty(program, new, Change(old, new, inputs, moved).faulty_nodes())
                 row.name = found.faulty.reasons[0].facts["rewrite"] or name
@@ -50,7 +53,7 @@ def _history_of(program: Program, is_backward: bool) -> History:
         history.add_inputs(program.module, arguments)
         built = program.origin.built_alone(arguments, recipe, program.module if is_fixed else None)
         # Eager mode may refuse a wrongly rewritten graph.
-        with contextlib.suppress(RuntimeError):  # its inputs are known by then
+        with contextlib.suppress(RuntimeError):  # the graph's inputs have been recorded by then
             results = built(*arguments)
             if is_backward:
                 program.backward(results)
@@ -59,14 +62,14 @@ def _history_of(program: Program, is_backward: bool) -> History:
 
 def _graphs_of(history: History) -> Iterator[tuple[str, list[Version], list[Any]]]:
     """Yield each graph that a pass has changed, with a name for it, its versions and its inputs."""
-    dynamos, *run = history.inputs
-    labels = dict(zip(run, ("forward", "backward"), strict=False))
+    dynamo_graph, *executed = history.inputs
+    labels = dict(zip(executed, ("forward", "backward"), strict=False))
     for graph, versions in history.versions.items():
         if len(versions) > 1 and (inputs := history.inputs_for(graph)) is not None:
-            yield labels.get(graph, "Dynamo's" if str(graph) == str(dynamos) else "joint"), versions, inputs
+            yield labels.get(graph, "Dynamo's" if str(graph) == str(dynamo_graph) else "joint"), versions, inputs
 
 
-def _blur(before: Evaluation, after: Evaluation) -> float:
+def _rounding_misfit(before: Evaluation, after: Evaluation) -> float:
     """Return the misfit that rounding can give, where a pass has added or removed a node that has no float64 form."""
     units = before.rounded | after.rounded
     return math.sqrt(max((units[name] for name in before.rounded.keys() ^ after.rounded.keys()), default=0.0))

@@ -10,9 +10,11 @@ from torchverdict.verdict import Verdict, decide
 
 @dataclass(frozen=True)
 class Question:
+    """The phase, kind and size of the error that a faulty step must explain."""
+
     is_backward: bool
     is_about_sharing: bool
-    # The least misfit that could give the finding's error.
+    # The smallest misfit that could cause the finding's error.
     least: float
 
     @classmethod

@@ -1,4 +1,4 @@
-"""What the search for a guilty step gives."""
+"""The result of the search for a faulty step."""
 
 import os
 from collections.abc import Callable
@@ -20,7 +20,7 @@ class FaultyStep:
 
     stage: str | None
     reasons: list[Reason]
-    # Those that it got wrong, in Dynamo's graph or in one of Inductor's. The first has the place.
+    # The nodes that it got wrong, in Dynamo's graph or in one of Inductor's. The first gives the source line.
     nodes: list[Node]
     ops: list[str]
     # The run of Dynamo's graph that they belong to, if it is known.
@@ -34,6 +34,8 @@ class FaultyStep:
 
 @dataclass
 class SearchResult:
+    """The misfit of each step that was examined, and the faulty step if one was found."""
+
     misfits: list[Misfit] = field(default_factory=list)
     faulty: FaultyStep | None = None
 

@@ -1,4 +1,4 @@
-"""Errors that do not follow the size of a result: of terms that cancel, and of statistics that a group shares."""
+"""Errors that do not scale with the result: from terms that cancel, and from statistics that a group shares."""
 
 import math
 
@@ -14,7 +14,10 @@ from torchverdict.tape.model import Step
 
 
 def size_of_terms(step: Step, arguments: Arguments) -> float:
-    """Zero where nothing cancels, and for products, whose terms `sums` works out."""
+    """Return the typical size of the terms that may cancel in a step.
+
+    It is zero where nothing cancels, and for products, whose terms `sums` works out.
+    """
     if step.rule.kind is Kind.REDUCTION and step.outputs[0].numel:
         count = arguments["self"].numel() / step.outputs[0].numel
         return mean_size(arguments["self"]) * (1 if step.rule.averages else math.sqrt(count))
@@ -27,7 +30,7 @@ def size_of_terms(step: Step, arguments: Arguments) -> float:
 
 
 def terms_by_element(step: Step, arguments: Arguments) -> list[torch.Tensor | None]:
-    """For each output, the size of each element's own terms, where a layer norm sums gradients over its rows.
+    """Return for each output the size of each element's terms, if a layer norm sums gradients over its rows there.
 
     A few channels of a trained network are far larger than the rest, even if their sums then cancel.
     """
@@ -49,7 +52,7 @@ def mean_size(values: torch.Tensor) -> float:
 
 
 def spread_of_average(step: Step, arguments: Arguments) -> torch.Tensor:
-    """Partial results round at the size of the terms, however well those cancel in the end."""
+    """Return the spread of a mean. Its partial results round at the size of the terms, however well those cancel."""
     sizes, result = finite_size(arguments["self"]), step.outputs[-1]
     if step.rule.merges_means and sizes.numel():
         largest = sizes.amax(arguments.get("dim") or ()).reshape(result.shape)
@@ -58,7 +61,10 @@ def spread_of_average(step: Step, arguments: Arguments) -> torch.Tensor:
 
 
 def spread_of_bias_gradient(step: Step, arguments: Arguments) -> torch.Tensor | None:
-    """The third result of a normalisation's backward pass is a plain sum of the gradient that arrives."""
+    """Return the spread of the bias gradient of a normalisation, or None if the step has no such result.
+
+    It is the third result of the backward operator, and a plain sum of the incoming gradient.
+    """
     bias = step.results[2] if step.rule.is_backward and step.rule.cancelling and len(step.results) > 2 else None
     if bias is None or not (incoming := arguments[step.rule.cancelling[0]]).numel():
         return None
@@ -71,7 +77,10 @@ def spread_of_bias_gradient(step: Step, arguments: Arguments) -> torch.Tensor | 
 def with_shared_error(
     step: Step, arguments: Arguments, values: list[torch.Tensor], noise: Noise, means: dict[Step, torch.Tensor]
 ) -> list[torch.Tensor]:
-    """`means` keeps, for all samples, how far each group's mean may be off."""
+    """Return a normalisation's outputs with the error that a group's elements share through its mean and variance.
+
+    `means` caches, across samples, how far each group's mean may be off.
+    """
     if step.rule.is_backward:
         source, inverse_std = map(arguments.get, step.rule.cancelling)
     else:
@@ -86,7 +95,7 @@ def with_shared_error(
     grouped = (source.transpose(0, 1) if by_channel else source).reshape(groups, -1)
     roundoff, chain = accumulator_unit(step.outputs[0].dtype), chain_units(grouped.shape[1])
     if step not in means:
-        # After a pooling, the gradient is a few numbers over and over, whose errors add up.
+        # After a pooling, the gradient repeats a few values many times, and their errors add up.
         means[step] = spread_of_means(grouped, roundoff).maximum(grouped.mean(1).abs() * (roundoff * chain))
     offset = finite_size(means[step] * inverse_std.flatten())
     shift = noise.like(offset) * (offset + roundoff * (not step.rule.is_backward))
@@ -94,9 +103,9 @@ def with_shared_error(
     if (weight := arguments.get("weight")) is not None:
         shift = shift * (weight if by_channel else weight.square().mean().sqrt())
 
-    def spread_out(each: torch.Tensor) -> torch.Tensor:
+    def per_element(each: torch.Tensor) -> torch.Tensor:
         if by_channel:
             return each.view(1, groups, *[1] * (source.dim() - 2))
         return each.unsqueeze(1).expand(grouped.shape).reshape(source.shape)
 
-    return [torch.addcmul(spread_out(shift), values[0], spread_out(stretch)), *values[1:]]
+    return [torch.addcmul(per_element(shift), values[0], per_element(stretch)), *values[1:]]

@@ -12,9 +12,9 @@ from torchverdict.tape.model import Ref, Step, Tape
 
 
 def coarsest_precisions(tape: Tape) -> dict[int, Precision]:
-    """For each storage, the least precise format that anything behind it was rounded to."""
+    """Return for each storage the least precise format that anything it depends on was rounded to."""
     coarsest: dict[int, Precision] = defaultdict(lambda: EXACT)
-    # A kernel may have gone on with such values before it rounded them.
+    # A kernel may have used such values before it rounded them.
     coarsest |= {number: precision_of(each.dtype) for number, each in enumerate(tape.storages) if each.approximate}
     read_by_python = EXACT
     for step in tape.steps:
@@ -45,7 +45,7 @@ def precisions_of(tape: Tape, pairs: list[Pair]) -> dict[Pair, Precision]:
 
 
 def sizes_before_cancellation(tape: Tape, model: RoundingModel) -> dict[int, float]:
-    """For each storage that holds a sum, the size of the sum's terms. A sum that should be zero is all error."""
+    """Return for each storage that holds a sum the size of its terms. A sum that should be zero is all error."""
     sizes: dict[int, float] = defaultdict(float)
     for step in tape.steps:
         if step in model.sums:
@@ -60,7 +60,7 @@ def sizes_before_cancellation(tape: Tape, model: RoundingModel) -> dict[int, flo
 
 
 def terms_of_elements(tape: Tape, model: RoundingModel, ref: Ref) -> torch.Tensor | None:
-    """The size of each element's own terms, if `ref` is a view of a sum that nothing has changed since."""
+    """Return the size of each element's terms if `ref` is a view of a sum that is unchanged since, or else None."""
     writers = (step for step in reversed(tape.steps) if any(each.storage == ref.storage for each in step.outputs))
     step = next(writers, None)
     if step is None or step not in model.terms_by_element or ref.dtype.is_complex:
@@ -80,7 +80,7 @@ def _gain(step: Step) -> float:
 
 
 def settled_steps(tape: Tape) -> set[Step]:
-    """IEEE arithmetic in float32 or float64 on values that both sides agree on. It has only one legal result."""
+    """Return the steps with only one legal result: IEEE float32 or float64 arithmetic on values both sides share."""
     adding = (step for step in tape.steps if step.rule.operation == "+" or step.kind in (*SUMS, Kind.FORMULA))
     may_fuse = {ref.storage for step in adding for ref in step.inputs}
     open_storages = {number for number, storage in enumerate(tape.storages) if storage.derived or storage.approximate}
@@ -106,7 +106,7 @@ def _is_ieee(step: Step, feeds_addition: bool) -> bool:
 
 
 def uninitialised_steps(tape: Tape) -> set[Step]:
-    """Allocations, other than those that the next step to touch them overwrites whole."""
+    """Return the allocations of uninitialised memory, except those that their next use overwrites entirely."""
     pending: dict[int, Step] = {}
     exposed = set()
     for step in tape.steps:
@@ -125,7 +125,7 @@ def _overwrites(step: Step, ref: Ref, allocated: Ref) -> bool:
 
 
 def lone_staircases(tape: Tape, wanted: list[Ref]) -> set[Step]:
-    """Floors and the like whose results nothing adds up, so that each jump shows in an element of its own."""
+    """Return the floors and the like whose results are never summed, so that each jump shows in its own element."""
     summed: set[int] = set()
     found = set()
     for step in reversed(tape.steps_behind(wanted)):
@@ -143,6 +143,6 @@ def _is_staircase(step: Step) -> bool:
 
 
 def sums_over(tape: Tape, steps: set[Step]) -> set[int]:
-    """The storages behind which the results of `steps` were added up."""
+    """Return the storages that depend on a sum over the results of `steps`."""
     after = tape.storages_after(steps.__contains__)
     return tape.storages_after(lambda step: step.kind in SUMS and any(ref.storage in after for ref in step.inputs))

@@ -17,12 +17,14 @@ _HASH_BITS, _HASH_SHIFT = 31, 16
 
 @functools.cache
 def pool_on(device: torch.device) -> torch.Tensor:
-    """Slicing a fixed pool is many times faster than drawing."""
+    """Return a fixed pool of normal noise on the device. Slicing it is many times faster than drawing."""
     values = torch.randn(2 * _POOL_SIZE, dtype=torch.float64, generator=torch.Generator().manual_seed(0), device="cpu")
     return values.clamp_(-policy.NOISE_LIMIT, policy.NOISE_LIMIT).to(device)
 
 
 class Noise:
+    """A seeded source of random rounding errors."""
+
     def __init__(self, seed: int) -> None:
         self._random = random.Random(seed)
 
@@ -30,7 +32,7 @@ class Noise:
         return self._random.gauss(0, 1)
 
     def like(self, values: torch.Tensor) -> torch.Tensor:
-        """Standard normal noise. Read-only."""
+        """Return standard normal noise of the shape of `values`. It may be a view of the pool, so do not modify it."""
         if values.is_complex():
             return torch.complex(self.like(values.real), self.like(values.real))
         pool, count = pool_on(values.device), values.numel()
@@ -45,7 +47,7 @@ class Noise:
         return pool[start : start + count]
 
     def add(self, values: torch.Tensor, spread: torch.Tensor | float) -> torch.Tensor:
-        """Independent errors with the given, finite, standard deviation."""
+        """Return `values` plus independent errors with standard deviation `spread`, which must be finite."""
         if isinstance(spread, torch.Tensor):
             return torch.addcmul(values, spread.to(real_dtype(values.dtype)), self.like(values))
         return torch.add(values, self.like(values), alpha=spread)
@@ -59,13 +61,13 @@ class Noise:
         return values
 
     def scale(self, values: torch.Tensor, spread: float) -> torch.Tensor:
-        """Independent relative errors. Zeros keep their sign, and infinities stay."""
+        """Return `values` with independent relative errors. Zeros keep their sign, and infinities stay."""
         if values.is_complex():
             return self.add(values, finite_size(values) * spread)
         return self.like(values).mul(spread).add_(1).mul_(values)
 
     def round(self, values: torch.Tensor, dtype: torch.dtype, grid: float | None = None) -> torch.Tensor:
-        """Rounds to a randomly stretched copy of the grid of `dtype`, leaving what `dtype` holds exactly.
+        """Round to a randomly stretched copy of the grid of `dtype`. Values that `dtype` holds exactly are kept.
 
         Unlike independent noise, this gives equal values equal errors, so they add up as real ones do.
         """
@@ -95,7 +97,7 @@ class Noise:
 
 
 class NoiseByValue(Noise):
-    """Equal values get equal errors, as rows of padding do in a real kernel. In a later sum those do not cancel."""
+    """Gives equal values equal errors, as a real kernel does to rows of padding. In a later sum those do not cancel."""
 
     def like(self, values: torch.Tensor) -> torch.Tensor:
         if values.is_complex():
@@ -105,12 +107,12 @@ class NoiseByValue(Noise):
         return pool_on(values.device)[scattered.add_(self._random.randrange(_POOL_SIZE)).remainder_(_POOL_SIZE)]
 
     def add_in_place(self, values: torch.Tensor, spread: torch.Tensor) -> torch.Tensor:
-        """Not in pieces, each of which would get other errors."""
+        """Add the errors to the whole tensor at once. In pieces, equal values would get different errors."""
         return self.add(values, spread)
 
 
 def chain_units(count: int) -> float:
-    """The error of adding `count` terms one by one, in units of the result."""
+    """Return the error of adding `count` terms one by one, in unit roundoffs of the result."""
     return policy.CHAIN_UNITS * math.sqrt(min(max(count, 1), policy.LONGEST_CHAIN))
 
 
@@ -119,7 +121,11 @@ def finite_size(values: torch.Tensor) -> torch.Tensor:
 
 
 def keep_unit_interval(original: torch.Tensor, disturbed: torch.Tensor) -> torch.Tensor:
-    """No rounding carries a value across ±1, where many functions end, nor moves one that is exactly 0 or ±1."""
+    """Return `disturbed`, clamped to [-1, 1] where `original` lies inside that, and with 0 and ±1 restored.
+
+    No rounding carries a value across ±1, where the domains of many functions end, or moves one that is exactly 0 or
+    ±1.
+    """
     if original.is_complex():
         return disturbed
     size = original.abs()

@@ -14,7 +14,10 @@ from torchverdict.tape.disk_store import DiskStore
 
 
 class OpenElements:
-    """Works on flat real numbers. Integers become distances from eager's, which keeps large ones apart."""
+    """Tracks which elements of one tensor are still open, that is, not yet explained.
+
+    It works on flat real numbers. Integers become distances from eager mode's, which keeps large ones distinct.
+    """
 
     def __init__(self, pair: Pair, reference: torch.Tensor, precision: Precision, disk: DiskStore) -> None:
         assert pair.ref is not None
@@ -26,14 +29,14 @@ class OpenElements:
         )
         self.spread = Spread(self.flatten(self.reference))
         self.spread.squares = disk.offload(self.spread.squares)
-        # Positions of the elements that are not yet explained, and for each its error in allowances.
+        # The positions of the open elements, and for each its error as a multiple of its allowance.
         self.open = torch.empty(0, dtype=torch.long, device=reference.device)
         self.excess = self.allowance = self._size = self.spread.centre.new_empty(0)
-        # How many elements a close call moved, the freedoms that moved any, and what else may have moved the open ones.
+        # How many elements near-ties explain, the freedoms that explain any, and what may have moved the open ones.
         self.jumped = 0
         self.freedoms: list[str] = []
         self.doubt: str | None = None
-        # It follows a floor that the samples hold still, so its legal values lie apart.
+        # Whether the tensor depends on a floor that the samples pin, so that there are gaps between its legal values.
         self.may_jump = False
         self.resolution: float | None = None
         self._typical_size, self._wide = 0.0, float(policy.WIDE)
@@ -46,7 +49,7 @@ class OpenElements:
 
     @property
     def eager(self) -> torch.Tensor:
-        """Of the open elements, as are `compiled` and `centre`."""
+        """Eager mode's values of the open elements. `compiled` and `centre` cover the same elements."""
         return self._eager[self.open].double()
 
     @property
@@ -74,24 +77,28 @@ class OpenElements:
     def reassess(
         self, elements: int, size_before_cancellation: float, terms_of_elements: Callable[[], torch.Tensor | None]
     ) -> None:
-        """Opens every element that the samples so far do not show to be ordinary rounding."""
+        """Open every element that the samples so far do not show to be ordinary rounding."""
         spread, samples = self.spread, len(self.spread.norms)
-        final = threshold(policy.MOST_SAMPLES, elements)
+        final_threshold = threshold(policy.MOST_SAMPLES, elements)
         # The threshold grows with the other tensors of the call, which do not make this one's steps ill-conditioned.
-        self._wide = policy.WIDE * final / threshold(policy.MOST_SAMPLES, min(elements, self.ref.numel))
+        self._wide = policy.WIDE * final_threshold / threshold(policy.MOST_SAMPLES, min(elements, self.ref.numel))
         understated = spread.understated_by(self._eager)
-        spreads = understated * (policy.STRICT_THRESHOLD if self._too_long(understated) else final)
+        spreads = understated * (
+            policy.STRICT_THRESHOLD if self._error_norm_is_too_large(understated) else final_threshold
+        )
         self._typical_size = max(_typical_size(spread.centre), size_before_cancellation)
         if self.ref.inexact and self._typical_size:
             typical_spread = math.sqrt(some_of(spread.squares).median().item() / samples)
-            self.resolution = policy.CLEAR_EXCESS * final * understated * typical_spread / self._typical_size
+            self.resolution = policy.CLEAR_EXCESS * final_threshold * understated * typical_spread / self._typical_size
         self.open = self._screen(spreads**2 / samples)
-        own = spread.at(self.open)
+        own_spread = spread.at(self.open)
         if samples < policy.MOST_SAMPLES and len(self.open):
             typical = spread.typical_at(self.open, self.ref.shape)
-            own = torch.minimum(torch.maximum(own, typical), own * (threshold(samples, elements) / final))
-        self.allowance = own * spreads
-        self._size = torch.full_like(own, self._typical_size)
+            own_spread = torch.minimum(
+                torch.maximum(own_spread, typical), own_spread * (threshold(samples, elements) / final_threshold)
+            )
+        self.allowance = own_spread * spreads
+        self._size = torch.full_like(own_spread, self._typical_size)
         if len(self.open):
             self._enlarge_sizes(terms_of_elements())
         self.excess = self.excess_over(self.centre, self.allowance)
@@ -104,26 +111,30 @@ class OpenElements:
             self.keep((self.excess > 1) | ~ordinary | self._hide_behind_a_jump())
 
     def _hide_behind_a_jump(self) -> torch.Tensor:
-        """Mark those that are far from both legal values, and pass only because these two are far from each other."""
+        """Mark the elements that are far from both eager's and the exact value, and pass only as those lie apart."""
         nearest = distance(self.compiled, self.eager).minimum(distance(self.compiled, self.centre))
         return nearest > policy.CLEAR_EXCESS * self.allowance + underflow_floor(self.ref.dtype)
 
     def _enlarge_sizes(self, terms: torch.Tensor | None) -> None:
-        """In a trained network a few channels are far larger than the rest, and so are their errors."""
+        """Raise each open element's size to that of its own terms, and to what its row and column suggest.
+
+        In a trained network a few channels are far larger than the rest, and so are their errors.
+        """
         shape = self.ref.shape
         if terms is not None:
             self._size = self._size.maximum(terms[self.open].double().nan_to_num_(0.0, 0.0))
         if len(shape) > 1 and min(shape[-1], self.ref.numel // shape[-1]) >= policy.SHORTEST_ROW:
             self._size = self._size.maximum(from_row_and_column(self.spread.centre.abs(), self.open, shape))
 
-    def _too_long(self, understated: float) -> bool:
+    def _error_norm_is_too_large(self, understated: float) -> bool:
+        """Tell whether the norm of the compiled error is beyond those of the samples and of eager mode."""
         centre = self.spread.centre
         error = gap_norm(self._compiled, centre) - underflow_floor(self.ref.dtype) * len(centre)
         is_beyond_samples = error > self.spread.norm_limit() * understated > 0
         return is_beyond_samples and error > policy.LENGTH_OVER_EAGER * gap_norm(self._eager, centre)
 
     def _screen(self, factor: float) -> torch.Tensor:
-        """Nearly every element passes this test, so the rest works on few."""
+        """Return the positions that fail a quick test. Nearly every element passes, so later steps work on few."""
         ordinary = (self._ordinary_share * self._typical_size) ** 2
         found = []
         for n, (eager, compiled, squares) in enumerate(pieces(self._eager, self._compiled, self.spread.squares)):
@@ -136,7 +147,11 @@ class OpenElements:
         return torch.cat(found)
 
     def close_or_doubt(self, explained: torch.Tensor, extra: torch.Tensor, doubt: str) -> None:
-        """What explained those may also have moved the others by `extra`. That spares them blame, and excuses none."""
+        """Close the `explained` elements, and widen the allowance of the others by `extra`.
+
+        What explained some may have moved the others too. That can keep them from being faults, but closes none of
+        them.
+        """
         self.keep(~explained)
         if extra[~explained].any():
             self.doubt = self.doubt or doubt
@@ -144,11 +159,11 @@ class OpenElements:
             self.excess = self.excess_over(self.centre, self.allowance)
 
     def excess_over(self, centre: torch.Tensor, allowance: torch.Tensor) -> torch.Tensor:
-        """The open elements' distance from `centre`, in allowances. Eager's own error is legal by definition."""
-        # Where that error is a jump, it makes eager's value legal, and not those on the way there.
-        eagers = distance(self.eager, centre)
-        eagers = eagers.minimum(allowance) if self.may_jump else eagers
-        allowance = allowance + eagers + underflow_floor(self.ref.dtype)
+        """Return each open element's distance from `centre`, in allowances. Eager mode's own error is always legal."""
+        # If eager mode's error is a jump, its own value is legal, but the values in between are not.
+        eager_error = distance(self.eager, centre)
+        eager_error = eager_error.minimum(allowance) if self.may_jump else eager_error
+        allowance = allowance + eager_error + underflow_floor(self.ref.dtype)
         error = distance(self.compiled, centre)
         return (error / allowance).masked_fill_((error == 0) | allowance.isinf(), 0)
 
@@ -157,7 +172,7 @@ class OpenElements:
         self._size = self._size[mask]
 
     def ordinary_gap(self, values: torch.Tensor) -> torch.Tensor:
-        """The most that unamplified rounding moves `values`, one for each open element."""
+        """Return the most that unamplified rounding moves `values`, which has an entry for each open element."""
         gap = self._plain_gap(values)
         return torch.where(self.allowance > self._wide * gap, gap / policy.WIDE, gap)
 
@@ -171,7 +186,7 @@ class OpenElements:
         return values.abs().nan_to_num_(0.0, 0.0) * (policy.LAST_BITS * unit(self.ref.dtype))
 
     def _overflows_like_eager(self) -> torch.Tensor:
-        """The exact value is finite, but neither side, or not the dtype, has room for it or for a step before it."""
+        """Mark the elements whose exact value is finite, but overflows the dtype or overflows on both sides."""
         compiled, centre = self.compiled, self.centre
         if not self.ref.inexact:
             return torch.zeros_like(compiled, dtype=torch.bool)

@@ -31,11 +31,11 @@ _ATTENTION_OPERANDS = ("query", "key", "value", "grad_out", "grad_out_", "out")
 
 
 class RoundingModel:
-    """What all the samples of one tape share."""
+    """The state that all samples of one tape share."""
 
     def __init__(self, settled: Collection[Step] = (), noise: type[Noise] = Noise) -> None:
         self.noise = noise
-        # Steps that have only one legal result, which they are then given.
+        # Steps that have only one legal result. A replay gives them exactly that.
         self.settled = settled
         self.sums: dict[Step, list[SumError]] = {}
         self._disk = DiskStore(_SUMS_KEPT_IN_MEMORY)
@@ -47,7 +47,7 @@ class RoundingModel:
         self.terms_by_element: dict[Step, list[torch.Tensor | None]] = {}
 
     def note_sums(self, step: Step, errors: list[SumError]) -> None:
-        """They are as large as the step's results, and are needed again for every sample."""
+        """Cache a step's errors in the disk store. They are as large as its results, and every sample needs them."""
         for error in errors:
             for name in ("spread", "terms_by_element"):
                 if (value := getattr(error, name)) is not None:
@@ -56,7 +56,7 @@ class RoundingModel:
 
 
 class Settled(Variation):
-    """The reference, but for the steps that have one legal result."""
+    """The reference, except that the steps with only one legal result are rounded to their dtype."""
 
     def __init__(self, model: RoundingModel) -> None:
         self.model = model
@@ -69,8 +69,10 @@ class Settled(Variation):
 
 
 class Sample(Settled):
+    """One legal execution of a tape, with random rounding errors in its steps."""
+
     def __init__(self, model: RoundingModel, seed: int, pinned: dict[Step, Arguments] | None = None) -> None:
-        """The `pinned` steps get these operands, and make no error."""
+        """Seed the sample. The `pinned` steps get the given operands, and make no error."""
         super().__init__(model)
         self._pinned = pinned or {}
         self.noise = model.noise(seed)
@@ -112,7 +114,10 @@ class Sample(Settled):
         return self._rules[kind](step, arguments | scalars)
 
     def _stored_extreme(self, _: str, value: torch.Tensor, ref: Ref) -> torch.Tensor:
-        """So `x - x.amax()` need not be 0 anywhere: the maximum is rounded, and `x` may be computed again."""
+        """Round an operand again if it is a maximum or minimum that was stored in a narrow dtype.
+
+        `x - x.amax()` need not be 0 anywhere: the maximum is rounded, while `x` may be recomputed without rounding.
+        """
         return self.noise.round(value, ref.dtype) if ref.storage in self._extremes else value
 
     def python_read(self, step: Step, value: torch.Tensor) -> None:
@@ -147,7 +152,7 @@ class Sample(Settled):
         return rounded if math.isfinite(rounded) else value
 
     def _finish(self, step: Step, values: Outputs, disturb: Callable[[torch.Tensor, Ref], torch.Tensor]) -> Outputs:
-        """Applies the error made in float32 or wider, then the final rounding to a narrower dtype."""
+        """Apply the error made in float32 or wider, and then the final rounding to a narrower dtype."""
         finished = []
         for value, ref in zip(values, step.outputs, strict=True):
             if ref.inexact and ref.numel:
@@ -201,15 +206,15 @@ class Sample(Settled):
         return self._library_result(step, evaluate(step, arguments))
 
     def _formula(self, step: Step, arguments: Arguments) -> Outputs:
-        def twice(_: str, value: torch.Tensor, ref: Ref) -> torch.Tensor:
+        def disturb_input(_: str, value: torch.Tensor, ref: Ref) -> torch.Tensor:
             return keep_unit_interval(value, self.noise.scale(value, accumulator_unit(ref.dtype)))
 
         if step.rule.error_follows:
             factor = arguments[step.rule.error_follows].nan_to_num(0.0, 0.0, 0.0)
-            # Equal inputs err alike. Equal results need not: every input far below zero gives the same one.
+            # Equal inputs get equal errors. Equal results need not, since all very negative inputs give the same one.
             error = self.noise.like(arguments["self"]) * (policy.OWN_UNITS * accumulator_unit(step.outputs[0].dtype))
             return self._finish(step, evaluate(step, arguments), lambda value, _: value.addcmul(factor, error))
-        return self._library_result(step, evaluate(step, self._disturb_inputs(step, arguments, twice)))
+        return self._library_result(step, evaluate(step, self._disturb_inputs(step, arguments, disturb_input)))
 
     def _sum(self, step: Step, arguments: Arguments) -> Outputs:
         bias = step.rule.bias
@@ -246,7 +251,7 @@ class Sample(Settled):
         return self._finish(step, evaluate(step, arguments), disturb)
 
     def _rowwise(self, value: torch.Tensor, relative: float, of_row: float) -> torch.Tensor:
-        """An error relative to each element, and one relative to its row. Exact zeros are structural, and stay."""
+        """Add an error relative to each element, and one relative to its row. Exact zeros are structural, and stay."""
         size = finite_size(value)
         row = torch.linalg.vector_norm(size, dim=-1, keepdim=True) / math.sqrt(size.shape[-1]) if size.dim() else size
         return self.noise.add(value, size.sign().mul_(row * of_row).add_(size, alpha=relative))
@@ -302,7 +307,7 @@ class Sample(Settled):
         return self._finish(step, evaluate(step, arguments), disturb)
 
     def _other(self, step: Step, arguments: Arguments) -> Outputs:
-        """With nothing known about its inside, an operator is taken to be backward stable."""
+        """Disturb an operator whose internals are unknown, on the assumption that it is backward stable."""
         largest = max((ref.numel for ref in step.inputs), default=1)
 
         def disturb(value: torch.Tensor, ref: Ref) -> torch.Tensor:
@@ -330,7 +335,7 @@ def casts_with_rounding(step: Step) -> bool:
 
 
 def _may_use_reciprocal(step: Step, divisor: Any) -> bool:
-    """Division by a constant may become a multiplication, and a GPU may approximate any division."""
+    """Tell whether a division may be approximate: by a constant it may become a product, and on a GPU any may be."""
     if isinstance(divisor, torch.Tensor):
         return step.on_gpu or divisor.numel() == 1
     return not is_power_of_two(divisor)

@@ -10,13 +10,13 @@ from torchverdict.judge.reference.pieces import pieces
 
 
 def threshold(samples: int, elements: int) -> float:
-    """How many estimated standard deviations to allow: a quantile of Student's t, by Wallace's approximation."""
+    """Return how many estimated standard deviations to allow: a quantile of Student's t, by Wallace's formula."""
     normal = -NormalDist().inv_cdf(policy.FALSE_ALARM_RATE / max(elements, policy.FEWEST_ELEMENTS) / 2)
     return math.sqrt(samples * math.expm1(normal**2 / (samples - 0.5)))
 
 
 class Spread:
-    """Running moments of the samples' distance from a centre. A sample that is NaN or infinite alone counts as inf."""
+    """Running moments of the samples' distance from a centre. A NaN or infinity on one side only counts as inf."""
 
     def __init__(self, centre: torch.Tensor) -> None:
         self.centre = centre
@@ -38,16 +38,19 @@ class Spread:
         return (self.squares[index] / len(self.norms)).sqrt_()
 
     def typical_at(self, index: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
-        """What an element's row and column suggest its spread is. With few samples that is the steadier estimate."""
+        """Estimate the spread of elements from their rows and columns. With few samples that is more stable."""
         return (from_row_and_column(self.squares, index, shape) / len(self.norms)).sqrt_()
 
     def norm_limit(self) -> float:
-        """The longest error vector to allow. It is much tighter than all elements at their limits at once."""
+        """Return the largest error norm to allow. It is much tighter than all elements at their limits at once."""
         mean = fmean(self.norms)
         return max(policy.LENGTH_MEANS * mean, mean + policy.LENGTH_DEVIATIONS * pstdev(self.norms))
 
     def understated_by(self, eager: torch.Tensor) -> float:
-        """Eager mode is one real legal execution. If it errs more than the samples do, the compiled code may too."""
+        """Return the factor, at least 1, by which eager mode's errors exceed those of the samples.
+
+        Eager mode is one real legal execution. If it errs more than the samples do, the compiled code may too.
+        """
         stride = max(1, len(eager) // policy.EAGER_PROBES)
         spread = (self.squares[::stride] / len(self.norms)).sqrt_()
         scores = (eager[::stride].double() - self.centre[::stride]).abs_() / spread
@@ -58,7 +61,7 @@ class Spread:
 
 
 def from_row_and_column(sizes: torch.Tensor, index: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
-    """Estimates flat `sizes` at `index` from the means of their rows and columns, where those are long enough."""
+    """Estimate the flat `sizes` at `index` from the means of their rows and columns, where those are long enough."""
     columns = (
         shape[-1] if len(shape) > 1 and shape[-1] >= policy.SHORTEST_ROW else len(sizes) // (shape[0] if shape else 1)
     )
@@ -71,7 +74,7 @@ def from_row_and_column(sizes: torch.Tensor, index: torch.Tensor, shape: tuple[i
 
 
 def distance(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
-    """0 between NaNs or equal infinities, and inf between one of those and anything else."""
+    """Return |first - second|, with 0 between NaNs or equal infinities, and inf between those and anything else."""
     gap = (first - second).abs_()
     if gap.is_cpu and gap.sum().isfinite():
         return gap
@@ -80,6 +83,6 @@ def distance(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
 
 
 def gap_norm(values: torch.Tensor, centre: torch.Tensor) -> float:
-    """The length of the difference, where it is finite."""
+    """Return the L2 norm of the difference, over the elements where that is finite."""
     gaps = ((first.double() - second.double()).nan_to_num_(0.0, 0.0, 0.0) for first, second in pieces(values, centre))
     return math.sqrt(sum(gap.dot(gap).item() for gap in gaps))

@@ -19,6 +19,8 @@ from torchverdict.tape.model import Step
 
 @dataclass
 class SumError:
+    """The rounding error of one output of a sum or a product, and the size of its terms."""
+
     # None where the sum is exact. For all but plain reductions, it includes rounding the result to its dtype.
     spread: torch.Tensor | None
     # The typical size of what was added up, which is more than the result's where terms cancel.
@@ -28,7 +30,7 @@ class SumError:
 
 
 def is_heavy(step: Step) -> bool:
-    """A product whose arithmetic takes far longer than converting its operands to float32 does."""
+    """Tell whether the step is a product whose arithmetic takes far longer than casting its operands to float32."""
     if not all(ref.dtype in (torch.float32, torch.float16, torch.bfloat16) for ref in (*step.inputs, *step.outputs)):
         return False
     if step.rule.kind is Kind.CONVOLUTION:
@@ -39,9 +41,9 @@ def is_heavy(step: Step) -> bool:
 
 
 def evaluate_product(step: Step, arguments: Arguments) -> list[torch.Tensor]:
-    """In float32. That is one more legal execution, so it will do for a sample, though not for the reference.
+    """Evaluate a product in float32. That is a legal execution, so it serves for a sample but not the reference.
 
-    Not where float32 would mean TF32, whose error is for the model to add.
+    It stays in float64 where float32 would mean TF32, whose error the rounding model adds itself.
     """
     setting = step.rule.precision_setting
     assert setting is not None
@@ -77,7 +79,7 @@ def sum_errors(step: Step, arguments: Arguments, results: list[torch.Tensor]) ->
         elif step.sums_in_low_precision:
             on_squares = on_squares + unit(ref.dtype) ** 2
         if is_product and step.on_gpu and (step.reduced_precision or is_narrow(ref.dtype)):
-            # Half of what tensor cores may cut off counts as one deviation.
+            # Half of what tensor cores may truncate counts as one standard deviation.
             on_result = on_result + (policy.TENSOR_CORE_UNITS * count * roundoff / 2) ** 2
         if is_narrow(ref.dtype) and arguments.get("transposed") and not step.rule.is_backward:
             # Its overlapping windows may each be rounded, and then be added up in the result's own dtype.
@@ -87,8 +89,8 @@ def sum_errors(step: Step, arguments: Arguments, results: list[torch.Tensor]) ->
             on_result = on_result + (policy.ROUNDING_SPREAD * unit(ref.dtype)) ** 2
         terms = math.sqrt(square.mean().item()) if square.numel() else 0.0
         by_element = square.to(torch.bfloat16).sqrt_() if is_product else None
-        is_cut = step.reduced_precision or step.has_short_sums
-        exact = whole_numbers and not is_cut and _fits(square, count, roundoff)
+        is_truncated = step.reduced_precision or step.has_short_sums
+        exact = whole_numbers and not is_truncated and _fits_accumulator(square, count, roundoff)
         size = result.abs() if result.is_complex() else result
         short_sums = _variance_of_short_sums(arguments, size, square, count) if step.has_short_sums else None
         variance = square.mul_(on_squares)
@@ -105,15 +107,21 @@ def sum_errors(step: Step, arguments: Arguments, results: list[torch.Tensor]) ->
 def _variance_of_short_sums(
     arguments: Arguments, result: torch.Tensor, squares: torch.Tensor, count: int
 ) -> torch.Tensor:
-    """Each term loses up to a step of the running sum. That is noise, and a bias as far as the terms have one sign."""
+    """Return the variance of a sum in a short accumulator, as in a float8 matmul.
+
+    Each term loses up to one ulp of the running sum. That is noise, and also a bias as far as the terms have one sign.
+    """
     chain = count if arguments.get("use_fast_accum") else min(count, policy.SHORT_SUM_TERMS)
-    # The running sum over the size of a term, which is how many steps of the sum a term loses of itself.
+    # The running sum divided by the size of a term, which scales the share of itself that a term loses.
     sum_in_terms = (result.abs() * chain / (count * squares).sqrt()).nan_to_num_(0.0, 0.0)
     return (squares * chain + (result * sum_in_terms * policy.SHORT_SUM_BIAS).square()) * policy.SHORT_SUM_UNIT**2
 
 
 def _chain_weights(step: Step, count: Any) -> tuple[Any, Any]:
-    """Each addition rounds a partial sum. Their squares total a * (sum of squared terms) + b * (sum of terms)²."""
+    """Return (a, b) such that the squared partial sums total a * (sum of squared terms) + b * (sum of terms)².
+
+    Each addition rounds one partial sum, so that total sets the variance of the error.
+    """
     if isinstance(count, torch.Tensor):
         additions = count.sub(1).clamp_(min=0)
         return additions / 6, additions / 2
@@ -155,7 +163,7 @@ def _reduction_error(step: Step, arguments: Arguments, result: torch.Tensor) -> 
         chain, *others = (_Chain.along(rows, roundoff) for rows in _rows(terms, arguments.get("dim")))
     divisor = chain.count if step.rule.averages else 1
     typical = math.sqrt(chain.square.mean().item()) / divisor
-    if _holds_whole_numbers(terms) and _fits(chain.square, chain.count, roundoff):
+    if _holds_whole_numbers(terms) and _fits_accumulator(chain.square, chain.count, roundoff):
         spread = chain.total * (roundoff if step.rule.averages else 0.0)
     else:
         spread = functools.reduce(torch.maximum, (each.spread(roundoff) for each in (chain, *others)))
@@ -164,7 +172,7 @@ def _reduction_error(step: Step, arguments: Arguments, result: torch.Tensor) -> 
 
 
 def spread_of_means(rows: torch.Tensor, roundoff: float) -> torch.Tensor:
-    """For an operator that takes the mean of each row on its way."""
+    """Return the spread of each row's mean, for an operator that computes those means internally."""
     rows = torch.where(rows.isfinite(), rows, 0)
     return _Chain.along(rows, roundoff).spread(roundoff) / rows.shape[-1]
 
@@ -178,7 +186,7 @@ class _Chain:
     square: torch.Tensor
     variance: torch.Tensor
     total: torch.Tensor
-    # Where runs of terms cancel each other, the partial sums were larger than that.
+    # The size that the partial sums reach, which exceeds `total` where runs of terms cancel each other.
     reach: torch.Tensor
     # The share of terms that repeat others, and what is lost of those that are too small to register.
     repeats: torch.Tensor
@@ -199,11 +207,11 @@ class _Chain:
         # The worse of the order in memory, whose partial sums are large in sorted data, and a random order.
         variance = torch.maximum(in_order, count * (square / 6 + total**2 / 3))
         reach = torch.maximum(total, (3 * in_order / count).sqrt())
-        # Zeros, as of a mask, interrupt no run.
-        counts = rows != 0
-        are_neighbours = counts[..., 1:] & counts[..., :-1]
+        # Zeros, such as those of a mask, do not interrupt a run of equal terms.
+        is_nonzero = rows != 0
+        are_neighbours = is_nonzero[..., 1:] & is_nonzero[..., :-1]
         alike = ((rows[..., 1:] == rows[..., :-1]) & are_neighbours).sum(-1) / are_neighbours.sum(-1).clamp_(min=1)
-        runs = alike * (counts.sum(-1) - 1).clamp_(min=0) / count
+        runs = alike * (is_nonzero.sum(-1) - 1).clamp_(min=0) / count
         absorbed = size.mul_(size < roundoff * total.unsqueeze(-1)).sum(-1) * policy.ABSORBED_SHARE
         return cls(count, square, variance, total, reach, runs.clamp(min=_share_repeated(rows)), absorbed)
 
@@ -213,7 +221,10 @@ class _Chain:
 
 
 def _rows(terms: torch.Tensor, dims: int | list[int] | None) -> Iterator[torch.Tensor]:
-    """The terms of each sum. A kernel nests its loops as its own inputs lie, so also with the first innermost."""
+    """Yield the terms with one row for each sum, in each order in which a kernel may add them.
+
+    A kernel nests its loops by the layout of its own inputs, so the first summed dimension may also be the innermost.
+    """
     summed = [dims] if isinstance(dims, int) else dims or list(range(terms.dim()))
     summed = sorted(dim % terms.dim() for dim in summed)
     is_nested = sum(terms.shape[dim] > 1 for dim in summed) > 1
@@ -222,7 +233,7 @@ def _rows(terms: torch.Tensor, dims: int | list[int] | None) -> Iterator[torch.T
 
 
 def _share_repeated(rows: torch.Tensor) -> float:
-    """The root of the chance that two terms of one sum are equal and not zero, wherever in it they stand."""
+    """Return the square root of the chance that any two terms of one sum are equal and not zero."""
     some = rows[..., :: rows.shape[-1] // policy.REPEAT_PROBES | 1]
     some = some.reshape(-1, count := some.shape[-1])
     sizes = some[:: len(some) // policy.REPEAT_SUMS | 1].abs().sort().values.contiguous()
@@ -230,8 +241,8 @@ def _share_repeated(rows: torch.Tensor) -> float:
     return math.sqrt(equal.masked_fill_(sizes == 0, 0).double().mean().item() / max(count - 1, 1))
 
 
-def _fits(square: torch.Tensor, count: Any, roundoff: float) -> bool:
-    """No partial sum can exceed the integers that the accumulator holds exactly."""
+def _fits_accumulator(square: torch.Tensor, count: Any, roundoff: float) -> bool:
+    """Tell whether every partial sum stays within the integers that the accumulator holds exactly."""
     return bool(square.numel() == 0 or (square * count).max().sqrt() * roundoff < 1)
 
 

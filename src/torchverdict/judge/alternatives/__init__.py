@@ -1,1 +1,1 @@
-"""Other legal outcomes than eager mode's: free choices, close calls and other random numbers."""
+"""Legal outcomes other than eager mode's: free choices, near-ties and other random numbers."""

@@ -1,6 +1,6 @@
-"""Replays that take another of the results that PyTorch allows for one and the same input.
+"""Replays that pick another of the results that PyTorch allows for the same input.
 
-An element is excused for being what one of those gives, never for lying somewhere among them.
+An element is excused only if it equals what one of those gives, never for lying somewhere between them.
 """
 
 import math
@@ -87,7 +87,10 @@ class Choice(Variation):
 
 
 def _rotate_equals(values: torch.Tensor, turn: int) -> tuple[torch.Tensor, int]:
-    """Maps each position on the last dimension to the `turn`-th next that holds the same value, in a cycle."""
+    """Map each position on the last dimension to the `turn`-th next that holds the same value, in a cycle.
+
+    Also return the size of the largest group of equal values.
+    """
     ordered, order = values.sort(dim=-1, stable=True)
     place = torch.arange(values.shape[-1], device=values.device).expand(values.shape)
     same_as_previous = (ordered == ordered.roll(1, -1)) | (ordered.isnan() & ordered.roll(1, -1).isnan())
@@ -112,11 +115,11 @@ class Garbage(Variation):
 
 
 _HASH_BITS = 48
-_TERMS = {Freedom.WRITER: "duplicates", Freedom.SIGNS: "signs"}
+_FREEDOM_NAMES = {Freedom.WRITER: "duplicates", Freedom.SIGNS: "signs"}
 
 
 class _Search:
-    """What the choices tried so far do to the open elements of one tensor."""
+    """Tracks how the choices tried so far move the open elements of one tensor."""
 
     def __init__(self, elements: OpenElements, steps: list[Step]) -> None:
         self.elements, self._steps = elements, steps
@@ -143,19 +146,19 @@ class _Search:
         if not free or self._repeats_a_position(free):
             return
         if self._history is not None:
-            # A vector flips whole or not at all.
+            # A basis vector changes sign as a whole or not at all.
             stayed = self._history.index_fill(0, elements.open, 0)
             self.matched &= ~torch.isin(self._history[elements.open], stayed[stayed != 0])
-        freedoms = sorted({_TERMS.get(step.freedom, "ties") for step in free if step.freedom})
+        freedoms = sorted({_FREEDOM_NAMES.get(step.freedom, "ties") for step in free if step.freedom})
         elements.freedoms += freedoms if self.matched.any() else []
         only_moved = all(step.kind in (Kind.EXACT, Kind.CAST) for step in steps[steps.index(free[0]) + 1 :] if step.op)
         every_option_tried = len(free) == 1 and only_moved and options[free[0]] <= turns and self._history is None
-        # Choices combine, so a value that no tried one gives may still be legal.
+        # Choices combine, so a value that none of those tried gives may still be legal.
         extra = self.reach * (0 if every_option_tried else 2 * policy.CLEAR_EXCESS)
         elements.close_or_doubt(self.matched, extra.nan_to_num(0.0, math.inf), freedoms[0])
 
     def _repeats_a_position(self, steps: list[Step]) -> bool:
-        """Each index of a ranking may be legal alone, while the ranking names one position twice."""
+        """Tell whether a compiled ranking names one position twice, although each index may be legal by itself."""
         for step in steps:
             if step.freedom is Freedom.ORDER and self.elements.ref == step.outputs[1]:
                 dim = step.arguments.get("dim", -1)

@@ -1,4 +1,4 @@
-"""Replays in which close calls go the other way: a comparison, a floor, an argmax, the side of a ReLU, a branch.
+"""Replays in which near-ties go the other way: a comparison, a floor, an argmax, the side of a ReLU, a branch.
 
 Ordinary samples flip too rarely to be relied on, because each flips other elements than the compiled code did.
 """
@@ -20,7 +20,7 @@ from torchverdict.tape.model import Ref, Step, Storage, Tape
 
 
 class Flips:
-    """Each replay has a sample's decisions and no other error, so its values are ones that a flip really leads to."""
+    """Replays a tape with a sample's decisions and no other error, so its values are ones that a flip really gives."""
 
     def __init__(self, replay: Replay, model: RoundingModel, wanted: Sequence[Ref]) -> None:
         self._replay, self._model = replay, model
@@ -29,24 +29,27 @@ class Flips:
 
     def run(self, seed: int, wanted: Sequence[Ref]) -> Iterator[tuple[int, torch.Tensor]]:
         sampled = operands_of(self.steps, self._replay, Sample(self._model, seed), wanted)
-        return self._replay.run(_Decided(self._exact, sampled), wanted)
+        return self._replay.run(_SampledDecisions(self._exact, sampled), wanted)
 
 
 def operands_of(steps: set[Step], replay: Replay, variation: Variation, wanted: Sequence[Ref]) -> dict[Step, Arguments]:
-    listener = _Listener(variation, steps)
+    listener = _OperandRecorder(variation, steps)
     for _ in replay.run(listener, wanted) if steps else ():
         pass
     return listener.operands
 
 
 def _boost(exact: torch.Tensor, sampled: torch.Tensor, own: torch.Tensor) -> torch.Tensor:
-    """Enlarge the sample's error. Whole numbers have none: they follow an earlier decision, and so keep their `own`."""
+    """Return `sampled` with its error from `exact` enlarged.
+
+    Whole numbers have no error. They follow from an earlier decision, and so keep this replay's `own` values.
+    """
     boosted = torch.lerp(exact, sampled, policy.FLIP_BOOST)
     boosted = torch.where(boosted.isfinite() & (sampled != exact), boosted, sampled)
     return torch.where((exact.frac() == 0) & (sampled.frac() == 0), own, boosted)
 
 
-class _Listener(Variation):
+class _OperandRecorder(Variation):
     def __init__(self, inner: Variation, steps: set[Step]) -> None:
         self._inner, self._steps = inner, steps
         self.operands: dict[Step, Arguments] = {}
@@ -68,7 +71,7 @@ class _Listener(Variation):
         return self._inner.constant(storage, values)
 
 
-class _Decided(Variation):
+class _SampledDecisions(Variation):
     def __init__(self, exact: dict[Step, Arguments], sampled: dict[Step, Arguments]) -> None:
         self._exact, self._sampled = exact, sampled
 
@@ -79,7 +82,7 @@ class _Decided(Variation):
         operands = {name: _boost(self._exact[step][name], value, arguments[name]) for name, value in sampled}
         decided = evaluate(step, arguments | operands)
         if step.rule.jump is Jump.COMPARISON:
-            # Flipping an exact tie is also just what mixing up > and >= would do, so that is not taken on trust.
+            # An exact tie is not flipped, since that is just what a bug that mixes up > and >= would do.
             return [torch.where(arguments["self"] == arguments["other"], evaluate(step, arguments)[0], decided[0])]
         if step.rule.jump is Jump.KINK:
             exact = evaluate(step, arguments)[0]
@@ -93,13 +96,16 @@ class _Decided(Variation):
 
 @dataclass(frozen=True)
 class Branches:
-    # None if the tape takes its branches, and gets its shapes, however it is rounded.
+    """Whether rounding could change the Python branches that a tape takes, and to what."""
+
+    # None if the tape's branches and shapes are the same however it is rounded.
     caveat: Reason | None
-    # Other legal outcomes of the first close call: which of the tape's reads, and the number that it gives.
+    # Other legal outcomes of near-ties, earliest first: the index among the Python reads, and the value read.
     alternatives: list[tuple[int, int]]
 
 
 def close_calls(tape: Tape) -> Branches:
+    """Find the near-ties at which rounding or a free choice could change a Python branch or a shape."""
     replay = Replay(tape)
     shaped = [step.outputs[0] for step in tape.steps if step.op and step.steers]
     reads = {step: n for n, step in enumerate(step for step in tape.steps if step.op is None)}

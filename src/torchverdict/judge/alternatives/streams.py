@@ -1,4 +1,4 @@
-"""What the random numbers on a tape reach, and whether those that a compiled call returns are in their range."""
+"""Finds what depends on a tape's random numbers, and whether those that a compiled call returns are in range."""
 
 from collections.abc import Iterator
 
@@ -19,12 +19,12 @@ def random_storages(tape: Tape) -> set[int]:
 
 
 def draws_steer(tape: Tape, random: set[int]) -> bool:
-    """Whether random numbers reach Python, or the shape of a result."""
+    """Tell whether random numbers reach Python code or decide the shape of a result."""
     return any(step.steers and any(ref.storage in random for ref in step.inputs) for step in tape.steps)
 
 
 def out_of_range(tape: Tape, pairs: list[Pair]) -> Iterator[Evidence]:
-    """The compiled results that are draws themselves, and have values that their distribution excludes."""
+    """Yield evidence for each compiled result that is a random draw and has values outside its distribution's range."""
     last_writers = {ref.storage: step for step in tape.steps for ref in step.outputs}
     for pair in pairs:
         step = last_writers.get(pair.ref.storage) if pair.ref else None
@@ -35,7 +35,7 @@ def out_of_range(tape: Tape, pairs: list[Pair]) -> Iterator[Evidence]:
 
 
 def outside_range(rule: Rule, arguments: Arguments, values: torch.Tensor) -> Reason | None:
-    """Return the fault, if an operator with these arguments cannot draw some of these values."""
+    """Return a fault if an operator with these arguments could not have drawn some of these values."""
     if rule.drawn_range is None or values.is_complex():
         return None
     low, high = rule.drawn_range(arguments)

@@ -14,12 +14,12 @@ from torchverdict.operators.rule import Kind
 
 @dataclass(frozen=True)
 class DrawSite:
-    """One call of a random operator in the program, as far as it depends on nothing but chance."""
+    """One call of a random operator in the program, up to the last node that depends only on its random numbers."""
 
     # The node that draws, and the last one that its operator computes from that alone, such as dropout's mask.
     source: Node
     node: Node
-    # The operator ends there, so that is its result.
+    # Whether the operator ends at `node`, so that `node` is its result.
     is_whole: bool
 
     @property
@@ -30,16 +30,18 @@ class DrawSite:
 
 @dataclass(eq=False)
 class Draw:
+    """The random numbers that one node drew in one run of a graph."""
+
     node: Node
     # None if they depend on other tensors, as a multinomial's do.
     values: torch.Tensor | None = None
     is_whole: bool = True
-    # What they follow from: the seed of a generated kernel, or the generator's state before a library call.
+    # What determines them: the seed of a generated kernel, or the generator's state before a library call.
     seed: int | None = None
     state: torch.Tensor | None = None
-    # Without values, the numbers of elements of what it gave.
+    # If `values` is None, the element counts of the call's results.
     sizes: set[int] = field(default_factory=set)
-    # They reached memory as they are. Otherwise a kernel may have gone on with them before rounding to 16 bits.
+    # Whether they were stored as they are. If not, a kernel may have used them before rounding them to 16 bits.
     are_stored: bool = True
 
 
@@ -63,7 +65,7 @@ def may_draw(node: Node) -> bool:
 
 
 def draw_sites(graph: Lowered) -> list[DrawSite]:
-    """List them in the program's order, as far as the numbers of their seeds tell. A pass may have moved the nodes."""
+    """List the graph's draw sites in program order, as far as seed numbers tell. A pass may have moved the nodes."""
     sites = [_site_at(node) for node in graph.module.graph.nodes if _draws_alone(node)]
     seeded = iter(sorted((each for each in sites if each.seed), key=lambda each: provenance.seed_number(each.seed)))
     return [next(seeded) if each.seed else each for each in sites]
@@ -86,7 +88,7 @@ def _draws_alone(node: Node) -> bool:
     if rule.draws_from_seed or rule.is_seed or not isinstance(op, dispatch.Operator):
         return rule.draws_from_seed
     tensors = [each for each in node.all_input_nodes if provenance.first_result(each) is not None]
-    # Without `p`, bernoulli reads its chances from `self`.
+    # Without `p`, bernoulli reads its probabilities from `self`.
     ignores_self = rule.takes_only_shapes or (rule.overwrites and (len(node.args) > 1 or not rule.draws_mask))
     is_random = torch.Tag.nondeterministic_seeded in op.tags and dispatch.is_builtin(op)
     return is_random and tensors in ([], list(node.args[:1]) if ignores_self else [])
@@ -108,7 +110,7 @@ def _site_at(source: Node) -> DrawSite:
         if has_same_origin(user) and all(each in drawn or is_constant(each) for each in user.all_input_nodes)
     ]:
         drawn.update(following)
-    # A graph may go on with an earlier one too, as a backward graph does with the mask.
+    # A mask that is used outside these nodes, as by a backward graph, is preferred to the last of them.
     masks = (node for node in sorted(drawn) if getattr(provenance.first_result(node), "dtype", None) is torch.bool)
     last = next((node for node in masks if not drawn.issuperset(node.users)), max(drawn))
     return DrawSite(source, last, is_whole=not any(map(has_same_origin, last.users)))

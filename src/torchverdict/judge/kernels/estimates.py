@@ -1,6 +1,6 @@
-"""One legal value of what a kernel stores, from eager mode's operators in float32, and whether its own is that near.
+"""Estimates what a kernel should store, with eager mode's operators in float32, and tests how near the kernel is.
 
-This takes a tenth of the time that bounds do, and needs no rule. It clears most kernels, and accuses none.
+This takes a tenth of the time that bounds do, and needs no rule. It clears most kernels, but never shows one wrong.
 """
 
 import functools
@@ -29,7 +29,10 @@ def may_be_estimated(op: dispatch.Operator) -> bool:
 
 
 def estimate(op: dispatch.Operator, arguments: Arguments, dtype: torch.dtype) -> Any:
-    """Each tensor among the `arguments` is an exact Interval, and so is each result. `dtype` is the first result's."""
+    """Run the operator as eager mode does, with 16-bit results widened to float32.
+
+    Each tensor among the `arguments` is an exact Interval, and so is each result. `dtype` is that of the first result.
+    """
     rule, given = rule_of(op), values_of(op, arguments)
     given |= _within_range(op, given)
     if isinstance(given.get("dtype"), torch.dtype) and given["dtype"] in SIXTEEN_BITS:
@@ -50,7 +53,8 @@ def estimate(op: dispatch.Operator, arguments: Arguments, dtype: torch.dtype) ->
 def _within_range(op: dispatch.Operator, given: Arguments) -> Arguments:
     """Return the indices that an operator on a GPU is given, clamped to the tensor that they index.
 
-    One that was cast from a float may be one too large, which there ends all work. A clamped one only misleads.
+    One that was cast from a float may be one too large, and a device-side assert ends all work on a GPU. A clamped
+    index only gives a wrong estimate.
     """
     target = given.get("weight", given.get("self"))
     if not isinstance(target, torch.Tensor) or target.is_cpu:
@@ -60,7 +64,7 @@ def _within_range(op: dispatch.Operator, given: Arguments) -> Arguments:
         if not isinstance(index, torch.Tensor) or index.dtype not in (torch.int32, torch.int64):
             return index
         size = target.size(dim) if target.dim() else 1
-        return index.clamp(-size * wraps, size - 1)
+        return index.clamp(-size if wraps else 0, size - 1)
 
     if isinstance(given.get("indices"), list):
         return {"indices": [clamped(each, dim, wraps=True) for dim, each in enumerate(given["indices"])]}
@@ -70,7 +74,7 @@ def _within_range(op: dispatch.Operator, given: Arguments) -> Arguments:
 
 
 def values_of(op: dispatch.Operator, arguments: Arguments) -> Arguments:
-    """With copies of those that it writes to."""
+    """Return the arguments with a tensor for each Interval. Those that the operator writes to are copies."""
     written = dispatch.declared_writes(op)
     values = {name: _value_of(each) for name, each in arguments.items()}
     return values | {name: map_nested(torch.clone, values[name]) for name in written if values.get(name) is not None}
@@ -88,7 +92,7 @@ def adds_up(op: dispatch.Operator) -> bool:
 
 
 def terms_in(op: dispatch.Operator, arguments: Arguments, result: Any) -> int:
-    """About how many it adds up for one element."""
+    """Return about how many terms the operator adds up for one element of its result."""
     if rule_of(op).kind in PRODUCTS:
         return policy.LONGEST_CHAIN
     first = result[0] if isinstance(result, list) else result
@@ -99,7 +103,10 @@ def terms_in(op: dispatch.Operator, arguments: Arguments, result: Any) -> int:
 
 
 def slack_for(terms: int, dtype: torch.dtype, depth: int = 0) -> float:
-    """Return it as a share of an element's size and its neighbours'. `depth` is that of a product on tensor cores."""
+    """Return how far a right value may be from its estimate, as a share of its own size plus its neighbours'.
+
+    `depth` is the inner dimension of a product on tensor cores.
+    """
     units = policy.ESTIMATE_UNITS + policy.ESTIMATE_CHAIN_UNITS * math.sqrt(terms) + policy.TENSOR_CORE_UNITS * depth
     return units * accumulator_unit(dtype)
 
@@ -113,7 +120,7 @@ def depth_of(op: dispatch.Operator, arguments: Arguments) -> int:
 
 
 def size_of_terms(op: dispatch.Operator, arguments: Arguments, dtype: torch.dtype) -> Any:
-    """How large each element of a sum would be if its terms had signs at random. Its errors follow that size."""
+    """Return how large each element of a sum would be if its terms had random signs. Its errors scale with that."""
 
     def squared(item: Any) -> Any:
         return item.map(torch.square) if isinstance(item, Interval) and item.is_float else item
@@ -128,56 +135,62 @@ def size_of_terms(op: dispatch.Operator, arguments: Arguments, dtype: torch.dtyp
 def is_near(
     stored: torch.Tensor, estimated: torch.Tensor, slack: float, sizes: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """Tell, without waiting for the device, whether each stored value is the rounding of one near the estimate.
+    """Tell, without a device sync, whether each stored value is the rounding of one near the estimate.
 
-    The `slack` is a share of its own size, and of its row's or, if they are given, of its one among the `sizes`.
+    `slack` is a share of the element's own size plus that of its row, or plus its entry in `sizes` if those are given.
     """
     if not stored.is_floating_point():
         return (stored == estimated.to(stored.dtype)).all()
     answers = []
-    for real, centre, size, find_around in _in_pieces(stored, estimated, sizes):
-        # On a CPU it costs nothing to wait, and most pieces need no look at roundings, infinities and NaN.
-        excess = _excess(real, centre, size, slack) if stored.is_cpu and real.dtype is centre.dtype else None
+    for actual, centre, size, find_around in _in_pieces(stored, estimated, sizes):
+        # A CPU needs no sync, and most pieces pass without considering roundings, infinities and NaN.
+        excess = _excess(actual, centre, size, slack) if stored.is_cpu and actual.dtype is centre.dtype else None
         if excess is not None and excess.max() <= 0:
             continue
         around = find_around()
         if excess is not None and sizes is None and excess.sub_(around, alpha=slack).max() <= 0:
             continue
-        room = size.add_(around).mul_(slack).nan_to_num_(0.0, 0.0)
-        low, high = (centre - room).to(stored.dtype), room.add_(centre).to(stored.dtype)
+        margin = size.add_(around).mul_(slack).nan_to_num_(0.0, 0.0)
+        low, high = (centre - margin).to(stored.dtype), margin.add_(centre).to(stored.dtype)
         if stored.element_size() == 1:
-            real, low, high = real.float(), low.float(), high.float()
-        nearest = real.clamp(low, high)
-        if not (stored.is_cpu and (nearest - real).abs_().max() == 0):
-            answers.append(((nearest == real) | (real.isnan() & low.isnan())).all())
-        most = policy.STRAY_TIES + policy.STRAY_TIE_SHARE * real.numel()
+            actual, low, high = actual.float(), low.float(), high.float()
+        nearest = actual.clamp(low, high)
+        if not (stored.is_cpu and (nearest - actual).abs_().max() == 0):
+            answers.append(((nearest == actual) | (actual.isnan() & low.isnan())).all())
+        most = policy.STRAY_TIES + policy.STRAY_TIE_SHARE * actual.numel()
         if stored.dtype in SIXTEEN_BITS and not (stored.is_cpu and (low != high).count_nonzero() <= most):
-            answers.append(_ties_rounded_otherwise(real, centre) <= most)
+            answers.append(_ties_rounded_otherwise(actual, centre) <= most)
     return torch.stack(answers).all() if answers else stored.new_ones((), dtype=torch.bool)
 
 
-def _ties_rounded_otherwise(real: torch.Tensor, centre: torch.Tensor) -> torch.Tensor:
-    """A sum of 16-bit values lies on a coarse grid, so that a small fault moves only those that lie exactly halfway."""
-    over, under = real.float().sub_(centre), centre - centre.to(real.dtype)
+def _ties_rounded_otherwise(actual: torch.Tensor, centre: torch.Tensor) -> torch.Tensor:
+    """Count the estimates that lie exactly halfway between two 16-bit values and were stored as the other one.
+
+    A sum of 16-bit values lies on a coarse grid, so a small fault moves only those that lie exactly halfway.
+    """
+    over, under = actual.float().sub_(centre), centre - centre.to(actual.dtype)
     return ((over == under) & (over != 0)).count_nonzero()
 
 
-def _excess(real: torch.Tensor, centre: torch.Tensor, size: torch.Tensor, slack: float) -> torch.Tensor:
+def _excess(actual: torch.Tensor, centre: torch.Tensor, size: torch.Tensor, slack: float) -> torch.Tensor:
     """Return for each row the most by which an element is further off than its own size allows."""
-    return (real - centre).abs_().sub_(size, alpha=slack).amax(-1, keepdim=True)
+    return (actual - centre).abs_().sub_(size, alpha=slack).amax(-1, keepdim=True)
 
 
 def rounds_alike(stored: torch.Tensor, repeated: torch.Tensor, slack: float) -> bool:
-    """Two roundings of values within `slack` may lie a step apart, but no more often than that slack makes them."""
+    """Tell whether two tensors could be the roundings of values that lie within `slack` of each other.
+
+    Two such roundings may be one ulp apart, but no more often than that slack accounts for.
+    """
     if not is_narrow(stored.dtype):
         return bool(is_near(stored, repeated, slack))
     moved = 0.0
-    for real, centre, size, find_around in _in_pieces(stored, repeated, None):
-        gaps, room = (
-            distance(real.to(centre.dtype), centre),
+    for actual, centre, size, find_around in _in_pieces(stored, repeated, None):
+        gaps, margin = (
+            distance(actual.to(centre.dtype), centre),
             (size + find_around()) * slack + size * 2 * unit(stored.dtype),
         )
-        if (gaps > room.nan_to_num_(0.0, 0.0)).any():
+        if (gaps > margin.nan_to_num_(0.0, 0.0)).any():
             return False
         moved += gaps.sum().item()
     return moved <= 2 * slack * typical_size(repeated) * stored.numel()
@@ -186,7 +199,7 @@ def rounds_alike(stored: torch.Tensor, repeated: torch.Tensor, slack: float) -> 
 def _in_pieces(
     stored: torch.Tensor, estimated: torch.Tensor, sizes: torch.Tensor | None
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor, Callable[[], torch.Tensor]]]:
-    """Yield some rows of each at a time, with the estimates' own sizes and a way to find those around them."""
+    """Yield a few rows at a time: stored values, estimates, their sizes, and a function for the sizes around them."""
 
     def as_rows(values: torch.Tensor) -> torch.Tensor:
         values = torch.atleast_1d(in_memory_order(values, stored).squeeze())
@@ -199,6 +212,6 @@ def _in_pieces(
     # The huge values of a mask would excuse their whole row.
     largest_typical = functools.cache(lambda: median_size(sides[1], policy.ROW_PROBES) * policy.ROW_OVER_TYPICAL)
     rows = max(1, piece_on(stored.device) // sides[0].shape[-1])
-    for real, centre, *given in zip(*(each.split(rows) for each in sides), strict=True):
+    for actual, centre, *given in zip(*(each.split(rows) for each in sides), strict=True):
         size = (centre := centre.to(register_dtype(stored.dtype))).abs()
-        yield real, centre, size, functools.partial(around, size, given)
+        yield actual, centre, size, functools.partial(around, size, given)

@@ -20,17 +20,17 @@ from torchverdict.judge.kernels.registers import EstimatedRegisters, Operand
 from torchverdict.judge.reference.precision import is_narrow, unit
 from torchverdict.tape.model import map_nested
 
-# So many float32 tensors as large as all the scores are alive in the dense backward pass.
+# The dense backward pass holds this many float32 tensors of the size of the whole score matrix.
 _COPIES_OF_SCORES = 8
 
 
 @dataclass
 class Scale:
-    """By which share a stored tensor is larger than its estimate, and how much of that rounding can explain."""
+    """The share by which a stored tensor exceeds its estimate, and how much of that rounding can explain."""
 
     share: float
     explained: float
-    # What is left once that share is taken out is no more than rounding, in each element and on average.
+    # Whether the error that remains without that share is only rounding, in each element and on average.
     is_rest_rounding: bool
 
     @property
@@ -39,7 +39,7 @@ class Scale:
 
 
 class FlexRegisters(EstimatedRegisters):
-    """They go through flex attention by PyTorch's own dense implementation, in float32."""
+    """Estimated registers that evaluate flex attention with PyTorch's own dense implementation, in float32."""
 
     dtype, keys = torch.float32, 0
 
@@ -79,9 +79,9 @@ class FlexRegisters(EstimatedRegisters):
 
 def scale_of(stored: torch.Tensor, estimate: torch.Tensor, registers: FlexRegisters) -> Scale | None:
     """Fit the stored values to their estimates by least squares. Return None if they are too few, or not finite."""
-    real, centre = (torch.atleast_2d(each).flatten(0, -2).double() for each in (stored, estimate))
+    actual, centre = (torch.atleast_2d(each).flatten(0, -2).double() for each in (stored, estimate))
     weights = centre.square().sum(-1)
-    errors = real - centre
+    errors = actual - centre
     share = (errors * centre).sum() / weights.sum()
     rest = errors - share * centre
     # The elements of a row share their weights' roundings, and equal values share their own.

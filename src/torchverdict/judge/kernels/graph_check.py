@@ -21,35 +21,35 @@ from torchverdict.judge.reference.precision import is_narrow, unit
 from torchverdict.reasons import Fault, Reason
 from torchverdict.results import KernelCheck
 
-# On a GPU, the host waits for the answers once buffers of this many bytes have been judged, and their inputs held.
+# On a GPU, buffers and their inputs are held until this many bytes await an answer, and then the host syncs.
 _MOST_UNANSWERED_BYTES = 256 << 20
-# By the node that made a buffer or last wrote to it.
+# Keyed by the node that made a buffer or last wrote to it.
 Statuses = dict[Node, Status]
 
 
 @dataclass
 class KernelFindings:
-    """What became of the buffers of the graphs that ran in one phase of a call."""
+    """The kernel check's findings on the graphs that ran in one phase of a call."""
 
-    # About the first kernel that is wrong. Those after it are not looked at.
+    # The reason against the first wrong kernel. Those after it are not judged.
     fault: Reason | None = None
-    # About the first that fits none of the ways to round that were tried, and has others.
+    # The reason against the first kernel that fits none of the roundings tried, while others remain untried.
     doubt: Reason | None = None
     # Why some graphs ran without being judged, as one of the terms in `sentences`.
     unseen: str | None = None
     right: set[Node] = field(default_factory=set)
     not_judged: set[Node] = field(default_factory=set)
-    # Not shown right, where nothing could: eager mode has no such operator, or it may round in any order.
+    # Not shown right, and nothing could show it: eager mode has no such operator, or it may round in any order.
     vague: set[Node] = field(default_factory=set)
-    # Right only if it has taken a subnormal argument for zero.
+    # Nodes that are right only if they flushed a subnormal argument to zero.
     flushed: set[Node] = field(default_factory=set)
-    # By whether a library call stored the tensor. Those repeat exactly, and would hide the generated kernels' figure.
+    # Keyed by whether a library call stored the tensor. Those repeat exactly, and would mask the generated kernels'.
     resolutions: dict[bool, list[float]] = field(default_factory=dict)
-    # For each run of a graph, in order, and each device on which it may draw.
+    # The random numbers of each run of a graph, in order, for each device on which it may draw.
     draws: list[list[GraphDraws]] = field(default_factory=list)
-    # What became of each buffer of each graph, in its latest run.
+    # The status of each buffer of each graph, in its latest run.
     statuses: dict[Lowered, Statuses] = field(default_factory=dict)
-    # Whether the check goes on after a wrong buffer, which is then only among the statuses.
+    # Whether the check continues after a wrong buffer, which then shows in `statuses` but not as `fault`.
     goes_on: bool = False
 
     @property
@@ -87,7 +87,7 @@ def names_of(nodes: set[Node]) -> list[str]:
 
 
 class GraphCheck:
-    """Is told of each kernel of one run just after it, and leaves the program's memory and generators as they are."""
+    """Judges each kernel of one run just after it ran, without changing the program's memory or generators."""
 
     def __init__(self, graph: Lowered, inputs: list[Any], findings: KernelFindings, keep_storage: KeepStorage) -> None:
         self._memory = RunMemory(graph, inputs, keep_storage)
@@ -100,38 +100,38 @@ class GraphCheck:
         self._unanswered: list[tuple[Stored, Attempt | None]] = []
         self._unanswered_bytes = 0
         self._right: set[Node] = set(self._plan.trusted)
-        self._left: set[Node] = set()
+        self._uncleared: set[Node] = set()
         self._seen: set[Node | None] = set()
         self._draws = {device: _unused_generator(device) for device in self._plan.random_devices}
 
     def after_kernel(self, kernel: Kernel, buffers: dict[str, torch.Tensor], call: LibraryCall | None) -> None:
         if self._draws and kernel.is_library_call and any(map(may_draw, kernel.origins)):
             self._note_state(provenance.producer_of(kernel.origins[-1]))
-        self._begin(self._memory.add(kernel, buffers), call)
+        self._start_judging(self._memory.add(kernel, buffers), call)
         if all(each.value.is_cpu for each, _ in self._unanswered) or self._unanswered_bytes > _MOST_UNANSWERED_BYTES:
-            self._conclude()
+            self._finish_judging()
             self._memory.release_through(self._plan.numbers[kernel])
 
     def before_reuse(self, buffer: torch.Tensor) -> None:
         self._memory.copy_before_reuse(buffer)
 
     def finish(self, outputs: list[Any]) -> None:
-        self._begin(self._memory.at_end(outputs))
-        self._conclude()
+        self._start_judging(self._memory.at_end(outputs))
+        self._finish_judging()
         layout, findings = self._plan.layout, self._findings
         findings.right |= layout.rounding & self._right
-        # After a wrong kernel, the others were not looked at.
+        # The kernels after a wrong one were skipped on purpose, and do not count as unjudged.
         left = (
             set()
             if findings.fault
-            else self._left | (layout.rounding | layout.discrete_results - self._seen) - self._right
+            else self._uncleared | (layout.rounding | layout.discrete_results - self._seen) - self._right
         )
         findings.vague |= left & self._plan.vague
         findings.not_judged |= left - self._plan.vague
         if self._reports_draws:
             findings.draws.append(self._drawn())
 
-    def _begin(self, buffers: list[Stored], call: LibraryCall | None = None) -> None:
+    def _start_judging(self, buffers: list[Stored], call: LibraryCall | None = None) -> None:
         for stored in buffers:
             self._seen |= {stored.node, stored.write}
             if rule_at(stored.node).is_seed:
@@ -147,7 +147,7 @@ class GraphCheck:
                 self._unanswered.append((stored, self._judge.attempt(stored)))
                 self._unanswered_bytes += stored.value.nbytes
 
-    def _conclude(self) -> None:
+    def _finish_judging(self) -> None:
         unanswered, self._unanswered, self._unanswered_bytes = self._unanswered, [], 0
         answers = iter(devices.read_all([attempt[0] for _, attempt in unanswered if attempt]))
         for stored, attempt in unanswered:
@@ -161,19 +161,19 @@ class GraphCheck:
             self._right |= status.computed
             findings.flushed |= status.flushed
             if value.is_floating_point():
-                # Beyond the width, it takes so large a fault to move one element across a rounding boundary.
+                # On top of the width, a fault must be this large to move one element across a rounding boundary.
                 resolution = status.width + 2 * unit(value.dtype) / value.numel()
                 findings.resolutions.setdefault(stored.is_from_library, []).append(resolution)
         elif status and status.reason.is_a(Fault) and not findings.goes_on:
             findings.fault = status.reason
         else:
             findings.doubt = findings.doubt or (status.reason if status else None)
-            self._left.add(provenance.producer_of(stored.write or stored.node))
+            self._uncleared.add(provenance.producer_of(stored.write or stored.node))
 
     def _note_state(self, call: Node) -> None:
         if (source := provenance.random_state_of(call)) in self._memory.generators:
             generator, before = self._memory.generators[source], self._memory.values[source]
-            # Each of its results comes as a kernel of its own.
+            # Each result of the call is reported as a separate kernel.
             is_new = all(each.node is not call for draws in self._draws.values() for each in draws.draws)
             if is_new and generator.device in self._draws and not torch.equal(generator.get_state(), before):
                 sizes = provenance.real_sizes(call, self._memory.symbols)

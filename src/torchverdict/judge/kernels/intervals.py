@@ -16,7 +16,7 @@ _TF32_STEP = 1 << 13
 
 
 class Unbounded(Exception):
-    """Nothing is known about the result."""
+    """Raised when no bounds or estimate can be given for a result."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +53,7 @@ class Interval:
         return self.map(lambda end: end.to(dtype).to(end.dtype))
 
     def in_tf32(self, to_nearest: bool) -> "Interval":
-        """Keep ten bits after the point of each float32 end. The nearest is taken away from zero at a tie."""
+        """Cut each float32 end to ten mantissa bits, by truncating or by rounding to nearest, ties away from zero."""
         cut = self.map(
             lambda end: ((end.view(torch.int32) + _TF32_STEP // 2 * to_nearest) & -_TF32_STEP).view(end.dtype)
         )

@@ -23,13 +23,15 @@ class Buffer:
     name: str
     kernel: Kernel
     node: Node
-    # The last of the later nodes that have written to it by then, if any have.
+    # The last node that has mutated it by then, if any has.
     write: Node | None = None
     # On a GPU, a convolution's buffer lacks the bias, which the next kernel adds.
     is_without_bias: bool = False
 
 
 class Layout:
+    """The mapping between a lowered graph's nodes and its buffers, loops and in-place writes."""
+
     def __init__(self, graph: Lowered) -> None:
         provenance.pick_written_items(graph.module.graph)
         self.order = {node: n for n, node in enumerate(graph.module.graph.nodes)}
@@ -37,7 +39,7 @@ class Layout:
         self.library_calls = {
             node: each for each in reversed(graph.own_kernels) if each.is_library_call for node in each.origins
         }
-        # The nodes in which a fault can be small. One in what only moves or picks values is not.
+        # The nodes that round, where a fault can be small. A fault in one that only moves or picks values is large.
         self.rounding = {n for n in self.order if provenance.works_on_floats(n) and rule_at(n).kind is not Kind.EXACT}
         self.rounding -= _unused(list(self.order))
         self._loops: dict[Node, set[tuple[Kernel, int]]] = defaultdict(set)
@@ -45,7 +47,7 @@ class Layout:
             for number, loop in enumerate(kernel.loops):
                 for node in loop:
                     self._loops[node].add((kernel, number))
-        # By the node that made a storage, those that write to it, in order.
+        # For each node that made a storage, the nodes that write to it, in order.
         self._writes: dict[Node, list[Node]] = defaultdict(list)
         for node in self.order:
             for base in filter(
@@ -72,16 +74,16 @@ class Layout:
         known = {*self.inputs, *(each.node for each in buffers)}
         leaves = dispatch.tree_leaves(graph.module.graph.output_node().args)
         outputs = {node: n for n, node in enumerate(leaves) if _is_tensor(node)}
-        # A wrong view of a right buffer shows in no float, if the program goes on to pick the largest of it.
+        # A wrong view of a right buffer would show in no float, if the program only takes its argmax.
         visible = set() if graph.is_backward else {leaves[n] for n in provenance.visible_outputs(graph.module.graph)}
         self.loose_outputs = {
-            node: n for node, n in outputs.items() if known.isdisjoint([node] if node in visible else _viewed(node))
+            node: n for node, n in outputs.items() if known.isdisjoint([node] if node in visible else _view_chain(node))
         }
-        # Integers that leave the graph must be judged, since a few wrong ones look like close calls.
+        # Integers that leave the graph must be judged, since a few wrong ones look like near-ties.
         self.discrete_results = set(
             filter(_is_discrete, {*visible, *(node for node, _ in last_writes)} - {*self.inputs})
         )
-        # Nodes whose results are rounded to their dtype before anything goes on with them.
+        # Nodes whose results are rounded to their dtype before anything uses them.
         self.always_rounded = {node for node in self.order if self._is_always_rounded(node, graph)}
 
     def share_loop(self, first: Node, second: Node) -> bool:
@@ -97,7 +99,7 @@ class Layout:
         return next((each for each in reversed(writes) if self.order[node] < self.order[each] < end), None)
 
     def _may_write(self, node: Node, base: Node) -> bool:
-        """Of the buffers that a Triton kernel of the user's is given, Inductor knows which it writes to."""
+        """Tell whether the node may write to `base`. Inductor knows which buffers a user's Triton kernel writes."""
         kernel = self.library_calls.get(node) if isinstance(node.target, dispatch.HigherOrderOperator) else None
         return kernel is None or base.op == "placeholder" or base.name in kernel.buffers.values()
 
@@ -158,7 +160,7 @@ def rule_at(node: Node) -> Rule:
 
 
 def adds_by_index(node: Node) -> bool:
-    """Tell whether it adds to 16-bit values by index. Each term is then rounded, in an order that is left open."""
+    """Tell whether the node adds to 16-bit values by index. Each term is then rounded, in an unspecified order."""
     accumulates, example = rule_at(node).accumulates, provenance.first_result(node)
     if accumulates is None or example is None or example.dtype not in SIXTEEN_BITS:
         return False
@@ -184,13 +186,13 @@ def _is_discrete(item: object) -> bool:
     return example is not None and not (example.is_floating_point() or example.is_complex())
 
 
-def _viewed(node: Node) -> list[Node]:
-    """Itself, and what it is a view of."""
-    return [node, *_viewed(node.all_input_nodes[0])] if provenance.is_view(node) else [node]
+def _view_chain(node: Node) -> list[Node]:
+    """List the node, and the chain of nodes that it is a view of."""
+    return [node, *_view_chain(node.all_input_nodes[0])] if provenance.is_view(node) else [node]
 
 
 def _reads_of(node: Node) -> Iterator[tuple[Node, Node]]:
-    """Each node that computes with it, and the view through which it does."""
+    """Yield each node that computes with this one, together with the view through which it reads it."""
     for user in node.users:
         if provenance.is_view(user) or user.target is operator.getitem:
             yield from _reads_of(user)
@@ -199,6 +201,6 @@ def _reads_of(node: Node) -> Iterator[tuple[Node, Node]]:
 
 
 def _leaves_out_bias(kernel: Kernel) -> bool:
-    """A convolution that has one, whose library call gets only the input and the weight."""
+    """Tell whether the kernel is a convolution with a bias, whose library call gets only the input and the weight."""
     forward = (n for n in kernel.origins if rule_at(n).kind is Kind.CONVOLUTION and not rule_at(n).is_backward)
     return len(kernel.operands) == 2 and any(provenance.arguments_of(node).get("bias") for node in forward)

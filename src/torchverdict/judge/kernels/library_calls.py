@@ -27,19 +27,24 @@ _ALIGNMENT = 16
 
 
 class LibraryCalls:
+    """Checks the library calls of one run of a graph, by their arguments or by making them again."""
+
     def __init__(self, memory: RunMemory) -> None:
         self._memory = memory
         self._latest: dict[Node, tuple[Any, set[Node]]] = {}
 
     def has_right_arguments(self, stored: Stored, made: LibraryCall) -> bool:
-        """Tell that of a matrix product, without reading any value. A convolution's may be laid out otherwise."""
+        """Tell, without reading any value, whether a matmul was called with the memory and scalars in the graph.
+
+        A convolution is not checked this way, since its operands may be in another layout.
+        """
         node, keywords = stored.node, dict(made.kwargs)
         if rule_at(node).kind is not Kind.MATMUL or provenance.op_name(node.target) != f"aten.{made.name}":
             return False
         out, operands = keywords.pop("out", None), [self._as_stored(each, node) for each in node.all_input_nodes]
         if node.all_input_nodes != list(node.args) or len(operands) != len(made.args):
             return False
-        # The factors that a product takes are 1 unless they are given.
+        # `alpha` and `beta` default to 1.
         numbers = ({name: it for name, it in each.items() if it != 1} for each in (keywords, node.kwargs))
         pairs = zip((stored.value, *operands), (out, *made.args), strict=True)
         if next(numbers) != next(numbers) or not all(tensors.is_same_memory(*each) for each in pairs):
@@ -47,7 +52,7 @@ class LibraryCalls:
         return tensors.storage_key(stored.value) not in map(tensors.storage_key, made.args)
 
     def repeat(self, stored: Stored) -> tuple[torch.Tensor, set[Node]]:
-        """What it gives, and the nodes that took part. Raises Unbounded."""
+        """Make the call again, and return its result and the nodes that took part. Raise Unbounded if it cannot."""
         call = provenance.producer_of(stored.node)
         if call not in self._latest:
             self._latest = {}
@@ -85,7 +90,7 @@ class LibraryCalls:
         return (state, result) if provenance.saves_random_state(call) else result, {call, *registers.computed}
 
     def _as_stored(self, node: Node, reader: Node) -> torch.Tensor | None:
-        """A buffer or a view of one with fixed sizes, which needs no way through the registers."""
+        """Return the node's value if it is a buffer or a fixed-size view of one, and so needs no registers."""
         memory = self._memory
         if memory.layout.last_write(node, reader):
             return None
@@ -97,7 +102,7 @@ class LibraryCalls:
         return None if base is None else node.target(base, *node.args[1:], **node.kwargs)
 
     def _as_called(self, call: Node, arguments: Arguments, stored: Stored) -> Arguments:
-        """Return the arguments with what Inductor changes about them on its way to the library."""
+        """Return the arguments with the changes that Inductor makes to them before it calls the library."""
         if stored.is_without_bias:
             arguments["bias"] = None
         if (mask := arguments.get("attn_bias")) is not None:

@@ -26,13 +26,15 @@ KeepStorage = Callable[[torch.Tensor], torch.Tensor]
 
 @dataclass
 class Stored:
+    """A tensor that a kernel stored, and the node whose value it should hold."""
+
     node: Node
     value: torch.Tensor
     is_from_library: bool = False
     is_without_bias: bool = False
-    # It is known which loop stored it, and so where that may round.
+    # Whether it is known which loop stored it, and so where that loop may round.
     has_loop: bool = True
-    # The last of the later nodes that wrote to it, if any did.
+    # The last node that mutated it, if any did.
     write: Node | None = None
 
 
@@ -43,19 +45,19 @@ class RunMemory:
         self.plan, self.loads, self.rounded = plan_of(graph), graph.loads, graph.rounded
         self.layout = self.plan.layout
         self.values: dict[Node, Any] = dict(graph.constants)
-        # What kernels of Inductor's stored, and so may also have kept in a register.
+        # The nodes that generated kernels stored, and so may also have kept in a register.
         self.generated: set[Node] = set()
         self.without_bias: dict[Node, torch.Tensor] = {}
-        # By a node that wrote to them, and by the nodes that made them, whole storages as they then were.
+        # Whole storages just after a write, by the node that wrote and then by the node that made the storage.
         self.written: dict[Node, dict[Node, torch.Tensor]] = {}
         self.released: set[Node] = set()
-        # By a library call that drew, the state of its generator just before.
+        # For each library call that drew random numbers, the state of its generator just before.
         self.random_states: dict[Node, torch.Tensor] = {}
         self.symbols = provenance.symbols_of(self.layout.inputs, inputs)
         self._sizes = tuple(self.symbols.values())
         self.shape_of = functools.cache(functools.partial(provenance.real_shape, symbols=self.symbols))
         self._last_reader = self.plan.last_reader.copy()
-        # By its node, the estimate of the latest variance and the registers that made it.
+        # The estimate of the latest variance and the registers that made it, keyed by its node.
         self.latest_variance: dict[Node, tuple[Any, Any]] = {}
         # The same for the results of the latest flex attention.
         self.latest_attention: dict[Node, Any] = {}
@@ -97,7 +99,7 @@ class RunMemory:
         return stored
 
     def _keep_sources(self, missed: Node) -> None:
-        """A buffer was gone before its tap came, so those that read it will have to compute it."""
+        """Keep the sources of a buffer that was gone before its tap ran, since its readers will have to compute it."""
         for node in self.plan.needs[missed].read:
             if self._last_reader[node] < self._last_reader[missed]:
                 self._last_reader[node] = self._last_reader[missed]
@@ -116,7 +118,7 @@ class RunMemory:
         return Stored(node, value, is_from_library or node in self.layout.rearranged, buffer.is_without_bias)
 
     def at_end(self, outputs: list[Any]) -> list[Stored]:
-        """Return the inputs that the graph wrote to, and the outputs that are no one buffer, as a concatenation is."""
+        """Return the inputs that the graph wrote to, and the outputs that are not one buffer, like a concatenation."""
         found = {node: outputs[number] for node, number in self.layout.loose_outputs.items()} | self._written_inputs
         stored = []
         for node, value in found.items():
@@ -145,7 +147,7 @@ class RunMemory:
             alias.data = tensors.on_storage(copy, alias)  # type: ignore[arg-type]
 
     def release_through(self, number: int) -> None:
-        """Let go of what no buffer of a later kernel is judged from."""
+        """Release the values that are not needed to judge any kernel after this one."""
         for expired in sorted(each for each in self._expiring if each <= number):
             for node in self._expiring.pop(expired):
                 if self._last_reader[node] > number:

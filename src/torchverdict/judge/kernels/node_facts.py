@@ -1,4 +1,4 @@
-"""What is asked about a node each time that its value is worked out. Looking it up anew would double that time."""
+"""Caches what is asked about a node whenever its value is computed. Looking it up anew would double that time."""
 
 from typing import Any
 
@@ -12,6 +12,8 @@ from torchverdict.operators.rule import Bounds
 
 
 class NodeFacts:
+    """The operator, operands, dtype and rule of one node, looked up once."""
+
     def __init__(self, node: Node) -> None:
         # For one result of a `_foreach_` call, that call, with each list among its operands cut down to one item.
         self.call = provenance.call_of(node)

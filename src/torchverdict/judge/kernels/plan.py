@@ -25,6 +25,8 @@ class Needs:
 
 
 class Plan:
+    """What is needed to judge each buffer of a graph, and how long each value must be kept for that."""
+
     def __init__(self, graph: Lowered) -> None:
         self.layout, self._loads = Layout(graph), graph.loads
         self.facts = {node: NodeFacts(node) for node in self.layout.order}
@@ -43,7 +45,7 @@ class Plan:
         # Calls that run the same code as in eager mode, and must not be made twice. Only their operands count.
         self.trusted = {node for node in self.layout.order if _is_trusted(node, self.layout, graph)}
         self.needs: dict[Node, Needs] = {}
-        # The number of the last kernel whose buffers are judged from it.
+        # For each node, the number of the last kernel that needs its value to be judged.
         self.last_reader: dict[Node, int] = defaultdict(int)
         for kernel, buffers in self.layout.buffers.items():
             for buffer in buffers:
@@ -59,7 +61,7 @@ class Plan:
         self.vague = vague.union(
             *(each.computed for each in self.needs.values() if not vague.isdisjoint(each.computed))
         )
-        # By the sizes of a run and a node. Finding them takes longer than judging a small tensor.
+        # Cached by a run's sizes, a node and its target. Finding slabs takes longer than judging a small tensor.
         self.slabs: dict[tuple[object, Node, Node], list[Slab]] = {}
 
     def _add(self, target: Node, number: int) -> None:
@@ -80,11 +82,11 @@ class Plan:
     def _follow(
         self, needs: Needs, waiting: list[Node], number: int, reader: Node, node: Node, is_loaded: bool
     ) -> None:
-        """Go the ways that `Registers` may take to an operand."""
+        """Add to `needs` every path that `Registers` may take to an operand."""
         needs.read.add(node)
         buffer = self._stored_by.get(node)
         is_there = buffer is not None and self.numbers[buffer.kernel] < number and not buffer.is_without_bias
-        # A kernel that goes on with what it has stored may still have it in a register.
+        # A kernel that reuses a value it has stored may still have it in a register.
         may_be_computed = not is_loaded or (buffer and not needs.computed.isdisjoint(buffer.kernel.origins))
         if write := self.layout.last_write(node, reader):
             needs.read.add(write)
@@ -101,7 +103,7 @@ class Plan:
 
 
 def _is_vague(node: Node) -> bool:
-    """Tell whether it may stay unjudged however right it is, as flex attention does on very few rows."""
+    """Tell whether the node may stay unjudged even if it is right, as flex attention does on very few rows."""
     has_own_order = adds_by_index(node) or provenance.is_flex_attention(node) or rule_at(node).has_short_sums
     return has_own_order or provenance.is_only_lowered(node)
 

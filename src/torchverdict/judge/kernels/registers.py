@@ -27,10 +27,10 @@ from torchverdict.tape.model import map_nested
 
 # Eager mode may refuse a dtype, or an index at the end of its bounds.
 _REFUSALS = (RuntimeError, IndexError, TypeError, OverflowError)
-# Gives a node's operand, in these registers.
+# Returns the value of a node's operand in the given registers.
 Operand = Callable[["Registers", Node], Any]
-# A template may round a convolution before it adds the bias, and cut float32 factors to TF32 or round them to it. Some
-# functions may take a subnormal argument for zero.
+# A template may round a convolution before it adds the bias, and truncate or round float32 factors to TF32. Some
+# functions may flush a subnormal argument to zero.
 _OPEN_ON_GPU = BEFORE_BIAS, TO_TF32, TO_NEAREST, FLUSH = "before bias", "to TF32", "to nearest", "flush"
 
 
@@ -45,7 +45,10 @@ class Choice(NamedTuple):
     what: str
 
     def is_open(self, memory: RunMemory) -> bool:
-        """Whether a kernel reads back what it has stored, or keeps a rounding that was asked for, is up to its code."""
+        """Tell whether a correct kernel may go either way here.
+
+        It is up to its code whether it reloads what it has stored, and whether it keeps a rounding that was asked for.
+        """
         if self.what in _OPEN_ON_GPU:
             return True
         if self.what == "load":
@@ -54,23 +57,26 @@ class Choice(NamedTuple):
 
 
 class Registers:
-    """A kernel is expected to round only what passes through memory. In the `switched` choices it does the opposite."""
+    """Computes bounds on the values that a correct kernel holds on its way to one stored tensor.
+
+    A kernel is expected to round only what passes through memory. In the `switched` choices it does the opposite.
+    """
 
     _may_accuse = True
     # About this many bytes are alive for each element of an operand.
     _BYTES_EACH = 96
 
     def __init__(self, memory: RunMemory, target: Node, switched: frozenset[Choice] = frozenset()) -> None:
-        """They are for working out what is stored for the `target`."""
+        """Set up registers for computing what is stored for `target`."""
         self._memory, self._target, self._switched = memory, target, switched
         self._facts = memory.plan.facts
         self._shared: dict[tuple[Node, ...], Any] = {}
         self._contents: dict[Node, Interval] = {}
-        # In a slab they hold only that part of each value, and get what they need whole from other registers.
+        # Registers for a slab hold only that part of each value, and get whole values from `_whole`.
         self._slab: Slab | None = None
         self._whole: Registers | None = None
         self.computed: set[Node] = set()
-        # Those met on the way, in order.
+        # The choices met so far, in order.
         self.choices: dict[Choice, None] = {}
         # The number of terms of each sum on the way.
         self.terms = {0}
@@ -78,7 +84,7 @@ class Registers:
         self.depths = {0}
 
     def in_slab(self, slab: Slab | None) -> "Registers":
-        """Return registers for one slab. What they meet on their way is noted in these."""
+        """Return registers for one slab. They record the nodes, choices and sums that they meet in these."""
         if slab is None:
             return self
         part = copy.copy(self)
@@ -86,13 +92,13 @@ class Registers:
         return part
 
     def result_for(self, stored: Stored) -> Any:
-        """Return what the kernels had for the tensor before they rounded it into memory. Raises Unbounded."""
+        """Return the tensor's value before the kernel rounded it into memory, or raise Unbounded."""
         if stored.write is None:
             return self.compute(stored.node, stored.node)
-        return self._view(stored.node, self._after(stored.write))
+        return self._view(stored.node, self._storage_after(stored.write))
 
     def compute(self, node: Node, loop: Node) -> Any:
-        """Raises Unbounded."""
+        """Return the node's value as the loop that fills the buffer of `loop` computes it, or raise Unbounded."""
         if (node, loop) in self._shared:
             return self._shared[node, loop]
         if self._slab is None and (slabs := self._memory.slabs_of(node, self._target)):
@@ -171,22 +177,22 @@ class Registers:
 
     def _apply_on_gpu(self, loop: Node, node: Node, op: dispatch.Operator, given: Arguments, dtype: torch.dtype) -> Any:
         rule = rule_of(op)
-        # Looking for subnormal values waits for the device, which a first estimate must not.
+        # Checking for subnormal values syncs with the device, which a first estimate must not do.
         may_flush = rule.flushes and (self._may_accuse or self._switched) and dtype is not torch.float64
-        if may_flush and given["self"].has_subnormals() and self._takes(Choice(loop, node, FLUSH), False):
+        if may_flush and given["self"].has_subnormals() and self._chooses(Choice(loop, node, FLUSH), False):
             given = given | {"self": given["self"].flushed()}
         if rule.bounds is not Bounds.MATRIX_PRODUCT or not dtype.is_floating_point or self._is_library_call(node):
             return self._apply(node, op, given, dtype)
-        uses_tf32 = _may_use_tf32(node) and self._takes(Choice(loop, node, TO_TF32), True)
+        uses_tf32 = _may_use_tf32(node) and self._chooses(Choice(loop, node, TO_TF32), True)
         if uses_tf32:
-            cut = functools.partial(Interval.in_tf32, to_nearest=self._takes(Choice(loop, node, TO_NEAREST), False))
+            cut = functools.partial(Interval.in_tf32, to_nearest=self._chooses(Choice(loop, node, TO_NEAREST), False))
             given = given | {
                 name: cut(it) for name, it in given.items() if isinstance(it, Interval) and name != rule.bias
             }
         if uses_tf32 or dtype in SIXTEEN_BITS:
             self.depths.add(estimates.depth_of(op, given))
         has_bias = rule.kind is Kind.CONVOLUTION and given["bias"] is not None
-        if has_bias and dtype in SIXTEEN_BITS and self._takes(Choice(loop, node, BEFORE_BIAS), True):
+        if has_bias and dtype in SIXTEEN_BITS and self._chooses(Choice(loop, node, BEFORE_BIAS), True):
             return self._with_bias(
                 node, self._apply(node, op, given | {"bias": None}, dtype).rounded(dtype), given["bias"]
             )
@@ -243,10 +249,10 @@ class Registers:
         numbers = {name: each for name, each in arguments.items() if type(each) in (int, float)}
         held = {name: held_as(each, dtype) for name, each in numbers.items() if dispatch.is_scalar(op, name)}
         changed = {name: each for name, each in held.items() if each != numbers[name]}
-        is_rounded = changed and self._takes(Choice(loop, node, "numbers"), self._facts[node].dtype is torch.bool)
+        is_rounded = changed and self._chooses(Choice(loop, node, "numbers"), self._facts[node].dtype is torch.bool)
         arguments = arguments | changed if is_rounded else arguments
         is_scaled = arguments.get("alpha", 1) != 1 and "other" in arguments
-        if is_scaled and self._takes(Choice(loop, node, "scaled"), node in self._memory.rounded):
+        if is_scaled and self._chooses(Choice(loop, node, "scaled"), node in self._memory.rounded):
             alpha = arguments["alpha"]
 
             def term(other: Any) -> Any:
@@ -258,7 +264,7 @@ class Registers:
         return arguments
 
     def operand(self, node: Node, source: Node, loop: Node) -> Any:
-        # One result of several is in memory or not as a node of its own.
+        # For one result of several, the `getitem` node itself decides whether it is in memory.
         is_loaded = (node, source) in self._memory.loads and node.target is not operator.getitem
         value = self._read(source, node, loop, is_loaded)
         facts, own_dtype = self._facts[node], self._facts[source].dtype
@@ -277,7 +283,7 @@ class Registers:
         if node in memory.values and node not in memory.generated:
             return self._load(node)
         if self._facts[node].is_view and not (is_loaded and node in memory.values):
-            # It does nothing by itself, so what counts is whether its base was in memory when the reader came.
+            # A view computes nothing, so what counts is whether its base was in memory when the reader ran.
             return self._call(node, loop, lambda registers, each: registers._read(each, reader, loop, is_loaded))
         if not is_loaded:
             return self.compute(node, loop)
@@ -285,7 +291,7 @@ class Registers:
         # Within one loop, a value that has just been stored is still in its register.
         if dtype in SIXTEEN_BITS:
             is_in_register = memory.layout.share_loop(node, loop) and not self._facts[node].rounds_like_eager
-            if self._takes(Choice(loop, node, "load"), is_in_register):
+            if self._chooses(Choice(loop, node, "load"), is_in_register):
                 return self.compute(node, node)
         if node in memory.values:
             return self._load(node)
@@ -294,7 +300,7 @@ class Registers:
         return _stored_as(self._compute_unseen(node), dtype)
 
     def _compute_unseen(self, node: Node) -> Any:
-        """Compute a value that was in memory, but was gone before a tap came."""
+        """Compute a value that was in memory, but was gone before a tap could read it."""
         is_from_library = self._is_library_call(provenance.producer_of(node))
         is_narrow = self._facts[node].dtype in SIXTEEN_BITS and node not in self._memory.without_bias
         if self._may_accuse and is_from_library and is_narrow:
@@ -304,14 +310,14 @@ class Registers:
     def _read_back(self, write: Node, base: Node, loop: Node) -> Interval:
         """Return the whole storage of `base`, which `write` wrote to, as a later loop loads it."""
         dtype = self._facts[write].dtype
-        if dtype in SIXTEEN_BITS and self._takes(Choice(loop, write, "load"), False):
-            return self._after(write)
+        if dtype in SIXTEEN_BITS and self._chooses(Choice(loop, write, "load"), False):
+            return self._storage_after(write)
         if (written := self._memory.written.get(write, {}).get(base)) is not None:
             return self._memory.in_registers(written, self._BYTES_EACH)
-        contents: Interval = _stored_as(self._after(write), dtype)
+        contents: Interval = _stored_as(self._storage_after(write), dtype)
         return contents
 
-    def _after(self, write: Node) -> Interval:
+    def _storage_after(self, write: Node) -> Interval:
         """Return the whole storage that `write` writes to, with the new values in their places and not yet rounded."""
         if write not in self._contents:
             base, dtype = provenance.base_of(write), self._facts[write].dtype
@@ -344,15 +350,15 @@ class Registers:
             return map_nested(Interval, low, low if inner.is_exact else op(inner.high, *args, **kwargs))
 
     def _rounded(self, value: Any, dtype: torch.dtype, choice: Choice, is_expected: bool) -> Any:
-        return value.rounded(dtype) if isinstance(value, Interval) and self._takes(choice, is_expected) else value
+        return value.rounded(dtype) if isinstance(value, Interval) and self._chooses(choice, is_expected) else value
 
-    def _takes(self, choice: Choice, is_expected: bool) -> bool:
+    def _chooses(self, choice: Choice, is_expected: bool) -> bool:
         self.choices[choice] = None
         return is_expected != (choice in self._switched)
 
 
 class EstimatedRegisters(Registers):
-    """With one value in place of each pair of bounds."""
+    """Registers that hold one estimate in place of each pair of bounds."""
 
     _may_accuse = False
     _BYTES_EACH = 16
@@ -360,7 +366,7 @@ class EstimatedRegisters(Registers):
     def compute(self, node: Node, loop: Node) -> Any:
         if self._slab or self._facts[node].rule.bounds is not Bounds.VARIANCE:
             return super().compute(node, loop)
-        # It is slow, and a normalisation stores two or three buffers from it, one after the other.
+        # A variance is slow, and a normalisation stores two or three buffers from it, one after the other.
         known = self._memory.latest_variance
         if node not in known or type(self) is not EstimatedRegisters:
             registers = EstimatedRegisters(self._memory, self._target)
@@ -383,7 +389,7 @@ class EstimatedRegisters(Registers):
 
 
 class TermRegisters(EstimatedRegisters):
-    """For a stored sum, gives the size of its terms in place of its value."""
+    """Registers that give, for a stored sum, the size of its terms in place of its value."""
 
     _sum: Node
 

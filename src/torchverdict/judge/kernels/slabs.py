@@ -21,7 +21,7 @@ ShapeOf = Callable[[Node], Shape | None]
 class Split:
     """One axis that runs through a node and the nodes behind it."""
 
-    # The dimension that it is in each of them, and their shapes.
+    # Which dimension the axis is in each of those nodes, and their shapes.
     dims: dict[Node, int] = field(default_factory=dict)
     shapes: dict[Node, Shape] = field(default_factory=dict)
     # For the nodes that can be computed from slabs of their operands, those operands. The others are needed whole.
@@ -41,6 +41,8 @@ class Split:
 
 @dataclass(frozen=True)
 class Slab:
+    """A range along the axis of a split, counted in that axis's thinnest slabs."""
+
     split: Split
     start: int
     thickness: int
@@ -58,7 +60,10 @@ class Slab:
 
 
 def slabs_of(node: Node, computed: Set[Node], shape_of: ShapeOf) -> list[Slab]:
-    """Return none unless the node or an operand is large, and can be split. Only the `computed` nodes are followed."""
+    """Return the slabs in which to compute the node. Only the `computed` nodes are followed.
+
+    The list is empty unless the node or one of its operands is large, and can be split.
+    """
     shape, example = shape_of(node), provenance.first_result(node)
     if not shape or example is None:
         return []
@@ -77,7 +82,7 @@ def slabs_of(node: Node, computed: Set[Node], shape_of: ShapeOf) -> list[Slab]:
 
 
 def _follow(split: Split, node: Node, dim: int, computed: Set[Node], shape_of: ShapeOf) -> bool:
-    """Return False if the axis would run through one node twice, as in `x + x.T`."""
+    """Extend the split through the node's operands. Return False if it meets a node on two dims, as in `x + x.T`."""
     if node in split.dims:
         return split.dims[node] == dim
     shape = shape_of(node)

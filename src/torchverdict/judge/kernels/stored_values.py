@@ -1,7 +1,7 @@
 """A stored value must be the rounding of something that the kernel's float32 arithmetic can give.
 
-A fault far below one 16-bit step still moves many elements across a rounding boundary. A kernel that is near a
-quick estimate is right. Any other is held against bounds, and only those can accuse it.
+A fault far below one 16-bit ulp still moves many elements across a rounding boundary. A kernel that is near a quick
+estimate is right. Any other is compared with bounds, and only those can show it to be wrong.
 """
 
 import dataclasses
@@ -37,18 +37,18 @@ _MOST_REPEATED_BYTES = 256 << 20
 
 @dataclass
 class Right:
-    """A buffer holds what its inputs give."""
+    """The status of a buffer that holds what its inputs give."""
 
     computed: set[Node]
     # The range of the values that would have passed, as a share of their size.
     width: float
-    # The nodes that must have taken a subnormal argument for zero.
+    # The nodes that must have flushed a subnormal argument to zero.
     flushed: set[Node] = field(default_factory=set)
 
 
 @dataclass
 class Outside:
-    """A buffer holds values that no rounding was found to give."""
+    """The status of a buffer that holds values which no rounding was found to give."""
 
     # A Fault, or a Doubt if some ways to round were not tried.
     reason: Reason
@@ -58,13 +58,13 @@ class Outside:
 
 # None if the buffer is not judged.
 Status = Right | Outside | None
-# Whether a buffer is right, as a value that may still be on its way on the device, and its status if so.
+# Whether a buffer is right, as a tensor that the device may still be computing, and its status if so.
 Attempt = tuple[torch.Tensor, Right]
 
 
 @dataclass
 class _Fit:
-    """Of one stored tensor, for one guess at where its kernel rounds."""
+    """How well one stored tensor fits its bounds, for one guess at where its kernel rounds."""
 
     outside: int
     total: int
@@ -73,7 +73,7 @@ class _Fit:
     width: float
     computed: set[Node]
     choices: list[Choice] = field(default_factory=list)
-    # A guess that was not tried might fit.
+    # Whether some guesses were not tried, one of which might fit.
     has_untried: bool = False
     switched: frozenset[Choice] = frozenset()
 
@@ -88,7 +88,7 @@ class BufferJudge:
         self._memory, self._may_accuse, self._library = memory, may_accuse, LibraryCalls(memory)
 
     def by_arguments(self, stored: Stored, call: LibraryCall) -> Right | None:
-        """Clear the result of a library call that was given the very memory and numbers that the graph says."""
+        """Clear the result of a library call that was given exactly the memory and scalars that the graph specifies."""
         is_right = not stored.write and self._library.has_right_arguments(stored, call)
         return Right({stored.node}, 0.0) if is_right else None
 
@@ -132,7 +132,9 @@ class BufferJudge:
             return None
         if scale and scale.is_wrong and self._may_accuse:
             work = _work_in(registers.computed, stored)
-            return Outside(Fault.KERNEL_SCALE(**_place(work), share=scale.share, explained=scale.explained), work)
+            return Outside(
+                Fault.KERNEL_SCALE(**_ops_and_source(work), share=scale.share, explained=scale.explained), work
+            )
         is_right = scale and scale.is_rest_rounding and not scale.is_wrong
         return Right(registers.computed, abs(scale.share) + scale.explained) if scale and is_right else None
 
@@ -150,7 +152,10 @@ class BufferJudge:
     def _is_near(
         self, registers: Registers, stored: Stored, slab: Slab | None, terms: Registers | None = None
     ) -> torch.Tensor | None:
-        """Return None if there is no estimate. With `terms`, the size of a sum's terms counts and not its row's."""
+        """Return whether the stored values are near their estimate, or None if there is no estimate.
+
+        With `terms`, the slack scales with the size of a sum's terms, and not with that of its row.
+        """
         value = slab.of(stored.node, stored.value) if slab else stored.value
         try:
             estimate = getattr(registers.in_slab(slab).result_for(stored), "low", None)
@@ -182,7 +187,11 @@ class BufferJudge:
             if eager and eager.outside:
                 return None
         work = _work_in(fit.computed, stored)
-        facts = _place(work) | {"outside": fit.outside, "total": fit.total, "dtype": dtype_name(stored.value.dtype)}
+        facts = _ops_and_source(work) | {
+            "outside": fit.outside,
+            "total": fit.total,
+            "dtype": dtype_name(stored.value.dtype),
+        }
         return Outside(Doubt.KERNEL(**facts) if fit.has_untried else Fault.KERNEL(**facts, effect=fit.effect), work)
 
     def _within(self, fit: _Fit, stored: Stored, slab: Slab | None) -> Right | None:
@@ -196,7 +205,10 @@ class BufferJudge:
 
 
 def _is_costly(stored: Stored) -> bool:
-    """Some processors take tens of times longer over a 16-bit product than over its estimate."""
+    """Tell whether a product is too slow or too large to repeat before an estimate has been tried.
+
+    Some processors take tens of times longer over a 16-bit product than over its estimate.
+    """
     value, is_product = stored.value, rule_at(provenance.producer_of(stored.node)).kind in PRODUCTS
     return is_product and (devices.multiplies_slowly(value.dtype, value.device) or value.nbytes > _MOST_REPEATED_BYTES)
 
@@ -212,7 +224,7 @@ def _as_right(registers: Registers, stored: Stored) -> Right:
 
 
 def _best_fit(memory: RunMemory, fitter: Fitter) -> _Fit | None:
-    """Over the ways of making the open choices. None if it has no bounds."""
+    """Return the best fit over the ways of making the open choices, or None if there are no bounds."""
     fits: dict[frozenset[Choice], _Fit] = {}
     waiting: list[frozenset[Choice]] = [frozenset()]
     while waiting and len(fits) < policy.MOST_GUESSES:
@@ -229,7 +241,10 @@ def _best_fit(memory: RunMemory, fitter: Fitter) -> _Fit | None:
 
 
 def _improved(fitter: Fitter, guess: frozenset[Choice], fit: _Fit) -> _Fit:
-    """A lowering may round in a way that its records do not show. Any one choice that helps is taken."""
+    """Switch one choice at a time for as long as the fit improves.
+
+    A lowering may round in a way that its records do not show.
+    """
     best = guess, fit
     for other in (guess ^ {each} for each in fit.choices):
         if best[1].outside and (found := fitter(other)) and found.outside < best[1].outside:
@@ -254,7 +269,7 @@ def _fit(memory: RunMemory, target: Stored, slab: Slab | None, switched: frozens
     size = stored.abs().nan_to_num_(0.0, 0.0) + (mean_size(stored.float()) or 1.0)
 
     def mean_share(lengths: torch.Tensor, counted: torch.Tensor) -> float:
-        """A length that is not a number counts as the element's whole size."""
+        """Return the mean of the counted lengths, as shares of their elements' sizes. A NaN counts as 1."""
         return lengths.abs().div(size).nan_to_num_(1.0).clamp_(max=1).masked_fill_(~counted, 0).mean().item()
 
     def width_of(ends: Interval) -> float:
@@ -271,7 +286,7 @@ def _work_in(computed: set[Node], stored: Stored) -> list[Node]:
     return sorted(each for each in computed if not provenance.is_view(each)) or [stored.node]
 
 
-def _place(work: list[Node]) -> dict[str, Any]:
+def _ops_and_source(work: list[Node]) -> dict[str, Any]:
     source = next(filter(None, map(provenance.source_of, reversed(work))), None)
     names = (provenance.op_of(it) if provenance.is_flex_attention(it) else provenance.original_op(it) for it in work)
     return {

@@ -21,7 +21,7 @@ class ShapeChanged(Exception):
 
 
 def evaluate(step: Step, arguments: Arguments) -> list[torch.Tensor]:
-    """One value for each of `step.outputs`."""
+    """Run the step on wide arguments, and return one value for each of `step.outputs`."""
     assert step.op is not None
     if step.rule.leaves_unwritten:
         device = draws.device_of(arguments)
@@ -37,12 +37,15 @@ def evaluate(step: Step, arguments: Arguments) -> list[torch.Tensor]:
         outputs = call(step, _narrowed(step, arguments))
     else:
         outputs = _call_wide(step, arguments)
-    outputs = [_fit(value, ref) for value, ref in zip(outputs, step.outputs, strict=True)]
+    outputs = [_as_output(value, ref) for value, ref in zip(outputs, step.outputs, strict=True)]
     return _with_eagers_signs(step, outputs) if step.freedom is Freedom.SIGNS else outputs
 
 
 def runs_in_own_dtype(step: Step) -> bool:
-    """A custom kernel may assume its dtype without checking, and a few operators mean something else in another."""
+    """Tell whether a replay must run the step in its recorded dtypes, and not in float64.
+
+    A custom kernel may assume its dtype without checking, and a few operators mean something else in another.
+    """
     assert step.op is not None
     if (needs := step.rule.needs_own_dtype) and needs(step.arguments):
         return True
@@ -50,18 +53,18 @@ def runs_in_own_dtype(step: Step) -> bool:
 
 
 def is_plain(step: Step) -> bool:
-    """It is a vendor's kernel, and its reference is plain mathematics."""
+    """Tell whether the step is a vendor's kernel that a replay replaces with plain mathematics."""
     return step.rule.plain is not None and not runs_in_own_dtype(step)
 
 
 def evaluate_as_eager(step: Step, arguments: Arguments) -> list[torch.Tensor]:
-    """With the very kernel that eager mode used, in its dtype."""
+    """Run the step with the same kernel and dtypes as eager mode, where that is possible."""
     is_elsewhere = step.on_gpu and draws.device_of(arguments).type == "cpu"
     if step.rule.leaves_unwritten or (is_elsewhere if is_plain(step) else step.random_state is not None):
         return evaluate(step, arguments)
     with contextlib.nullcontext() if step.random_state is None else draws.drawing_from(arguments, step.random_state):
         outputs = call(step, _narrowed(step, arguments))
-    return [_fit(value, ref) for value, ref in zip(outputs, step.outputs, strict=True)]
+    return [_as_output(value, ref) for value, ref in zip(outputs, step.outputs, strict=True)]
 
 
 def _call_wide(step: Step, arguments: Arguments) -> list[torch.Tensor]:
@@ -78,7 +81,7 @@ def _call_wide(step: Step, arguments: Arguments) -> list[torch.Tensor]:
 
 
 def _laid_out(step: Step, results: Results) -> Results:
-    """As the vendor's kernel returns them. It may pad rows, and return scratch memory, which is left blank."""
+    """Shape the results as the vendor's kernel does. It may pad rows, and return scratch memory, which gets zeros."""
     first = next(each for each in results if each is not None)
 
     def laid_out(ref: Ref | None, value: torch.Tensor | None) -> torch.Tensor | None:
@@ -137,7 +140,7 @@ def _widened(step: Step, arguments: Arguments) -> Arguments:
 
 
 def _narrowed(step: Step, arguments: Arguments) -> Arguments:
-    """Copies in the dtypes and layouts that eager mode had; random operators fill memory in its order."""
+    """Copy the arguments to the dtypes and layouts that eager mode had. Random operators fill in memory order."""
 
     def narrow(ref: Any, value: Any) -> Any:
         if not isinstance(ref, Ref):
@@ -150,7 +153,7 @@ def _narrowed(step: Step, arguments: Arguments) -> Arguments:
     return {name: map_nested(narrow, recorded[name], value) for name, value in arguments.items()}
 
 
-def _fit(value: torch.Tensor | None, ref: Ref) -> torch.Tensor:
+def _as_output(value: torch.Tensor | None, ref: Ref) -> torch.Tensor:
     if value is None or value.shape != ref.shape:
         if ref.numel == 0:
             return torch.empty(ref.shape, dtype=wide_dtype(ref.dtype))
@@ -159,7 +162,7 @@ def _fit(value: torch.Tensor | None, ref: Ref) -> torch.Tensor:
 
 
 def as_kernel_sees(step: Step, scalar: float) -> float:
-    """A Python float becomes a float32 in a kernel on float32 or narrower, so `x > 0.1` compares with that."""
+    """Round a Python float to float32, as a kernel on float32 or narrower does. `x > 0.1` compares with that."""
     dtypes = {ref.dtype for ref in (*step.inputs, *step.outputs)}
     if dtypes & {torch.float64, torch.complex128} or not math.isfinite(scalar):
         return scalar
@@ -184,7 +187,10 @@ def with_signs(step: Step, outputs: list[torch.Tensor], signs: torch.Tensor) -> 
 
 
 def _with_eagers_signs(step: Step, outputs: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Eigenvectors, singular vectors and QR factors are defined only up to a sign for each column."""
+    """Give each column the sign that it had in eager mode.
+
+    Eigenvectors, singular vectors and QR factors are defined only up to a sign for each column.
+    """
     columns = columns_of(step, outputs)
     if columns is None or not step.eager_results:
         return outputs

@@ -10,14 +10,14 @@ from torchverdict.tape.disk_store import release_pages
 
 PIECE = 1 << 17
 _PIECE_ON_GPU = 1 << 24
-_SOME = 1 << 12
+_SAMPLE_SIZE = 1 << 12
 _ELEMENTS_AT_ONCE = 1 << 22
 
 Item = TypeVar("Item")
 
 
 def piece_on(device: torch.device) -> int:
-    """In elements. On a GPU it is the number of kernels that takes the time."""
+    """Return the number of elements in a piece. It is larger on a GPU, where kernel launches take the time."""
     return PIECE if device.type == "cpu" else _PIECE_ON_GPU
 
 
@@ -30,7 +30,7 @@ def pieces(*flat: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
 def in_batches(
     items: Iterable[Item], elements: Callable[[Item], int], most: int = _ELEMENTS_AT_ONCE
 ) -> Iterator[list[Item]]:
-    """Judging takes several float64 copies of a tensor, so only so many are judged at once."""
+    """Yield the items in batches of about `most` elements, since judging takes several float64 copies of each."""
     batch: list[Item] = []
     size = 0
     for item in items:
@@ -44,8 +44,8 @@ def in_batches(
         yield batch
 
 
-def some_of(values: torch.Tensor, count: int = _SOME) -> torch.Tensor:
-    """Return about `count` of its elements, at a stride that is odd so as to meet most columns."""
+def some_of(values: torch.Tensor, count: int = _SAMPLE_SIZE) -> torch.Tensor:
+    """Return about `count` of the elements, at a stride that is odd so as to reach most columns."""
     return values.flatten()[:: values.numel() // count | 1]
 
 
@@ -53,24 +53,27 @@ def typical_size(values: torch.Tensor) -> float:
     return median_size(values).item()
 
 
-def median_size(values: torch.Tensor, count: int = _SOME) -> torch.Tensor:
-    """Return the median size of those that are neither zero nor a mask's, of which there may be many. Else 0."""
+def median_size(values: torch.Tensor, count: int = _SAMPLE_SIZE) -> torch.Tensor:
+    """Return the median magnitude without zeros and mask values, which may be many, or 0 if nothing is left."""
     return _ordinary_sizes(values, count).nanmedian().nan_to_num_(0.0)
 
 
 def mean_size(values: torch.Tensor) -> float:
-    """Return the mean size of the same. Where most are nearly zero, the median says nothing of what their sum needs."""
+    """Return the mean magnitude without zeros and mask values.
+
+    Where most values are nearly zero, the median says nothing about the size of their sum.
+    """
     return _ordinary_sizes(values).nanmean().nan_to_num_(0.0).item()
 
 
-def _ordinary_sizes(values: torch.Tensor, count: int = _SOME) -> torch.Tensor:
-    """The others become NaN. Leaving them out would wait for the device."""
+def _ordinary_sizes(values: torch.Tensor, count: int = _SAMPLE_SIZE) -> torch.Tensor:
+    """Return sampled magnitudes, with NaN for zeros and mask values. Dropping those would need a device sync."""
     some = some_of(values, count)
     sizes = (some if some.dtype is torch.float64 or some.is_complex() else some.float()).abs()
     return sizes.where((sizes > 0) & (sizes < policy.MASK_SIZE), torch.nan)
 
 
 def in_memory_order(values: torch.Tensor, like: torch.Tensor | None = None) -> torch.Tensor:
-    """`values` with its dimensions ordered as those of `like` lie in memory."""
+    """Permute `values` into the order in which the dimensions of `like`, or else its own, lie in memory."""
     strides = (values if like is None else like).stride()
     return values.permute(sorted(range(values.dim()), key=lambda dim: -strides[dim]))

@@ -13,16 +13,16 @@ from torchverdict.reasons import Gap
 from torchverdict.tape import free_memory
 from torchverdict.tape.model import Tape
 
-# Of the largest tensor that a step touches: operands, their squares, noise and temporaries.
+# Copies of the largest tensor that a step touches: operands, their squares, noise and temporaries.
 _WORKING_COPIES = 6
-# Of each tensor that is judged: its reference, its spread, a sample and a reordered copy.
+# Copies of each tensor that is judged: its reference, its spread, a sample and a reordered copy.
 _JUDGED_COPIES = 4
-# For each element of a sum: how far it may be off, and how large its terms are.
+# Bytes for each element of a sum, which hold how far it may be off and how large its terms are.
 _BYTES_OF_SUM_ERROR = 10
 
 
 def placed(tape: Tape, pairs: list[Pair], has_room: bool = True) -> Tape:
-    """If it fits nowhere, the tape that is returned has a gap that says so."""
+    """Return the tape on a device that can replay it. If it fits nowhere, the result has a gap that says so."""
     devices = {storage.device for storage in tape.storages} - {free_memory.CPU}
     needed = bytes_needed(tape, pairs, on_device=True)
     if (
@@ -37,7 +37,10 @@ def placed(tape: Tape, pairs: list[Pair], has_room: bool = True) -> Tape:
 
 
 def bytes_needed(tape: Tape, pairs: list[Pair], on_device: bool = False) -> int:
-    """A replay holds a value only until its last use, and widens each weight only when it is needed."""
+    """Estimate the peak memory that it takes to judge the pairs.
+
+    A replay holds a value only until its last use, and widens each weight only when it is needed.
+    """
     sizes = [torch.float64.itemsize * storage.size_in_bytes // storage.dtype.itemsize for storage in tape.storages]
     spans: dict[int, tuple[int, int]] = {}
     for position, step in enumerate(tape.steps):
@@ -52,9 +55,9 @@ def bytes_needed(tape: Tape, pairs: list[Pair], on_device: bool = False) -> int:
         live += changes[position]
         peak = max(peak, live)
     judged = sum(torch.float64.itemsize * pair.eager.numel() for pair in pairs)
-    # On a CPU these go to a file.
+    # On a CPU, the errors of sums go to the disk store.
     summed = (ref for step in tape.steps if step.on_gpu and step.rule.kind in SUMS for ref in step.outputs)
-    errors = _BYTES_OF_SUM_ERROR * sum(ref.numel for ref in summed) * on_device
+    errors = _BYTES_OF_SUM_ERROR * sum(ref.numel for ref in summed) if on_device else 0
     return peak + errors + _WORKING_COPIES * max(sizes, default=0) + _JUDGED_COPIES * judged
 
 
@@ -68,7 +71,7 @@ def has_float64(device: torch.device) -> bool:
 
 
 def on_cpu(tape: Tape) -> Tape:
-    """Each step keeps the precision that its own device allowed it."""
+    """Return the tape moved to the CPU. Each step keeps the precision that its own device allowed it."""
     steps = [
         dataclasses.replace(
             step,

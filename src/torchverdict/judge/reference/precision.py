@@ -11,6 +11,8 @@ from torchverdict import policy
 
 @dataclass(frozen=True, order=True)
 class Precision:
+    """A number format's unit roundoff and name. A coarser format compares as greater."""
+
     unit: float
     name: str
 
@@ -21,7 +23,7 @@ class Precision:
 
     @property
     def is_coarse(self) -> bool:
-        """Coarser than float32."""
+        """Whether the format is coarser than float32."""
         return self.unit > policy.COARSE_UNIT
 
 
@@ -56,7 +58,7 @@ def unit(dtype: torch.dtype) -> float:
 
 
 def is_narrow(dtype: torch.dtype) -> bool:
-    """Narrower than float32, so that kernels compute in float32 and round once."""
+    """Tell whether the dtype is narrower than float32, so that kernels compute in float32 and round once."""
     return unit(dtype) > unit(torch.float32)
 
 
@@ -65,7 +67,7 @@ def accumulator_unit(dtype: torch.dtype) -> float:
 
 
 def underflow_floor(dtype: torch.dtype) -> float:
-    """Kernels may flush denormals of the type that they compute in to zero."""
+    """Return the smallest normal number of the type that kernels compute in. They may flush anything less to zero."""
     real = real_dtype(dtype)
     if not real.is_floating_point:
         return 0.0

@@ -18,7 +18,7 @@ from torchverdict.reasons import Gap
 from torchverdict.tape.model import Ref, Step, Storage, Tape, map_nested
 from torchverdict.user_code import describe_error
 
-# Of widened inputs. A single run meets most weights only once or twice.
+# Limits on the cache of widened inputs. A single run uses most weights only once or twice.
 _MOST_CACHED_BYTES, _MOST_CACHED_FOR_ONE_RUN = 256 << 20, 16 << 20
 VALUE_ARGUMENTS = frozenset(
     "self other value fill_value s min max min_val max_val threshold alpha exponent nan posinf neginf".split()  # noqa: SIM905
@@ -27,7 +27,7 @@ VALUE_ARGUMENTS = frozenset(
 
 @contextlib.contextmanager
 def plain_arithmetic() -> Iterator[None]:
-    """Replays run in the middle of the user's program, and must not be recorded by autograd or autocast."""
+    """Turn off autograd and autocast, since replays run in the middle of the user's program."""
     with torch.no_grad(), contextlib.ExitStack() as stack:
         for device in filter(torch.is_autocast_enabled, devices.kinds()):
             stack.enter_context(torch.autocast(device, enabled=False))
@@ -35,7 +35,7 @@ def plain_arithmetic() -> Iterator[None]:
 
 
 class Variation:
-    """Changes nothing. Subclasses must not modify the arguments that they are shown."""
+    """Hooks that alter a replay. This base changes nothing. Subclasses must not modify the values that they get."""
 
     def outputs(self, step: Step, arguments: Arguments) -> list[torch.Tensor]:
         return evaluate(step, arguments)
@@ -48,12 +48,14 @@ class Variation:
 
 
 class Replay:
+    """Runs a tape in float64, any number of times, and notes whether its control flow could have differed."""
+
     def __init__(self, tape: Tape, exact: Set[float] = frozenset(), runs_once: bool = False) -> None:
-        """The numbers in `exact` are not rounded as a kernel would round them."""
+        """Prepare to replay a tape. The scalars in `exact` are not rounded as a kernel would round them."""
         self.tape, self._exact = tape, exact
-        # Some replay would have taken another Python branch, or got another shape, than eager mode did.
+        # Whether some replay would have taken another Python branch, or got another shape, than eager mode did.
         self.control_flow_varies = False
-        # The single integers or truth values that it would have read instead.
+        # The integer or boolean scalars that Python would have read instead, each with the step that reads it.
         self.other_reads: set[tuple[Step, int]] = set()
         self._initial: dict[int, WideStorage] = {}
         self._room = _MOST_CACHED_FOR_ONE_RUN if runs_once else _MOST_CACHED_BYTES
@@ -62,7 +64,7 @@ class Replay:
         self._templates: dict[Step, Arguments] = {}
 
     def run(self, variation: Variation, wanted: Sequence[Ref]) -> Iterator[tuple[int, torch.Tensor]]:
-        """Yields (position in `wanted`, value), each as soon as it is final, so that it can be dropped early."""
+        """Yield (position in `wanted`, value) as soon as each value is final, so that it can be dropped early."""
         if self.tape.gap:
             raise NoReference(self.tape.gap)
         steps = self.tape.steps_behind(wanted)
@@ -137,5 +139,5 @@ class Replay:
 
 
 def numbers_in(step: Step) -> dict[str, float]:
-    """Those that take part in the arithmetic. A scale factor or a probability stays as it was given."""
+    """Return the step's float arguments that are operands. A scale factor or a probability is not among them."""
     return {name: value for name, value in step.arguments.items() if type(value) is float and name in VALUE_ARGUMENTS}

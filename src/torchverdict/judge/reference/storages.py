@@ -31,7 +31,7 @@ class WideStorage:
 
     def window(self, ref: Ref) -> torch.Tensor:
         real = real_dtype(ref.dtype)
-        flat = self.flat if real is self.dtype else self._as(real)
+        flat = self.flat if real is self.dtype else self._reinterpreted_as(real)
         if ref.numel == 0:
             return flat.new_empty(ref.shape, dtype=wide_dtype(ref.dtype))
         if ref.dtype.is_complex:
@@ -41,7 +41,7 @@ class WideStorage:
     def write(self, ref: Ref, value: torch.Tensor) -> None:
         real = real_dtype(ref.dtype)
         if real is not self.dtype:
-            self.flat, self.dtype = self._as(real), real
+            self.flat, self.dtype = self._reinterpreted_as(real), real
         if self.shared:
             self.flat, self.shared = self.flat.clone(), False
         window = self.window(ref)
@@ -50,12 +50,14 @@ class WideStorage:
                 window, value = window.narrow(dim, 0, 1), value.narrow(dim, 0, 1)
         window.copy_(_apply_flags(ref, value))
 
-    def _as(self, dtype: torch.dtype) -> torch.Tensor:
-        """The same bits read as another type, as `Tensor.view(dtype)` does."""
+    def _reinterpreted_as(self, dtype: torch.dtype) -> torch.Tensor:
+        """Return the same bits read as another dtype, as `Tensor.view(dtype)` does."""
         return _reinterpret(self.flat.to(self.dtype).view(torch.uint8), dtype).to(wide_dtype(dtype))
 
 
 class Memory:
+    """The storages of one replay, each loaded when it is first used."""
+
     def __init__(self, storages: list[Storage], load: Callable[[int], WideStorage]) -> None:
         self._storages = storages
         self._load = load

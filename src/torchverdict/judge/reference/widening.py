@@ -13,7 +13,10 @@ from torchverdict.tape.model import Ref, Step, Storage, Tape, map_nested
 
 
 class Widened:
-    """Values that either side may have rounded for good keep their dtype, and so their allowance."""
+    """A tape with its narrow floats made float32.
+
+    Values that either side may have rounded irreversibly keep their dtype, and so their allowance.
+    """
 
     def __init__(self, tape: Tape, results: list[Ref]) -> None:
         read_as_bits = {ref.storage for ref in results if ref.dtype is not tape.storages[ref.storage].dtype}
@@ -53,7 +56,11 @@ def _widened(storage: Storage) -> Storage:
 
 
 def _stay_narrow(tape: Tape) -> set[int]:
-    """What an operator needs in its own dtype, what is read as bits, and constants that the compiler may fold."""
+    """Return the storages that must keep their dtype.
+
+    They are those that an operator needs in its own dtype, those read as bits, and constants that the compiler may
+    fold.
+    """
     storages = dict(enumerate(tape.storages))
     narrow = {n for n, each in storages.items() if each.derived or each.approximate}
     # The compiler folds only what has one value throughout.
@@ -77,7 +84,7 @@ def _stay_narrow(tape: Tape) -> set[int]:
 
 
 def _rounded_scalars(step: Step) -> dict[str, float]:
-    """Numbers that the step puts into a 16-bit tensor, which cannot hold them."""
+    """Return the scalars that the step puts into a 16-bit tensor which cannot hold them exactly."""
     if step.op is None or step.kind is not Kind.EXACT or not _can_widen(dtype := step.outputs[0].dtype):
         return {}
     numbers = {name: float(value) for name, value in step.arguments.items() if type(value) in (int, float)}

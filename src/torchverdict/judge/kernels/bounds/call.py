@@ -14,7 +14,7 @@ from torchverdict.operators.rule import Arguments, Rule
 from torchverdict.operators.table import rule_of
 from torchverdict.tape.model import map_nested
 
-# The arguments that say where values go, and are no values themselves.
+# The arguments that select positions, such as indices and masks, as opposed to holding values.
 _POSITIONS = ("index", "indices", "mask", "random_samples", "sorter")
 
 Pick = Callable[[Interval], torch.Tensor]
@@ -22,11 +22,14 @@ Pick = Callable[[Interval], torch.Tensor]
 
 @dataclass
 class Call:
-    """A `_foreach_` operator comes with one item in each list, and gives one result."""
+    """An operator and its arguments, with an Interval in place of each tensor.
+
+    A `_foreach_` operator comes with one item in each list, and gives one result.
+    """
 
     op: dispatch.Operator
     arguments: Arguments
-    # The graph gives the first result this dtype.
+    # The dtype of the first result in the graph.
     stored_dtype: torch.dtype
 
     @property
@@ -56,7 +59,7 @@ class Call:
         return replace(self, arguments=self.arguments | values)
 
     def in_registers(self, integers_too: bool = False) -> "Call":
-        """Convert the inputs. Each gets an Interval of its own, even where two are one tensor."""
+        """Convert the inputs to the register dtype. Each gets its own Interval, even where two are one tensor."""
 
         def held(each: Interval) -> Interval:
             is_converted = self.dtype.is_floating_point and (each.is_float or integers_too)
@@ -95,7 +98,7 @@ class Call:
 
 
 def ends(interval: Interval) -> list[torch.Tensor]:
-    """List the two ends, and NaN where an element may be that. Its sign is not specified, so it comes with both."""
+    """List the two ends, plus NaN where an element may be NaN. Its sign is not specified, so both signs are listed."""
     numbers = interval.numbers()
     found = [numbers.low] if numbers.is_exact else [numbers.low, numbers.high]
     if interval.is_float and (is_nan := interval.low.isnan()).any():

@@ -32,7 +32,7 @@ def monotone(call: Call) -> Interval:
     call = call.in_registers(integers_too=True)
     if kind is Kind.ARITHMETIC:
         return _arithmetic(call)
-    result = _extremes(call.with_inputs(_as_function_sees))
+    result = _extremes(call.with_inputs(_with_argument_error))
     if (has_nan := result.low.isnan()).any():
         # The error of an argument does not take it out of the function's domain.
         result = result.replaced_at(has_nan, _extremes(call))
@@ -46,7 +46,7 @@ def smooth(call: Call) -> Interval:
     call = call.in_registers(integers_too=True)
     # Any further argument may be a degree, which has to stay whole.
     first = call.inputs[0]
-    moved = call.with_inputs(lambda each: _as_function_sees(each) if each is first else each)
+    moved = call.with_inputs(lambda each: _with_argument_error(each) if each is first else each)
     # Some of eager mode's special functions lose digits in float32, and a kernel may call the same code.
     as_eager = call.at_corners(_ends_and_middle)
     exact = moved.at_corners(lambda each: [end.double() for end in _ends_and_middle(each)])
@@ -59,7 +59,7 @@ def smooth(call: Call) -> Interval:
 
 
 def discrete(call: Call) -> Interval:
-    """Bound an exact operator that follows no order. Each input may have one value, or two neighbouring integers."""
+    """Bound an exact operator that is not monotone. Each input may have one value, or two neighbouring integers."""
 
     def is_wide(each: Interval) -> torch.Tensor:
         return each.uncertain() if each.is_float else each.uncertain() & (each.low.long() + 1 != each.high)
@@ -86,7 +86,7 @@ def equality(call: Call) -> Interval:
 
 
 def cast(call: Call) -> Interval:
-    """A cast to 16 bits is no rounding here. Whether the kernel keeps it is for the caller to find out."""
+    """Bound a cast. One to 16 bits does not round here: the caller finds out whether the kernel keeps that rounding."""
     (value,) = call.inputs
     if call.dtype.is_floating_point:
         return value.held_in(call.dtype)
@@ -105,7 +105,7 @@ def copy(call: Call) -> Interval:
 
 
 def mantissa_and_exponent(call: Call) -> list[Interval]:
-    """Both follow the input between two powers of two. The exponent of a NaN or an infinity is not specified."""
+    """Bound `frexp`, which is monotone between two powers of two. The exponent of NaN or infinity is not specified."""
     (value,) = call.in_registers().inputs
     mantissa, exponent = map(Interval, value.low.frexp(), value.high.frexp())
     jumps = exponent.uncertain() | (value.low.sign() != value.high.sign()) | ~(value.high - value.low).isfinite()
@@ -135,8 +135,8 @@ def _ends_and_middle(interval: Interval) -> list[torch.Tensor]:
     return ends(interval) if interval.is_exact else [*ends(interval), interval.low / 2 + interval.high / 2]
 
 
-def _as_function_sees(argument: Interval) -> Interval:
-    """A function may reduce or scale its argument first."""
+def _with_argument_error(argument: Interval) -> Interval:
+    """Widen an argument by one operation's error, since a function may reduce or scale it first."""
     return argument.widened(argument.size().mul_(OPERATION_ERROR))
 
 
@@ -162,7 +162,10 @@ def _arithmetic(call: Call) -> Interval:
 
 
 def _is_rounded(call: Call, result: torch.Tensor) -> torch.Tensor:
-    """10 * 0.7 is 7 in float64, but not with the float32 constant that a fused multiply-add is given."""
+    """Mark the elements whose float32 result is inexact, with the scalars as given or rounded to float32.
+
+    10 * 0.7 is 7 in float64, but not with the float32 constant that a fused multiply-add is given.
+    """
     numbers = {name: each for name, each in call.arguments.items() if type(each) is float}
     held = {name: held_as(each, torch.float32) for name, each in numbers.items()}
     calls = [call] if held == numbers else [call, replace(call, arguments=call.arguments | held)]
@@ -170,7 +173,7 @@ def _is_rounded(call: Call, result: torch.Tensor) -> torch.Tensor:
 
 
 def _of_integers(call: Call) -> Interval:
-    """Integers keep their order unless they wrap around."""
+    """Bound a monotone operator on integers, which keep their order unless they wrap around."""
     if call.rule.bounds is Bounds.TURNS_AT_ZERO and len(call.inputs) > 1:
         return discrete(call)
     result = _extremes(call)

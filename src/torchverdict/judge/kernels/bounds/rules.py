@@ -20,7 +20,10 @@ def may_be_bounded(op: dispatch.Operator) -> bool:
 
 
 def bound(op: dispatch.Operator, arguments: Arguments, dtype: torch.dtype) -> Any:
-    """Each tensor among the `arguments` is an Interval, and so is each result. `dtype` is that of the first result."""
+    """Return bounds on the operator's results, or raise Unbounded.
+
+    Each tensor among the `arguments` is an Interval, and so is each result. `dtype` is that of the first result.
+    """
     # How an 8-bit float overflows is up to the kernel.
     if (bounds := rule_of(op).bounds) is None or (dtype.is_floating_point and dtype.itemsize == 1):
         raise Unbounded
@@ -28,7 +31,7 @@ def bound(op: dispatch.Operator, arguments: Arguments, dtype: torch.dtype) -> An
     gpus = {each.low.device for each in intervals_in(arguments) if not each.low.is_cpu}
     if not (call.positions and gpus):
         return _BY_RULE[bounds](call)
-    # An index that follows from a guessed rounding may be one too large, which on a GPU ends all work there.
+    # An index from a guessed rounding may be one too large, and a device-side assert ends all work on a GPU.
     on_cpu = {name: _moved(each, CPU) for name, each in arguments.items()}
     return _moved(bound(op, on_cpu, dtype), gpus.pop())
 

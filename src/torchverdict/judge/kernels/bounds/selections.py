@@ -16,7 +16,7 @@ def rising(call: Call) -> Any:
     """Bound an operator for which no element of the result falls when an input rises."""
     call = call.in_registers()
     if not call.inputs and call.dtype.is_floating_point:
-        # The compiler may go on with a constant as Python has it.
+        # The compiler may use a constant as Python has it, without rounding it to the graph's dtype.
         call.arguments["dtype"] = call.dtype
     unsure = _moved_by_positions(call)
     low = call.at(lambda each: each.low)
@@ -121,7 +121,7 @@ def _moved_by_positions(call: Call) -> torch.Tensor | None:
     if len(call.inputs) != 1:
         raise Unbounded
     source = call.inputs[0].low
-    # No constant that fills a gap is like one of these.
+    # The offset of pi keeps these numbers distinct from any fill value.
     places = torch.arange(source.numel(), dtype=torch.float64).add_(math.pi).view(source.shape)
     moved: torch.Tensor = call.at(lambda _: places) != call.at(lambda _: places, lambda each: each.high)
     return moved

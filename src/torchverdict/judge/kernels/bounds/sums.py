@@ -60,7 +60,7 @@ def log_of_total(call: Call) -> Interval:
 
 
 def matrix_product(call: Call) -> Interval:
-    """Roundings are taken to be at random, except where all terms have one sign."""
+    """Bound a matmul or a convolution. Roundings are assumed to be random, except where all terms have one sign."""
     if not call.dtype.is_floating_point:
         return of_exact_integers(call)
     if not all(each.is_float for each in call.inputs):
@@ -89,7 +89,7 @@ def product(call: Call) -> Interval:
 
 
 def variance(call: Call) -> Any:
-    """It may come from two passes or from Welford's updates. Its root moves by no more than the values do."""
+    """Bound a variance, from two passes or from Welford's updates. Its root moves no more than the values do."""
     has_mean, call = call.rule.averages, replace(call.in_registers(), op=torch.ops.aten.var_mean.correction)
     centre, mean = call.at(lambda each: each.low.double())
     terms, squares = _terms_along(call, mean), centre + mean.square()
@@ -112,7 +112,7 @@ def of_exact_integers(call: Call) -> Interval:
 
 
 def _linear(call: Call, count_terms: Callable[[torch.Tensor], Any]) -> Interval:
-    """Bound sums with weights that are not negative. `count_terms` gives the roundings of each, from the result."""
+    """Bound sums with nonnegative weights. `count_terms` takes the result, and counts each sum's roundings."""
     if any(not each.is_exact for each in call.positions):
         raise Unbounded
     if not call.dtype.is_floating_point:
@@ -141,7 +141,7 @@ def _integer_sum(call: Call) -> Interval:
 
 
 def _centre_size_and_radius(call: Call, unsigned: Call) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Evaluate products at the middle of the inputs and on their sizes, and say how far the widths move them."""
+    """Return the products of the inputs' midpoints and of their magnitudes, and how far the widths can move them."""
     centre, sizes = call.at(lambda each: (each.low.double() + each.high) / 2), unsigned.at(_magnitude)
     if all(each.is_exact for each in call.inputs):
         return centre, sizes, torch.zeros_like(sizes)
