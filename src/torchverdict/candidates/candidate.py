@@ -10,40 +10,42 @@ _STAGES = {Level.DYNAMO: "dynamo", Level.AOT: "aot_autograd", Level.DECOMPOSED: 
 
 @dataclass(frozen=True)
 class Candidate:
-    """A backend of which nothing is known but its name."""
+    """A backend under test. This base class knows only the backend's name and where its builds can stop."""
 
     name: str
-    # Where a build can be stopped after Dynamo, in order.
+    # The levels after Dynamo at which a build can be stopped, in order.
     stops: tuple[Level, ...] = ()
     is_pytorchs: bool = False
-    # It generates kernels, which can be tapped, and exchanged for eager mode's.
+    # Whether it generates kernels, which can be tapped or replaced by eager mode's.
     has_kernels: ClassVar[bool] = False
-    # Under this, a trial on a CPU is quicker to build, and most bugs still show.
+    # A recipe under which a trial on a CPU builds faster and most bugs still show.
     quick: ClassVar[Recipe] = Recipe()
 
     def stage_at(self, level: Level) -> str | None:
-        """The `stage` of a fault that first shows at this level. None inside a backend that cannot be looked into."""
+        """Return the `stage` of a fault that first shows at this level, or None if that is inside an opaque backend."""
         return _STAGES.get(level)
 
     def draws_like_eager(self, options: dict[str, Any]) -> bool:
         return True
 
     def option_for(self, setting: str) -> str | None:
-        """The key by which `torch.compile` takes this setting among its `options`, if it does."""
+        """Return this setting's key in the `options` of `torch.compile`, or None if it cannot be passed there."""
         return None
 
     def options_keyword(self, settings: dict[str, str]) -> str:
-        """As source, from the full names of settings that it takes, and their values as source."""
+        """Return the source of an `options=` argument, given full setting names and the source of their values."""
         entries = ", ".join(f'"{self.option_for(name)}": {value}' for name, value in settings.items())
         return f"options={{{entries}}}"
 
     @property
     def keywords(self) -> list[str]:
-        """What `torch.compile` needs to pick it, as source."""
+        """Return the source of the keyword arguments that make `torch.compile` use this backend."""
         return [f'backend="{self.name}"']
 
 
 class Inductor(Candidate):
+    """The default backend of `torch.compile`, whose passes and kernels can be inspected."""
+
     has_kernels = True
     # Vectorising an awkward kernel can take ten seconds.
     quick = Recipe(settings=((f"{INDUCTOR}cpp.simdlen", 1),))

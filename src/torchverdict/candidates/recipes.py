@@ -13,7 +13,7 @@ DYNAMO = "torch._dynamo.config."
 
 
 class Level(IntEnum):
-    """How far the compiler goes. Eager mode's kernels run whatever it has at that point."""
+    """The stage at which compilation stops. Below KERNELS, eager mode's kernels run the graph as it stands there."""
 
     DYNAMO = 0
     AOT = 1
@@ -28,6 +28,8 @@ class Level(IntEnum):
 
 @dataclass(frozen=True)
 class Recipe:
+    """One way to build a graph: where to stop, which settings to change, and which passes and lowerings to skip."""
+
     level: Level = Level.KERNELS
     # Full names, such as torch._inductor.config.pattern_matcher, and their values.
     settings: tuple[tuple[str, Any], ...] = ()
@@ -56,21 +58,21 @@ class Variant:
     """How to run a compiled function again. Without a recipe, each graph is built as it was the first time."""
 
     eager_random: bool = False
-    # Its kernels are built apart, so that every buffer reaches a tap.
+    # Build each kernel separately, so that every buffer reaches a tap.
     tapped: bool = False
     recipe: Recipe | None = None
-    # Even the program's own build will not do, because nothing is known about its kernels.
+    # Compile again instead of reusing the program's own build, about whose kernels nothing is known.
     anew: bool = False
 
 
 @dataclass
 class Conversion:
-    """Has one call work on converted copies of its operands."""
+    """A change that makes one call work on converted copies of its operands."""
 
-    # The tensor method that makes them, and their positions or keywords. A method's own tensor is at 0.
+    # The tensor method that makes the copies, and the operands' positions or keywords. A method's `self` is at 0.
     method: str
     operands: list[Any]
     is_method: bool
-    # For a cast, the dtype that they had, and the one that the result is cast back to.
+    # For a cast, the operands' original dtype, and the one that the result is cast back to.
     dtype: str | None = None
     result: str | None = None

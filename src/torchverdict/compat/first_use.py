@@ -10,8 +10,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-# By module, what is called first when a program compiles, exports, or loads what was compiled.
-_ENTRANCES = {
+# For each module, the function that a program calls first when it compiles, exports, or loads compiled code.
+_ENTRY_POINTS = {
     "torch._dynamo.eval_frame": "OptimizeContext.__init__",
     "torch.export": "export",
     "torch.export.pt2_archive._package": "AOTICompiledModel.__init__",
@@ -24,9 +24,9 @@ _ENTRANCES = {
 
 def on_first_compile(callback: Callable[[], None]) -> None:
     waiting = [callback]
-    undoing: list[Callable[[], None]] = []
+    undo_patches: list[Callable[[], None]] = []
 
-    def arm(path: str, module: ModuleType) -> None:
+    def patch_entry_point(path: str, module: ModuleType) -> None:
         *outer, name = path.split(".")
         owner = functools.reduce(getattr, outer, module)
         if not waiting or (original := getattr(owner, name, None)) is None:
@@ -34,8 +34,8 @@ def on_first_compile(callback: Callable[[], None]) -> None:
 
         @functools.wraps(original)
         def after_callback(*args: Any, **kwargs: Any) -> Any:
-            while undoing:
-                undoing.pop()()
+            while undo_patches:
+                undo_patches.pop()()
             while waiting:
                 waiting.pop()()
             return original(*args, **kwargs)
@@ -45,14 +45,17 @@ def on_first_compile(callback: Callable[[], None]) -> None:
                 setattr(owner, name, original)
 
         setattr(owner, name, after_callback)
-        undoing.append(undo)
+        undo_patches.append(undo)
 
-    for module, path in _ENTRANCES.items():
-        after_import(module, functools.partial(arm, path))
+    for module, path in _ENTRY_POINTS.items():
+        after_import(module, functools.partial(patch_entry_point, path))
 
 
 def before_torch_save(callback: Callable[[object], None]) -> None:
-    """Tells `callback` of each file that `torch.save` is about to write. It opens those in C++, with no audit event."""
+    """Call `callback` with each file that `torch.save` is about to write.
+
+    `torch.save` opens its files in C++, which raises no audit event.
+    """
 
     def patch(serialization: Any) -> None:
         original = serialization._open_zipfile_writer
@@ -67,7 +70,7 @@ def before_torch_save(callback: Callable[[object], None]) -> None:
 
 
 def is_compilers_helper(words: list[str]) -> bool:
-    """Whether this is the command of a process that Inductor starts, to compile kernels or to probe the processor."""
+    """Tell whether a command line is one that Inductor starts, to compile kernels or to probe the CPU."""
     return any("/torch/_inductor/" in word or "cdll.LoadLibrary(" in word for word in words)
 
 

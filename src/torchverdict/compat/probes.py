@@ -1,4 +1,4 @@
-"""Notices when torch is too old, or has moved something private: either nothing can be judged, or less."""
+"""Detects a torch that is too old or has moved a private name, which disables either torchverdict or one feature."""
 
 import functools
 import pkgutil
@@ -8,7 +8,7 @@ from torchverdict.errors import TorchVerdictError
 
 OLDEST_TORCH = (2, 10)
 
-# By module, what nothing works without.
+# For each module, the private names that torchverdict cannot work without.
 PRIVATE_NAMES = {
     "torch": "_TorchCompileWrapper _lazy_clone",
     "torch._C": """_current_graph_task_id _data_address _dispatch_has_kernel_for_dispatch_key _get_fp32_precision_getter
@@ -36,7 +36,7 @@ PRIVATE_NAMES = {
 
 
 class MissingHook(Exception):
-    pass
+    """This torch lacks a private name that an optional feature needs."""
 
 
 # Without one of these, torchverdict still works, and says what it cannot do.
@@ -74,7 +74,7 @@ FEATURES = {
 
 @functools.cache
 def missing(feature: str) -> str | None:
-    """The first of its names that this torch lacks."""
+    """Return the first name that the feature needs and this torch lacks, or None if it has them all."""
     return _first_missing(FEATURES[feature])
 
 

@@ -25,7 +25,7 @@ _ROUTE = "_torchverdict_route"
 
 
 class Redirects:
-    """A set of rerouted functions, to be put back together."""
+    """A set of rerouted functions, which `undo` restores together."""
 
     def __init__(self) -> None:
         self._originals: weakref.WeakKeyDictionary[Any, tuple[Any, ...]] = weakref.WeakKeyDictionary()
@@ -76,7 +76,7 @@ def _resume(tracer: Any, original: Call, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def untraced(function: Call) -> Call:
-    """For what torch calls back in the middle of a compiled function, where Dynamo would trace it."""
+    """Wrap a callback that torch calls inside a compiled function, so that Dynamo does not trace it."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
         tracer = set_eval_frame(None)
@@ -90,7 +90,10 @@ def untraced(function: Call) -> Call:
 
 
 def never_traced(function: Call) -> Call:
-    """Keeps Dynamo out of a function that is called too often for `untraced`, but not out of those that it calls."""
+    """Keep Dynamo out of the function itself, but not out of those that it calls.
+
+    This is for functions that are called too often to pay for `untraced`.
+    """
     skip_code(function.__code__)
     return function
 
@@ -100,7 +103,10 @@ skip_code(_route.__code__)
 
 @functools.cache
 def _trampoline(free_variables: int) -> types.CodeType:
-    """Python only accepts new code for a function if it has as many free variables as the old."""
+    """Return code that forwards a call to its handler and has this many free variables.
+
+    Python only accepts new code for a function if it has as many free variables as the old.
+    """
     names = ", ".join(f"v{n}" for n in range(free_variables))
     source = (
         f"def enclose({names}):\n"

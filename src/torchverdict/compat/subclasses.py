@@ -19,7 +19,7 @@ _COMPRESSED = {
 
 
 def is_wrapper(value: Any) -> bool:
-    """It tells the compiler which tensors it is made of."""
+    """Tell whether the value is a traceable wrapper subclass other than an `AsyncCollectiveTensor`."""
     return is_traceable_wrapper_subclass(value) and not collectives.is_promise(value)
 
 
@@ -37,23 +37,29 @@ def parts_of(wrapper: Any) -> Parts:
 
 
 def innermost(tensor: torch.Tensor, name: str = "") -> Parts:
-    """By their paths from `name`. A tensor that is no wrapper is its own."""
+    """Return the tensors inside a wrapper, at any depth, keyed by their attribute paths from `name`.
+
+    A tensor that is not a wrapper is its own only part.
+    """
     tensor = collectives.delivered(tensor)
     if not is_wrapper(tensor):
         return {name: tensor}
-    # A jagged tensor caches lengths in the shapes of empty tensors, as they happen to be asked for.
+    # Skip the empty tensors in whose shapes a jagged tensor caches lengths. They exist only once they are asked for.
     parts = {key: each for key, each in parts_of(tensor).items() if each.numel() or not tensor.is_nested}
     return {path: leaf for key, each in parts.items() for path, leaf in innermost(each, f"{name}.{key}").items()}
 
 
 def copy_of(tensor: torch.Tensor) -> torch.Tensor:
-    """Detached. A wrapper's own `clone` may give a plain tensor, or talk to other ranks."""
+    """Return a detached copy of the tensor.
+
+    A wrapper is copied part by part, since its own `clone` may return a plain tensor or communicate with other ranks.
+    """
     tensor = collectives.delivered(tensor)
     return rebuilt(tensor, parts_of(tensor), copy_of) if is_wrapper(tensor) else tensor.detach().clone()
 
 
 def rebuilt(wrapper: Any, earlier: Parts, replace: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
-    """One like it, with no autograd history, on what takes the place of its `earlier` parts."""
+    """Return a wrapper like this one, with no autograd history, whose `earlier` parts went through `replace`."""
     names, context = wrapper.__tensor_flatten__()
     parts = {name: getattr(wrapper, name) for name in names}
     for name, part in earlier.items():
@@ -65,19 +71,25 @@ def rebuilt(wrapper: Any, earlier: Parts, replace: Callable[[torch.Tensor], torc
 
 
 def _share_ragged_size(offsets: torch.Tensor, copy: torch.Tensor) -> None:
-    """The size of a ragged dimension is an identity, which goes with the tensor of its offsets."""
+    """Give a copy of a jagged tensor's offsets the same ragged size as the original.
+
+    That size is a symbol, which torch ties to the identity of the offsets tensor.
+    """
     sizes = getattr(sys.modules.get("torch.nested._internal.nested_tensor"), "_tensor_symint_registry", {})
     if offsets in sizes:
         sizes[copy] = sizes[offsets]
 
 
 def placement_of(tensor: torch.Tensor) -> str:
-    """What the parts of a DTensor mean. Shards, replicas and partial sums can have one shape."""
+    """Return a DTensor's placements as text, or "" for any other tensor.
+
+    Shapes alone do not tell shards, replicas and partial sums apart.
+    """
     return str(getattr(tensor, "placements", ""))
 
 
 def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """Its indices, and last its values, on the same memory."""
+    """Return a sparse tensor's index tensors followed by its values, all sharing its memory."""
     tensor = tensor.detach()
     if tensor.is_sparse:
         return [tensor._indices(), tensor._values()]
@@ -85,7 +97,7 @@ def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 
 def sparse_maker(like: torch.Tensor) -> Callable[[list[torch.Tensor]], torch.Tensor]:
-    """From parts such as `sparse_parts` gives."""
+    """Return a function that builds a sparse tensor like this one from the parts that `sparse_parts` returns."""
     shape, layout, is_coalesced = like.shape, like.layout, like.is_sparse and like.is_coalesced()
 
     def make(parts: list[torch.Tensor]) -> torch.Tensor:

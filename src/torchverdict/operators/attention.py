@@ -8,47 +8,57 @@ import torch
 
 from torchverdict.operators.rule import Arguments, Results
 
-# The argument, which no schema has, that says which weights dropout kept.
+# The name of an extra argument, in no schema, that holds the mask of the weights that dropout kept.
 KEPT = "kept"
 # About this many scores are in memory at once.
 _SCORES_AT_ONCE = 1 << 26
 
 
 def forward(given: Arguments, from_end: bool = False) -> Results:
-    """With `from_end`, a causal mask lets the last query see the last key, and not the first the first."""
+    """Return attention's output and the log-sum-exp of each row of scores.
+
+    With `from_end`, a causal mask is aligned so that the last query sees the last key. Otherwise it is aligned at the
+    first query and the first key.
+    """
     output = given["query"].new_empty(*given["query"].shape[:-1], given["value"].shape[-1])
-    totals = output.new_empty(output.shape[:-1])
+    logsumexps = output.new_empty(output.shape[:-1])
     for piece in _pieces(given, from_end):
-        # A query that may see nothing gets zeros.
+        # A fully masked query gets zeros.
         total = piece.scores.logsumexp(-1).nan_to_num_(math.nan, math.inf, 0.0)
         weights = piece.scores.softmax(-1).masked_fill_(piece.scores.isneginf(), 0)
-        output[piece.where], totals[piece.where] = piece.dropped(weights) @ piece.value, total
-    return [output, totals]
+        output[piece.where], logsumexps[piece.where] = piece.dropped(weights) @ piece.value, total
+    return [output, logsumexps]
 
 
 def backward(given: Arguments, from_end: bool = False) -> Results:
-    """From the result and the log-sum-exp that the forward pass saved, as the kernels do."""
+    """Return the gradients of the query, key, value and bias.
+
+    Like the kernels, this starts from the output and the log-sum-exp that the forward pass saved.
+    """
     query, key, value, bias = given["query"], given["key"], given["value"], given.get("attn_bias")
-    arriving, totals = given["grad_out" if "grad_out" in given else "grad_out_"], given["logsumexp"].flatten(2)
-    of_query = torch.empty_like(query)
-    of_key, of_value = (each.new_empty(*query.shape[:2], *each.shape[2:]) for each in (key, value))
+    grad_out, logsumexps = given["grad_out" if "grad_out" in given else "grad_out_"], given["logsumexp"].flatten(2)
+    grad_query = torch.empty_like(query)
+    grad_key, grad_value = (each.new_empty(*query.shape[:2], *each.shape[2:]) for each in (key, value))
     wants_bias = bias is not None and given.get("grad_input_mask", [False])[-1]
-    of_bias = query.new_empty(*query.shape[:-1], key.shape[-2]) if wants_bias else None
+    grad_bias = query.new_empty(*query.shape[:-1], key.shape[-2]) if wants_bias else None
     for piece in _pieces(given, from_end):
         where = piece.where
-        weights = piece.scores.sub_(totals[where][..., : query.shape[-2], None]).clamp_(max=0).exp_()
-        of_value[where] = piece.dropped(weights).mT @ arriving[where]
-        shared = (arriving[where] * given["out"][where]).sum(-1, keepdim=True)
-        of_scores = piece.dropped(arriving[where] @ piece.value.mT).sub_(shared).mul_(weights)
-        of_query[where], of_key[where] = of_scores @ piece.key * piece.scale, of_scores.mT @ query[where] * piece.scale
-        if of_bias is not None:
-            of_bias[where] = of_scores
-    shared_heads = (each.unflatten(1, (key.shape[1], -1)).sum(2) for each in (of_key, of_value))
-    return [of_query, *shared_heads, of_bias]
+        weights = piece.scores.sub_(logsumexps[where][..., : query.shape[-2], None]).clamp_(max=0).exp_()
+        grad_value[where] = piece.dropped(weights).mT @ grad_out[where]
+        row_dot = (grad_out[where] * given["out"][where]).sum(-1, keepdim=True)
+        grad_scores = piece.dropped(grad_out[where] @ piece.value.mT).sub_(row_dot).mul_(weights)
+        grad_query[where], grad_key[where] = (
+            grad_scores @ piece.key * piece.scale,
+            grad_scores.mT @ query[where] * piece.scale,
+        )
+        if grad_bias is not None:
+            grad_bias[where] = grad_scores
+    shared_heads = (each.unflatten(1, (key.shape[1], -1)).sum(2) for each in (grad_key, grad_value))
+    return [grad_query, *shared_heads, grad_bias]
 
 
 class _Piece:
-    """Some entries of the batch, or some heads of one."""
+    """The scores, keys and values of some entries of the batch, or of some heads of one entry."""
 
     def __init__(self, given: Arguments, where: tuple[slice, slice], from_end: bool) -> None:
         query, key = given["query"], given["key"]
@@ -62,7 +72,8 @@ class _Piece:
         if given.get("is_causal"):
             queries, keys = self.scores.shape[-2:]
             everything = torch.ones(queries, keys, dtype=torch.bool, device=query.device)
-            self.scores.masked_fill_(everything.triu_(1 + (keys - queries) * from_end), -math.inf)
+            offset = keys - queries if from_end else 0
+            self.scores.masked_fill_(everything.triu_(1 + offset), -math.inf)
 
     def dropped(self, weights: torch.Tensor) -> torch.Tensor:
         if KEPT not in self._given:
@@ -80,9 +91,10 @@ def _pieces(given: Arguments, from_end: bool) -> Iterator[_Piece]:
 
 
 def kept_weights(given: Arguments, kernel: Callable[[Arguments], torch.Tensor]) -> torch.Tensor:
-    """A kernel never stores its mask. But where all scores are equal and the values are unit vectors, it returns it.
+    """Return the mask of the attention weights that the kernel's dropout keeps.
 
-    `kernel` must draw the same numbers each time. The operands keep their dtypes and layouts.
+    A kernel never stores its mask, but its output shows the mask when all scores are equal and the values are unit
+    vectors. `kernel` must draw the same numbers each time. The operands keep their dtypes and layouts.
     """
     tensors = {name: value for name, value in given.items() if isinstance(value, torch.Tensor)}
     blank = {name: _zeros_laid_out_as(value) for name, value in tensors.items()}

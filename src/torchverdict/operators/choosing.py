@@ -1,4 +1,4 @@
-"""The operators by which a program picks among scores: it takes the best, draws one, or holds them against labels."""
+"""The operators by which a program picks among scores: it takes the best, samples one, or compares them with labels."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -21,10 +21,12 @@ WAYS: dict[dispatch.Operator, Way] = {
 
 @dataclass
 class Choice:
+    """The scores that one operator call picks among, and the way in which it picks."""
+
     way: Way
-    # With the alternatives in the last dimension.
+    # The alternatives lie along the last dimension.
     scores: torch.Tensor
-    # The rows that count, if not all do.
+    # A mask of the rows that count, or None if all do.
     counted: torch.Tensor | None = None
 
 

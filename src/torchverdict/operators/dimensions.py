@@ -17,9 +17,10 @@ _BROADCASTS = (aten.expand, aten.full, aten.clone, aten.alias)
 def operand_dims(
     op: dispatch.Operator, arguments: Arguments, operands: list[Shape], result: Shape, dim: int
 ) -> list[int | None] | None:
-    """For a share of the result along `dim`, return the dimension along which the same share of each operand is needed.
+    """Return, for a slice of the result along `dim`, the dimension along which each operand needs the same slice.
 
-    None in the list stands for a whole operand, and in place of the list for an operator that cannot be split so.
+    None in the list means that the whole operand is needed. None in place of the list means that the operator cannot be
+    split this way.
     """
     rule, packet = rule_of(op), op.overloadpacket
     is_elementwise = torch.Tag.pointwise in op.tags or dispatch.is_loop(op) or rule.bounds in (Bounds.CAST, Bounds.COPY)
@@ -34,7 +35,7 @@ def operand_dims(
     if rule.kind is Kind.MATMUL and rule.bounds and {len(each) for each in operands[-2:]} == {len(result)}:
         biases = [_broadcast(shape, result, dim) for shape in operands[:-2]]
         return [*biases, None if dim == len(result) - 1 else dim, None if dim == len(result) - 2 else dim]
-    return _beside(arguments.get("dim"), operands, result, dim) if rule.bounds and operands else None
+    return _independent_dims(arguments.get("dim"), operands, result, dim) if rule.bounds and operands else None
 
 
 def _broadcast(shape: Shape, result: Shape, dim: int) -> int | None:
@@ -42,8 +43,13 @@ def _broadcast(shape: Shape, result: Shape, dim: int) -> int | None:
     return own if own >= 0 and shape[own] == result[dim] else None
 
 
-def _beside(along: int | list[int] | None, operands: list[Shape], result: Shape, dim: int) -> list[int | None] | None:
-    """An operator that works along some dimensions treats each position in the others by itself."""
+def _independent_dims(
+    along: int | list[int] | None, operands: list[Shape], result: Shape, dim: int
+) -> list[int | None] | None:
+    """Return `operand_dims` for an operator that works along the dimensions `along`.
+
+    Such an operator treats each position in the other dimensions independently.
+    """
     rank = len(operands[0])
     if along is None or along == [] or any(len(shape) != rank for shape in operands):
         return None

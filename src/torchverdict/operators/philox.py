@@ -40,7 +40,10 @@ def drawn(generator: str, arguments: Arguments, seed: torch.Tensor, positions: t
 
 
 def _philox(seed: torch.Tensor, positions: torch.Tensor) -> Words:
-    """A product of two words overflows int64, but keeps all its bits."""
+    """Return the four 32-bit words that Philox gives at each position.
+
+    A product of two words overflows int64, but keeps all its bits.
+    """
     zero, keys = positions.new_zeros(()), [seed & _WORD, (seed >> 32) & _WORD]
     words = [positions & _WORD, zero, zero, zero]
     for _ in range(_ROUNDS):
@@ -56,7 +59,7 @@ def _philox(seed: torch.Tensor, positions: torch.Tensor) -> Words:
 
 
 def _remainder(unsigned: torch.Tensor, divisor: int) -> torch.Tensor:
-    """Divide 64 bits that stand for an unsigned number."""
+    """Return the remainder of an int64 tensor whose bits stand for unsigned numbers."""
     return (unsigned % divisor + (unsigned < 0) * (2**64 % divisor) - divisor) % divisor
 
 

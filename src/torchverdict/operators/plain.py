@@ -7,7 +7,7 @@ from torchverdict.compat.runtime import settings
 from torchverdict.compat.training import autograd
 from torchverdict.operators.rule import Arguments, Results
 
-# By cuDNN's number for them.
+# Indexed by cuDNN's RNN mode.
 _RECURRENT: tuple[Call, ...] = torch.rnn_relu, torch.rnn_tanh, torch.lstm, torch.gru
 
 
@@ -17,7 +17,7 @@ def batch_norm(given: Arguments) -> Results:
 
 
 def batch_norm_backward(given: Arguments) -> Results:
-    """`save_var` is the inverse of the standard deviation, whatever its name says."""
+    """Return the gradients of a vendor's batch norm. Despite its name, `save_var` is the inverse standard deviation."""
     operands = (given[name] for name in ("grad_output", "input", "weight"))
     statistics = None, None, given["save_mean"], given["save_var"]
     return list(torch.ops.aten.native_batch_norm_backward(*operands, *statistics, True, given["epsilon"], [True] * 3))

@@ -1,4 +1,4 @@
-"""What can be said about an operator."""
+"""The properties that the table can record for an operator."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-# By the names in the operator's schema.
+# An operator's arguments, keyed by their names in its schema.
 Arguments = dict[str, Any]
 Results = list[torch.Tensor | None]
 # Takes an operator and its arguments, and stands for calling it.
@@ -21,7 +21,7 @@ class Kind(Enum):
     CAST = auto()
     ARITHMETIC = auto()  # one correctly rounded operation
     FUNCTION = auto()  # a maths library call, good to a few units of its own result
-    FORMULA = auto()  # several operations an element, which may cancel
+    FORMULA = auto()  # several operations per element, which may cancel
     MATMUL = auto()
     CONVOLUTION = auto()
     REDUCTION = auto()
@@ -54,13 +54,13 @@ class Jump(Enum):
 
 
 class Freedom(Enum):
-    """What PyTorch leaves open."""
+    """What PyTorch leaves unspecified about an operator's result."""
 
     RANKING = auto()  # which of equal values is picked
     ORDER = auto()  # the same, for several picks that must all differ
     POOLING = auto()  # which of a window's equal maxima is picked
     WRITER = auto()  # which of several writes to one position wins
-    SIGNS = auto()  # of the vectors of a factorisation
+    SIGNS = auto()  # the signs of a factorisation's vectors
 
 
 class Bounds(Enum):
@@ -71,7 +71,7 @@ class Bounds(Enum):
     TURNS_AT_ZERO = auto()  # the same on each side of zero
     SMOOTH = auto()  # a function of any other shape, without jumps
     DISCRETE = auto()  # exact, and keeps no order
-    LOGICAL = auto()  # of whether its inputs are zero
+    LOGICAL = auto()  # depends only on whether its inputs are zero
     EQUALITY = auto()
     CAST = auto()
     COPY = auto()
@@ -91,41 +91,44 @@ class Bounds(Enum):
     PRODUCT = auto()
     VARIANCE = auto()  # with the mean as a second result, if it averages
     INTEGERS = auto()  # bounded only where it makes integers from integers that are certain
-    FORMULA = auto()  # those of the steps of its `formula`
+    FORMULA = auto()  # bounded through the steps of its `formula`
 
 
 @dataclass(frozen=True)
 class Rule:
+    """What is known about one operator: how it rounds, what it leaves unspecified, and how to record and replay it."""
+
     # None leaves it to the operator's tags. `unless` tests the recorded arguments, and gives the kind if that holds.
     kind: Kind | None = None
     unless: tuple[Callable[[Arguments], Any], Kind] | None = None
     jump: Jump | None = None
     freedom: Freedom | None = None
-    # Only for what Inductor lowers as it stands, with no 16-bit rounding inside. Without them no kernel is accused.
+    # Only for operators that Inductor lowers directly, with no 16-bit rounding inside. A kernel that holds an operator
+    # without bounds is never accused.
     bounds: Bounds | None = None
     formula: Callable[[Apply, Arguments], Any] | None = None
-    # For WRITER: given the flat positions of the result, the position and the value of every write.
+    # For WRITER: given the flat positions of the result, returns the position and the value of every write.
     writes: Callable[[torch.Tensor, Arguments], tuple[torch.Tensor, torch.Tensor]] | None = None
     # For SCATTER: whether its writes are added to what is there.
     accumulates: Callable[[Arguments], bool] | None = None
     # For SIGNS: the result that has the free columns, and the one whose rows follow them.
     factors: tuple[int, int | None] = (0, None)
 
-    # For a vendor's kernel, which must never be given another dtype: its first results, by plain mathematics.
-    # The others mean something only to the vendor.
+    # For a vendor's kernel, which must never be given another dtype: computes its first results with plain operators.
+    # Its other results mean something only to the vendor's library.
     plain: Callable[[Arguments], Results] | None = None
 
     # Memory and recording.
-    is_view: bool = False  # although its schema may not say so
+    is_view: bool = False  # it returns a view, although its schema may not say so
     is_constant: bool = False  # its argument is a tensor that Python has just made
     takes_only_shapes: bool = False
     reads_storage: bool = False  # its result depends on how `self` is laid out
     leaves_unwritten: bool = False
-    overwrites: bool = False  # all of `self`, without reading it
-    updates_statistics: bool = False  # in training, although its schema does not say so
+    overwrites: bool = False  # it writes all of `self` without reading it
+    updates_statistics: bool = False  # in training it writes running statistics, which its schema does not say
     is_sized_by_masks: bool = False  # only a boolean index makes its shape depend on values
     drawn_result: int = 0  # the result that holds its random numbers
-    # The least that it is documented to draw, and what every draw is below.
+    # The documented range of its draws: an inclusive lower bound and an exclusive upper bound.
     drawn_range: Callable[[Arguments], tuple[float, float]] | None = None
     draws_mask: bool = False  # what it draws is 0 or 1, so only the drawing needs its own dtype
     from_mask: Callable[[Arguments, torch.Tensor], torch.Tensor] | None = None  # its first result, given that mask
@@ -136,20 +139,20 @@ class Rule:
     tells_python: Callable[[Arguments], torch.Tensor | None] | None = None  # what it hands over as a Python value
     needs_own_dtype: Callable[[Arguments], bool] | None = None  # whether it means something else in float64
 
-    asserts_range: bool = False  # of its floats, which on a GPU ends all work there
+    asserts_range: bool = False  # it asserts that its floats are in range, and a failure ends all work on a GPU
 
     # Details of its rounding.
     operation: str = ""  # for ARITHMETIC: "+", "*" or "/"
     scaled: str = "other"  # the argument that `alpha` multiplies
     bias: str = "bias"  # the argument that is added to a product
-    counts: Callable[[Arguments], Any] | None = None  # the terms in each sum, where its kind does not tell
+    counts: Callable[[Arguments], Any] | None = None  # the number of terms in each sum, if its kind does not tell
     error_follows: str = ""  # it adds 1 to what tends to -1, so its error has this argument's size
-    cancelling: tuple[str, ...] = ()  # it vanishes for a constant gradient, and their product sets its scale
+    cancelling: tuple[str, ...] = ()  # it cancels for a constant gradient; these arguments' product sets its scale
     uses_exp2: bool = False  # on a GPU it first multiplies by log2(e), and so rounds, its argument
     has_short_sums: bool = False  # on a GPU its running sum keeps only about 14 bits
-    flushes: bool = False  # in Triton it takes a subnormal argument for zero, and that is no small change
+    flushes: bool = False  # in Triton it flushes a subnormal argument to zero, which changes the result a lot
     is_relative: bool = False  # even a fast kernel's error stays small beside a result near zero
-    is_extreme: bool = False  # it stores the largest or smallest of values that others may go on with unrounded
+    is_extreme: bool = False  # it stores the maximum or minimum of values that other operators may use unrounded
     keeps_size: bool = False  # its result is about as large as its largest input
     averages: bool = False  # its last result is a mean
     merges_means: bool = False  # that mean may come from Welford's updates, and not from a sum
@@ -163,11 +166,11 @@ class Rule:
     # For naming a cause.
     is_attention: bool = False
     pads: bool = False
-    adds_terms: bool = False  # although it is not one of the SUMS
+    adds_terms: bool = False  # it sums many terms, although its kind is not one of the SUMS
 
     @property
     def precision_setting(self) -> str | None:
-        """Which of torch's fp32_precision settings applies. These are the operators that a library runs."""
+        """Return which of torch's fp32_precision settings applies. Only operators that a library runs have one."""
         if self.kind is Kind.CONVOLUTION or self.is_recurrent:
             return "rnn" if self.is_recurrent else "conv"
         return "matmul" if self.kind is Kind.MATMUL or self.is_attention else None

@@ -52,13 +52,19 @@ def _dropped(given: Arguments, mask: torch.Tensor) -> torch.Tensor:
     return kept / (1 - given["p"]) if given["p"] < 1 else kept
 
 
-def _below_chance(given: Arguments, drawn: torch.Tensor) -> torch.Tensor:
-    """A mask is the result already. Uniform numbers have yet to be compared with the chances."""
+def _bernoulli_from_draw(given: Arguments, drawn: torch.Tensor) -> torch.Tensor:
+    """Return the result of `bernoulli`, given what compiled code drew for it.
+
+    A mask is the result already, while uniform numbers have yet to be compared with the probabilities.
+    """
     return drawn if drawn.dtype is torch.bool else drawn.lt(given["p" if "p" in given else "self"])
 
 
 def _shifted_normal(given: Arguments, drawn: torch.Tensor) -> Any:
-    """A deviation that is a plain number is in the draw already."""
+    """Return the result of `normal`, given its draw.
+
+    A standard deviation that is a plain number is in the draw already.
+    """
     return given["mean"] + (drawn * given["std"] if isinstance(given.get("std"), torch.Tensor) else drawn)
 
 
@@ -87,7 +93,7 @@ def _drops_between_layers(given: Arguments) -> bool:
 
 
 def _has_unusual_scales(given: Arguments) -> bool:
-    """Other than one for each tensor, or for each row and column."""
+    """Tell whether `_scaled_mm` is scaled other than by float32 input scales per tensor, or per row and column."""
     sizes = given["scale_a"].numel, given["scale_b"].numel
     is_plain = sizes in ((1, 1), (given["self"].shape[0], given["mat2"].shape[1]))
     return not (is_plain and given["scale_a"].dtype is torch.float32 and given.get("scale_result") is None)
@@ -268,7 +274,7 @@ ROWS: dict[str, Rule] = {
     "_linalg_svd": Rule(freedom=Freedom.SIGNS, factors=(0, 2)),
     "linalg_qr": Rule(freedom=Freedom.SIGNS, factors=(0, 1)),
     # Random numbers. Without a kind, the result is the draws themselves.
-    "bernoulli": Rule(overwrites=True, draws_mask=True, from_draw=_below_chance),
+    "bernoulli": Rule(overwrites=True, draws_mask=True, from_draw=_bernoulli_from_draw),
     "rand rand_like": Rule(drawn_range=lambda _: (0, 1)),
     "randint randint_like": Rule(drawn_range=lambda given: (given.get("low", 0), given["high"])),
     "exponential": Rule(overwrites=True, drawn_range=lambda _: (0, math.inf)),
@@ -323,7 +329,7 @@ _CUSTOM = Rule(Kind.OTHER)
 
 @functools.cache
 def rule_named(name: str) -> Rule:
-    """`name` is as in aten.add_. Nothing is known about a custom operator, whatever it is called."""
+    """Return the rule for a name such as aten.add_. Nothing is known about a custom operator, whatever it is called."""
     if not dispatch.is_builtin_name(name):
         return _CUSTOM
     base = name.partition(".")[2].removeprefix("_foreach_").rstrip("_")
@@ -341,7 +347,10 @@ def is_view(name: str) -> bool:
 
 
 def draws(name: str) -> bool:
-    """Attention is tagged as drawing, for a dropout that it seldom has."""
+    """Tell whether the operator draws random numbers.
+
+    Attention does not count: it is tagged as drawing, but for a dropout that it seldom has.
+    """
     is_tagged = any(torch.Tag.nondeterministic_seeded in op.tags for op in dispatch.overloads_of(name))
     return is_tagged and not rule_named(name).is_attention
 

@@ -22,7 +22,11 @@ _maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
 class DiskStore:
-    """What it returns are ordinary CPU tensors whose pages are read when they are used."""
+    """A store of tensor copies, which it returns as ordinary tensors.
+
+    Small copies, and the first `kept_in_memory` bytes, stay where they are. The others become CPU tensors whose pages
+    are read from a file when they are used.
+    """
 
     def __init__(self, kept_in_memory: int = _KEPT_IN_MEMORY) -> None:
         self._kept_in_memory = kept_in_memory
@@ -30,16 +34,22 @@ class DiskStore:
         self._map: mmap.mmap | None = None
 
     def keep(self, tensor: torch.Tensor, is_mine: bool = False) -> torch.Tensor:
-        """A compact copy, with its dimensions in the same order in memory. What `is_mine` needs no copy."""
+        """Return a compact copy of the tensor, with its dimensions in the same order in memory.
+
+        With `is_mine` the caller gives up the tensor, so it is not cloned first.
+        """
         copy = tensor if is_mine else tensor.detach().clone()
         return tensors.on_storage(self._store(tensors.storage_bytes(copy), is_private=True), copy)
 
     def offload(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Takes over a tensor that is large and seldom needed. It stays on its device, so only a CPU's is moved."""
+        """Take over a tensor that is large and seldom needed.
+
+        Its device must not change, so only a CPU tensor is moved.
+        """
         return self.keep(tensor, is_mine=True) if tensor.is_cpu and tensors.is_dense(tensor) else tensor
 
     def keep_storage(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The bytes of its whole storage."""
+        """Return a copy of the bytes of the tensor's whole storage."""
         return self._store(tensors.storage_bytes(tensor), is_private=False)
 
     def _store(self, data: torch.Tensor, is_private: bool) -> torch.Tensor:
@@ -76,7 +86,7 @@ class DiskStore:
 
 
 def release_pages() -> None:
-    """Gives back the memory of everything spooled that has been read. It stays readable."""
+    """Release the memory of all pages that have been read from any disk store. The tensors stay readable."""
     if hasattr(mmap, "MADV_DONTNEED"):
         for each in _maps:
             each.madvise(mmap.MADV_DONTNEED)

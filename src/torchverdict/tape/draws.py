@@ -1,4 +1,4 @@
-"""The generator that an operator draws from, and whether a compiled run drew the very numbers that are on a tape."""
+"""The generator that an operator draws from, and whether a compiled run drew the same numbers as a tape holds."""
 
 import contextlib
 from collections.abc import Iterator
@@ -40,7 +40,10 @@ def device_of(arguments: dict[str, Any]) -> torch.device:
 
 
 class DrawLog(dispatch.TorchDispatchMode):
-    """Equal generator states are not enough: the same draws land on other elements in another memory layout."""
+    """A dispatch mode that keeps the random numbers that operators draw.
+
+    Equal generator states are not enough: the same draws land on other elements in another memory layout.
+    """
 
     supports_higher_order_operators = True
 
@@ -62,21 +65,27 @@ class DrawLog(dispatch.TorchDispatchMode):
         return returned
 
     def matches(self, tape: Tape) -> bool:
-        """Code between graphs is eager on both sides, so the tape may have more draws."""
+        """Tell whether every logged draw is on the tape, in the same order.
+
+        Code between graphs is eager on both sides, so the tape may have more draws.
+        """
         expected = (
             _drawn(step.rule, step.random_state, step.eager_results)
             for step in tape.steps
             if step.random_state is not None and step.eager_results
         )
-        return all(any(_alike(draw, candidate) for candidate in expected) for draw in self._draws)
+        return all(any(_same_draw(draw, candidate) for candidate in expected) for draw in self._draws)
 
 
 def _drawn(rule: Rule, state: torch.Tensor, results: list[torch.Tensor]) -> torch.Tensor:
-    """Attention keeps its mask to itself, and that depends on nothing but the generator."""
+    """Return the tensor that identifies an operator's draw.
+
+    For attention that is the generator's state: it does not return its mask, which depends on nothing else.
+    """
     return state if rule.is_attention else results[rule.drawn_result]
 
 
-def _alike(first: torch.Tensor, second: torch.Tensor) -> bool:
+def _same_draw(first: torch.Tensor, second: torch.Tensor) -> bool:
     if first.numel() != second.numel() or first.device != second.device:
         return False
     if first.dtype is second.dtype is torch.uint8:
@@ -88,6 +97,6 @@ def _alike(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def is_name_of_a_draw(name: str) -> bool:
-    """As `normal_` and `dropout` are."""
+    """Tell whether this names a public aten operator that may draw random numbers, such as `normal_` or `dropout`."""
     packet: Any = None if name.startswith("_") else getattr(torch.ops.aten, name, None)
     return hasattr(packet, "overloads") and any(may_draw(getattr(packet, each)) for each in packet.overloads())

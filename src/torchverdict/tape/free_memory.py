@@ -15,10 +15,10 @@ from torchverdict.errors import CannotRepeat, NoRoom
 from torchverdict.reasons import Refusal
 
 CPU = torch.device("cpu")
-# Smaller requests are not worth the time that asking takes.
+# Smaller allocations are not worth the time that it takes to query free memory.
 NEGLIGIBLE = 32 << 20
 _RESERVE = 256 << 20
-_WORTH_A_TRIM = 256 << 20
+_TRIM_THRESHOLD = 256 << 20
 _GIGA = 1e9
 # Files of a container's limit and its use, in the two versions of cgroups. psutil knows neither.
 _CGROUPS = (("memory.max", "memory.current"), ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"))
@@ -41,7 +41,10 @@ def available(device: torch.device = CPU) -> float:
 
 
 def _available_on_gpu(index: int) -> float:
-    """Ordinary tensors cannot use what is idle in a private pool, such as a CUDA graph's."""
+    """Return how many more bytes this process can allocate on a GPU.
+
+    Idle memory in a private pool, such as a CUDA graph's, does not count, since ordinary tensors cannot use it.
+    """
     segments = [each for each in torch.cuda.memory_snapshot() if each["device"] == index]
     cached = sum(each["total_size"] - each["active_size"] for each in segments if not any(each["segment_pool_id"]))
     free, total = torch.cuda.mem_get_info(index)
@@ -50,7 +53,7 @@ def _available_on_gpu(index: int) -> float:
 
 
 def shortage(needed: float, device: torch.device) -> dict[str, Any] | None:
-    """None if that many bytes more will fit. Otherwise the facts, in gigabytes."""
+    """Return None if `needed` more bytes will fit, and otherwise the gigabytes needed and free on the device."""
     if needed < NEGLIGIBLE or needed + _RESERVE <= (free := available(device)):
         return None
     return {"needed": (needed + _RESERVE) / _GIGA, "free": free / _GIGA, "device": device.type}
@@ -67,12 +70,18 @@ def give_back() -> None:
 
 
 def trim() -> None:
-    """glibc keeps the memory of tensors up to 32 MB for itself, and larger ones cannot use it."""
+    """Hand freed heap memory back to the system.
+
+    glibc keeps the memory of tensors up to 32 MB for itself, and larger ones cannot use it.
+    """
     with contextlib.suppress(AttributeError, OSError, TypeError):  # another C library
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def make_way_for(like: Iterable[torch.Tensor]) -> None:
-    """Before as much again is allocated. What has been given back is slow to get anew, so only if that is much."""
-    if sum(each.numel() * each.element_size() for each in like if each.is_cpu) > _WORTH_A_TRIM:
+    """Trim the heap before tensors like these are allocated, if they take much CPU memory.
+
+    Memory that was handed back is slow to get again, so trimming does not pay for small amounts.
+    """
+    if sum(each.numel() * each.element_size() for each in like if each.is_cpu) > _TRIM_THRESHOLD:
         trim()

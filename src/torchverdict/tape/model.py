@@ -1,4 +1,4 @@
-"""The tape. Tensors are windows on numbered storages, so views need no steps and aliasing needs no special code."""
+"""The tape. Tensors are views of numbered storages, so views need no steps and aliasing needs no special code."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ from torchverdict.results import Source
 
 @dataclass(frozen=True)
 class Ref:
-    """A window on a storage. Strides and offset count elements of `dtype`."""
+    """A strided view of a numbered storage. Strides and offset count elements of `dtype`."""
 
     storage: int
     dtype: torch.dtype
@@ -38,6 +38,8 @@ class Ref:
 
 @dataclass
 class Storage:
+    """A block of memory on a tape, with its initial contents and what is known about their origin."""
+
     size_in_bytes: int
     dtype: torch.dtype
     device: torch.device
@@ -45,13 +47,13 @@ class Storage:
     initial: torch.Tensor | None = None
     # Made by Python code after that code had read tensor values, so it may carry their rounding errors.
     derived: bool = False
-    # Python wrote its values out during the run, so the compiler may have built them in, or they are a graph's own.
+    # A constant: either Python made it from literals during the run, so the compiler may embed it, or a graph owns it.
     is_literal: bool = False
     # A stored copy of values that later steps may have used before they were rounded.
     approximate: bool = False
     # It holds random numbers that the compiled code drew.
     is_drawn: bool = False
-    # What `initial` holds, if that is narrower than `dtype`.
+    # The dtype of the values in `initial`, if that is narrower than `dtype`.
     initial_dtype: torch.dtype | None = None
 
 
@@ -65,7 +67,7 @@ class Step:
     written: tuple[str, ...] = ()
     # One for each leaf of what the operator returned; None unless that is a tensor on a new storage.
     results: tuple[Ref | None, ...] = ()
-    # What eager mode got, kept only where a replay cannot work it out.
+    # Eager mode's results, kept only where a replay cannot recompute them.
     eager_results: list[torch.Tensor] | None = None
     # The generator's state before the call, if the call drew from it.
     random_state: torch.Tensor | None = None
@@ -82,14 +84,14 @@ class Step:
     may_assert: bool = False
     # Does the work in place of `op`, which then only names it.
     run: Callable[[Arguments], Any] | None = None
-    # Where its tensors have been given wider dtypes, the arguments as they were recorded.
+    # The arguments as they were recorded, if the step's tensors have since been given wider dtypes.
     recorded: Arguments | None = None
     # The line that called it. Only a candidate's tape has it.
     source: Source | None = None
 
     @property
     def name(self) -> str:
-        """The name of its operator, as in aten.mm, or of its Triton kernel."""
+        """Return the name of the step's operator, as in aten.mm, or of its Triton kernel."""
         return getattr(self.run, "name", None) or str(self.op and self.op.overloadpacket)
 
     @cached_property
@@ -102,7 +104,7 @@ class Step:
 
     @cached_property
     def kind(self) -> Kind:
-        """Of the rounding error that this very call may make."""
+        """Return the kind of rounding error that this particular call may make."""
         rule = self.rule
         if self.op is None or not any(ref.inexact for ref in self.outputs):
             return Kind.EXACT
@@ -114,7 +116,7 @@ class Step:
 
     @cached_property
     def decides(self) -> bool:
-        """A change in the last bit of an input can make the result, or its gradient, jump."""
+        """Tell whether a change in the last bit of an input can make the result, or its gradient, jump."""
         if self.op is None or self.random_state is not None or not any(ref.inexact for ref in self.inputs):
             return False
         if self.rule.jump is Jump.KINK:
@@ -124,7 +126,7 @@ class Step:
 
     @property
     def freedom(self) -> Freedom | None:
-        """What PyTorch leaves open in this very call."""
+        """Return what PyTorch leaves unspecified in this particular call, if anything."""
         freedom, arguments = self.rule.freedom, self.arguments
         if freedom is Freedom.WRITER and arguments.keys() & {"value", "reduce"}:
             return None
@@ -134,7 +136,7 @@ class Step:
 
     @property
     def steers(self) -> bool:
-        """Its inputs' values decide something other than values: a Python branch, or a shape."""
+        """Tell whether the values of the step's inputs decide a Python branch or a shape."""
         return self.op is None or (bool(self.eager_results) and torch.Tag.dynamic_output_shape in self.op.tags)
 
     @cached_property
@@ -143,29 +145,31 @@ class Step:
 
     @cached_property
     def sources(self) -> list[Ref]:
-        """The inputs whose values matter, and not only their shapes."""
+        """Return the inputs whose values matter, and not only their shapes."""
         return [] if self.rule.takes_only_shapes else self.inputs
 
     @cached_property
     def outputs(self) -> list[Ref]:
-        """New results, then written arguments."""
+        """Return the new results, followed by the written arguments."""
         return [*refs_in(self.results), *refs_in(self.arguments[name] for name in self.written)]
 
 
 @dataclass
 class Tape:
+    """The operator calls of one run, in order, and the storages that they read and write."""
+
     storages: list[Storage] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     # Why the steps do not describe the run, if they do not.
     gap: Reason | None = None
     # Custom operators that did something their schema denies, and what they did.
     misdeclared: dict[str, Reason] = field(default_factory=dict)
-    # By the name of the limit, where it was replayed less often than a small one would be.
+    # The limits on replays that were lowered because the tape is large, keyed by name.
     reduced: dict[str, Reason] = field(default_factory=dict)
 
     @property
     def elements(self) -> int:
-        """That its steps read and write."""
+        """Return the total number of elements that the steps read and write."""
         return sum(ref.numel for step in self.steps for ref in (*step.inputs, *step.outputs))
 
     @property
@@ -180,7 +184,7 @@ class Tape:
         return limit.when_large
 
     def steps_behind(self, wanted: Iterable[Ref]) -> list[Step]:
-        """The steps that can affect `wanted`. Any value that Python read can, through branches and scalars."""
+        """Return the steps that can affect `wanted`. Any value that Python read can, through branches and scalars."""
         needed = {ref.storage for ref in wanted}
         kept = []
         for step in reversed(self.steps):
@@ -194,14 +198,14 @@ class Tape:
         return 0 not in ref.strides and ref.numel * ref.dtype.itemsize == self.storages[ref.storage].size_in_bytes
 
     def storages_after(self, is_origin: Callable[[Step], bool]) -> set[int]:
-        """The storages that a step picked by `is_origin` can affect."""
+        """Return the storages that a step picked by `is_origin` can affect."""
         reached: set[int] = set()
-        python_knows = False
+        reached_python = False
         for step in self.steps:
-            if python_knows or is_origin(step) or any(ref.storage in reached for ref in step.sources):
+            if reached_python or is_origin(step) or any(ref.storage in reached for ref in step.sources):
                 reached.update(ref.storage for ref in step.outputs)
-                python_knows = python_knows or step.op is None
-        return set(range(len(self.storages))) if python_knows else reached
+                reached_python = reached_python or step.op is None
+        return set(range(len(self.storages))) if reached_python else reached
 
 
 def refs_in(values: Iterable[Any]) -> Iterator[Ref]:
@@ -213,7 +217,10 @@ def refs_in(values: Iterable[Any]) -> Iterator[Ref]:
 
 
 def map_nested(function: Callable[..., Any], value: Any, *beside: Any) -> Any:
-    """Operator arguments nest only as lists. `function` also gets the matching items of those `beside`."""
+    """Apply `function` to each leaf of `value`, together with the matching leaves of the values `beside` it.
+
+    Operator arguments nest only as lists or tuples, and both come back as lists.
+    """
     if isinstance(value, list | tuple):
         return [map_nested(function, *items) for items in zip(value, *beside, strict=True)]
     return function(value, *beside)

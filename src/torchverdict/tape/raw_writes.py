@@ -12,12 +12,12 @@ from torchverdict.compat.runtime import tensors
 from torchverdict.operators.rule import Arguments
 from torchverdict.tape.model import Ref
 
-# New memory often holds the last call's results, over which the same results could be written unnoticed.
+# New memory is filled with this byte. It often holds the last call's results, and rewriting those would go unnoticed.
 _FILLER = 0xA5
 
 
 class Allocations:
-    """Memory that no operator has written to yet. By the number of its storage, what it last held."""
+    """The last known contents of each storage that no operator has written to yet, keyed by the storage's number."""
 
     def __init__(self) -> None:
         self._held: dict[int, torch.Tensor | int] = {}
@@ -30,7 +30,7 @@ class Allocations:
         self._held.pop(number, None)
 
     def new_contents(self, number: int, tensor: torch.Tensor) -> torch.Tensor | None:
-        """The bytes of its storage, if they have changed since the last look."""
+        """Return the bytes of a tracked storage if they have changed since they were last read, and otherwise None."""
         if (held := self._held.get(number)) is None:
             return None
         now = tensors.storage_bytes(tensor)
@@ -42,11 +42,14 @@ class Allocations:
 
 @dataclass
 class Launch:
-    """Repeats a kernel's launch on other tensors. It can reach all of a storage through a pointer to any part."""
+    """A Triton launch that can be repeated on other tensors.
+
+    It takes whole storages, since a kernel can reach all of one through a pointer to any part.
+    """
 
     kernel: Call
     name: str
-    # With a Ref for each tensor.
+    # The launch's arguments, with a Ref in place of each tensor.
     args: list[Any]
     kwargs: dict[str, Any]
     # The numbers of the storages that it is given, in order: those that it reads, then those that it writes.

@@ -30,28 +30,33 @@ _PYTHON_READS = ("tolist", "numpy", "__dlpack__")
 
 
 class Recorder(dispatch.TorchDispatchMode):
+    """A dispatch mode that writes each operator call to a tape."""
+
     supports_higher_order_operators = True
 
     def __init__(self, forced_read: tuple[int, int] | None = None) -> None:
-        """With `forced_read` (n, value), the n-th read of a tensor by Python gives that value instead."""
+        """Start an empty tape.
+
+        With `forced_read` (n, value), Python's n-th read of a tensor gives that value instead.
+        """
         super().__init__()
         self._forced_read, self._reads = forced_read, 0
         self.tape = Tape()
         self._numbers: dict[tensors.StorageKey, int] = {}
-        # From here on the run may compute on numbers outside of torch, where no tape can follow.
+        # Once this is set, the run may compute on numbers outside of torch, where no tape can follow.
         self.python_has_read = False
-        # The program's call is over, so running out of a GPU's memory only ends the check.
+        # Set when the program's call is over, so that running out of a GPU's memory only ends the check.
         self.may_fill_gpu = False
-        self._made: list[tuple[tensors.StorageKey, int, torch.device]] = []
+        self._live_results: list[tuple[tensors.StorageKey, int, torch.device]] = []
         self._bytes_since_check = 0
         self._allocations = Allocations()
         # Storages of integers that rounding can change.
-        self._unsteady: set[int] = set()
-        # By the storage of what a fused attention saves for its backward pass, the weights that its dropout kept.
-        self._kept: dict[int, Ref] = {}
-        # Only the steps are wanted from here on, so any legal values will do.
+        self._rounding_dependent: set[int] = set()
+        # The dropout mask of each fused attention, keyed by the storage that it saves for its backward pass.
+        self._dropout_masks: dict[int, Ref] = {}
+        # Set when only the steps are wanted, so any legal values will do.
         self.values_are_unread = False
-        # Storages that were there before the run but that nobody declared: live bytes and first bytes.
+        # The live bytes and the initial bytes of each storage that existed before the run but was not declared.
         self.untracked: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def declare(self, tensor: torch.Tensor, initial: torch.Tensor) -> None:
@@ -75,21 +80,27 @@ class Recorder(dispatch.TorchDispatchMode):
         )
 
     def number_of(self, tensor: torch.Tensor) -> int | None:
-        """Of its storage."""
+        """Return the number of the tensor's storage, or None if the tape does not know it."""
         return self._numbers.get(tensors.storage_key(tensor))
 
-    def _whole(self, number: int) -> Ref:
+    def _whole_storage_ref(self, number: int) -> Ref:
         storage = self.tape.storages[number]
         return Ref(number, storage.dtype, (storage.size_in_bytes // storage.dtype.itemsize,), (1,), 0)
 
     def _take_as_given(self, number: int, contents: torch.Tensor) -> None:
-        """Nothing is known about how they were computed, or from what."""
+        """Add a step that copies `contents` into a storage.
+
+        Nothing is known about how they were computed, or from what.
+        """
         self.tape.storages.append(dataclasses.replace(self.tape.storages[number], initial=contents, derived=True))
-        arguments = {"self": self._whole(number), "src": self._whole(len(self.tape.storages) - 1)}
+        arguments = {
+            "self": self._whole_storage_ref(number),
+            "src": self._whole_storage_ref(len(self.tape.storages) - 1),
+        }
         self.tape.steps.append(Step(_COPY, arguments, written=("self",), results=(None,), reads_unseen=True))
 
     def given(self, tensor: torch.Tensor) -> None:
-        """`tensor` comes from outside the run, and both sides get the very same values."""
+        """Note that `tensor` comes from outside the run, so that both sides get exactly the same values."""
         for part in filter(tensors.is_dense, dense_parts(list(subclasses.innermost(tensor).values()))):
             self.tape.storages[self.ref(part).storage].derived = False
 
@@ -112,7 +123,7 @@ class Recorder(dispatch.TorchDispatchMode):
                 self.tape.storages[self.ref(tensor).storage].is_literal = True
 
     def derived(self, tensor: torch.Tensor) -> None:
-        """`tensor` holds numbers that Python or NumPy computed."""
+        """Note that `tensor` holds numbers that Python or NumPy computed."""
         self.tape.storages[self.ref(tensor).storage].derived = True
 
     @contextlib.contextmanager
@@ -127,7 +138,7 @@ class Recorder(dispatch.TorchDispatchMode):
         if not (dispatch.is_active(self) and all(map(tensors.is_dense, given))):
             return kernel(*args, **kwargs)
         with dispatch.without_modes():
-            self._meet(given, is_new=False)
+            self._register_operands(given, is_new=False)
             before = {self.ref(each).storage: (each, tensors.storage_bytes(each).clone()) for each in given}
             keywords = {keyword: self._as_refs(each) for keyword, each in kwargs.items()}
             launch = Launch(kernel, name, self._as_refs(args), keywords, [])
@@ -135,7 +146,10 @@ class Recorder(dispatch.TorchDispatchMode):
             written = [number for number, sides in before.items() if not tensors.still_equals(*sides)]
         read = [number for number in before if number not in written]
         launch.storages = read + written
-        arguments = {"read": list(map(self._whole, read)), "written": list(map(self._whole, written))}
+        arguments = {
+            "read": list(map(self._whole_storage_ref, read)),
+            "written": list(map(self._whole_storage_ref, written)),
+        }
         for number in written:
             self._allocations.forget(number)
         if written:
@@ -147,11 +161,15 @@ class Recorder(dispatch.TorchDispatchMode):
         """Add a step to the tape. `values` has what it has just computed."""
         self.tape.steps.append(step)
         integers = {ref.storage for ref in step.outputs if not ref.inexact and ref.dtype is not torch.bool}
-        is_exposed = not self._unsteady.isdisjoint(ref.storage for ref in step.sources)
-        if is_exposed or step.rule.leaves_unwritten or (step.decides and step.rule.kind is Kind.CAST):
-            self._unsteady |= integers
-        can_move = step.op and dispatch.is_builtin(step.op) and step.random_state is None and not step.rule.plain
-        step.may_assert = bool(step.on_gpu and can_move and (is_exposed or step.rule.asserts_range))
+        reads_rounding_dependent = not self._rounding_dependent.isdisjoint(ref.storage for ref in step.sources)
+        if reads_rounding_dependent or step.rule.leaves_unwritten or (step.decides and step.rule.kind is Kind.CAST):
+            self._rounding_dependent |= integers
+        inputs_may_change = (
+            step.op and dispatch.is_builtin(step.op) and step.random_state is None and not step.rule.plain
+        )
+        step.may_assert = bool(
+            step.on_gpu and inputs_may_change and (reads_rounding_dependent or step.rule.asserts_range)
+        )
 
     def _noting_read(self, method: Any) -> Any:
         def read(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -183,7 +201,8 @@ class Recorder(dispatch.TorchDispatchMode):
             isinstance(profiler, FunctionType) and isinstance(func, dispatch.Operator) and dispatch.is_builtin(func)
         ):
             return self._dispatch(func, types, args, kwargs or {})
-        # A twin's calls are watched for effects. PyTorch's own operators have none, and recording one makes hundreds.
+        # A profile hook watches a twin for effects. Built-in operators have none, and recording one makes hundreds of
+        # Python calls, so the hook is suspended.
         sys.setprofile(None)
         try:
             return self._dispatch(func, types, args, kwargs or {})
@@ -196,7 +215,7 @@ class Recorder(dispatch.TorchDispatchMode):
         if dispatch.is_faking(types):
             return func(*args, **kwargs)  # as DTensor and flex attention do
         if types and any(map(subclasses.unwraps_itself, dispatch.tree_leaves((args, kwargs)))):
-            return NotImplemented  # it then calls again, with its parts
+            return NotImplemented  # the subclass then dispatches again on its inner tensors
         if dispatch.bypasses_collectives(func):
             raise CannotRepeat(Refusal.OWN_CHANNEL(op=str(func)))
         if dispatch.is_collective(func):
@@ -209,12 +228,12 @@ class Recorder(dispatch.TorchDispatchMode):
             return func(*args, **kwargs)
         operands = _tensors_in((args, kwargs))
         if not all(map(tensors.is_dense, operands)):
-            self._meet(list(filter(tensors.is_dense, dense_parts((args, kwargs)))), is_new=False)
-            return self._not_dense(func, args, kwargs, func(*args, **kwargs))
-        self._meet(operands, is_new=rule_of(func).is_constant)
+            self._register_operands(list(filter(tensors.is_dense, dense_parts((args, kwargs)))), is_new=False)
+            return self._record_not_dense(func, args, kwargs, func(*args, **kwargs))
+        self._register_operands(operands, is_new=rule_of(func).is_constant)
         return self._record(func, args, kwargs)
 
-    def _meet(self, operands: list[torch.Tensor], is_new: bool) -> None:
+    def _register_operands(self, operands: list[torch.Tensor], is_new: bool) -> None:
         for tensor in operands:
             if not self._knows(tensor) and not tensors.is_zero_placeholder(tensor):
                 storage = self.tape.storages[self.ref(tensor).storage]
@@ -223,7 +242,9 @@ class Recorder(dispatch.TorchDispatchMode):
                 if not is_new:
                     self.untracked.append((tensors.storage_bytes(tensor), storage.initial))
 
-    def _not_dense(self, op: dispatch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any], returned: Any) -> Any:
+    def _record_not_dense(
+        self, op: dispatch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any], returned: Any
+    ) -> Any:
         # Meta tensors have no values to miss. Forward-mode autograd works out shapes with them.
         if {result.is_meta for result in _tensors_in(returned)} == {True}:
             return returned
@@ -256,7 +277,7 @@ class Recorder(dispatch.TorchDispatchMode):
         before = {} if dispatch.is_builtin(op) else _copy_unwritten(arguments, step.written)
 
         may_widen = self._may_widen() and step.rule.kind in PRODUCTS and not step.written
-        returned = _quickly(op, args, kwargs, device) if may_widen else op(*args, **kwargs)
+        returned = _run_product_quickly(op, args, kwargs, device) if may_widen else op(*args, **kwargs)
 
         leaves = dispatch.tree_leaves(returned)
         results = _tensors_in(leaves)
@@ -264,7 +285,7 @@ class Recorder(dispatch.TorchDispatchMode):
             for result in filter(tensors.is_dense, results):
                 self._allocations.forget(self._numbers.get(tensors.storage_key(result), -1))
                 self.ref(result)  # resize_ may have grown the storage
-            return returned if all_dense else self._not_dense(op, args, kwargs, returned)
+            return returned if all_dense else self._record_not_dense(op, args, kwargs, returned)
         if not dispatch.is_builtin(op):
             self._check_declaration(step, arguments, before, results)
         if generator and state_before is not None and not torch.equal(state_before, generator.get_state()):
@@ -289,9 +310,9 @@ class Recorder(dispatch.TorchDispatchMode):
             self._append(step, results or _tensors_in([arguments[name] for name in step.written]))
         elif torch.Tag.data_dependent_output in op.tags:
             with self:
-                told = step.rule.tells_python(arguments) if step.rule.tells_python else None
-            if told is not None:
-                self._note_read(told)
+                python_value = step.rule.tells_python(arguments) if step.rule.tells_python else None
+            if python_value is not None:
+                self._note_read(python_value)
             if self._forced_read and self._forced_read[0] == self._reads - 1:
                 return type(returned)(self._forced_read[1])
         return returned
@@ -303,7 +324,7 @@ class Recorder(dispatch.TorchDispatchMode):
         return map_nested(lambda item: self.ref(item) if isinstance(item, torch.Tensor) else item, value)
 
     def _as_new_result(self, leaf: Any, first_new: int) -> Ref | None:
-        """Several results may lie in one new storage."""
+        """Return a Ref for a result on a storage that this call created, or else None. Results may share a storage."""
         if not isinstance(leaf, torch.Tensor) or tensors.is_zero_placeholder(leaf):
             return None
         if not self._knows(leaf):
@@ -320,20 +341,28 @@ class Recorder(dispatch.TorchDispatchMode):
         if step.random_state is not None and (totals := step.results[1] or step.results[0]):
             mask = attention.kept_weights(arguments, kernel)
             self._add_storage(mask, tensors.storage_bytes(mask))
-            step.arguments[attention.KEPT] = self._kept[totals.storage] = self.ref(mask)
-        elif step.rule.is_backward and (kept := self._kept.get(step.arguments["logsumexp"].storage)):
+            step.arguments[attention.KEPT] = self._dropout_masks[totals.storage] = self.ref(mask)
+        elif step.rule.is_backward and (kept := self._dropout_masks.get(step.arguments["logsumexp"].storage)):
             step.arguments[attention.KEPT] = kept
 
     def _make_room_for(self, result: torch.Tensor) -> None:
-        """What this run holds on to, the other twin and the real call will need as well."""
+        """Count a new result, and refuse the check if twice the memory of the live results is not free.
+
+        The other twin and the real call will each need as much as this run holds on to.
+        """
         if self.may_fill_gpu and not result.is_cpu:
             return
         size = result.untyped_storage().nbytes()
-        self._made.append((tensors.storage_key(result), size, result.device))
+        self._live_results.append((tensors.storage_key(result), size, result.device))
         self._bytes_since_check += size
         if self._bytes_since_check >= free_memory.NEGLIGIBLE:
-            self._made, self._bytes_since_check = [each for each in self._made if not each[0].expired()], 0
-            free_memory.require(2 * sum(size for _, size, on in self._made if on == result.device), result.device)
+            self._live_results, self._bytes_since_check = (
+                [each for each in self._live_results if not each[0].expired()],
+                0,
+            )
+            free_memory.require(
+                2 * sum(size for _, size, on in self._live_results if on == result.device), result.device
+            )
 
     def _check_declaration(
         self, step: Step, arguments: dict[str, Any], before: dict[str, list[torch.Tensor]], results: list[torch.Tensor]
@@ -374,7 +403,7 @@ class Recorder(dispatch.TorchDispatchMode):
 
 
 class CompiledRecorder(Recorder):
-    """Writes the tape of compiled code whose graphs run eager mode's operators, and of the code between them."""
+    """A recorder for compiled code whose graphs run eager mode's operators, and for the code between the graphs."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -382,7 +411,7 @@ class CompiledRecorder(Recorder):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """Otherwise Dynamo leaves everything to eager mode."""
+        """Return True, because Dynamo otherwise falls back to eager mode under this mode."""
         return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -394,8 +423,10 @@ class CompiledRecorder(Recorder):
         )
 
 
-def _quickly(op: dispatch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device) -> Any:
-    """A product, in float32 where its own dtype is slow."""
+def _run_product_quickly(
+    op: dispatch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device
+) -> Any:
+    """Run a matmul or convolution, in float32 if the device is slow in the operands' own dtype."""
     dtype, *others = {tensor.dtype for tensor in _tensors_in(args)}
     if others or not devices.multiplies_slowly(dtype, device) or op is not op.overloadpacket.default:
         return op(*args, **kwargs)
@@ -406,7 +437,7 @@ def _quickly(op: dispatch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any
 
 
 def _fills_new_tensors() -> bool:
-    """Deterministic mode is documented to fill them with NaN or the largest integer."""
+    """Tell whether deterministic mode fills uninitialised tensors, with NaN or the largest integer as documented."""
     return torch.are_deterministic_algorithms_enabled() and bool(torch.utils.deterministic.fill_uninitialized_memory)  # type: ignore[attr-defined]
 
 
@@ -415,7 +446,7 @@ def _tensors_in(value: Any) -> list[torch.Tensor]:
 
 
 def _needs_eager_results(step: Step, op: dispatch.Operator) -> bool:
-    """A replay has to be shown which signs, draws or shape eager mode got."""
+    """Tell whether a replay has to be given the signs, random numbers or shape that eager mode got."""
     if step.rule.is_sized_by_masks:
         return any(ref.dtype in (torch.bool, torch.uint8) for ref in step.inputs[1:])
     return step.freedom is Freedom.SIGNS or step.random_state is not None or torch.Tag.dynamic_output_shape in op.tags

@@ -14,7 +14,7 @@ from torchverdict.tape.model import map_nested
 
 
 def dense_parts(value: Any) -> list[torch.Tensor]:
-    """Of all the tensors in `value`, in order."""
+    """Return all tensors in `value` in order, with each sparse one replaced by its indices and values."""
     found = (leaf for leaf in dispatch.tree_leaves(value) if isinstance(leaf, torch.Tensor))
     return [
         part for each in found for part in (subclasses.sparse_parts(each) if subclasses.is_sparse(each) else [each])
@@ -23,7 +23,7 @@ def dense_parts(value: Any) -> list[torch.Tensor]:
 
 @dataclass
 class _Slot:
-    """Stands for one tensor among the arguments."""
+    """A placeholder for one tensor among the arguments."""
 
     parts: int
     is_written: bool
@@ -31,7 +31,7 @@ class _Slot:
 
 
 class SparseCall:
-    """Repeats a call on other indices and values."""
+    """A call of a sparse operator that can be repeated on other indices and values."""
 
     def __init__(self, op: dispatch.Operator, arguments: Arguments) -> None:
         self._op = op

@@ -25,7 +25,7 @@ def intercept(
 ) -> None:
     """Reroute the functions of `aot_compile` and `load_compiled_function`."""
     handlers: Any = WeakIdKeyDictionary()
-    # By file. A saved function has only the globals that its compiled form reads.
+    # Each source file's globals. A saved function has only those that its compiled form reads.
     namespaces: dict[str, dict[str, Any]] = {}
 
     def on_compile(original: Call, args: Args, kwargs: Kwargs) -> Any:
@@ -63,7 +63,7 @@ def _as_compiled(function: Any, namespace: dict[str, Any] | None) -> Compiled:
 
 def _namespace_of(file: str) -> dict[str, Any] | None:
     for module in list(sys.modules.values()):
-        with contextlib.suppress(TypeError):  # it is no module
+        with contextlib.suppress(TypeError):  # the entry is not a module
             if vars(module).get("__file__") == file:
                 return vars(module)
     return None

@@ -1,4 +1,4 @@
-"""Follows an FX graph through `standalone_compile` and a file, so that the loaded artifact can be held against it."""
+"""Follows an FX graph through `standalone_compile` and a file, so that the loaded artifact can be compared with it."""
 
 import contextlib
 import functools
@@ -21,7 +21,7 @@ from torchverdict.compat.redirect import Call, Handler, Redirects
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 _graphs: Any = WeakIdKeyDictionary()
-# By the contents of their files, which may be moved.
+# The graphs of saved artifacts, keyed by contents because the files may be moved.
 _saved: dict[object, GraphModule] = {}
 
 

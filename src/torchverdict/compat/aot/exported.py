@@ -29,20 +29,23 @@ from torchverdict.user_code import describe_error
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 _WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER)
-# Each takes a compile.
+# Each set of input shapes costs another compile.
 _MOST_SHAPES_REBUILT = 2
 _package_call: ContextVar[Call] = ContextVar("package_call")
 
 
 def with_own_containers(module: torch.nn.Module) -> torch.nn.Module:
-    """A copy on the same tensors."""
+    """Return a deep copy of the module that shares its tensors."""
     held = itertools.chain.from_iterable(vars(each).values() for each in module.modules())
     shared = (*module.parameters(), *module.buffers(), *(each for each in held if isinstance(each, torch.Tensor)))
     return copy.deepcopy(module, {id(each): each for each in shared})
 
 
 class Exported:
-    """Made as the program is packaged. Raises CannotRepeat."""
+    """A copy of the module and its exported graph, taken as the program is packaged.
+
+    The constructor raises CannotRepeat if the package cannot be checked.
+    """
 
     def __init__(self, program: ExportedProgram, module: torch.nn.Module, options: dict[str, Any]) -> None:
         signature = program.graph_signature
@@ -51,7 +54,7 @@ class Exported:
         if has_effects or any(each.kind not in known for each in signature.input_specs):
             raise CannotRepeat(Refusal.PACKAGE_STATE())
         with torch.inference_mode(False):
-            # The program may go on to train it.
+            # Copy the weights too, since the program may go on to train the module.
             self.module = copy.deepcopy(module).requires_grad_(False)
         casting = (kind for kind in devices.kinds() if torch.is_autocast_enabled(kind))
         self._autocast = {kind: torch.get_autocast_dtype(kind) for kind in casting}
@@ -61,7 +64,11 @@ class Exported:
         self._graph = _PackageGraph(program.graph_module, options)
 
     def in_eager_mode(self, *args: Any, **kwargs: Any) -> Any:
-        """A package repeats nothing that the module's Python does to its attributes, and hands out no weight."""
+        """Call the module in eager mode, with the behaviour of a package.
+
+        A package repeats nothing that the module's Python does to its attributes, and never returns an alias of a
+        weight.
+        """
         versions = list(map(autograd.version_of, self.module.buffers()))
         with self._modes():
             results = with_own_containers(self.module)(*args, **kwargs)
@@ -72,7 +79,7 @@ class Exported:
         return pytree.tree_map_only(is_weight, torch.clone, results)
 
     def run(self, package: Call, *args: Any, **kwargs: Any) -> Any:
-        """The package itself, unless its graph is wanted in another build."""
+        """Run the package itself, unless a rerun asks for another build of its graph."""
         if not inductor.is_followed():
             return package(*args, **kwargs)
         results = []
@@ -88,14 +95,19 @@ class Exported:
         return results[0] if results else pytree.tree_unflatten(leaves, self._calls.out_spec)
 
     def refusal(self, args: Args, kwargs: Kwargs) -> Reason | None:
-        """A package does not check its inputs, and may do anything with those that it was not exported for."""
-        nodes = [node for node, spec in zip(self._placeholders, self._specs, strict=True) if _is_given(spec)]
+        """Return why a call with these arguments cannot be checked, or None if it can.
+
+        A package does not check its inputs, and may do anything with those that it was not exported for.
+        """
+        nodes = [node for node, spec in zip(self._placeholders, self._specs, strict=True) if _is_user_input(spec)]
         try:
             _check_input_constraints_for_graph(nodes, given := self._flat(args, kwargs), self._ranges)
         except (RuntimeError, ValueError) as error:
             return Refusal.OTHER_INPUTS(why=describe_error(error))
         for node, (_, value) in zip(nodes, given, strict=True):
-            if isinstance(value, torch.Tensor) and _form(value) != _form(node.meta["val"]):
+            if isinstance(value, torch.Tensor) and _dtype_device_contiguity(value) != _dtype_device_contiguity(
+                node.meta["val"]
+            ):
                 return Refusal.OTHER_INPUTS(why=f"`{node.name}` has another dtype, device or order in memory")
         return None
 
@@ -105,7 +117,7 @@ class Exported:
     def _input_for(self, spec: Any, given: Iterator[Any]) -> Any:
         if spec.kind in _WEIGHTS:
             return operator.attrgetter(spec.target)(self.module)
-        return next(given, None) if _is_given(spec) else self._constants[spec.target]
+        return next(given, None) if _is_user_input(spec) else self._constants[spec.target]
 
     @contextlib.contextmanager
     def _modes(self) -> Iterator[None]:
@@ -116,16 +128,16 @@ class Exported:
             yield
 
 
-def _is_given(spec: Any) -> bool:
+def _is_user_input(spec: Any) -> bool:
     return spec.kind is InputKind.USER_INPUT
 
 
-def _form(tensor: torch.Tensor) -> object:
+def _dtype_device_contiguity(tensor: torch.Tensor) -> object:
     return tensor.dtype, tensor.device.type, tensor.is_contiguous()
 
 
 class _PackageGraph(inductor.Graph):
-    """Its other builds are those of `torch.compile`, which has the same passes and kernels."""
+    """The graph of a package. Its other builds are those of `torch.compile`, which has the same passes and kernels."""
 
     def __init__(self, module: torch.fx.GraphModule, options: dict[str, Any]) -> None:
         module = torch.fx.GraphModule(module, copy.deepcopy(module.graph))

@@ -17,7 +17,11 @@ from torchverdict.user_code import calling_line
 
 
 def as_compiled(module: GraphModule, can_trace_anew: bool = False) -> Compiled:
-    """Where the compile was not seen, Dynamo has to trace the graph anew to tell what its kernels are for."""
+    """Describe the graph as a `Compiled`, whose eager side runs the graph itself.
+
+    Pass `can_trace_anew` if the compile was not seen: Dynamo then has to trace the graph again to tell what its kernels
+    compute.
+    """
 
     def eager(*args: Any, **kwargs: Any) -> Any:
         return _as_tuple(module(*args, **kwargs))
@@ -32,8 +36,8 @@ def as_compiled(module: GraphModule, can_trace_anew: bool = False) -> Compiled:
 
 
 def handler(module: GraphModule, on_call: Handler) -> Handler:
-    """`on_call` sees a tuple, and the program still gets its list."""
-    # Its compiled form is bound to these very tensors, and would write to them for a twin too.
+    """Wrap `on_call` so that it sees the results as a tuple, while the program still gets its list."""
+    # The compiled graph is bound to these same tensors, and would write to them for a twin too.
     held, written = [*module.parameters(), *module.buffers()], list[int]()
 
     def handle(real: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

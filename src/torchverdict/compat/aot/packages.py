@@ -1,4 +1,4 @@
-"""Follows a module through `torch.export` into an AOTInductor package, so that the package can be held against it."""
+"""Follows a module through `torch.export` into an AOTInductor package, so that the two can be compared."""
 
 import contextlib
 import functools
@@ -24,12 +24,12 @@ from torchverdict.results import Source
 from torchverdict.user_code import calling_line, describe_error
 
 _OPTIONS = {"backend": "aotinductor"}
-# Or why it cannot be checked.
+# What a package was made from, or why it cannot be checked, and the line that made it.
 Made = tuple[Exported | Reason, Source | None]
 
-# With the text of the program's graph. Once that is edited, the module no longer says what it should compute.
+# Each program's module and the text of its graph. Once the graph is edited, the module is no reference for it.
 _modules: weakref.WeakKeyDictionary[ExportedProgram, tuple[torch.nn.Module, str]] = weakref.WeakKeyDictionary()
-# By their contents, since a package may be moved, or never be a file.
+# Keyed by contents, since a package may be moved, or never be a file.
 _made: dict[object, Made] = {}
 _loaded: weakref.WeakKeyDictionary[AOTICompiledModel, Made] = weakref.WeakKeyDictionary()
 
@@ -40,7 +40,10 @@ def intercept(
     for_graph: Callable[[bool], Handler],
     unwatched: Callable[[], contextlib.AbstractContextManager[Any]],
 ) -> None:
-    """Tracing calls compiled functions of its own, which are to run `unwatched`."""
+    """Reroute the functions that export, package, load and call AOTInductor models.
+
+    Tracing calls compiled functions of its own, so it runs inside `unwatched`.
+    """
     handlers: weakref.WeakKeyDictionary[AOTICompiledModel, Handler] = weakref.WeakKeyDictionary()
 
     def on_export(original: Call, args: Args, kwargs: Kwargs) -> Any:

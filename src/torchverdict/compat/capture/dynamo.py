@@ -37,23 +37,23 @@ _OPERATOR_MODULES = ("torch._higher_order_ops.", "torch.nn.attention.")
 
 @dataclass(frozen=True)
 class Compiled:
-    """What the user gave to `torch.compile`."""
+    """The function or module that the user gave to `torch.compile`, and how it was compiled."""
 
     eager: Call
     options: dict[str, str]
     # The line that called `torch.compile`, if that happened while watching.
     made_at: Source | None
-    # For a package: the module that `eager` calls, and why a call with these arguments cannot be checked.
+    # For an AOTInductor package: the module that `eager` calls, and why a call with these arguments cannot be checked.
     module: torch.nn.Module | None = None
     refusal: Callable[[tuple[Any, ...], dict[str, Any]], Reason | None] = lambda *_: None
-    # What `torch.compile` was given besides, if the backend is PyTorch's own.
+    # The keyword arguments of `torch.compile`, if the backend is PyTorch's own.
     keywords: dict[str, Any] | None = None
-    # False where nothing is known of the code that it was made from, so that `eager` cannot be called.
+    # False if the code that it was compiled from is unknown, so that `eager` cannot be called.
     has_source: bool = True
 
     @functools.cached_property
     def retraced(self) -> Call | None:
-        """Return the same function for Dynamo to trace anew, which it does at the first call."""
+        """Return a separately compiled copy, which Dynamo traces at its first call, or None without `keywords`."""
         if self.keywords is None:
             return None
         compiled = functools.cache(functools.partial(compile_apart, self.eager, self.keywords))
@@ -61,7 +61,7 @@ class Compiled:
 
     @property
     def subject(self) -> Any:
-        """The module or function, without the wrappers that torch put around it."""
+        """Return the module or function, without the wrappers that torch put around it."""
         target: Any = self.eager if self.module is None else self.module
         while isinstance(target, types.FunctionType) and target.__code__.co_filename.endswith("external_utils.py"):
             target = inspect.getclosurevars(target).nonlocals["fn"]
@@ -71,7 +71,7 @@ class Compiled:
 
     @property
     def is_operator(self) -> bool:
-        """torch.cond, flex_attention and the like compile a private function as part of running eagerly."""
+        """Tell whether this is a private function that torch.cond, flex_attention and the like compile to run."""
         module, name = getattr(self.subject, "__module__", None) or "", getattr(self.subject, "__name__", "")
         return module.startswith(_OPERATOR_MODULES) and name.startswith(("_", "run_flattened"))
 
@@ -149,7 +149,7 @@ def _options(context: Any) -> dict[str, str]:
 
 
 def compile_apart(model: Call, options: dict[str, Any]) -> Call:
-    """Like `torch.compile`, but where torch allows it, with no share in the program's own cache of graphs."""
+    """Compile like `torch.compile`, but where torch allows it, without sharing the program's own cache of graphs."""
     already_compiled = isinstance(model, eval_frame.OptimizedModule) or hasattr(model, "get_compiler_config")
     if not options and (already_compiled or getattr(model, "_compiled_call_impl", None)):
         return model
@@ -163,7 +163,10 @@ def compile_apart(model: Call, options: dict[str, Any]) -> Call:
 
 
 class _OwnOptions(dict[str, Any]):
-    """Dynamo reuses any graph whose backend has equal options. One from before the check could not be looked into."""
+    """Inductor options that never equal the program's.
+
+    Dynamo reuses any graph whose backend has equal options, and a graph from before the check could not be inspected.
+    """
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _OwnOptions) and super().__eq__(other)
@@ -185,18 +188,18 @@ def uncompiled(value: Any) -> Any:
 
 
 def without_wrappers(name: str) -> str:
-    """Return the name that a parameter of a compiled module had before."""
+    """Return the name that a parameter had before its module was compiled."""
     return name.replace("_orig_mod.", "")
 
 
 def mark_varying(tensor: torch.Tensor, dims: list[int]) -> None:
-    """Asks for dynamic shapes in these dimensions, and lets Dynamo specialise them where it must."""
+    """Ask for dynamic shapes in these dimensions, but let Dynamo specialise them where it must."""
     for dim in dims:
         torch._dynamo.maybe_mark_dynamic(tensor, dim)
 
 
 def is_tied_to_graphs(tensor: Any) -> bool:
-    """Tell whether Dynamo guards on this very tensor, as it does on an optimizer's, so that no copy passes."""
+    """Tell whether Dynamo guards on this tensor's identity, as it does on an optimizer's, so that no copy passes."""
     return getattr(tensor, "_dynamo_static_input_type", None) == "guarded"
 
 
@@ -209,7 +212,7 @@ def is_tracing() -> bool:
 
 
 def untraceable_context() -> str | None:
-    """What is wrapped around the current call that would also see, or break, an eager twin."""
+    """Name the tracer, transform or mode around the current call that would also see, or break, an eager twin."""
     if is_tracing() or torch.compiler.is_exporting() or torch.jit.is_tracing():
         return "a tracer"
     if torch._C._functorch.peek_interpreter_stack() is not None:
@@ -224,14 +227,17 @@ def is_missing_compiler(error: BaseException) -> bool:
 
 
 def cannot_use_triton(error: BaseException) -> bool:
-    """It is missing, the GPU is too old, or it cannot build its launcher. A compile worker passes on only text."""
+    """Tell whether the error says that Triton is missing, cannot build its launcher, or finds the GPU too old.
+
+    The message is searched too, because a compile worker passes on only text.
+    """
     cause = underlying_error(error)
     signs = "Failed to find C compiler", "libcuda.so cannot found", "cuda_utils.c'"
     return isinstance(cause, TritonMissing | GPUTooOldForTriton) or any(each in str(cause) for each in signs)
 
 
 def is_refusal(error: BaseException) -> bool:
-    """The compiler declined the program, as it is documented to do, rather than got it wrong."""
+    """Tell whether the compiler declined the program, as it is documented to do, rather than got it wrong."""
     names = ("Unsupported", "UserError", "UncapturedHigherOrderOpError", "FailOnRecompileLimitHit")
     kinds = ConstraintViolationError, *(getattr(exc, name) for name in names if hasattr(exc, name))
     return isinstance(error, kinds) or "torch.compile stance is 'fail_on_recompile'" in str(error)
@@ -248,13 +254,16 @@ def is_crash(error: BaseException) -> bool:
 
 
 def is_compilers_own(container: object) -> bool:
-    """Tell whether a container is one of those in which the compiler keeps its books, such as Dynamo's counters."""
+    """Tell whether a container holds the compiler's own global state, as Dynamo's counters do."""
     return id(container) in _compilers_containers(len(sys.modules), sum(map(len, counters.values())))
 
 
 @functools.lru_cache(maxsize=1)
 def _compilers_containers(*_: int) -> dict[int, object]:
-    """The arguments only tell when there may be new ones."""
+    """Return the compiler's global containers by id.
+
+    The arguments are a cache key that changes when there may be more.
+    """
     modules = (module for name, module in list(sys.modules.items()) if name.startswith(_COMPILER_MODULES))
     held = [each for module in modules for each in getattr(module, "__dict__", {}).values() if _is_container(each)]
     held += [counters[name] for name in counters]
@@ -267,13 +276,16 @@ def _is_container(value: object) -> bool:
 
 @contextlib.contextmanager
 def asked_whether_compiling(pretend: bool) -> Iterator[list[Source]]:
-    """Gives the lines outside torch that ask. With `pretend` they are told yes."""
+    """Yield a list that gets the first line outside torch that asks whether it is being compiled.
+
+    With `pretend`, code outside torch is told that it is.
+    """
     askers: list[Source] = []
     thread = threading.get_ident()
 
     def answer(original: Call, *_: Any) -> bool:
         frames = ((frame.f_code, frame.f_globals.get("__name__", ""), line) for frame, line in walk_stack(None))
-        # Past our own frames, and the aliases that pass the question on.
+        # Skip our own frames, and the aliases that only forward the call.
         code, module, line = next(
             each
             for each in frames
@@ -292,19 +304,19 @@ def underlying_error(error: BaseException) -> BaseException:
     return getattr(error, "inner_exception", error)
 
 
-# Its default. What is this close, element by element, passes without a look at the reference.
+# The default tolerance of PyTorch's `same`. Tensors this close elementwise pass without the reference being used.
 SAME_TOLERANCE = 1e-4
 
 
 def same(eager: torch.Tensor, compiled: torch.Tensor, reference: torch.Tensor, tol: float = SAME_TOLERANCE) -> bool:
-    """PyTorch's own accuracy check, which maintainers ask about."""
+    """Run PyTorch's own accuracy check, whose result maintainers ask about."""
     from torch._dynamo.utils import same as torch_same
 
     return bool(torch_same(eager, compiled, reference, tol=tol, equal_nan=True))
 
 
 class FunctionModes:
-    """The torch function modes, such as a default device, as they are now. Dynamo guards on them.
+    """A snapshot of the torch function modes, such as a default device. Dynamo guards on them.
 
     In a backward pass they are off, because `backward` itself went through them.
     """
@@ -327,7 +339,7 @@ class FunctionModes:
 
 
 def numpy_drawing_from_torch() -> contextlib.AbstractContextManager[Any]:
-    """Makes `numpy.random` draw as it does in compiled code."""
+    """Make `numpy.random` draw from torch's generator, as it does in compiled code."""
 
     def draw(name: str, *args: Any, **kwargs: Any) -> Any:
         drawn = getattr(traced_random, name)(*args, **kwargs)

@@ -21,19 +21,19 @@ _RANDOM_WRAPPERS = {"run_and_save_rng_state": 0, "run_with_rng_state": 1, "graph
 
 
 def frames_of(node: Node) -> list[Source]:
-    """From the outermost to the innermost. Dynamo leaves out torch.nn's own."""
+    """Return the node's stack trace, outermost frame first. Dynamo leaves out the frames of torch.nn."""
     return [Source(file, int(line)) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
 
 
 def set_place(node: Node, frames: list[Source], module: str | None) -> None:
-    """Dynamo passes these on when it traces a graph again."""
+    """Set the node's stack trace and module, which Dynamo passes on when it traces the graph again."""
     node.meta["stack_trace"] = "".join(f'  File "{each.file}", line {each.line}, in forward\n' for each in frames)
     if module:
         node.meta["nn_module_stack"] = {module: (module, torch.nn.Module)}
 
 
 def source_of(node: Node, otherwise: Source | None = None) -> Source | None:
-    """The innermost line of the user's own, or failing that of a library's, with the module that was running."""
+    """Return the node's innermost line of user code, or else of a library's, with the module that was running."""
     frames = frames_of(node)
     own = [frame for frame in frames if is_user_file(frame.file)]
     outside_torch = [frame for frame in frames if not frame.file.startswith(torch.__path__[0])]
@@ -42,7 +42,7 @@ def source_of(node: Node, otherwise: Source | None = None) -> Source | None:
 
 
 def module_of(node: Node) -> str | None:
-    """The name that `get_submodule` takes, if the compiled region is a module."""
+    """Return the name of the node's module as `get_submodule` takes it, if the compiled region is a module."""
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
     if not stack:
         return None
@@ -52,18 +52,18 @@ def module_of(node: Node) -> str | None:
 
 
 def origin_call_of(node: Node) -> tuple[str, str] | None:
-    """Return what a node of Dynamo's has in common with the forward and backward nodes that come from it."""
+    """Return a key that a Dynamo node shares with the forward and backward nodes that come from it."""
     stack = node.meta.get("source_fn_stack") or node.meta.get("fwd_source_fn_stack")
     return (str(stack[0][0]), str(frames_of(node)[-1:])) if stack else None
 
 
 def original_op(node: Node) -> str | None:
-    """The operator that eager mode runs where this node stands, such as aten.gelu."""
+    """Return the name of the operator that eager mode runs in this node's place, such as aten.gelu."""
     return op_name(node.meta.get("original_aten")) or op_name(node.target)
 
 
 def op_of(node: Node) -> str:
-    """Return `original_op`, or for what is no operator its own name."""
+    """Return `original_op`, or the name of the node's target if that is not an operator."""
     return original_op(node) or name_of(node)
 
 
@@ -91,22 +91,22 @@ def forget_examples(graph: torch.fx.Graph) -> None:
 
 
 def name_of(node: Node) -> str:
-    """Of the function or method that it calls."""
+    """Return the name of the function or method that the node calls."""
     return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", node.name)
 
 
 def is_traced_through_python(name: str) -> bool:
-    """AOTAutograd runs a decomposition in this operator's place, whatever the backend asks for."""
+    """Tell whether AOTAutograd runs a decomposition in this operator's place, whatever the backend asks for."""
     return any("Autograd" in str(key) for op in dispatch.overloads_of(name) for key in op.py_kernels)
 
 
 def shape_of(node: Node) -> tuple[Any, ...]:
-    """As Dynamo traced it, with symbols for the sizes that may vary."""
+    """Return the node's shape as Dynamo traced it, with symbols for the sizes that may vary."""
     return tuple(getattr(example_of(node), "shape", ()))
 
 
 def bytes_of(node: Node) -> int:
-    """In the call for which it was traced. Sizes that depend on data count as 1."""
+    """Return the bytes of the node's tensor in the call that was traced. Sizes that depend on data count as 1."""
     sizes = (size if isinstance(size, int) else size.node.hint or 1 for size in shape_of(node))
     return int(math.prod(sizes) * getattr(example_of(node), "itemsize", 0))
 
@@ -116,12 +116,15 @@ def varying_dims(node: Node) -> list[int]:
 
 
 def as_eager_function(target: Any) -> Any:
-    """Inductor's primitives are thin wrappers around ordinary operators, whose rounding the judge knows."""
+    """Return the ordinary operator that one of Inductor's primitives wraps, or else `target` itself.
+
+    The judge knows how the ordinary operators round.
+    """
     return getattr(target, "impl_aten", target)
 
 
 def first_result(node: Node) -> torch.Tensor | None:
-    """A stand-in without values for the first tensor that a node of Inductor's graph gives."""
+    """Return the fake tensor for the first tensor result of a node in Inductor's graph, if it has one."""
     if isinstance(example := node.meta.get("val"), torch.Tensor):
         return example
     return next((each for each in dispatch.tree_leaves(example) if isinstance(each, torch.Tensor)), None)
@@ -139,12 +142,12 @@ def is_wrapped_float(node: Node) -> bool:
 
 
 def is_view_example(node: Node) -> bool:
-    """Tell whether a node of Dynamo's gives a view."""
+    """Tell whether a node of Dynamo's graph returns a view."""
     return getattr(example_of(node), "_base", None) is not None
 
 
 def is_contiguous(example: torch.Tensor) -> bool:
-    """Asking a stand-in with symbolic sizes would add a guard."""
+    """Tell whether a fake tensor is contiguous at its size hints. Asking the tensor itself would add a guard."""
     sizes, strides = (
         [getattr(getattr(n, "node", None), "hint", n) or 0 for n in each] for each in (example.shape, example.stride())
     )
@@ -171,7 +174,7 @@ def symbols_of(inputs: list[Node], values: list[Any]) -> dict[Any, int]:
 
 
 def real_shape(node: Node, symbols: dict[Any, int]) -> tuple[int, ...] | None:
-    """Return the shape of a node's first result in one run. None if it has none, or one that depends on values."""
+    """Return the shape of a node's first result in one run, or None if there is none or its shape depends on data."""
     return None if (example := first_result(node)) is None else _real_shape(example, symbols)
 
 
@@ -189,7 +192,7 @@ def _real_shape(example: torch.Tensor, symbols: dict[Any, int]) -> tuple[int, ..
 
 
 def origin_of(node: Node) -> tuple[Any, ...]:
-    """Return what the nodes have in common into which one call of an operator was decomposed."""
+    """Return a key that is shared by the nodes into which one call of an operator was decomposed."""
     sources = node.meta.get("from_node") or ()
     return op_name(node.meta.get("original_aten")), node.meta.get("stack_trace"), [each.name for each in sources[-1:]]
 
@@ -204,24 +207,30 @@ def constant_of(node: Node) -> Any:
 
 
 def producer_of(node: Node) -> Node:
-    """Itself, unless it only picks one of another's results."""
+    """Return the node that computes this node's value: the node itself, or the source of a `getitem`."""
     return producer_of(node.all_input_nodes[0]) if node.target is operator.getitem else node
 
 
 def operator_of(node: Node) -> Any:
-    """Return what gives its value. Some of Inductor's passes leave out the overload, and mean the default one."""
+    """Return the operator that computes the node's value, out of place for an in-place `_foreach_` call.
+
+    Some of Inductor's passes leave out the overload, and mean the default one.
+    """
     op = getattr(node.target, "default", node.target)
     return dispatch.out_of_place(op) if is_loop_in_place(node) else op
 
 
 def is_loop_in_place(node: Node) -> bool:
-    """Tell whether it is a `_foreach_` call that writes to its first list. The graph treats that list as its result."""
+    """Tell whether the node is a `_foreach_` call that writes to its first list.
+
+    The graph treats that list as its result.
+    """
     op = node.target
     return isinstance(op, dispatch.Operator) and dispatch.is_loop(op) and bool(dispatch.declared_writes(op))
 
 
 def pick_written_items(graph: torch.fx.Graph) -> None:
-    """Give each tensor that a `_foreach_` call writes to a node of its own, which then stands for that write."""
+    """Add a `getitem` node for each tensor that a `_foreach_` call writes to, to stand for that write."""
     for call in filter(is_loop_in_place, list(graph.nodes)):
         items: Any = call.args[0]
         for n in set(range(len(items))) - {user.args[1] for user in call.users if user.target is operator.getitem}:
@@ -251,7 +260,7 @@ def sources_of(node: Node) -> list[Node]:
 
 
 def picks_view(node: Node) -> bool:
-    """Tell whether it is a view, or picks one of several views."""
+    """Tell whether the node is a view, or picks one of several views."""
     return is_view(node) or (node.target is operator.getitem and is_view(node.all_input_nodes[0]))
 
 
@@ -261,7 +270,7 @@ def visible_outputs(graph: torch.fx.Graph) -> list[int]:
 
 
 def is_only_lowered(node: Node) -> bool:
-    """Tell whether a pattern has left it, for Inductor to lower, with no operator that eager mode could run."""
+    """Tell whether a pattern left this node for Inductor to lower, with no operator that eager mode could run."""
     return hasattr(node.target, "_inductor_lowering_function")
 
 
@@ -270,7 +279,7 @@ def is_flex_attention(node: Node) -> bool:
 
 
 def is_plain_python(node: Node) -> bool:
-    """It picks one of several results, or works on sizes."""
+    """Tell whether the node only picks one of several results, or computes with sizes."""
     return node.target is operator.getitem or (first_result(node) is None and "val" in node.meta)
 
 
@@ -280,13 +289,13 @@ def works_on_floats(node: Node) -> bool:
 
 
 def arguments_of(node: Node) -> dict[str, Any]:
-    """By their names in its operator's schema."""
+    """Return the node's arguments, keyed by their names in its operator's schema."""
     assert isinstance(node.target, dispatch.Operator)
     return dispatch.by_name(node.target, node.args, node.kwargs)
 
 
 def unwrapped(node: Node) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
-    """Return the operator that a node calls and its arguments, without what makes it draw the same numbers twice."""
+    """Return the operator that a node calls and its arguments, without checkpointing's RNG-state wrapper."""
     if (position := _RANDOM_WRAPPERS.get(_higher_order_name(node))) is None:
         return node.target, node.args, node.kwargs
     keywords = {name: value for name, value in node.kwargs.items() if name != "rng_state"}
@@ -298,7 +307,7 @@ def is_random_wrapper(node: Node) -> bool:
 
 
 def saves_random_state(node: Node) -> bool:
-    """Tell whether it gives a generator's state first, and then its operator's result."""
+    """Tell whether the node returns a generator's state first, and then its operator's result."""
     return _higher_order_name(node) == "run_and_save_rng_state"
 
 
@@ -312,12 +321,16 @@ def _higher_order_name(node: Node) -> str:
 
 
 def runs_graph(node: Node) -> bool:
-    """Tell whether it is given a nested graph, as `cond` is."""
+    """Tell whether the node is given a nested graph, as `cond` is."""
     return any(each.op == "get_attr" and first_result(each) is None for each in node.all_input_nodes)
 
 
 def written_by(node: Node) -> list[Node]:
-    """Of what is no operator and no nested graph, such as a Triton kernel of the user's, that may be any input."""
+    """Return the nodes whose tensors this node may write to.
+
+    A higher-order operator that neither runs a nested graph nor wraps a random operator, such as a user's Triton
+    kernel, may write to any input.
+    """
     if isinstance(node.target, dispatch.HigherOrderOperator):
         return [] if runs_graph(node) or is_random_wrapper(node) else node.all_input_nodes
     if node.target is operator.getitem and is_loop_in_place(node.all_input_nodes[0]):
@@ -347,5 +360,5 @@ def base_of(node: Node) -> Node:
 
 
 def rounds_like_eager(node: Node) -> bool:
-    """Under emulate_precision_casts, its 16-bit operands and result are rounded."""
+    """Tell whether emulate_precision_casts makes the node round its 16-bit operands and result."""
     return bool(node.meta.get("low_precision_pointwise_barrier"))

@@ -7,7 +7,10 @@ from torchverdict.compat.first_use import after_import
 
 
 def take_over() -> None:
-    """Their `run_repro` would compile behind Dynamo's back, or start PyTorch's minifier. Imports no torch."""
+    """Replace the `run_repro` that these files call, without importing torch.
+
+    PyTorch's own would bypass Dynamo to compile, or start PyTorch's minifier.
+    """
     for name, runner in (("after_aot", _run_aot_graph), ("after_dynamo", _run_dynamo_graph)):
 
         def replace(module: ModuleType, runner: Any = runner) -> None:

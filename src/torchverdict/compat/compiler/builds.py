@@ -26,7 +26,10 @@ def build(
     recipe: Recipe,
     apart: bool = False,
 ) -> Call:
-    """`compile_graph` and `options` are compile_fx and its keywords. With `apart`, every buffer is tapped."""
+    """Build the graph from `recipe` and return its callable.
+
+    `compile_graph` and `options` are compile_fx and its keywords. With `apart`, every buffer reaches a tap.
+    """
     if recipe.level is Level.DYNAMO:
         return module.forward
     patches = (options.get("config_patches") or {}) | {"fx_graph_cache": False} | inductor_settings(recipe)
@@ -42,12 +45,12 @@ def build(
 
     def compile_one(*args: Any, **kwargs: Any) -> Any:
         # A backward graph is compiled when it is first needed, long after `build` has returned.
-        with contextlib.nullcontext() if building else _following(recipe):
+        with contextlib.nullcontext() if building else _applying_recipe(recipe):
             return inner(*args, **kwargs)
 
     building = True
     try:
-        with _following(recipe), aot_config.patch(enable_autograd_cache=False):
+        with _applying_recipe(recipe), aot_config.patch(enable_autograd_cache=False):
             if recipe.level in _BACKENDS:
                 with torch._inductor.config.patch(patches):
                     return lookup_backend(_BACKENDS[recipe.level])(module, inputs)
@@ -59,12 +62,12 @@ def build(
 
 
 def decompositions() -> dict[Any, Call]:
-    """Return, by operator, what Inductor has AOTAutograd trace in its place."""
+    """Return Inductor's decomposition table: the function that AOTAutograd traces in each operator's place."""
     return dict(decomposition.select_decomp_table())
 
 
 def with_backward_at_once() -> contextlib.AbstractContextManager[Any]:
-    """A backward graph is otherwise compiled when it is first run."""
+    """Return a context in which a backward graph is compiled with its forward graph, and not when it first runs."""
     patch: contextlib.AbstractContextManager[Any] = aot_config.patch(force_non_lazy_backward_lowering=True)
     return patch
 
@@ -75,7 +78,7 @@ def inductor_settings(recipe: Recipe) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def other_settings(recipe: Recipe) -> Iterator[None]:
-    """Those outside Inductor. Some of them, such as TF32, are read while the graph runs."""
+    """Apply the recipe's settings other than Inductor's. Some of them, such as TF32, are read while the graph runs."""
     with contextlib.ExitStack() as stack:
         for name, value in recipe.settings:
             if not name.startswith(INDUCTOR):
@@ -84,7 +87,7 @@ def other_settings(recipe: Recipe) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _following(recipe: Recipe) -> Iterator[None]:
+def _applying_recipe(recipe: Recipe) -> Iterator[None]:
     with other_settings(recipe), passes.skipping(recipe.skipped), _falling_back(recipe.fallbacks):
         yield
 
@@ -110,19 +113,19 @@ def _falling_back(names: frozenset[str]) -> Iterator[None]:
             table.update(contents)
 
 
-class _Reached(BaseException):
-    """Not an Exception, which Inductor would report as a failure of its own."""
+class _ReachedLowering(BaseException):
+    """Stops a build just before lowering. It is not an Exception, which Inductor would report as its own failure."""
 
 
 def _stopping_before_kernels(inner: Call) -> Call:
     def stop(_: Call, args: tuple[Any, ...], __: dict[str, Any]) -> Any:
-        raise _Reached(args[0].module)
+        raise _ReachedLowering(args[0].module)
 
     def compile_passes(*args: Any, **kwargs: Any) -> Any:
         try:
             with redirected({graph.GraphLowering.run: stop}):
                 return inner(*args, **kwargs)
-        except _Reached as reached:
+        except _ReachedLowering as reached:
             return passes.noting_inputs(reached.args[0], taps.interpreted(reached.args[0]))
 
     return compile_passes

@@ -18,7 +18,7 @@ from torchverdict.compat.training import autograd
 
 
 def prepare() -> None:
-    """Does what the first compile of any process does besides compiling: imports, hashing torch, probing the CPU."""
+    """Do the one-time work of a process's first compile: imports, hashing torch and probing the CPU."""
     with contextlib.suppress(Exception):  # no compiler, say: the program's own compile will report that
         importlib.import_module("torch._inductor.compile_fx")
         codecache.torch_key()
@@ -28,11 +28,14 @@ def prepare() -> None:
 
 
 def warm_up() -> None:
-    """For a process that will fork. Each fork would otherwise load the patterns, and preprocess the C++ headers."""
+    """Compile two small functions in a process that will fork.
+
+    Each fork would otherwise load the patterns and preprocess the C++ headers.
+    """
     autograd.start_without_threads()
     prepare()
     with (
-        contextlib.suppress(Exception),  # as above
+        contextlib.suppress(Exception),  # no compiler, say: a later compile will report that
         config.patch(fx_graph_cache=False),
         aot_config.patch(enable_autograd_cache=False),
     ):
@@ -43,12 +46,15 @@ def warm_up() -> None:
 
 
 def forget_compile_threads() -> None:
-    """A fork inherits Inductor's pool without its threads, and would wait for them for ever."""
+    """Drop Inductor's thread pool. A fork inherits the pool without its threads, and would wait for them for ever."""
     AsyncCompile.pool.cache_clear()
 
 
 def keep_graphs_in(folder: str, start_from_users: bool = False) -> None:
-    """For the rest of this process. Compiled kernels are still shared with the user's cache."""
+    """Point the graph caches at `folder` for the rest of this process.
+
+    Kernels are still shared with the user's cache.
+    """
     for cache in (FxGraphCache, AOTAutogradCache):
         users = cache._get_tmp_dir()
         private = os.path.join(folder, os.path.basename(users))

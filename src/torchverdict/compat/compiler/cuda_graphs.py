@@ -18,7 +18,7 @@ def is_replayed(compiled: Any) -> bool:
 
 
 def without_replays(compiled: Any) -> Call | None:
-    """Return its wrapper with the partitions as they were generated. One without partitions gives None."""
+    """Return the compiled graph's wrapper with its partitions as they were generated, or None if it has none."""
     if (runner := getattr(compiled, "compiled_fn_runner", None)) is None:
         return None
     variables = runner.call.__globals__
@@ -27,12 +27,15 @@ def without_replays(compiled: Any) -> Call | None:
 
 
 def with_aligned_inputs(call: Call, compiled: Any) -> Call:
-    """Copy the inputs that are not aligned as its kernels assume. A CUDA graph does that as it takes them in."""
+    """Wrap `call` so that it copies inputs that are not aligned as the kernels assume.
+
+    A CUDA graph does that as it takes them in.
+    """
     return align_inputs_from_check_idxs(call, compiled.inputs_to_check, compiled.mutated_input_idxs)
 
 
 def _managers() -> list[Any]:
-    """Each has a pool of memory and a stream."""
+    """Return this thread's CUDA graph tree managers, each of which has a memory pool and a stream."""
     trees = sys.modules.get("torch._inductor.cudagraph_trees")
     if trees is None or not torch.cuda.is_initialized():
         return []
@@ -44,17 +47,23 @@ def _managers() -> list[Any]:
 
 
 def progress() -> str:
-    """Return a text that changes whenever a graph warms up or is recorded, and is empty if none ever has."""
+    """Return a string that changes whenever a graph warms up or is recorded, and is empty if none ever has."""
     return "".join(f"{each.graph_counter}{each.warmup_node_counter}" for each in _managers())
 
 
 def is_building() -> bool:
-    """What is allocated meanwhile comes from the graph's pool, and must not be kept."""
+    """Tell whether a CUDA graph is warming up or being recorded.
+
+    Whatever is allocated meanwhile comes from the graph's pool, and must not be kept.
+    """
     return devices.is_capturing() or any(each.stream == torch.cuda.current_stream() for each in _managers())
 
 
 def is_in_pool(tensor: torch.Tensor) -> bool:
-    """Tell whether it lies where the next replay may write, by design. Keeping it alive can make a replay fail."""
+    """Tell whether the tensor lies in a CUDA graph's pool, where the next replay may overwrite it by design.
+
+    Keeping such a tensor alive can make a replay fail.
+    """
     if not (tensor.is_cuda and (managers := _managers()) and tensors.is_dense(tensor)):
         return False
     # A pool grows only while a graph warms up or is recorded.
@@ -68,5 +77,5 @@ def _addresses(pools: tuple[Any, ...], _: str) -> list[range]:
 
 
 def detached(tensor: torch.Tensor) -> torch.Tensor:
-    """Return its values in a form that may be kept: the same memory, or a copy if that is in a pool."""
+    """Return a detached tensor that is safe to keep: on the same memory, or a copy if that memory is in a pool."""
     return tensor.detach().clone() if is_in_pool(tensor) else tensor.detach()

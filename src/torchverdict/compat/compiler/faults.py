@@ -19,6 +19,8 @@ _MULTIPLY = torch.ops.aten.mul.Tensor
 
 @dataclass
 class WrongFactor(CustomGraphPass):
+    """A planted fault that multiplies by `wrong` in place of `right`, as a graph pass or as a lowering."""
+
     right: float
     wrong: float
     backward: bool
@@ -48,7 +50,7 @@ class WrongFactor(CustomGraphPass):
         return None
 
     def __deepcopy__(self, _: Any) -> "WrongFactor":
-        """Inductor copies its settings."""
+        """Return this same object, so that `is_planted` is still set on it after Inductor copies its settings."""
         return self
 
     def _factor(self, factor: Any, is_backward: bool) -> Any:
@@ -59,7 +61,10 @@ class WrongFactor(CustomGraphPass):
 
 
 def compile_from_scratch() -> None:
-    """From here on no graph is reused. A planted fault is in no cache key, and must never reach the user's cache."""
+    """Turn off the graph caches and reset Dynamo, so that no graph is reused from here on.
+
+    A planted fault is in no cache key, and must never reach the user's cache.
+    """
     config.fx_graph_cache = config.fx_graph_remote_cache = False
     aot_config.enable_autograd_cache = aot_config.enable_remote_autograd_cache = False
     torch.compiler.reset()

@@ -16,15 +16,18 @@ States = list[list[torch.Tensor]]
 
 
 class Copies:
-    """Stands between the graphs of one twin and their generators."""
+    """Supplies the graphs of one twin with copies of their generators."""
 
     def __init__(self, states: States) -> None:
-        self._coming = list(states)
+        self._for_forward = list(states)
         self._for_backward: States = []
 
     def of(self, generators: list[torch.Generator], is_backward: bool) -> list[torch.Generator]:
-        """Backward graphs run in the opposite order to the forward ones."""
-        known = self._for_backward if is_backward else self._coming
+        """Return copies of the generators, in the states that the next forward or backward graph needs.
+
+        Backward graphs run in the opposite order to the forward ones.
+        """
+        known = self._for_backward if is_backward else self._for_forward
         states = known.pop(-1 if is_backward else 0) if known else [each.get_state() for each in generators]
         if not is_backward:
             self._for_backward.append(states)

@@ -11,7 +11,7 @@ from torchverdict.compat.capture import provenance
 
 
 class Definition(NamedTuple):
-    """What a node was at one time. The node itself keeps its place in the source, even after it has been erased."""
+    """A node's target and arguments at one time. The node keeps its source location, even after it has been erased."""
 
     node: Node
     target: Any
@@ -27,11 +27,13 @@ class Definition(NamedTuple):
 
     @property
     def text(self) -> str:
-        """Return a text that is equal for the same call on nodes of the same names."""
+        """Return a string that is equal for the same call on nodes of the same names."""
         return repr((self.target, self.args, dict(self.kwargs)))
 
 
 class Match(NamedTuple):
+    """One application of a pattern, with the nodes that it matched."""
+
     pattern: str
     nodes: list[Node]
 
@@ -40,9 +42,9 @@ class Match(NamedTuple):
 class Version:
     """A graph after one pass."""
 
-    # As in "pass remove_noop_ops". It is empty for the first version, and after work that Inductor gives no name.
+    # The pass, as in "pass remove_noop_ops". Empty for the first version, and after changes outside a named pass.
     made_by: str
-    # By the names of the nodes, in the graph's order.
+    # Keyed by node name, in the graph's order.
     definitions: dict[str, Definition]
     constants: dict[str, Any]
     # The patterns that were applied since the version before.
@@ -56,16 +58,18 @@ class Version:
         return cls(made_by, definitions, {node.name: provenance.constant_of(node) for node in named})
 
 
-# A graph's placeholders, which no pass exchanges. Their names alone may be those of another graph.
+# A graph's placeholders, which identify it because no pass replaces them. Another graph may use the same names.
 Inputs = tuple[Node, ...]
 # Stands for the cotangents where no backward pass was run.
 UNKNOWN = object()
 
 
 class History:
+    """The versions of each graph in one build, and the inputs that the graphs were run on."""
+
     def __init__(self, copy_inputs: Callable[[list[Any]], list[Any]]) -> None:
         self.versions: dict[Inputs, list[Version]] = {}
-        # Of the graphs that were run, in order.
+        # Copies of the inputs of the graphs that were run, in the order of the runs.
         self.inputs: dict[Inputs, list[Any]] = {}
         self._copy_inputs = copy_inputs
         self._matches: list[Match] = []
@@ -84,7 +88,10 @@ class History:
         self.inputs.setdefault(_inputs_of(module), self._copy_inputs(inputs))
 
     def inputs_for(self, graph: Inputs) -> list[Any] | None:
-        """Return a graph's inputs, if they are known. One that was not run takes them by name from those that were."""
+        """Return a graph's inputs, if they are known.
+
+        A graph that was not run takes them by name from those that were.
+        """
         if graph in self.inputs:
             return self.inputs[graph]
         if not any({node.name for node in own} <= {node.name for node in graph} for own in self.inputs):

@@ -27,7 +27,7 @@ from torchverdict.compat.redirect import Call, Handler, Redirects
 from torchverdict.compat.runtime import settings
 from torchverdict.context import holding
 
-# It may return a function that is to get the graph's results.
+# A listener may return a function, which is then called with the graph's results.
 Listener = Callable[["Graph", tuple[Any, ...]], Callable[[Any], None] | None]
 
 _variant: ContextVar[Variant | None] = ContextVar("variant", default=None)
@@ -37,7 +37,7 @@ _every_backend: ContextVar[bool] = ContextVar("every_backend", default=False)
 _diversion: ContextVar[Callable[["Graph", tuple[Any, ...]], Any] | None] = ContextVar("diversion", default=None)
 _compiling: ContextVar[bool] = ContextVar("compiling", default=False)
 
-# For graphs that Dynamo hands over anew, so that they can be tapped.
+# The recipe for graphs that Dynamo traces again, so that they can be tapped.
 TAPPABLE = Recipe(settings=tuple((INDUCTOR + name, value) for name, value in taps.SETTINGS.items()))
 
 
@@ -46,7 +46,7 @@ class _CannotCopy(Exception):
 
 
 class Graph:
-    """Stands in for what `compile_fx` returned."""
+    """A compiled graph that stands in for the result of `compile_fx`, and can be rebuilt in other ways."""
 
     candidate: Candidate = DEFAULT
 
@@ -56,7 +56,7 @@ class Graph:
             self.module = copy_graph(module)
         except Exception as error:
             raise _CannotCopy(f"a graph could not be copied ({type(error).__name__})") from error
-        # The Inductor settings that are not at their default, and what `torch.compile` needs to build another alike.
+        # The Inductor settings that are not at their default, and what `torch.compile` needs for an equal build.
         self.settings = {name.removeprefix(INDUCTOR): value for name, value in changed.items()} | patches
         self.compile_options: dict[str, Any] = {"options": self.settings}
         self.runs = 0
@@ -66,7 +66,7 @@ class Graph:
         self._fake_mode = getattr(TracingContext.try_get(), "fake_mode", None)
         self._symbolic_inputs = self._fake(inputs) if any(isinstance(x, torch.SymInt) for x in inputs) else None
         hits = _cache_hits()
-        # Its inputs, if the backend raised.
+        # The example inputs, if the backend raised.
         self.failed_on: list[Any] | None = None
         # Its forward and backward graphs that came from a cache, and so without notes on their kernels.
         self._cached: list[taps.Loaded] = []
@@ -76,7 +76,7 @@ class Graph:
                     self.real: Call = compile_graph(module, inputs, **options)
                 else:
                     self.real = self._build(module, inputs, Variant(), self._options)
-        except Exception:  # raised again, once the listeners can make a case of it
+        except Exception:  # raised again after the listeners have had the chance to save a case
             self.failed_on = [each.node.hint if isinstance(each, torch.SymInt) else each for each in inputs]
             for listener in _listeners.get():
                 listener(self, tuple(self.failed_on))
@@ -98,7 +98,7 @@ class Graph:
         return [node.meta.get("example_value", value) for node, value in zip(placeholders, inputs, strict=True)]
 
     def make_tappable(self, args: tuple[Any, ...]) -> None:
-        """If it came from a cache, compile it once more, only for the notes by which the cached kernels are tapped."""
+        """Compile a graph that came from a cache once more, only to get the notes needed to tap the cached kernels."""
         cached, self._cached = self._cached, []
         if not cached:
             return
@@ -115,8 +115,8 @@ class Graph:
     def run(self, *args: Any) -> Any:
         waiting = [listener(self, args) for listener in _listeners.get()]
         results = self._run(args)
-        for hear in filter(None, waiting):
-            hear(results)
+        for on_results in filter(None, waiting):
+            on_results(results)
         return results
 
     def _run(self, args: tuple[Any, ...]) -> Any:
@@ -131,13 +131,13 @@ class Graph:
             return self._variants[variant](*args)
 
     def built_alone(self, inputs: Sequence[Any], recipe: Recipe, part: torch.fx.GraphModule | None = None) -> Call:
-        """Compile it anew, or another graph under its settings and for these very sizes. Dynamo takes no part."""
+        """Compile this graph again without Dynamo, or compile `part` under its settings for these exact sizes."""
         return self._rebuild(list(inputs), Variant(recipe=recipe, anew=True), part)
 
     def _rebuild(self, inputs: list[Any], variant: Variant, part: torch.fx.GraphModule | None = None) -> Call:
         needed = taps.SETTINGS if variant.anew else {"triton.cudagraphs": False}
         if variant == Variant(anew=True):
-            # It is to have the program's code, which CUDA graphs cut into partitions. A twin never replays them.
+            # CUDA graphs stay on, to get the program's code with the same partitions. A twin never replays them.
             needed = {"cpp_wrapper": False}
         options = self._options | {"config_patches": self.settings | needed}
         if self._symbolic_inputs is None or part:
@@ -162,13 +162,13 @@ class Graph:
         if variant.eager_random:
             recipe |= Recipe(settings=((f"{INDUCTOR}fallback_random", True),))
         if variant.anew:
-            # A trial's recipe turns the cache on, and would get the same unseen graph back.
+            # A trial's recipe turns the cache on, which would return the same graph without notes on its kernels.
             recipe |= Recipe(settings=((f"{INDUCTOR}fx_graph_cache", False),))
         return builds.build(self._compile, module, inputs, options, recipe, variant.tapped)
 
 
 class ForeignGraph(Graph):
-    """Of a backend other than Inductor. If that calls Inductor in turn, the inner graph follows the recipe."""
+    """A graph of a backend other than Inductor. If that calls Inductor in turn, the inner graph follows the recipe."""
 
     def __init__(self, original: Call, wrapper: Any, module: torch.fx.GraphModule, inputs: list[Any]) -> None:
         self.candidate = candidate_named(wrapper.compiler_name)
@@ -188,9 +188,9 @@ def _refake(fake_mode: FakeTensorMode, value: Any) -> Any:
 
 
 def copy_graph(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
-    """Inductor rewrites the graph that it is given. Parameters and constants stay shared."""
+    """Return a copy that shares parameters and constants, since Inductor rewrites the graph that it is given."""
     copied = torch.fx.GraphModule(module, copy.deepcopy(module.graph))
-    # By these AOTAutograd knows the weights, which decides what it saves for the backward pass, and so the kernels.
+    # AOTAutograd identifies weights by these, which decides what it saves for the backward pass, and so the kernels.
     if hasattr(module, "_param_name_to_source"):
         copied._param_name_to_source = module._param_name_to_source
         copied.meta |= module.meta
@@ -206,7 +206,7 @@ def _runner(graph: Graph) -> Call:
         with holding(_diversion, None):
             return diversion(graph, inputs)
 
-    # Dynamo's own marks would tell it to look through this wrapper.
+    # Dynamo's own attributes would tell it to look through this wrapper.
     attributes = getattr(graph.real, "__dict__", {})
     vars(run).update({name: value for name, value in attributes.items() if not name.startswith("_torchdynamo")})
     return run
@@ -219,7 +219,7 @@ def keep_graphs(
 ) -> None:
     """Keep the graphs that are compiled from now on. A failure to keep one is raised inside `guard`.
 
-    The program itself will call one that Dynamo has not asked for, and that goes to a handler.
+    A graph that Dynamo did not ask for is called by the program itself, and goes to the handler from `for_lone_graph`.
     """
 
     def kept(make: Callable[[], Graph], compile_plainly: Call) -> Any:
@@ -252,29 +252,29 @@ def keep_graphs(
 
 
 def keeping_every_backend() -> contextlib.AbstractContextManager[Any]:
-    """One of the program's own is otherwise left alone."""
+    """Return a context in which graphs of the program's own backends are kept too. They are otherwise left alone."""
     return holding(_every_backend, True)
 
 
 def building(recipe: Recipe | None) -> contextlib.AbstractContextManager[Any]:
-    """Graphs that Dynamo hands over meanwhile are built from `recipe`."""
+    """Return a context in which the graphs that Dynamo hands over are built from `recipe`."""
     return holding(_recipe, recipe)
 
 
 @contextlib.contextmanager
 def running(variant: Variant) -> Iterator[None]:
-    """Compiled functions pick among their existing graphs as usual, and run this variant of them."""
+    """Make compiled functions run this variant of their graphs. They pick among their existing graphs as usual."""
     with holding(_variant, variant), torch.compiler.set_stance("eager_on_recompile"):
         yield
 
 
 def listening(listener: Listener) -> contextlib.AbstractContextManager[Any]:
-    """`listener` is told of each graph, with its arguments, just before it runs, or when it fails to compile."""
+    """Call `listener` with each graph and its arguments just before the graph runs, or when it fails to compile."""
     return holding(_listeners, (*_listeners.get(), listener))
 
 
 def diverting(diversion: Callable[[Graph, tuple[Any, ...]], Any]) -> contextlib.AbstractContextManager[Any]:
-    """Has `diversion` called in place of each graph that Dynamo runs. It gets the graph and its arguments."""
+    """Call `diversion`, with the graph and its arguments, in place of each graph that Dynamo runs."""
     return holding(_diversion, diversion)
 
 
@@ -283,5 +283,5 @@ def is_rerun() -> bool:
 
 
 def is_followed() -> bool:
-    """Whether it matters which graphs run now."""
+    """Tell whether a rerun or a listener needs to know which graphs run now."""
     return is_rerun() or bool(_listeners.get())

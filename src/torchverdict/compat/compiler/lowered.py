@@ -27,7 +27,7 @@ from torchverdict.compat.redirect import Call, Redirects
 # The function that the tapped wrapper calls after a kernel, with that kernel's number and its own variables.
 TAP = "_torchverdict_tap"
 _TAP_LINE = re.compile(rf"^ *{TAP}\((\d+), locals\(\)\)\n", re.M)
-# The function that it calls with a buffer whose memory is about to get other contents.
+# The function that the tapped wrapper calls with a buffer whose memory is about to get other contents.
 REUSE = "_torchverdict_reuse"
 _REUSE_LINE = re.compile(r"^( *)(\w+ = (?:reinterpret_tensor\()?(\w+).*# reuse)$", re.M)
 _KERNEL_NAME = re.compile(r"\b(?:cpp|triton)_\w+(?=(?:\.run)?\()")
@@ -37,7 +37,9 @@ _BOOKKEEPING = re.compile(r"\s*(#|del |assert_|$)")
 
 @dataclass(frozen=True)
 class Operand:
-    # None for a view of a buffer.
+    """A tensor that is passed to a library call."""
+
+    # The name of its buffer, or None if it is a view of one.
     buffer: str | None
     # Its dimensions, from the outermost in memory to the innermost.
     order: tuple[int, ...]
@@ -53,7 +55,7 @@ class LibraryCall:
 
 
 class _NotingCalls:
-    """Stands for the wrapper's `extern_kernels`."""
+    """A stand-in for the wrapper's `extern_kernels` that logs each call of one of torch's own functions."""
 
     def __init__(self, library: Any, calls: list[LibraryCall]) -> None:
         self._library, self._calls = library, calls
@@ -93,28 +95,28 @@ class Lowered:
 
     is_backward: bool
     module: torch.fx.GraphModule
-    # Its kernels compute in float32, and do not reorder arithmetic.
+    # Whether its kernels compute in float32 and do not reorder arithmetic.
     computes_plainly: bool = False
-    # Those of nested graphs too, with which it shares this list and the next three.
+    # Includes the kernels of nested graphs, which share this field and the next three with their parent.
     kernels: list[Kernel] = field(default_factory=list)
-    # Each node with those of its inputs that it reads from a buffer. It computes the others again.
+    # The (node, input) pairs in which the input is read from a buffer. A node recomputes its other inputs.
     loads: set[tuple[torch.fx.Node, torch.fx.Node]] = field(default_factory=set)
     # The nodes whose results it rounds to 16 bits on purpose, even where they stay in a register.
     rounded: set[torch.fx.Node] = field(default_factory=set)
-    # A template may take a weight that it has packed out of the module.
+    # The value of each `get_attr` node, since a template may remove a weight from the module once it has packed it.
     constants: dict[torch.fx.Node, Any] = field(default_factory=dict)
-    # Graphs inside it, such as the branches of a `cond`. Each is a function of the wrapper's, with this name.
+    # Graphs inside it, such as the branches of a `cond`. The key names the wrapper's function for each.
     nested: dict[str, "Lowered"] = field(default_factory=dict)
     name: str = ""
     # The generated Python with taps, and the variables of the module that was made from it without them.
     source: str = ""
     variables: dict[str, Any] = field(default_factory=dict)
-    # Only where the kernels were built apart: itself before the last passes, which may leave something that eager mode
-    # cannot run.
+    # The graph before the last passes, which may leave nodes that eager mode cannot run. It is set only if the kernels
+    # were built apart.
     earlier: torch.fx.GraphModule | None = None
 
     def tapped(self, tap: Call, reuse: Call, calls: list[LibraryCall], around_nested: Call) -> Call:
-        """Return the wrapper with its taps. It calls the very kernels that the real one does.
+        """Return the wrapper with its taps. It calls the same kernels as the real one.
 
         Each call of one of torch's own functions is added to `calls`. A nested graph is run by `around_nested`, which
         gets that graph, its function and its inputs.
@@ -134,11 +136,14 @@ class Lowered:
 
     @property
     def calls_nested_graphs(self) -> bool:
-        """Tell whether all the nested graphs are functions, so that a sink can hear each of them start and finish."""
+        """Tell whether all the nested graphs are functions, so that a sink can see each of them start and finish."""
         return bool(self.name) or all(f"def {name}(" in self.source for name in self.nested)
 
     def has_code(self, source: str) -> bool:
-        """Tell whether `source` is its generated code, but for comments, which count the compiles of a process."""
+        """Tell whether `source` is this graph's generated code.
+
+        Comments are ignored, since they count the compiles of a process.
+        """
         return _without_comments(_TAP_LINE.sub("", self.source)) == _without_comments(source)
 
     def for_kernels_of(self, source: str, variables: dict[str, Any]) -> "Lowered | None":
@@ -151,7 +156,7 @@ class Lowered:
         return dataclasses.replace(self, source=renamed, variables=variables)
 
     def generator_at(self, node: torch.fx.Node) -> str | None:
-        """Name the code that draws the node's numbers: "cpp", "triton" or "triton4x". None if it is not known."""
+        """Name the code that draws the node's random numbers: "cpp", "triton", "triton4x", or None if unknown."""
         signs = {"cpp": r"rand\w*_cpu\(", "triton": r"tl\.randn?\(|randint64\(", "triton4x": r"randn?4x\("}
 
         def found_in(code: str) -> list[str]:
@@ -173,7 +178,7 @@ class Lowered:
         return compile(tree, self.variables["__file__"], "exec")
 
     def add_code(self) -> None:
-        """Gives each kernel its name and its code. The taps cut the wrapper into one stretch for each."""
+        """Give each kernel its name and its code. The taps cut the wrapper into one stretch for each kernel."""
         pieces = _TAP_LINE.split(self.source)
         for stretch, number in zip(pieces[::2], pieces[1::2], strict=False):
             body = re.split(r"^\s*def (?:call|partition_\d+)\(.*$", stretch, flags=re.M)[-1]
@@ -212,7 +217,7 @@ def _tap_lines(source: str) -> list[int]:
 class _Notes:
     lowered: Lowered
     is_whole: bool = True
-    # By the scheduler, since a nested graph is generated in the middle of its parent's node: nodes with no tap yet.
+    # The nodes with no tap yet, for each scheduler: a nested graph is generated in the middle of its parent's node.
     untapped: dict[int, list[Any]] = field(default_factory=dict)
     entered: dict[int, Any] = field(default_factory=dict)
 
@@ -278,7 +283,10 @@ def _before_kernel(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 
 def _after_kernels(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Buffers are freed once the calls that use them are written. C++ loop nests are gathered until then."""
+    """Write a tap into the wrapper for each kernel whose call has been written since the last tap.
+
+    Inductor frees buffers once the calls that use them are written, and gathers C++ loop nests until then.
+    """
     (scheduler,), notes = args, _notes_of(V.graph)
     nodes, entered = notes.untapped.get(id(scheduler), []), notes.entered.get(id(scheduler))
     with _never_failing(notes):
@@ -292,7 +300,7 @@ def _on_wrapper(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     result, (graph,) = original(*args, **kwargs), args
     if graph in _notes and isinstance(source := getattr(result[0], "value", None), str):
         notes, taps = _notes[graph], _tap_lines(source)
-        # They would keep the graph, which is their key, alive.
+        # The scheduler's nodes would keep the graph alive, and with it this entry of `_notes`.
         notes.untapped, notes.entered = {}, {}
         notes.lowered.source, result[0].value = source, _TAP_LINE.sub("", source)
         result[0].line_map = [(line - bisect.bisect_left(taps, line), node) for line, node in result[0].line_map]
@@ -325,7 +333,7 @@ def _describe(scheduler: Any, node: Any) -> Kernel:
     buffers = {}
     for name in names:
         buffer = V.graph.try_get_buffer(name)
-        # One that was to take another's memory keeps its variable, even if its value never leaves a register.
+        # A buffer that was to reuse another's memory keeps its variable, even if its value never leaves a register.
         is_stored = name not in V.graph.graph_inputs and name not in V.graph.inplaced_to_remove
         if isinstance(buffer, ir.Buffer) and is_stored:
             origin = buffer.get_origin_node()

@@ -23,12 +23,12 @@ _history: ContextVar[History | None] = ContextVar("history", default=None)
 
 
 def noting() -> contextlib.AbstractContextManager[Any]:
-    """Collects, in order, "pass NAME" and "pattern NAME" for each one that changes a graph built from a recipe."""
+    """Collect "pass NAME" or "pattern NAME", in order, for each one that changes a graph built from a recipe."""
     return holding(_fired, [])
 
 
 def keeping(history: History) -> contextlib.AbstractContextManager[Any]:
-    """Have `history` hear of each pass on a graph that is built from a recipe.
+    """Record in `history` the result of each pass on a graph that is built from a recipe.
 
     Patterns whose replacement only Inductor can run are left out, so that every version can be evaluated.
     """
@@ -36,7 +36,7 @@ def keeping(history: History) -> contextlib.AbstractContextManager[Any]:
 
 
 def noting_inputs(module: torch.fx.GraphModule, run: Call) -> Call:
-    """Wrap what runs a graph after its last pass, so that a history which is being kept gets its inputs."""
+    """Wrap the function that runs a graph after its last pass, so that the current history, if any, gets its inputs."""
     if (history := _history.get()) is None:
         return run
     history.add(module, "")
@@ -50,7 +50,7 @@ def noting_inputs(module: torch.fx.GraphModule, run: Call) -> Call:
 
 
 def is_custom(name: str) -> bool:
-    """Inductor has hooks, such as post_grad_custom_post_pass, for passes that are not its own."""
+    """Tell whether this names one of Inductor's hooks for custom passes, such as post_grad_custom_post_pass."""
     return name.startswith("pass ") and "custom" in name.split()[1].split("_")
 
 
@@ -75,9 +75,9 @@ def skipping(skipped: frozenset[str]) -> contextlib.AbstractContextManager[Any]:
             return original(*args, **kwargs)
         if name in skipped:
             return None
-        before = _outline(observer.gm), patterns_applied
+        before = _structure(observer.gm), patterns_applied
         result = original(*args, **kwargs)
-        if patterns_applied == before[1] and _outline(observer.gm) != before[0]:
+        if patterns_applied == before[1] and _structure(observer.gm) != before[0]:
             note(name)
         return result
 
@@ -113,5 +113,5 @@ def _pattern_name(entry: Any) -> str:
     return str(name or f"replacing {getattr(entry.pattern, 'fns', ['a subgraph'])[0]}")
 
 
-def _outline(module: torch.fx.GraphModule) -> set[tuple[Any, ...]]:
+def _structure(module: torch.fx.GraphModule) -> set[tuple[Any, ...]]:
     return {(node, node.target, *node.all_input_nodes) for node in module.graph.nodes}

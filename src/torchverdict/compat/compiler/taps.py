@@ -27,7 +27,7 @@ from torchverdict.compat.redirect import Call, Handler, Redirects, redirected
 from torchverdict.compat.runtime import dispatch
 from torchverdict.context import holding
 
-# For a build that is to be tapped.
+# The Inductor settings that a build needs in order to be tapped.
 SETTINGS = {"triton.cudagraphs": False, "cpp_wrapper": False}
 # One fused kernel may otherwise write a result over another before either can be tapped.
 SETTINGS_APART = SETTINGS | {"inplace_buffers": False}
@@ -38,7 +38,7 @@ class CannotRun(Exception):
     """Compiled code cannot be run again in the way that is asked for."""
 
     def __init__(self, message: str, why: str = "not_rebuilt") -> None:
-        """`why` is one of the terms in `sentences`."""
+        """Store the message and `why`, which is one of the terms in `sentences`."""
         super().__init__(message)
         self.why = why
 
@@ -50,12 +50,15 @@ class Loaded:
     call: Call
     # None if it came from a cache, was compiled before the watching began, or has a wrapper in C++.
     graph: Lowered | None = None
-    # Its generated Python, if a new build may yet tell how to tap it.
+    # Its generated Python, kept if there are no notes, so that those of a new build can be matched to it.
     source: str = ""
     is_backward: bool = False
 
     def recognise(self, rebuilt: Lowered) -> bool:
-        """Tap it from now on by the notes on a new build, if they fit. Return whether the two are the same code."""
+        """Adopt the notes on a new build for tapping this graph, if they fit.
+
+        Return whether the two have the same code.
+        """
         variables = getattr(self.call, "__globals__", {})
         if self.graph is None and self.source and _is_wrapper(self.call):
             self.graph = rebuilt.for_kernels_of(self.source, variables)
@@ -63,32 +66,38 @@ class Loaded:
 
 
 def _is_wrapper(call: Call) -> bool:
-    """Tell whether it is the `call` of generated code, or that method of another of its runners."""
+    """Tell whether this is the `call` function of generated code, or the same method of another of its runners."""
     own = getattr(call, "__globals__", {}).get("call")
     return getattr(own, "__func__", own) is getattr(call, "__func__", call)
 
 
 class Sink:
-    """Gets the tensors of the graphs that a thread runs. They are live memory, which a later kernel may overwrite."""
+    """Receives the tensors of the graphs that a thread runs.
+
+    They are live memory, which a later kernel may overwrite.
+    """
 
     def start(self, graph: Lowered, inputs: list[Any]) -> None:
-        """Hear that a graph is about to run."""
+        """Receive a graph and its inputs just before it runs."""
 
     def take(self, kernel: Kernel, buffers: dict[str, torch.Tensor], call: LibraryCall | None = None) -> None:
-        """Get what a kernel has just written, by name, and the call that it was if that is known."""
+        """Receive the buffers that a kernel has just written, by name, and its library call if that is known."""
 
     def reuse(self, buffer: torch.Tensor) -> None:
-        """Hear that the memory of a buffer or an input is about to be given to another buffer."""
+        """Receive a buffer or an input whose memory is about to be given to another buffer."""
 
     def finish(self, outputs: list[Any]) -> None:
-        """Hear that the graph has run."""
+        """Receive the outputs of the graph that has just run."""
 
     def run_unseen(self, loaded: Loaded, inputs: list[Any]) -> Any:
         """Run a graph that cannot be tapped."""
         return loaded.call(inputs)
 
     def run_replayed(self, loaded: Loaded, replay: Call, one_by_one: Call, inputs: list[Any]) -> Any:
-        """Run a graph that the program runs as a CUDA graph. A second replay would write over the program's results."""
+        """Run a graph that the program runs as a CUDA graph.
+
+        By default its kernels run one by one, since a second replay would overwrite the program's results.
+        """
         return one_by_one(inputs)
 
     def run(self, graph: Lowered, inputs: list[Any]) -> Any:
@@ -103,7 +112,7 @@ class Sink:
         try:
             outputs = call(inputs)
         finally:
-            # Its functions and their variables form a cycle, which would keep this sink and its tensors alive.
+            # The wrapper and its globals form a cycle, which would keep this sink and its tensors alive.
             call.__globals__.clear()
         self.aside(self.finish, list(outputs))
         return outputs
@@ -113,7 +122,7 @@ class Sink:
         return call(inputs)
 
     def aside(self, work: Call, *args: Any) -> None:
-        """Do some of the sink's own work, which no dispatch mode sees."""
+        """Do some of the sink's own work, hidden from dispatch modes."""
         with dispatch.without_modes():
             work(*args)
 
@@ -139,7 +148,7 @@ def interpreted(module: torch.fx.GraphModule, interpreter: Call = torch.fx.Inter
     return run
 
 
-# By the thread. Context variables do not reach those of the autograd engine.
+# Keyed by thread id, because context variables do not reach the autograd engine's threads.
 _sinks: dict[int, Sink] = {}
 _listeners: list[Callable[[], None]] = []
 _lowered_for: Any = WeakIdKeyDictionary()
@@ -148,7 +157,7 @@ _loading: ContextVar[list[Loaded] | None] = ContextVar("loading", default=None)
 
 @contextlib.contextmanager
 def noting_loads() -> Iterator[list[Loaded]]:
-    """Give a list that gets each graph that is compiled meanwhile, or taken from a cache."""
+    """Yield a list that collects each graph that is compiled or loaded from a cache inside the block."""
     found: list[Loaded] = []
     with holding(_loading, found):
         yield found
@@ -156,7 +165,7 @@ def noting_loads() -> Iterator[list[Loaded]]:
 
 @contextlib.contextmanager
 def collecting(sink: Sink | None) -> Iterator[None]:
-    """For the graphs that this thread runs. Another thread may end it."""
+    """Send the graphs that this thread runs to `sink`. Another thread may exit the context."""
     thread = threading.get_ident()
     before = _sinks.pop(thread, None)
     if sink:
@@ -171,7 +180,7 @@ def collecting(sink: Sink | None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def hearing_runs(listener: Callable[[], None]) -> Iterator[None]:
-    """Call `listener` before each run of a forward graph that no sink hears of."""
+    """Call `listener` before each run of a forward graph that does not go to a sink."""
     _listeners.append(listener)
     try:
         yield
@@ -185,7 +194,7 @@ def _announce(loaded: Loaded) -> None:
 
 
 def prepare(redirects: Redirects) -> None:
-    """Graphs that are compiled from now on can be tapped, and a sink hears of those that are there already."""
+    """Make graphs that are compiled from now on tappable, and route the runs of existing ones to the sink."""
     if not probes.missing("taps"):
         lowered.listen(redirects)
         redirects.add(CompiledFxGraph.__init__, _on_compiled)
@@ -202,16 +211,16 @@ def _adopt(compiled: CompiledFxGraph) -> None:
     as_loaded = functools.partial(Loaded, source=compiled.source_code, is_backward=is_backward)
     if cuda_graphs.is_replayed(compiled):
         loaded = as_loaded(cuda_graphs.without_replays(compiled) or _cannot_run)
-        compiled.current_callable = _switch_of_replay(compiled, loaded)
+        compiled.current_callable = _replay_routed_to_sink(compiled, loaded)
         return
     # On a GPU, the wrapper is inside a function that aligns its inputs.
     cells = (
         dict(zip(call.__code__.co_freevars, call.__closure__ or (), strict=True)) if inspect.isfunction(call) else {}
     )
     if "inputs_to_check" not in cells or "model" not in cells:
-        compiled.current_callable = _switch(as_loaded(call))
+        compiled.current_callable = _routed_to_sink(as_loaded(call))
     elif getattr(inner := cells["model"].cell_contents, "__module__", "") != __name__:
-        cells["model"].cell_contents = _switch(as_loaded(inner))
+        cells["model"].cell_contents = _routed_to_sink(as_loaded(inner))
 
 
 def _on_compiled(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -222,7 +231,10 @@ def _on_compiled(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
 
 def _on_loaded(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """From the compiler or from a cache. This is where it gets its CUDA graph, and aligned inputs."""
+    """Route a graph that was just compiled or loaded from a cache to the sink.
+
+    This wraps `post_compile`, where the graph gets its CUDA graph and the alignment of its inputs.
+    """
     compiled, _, _, options = *args, *kwargs.values()
     graph, is_replayed = _lowered_for.get(compiled), options["cudagraphs"] and cuda_graphs.is_replayed(compiled)
     call = (is_replayed and cuda_graphs.without_replays(compiled)) or compiled.current_callable
@@ -230,10 +242,10 @@ def _on_loaded(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     if (found := _loading.get()) is not None:
         found.append(loaded)
     if not is_replayed:
-        compiled.current_callable = _switch(loaded)
+        compiled.current_callable = _routed_to_sink(loaded)
     result = original(*args, **kwargs)
     if is_replayed:
-        compiled.current_callable = _switch_of_replay(compiled, loaded)
+        compiled.current_callable = _replay_routed_to_sink(compiled, loaded)
     return result
 
 
@@ -242,11 +254,11 @@ def _cannot_run(_: list[Any]) -> Any:
 
 
 def unseen(call: Call) -> Call:
-    """Tells a sink that kernels run which it cannot tap."""
-    return _switch(Loaded(call))
+    """Wrap `call` so that the sink is told when it runs, although its kernels cannot be tapped."""
+    return _routed_to_sink(Loaded(call))
 
 
-def _switch(loaded: Loaded) -> Call:
+def _routed_to_sink(loaded: Loaded) -> Call:
     def run(inputs: list[Any]) -> Any:
         generators.before_graph(inputs, loaded.is_backward)
         if not _sinks or (sink := _sinks.get(threading.get_ident())) is None:
@@ -259,8 +271,8 @@ def _switch(loaded: Loaded) -> Call:
     return run
 
 
-def _switch_of_replay(compiled: Any, loaded: Loaded) -> Call:
-    call, one_by_one = compiled.current_callable, cuda_graphs.with_aligned_inputs(_switch(loaded), compiled)
+def _replay_routed_to_sink(compiled: Any, loaded: Loaded) -> Call:
+    call, one_by_one = compiled.current_callable, cuda_graphs.with_aligned_inputs(_routed_to_sink(loaded), compiled)
 
     def replay(inputs: list[Any]) -> Any:
         generators.before_graph(inputs, loaded.is_backward)
@@ -277,7 +289,7 @@ def _switch_of_replay(compiled: Any, loaded: Loaded) -> Call:
 
 
 def with_kernels_apart(compile_graph: Call) -> Call:
-    """Wraps the function that compiles one forward or backward graph, so that every buffer reaches a tap.
+    """Wrap the function that compiles one forward or backward graph, so that every buffer reaches a tap.
 
     That happens after scheduling, so fusion stays as it was.
     """
@@ -301,7 +313,7 @@ def with_kernels_apart(compile_graph: Call) -> Call:
 
 
 def storing_every_node() -> contextlib.AbstractContextManager[Any]:
-    """Graphs that are compiled meanwhile, with SETTINGS_UNFUSED, get a buffer for each node that computes something."""
+    """Make graphs that are compiled with SETTINGS_UNFUSED get a buffer for each node that computes something."""
 
     def store(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = original(*args, **kwargs)
@@ -318,7 +330,10 @@ def _in_own_function(original: Call, args: tuple[Any, ...], kwargs: dict[str, An
 
 
 def _storing_means(means: set[str], original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Inductor stores only the sum behind a mean, which is no node's value."""
+    """Lower a node, and force a buffer for its result if it contains a reduction.
+
+    Inductor otherwise stores only the sum behind a mean, which is no node's value.
+    """
     known = len(args[0].operations)
     result = original(*args, **kwargs)
     own = [each for each in args[0].operations[known:] if args[1] in each.get_origins()]
@@ -333,6 +348,9 @@ def _is_sum(buffer: object) -> bool:
 
 
 def _keeping_sums(means: set[str], original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """A Triton kernel goes on from a sum in its registers. C++ code stores each one, where it can be tapped."""
+    """Stop fusion from removing the buffer of a mean, or of a reduction in Triton.
+
+    A Triton kernel keeps a sum in its registers, while C++ code stores each one, where it can be tapped.
+    """
     buffer = V.graph.try_get_buffer(args[1])
     return not (args[1] in means or (_is_sum(buffer) and ir.is_triton(buffer))) and original(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""The functions that a case may call, by name: operators on tensors and numbers, and nothing that reaches further."""
+"""The allowlist of functions that a saved case may call by name: operators on tensors and numbers, and nothing else."""
 
 import functools
 import math
@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-# They read or write files, print, or take an address on trust.
-_REACH_OUT = {"from_file", "_print", "set_", "record_stream"}
+# These operators read or write files, print, or use an address unchecked.
+_UNSAFE_OPERATORS = {"from_file", "_print", "set_", "record_stream"}
 _ARITHMETIC = """abs add and_ eq floordiv ge getitem gt index invert le lshift lt matmul mod mul ne neg not_ or_ pos pow
     rshift setitem sub truediv xor iadd iand ifloordiv ilshift imatmul imod imul ior ipow irshift isub itruediv ixor"""
-# Those that have no operator of the same name.
+# The functions and methods that have no operator of the same name.
 _FUNCTIONS = """Size as_tensor broadcast_shapes sym_float sym_int sym_ite sym_max sym_min sym_not sym_sum tensor unique
     _assert _check _check_is_size"""
 _METHODS = """bfloat16 bool byte cdouble cfloat char cpu cuda dim double float half int long ndimension nelement new
@@ -24,9 +24,14 @@ ATTRIBUTES = frozenset({"H", "T", "data", "imag", "mH", "mT", "real", "shape"})
 
 @functools.cache
 def _operator_names() -> frozenset[tuple[str, str]]:
-    """Unlike `torch.ops`, the dispatcher has none of TorchScript's builtins, such as `save`."""
+    """Return the namespace and name of each allowed aten and prims operator.
+
+    They come from the dispatcher, which unlike `torch.ops` has none of TorchScript's builtins, such as `save`.
+    """
     names = (name.partition(".")[0].partition("::") for name in torch._C._dispatch_get_all_op_names())
-    return frozenset((space, name) for space, _, name in names if space in ("aten", "prims") and name not in _REACH_OUT)
+    return frozenset(
+        (space, name) for space, _, name in names if space in ("aten", "prims") and name not in _UNSAFE_OPERATORS
+    )
 
 
 def is_method(name: str) -> bool:

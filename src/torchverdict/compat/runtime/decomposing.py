@@ -12,6 +12,8 @@ Runner = Callable[[dispatch.Operator, tuple[Any, ...], dict[str, Any]], Any]
 
 
 class Decomposing(dispatch.TorchDispatchMode):
+    """A dispatch mode that decomposes the operators that `is_fused` picks, and passes all others to `run`."""
+
     def __init__(self, is_fused: Callable[[dispatch.Operator], bool], run: Runner) -> None:
         super().__init__()
         self._is_fused, self._run = is_fused, run

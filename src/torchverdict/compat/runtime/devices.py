@@ -9,7 +9,7 @@ import torch
 
 @functools.cache
 def kinds() -> tuple[str, ...]:
-    """Those that this build of torch has. Asking starts none of them."""
+    """Return "cpu", "cuda" and the type of this build's accelerator, without initialising any device."""
     accelerator = torch.accelerator.current_accelerator()
     return tuple(dict.fromkeys(("cpu", "cuda", accelerator.type if accelerator else "cpu")))
 
@@ -48,7 +48,7 @@ def set_random_states(states: list[torch.Tensor]) -> None:
 def wait() -> None:
     """Wait for the current stream of each GPU in use. Only then is a kernel's illegal address or assertion raised.
 
-    Another stream may be waiting for a rank that waits for this one.
+    Other streams are left alone, since one may be waiting for a rank that waits for this one.
     """
     for index in _gpus_in_use():
         torch.cuda.current_stream(index).synchronize()
@@ -58,13 +58,13 @@ def read_all(answers: list[torch.Tensor]) -> list[Any]:
     """Return the values of some small tensors of one shape and dtype, waiting for each device once."""
     values: dict[int, Any] = {}
     for device in {each.device for each in answers}:
-        own = {n: each for n, each in enumerate(answers) if each.device == device}
-        values |= zip(own, torch.stack(list(own.values())).tolist(), strict=True)
+        on_device = {n: each for n, each in enumerate(answers) if each.device == device}
+        values |= zip(on_device, torch.stack(list(on_device.values())).tolist(), strict=True)
     return [values[n] for n in range(len(answers))]
 
 
 class Download:
-    """A tensor on its way to the host, which meanwhile goes on queueing work for the GPU."""
+    """An asynchronous copy of a tensor to the host, which can go on queueing work for the GPU meanwhile."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._copy = tensor.to("cpu", non_blocking=tensor.is_cuda)
@@ -85,7 +85,7 @@ def allocated() -> dict[torch.device, int]:
 
 
 def _gpus_in_use() -> list[int]:
-    """Asking anything of another would take memory on it."""
+    """Return the indices of the GPUs that have a CUDA context. Querying any other would allocate memory on it."""
     return list(filter(_has_context, range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)))
 
 
@@ -94,7 +94,10 @@ def _has_context(index: int) -> bool:
 
 
 def failure() -> RuntimeError | None:
-    """What a kernel has raised. After that, nothing works on its device."""
+    """Wait for the GPUs and return the error that a kernel has raised, if any.
+
+    Nothing works on its device after that.
+    """
     try:
         wait()
     except RuntimeError as error:
@@ -103,7 +106,7 @@ def failure() -> RuntimeError | None:
 
 
 def is_capturing() -> bool:
-    """Kernels are being recorded in a CUDA graph, and not run. Reading any value would spoil that."""
+    """Tell whether kernels are being captured in a CUDA graph. Reading any value would break the capture."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
@@ -113,7 +116,10 @@ def is_on_usual_stream(device: torch.device) -> bool:
 
 
 def multiplies_slowly(dtype: torch.dtype, device: torch.device) -> bool:
-    """Without oneDNN, a CPU takes tens of times longer over a 16-bit product than over one in float32."""
+    """Tell whether this is a 16-bit dtype on a CPU that lacks oneDNN support for it.
+
+    A matrix product then takes tens of times longer than in float32.
+    """
     if device.type != "cpu" or dtype not in (torch.bfloat16, torch.float16):
         return False
     name = "_is_mkldnn_bf16_supported" if dtype is torch.bfloat16 else "_is_mkldnn_fp16_supported"
@@ -121,7 +127,7 @@ def multiplies_slowly(dtype: torch.dtype, device: torch.device) -> bool:
 
 
 def kind_of(device: torch.device) -> str:
-    """Devices of one kind have the same libraries and number formats."""
+    """Return the device's architecture, such as sm_90. Devices of one kind share their libraries and number formats."""
     if device.type == "cuda":
         properties = torch.cuda.get_device_properties(device)
         return properties.gcnArchName if torch.version.hip else f"sm_{properties.major}{properties.minor}"

@@ -22,13 +22,13 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 def without_modes() -> contextlib.AbstractContextManager[Any]:
-    """No dispatch mode sees what is called meanwhile."""
+    """Return a context in which no dispatch mode sees the operators that are called."""
     has_modes = torch._C._len_torch_dispatch_stack() or torch._ops._len_torch_dispatch_stack_pre_dispatch()
     return _disable_current_modes() if has_modes else contextlib.nullcontext()
 
 
 def overloads_of(name: str) -> list[Operator]:
-    """`name` is as in aten.add."""
+    """Return all overloads of the operator with this name, such as aten.add."""
     packet = pkgutil.resolve_name(f"torch:ops.{name}")
     return [getattr(packet, overload) for overload in packet.overloads()]
 
@@ -39,7 +39,7 @@ def is_builtin(op: Operator) -> bool:
 
 @functools.cache
 def is_pytorchs(op: Operator) -> bool:
-    """Tell whether it is built in, or calls one of the libraries that PyTorch comes with."""
+    """Tell whether the operator is built in, or calls one of the libraries that PyTorch comes with."""
     return is_builtin(op) or op.namespace in (
         "mkl",
         "mkldnn",
@@ -55,7 +55,7 @@ def is_builtin_name(name: str) -> bool:
 
 
 def fake_implementation(op: Any) -> CodeType | None:
-    """Of an operator that `torch.library.custom_op` made."""
+    """Return the code of the fake implementation of a `torch.library.custom_op`, or None if there is none."""
     definition = getattr(torch._library.custom_ops, "OPDEFS", {}).get(str(op).replace(".", "::", 1).partition(".")[0])
     return getattr(getattr(definition, "_abstract_fn", None), "__code__", None)
 
@@ -70,12 +70,15 @@ def is_collective(op: Operator) -> bool:
 
 
 def bypasses_collectives(op: Operator) -> bool:
-    """It reaches other ranks in a way that cannot be intercepted."""
+    """Tell whether the operator reaches other ranks in a way that cannot be intercepted."""
     return op.namespace == "symm_mem" or op.name() == "_dtensor::shard_dim_alltoall"
 
 
 def is_active(mode: TorchDispatchMode) -> bool:
-    """Not on other threads, nor inside an operator that it is handling."""
+    """Tell whether the mode sees calls now.
+
+    It does not on other threads, nor inside an operator that it is handling.
+    """
     return mode in _get_current_dispatch_mode_stack()
 
 
@@ -86,7 +89,7 @@ def argument_names(op: Operator) -> tuple[str, ...]:
 
 @functools.cache
 def is_scalar(op: Operator, name: str) -> bool:
-    """A number given for it is a value, and not a size or a dimension."""
+    """Tell whether a number passed as this argument is a value, rather than a size or a dimension."""
     kind = next(str(each.type) for each in op._schema.arguments if each.name == name)
     return "number" in kind or "Tensor" in kind
 
@@ -117,7 +120,7 @@ def declared_writes(op: Operator) -> tuple[str, ...]:
 
 @functools.cache
 def output_arguments(op: Operator) -> tuple[str, ...]:
-    """The `out=` arguments, which are written but not read."""
+    """Return the names of the `out=` arguments, which are written but not read."""
     return tuple(argument.name for argument in op._schema.arguments if argument.is_out)
 
 
@@ -128,7 +131,10 @@ def declares_aliasing(op: Operator) -> bool:
 
 @functools.cache
 def is_composite(op: Operator) -> bool:
-    """Made of other operators. Loops aside, a mode meets these only under inference_mode, where autograd is off."""
+    """Tell whether the operator is implemented by calling other operators.
+
+    Except for `_foreach_` operators, a dispatch mode sees these only under inference_mode, where autograd is off.
+    """
     has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
     if not torch._C._dispatch_has_kernel(op.name()):
         return False
@@ -144,7 +150,7 @@ def unpack_composite(op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 @functools.cache
 def is_loop(op: Operator) -> bool:
-    """One operator on each of many tensors, as optimizers use on a GPU."""
+    """Tell whether this is a `_foreach_` operator, which applies one operator to many tensors, as GPU optimizers do."""
     return str(op.name()).startswith("aten::_foreach_")
 
 
@@ -160,7 +166,7 @@ def dense_implementation(op: HigherOrderOperator) -> Any:
 
 
 class OperatorLog(TorchDispatchMode):
-    """Lists the operators that run."""
+    """A dispatch mode that lists the operators that run."""
 
     supports_higher_order_operators = True
 
@@ -175,7 +181,7 @@ class OperatorLog(TorchDispatchMode):
 
 
 def without_function_overrides() -> Any:
-    """Neither a subclass nor a mode sees what is called meanwhile."""
+    """Return a context in which `__torch_function__` is off, for subclasses and modes alike."""
     return torch._C.DisableTorchFunction()
 
 
@@ -188,7 +194,10 @@ def is_faking(types: Iterable[type] = ()) -> bool:
 
 @contextlib.contextmanager
 def overhearing(ops: Iterable[Operator], listener: Callable[[Operator, dict[str, Any]], None]) -> Iterator[None]:
-    """Of each call of these aten operators that has succeeded. Dynamo would guard on a mode, and recompile."""
+    """Call `listener` after each successful call of one of these aten operators.
+
+    This registers kernels instead of a dispatch mode, on which Dynamo would guard and recompile.
+    """
     key = torch._C.DispatchKey.BackendSelect
 
     def kernel(op: Operator, keys: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The switches of torch that a call may leave in another position than it found them."""
+"""The global settings of torch that a call may change and fail to restore."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -40,7 +40,11 @@ def read() -> State:
 
 
 def changed_since(before: State) -> State:
-    """Open blocks are counted from there, since a twin may open one more to get the call's autocast mode."""
+    """Return the settings that have changed since `before`, with their new values.
+
+    The number of open autocast blocks is given as a difference, since a twin may open one more to get the call's
+    autocast mode.
+    """
     changed = {name: value for name, value in read().items() if value != before[name]}
     return changed | ({_NESTING: f"{changed[_NESTING] - before[_NESTING]:+}"} if _NESTING in changed else {})
 

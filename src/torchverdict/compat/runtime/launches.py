@@ -15,7 +15,7 @@ from torchverdict.compat.runtime import dispatch
 _library = torch.library.Library("torchverdict", "FRAGMENT")
 _library.define("triton_kernel(Tensor[] read, Tensor(a!)[] written) -> ()")
 _library.define("sparse_operator(Tensor[] read, Tensor(a!)[] written) -> Tensor[]")
-# They name steps on a tape, and are never called.
+# These operators only name steps on a tape, and are never called.
 OPERATOR = torch.ops.torchverdict.triton_kernel.default
 SPARSE_OPERATOR = torch.ops.torchverdict.sparse_operator.default
 
@@ -23,7 +23,10 @@ SPARSE_OPERATOR = torch.ops.torchverdict.sparse_operator.default
 def intercepting(
     handler: Callable[[Call, str, tuple[Any, ...], dict[str, Any]], Any],
 ) -> contextlib.AbstractContextManager[Any]:
-    """Each `kernel[grid](...)`, with its autotuning, is one call of `handler`, which is also told its name."""
+    """Route each Triton launch `kernel[grid](...)`, autotuning included, through one call of `handler`.
+
+    The handler gets the real launcher, the kernel's name and the arguments.
+    """
     if (jit := sys.modules.get("triton.runtime.jit")) is None:
         return contextlib.nullcontext()
     with_grid = jit.KernelInterface.__getitem__

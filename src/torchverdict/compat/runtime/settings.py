@@ -21,7 +21,7 @@ from torchverdict.compat.runtime.dispatch import without_modes
 _CONFIGS = (DYNAMO, AOT, INDUCTOR)
 _NAMED_CHOICES = ("_backends", "_search_space", "_TESTING_ONLY", "precision", "precision()")
 
-# Expression and its default.
+# The expression that reads each flag, and the flag's default.
 _FLAGS: dict[str, Any] = {
     "torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction": True,
     "torch.backends.cuda.matmul.allow_fp16_accumulation": False,
@@ -52,7 +52,7 @@ _FLAGS: dict[str, Any] = {
 # The old interface to TF32. Where it and the new flags disagree, torch's getters raise, and autotuning calls those.
 _MATMUL_PRECISION = "torch.get_float32_matmul_precision()"
 _CUDNN_TF32 = "torch.backends.cudnn.allow_tf32"
-_SETS_TOO = {
+_IMPLIED_FLAGS = {
     _MATMUL_PRECISION: {f"torch.backends.{name}.matmul.fp32_precision" for name in ("cuda", "mkldnn")},
     _CUDNN_TF32: {f"torch.backends.cudnn.{name}.fp32_precision" for name in ("conv", "rnn")},
 }
@@ -75,10 +75,10 @@ def non_default_settings() -> dict[str, str]:
 
 
 def changed_in(*prefixes: str) -> dict[str, Any]:
-    """The settings of these config modules that were given another value than their default, by their full names."""
+    """Return the settings of these config modules that were changed from their defaults, keyed by full name."""
     changed = ((prefix, read(prefix[:-1])._get_dict(skip_default=True)) for prefix in prefixes)
     found = {prefix + name: value for prefix, settings in changed for name, value in settings.items()}
-    # `load_config` assigns them all, and `torch.compile` takes some of those that are None as no option.
+    # Drop an unchanged None: `load_config` assigns every setting, and `torch.compile` takes some of those as no option.
     return {name: value for name, value in found.items() if value is not None or default_of(name) is not None}
 
 
@@ -87,13 +87,13 @@ def _changed_flags() -> dict[str, Any]:
 
 
 def default_of(name: str) -> Any:
-    """`name` is in full, as in torch._inductor.config.cpp.simdlen."""
+    """Return the default of a setting, given its full name, such as torch._inductor.config.cpp.simdlen."""
     module, found, key = name.partition(".config.")
     return read(f"{module}.config")._config[key].default if found else _FLAGS[name]
 
 
 def named_changes() -> dict[str, Any]:
-    """The settings that are not at their default and that `assigned` can change, by their full names."""
+    """Return the settings that are not at their default and that `assigned` can change, keyed by full name."""
     flags = _changed_flags()
     found = {name: value for name, value in flags.items() if name == _MATMUL_PRECISION or not name.endswith("()")}
     found = _without_implied(found) | changed_in(*_CONFIGS)
@@ -101,7 +101,10 @@ def named_changes() -> dict[str, Any]:
 
 
 def is_plain_choice(name: str, value: Any) -> bool:
-    """It exists, and only picks among torch's own code. Other text could name a compiler to run, or a folder."""
+    """Tell whether the setting exists and the value only selects among torch's own code.
+
+    Any other string could name a compiler to run, or a folder.
+    """
     prefix = next((each for each in _CONFIGS if name.startswith(each)), None)
     exists = name.removeprefix(prefix) in read(prefix[:-1])._config if prefix else name in _FLAGS
     is_word = isinstance(value, str) and re.fullmatch(r"[\w,]*", value) and name.endswith(_NAMED_CHOICES)
@@ -109,12 +112,12 @@ def is_plain_choice(name: str, value: Any) -> bool:
 
 
 def _without_implied(flags: dict[str, Any]) -> dict[str, Any]:
-    implied = set().union(*(_SETS_TOO.get(name, ()) for name in flags))
+    implied = set().union(*(_IMPLIED_FLAGS.get(name, ()) for name in flags))
     return {name: value for name, value in flags.items() if name not in implied}
 
 
 def statement(name: str, text: str) -> str:
-    """The line of Python that gives the setting the value in `text`."""
+    """Return the line of Python that gives the setting the value in `text`."""
     return f"{_SETTERS[name]}({text})" if name in _SETTERS else f"{name} = {text}"
 
 
@@ -131,16 +134,21 @@ def assigned(name: str, value: Any) -> Iterator[None]:
 
 
 def setup_statements() -> list[str]:
-    """For the other flags."""
+    """Return the lines of Python that call the setters of the changed flags that `named_changes` leaves out.
+
+    If this process uses a single thread, a last line asks for that too.
+    """
     changed = _changed_flags().items()
     lines = [statement(name, repr(value)) for name, value in changed if name in _SETTERS and name != _MATMUL_PRECISION]
     # A race between threads can hide a fault that one thread shows every time.
-    return lines + ["torch.set_num_threads(1)"] * (torch.get_num_threads() == 1)
+    if torch.get_num_threads() == 1:
+        lines.append("torch.set_num_threads(1)")
+    return lines
 
 
 def as_literal(value: Any) -> str | None:
-    """None if Python has no literal for it."""
-    with contextlib.suppress(ValueError, SyntaxError):  # that is the answer
+    """Return the value as a Python literal, or None if it has none."""
+    with contextlib.suppress(ValueError, SyntaxError):  # its repr is not a literal
         if ast.literal_eval(repr(value)) == value:
             return json.dumps(value) if isinstance(value, str) and value.isascii() else repr(value)
     return None
@@ -151,14 +159,17 @@ def is_stock_backend(name: str) -> bool:
 
 
 def for_eager_kernels() -> dict[str, Any]:
-    """Inductor settings under which every operator runs eager mode's kernel, if this torch has them."""
+    """Return the Inductor settings under which every operator runs eager mode's kernel, if this torch has them."""
     wanted = {"fallback_by_default": True, "selective_decompose": True, "pattern_matcher": False}
     known = read(INDUCTOR[:-1])._config
     return wanted if wanted.keys() <= known.keys() else {}
 
 
 def read(expression: str, default: Any = None) -> Any:
-    """`expression` is a dotted name that begins with torch, or a call of one without arguments."""
+    """Return the value of a dotted name that begins with torch, or of a call of one without arguments.
+
+    Return `default` if it cannot be read.
+    """
     try:
         value = operator.attrgetter(expression.removeprefix("torch.").removesuffix("()"))(torch)
         return value() if expression.endswith("()") else value
@@ -169,7 +180,7 @@ def read(expression: str, default: Any = None) -> Any:
 
 @contextlib.contextmanager
 def in_full_float32(device: torch.device) -> Iterator[None]:
-    """Turn off TF32 and its like."""
+    """Turn off TF32 and the other reduced-precision formats for float32 on this device."""
     with contextlib.ExitStack() as stack:
         for name, value in full_float32(device.type):
             stack.enter_context(assigned(name, value))
@@ -177,7 +188,7 @@ def in_full_float32(device: torch.device) -> Iterator[None]:
 
 
 def reduced_float32(operation: str, device: torch.device) -> str | None:
-    """The format ("tf32" or "bf16") to which a float32 "matmul", "conv" or "rnn" rounds its inputs, if any."""
+    """Return the format ("tf32" or "bf16") to which a float32 "matmul", "conv" or "rnn" rounds its inputs, if any."""
     backend = "cuda" if device.type == "cuda" else "mkldnn"
     allowed = torch._C._get_fp32_precision_getter(backend, operation)
     return allowed if allowed in ("bf16", "tf32") and _is_used(operation, device, allowed) else None
@@ -185,9 +196,12 @@ def reduced_float32(operation: str, device: torch.device) -> str | None:
 
 @functools.cache
 def _is_used(operation: str, device: torch.device, allowed: str) -> bool:
-    """A flag only permits the format, and most processors ignore it. The cache is by `allowed`."""
+    """Tell whether the device really uses the reduced format that a flag permits, which most CPUs do not.
+
+    `allowed` only serves as part of the cache key.
+    """
     if device.type == "cuda":
-        # cuDNN and Triton choose shape by shape, so no one product speaks for them.
+        # cuDNN and Triton choose shape by shape, so probing one product would prove nothing.
         with torch.cuda.device(device):
             return torch.cuda.is_tf32_supported()
     with torch.no_grad(), torch.autocast(device.type, enabled=False), without_modes():
@@ -202,7 +216,7 @@ def _is_used(operation: str, device: torch.device, allowed: str) -> bool:
 
 
 def full_float32(device: str) -> tuple[tuple[str, Any], ...]:
-    """The settings that turn it off, through the interface that the program uses."""
+    """Return the settings that turn off reduced-precision float32, through the interface that the program uses."""
     backends = ("cuda.matmul", "cudnn.conv", "cudnn.rnn") if device == "cuda" else ("mkldnn.matmul", "mkldnn.conv")
     flags = (f"torch.backends.{name}.fp32_precision" for name in backends)
     found: dict[str, Any] = {flag: "ieee" for flag in flags if read(flag, "none") not in ("none", "ieee")}
@@ -214,7 +228,7 @@ def full_float32(device: str) -> tuple[tuple[str, Any], ...]:
 
 
 def sums_in_low_precision(dtype: torch.dtype, device: torch.device) -> bool:
-    """Whether a 16-bit matmul may keep partial sums in 16 bits."""
+    """Tell whether a 16-bit matmul may keep partial sums in 16 bits."""
     flags = torch.backends.cuda.matmul
     if device.type != "cuda":
         return False
@@ -224,7 +238,7 @@ def sums_in_low_precision(dtype: torch.dtype, device: torch.device) -> bool:
 
 
 def gpu_environment() -> dict[str, str]:
-    """Asking starts CUDA."""
+    """Return the GPU's name and the versions of cuDNN and Triton. This initialises CUDA."""
     triton = getattr(sys.modules.get("triton"), "__version__", "none")
     return {"gpu": torch.cuda.get_device_name(), "cudnn": str(torch.backends.cudnn.version()), "triton": triton}
 

@@ -22,7 +22,7 @@ def storage_key(tensor: torch.Tensor) -> StorageKey:
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
-    """An ordinary strided tensor whose values are the bytes of its storage."""
+    """Tell whether this is an ordinary strided tensor, whose values are the bytes of its storage."""
     return (
         tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
@@ -37,7 +37,7 @@ def _dispatches_to_python(tensor: torch.Tensor) -> bool:
 
 
 def is_withdrawn(tensor: torch.Tensor) -> bool:
-    """CUDA graphs have taken back its memory, and made any use of that an error."""
+    """Tell whether CUDA graphs have reclaimed the tensor's memory, which makes any use of it an error."""
     if type(tensor) is not torch.Tensor or not tensor.is_cuda:
         return False
     try:
@@ -48,7 +48,7 @@ def is_withdrawn(tensor: torch.Tensor) -> bool:
 
 
 def address_of(tensor: torch.Tensor) -> int:
-    """Unlike `data_ptr`, this leaves a lazy copy lazy."""
+    """Return the address of the tensor's data. Unlike `data_ptr`, this does not materialise a lazy copy."""
     return int(torch._C._data_address(tensor))  # type: ignore[attr-defined]
 
 
@@ -62,45 +62,48 @@ def use_count(storage: StorageKey) -> int:
 
 
 def is_erased(value: Any) -> bool:
-    """Tell whether it stands for a weight that `freezing_discard_parameters` has dropped."""
+    """Tell whether the value stands in for a weight that `freezing_discard_parameters` has dropped."""
     return type(value).__name__ == "ErasedTensor" and type(value).__module__.startswith("torch._inductor.")
 
 
 def is_freed(tensor: torch.Tensor) -> bool:
-    """Its storage was shrunk under it, as FSDP does between uses. Reading it would crash."""
+    """Tell whether the tensor's storage has shrunk under it, as FSDP's do between uses. Reading it would crash."""
     return bool(tensor.numel()) and end_of(tensor) * tensor.element_size() > tensor.untyped_storage().nbytes()
 
 
 def is_zero_placeholder(tensor: torch.Tensor) -> bool:
-    """Autograd's stand-in for a tensor of zeros, which has no memory behind it."""
+    """Tell whether this is autograd's ZeroTensor, which stands for zeros and has no memory behind it."""
     return tensor._is_zerotensor()
 
 
 def storage_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """The whole storage of `tensor`, as a uint8 tensor on the same memory."""
+    """Return the whole storage of `tensor` as a uint8 tensor on the same memory."""
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
 def copy_on_write(data: torch.Tensor) -> torch.Tensor:
-    """A GPU's lazy copy is filled on the current device and its default stream, wherever the tensor is used."""
+    """Return a lazy copy of `data`, or an immediate one if its GPU or stream is not the usual one.
+
+    A lazy copy on a GPU is filled on the current device and its default stream, wherever the tensor is used.
+    """
     return torch._lazy_clone(data) if devices.is_on_usual_stream(data.device) else data.clone()
 
 
 def is_about_lazy_copy(error: BaseException) -> bool:
-    """Once its storage has been resized, writing to one fails an assertion."""
+    """Tell whether the error is the assertion that fails on a write to a lazy copy whose storage was resized."""
     return "COW.cpp" in str(error)
 
 
 def same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return first.shape == second.shape and torch.equal(_in_words(first), _in_words(second))
+    return first.shape == second.shape and torch.equal(_as_int64_words(first), _as_int64_words(second))
 
 
-def _in_words(data: torch.Tensor) -> torch.Tensor:
+def _as_int64_words(data: torch.Tensor) -> torch.Tensor:
     return data.view(torch.int64) if data.numel() and data.numel() % 8 == 0 else data
 
 
 def same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Bit for bit, whatever their layouts."""
+    """Tell whether two tensors hold the same values bit for bit, whatever their layouts."""
     compact = (each.detach().resolve_conj().resolve_neg().contiguous().flatten() for each in (first, second))
     # A single element counts as contiguous whatever its stride.
     return same_bytes(*(each.as_strided(each.shape, (1,)).view(torch.uint8) for each in compact))
@@ -112,17 +115,20 @@ def still_equals(tensor: torch.Tensor, data: torch.Tensor) -> bool:
 
 
 def changed_among(sides: dict[Key, tuple[torch.Tensor, torch.Tensor]]) -> set[Key]:
-    """Return the keys of the tensors whose storages no longer hold the bytes beside them. It waits for a GPU once."""
-    changed, asked = set(), {}
+    """Return the keys of the (tensor, bytes) pairs in which the tensor's storage no longer holds those bytes.
+
+    It synchronises with each GPU only once.
+    """
+    changed, pending = set(), {}
     for key, (tensor, data) in sides.items():
         # An unwritten lazy copy is the same memory, so it is not read.
         if address_of(now := storage_bytes(tensor)) == address_of(data):
             continue
         if not now.is_cpu and now.shape == data.shape:
-            asked[key] = (_in_words(now) != _in_words(data)).any()
+            pending[key] = (_as_int64_words(now) != _as_int64_words(data)).any()
         elif not same_bytes(now, data):
             changed.add(key)
-    return changed.union(itertools.compress(asked, devices.read_all(list(asked.values()))))
+    return changed.union(itertools.compress(pending, devices.read_all(list(pending.values()))))
 
 
 def layout_of(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -130,7 +136,7 @@ def layout_of(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 def end_of(tensor: torch.Tensor) -> int:
-    """The position in its storage just after its last element."""
+    """Return the position in the tensor's storage just after its last element."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return int(tensor.storage_offset()) + last + 1
 
@@ -165,7 +171,7 @@ def is_same_memory(first: Any, second: Any) -> bool:
 
 
 def fills_storage(tensor: torch.Tensor) -> bool:
-    """Tell whether it reaches from the first element of its storage to the last."""
+    """Tell whether the tensor reaches from the first element of its storage to the last."""
     return not tensor.storage_offset() and end_of(tensor) * tensor.element_size() == tensor.untyped_storage().nbytes()
 
 
@@ -175,7 +181,7 @@ def holds_address(tensor: torch.Tensor, address: int) -> bool:
 
 
 def on_storage(data: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """A plain tensor laid out on `data` as `like` is on its own storage, sharing no autograd state."""
+    """Return a plain tensor on the storage of `data`, with the dtype and layout of `like` and no autograd state."""
     tensor = torch.empty(0, dtype=like.dtype, device=data.device)
     tensor.set_(data.untyped_storage(), like.storage_offset(), like.shape, like.stride())
     torch._C._set_conj(tensor, like.is_conj())
@@ -189,13 +195,16 @@ def own_alias(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def copy_in_layout(values: torch.Tensor, dtype: torch.dtype, strides: tuple[int, ...]) -> torch.Tensor:
-    """Gaps stay, since a kernel may need its rows aligned."""
+    """Return a copy of `values` with this dtype and these strides.
+
+    Gaps between rows are kept, since a kernel may need its rows aligned.
+    """
     spans = [(size - 1) * stride for size, stride in zip(values.shape, strides, strict=True) if size]
-    # It may also read the gap after the last row.
+    # A kernel may also read the gap after the last row.
     count = max(sum(spans) + 1, 0, *map(operator.mul, values.shape, strides))
     copy = values.new_zeros(count, dtype=dtype).as_strided(values.shape, strides)
-    once = tuple(slice(None if stride else 1) for stride in strides)
-    copy[once].copy_(values[once])
+    unexpanded = tuple(slice(None if stride else 1) for stride in strides)
+    copy[unexpanded].copy_(values[unexpanded])
     return copy
 
 
@@ -207,7 +216,10 @@ def as_leaf_of_type(tensor: torch.Tensor, kind: Any, requires_grad: bool) -> tor
 
 
 def copy_gradient_dtype(source: torch.Tensor, target: torch.Tensor) -> None:
-    """A leaf can ask for its gradient in another dtype than its own, as FSDP's mixed precision does."""
+    """Give `target` the `grad_dtype` of `source`.
+
+    A leaf can ask for its gradient in a dtype other than its own, as under FSDP's mixed precision.
+    """
     if (dtype := getattr(source, "grad_dtype", source.dtype)) is not getattr(target, "grad_dtype", dtype):
         target.grad_dtype = dtype
 
@@ -217,7 +229,7 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def plain_base(tensor: torch.Tensor) -> torch.Tensor | None:
-    """The tensor that it is a view of, if `as_strided` on that gives it again and autograd has no part in it."""
+    """Return a view's base, if `as_strided` on the base recreates the view and neither requires a gradient."""
     base = tensor._base
     if base is None or base.requires_grad or tensor.requires_grad or tensor.is_conj() or tensor.is_neg():
         return None
@@ -226,7 +238,10 @@ def plain_base(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def checksum_of_storage(storage: torch.UntypedStorage) -> int:
-    """Read memory on a CPU where it lies. Going through NumPy would stop the program from resizing it."""
+    """Return the CRC-32 of a CPU storage, read in place.
+
+    Going through NumPy would stop the program from resizing the storage.
+    """
     return zlib.crc32((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr()))
 
 

@@ -25,13 +25,16 @@ from torchverdict.compat.redirect import Call, Handler, Redirects, untraced
 from torchverdict.compat.runtime import devices, dispatch
 from torchverdict.compat.training import parallel
 
-# The one that packs a tensor for the backward pass, and the one that unpacks it.
+# The pack hook and the unpack hook for saved tensors.
 SavingHooks = tuple[Call, Call]
 NO_HOOKS: SavingHooks = torch.Tensor.detach, lambda tensor: tensor
 
 
 def intercept_backward(redirects: Redirects, handler: Handler) -> None:
-    """`Tensor.backward`, `autograd.backward` and `autograd.grad` all end in this one function."""
+    """Route every backward pass through `handler`.
+
+    `Tensor.backward`, `autograd.backward` and `autograd.grad` all end in the one function that this reroutes.
+    """
     redirects.add(torch.autograd.graph._engine_run_backward, handler)
 
 
@@ -54,12 +57,15 @@ def in_backward() -> bool:
 
 
 def is_waiting_for_this_thread(innermost: FrameType) -> bool:
-    """Of another thread. On a GPU, the one that starts a backward pass waits while one of the engine's runs it."""
+    """Tell whether another thread, given its innermost frame, is waiting for the backward pass that this one runs.
+
+    On a GPU, the thread that starts a backward pass waits while one of the engine's threads runs it.
+    """
     return in_backward() and innermost.f_code.co_name == "_engine_run_backward"
 
 
 def is_recomputing() -> bool:
-    """Activation checkpointing is repeating a forward pass, which it may cut short with an exception."""
+    """Tell whether activation checkpointing is repeating a forward pass, which it may cut short with an exception."""
     return in_backward() and saved_tensor_hooks_active()
 
 
@@ -69,9 +75,10 @@ def came_from_compiled_backward(error: BaseException) -> bool:
 
 
 def start_without_threads() -> None:
-    """The first backward pass starts a thread for each GPU, after which no fork can use autograd.
+    """On Linux with no accelerator, start the autograd engine now, so that it creates no device threads.
 
-    Where a CUDA build finds no GPU, compiling invents one for its fake tensors. So this has to come before that.
+    The first backward pass starts a thread for each GPU, after which no fork can use autograd. Where a CUDA build finds
+    no GPU, compiling invents one for its fake tensors, so this has to run before any compile.
     """
     if sys.platform == "linux" and not torch.accelerator.is_available():
         with torch.inference_mode(False), torch.enable_grad():
@@ -105,7 +112,7 @@ def leaf_of(node: Node) -> torch.Tensor | None:
 
 
 def will_receive_gradient(node: Node) -> bool:
-    """False when the running backward pass was asked only for other inputs."""
+    """Tell whether the running backward pass reaches this node. It does not if it was asked only for other inputs."""
     try:
         return bool(torch._C._will_engine_execute_node(node))
     except RuntimeError:
@@ -114,13 +121,13 @@ def will_receive_gradient(node: Node) -> bool:
 
 
 def are_unreadable(gradients: Iterable[torch.Tensor]) -> bool:
-    """The pass runs under vmap or a tracer, where no value can be read."""
+    """Tell whether the backward pass runs under vmap, a tracer or CUDA graph capture, where no value can be read."""
     under_vmap = any(map(torch._C._functorch.is_legacy_batchedtensor, gradients))
     return under_vmap or dynamo.untraceable_context() is not None or devices.is_capturing()
 
 
 def version_of(tensor: torch.Tensor) -> int | None:
-    """It counts the writes that autograd knows of."""
+    """Return the tensor's version, which counts the writes that autograd knows of, or None for an inference tensor."""
     return None if tensor.is_inference() else tensor._version
 
 
@@ -167,7 +174,7 @@ def frees_saved_tensors(node: Node) -> bool:
 
 
 def avoids(result: torch.Tensor, nodes: set[Node]) -> bool:
-    """Tell whether a backward pass from `result` comes by none of these nodes."""
+    """Tell whether a backward pass from `result` reaches none of these nodes."""
     pending, seen = [result.grad_fn], set()
     while pending:
         if (node := pending.pop()) in nodes:
@@ -179,18 +186,21 @@ def avoids(result: torch.Tensor, nodes: set[Node]) -> bool:
 
 
 def slot_of(tensor: torch.Tensor) -> tuple[Node | None, int]:
-    """Return where the gradient of a computed tensor arrives."""
+    """Return the node and the input number at which the gradient of a non-leaf tensor arrives."""
     return tensor.grad_fn, tensor.output_nr
 
 
 def edges_behind(results: Iterable[torch.Tensor]) -> set[tuple[Node | None, int]]:
-    """Return the slots of all that these were computed from."""
+    """Return the `slot_of` of every tensor that these results were computed from."""
     return {edge for node in nodes_behind(results) for edge in node.next_functions}
 
 
 def listeners_on(result: torch.Tensor) -> Callable[[], bool]:
-    """Tells later whether a hook or `retain_grad` waits for its gradient. Keeps neither it nor its hooks alive."""
-    # Hooks outlive the tensor, in a dict that the first one makes.
+    """Return a function that tells whether a hook or `retain_grad` is waiting for the gradient of `result`.
+
+    It keeps neither the tensor nor its hooks alive.
+    """
+    # Hooks live in a dict that outlives the tensor. Registering a hook creates that dict.
     result.register_hook(lambda _: None).remove()
     hooks, tensor, version = weakref.ref(result._backward_hooks), weakref.ref(result), result._version
 
@@ -206,13 +216,13 @@ def listeners_on(result: torch.Tensor) -> Callable[[], bool]:
 
 
 def feeding_others(results: dict[str, torch.Tensor]) -> set[str]:
-    """The names of those that others were computed from."""
+    """Return the names of the results from which other results were computed."""
     used = edges_behind(results.values())
     return {name for name, each in results.items() if each.grad_fn and slot_of(each) in used}
 
 
 def tangent_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    """Its forward-mode derivative."""
+    """Return the tensor's forward-mode tangent, if it has one."""
     return forward_ad.unpack_dual(tensor).tangent if forward_ad._current_level >= 0 else None
 
 
@@ -246,7 +256,7 @@ def clear_hooks(tensor: torch.Tensor) -> None:
 
 @contextlib.contextmanager
 def without_saved_tensor_hooks() -> Iterator[None]:
-    """Hides what is saved from an enclosing `checkpoint`, which counts every tensor."""
+    """Bypass any saved-tensor hooks. This hides saved tensors from an enclosing `checkpoint`, which counts them all."""
     if not saved_tensor_hooks_active():
         yield
         return
@@ -257,27 +267,27 @@ def without_saved_tensor_hooks() -> Iterator[None]:
 def own_saving_hooks() -> SavingHooks | None:
     """Return the hooks on saved tensors that are in force, unless they are those of activation checkpointing."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return None if hooks is None or _is_checkpoints(hooks) else hooks
+    return None if hooks is None or _belong_to_checkpoint(hooks) else hooks
 
 
 @contextlib.contextmanager
 def replacing_saving_hooks(replace: Callable[[SavingHooks], SavingHooks]) -> Iterator[None]:
-    """Have this thread install other hooks on saved tensors than it asks for, except for activation checkpointing."""
+    """Pass the saved-tensor hooks that this thread installs through `replace`, except for checkpointing's."""
     thread, push = threading.get_ident(), torch._C._autograd._push_saved_tensors_default_hooks
 
     def pushing(*hooks: Any) -> None:
-        push(*hooks if threading.get_ident() != thread or _is_checkpoints(hooks) else replace(hooks))
+        push(*hooks if threading.get_ident() != thread or _belong_to_checkpoint(hooks) else replace(hooks))
 
     with mock.patch.object(torch._C._autograd, "_push_saved_tensors_default_hooks", untraced(pushing)):
         yield
 
 
-def _is_checkpoints(hooks: SavingHooks) -> bool:
+def _belong_to_checkpoint(hooks: SavingHooks) -> bool:
     return getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
 
 
 def is_compiled() -> bool:
-    """Compiled autograd is on."""
+    """Tell whether compiled autograd is on."""
     return bool(compiled_autograd.compiled_autograd_enabled)
 
 
@@ -286,7 +296,7 @@ def without_compiled_autograd() -> contextlib.AbstractContextManager[Any]:
 
 
 def compiled_pass(subject: Any) -> torch.fx.GraphModule | None:
-    """The graph, if this is what compiled autograd has made of a backward pass."""
+    """Return the graph if `subject` is what compiled autograd has made of a backward pass, and otherwise None."""
     graph = getattr(subject, "__self__", subject)
     return graph if compiled_autograd.in_compiled_autograd_region and isinstance(graph, torch.fx.GraphModule) else None
 
@@ -299,23 +309,29 @@ def calls_hooks(graph: torch.fx.GraphModule) -> bool:
 def gradients_apart(
     function: Callable[..., list[Any]], inputs: list[Any], cotangents: list[Any]
 ) -> list[torch.Tensor | None]:
-    """Of a function of ours, unseen by the program and by the watcher. Any of the inputs and cotangents may be None."""
+    """Return the input gradients of one of torchverdict's own functions, unseen by the program and the watcher.
+
+    Any of the inputs and cotangents may be None.
+    """
     with torch.inference_mode(False), torch.enable_grad(), without_saved_tensor_hooks(), on_this_thread():
         leaves = [None if each is None else each.clone().requires_grad_() for each in inputs]
         pairs = [pair for pair in zip(function(*leaves), cotangents, strict=False) if pair[1] is not None]
         wanted = tuple(each for each in leaves if each is not None)
-        outputs, arriving = zip(*pairs, strict=True)
-        found = iter(torch.autograd.grad(outputs, wanted, arriving, allow_unused=True, materialize_grads=True))
+        outputs, grad_outputs = zip(*pairs, strict=True)
+        found = iter(torch.autograd.grad(outputs, wanted, grad_outputs, allow_unused=True, materialize_grads=True))
         return [None if each is None else next(found).detach() for each in leaves]
 
 
 def on_this_thread() -> contextlib.AbstractContextManager[Any]:
-    """A GPU's backward pass otherwise runs on a thread of the engine's, which has none of this one's context."""
+    """Return a context in which backward passes run on the calling thread.
+
+    On a GPU they otherwise run on one of the engine's threads, which has none of this thread's context.
+    """
     return torch.autograd.set_multithreading_enabled(False)
 
 
 def runs_python(node: Node) -> TypeGuard[torch.autograd.function.BackwardCFunction]:
-    """A compiled graph's node, or a custom Function's. The others write to nothing."""
+    """Tell whether the node belongs to a compiled graph or a custom Function. Other nodes mutate nothing."""
     return isinstance(node, torch.autograd.function.BackwardCFunction)
 
 
@@ -335,7 +351,7 @@ def nodes_behind(results: Iterable[torch.Tensor]) -> list[Node]:
 
 
 def release_saved(results: Iterable[torch.Tensor]) -> None:
-    """Free what was saved for the backward pass of these results, which can then no longer be made."""
+    """Free the tensors saved for the backward pass of these results, which can then no longer be run."""
     for node in nodes_behind(results):
         for saved in tree_leaves([getattr(node, name) for name in _saved_names(type(node))]):
             with contextlib.suppress(RuntimeError):  # it is None or freed, or a hook has it already
@@ -344,7 +360,7 @@ def release_saved(results: Iterable[torch.Tensor]) -> None:
 
 @functools.cache
 def _saved_names(kind: type) -> list[str]:
-    # A custom Function's may have been freed, and then cannot be listed.
+    # A custom Function's saved tensors may have been freed, and then cannot be listed.
     is_custom = issubclass(kind, torch.autograd.function.BackwardCFunction)
     return [] if is_custom else [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
@@ -376,7 +392,7 @@ def global_module_hooks() -> list[dict[int, Any]]:
 
 @contextlib.contextmanager
 def unprofiled() -> Iterator[None]:
-    """Keeps this thread's operators out of a profile that the program is recording."""
+    """Keep this thread's operators out of a profile that the program is recording."""
     if not torch.autograd.profiler._is_profiler_enabled:
         yield
         return

@@ -1,4 +1,4 @@
-"""Stands between a process and the other ranks. Functional and compiled collectives all end in these operators."""
+"""Intercepts the c10d operators, in which functional and compiled collectives all end."""
 
 import contextlib
 import functools
@@ -41,12 +41,12 @@ class Message:
 
     op: dispatch.Operator
     args: tuple[Any, ...]
-    # Really makes the call.
+    # Makes the real call.
     send: Callable[[], Any]
 
     @property
     def family(self) -> str | None:
-        """None unless it is a collective."""
+        """Return the kind of collective, such as "all_reduce", or None if the operator is not a collective."""
         return _COLLECTIVES.get(self.op.overloadpacket.__name__, (None,))[0]
 
     @property
@@ -59,16 +59,16 @@ class Message:
 
     @property
     def address(self) -> Hashable:
-        """Equal for an eager collective and the one that the compiler makes of it."""
+        """Return a key that is equal for an eager collective and the one that the compiler makes of it."""
         named = dispatch.by_name(self.op, self.args, {})
         group = torch.distributed.ProcessGroup.unbox(named["process_group"]).group_name
         reduction = named["reduce_op"].op() if "reduce_op" in named else None
         sizes = (sum(map(torch.numel, side)) for side in (self.outgoing, self.incoming))
         dtypes = {each.dtype for each in self.incoming}
-        return self.family, group, reduction, named.get("root_rank"), *sizes, *dtypes, self._shares(named)
+        return self.family, group, reduction, named.get("root_rank"), *sizes, *dtypes, self._split_sizes(named)
 
-    def _shares(self, named: dict[str, Any]) -> Hashable:
-        """How much of an all-to-all goes to each rank and comes from it. None stands for equal shares."""
+    def _split_sizes(self, named: dict[str, Any]) -> Hashable:
+        """Return how much of an all-to-all goes to each rank and comes from it. None stands for equal splits."""
         if self.family != "all_to_all":
             return None
         splits = (named.get("input_split_sizes"), named.get("output_split_sizes"))
@@ -77,7 +77,7 @@ class Message:
         return tuple(tuple(side) if len(set(side)) > 1 else None for side in sides)
 
     def send_and_wait(self) -> tuple[Any, Any]:
-        """What the operator returned, and its finished work."""
+        """Make the real call and wait for it. Return the operator's result and its finished `Work`."""
         returned = self.send()
         work = returned[-1] if isinstance(returned, tuple) else returned
         if work is not None and (unboxed := torch.distributed.Work.unbox(work)) is not None:
@@ -101,7 +101,7 @@ def in_a_job() -> bool:
 
 @contextlib.contextmanager
 def intercepting(handler: Handler) -> Iterator[None]:
-    """Those of this thread, and of the backward passes that it starts."""
+    """Route the c10d calls of this thread, and of the backward passes that it starts, through `handler`."""
     if not in_a_job():
         yield
         return
@@ -122,7 +122,7 @@ def _on_message(op: dispatch.Operator, keys: Any, *args: Any) -> Any:
 
 
 def run_in_pieces(op: dispatch.Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """For a dispatch mode, which then sees the plain operators that stand in for the communication."""
+    """Run a collective so that a dispatch mode sees the plain operators that stand in for the communication."""
     if op.namespace == "c10d":
         return _handlers[-1][1](Message(op, args, lambda: None))
     device = next(each.device for each in dispatch.tree_leaves(args) if isinstance(each, torch.Tensor))
@@ -131,7 +131,7 @@ def run_in_pieces(op: dispatch.Operator, args: tuple[Any, ...], kwargs: dict[str
 
 
 def is_promise(value: Any) -> bool:
-    """What a functional collective returns in eager mode."""
+    """Tell whether the value is an `AsyncCollectiveTensor`, which a functional collective returns in eager mode."""
     functional = sys.modules.get("torch.distributed._functional_collectives")
     return functional is not None and isinstance(value, functional.AsyncCollectiveTensor)
 

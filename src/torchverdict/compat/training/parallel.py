@@ -21,7 +21,7 @@ _FSDP = "torch.distributed.fsdp._fully_shard"
 
 
 def replicated_module(subject: Any) -> torch.nn.Module | None:
-    """What a DistributedDataParallel wraps, if Dynamo compiles only that."""
+    """Return the module inside a DistributedDataParallel if Dynamo compiles only that module, and otherwise None."""
     is_wrapper = issubclass(type(subject), DistributedDataParallel) and not getattr(
         subject, "_use_python_reducer", False
     )
@@ -30,7 +30,10 @@ def replicated_module(subject: Any) -> torch.nn.Module | None:
 
 @contextlib.contextmanager
 def around_replicated_module(handler: Handler) -> Iterator[None]:
-    """`handler` gets the call of the wrapped module, after buffers were broadcast and before gradients are awaited."""
+    """Route the next call of a module inside a DistributedDataParallel through `handler`.
+
+    That call comes after buffers are broadcast and before gradients are awaited.
+    """
 
     def on_forward(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         redirects.undo()
@@ -41,7 +44,10 @@ def around_replicated_module(handler: Handler) -> Iterator[None]:
 
 
 def as_plain_modules(sharing_buffers: list[Any]) -> contextlib.AbstractContextManager[Any]:
-    """For a twin: each DistributedDataParallel only calls its module, and its reducer hears nothing of that."""
+    """Make each DistributedDataParallel call its module without involving its reducer, as a twin needs.
+
+    Those in `sharing_buffers` first broadcast their buffers, once.
+    """
 
     def before(_: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         wrapper, *inputs = args
@@ -62,17 +68,17 @@ def as_plain_modules(sharing_buffers: list[Any]) -> contextlib.AbstractContextMa
 
 
 def wrapper_of(module: torch.nn.Module) -> str | None:
-    """The name of the wrapper that calling it would set going."""
+    """Return the name of the data-parallel wrapper that a call of this module would run, if any."""
     if isinstance(module, DistributedDataParallel):
         return "DistributedDataParallel"
     return "FSDP" if any(map(is_fsdp_hook, getattr(module, "_forward_pre_hooks", {}).values())) else None
 
 
 def refusing_fsdp(error: BaseException) -> contextlib.AbstractContextManager[Any]:
-    """Raises before a sharded module is called, or told anything."""
+    """Raise `error` on any use of FSDP's state, before a sharded module is called or changed."""
 
     def refuse(state: Any, name: str) -> Any:
-        # Asking what it is does no harm.
+        # Special attributes such as `__class__` are harmless.
         if name.startswith("__"):
             return object.__getattribute__(state, name)
         raise error
@@ -89,7 +95,7 @@ class Shards:
 
     def __init__(self, model: torch.nn.Module) -> None:
         self._modules = list(model.modules())
-        # By the id of each parameter that FSDP gathered, the plain one that has its values.
+        # Maps the id of each parameter that FSDP gathered to the plain parameter that has its values.
         self.aliases: dict[int, torch.Tensor] = {}
         self._no_hooks: dict[int, Any] = {}
         self._gathered: list[torch.Tensor] = []
@@ -138,7 +144,7 @@ class Shards:
             for (module, name), plain in self._plain.items():
                 put(module._parameters, name, plain)
             for module in self._modules:
-                # FSDP adds to these in its first call.
+                # FSDP adds to these hooks in its first call.
                 put(vars(module), "_state_dict_pre_hooks", self._no_hooks)
                 put(vars(module), "_load_state_dict_pre_hooks", self._no_hooks)
                 for hooks, casting in (module._forward_pre_hooks, _cast_inputs), (module._forward_hooks, _cast_output):
