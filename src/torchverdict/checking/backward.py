@@ -38,7 +38,10 @@ ByKey = dict[Key, torch.Tensor]
 
 
 class BackwardCheck:
-    """For the backward passes through one call whose forward pass has been judged. Its methods raise CannotRepeat."""
+    """Judges the backward passes through one call whose forward pass has been judged.
+
+    Its methods raise CannotRepeat.
+    """
 
     def __init__(self, call: CheckedCall, forward_has_bug: bool = False) -> None:
         self.call = call
@@ -47,7 +50,7 @@ class BackwardCheck:
         self._judged_graph: JudgedGraph | None = (
             call.judged_graphs.of(call.snapshot.graphs, call.tape) if has_judged_graph else None
         )
-        # What the real call left in the tensors that it wrote to.
+        # The values that the real call left in the tensors that it wrote to.
         self._left: Values = {}
         self._second_derivatives_agree = self._has_freed_graph = False
         self._saving_hooks: autograd.SavingHooks | None = None
@@ -59,7 +62,10 @@ class BackwardCheck:
         self.idle: dict[str, Idle] = {}
 
     def listen(self, tap: BackwardTap) -> bool:
-        """Return whether a pass can come. The real results are let go, so that the program can free their graph."""
+        """Attach the tap to the call's results, and return whether a backward pass can reach them.
+
+        This drops the references to the real results, so that the program can free their graph.
+        """
         call, reached = self.call, self.call.snapshot.tensors
         if any(self._python_parts) or call.real.made_hooks:
             tap.since_call = SinceCall(call.snapshot, call.real.contents, call.real.made)
@@ -76,7 +82,7 @@ class BackwardCheck:
         return True
 
     def has_covered(self, real_pass: BackwardPass) -> bool:
-        """Tell whether a pass comes by way of an earlier one's graph, which has been judged."""
+        """Tell whether a pass runs through an earlier pass's graph, whose second derivatives have been judged."""
         return self._second_derivatives_agree and real_pass.problem == Refusal.SECOND_ORDER()
 
     def leaves_more_passes(self, real_pass: BackwardPass) -> bool:
@@ -89,7 +95,7 @@ class BackwardCheck:
         return any(autograd.avoids(each, freed) for each in results.values())
 
     def missing_paths(self, tap: BackwardTap, roots: list[torch.Tensor], inputs: list[torch.Tensor]) -> list[Evidence]:
-        """Return the results whose gradient a pass asks for, and that it reaches by another only in eager mode."""
+        """Return a fault for each result in `inputs` that the pass reaches through another only in eager mode."""
         asked = {name: each.grad_fn for each in inputs if (name := tap.name_at(*autograd.slot_of(each)))}
         edges = autograd.edges_behind(roots) | set(map(autograd.slot_of, roots)) if asked else set()
         eager = self.call.eager.plain.tensors
@@ -136,9 +142,9 @@ class BackwardCheck:
         return outcome
 
     def judge_twins_pass(self, real_pass: BackwardPass, as_seen: Callable[[ByKey], ByKey] | None = None) -> Outcome:
-        """For a call that a twin made, make the pass on that twin.
+        """Run the backward pass on the compiled twin that made the call, and judge it.
 
-        Given the twin's gradients, `as_seen` returns those of the program's that differ. They are judged instead.
+        Given the twin's gradients, `as_seen` returns the program's own where they differ. Those are judged instead.
         """
         twin = self.call.real
         assert isinstance(twin, CompiledTwin)
@@ -191,7 +197,7 @@ class BackwardCheck:
         return judge_phase(Phase("backward", call, comparison, kernels, reruns))
 
     def _restore_twins(self) -> None:
-        """Those of a heavy call have let go of what their backward pass needs."""
+        """Run the eager twins again if they have released their saved tensors, as those of a heavy call do."""
         call = self.call
         if call.eager.is_released:
             steps = steps_of(call.tape)
@@ -201,7 +207,7 @@ class BackwardCheck:
                 call.caveat = Caveat.OTHER_STEPS()
 
     def _by_earlier_pass(self, real_pass: BackwardPass) -> Outcome | None:
-        """A heavy pass needs no twin if its kernels are right, and it is like one that was judged in full."""
+        """Clear a heavy pass without a twin if its kernels are right and a similar pass was judged in full."""
         judged_graph, judge = self._judged_graph, real_pass.judge
         earlier = judged_graph.passes.get(self._form_of(real_pass)) if judged_graph and _is_plain(real_pass) else None
         if earlier is None or judge is None or self.call.has_foreign_kernels or self.leaves_more_passes(real_pass):
@@ -213,7 +219,11 @@ class BackwardCheck:
         return Outcome([evidence], kernels=kernels, is_measured=False)
 
     def _remember_pass(self, real_pass: BackwardPass, outcome: Outcome) -> None:
-        """Python that runs in eager mode's backward pass may do something else next time, and the graph would not."""
+        """Record a pass that differs only by rounding in its judged graph, so that it can stand for later ones.
+
+        A pass is not recorded if eager mode ran the program's Python in it: that may do something else next time, and
+        the graph would not.
+        """
         call, reasons = self.call, [ruling.reasons[0] for ruling in outcome.rulings]
         if not (self._judged_graph and _is_plain(real_pass)) or call.caveat or self.idle or call.eager.plain.ran_python:
             return
@@ -230,7 +240,11 @@ class BackwardCheck:
         return tuple(sorted(real_pass.cotangents)), counts, self._python_parts
 
     def _without_loss_in_hooks(self, real_pass: BackwardPass, outcome: Outcome) -> Outcome:
-        """The two sides save other tensors. So hooks that round those make gradients differ, and neither is wrong."""
+        """Revise the outcome where lossy saved-tensor hooks may explain a difference.
+
+        The two sides save different tensors, so hooks that round them make the gradients differ, and neither side is
+        wrong.
+        """
         suspects = [each for each in outcome.rulings if not each.verdict.harmless]
         if not suspects or (real_pass.judge and real_pass.judge.findings.fault) or self.call.kernels.fault:
             return outcome
@@ -247,10 +261,10 @@ class BackwardCheck:
         return outcome
 
     def _refusal_of_modified_inputs(self, real_pass: BackwardPass) -> RuntimeError | None:
-        """Autograd raises if it has saved a tensor that was then modified in place."""
+        """Return the error that eager autograd raises if a tensor that it saved has since been modified in place."""
         twin = self.call.eager.plain
         modified = (self.call.snapshot.tensors[key] for key in real_pass.modified)
-        # Those that the call itself writes to, as it does to a running mean, are among its results.
+        # Tensors that the call itself writes to, such as a running mean, are among its results.
         if not (stand_ins := [twin.stand_in(each.live) for each in modified if each.name not in twin.tensors]):
             return None
         contents, made = dict(twin.copy.contents), [(each, each.read()) for each in twin.made]
@@ -266,7 +280,7 @@ class BackwardCheck:
         return None
 
     def _judge_second_derivatives(self, real_pass: BackwardPass) -> Outcome:
-        """That is done on new twins, since a further pass through the program's own graph would fire its hooks."""
+        """Judge second derivatives on new twins, since another pass through the real graph would fire its hooks."""
         sent = {key: each for key, each in real_pass.gradients.items() if isinstance(key, int)}
         directions: dict[Key, torch.Tensor] = dict(zip(sent, made_up_cotangents(list(sent.values())), strict=True))
         kept = {name: getattr(real_pass, name) for name in ("cotangents", "differentiable", "leaves", "exchanges")}
@@ -287,7 +301,10 @@ def judge_retry(call: CheckedCall, real_pass: BackwardPass | None) -> Outcome:
 
 
 def compare_retry(call: CheckedCall, real_pass: BackwardPass | None) -> Comparison:
-    """Line up the results of such a call, and its gradients for `real_pass`. Raises what the compiled side raised."""
+    """Line up the results of a call that `retried` has made, and its gradients for `real_pass`.
+
+    Raises what the compiled side raised.
+    """
     if call.real.error:
         raise call.real.error
     results = call.compare_results()

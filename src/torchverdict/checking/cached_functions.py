@@ -13,9 +13,10 @@ from torchverdict.verdict import Evidence
 
 
 def judge_ignored_caches(call: CheckedCall) -> list[Evidence]:
-    """Return the functions that are not pure. If all are, have the twins do without the caches too.
+    """Return a fault for each cached function that is not pure and whose cache Dynamo ignored.
 
-    The tape then shows how the cached tensors were rounded. Raises CannotRepeat.
+    If all are pure, the twins run again without the caches too, so that the tape shows how the cached tensors were
+    rounded. Raises CannotRepeat.
     """
     twin = call.eager.plain
     ignored = [each for each in twin.copy.cached_calls if id(each.function) not in call.real.used_caches]
@@ -30,7 +31,7 @@ def judge_ignored_caches(call: CheckedCall) -> list[Evidence]:
 
 
 def _gives_the_same_again(twin: Twin, cached: CachedCall) -> bool:
-    """The call may also have changed the result that the cache holds."""
+    """Tell whether running the function again gives the cached result, which the call may also have modified."""
     contents = dict(twin.copy.contents)
     with twin.again():
         results: list[Any] = [cached.result, cached.function.__wrapped__(*cached.args, **cached.kwargs)]

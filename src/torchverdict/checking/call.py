@@ -27,7 +27,7 @@ from torchverdict.verdict import Evidence
 
 @dataclass(eq=False)
 class CheckedCall:
-    """`forward` and `backward` judge it."""
+    """The snapshot and the runs of one compiled call, which the `forward` and `backward` modules judge."""
 
     snapshot: Snapshot
     eager_function: Call
@@ -35,22 +35,22 @@ class CheckedCall:
     judged_graphs: JudgedGraphs
     # The build that gives the results which are judged.
     variant: Variant = field(default_factory=Variant)
-    # For graphs from before the watching began: the same function, for Dynamo to trace anew. Only Inductor's have it.
+    # The same function for Dynamo to trace anew, if its graphs predate the watching. Only for Inductor.
     retraced: Call | None = None
     ran_older_graph: bool = False
 
     def __post_init__(self) -> None:
         self.real = Run(self.snapshot)
         self.eager: EagerSide
-        # Those that the compiled call ran, or failed to compile.
+        # The graphs that the compiled call ran, or failed to compile.
         self.graphs: list[inductor.Graph] = []
         self.handlers = HandlerChanges(self.snapshot)
-        # Of the forward pass.
+        # The findings on the kernels of the forward pass.
         self.kernels = KernelFindings()
         # Why a wrong-looking result would prove nothing about the compiler.
         self.caveat: Reason | None = None
         self.left_out: list[Reason] = []
-        # The compiled function must not run again, and the eager twins skip some of its statements.
+        # The call has an effect, so the compiled function must not run again and the twins skip some statements.
         self.has_effect = False
         self.unrepeatable: dict[str, object] = {}
 
@@ -83,7 +83,7 @@ class CheckedCall:
         return own < len(self.snapshot.graphs) and not (self.ran_older_graph and self.retraced)
 
     def run_eager(self, conditions: Conditions | None = None, after_real_call: bool = False) -> None:
-        """Raises CannotRepeat."""
+        """Run the call on the eager twins. Raises CannotRepeat."""
         self.eager = EagerSide(self.snapshot, self.eager_function, conditions or Conditions(), self.judged_graphs)
         if after_real_call and self.untracked:
             self.caveat = Caveat.UNCOPIED()
@@ -122,7 +122,10 @@ class CheckedCall:
             raise CannotRepeat(Refusal.EXTRA_COLLECTIVE())
 
     def new_versions_on_one_side(self, compiled_side: bool) -> list[Reached]:
-        """List the tensors whose version has advanced on this side only. Eager mode's must have new values too."""
+        """List the tensors whose version counter has advanced on this side only.
+
+        On the eager side, a tensor counts only if its values have changed too.
+        """
         reached, runs = self.snapshot.tensors, (self.real, self.eager.plain)
         side, other = runs if compiled_side else runs[::-1]
         if self.snapshot.replicated or self.snapshot.aliases or any(run.error is not None for run in runs):

@@ -1,4 +1,4 @@
-"""Checks that Dynamo captured a call rightly, where the call has an effect and its graphs are judged one by one.
+"""Checks that Dynamo captured a call correctly, where the call has an effect and its graphs are judged one by one.
 
 Eager twins make the whole call but for the statements with an effect. If they agree with the real call, no guard was
 missing. If they do not, those statements may be why, so nothing is accused.
@@ -18,14 +18,14 @@ from torchverdict.reasons import Caveat, Refusal
 
 
 class CaptureCheck:
-    """Its methods raise CannotRepeat."""
+    """Compares a call with eager twins that skip its statements with an effect. Its methods raise CannotRepeat."""
 
     def __init__(self, order: RunOrder, skipping: Skipping) -> None:
         self.order, self._skipping = order, skipping
         order.check.has_effect = True
 
     def run_eager_first(self) -> None:
-        """Skip each statement at which the twins are stopped, and each that then fails for want of it."""
+        """Run the eager twins, skipping each statement that has an effect or that fails without a skipped one."""
         call = self.order.check
         for _ in range(policy.MOST_SKIPPED_STATEMENTS):
             try:
@@ -43,7 +43,7 @@ class CaptureCheck:
         raise CannotRepeat(Refusal.NOT_WITHOUT_EFFECT())
 
     def judge(self, draws: list[list[GraphDraws]]) -> Outcome:
-        """The real call has been made, and its graphs drew these numbers."""
+        """Judge the real call once it has been made. `draws` has the random numbers that its graphs drew."""
         call = self.order.check
         call.kernels, call.caveat = KernelFindings(draws=draws), Caveat.SKIPPED_EFFECT()
         with self._skipping.applied_to(call.snapshot):

@@ -47,10 +47,10 @@ class Phase:
 
 
 def judge_phase(phase: Phase, links: Callable[[Phase], list[Ruling]] | None = None) -> Outcome:
-    """`links` judges the values, where the other side is not compiled code."""
+    """Judge one phase of a call. Where the other side is not compiled code, `links` judges the values."""
     call, comparison = phase.call, phase.comparison
     rulings = (links or _judge_values)(phase)
-    # A fused kernel may overwrite a buffer before it is tapped, and magnify its rounding until nothing can be told.
+    # A fused kernel may overwrite a buffer before it is tapped, and amplify its rounding too much to be judged.
     is_open = decide((), (each.verdict for each in rulings)) is Verdict.INCONCLUSIVE and phase.kernels.not_judged
     if is_open and phase.reruns and (apart := phase.reruns.kernels_apart(comparison.pairs)):
         rulings = _judge_values(phase := dataclasses.replace(phase, kernels=apart))
@@ -74,7 +74,10 @@ def judge_phase(phase: Phase, links: Callable[[Phase], list[Ruling]] | None = No
 
 
 def _equal_bits_prove_nothing(phase: Phase) -> bool:
-    """Eager mode was given what the kernels drew, or a kernel's result may have gone only into printed text."""
+    """Tell whether a wrong kernel could have left every compared result with eager mode's bits.
+
+    It could if eager mode was given what the kernels drew, or if Python read a value, perhaps only to print it.
+    """
     is_read = any(step.op is None for step in phase.call.tape.steps)
     return phase.name == "forward" and (is_read or bool(phase.call.eager.conditions.draws))
 
@@ -85,7 +88,7 @@ def _judge_values(phase: Phase) -> list[Ruling]:
     # For each pair that differs, the coarsest rounding behind it. A pair with the same bits is right.
     precisions = precisions_of(call.tape, pairs)
 
-    # The kernels were judged while they ran. A wrong one ends it, and the allowance only tells how far off results are.
+    # The kernels were judged as they ran. A wrong one decides the verdict, and the allowance only sizes the error.
     kernels = _status_of_kernels(phase)
     if kernels and kernels.is_a(Fault):
         return _with_wrong_kernel(by_allowance(call, pairs), kernels)
@@ -174,7 +177,8 @@ def _allowance_is_weak(pair: Pair, precision: Precision | None, is_huge: bool) -
     """Tell whether sampling the allowance is worth less than comparing errors with eager mode's.
 
     In 16 bits it passes faults of several percent. A huge call gets few samples, which take minutes, and no number of
-    samples meets every close call behind a discrete result. But graphs are compared only as sharply as float32 is.
+    samples meets every near-tie behind a discrete result. Float64 is the exception, since graphs are compared only to
+    float32's precision.
     """
     if precision is None or precision.unit < unit(torch.float32):
         return False
@@ -190,7 +194,10 @@ def _needs_graph(size: Ruling, precision: Precision | None, kernels: Status) -> 
 
 
 def _may_be_rounding(size: Ruling) -> bool:
-    """A wide allowance could hide a fault, but right kernels and a right graph leave room for none."""
+    """Tell whether a ruling's reasons leave rounding as the explanation, once the kernels and the graph are right.
+
+    A wide allowance could hide a fault, but right kernels and a right graph leave room for none.
+    """
     return all(each.is_a(Rounding, Detail, Doubt.AMPLIFIED, Doubt.NEAR_ALLOWANCE) for each in size.reasons) and not any(
         each.is_a(Rounding.ZERO_SIGNS) for each in size.reasons
     )
@@ -205,7 +212,7 @@ def _shown_right(size: Ruling, precision: Precision) -> Ruling:
 def _with_errors_like_eager(
     call: CheckedCall, pairs: list[Pair], precisions: dict[Pair, Precision]
 ) -> dict[Pair, Ruling]:
-    """Return rulings that have a reference, and no reasons yet."""
+    """Return rulings for the pairs whose errors are like eager mode's. They have a reference, and no reasons yet."""
     if not pairs:
         return {}
     with call.eager.recorded.isolated():
@@ -222,7 +229,7 @@ def by_allowance(call: CheckedCall, pairs: list[Pair]) -> dict[Pair, Ruling]:
 
 
 def _with_wrong_kernel(sizes: dict[Pair, Ruling], fault: Reason) -> list[Ruling]:
-    """The result that is furthest off bears the fault. Results with eager mode's bits are right all the same."""
+    """Attach a kernel's fault to the result that is furthest off. Results with eager mode's bits stay right."""
     if differing := [each for each in sizes.values() if each.pair.differs]:
         worst = max(differing, key=lambda each: (each.verdict is Verdict.BUG, each.excess))
         reasons = [fault]

@@ -29,28 +29,30 @@ from torchverdict.user_code import describe_error
 class Conditions:
     """The ways in which eager mode is made to follow the compiled code, where both are right."""
 
-    # `torch.compiler.is_compiling()` says yes.
+    # `torch.compiler.is_compiling()` returns True.
     as_if_compiled: bool = False
     # `numpy.random` draws from torch.
     numpy_is_traced: bool = False
-    # If they are empty, functions under `functools.lru_cache` work their results out again, as they do under Dynamo.
+    # With EMPTY, functions under `functools.lru_cache` recompute their results, as they do under Dynamo.
     caches: Caches = Caches.COPIED
     draws: list[list[GraphDraws]] = field(default_factory=list)
     # Python's n-th read of a tensor gives this value, and so takes another branch.
     forced_read: tuple[int, int] | None = None
-    # What autograd saves waits on the host, because the GPU has no room for it.
+    # Autograd's saved tensors are offloaded to the host, because the GPU has no room for them.
     offloads: bool = False
 
 
 @dataclass
 class LateWork:
-    """What an iterator reads of the program's when its items are taken."""
+    """The program's tensors and state that a returned iterator reads when its items are taken."""
 
     tensors: list[Reached]
     reads_state: bool
 
 
 class EagerSide:
+    """The two eager twins of a call: `plain` gives the values, and `recorded` writes the tape."""
+
     def __init__(
         self,
         snapshot: Snapshot,
@@ -60,15 +62,15 @@ class EagerSide:
         for_backward: bool = False,
         recorder: Recorder | None = None,
     ) -> None:
-        """Make the call. Unless the twins are `for_backward`, those of a heavy call let go of their activations.
+        """Run the call on both twins. Those of a heavy call release their activations unless `for_backward`.
 
-        Where such a call does what one of the `precedents` did, the recorded twin also gives the values.
+        Where such a call takes the same steps as one of the `judged_graphs`, the recorded twin also gives the values.
         """
         self.conditions = conditions
-        # By the name of an iterator that it returned, where there is any.
+        # By name, what each returned iterator reads later. Iterators that read nothing are left out.
         self.late_work: dict[str, LateWork] = {}
         self.has_saving_hooks = False
-        # It goes first, because it can stop before doing what must not be done twice.
+        # The recorded twin goes first, because it can stop before doing what must not be done twice.
         recorder = recorder or Recorder(conditions.forced_read)
         self.recorded = RecordedTwin(snapshot, recorder, conditions.draws, conditions.caches)
         self.tape = self.recorded.tape
@@ -76,7 +78,7 @@ class EagerSide:
         for exchange in snapshot.exchanges:
             self.recorded.recorder.given(exchange.received)
         drawing = dynamo.numpy_drawing_from_torch() if conditions.numpy_is_traced else contextlib.nullcontext()
-        # The askers are the first line that asked whether it is being compiled.
+        # `askers` gets the first line that asks whether it is being compiled.
         with (
             dynamo.asked_whether_compiling(conditions.as_if_compiled) as self.askers,
             drawing,
@@ -86,7 +88,7 @@ class EagerSide:
             can_repeat = not (self.recorded.untracked or snapshot.aliases or conditions.offloads)
             self.is_released = self.tape.elements > policy.HEAVY_CALL and can_repeat and not for_backward
             self._release(self.recorded)
-            # Twins that have drawn for themselves are soon replaced by ones that get the compiled code's numbers.
+            # Twins that drew their own random numbers are soon replaced by ones that get the compiled code's.
             is_provisional = self.tape.draws and not conditions.draws
             one_is_enough = (
                 self.is_released and judged_graphs and (is_provisional or judged_graphs.explain_rounding_in(self.tape))
@@ -130,12 +132,12 @@ class EagerSide:
             self.late_work[name] = LateWork(reached, reads_state)
 
     def changes(self) -> Changes:
-        """Return what it changed of the program's state. Ask before any backward pass."""
+        """Return what the call changed in the program's state. Call this before any backward pass."""
         storages = {ref.storage for step in self.tape.steps for ref in refs_in(map(step.arguments.get, step.written))}
         return changes_by(self.plain, {id(each.live) for each in self._reached_on(storages)})
 
     def tensors_used(self) -> list[Reached]:
-        """List the program's tensors that it has read or written."""
+        """List the program's tensors that the call has read or written."""
         return self._reached_on({ref.storage for step in self.tape.steps for ref in step.inputs})
 
     def _reached_on(self, storages: set[int]) -> list[Reached]:
@@ -145,5 +147,5 @@ class EagerSide:
         return [each for each in dense if twin.recorder.number_of(twin.stand_in(each.live)) in storages]
 
     def untracked_have_changed(self) -> bool:
-        """Tell whether a tensor that no snapshot has a copy of holds something else than when the twins ran."""
+        """Tell whether a tensor that the snapshot missed has changed since the twins ran."""
         return not all(tensors.same_bytes(live, first) for live, first in self.recorded.untracked)

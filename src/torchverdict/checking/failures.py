@@ -14,7 +14,7 @@ from torchverdict.user_code import describe_error, is_own_error
 
 
 def reject_broken_setup(error: BaseException | None) -> None:
-    """Failures of the machine say nothing about the compiler."""
+    """Raise TorchVerdictError if the error comes from the machine's setup, which says nothing about the compiler."""
     if error is None:
         return
     if dynamo.is_missing_compiler(error):
@@ -34,7 +34,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def judge_errors(what: str, eager: Exception | None, compiled: Exception | None, may_trace: bool = True) -> Outcome:
-    """At least one side raised. With `may_trace`, the compiled side's error may be one of the tracer's own."""
+    """Judge a phase in which at least one side raised. With `may_trace`, the compiled error may be the tracer's."""
     errors = [dynamo.underlying_error(each) for each in (eager, compiled) if each is not None]
     expected, actual = describe_error(errors[0]), describe_error(errors[-1])
     if any(map(is_out_of_memory, errors)):
@@ -66,5 +66,5 @@ def judge_errors(what: str, eager: Exception | None, compiled: Exception | None,
 
 
 def is_own(error: BaseException) -> bool:
-    """torchverdict's failure, which says nothing about either side."""
+    """Tell whether an error is torchverdict's own failure, which says nothing about either side."""
     return isinstance(error, CannotRun) or is_own_error(error) or tensors.is_about_lazy_copy(error)

@@ -22,7 +22,7 @@ from torchverdict.verdict import Evidence, Verdict
 
 
 def judge_forward(call: CheckedCall) -> Outcome:
-    """Both sides have made the call. Raises CannotRepeat."""
+    """Judge the results of a call that both sides have made. Raises CannotRepeat."""
     call.handlers.take_out_of(call.real.contents)
     if _only_eager_draws_from_numpy(call):
         call.run_eager_again(numpy_is_traced=True)
@@ -90,9 +90,9 @@ def _about_errors(call: CheckedCall) -> Outcome | None:
 
 
 def _after_errors(call: CheckedCall, errors: Outcome, state: Outcome) -> Outcome:
-    """Join the outcomes for two errors and for the state that they left, with which a handler goes on."""
+    """Join the outcome for the two errors with that for the state they left, which an `except` block would see."""
     assert call.real.error is not None
-    # Dynamo meets such an error before it runs any of that code. That excuses nothing that an earlier graph computed.
+    # Dynamo raises a tracing error before it runs any of that code. That does not excuse an earlier graph's results.
     is_from_tracing = dynamo.is_from_tracing(call.real.error) and not call.kernels.fault
     unwritten = {each.name for each in call.snapshot.tensors.values() if is_from_tracing and not each.was_written()}
     for each in (each for each in state.evidence if each.verdict is Verdict.BUG):
@@ -106,7 +106,10 @@ def _after_errors(call: CheckedCall, errors: Outcome, state: Outcome) -> Outcome
 
 
 def _frozen_values(call: CheckedCall) -> list[Evidence]:
-    """No single value of a clock is wrong, but the same one in two calls is."""
+    """Return a doubt for each value that varies between eager runs, but is the same as in an earlier compiled call.
+
+    No single reading of a clock is wrong, but the same one in two calls is.
+    """
     earlier, graphs = call.judged_graphs.unrepeatable, tuple(call.snapshot.graphs)
     frozen = [name for name, value in call.unrepeatable.items() if earlier.get((graphs, name)) == value]
     earlier |= {(graphs, name): value for name, value in call.unrepeatable.items()}
@@ -130,7 +133,10 @@ def _notice_unrepeatable(call: CheckedCall) -> None:
 
 
 def _on_compiled_branch(call: CheckedCall, first: Outcome) -> Outcome:
-    """What the program itself does differently when it is compiled is not the compiler's doing."""
+    """Judge the call again, with eager mode on the branch that the program takes when `is_compiling()` is true.
+
+    What the program itself does differently when it is compiled is not the compiler's doing.
+    """
     source, call.left_out = dataclasses.asdict(call.eager.askers[0]), []
     call.run_eager_again(as_if_compiled=True, draws=[])
     if call.eager.plain.error is not None and call.real.error is None:
@@ -138,7 +144,7 @@ def _on_compiled_branch(call: CheckedCall, first: Outcome) -> Outcome:
     outcome = _against_eager(call)
     if outcome.verdict.harmless:
         wrong = [each for each in first.evidence if each.verdict is Verdict.BUG]
-        # Which of two branches that compute other values is the right one, only their author knows.
+        # If the two branches compute different values, only their author knows which is right.
         if apart := [each for each in first.rulings if each.verdict is Verdict.BUG and each.name.startswith(RESULT)]:
             outcome.evidence.append(dataclasses.replace(apart[0], reasons=[Doubt.OWN_BRANCH(source=source)]))
         else:
@@ -147,7 +153,10 @@ def _on_compiled_branch(call: CheckedCall, first: Outcome) -> Outcome:
 
 
 def _on_another_branch(call: CheckedCall) -> Outcome | None:
-    """If Python read a close call, the compiled code may be right about the way that eager mode did not go."""
+    """Try eager mode on the other branch of each near-tie that Python read, and return a harmless outcome or None.
+
+    The compiled code may be right to take the branch that eager mode did not.
+    """
     with call.eager.recorded.isolated():
         alternatives = flips.close_calls(call.tape).alternatives
     first, left_out = call.eager, call.left_out

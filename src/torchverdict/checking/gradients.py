@@ -24,6 +24,8 @@ Idle = tuple[torch.Tensor, torch.Tensor]
 
 
 class GradientComparison:
+    """Lines up the gradients and the writes of one real backward pass with those of the eager twins."""
+
     def __init__(self, call: CheckedCall, real_pass: BackwardPass) -> None:
         self._call, self._pass, self._reached = call, real_pass, call.snapshot.tensors
         self._plain, self._recorded = call.eager.plain, call.eager.recorded
@@ -33,7 +35,10 @@ class GradientComparison:
         self.idle: dict[str, Idle] = {}
 
     def follow_later_writes(self, ignored: set[int]) -> None:
-        """A write through `.data` since the call reaches what eager mode saved for backward, unseen by autograd."""
+        """Apply to the twins what the program has written to the call's tensors since the call.
+
+        A write through `.data` reaches what eager mode saved for backward, unseen by autograd.
+        """
         for key, values in self._pass.at_start.items():
             if key in ignored or (reached := self._reached[key]).name in self._plain.tensors:
                 continue
@@ -124,7 +129,7 @@ class GradientComparison:
 
 
 def gradients_of(real_pass: BackwardPass, twin: Twin) -> dict[str, torch.Tensor]:
-    """Make the pass on one more twin, and return its gradients by name. There are none if it fails."""
+    """Run the pass on one more twin, and return its gradients by name. There are none if it fails."""
     try:
         gradients = twin.gradients(dataclasses.replace(real_pass, keeps_graph=False))
     except (RuntimeError, CannotRun) as error:

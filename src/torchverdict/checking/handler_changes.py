@@ -15,6 +15,8 @@ _ABSENT = object()
 
 
 class HandlerChanges:
+    """Records what signal handlers change in the state that a call can reach."""
+
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
         # Each container that a handler changed, with its entries before and after.
@@ -27,7 +29,7 @@ class HandlerChanges:
 
     @contextlib.contextmanager
     def noting(self) -> Iterator[None]:
-        """Goes around one run of a handler."""
+        """Record what changes inside the block, which is one run of a signal handler."""
         before = {holder: holder.read() for holder in self._snapshot.contents if not isinstance(holder, Hidden)}
         marks = self._marks_of_values()
         try:
@@ -38,7 +40,10 @@ class HandlerChanges:
             self._has_changed_values |= marks != self._marks_of_values()
 
     def take_out_of(self, contents: dict[Holder, Entries]) -> None:
-        """Gives each entry that still holds a handler's value its earlier one. `contents` is only a record."""
+        """Undo the handlers' changes in `contents`, wherever an entry still holds a handler's value.
+
+        `contents` is only a record, so the program's objects are not touched.
+        """
         for holder, before, after in reversed(self._changes):
             old, new, now = dict(before), dict(after), dict(contents[holder])
             for key in old.keys() | new.keys():
@@ -47,7 +52,7 @@ class HandlerChanges:
             contents[holder] = [(key, value) for key, value in now.items() if value is not _ABSENT]
 
     def excuse(self, outcome: Outcome) -> Outcome:
-        """Puts a caveat beside the faults, since the call may have read what a handler changed."""
+        """Add a caveat to each fault if a handler changed anything, since the call may have read that."""
         if self.are_any:
             add_caveat(outcome.evidence, Caveat.SIGNAL())
         return outcome

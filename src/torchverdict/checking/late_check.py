@@ -1,4 +1,4 @@
-"""Checks a call that has been made already, because a look at it showed something new.
+"""The late check: checks a call that has been made already, because monitoring it showed something new.
 
 The compiled function runs again from the rewound state. Where the real call gave other values, those are judged.
 All of these functions raise CannotRepeat.
@@ -36,7 +36,7 @@ def repeated(
     judged_graphs: JudgedGraphs,
     offloads: bool,
 ) -> CheckedCall:
-    """Make a call that ran these graphs again, on twins."""
+    """Repeat a call on twins from its rewound state. It must run the same `graphs` as the real call."""
     if context := dynamo.untraceable_context():
         raise CannotRepeat(Refusal.CONTEXT(context=context))
     call = CheckedCall(rewind.snapshot(), compiled.eager, real, judged_graphs, retraced=compiled.retraced)
@@ -58,8 +58,8 @@ def take_real_values(call: CheckedCall, rewind: Rewind, results: list[torch.Tens
     real, repeats = (_dense_parts(each) for each in ([*results, *rewind.written], again))
     if [(each.shape, each.dtype) for each in real] != [(each.shape, each.dtype) for each in repeats]:
         raise CannotRepeat(Refusal.NOT_REPEATED())
-    # Graphs that no checked call ran may have changed more than was kept, and have left no trace of it.
-    # And DDP may have mixed in what other ranks computed.
+    # Graphs that no checked call ran may have changed more state than was kept, without leaving a trace.
+    # DDP may also have mixed in what other ranks computed.
     is_state_certain = call.snapshot.graphs == rewind.graphs and not call.snapshot.replicated
     for values, target in zip(real, repeats, strict=True):
         if not tensors.same_values(values, target):
@@ -70,7 +70,10 @@ def take_real_values(call: CheckedCall, rewind: Rewind, results: list[torch.Tens
 
 
 def require_same_results(call: CheckedCall, samples: list[torch.Tensor | None]) -> None:
-    """The program may have changed anything between the call and its backward pass."""
+    """Raise CannotRepeat unless the repeated call reproduces the samples of the real results.
+
+    The program may have changed anything between the call and its backward pass.
+    """
     again = list(map(sample_of, tensors_in(call.real.result)))
     both = (sides for sides in zip(samples, again, strict=False) if sides[0] is not None or sides[1] is not None)
     is_same = all(a is not None and b is not None and tensors.same_values(a, b) for a, b in both)
@@ -79,7 +82,7 @@ def require_same_results(call: CheckedCall, samples: list[torch.Tensor | None]) 
 
 
 def judge_pass(check: BackwardCheck, rewind: Rewind, seen: SeenPass) -> tuple[Outcome, BackwardPass]:
-    """Judge a backward pass that a look has seen."""
+    """Repeat a monitored backward pass on the compiled twin, and judge it."""
     if seen.makes_graph:
         raise CannotRepeat(Refusal.SECOND_ORDER())
     call = check.call
@@ -104,7 +107,7 @@ def judge_pass(check: BackwardCheck, rewind: Rewind, seen: SeenPass) -> tuple[Ou
 
 
 def _are_alike(first: Size, second: Size) -> bool:
-    """A twin's gradient stands for one that was not copied only if it has the same surprise in it."""
+    """Tell whether two gradients show the same anomaly, so that a twin's can stand for one that was not copied."""
     smaller, larger = sorted((first.largest, second.largest))
     return first.is_finite == second.is_finite and (not first.is_finite or larger <= policy.GROWTH * smaller)
 

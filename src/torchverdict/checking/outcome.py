@@ -10,6 +10,8 @@ from torchverdict.verdict import Evidence, Verdict, decide
 
 @dataclass
 class Outcome:
+    """The evidence about one phase of a call, with the advice and the findings on its kernels."""
+
     evidence: list[Evidence]
     # Codes of Advice, and of what a custom operator misdeclares.
     advice: list[Reason] = field(default_factory=list)
@@ -36,7 +38,10 @@ class Outcome:
 
 
 def add_caveat(evidence: list[Evidence], caveat: Reason | None) -> None:
-    """Puts a caveat beside each fault that was found against eager mode. A kernel is judged from its own inputs."""
+    """Add a caveat to each fault that was found against eager mode.
+
+    A wrong kernel gets none, because a kernel is judged from its own inputs.
+    """
     for each in evidence:
         has_wrong_kernel = any(reason.is_a(*WRONG_KERNELS, Detail.FIRST_KERNEL) for reason in each.reasons)
         if caveat and each.verdict is Verdict.BUG and not has_wrong_kernel:

@@ -24,12 +24,12 @@ def same_state(generator: Holder, first: Snapshot | Run, second: Run) -> bool:
 
 
 def faults_of_draws(call: CheckedCall, comparison: Comparison) -> list[Evidence]:
-    """Return what is wrong with the draws themselves. The twins have drawn for themselves."""
+    """Return what is wrong with the random draws themselves, given twins that drew their own numbers."""
     return [*streams.out_of_range(call.tape, comparison.pairs), *_stuck(call, comparison)]
 
 
 def with_draws(call: CheckedCall, outcome: Outcome, comparison: Comparison) -> Outcome:
-    """Add to a forward pass's outcome that its numbers are other ones, or that the sides may not have shared them."""
+    """Add to a forward outcome that the compiled code drew other numbers, or that the sides may not share them."""
     if not (random := streams.random_storages(call.tape)):
         return outcome
     given = call.eager.recorded.draws
@@ -67,7 +67,10 @@ def _drew_alike(call: CheckedCall) -> bool:
 
 
 def _stuck(call: CheckedCall, comparison: Comparison) -> list[Evidence]:
-    """Each call would be right by itself, and all would get the same numbers."""
+    """Return a doubt if the compiled call drew random numbers without advancing the generator.
+
+    Each call would be right by itself, but all would get the same numbers.
+    """
     snapshot, generators, random = call.snapshot, call.snapshot.torch_random, streams.random_storages(call.tape)
     drawn = next((pair.name for pair in comparison.pairs if pair.ref and pair.ref.storage in random), None)
     unmoved = [same_state(generators, snapshot, run) for run in (call.eager.plain, call.real)]

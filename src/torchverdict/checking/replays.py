@@ -18,7 +18,7 @@ from torchverdict.operators.rule import PRODUCTS
 from torchverdict.reasons import Fault
 
 Named = dict[str, torch.Tensor]
-# In bytes. cuBLAS chooses its algorithm by the operands' addresses, up to this, and a replay gets aligned copies.
+# cuBLAS picks its algorithm by the operands' alignment, up to this many bytes, and a replay gets aligned copies.
 _ALIGNMENT = 256
 
 
@@ -46,7 +46,7 @@ def judge_replay(twin: CompiledTwin, own: Named, pairs: list[Pair], again: Calla
 
 
 def _is_near(replayed: torch.Tensor, own: torch.Tensor) -> bool:
-    """Tell whether they differ by no more than the order of one sum explains."""
+    """Tell whether two results differ by no more than reordering one sum explains."""
     slack = estimates.slack_for(policy.LONGEST_CHAIN, own.dtype) if own.is_floating_point() else None
     return slack is not None and estimates.rounds_alike(replayed, own, slack)
 
@@ -67,6 +67,9 @@ def _may_vary(twin: CompiledTwin) -> bool:
 
 
 def _is_deterministic(call: Node) -> bool:
-    """PyTorch documents that of matmuls. Forward convolutions and attention use no atomics either."""
+    """Tell whether a library call gives the same bits in every run.
+
+    PyTorch documents that for matmuls. Forward convolutions and attention use no atomics either.
+    """
     rule = rule_at(call)
     return rule.is_seed or ((rule.kind in PRODUCTS or bool(rule.plain)) and not rule.is_backward)

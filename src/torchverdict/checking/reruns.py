@@ -19,20 +19,23 @@ from torchverdict.judge.kernels.graph_check import KernelFindings
 from torchverdict.judge.pairs import Pair, same_bits
 from torchverdict.judge.rewrite import CannotCompare, Rewrites
 
-# Takes a twin that has made the call through the phase that is being judged, and gives its tensors.
+# Given a twin that has made the call, this runs it to the end of the phase being judged and returns its tensors.
 Finish = Callable[[Twin], Named]
 
 
 @dataclass
 class Reruns:
+    """Runs a checked call's compiled function again on twins, to tap its kernels or to record its graphs."""
+
     call: CheckedCall
     finish: Finish = lambda twin: twin.tensors
 
     def kernels(self, real: list[KernelJudge], pairs: list[Pair]) -> list[KernelFindings]:
-        """Judge kernels that ran untapped, as those of a CUDA graph do. Return findings for each of the `real` phases.
+        """Judge kernels that ran untapped, as those of a CUDA graph do. Return findings for each `real` phase.
 
-        A twin runs the program's own kernels if it is known how to tap them. Otherwise a new build tells that, and
-        later calls then need none. It stands for them only if it is the same code, or gives the same bits.
+        A twin runs the program's own kernels if it is known how to tap them. Otherwise a new build shows how, and later
+        calls then need no new build. That build stands for the program's kernels only if it is the same code, or gives
+        the same bits.
         """
         ran = [each for judge in real for each in judge.runs]
         has_replays = any(judge.has_replays for judge in real)
@@ -86,7 +89,7 @@ class Reruns:
         return RecordedCompiledTwin(self.call.snapshot, variant, self.call.kernels.draws)
 
     def _run(self, make_twin: Callable[[Variant | None], CompiledTwin], variant: Variant) -> tuple[CompiledTwin, Named]:
-        """Return a twin and its tensors, of which there are none if it fails."""
+        """Run the call on a new twin, and return the twin and its tensors. There are no tensors if it fails."""
         call = self.call
         if variant.anew and call.ran_older_graph and call.retraced:
             with inductor.building(inductor.TAPPABLE):

@@ -14,7 +14,10 @@ from torchverdict.judge.judged_graphs import JudgedGraphs
 def retried(
     first: CheckedCall, variant: Variant | None, sink: taps.Sink | None = None, compiled: Call | None = None
 ) -> CheckedCall:
-    """`compiled` is another function in place of the program's, and takes no variant."""
+    """Make a checked call again on twins, with its graphs built as `variant` says.
+
+    `compiled` is another function to run in place of the program's, and takes no variant.
+    """
     function = compiled or first.compiled_function
     call = dataclasses.replace(
         first, compiled_function=function, judged_graphs=JudgedGraphs(), variant=variant or Variant()

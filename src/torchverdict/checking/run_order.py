@@ -19,7 +19,10 @@ from torchverdict.reasons import Refusal
 
 
 class RunOrder:
-    """Eager mode goes first, so that a crash can be blamed, unless it needs what only other ranks can supply."""
+    """Runs the two sides of a call in order.
+
+    Eager mode goes first, so that a crash can be blamed on one side, unless it needs data from other ranks.
+    """
 
     def __init__(
         self,
@@ -45,9 +48,9 @@ class RunOrder:
         self.eager_went_first = False
 
     def run_eager_first(self) -> None:
-        """Raises CannotRepeat."""
+        """Run the eager twins before the real call, unless they need data from other ranks. Raises CannotRepeat."""
         if self._shards is None and not self.check.snapshot.replicated:
-            with contextlib.suppress(peers.Communicates):  # `catch_up` runs them then
+            with contextlib.suppress(peers.Communicates):  # `catch_up` then runs the twins
                 self.check.run_eager()
                 if any(isinstance(each.error, torch.OutOfMemoryError) for each in self.check.eager.twins):
                     raise NoRoom(Refusal.NO_MEMORY())
@@ -63,7 +66,7 @@ class RunOrder:
             self.check.run_compiled(function)
 
     def catch_up(self) -> None:
-        """Raises CannotRepeat."""
+        """Run the eager twins after the real call, if they could not go first. Raises CannotRepeat."""
         if self.eager_went_first:
             return
         if self._shards:

@@ -1,4 +1,4 @@
-"""Tells whether the program's hooks on saved tensors give back other values than they got, as compressing ones do."""
+"""Tells whether the program's saved-tensor hooks are lossy, as those that compress activations are."""
 
 import contextlib
 from collections.abc import Iterator
@@ -17,7 +17,10 @@ Saved = list[tuple[SavingHooks, torch.Tensor]]
 
 @contextlib.contextmanager
 def saving_exactly(outer: SavingHooks | None) -> Iterator[Saved]:
-    """Keep tensors as they are, and give a list of those that hooks would have got, the `outer` ones by default."""
+    """Bypass saved-tensor hooks, and yield a list of the saved tensors with the hooks that would have packed each.
+
+    The `outer` hooks apply wherever the block sets none of its own.
+    """
     saved: Saved = []
 
     def noting(hooks: SavingHooks) -> SavingHooks:
@@ -33,7 +36,7 @@ def saving_exactly(outer: SavingHooks | None) -> Iterator[Saved]:
 
 
 def lose_values(saved: Saved) -> bool | None:
-    """Try the hooks on a copy of their state. Return None if that cannot be done."""
+    """Tell whether the hooks change any saved tensor, or return None if they cannot be tried on a twin."""
     try:
         twin = Twin(Snapshot(None, (saved,), {}), [])
         twin.call(_any_changes)

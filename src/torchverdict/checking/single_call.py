@@ -14,10 +14,12 @@ from torchverdict.compat.redirect import Call
 
 
 class SingleCall:
+    """One call of a model on a private copy of its state, with a made-up backward pass."""
+
     def __init__(
         self, model: Call, args: Any, kwargs: Mapping[str, Any] | None, options: dict[str, Any] | None
     ) -> None:
-        """With no `options`, not even empty ones, the model is called as it is."""
+        """Compile the model with these `options`. If they are None, the model is called as it is."""
         if not callable(model):
             raise TypeError(f"model must be a function or a module, not {type(model).__name__}")
         self._model = model
@@ -33,9 +35,10 @@ class SingleCall:
         unused: Sequence[int] = (),
         cotangents: Mapping[int, torch.Tensor] | None = None,
     ) -> None:
-        """Raises CannotRepeat.
+        """Make the call, and a backward pass unless `backward` is false. Raises CannotRepeat.
 
-        By their positions, results get no cotangent or a given one. The rest get random ones, or ones `from_sum`.
+        Results at the `unused` positions get no cotangent, and those at positions in `cotangents` get the given one.
+        The rest get random cotangents, or all ones with `from_sum`.
         """
         copy = PrivateCopy(Snapshot(self._model, self._args, self._kwargs))
         args = map(copy.stand_in, self._args)
@@ -69,7 +72,7 @@ def _backward_from(result: Any, copy: PrivateCopy, from_sum: bool, given: dict[i
 
 
 def made_up_cotangents(results: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Random, because a constant gives gradients of nearly zero through a norm or a softmax."""
+    """Return a random cotangent for each result. A constant gives nearly zero gradients through a norm or softmax."""
     generator = torch.Generator().manual_seed(0)
 
     def draw(like: torch.Tensor) -> torch.Tensor:

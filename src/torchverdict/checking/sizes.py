@@ -1,4 +1,4 @@
-"""The cheap look that every call gets: how large its tensors are, and whether they are finite."""
+"""The cheap measurements that monitoring takes of every call: how large its tensors are, and whether finite."""
 
 import math
 from collections import defaultdict
@@ -18,6 +18,8 @@ _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
 class Size(NamedTuple):
+    """The magnitude and the element count of a tensor, and whether it has a NaN or an infinity."""
+
     # The largest magnitude among the finite elements.
     largest: float
     elements: int
@@ -30,7 +32,7 @@ class Size(NamedTuple):
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
-    """In containers and plain objects, but not in modules."""
+    """Return the tensors in a value, searching containers and plain objects but not modules."""
     found: dict[int, torch.Tensor] = {}
     level = [value]
     for _ in range(policy.MONITOR_DEPTH):
@@ -49,7 +51,7 @@ def _items(value: Any) -> list[Any]:
 
 
 class Measurement:
-    """The sizes of some tensors. Those on a GPU are worked out in its queue, and nothing waits until they are read."""
+    """The sizes of some tensors. On a GPU they are computed asynchronously, and only reading them waits."""
 
     def __init__(self, given: Iterable[torch.Tensor | None]) -> None:
         self._coming: list[tuple[list[int], devices.Download]] = []
@@ -72,10 +74,10 @@ class Measurement:
         return all(ends.has_arrived() for _, ends in self._coming)
 
     def read(self) -> list[Size]:
-        """Return one for each tensor."""
+        """Return the size of each tensor, waiting for the device if necessary."""
         with dispatch.without_function_overrides():
             while self._coming:
-                # Those that were queued before it are then there too.
+                # The latest download is read first, since the earlier ones have then arrived too.
                 positions, ends = self._coming.pop()
                 for position, (low, high) in zip(positions, ends.read().tolist(), strict=True):
                     self._sizes[position] = _from_ends(low, high, self._sizes[position].elements)
@@ -83,12 +85,12 @@ class Measurement:
 
 
 def sizes_of(given: Iterable[torch.Tensor | None]) -> list[Size]:
-    """Return one for each. It waits for each device once."""
+    """Return the size of each tensor, waiting for each device once."""
     return Measurement(given).read()
 
 
 def _from_ends(low: float, high: float, elements: int) -> Size:
-    """An end that is not finite hides the finite values on its side."""
+    """Build a size from a minimum and a maximum. One that is not finite hides the finite values on its side."""
     largest = max((abs(end) for end in (low, high) if math.isfinite(end)), default=0.0)
     return Size(largest, elements, math.isnan(low), math.isinf(low) or math.isinf(high))
 
@@ -99,7 +101,10 @@ def _not_finite(value: torch.Tensor) -> Size:
 
 
 def _values(tensor: torch.Tensor | None) -> torch.Tensor | None:
-    """None if there are none to read. Reading the result of a collective would wait for the other ranks."""
+    """Return a tensor's values as a plain real tensor, or None if there are none to read.
+
+    The result of a collective is not read, since that would wait for the other ranks.
+    """
     if tensor is None or collectives.is_promise(tensor):
         return None
     if subclasses.is_wrapper(tensor):
@@ -120,7 +125,7 @@ def _values(tensor: torch.Tensor | None) -> torch.Tensor | None:
 
 
 def sample_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    """A few of its values, by which a repeated call can be recognised."""
+    """Return a few of a tensor's values, by which a repeated call can be recognised."""
     with dispatch.without_function_overrides():
         value = _values(tensor)
         return None if value is None else value.flatten()[:: value.numel() // policy.RESULT_PROBES | 1].clone()

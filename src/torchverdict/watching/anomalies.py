@@ -8,11 +8,13 @@ from torchverdict import policy
 from torchverdict.checking.sizes import Size
 
 INPUTS, RESULTS, WRITES, GRADIENTS = "inputs", "results", "writes", "gradients"
-# Of one group, by position.
+# The sizes of one group's tensors, by position.
 Sizes = dict[int, Size]
 
 
 class Anomaly(IntEnum):
+    """How far a call's sizes lie beyond the covered ones, from least to most severe."""
+
     NONE = 0
     # Ordinary training gives these now and then.
     DRIFT = 1
@@ -30,7 +32,7 @@ class _Range:
 
 
 class Covered:
-    """For one region."""
+    """The ranges of tensor sizes that the checked calls of one region have covered."""
 
     def __init__(self) -> None:
         self._ranges: dict[str, dict[int, _Range]] = {}
@@ -52,7 +54,7 @@ class Covered:
         return group in self._finite
 
     def saw(self, group: str, sizes: Sizes) -> None:
-        """In any call, checked or not."""
+        """Note whether a group's tensors are all finite in a call, checked or not."""
         if all(size.is_finite for size in sizes.values()):
             self._finite.add(group)
         elif group in self._finite:

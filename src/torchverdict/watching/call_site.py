@@ -20,6 +20,8 @@ from torchverdict.watching.schedule import Outline
 
 @dataclass
 class CallSite:
+    """One call of a compiled region: where it was made, with what, and how far it has been checked."""
+
     region: Region
     compiled_at: Source | None
     call: Invocation
@@ -29,29 +31,29 @@ class CallSite:
     called_from: Source | None = None
     settings: dict[str, str] = field(default_factory=dict)
     snapshot: Snapshot | None = None
-    # The numbers of the graphs that it ran, in order.
+    # The numbers of the graphs that the call ran, in order.
     graphs: list[int] = field(default_factory=list)
     # Which call of its region this is, by the count of each collector that saw it.
     numbers: dict[object, int] = field(default_factory=dict)
-    # By group, what the cheap look saw.
+    # By group, the tensor sizes that monitoring read.
     sizes: dict[str, Sizes] = field(default_factory=dict)
     is_checked: bool = False
     # How much there was to check, as the schedule counts it.
     work: float = 0.0
-    # By GPU, the bytes that were allocated after its check and not before.
+    # By GPU, how many more bytes were allocated after the check than before it.
     held: dict[torch.device, int] = field(default_factory=dict)
-    # It has a look, by which it can be checked afterwards if its GPU has no room now.
+    # The call is monitored, so it can get a late check if its GPU has no room now.
     may_wait_for_room: bool = False
     why_no_late_check: Reason | None = None
-    # It stands for one graph of a call that is judged graph by graph.
+    # This site stands for one graph of a call that is judged graph by graph.
     is_one_graph: bool = False
-    # What each of its graphs drew, in order. Their sites share this too.
+    # The random draws of each graph, in order. The sites of the call's graphs share this list.
     draws: list[list[GraphDraws]] = field(default_factory=list)
-    # What the call has been counted in. The sites of its graphs share this.
+    # The totals that the call has been counted in. The sites of its graphs share this set.
     counted: set[Hashable] = field(default_factory=set)
 
     def counts_in(self, *total: Hashable) -> bool:
-        """Returns True the first time that it is asked about this total, so that a call is counted once."""
+        """Return True only the first time for each total, so that a call is counted in it once."""
         is_new = total not in self.counted
         self.counted.add(total)
         return is_new

@@ -1,4 +1,4 @@
-"""Hears the program pick among scores, and tells the collectors that are waiting for that."""
+"""Notices when the program picks among scores, as with argmax, and tells the collectors that wait for that."""
 
 import contextlib
 import os
@@ -12,14 +12,16 @@ from torchverdict.results import Source
 from torchverdict.user_code import calling_line
 from torchverdict.watching.collectors import Collectors, is_watching
 
-# Each keeps a tensor of scores alive until the call has been judged.
+# Each choice inside a call keeps a tensor of scores alive until the call has been judged.
 _MOST_INSIDE = 4
 
 
 class ChoiceListener:
+    """Listens for the operators that pick among scores, in the program and in the eager twin of a checked call."""
+
     def __init__(self, collectors: Collectors) -> None:
         self._collectors, self._process = collectors, 0
-        # Those that the eager twin of the call in hand has made.
+        # The choices that the eager twin of the current call has made.
         self._inside: list[tuple[Choice, Source | None]] | None = None
 
     def listening(self) -> contextlib.AbstractContextManager[None]:
@@ -27,7 +29,10 @@ class ChoiceListener:
 
     @contextlib.contextmanager
     def around_check(self) -> Iterator[None]:
-        """A model that returns its loss beside its logits picks among them before they are compared."""
+        """Collect the choices that are made inside a checked call, and report them once it has been judged.
+
+        A model that returns its loss beside its logits picks among them before they are compared.
+        """
         made = self._inside = []
         self._process = os.getpid()
         try:

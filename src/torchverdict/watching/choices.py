@@ -1,6 +1,7 @@
-"""Answers "does it change my predictions?" where the program picks among a result. No part of a verdict.
+"""Answers "does it change my predictions?" where the program picks among a result. It never affects a verdict.
 
-A program scales, slices and masks its scores before it picks, so they are known by where their largest entries are.
+A program scales, slices and masks its scores before it picks, so they are recognised by where their largest entries
+are.
 """
 
 from collections.abc import Iterator
@@ -39,7 +40,7 @@ class Scores:
     gap: torch.Tensor
 
     def under(self, choice: Choice, call: int, source: Source | None) -> Choices | None:
-        """None unless it is a choice among these scores."""
+        """Return how a choice differs between the two sides, or None if it is not a choice among these scores."""
         if choice.scores.shape[-1] != self.alternatives or not choice.scores.numel():
             return None
         parts = (_ALL, _LAST, _ALL_BUT_LAST) if self.eager.dim() else (_ALL,)
@@ -76,7 +77,7 @@ class ChoiceLog:
     """Adds to a finding what the program then picks among the results of its calls."""
 
     def __init__(self) -> None:
-        # By region, its latest call.
+        # By region, the number, the finding and the scores of its latest call.
         self._waiting: dict[str, tuple[int, Finding, list[Scores]]] = {}
 
     @property
@@ -104,7 +105,7 @@ class ChoiceLog:
 def _readings(pair: Pair, received: torch.Tensor | None) -> Iterator[Scores]:
     if received is None or not tensors.is_dense(received) or received.shape != pair.eager.shape:
         received = pair.compiled
-    # A segmentation has its classes where an image has its channels.
+    # A segmentation model has its classes in the channel dimension.
     for dim in (-1, 1) if pair.eager.dim() == 4 else (-1,):
         sides = [each.detach().movedim(dim, -1) for each in (pair.eager, pair.compiled, received)]
         *rows, alternatives = sides[0].shape
@@ -126,7 +127,10 @@ def _compared(*sides: torch.Tensor) -> tuple[torch.Tensor, ...]:
 
 
 def _added(so_far: Choices | None, new: Choices) -> Choices:
-    """Only uses of one kind add up. What a model predicts says more than what its loss would have picked."""
+    """Add new choices to those so far, if they are of the same kind.
+
+    Predictions replace choices made by cross-entropy, since they say more than what the loss would have picked.
+    """
     if so_far is None or (so_far.way == "cross-entropy" and new.way != so_far.way):
         return new
     if (so_far.way, so_far.name) != (new.way, new.name):

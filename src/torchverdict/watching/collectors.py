@@ -23,12 +23,14 @@ is_watching: ContextVar[bool] = ContextVar("is_watching", default=False)
 
 
 class Collectors:
+    """Passes each event of the watching on to the collectors of all open sessions."""
+
     def __init__(self) -> None:
         self.all: list[Collector] = []
 
     @property
     def open(self) -> list[Collector]:
-        """Those that are still watching."""
+        """The collectors that are still watching."""
         return [collector for collector in self.all if not collector.has_failed]
 
     def of(self, site: CallSite) -> list[Collector]:
@@ -43,11 +45,11 @@ class Collectors:
             collector.settle()
 
     def judged_forward(self, site: CallSite, check: CheckedCall, outcome: Outcome) -> bool:
-        """Whether it counts as a checked call that gave results."""
+        """Record a forward outcome, and return whether the call counts as checked and gave results."""
         both_raised = check.real.error is not None and outcome.verdict.harmless
         counts = bool(site.graphs) or not outcome.verdict.harmless or (both_raised and bool(outcome.differences))
         site.is_checked, site.work = True, len(check.tape.steps) + check.tape.elements / policy.ELEMENTS_AS_WORK
-        skipped = [Skipped.BOTH_RAISED(what="call")] * both_raised + check.skipped
+        skipped = [Skipped.BOTH_RAISED(what="call"), *check.skipped] if both_raised else check.skipped
         if not counts and not both_raised and type(site.call[0]).__module__.startswith("torch.nn."):
             skipped.insert(0, Skipped.TORCH_MODULE())
         for collector in self.of(site):
@@ -67,7 +69,8 @@ class Collectors:
         both_raised = raised and outcome.verdict is Verdict.IDENTICAL
         for collector in self.of(site):
             collector.region(site).gradients_checked += not both_raised and site.counts_in(collector, "gradients")
-            for reason in [Skipped.BOTH_RAISED(what="backward pass")] * both_raised + check.skipped:
+            skipped = [Skipped.BOTH_RAISED(what="backward pass"), *check.skipped] if both_raised else check.skipped
+            for reason in skipped:
                 collector.note(reason.adding(region=site.region.name))
             collector.judged(site, "backward", check.handlers.excuse(outcome), check, real_pass)
 
@@ -77,9 +80,10 @@ class Collectors:
 
     @contextlib.contextmanager
     def checking(self, site: CallSite, phase: str, *passing: type[CannotRepeat]) -> Iterator[None]:
-        """A check that cannot be made becomes an inconclusive finding, unless a later call or its graphs may do.
+        """Record a check that cannot be made as an inconclusive finding.
 
-        The caller deals with the refusals of the `passing` types too.
+        A refusal is raised again if a later call or the call's single graphs may be checked instead, or if it has one
+        of the `passing` types, which the caller handles.
         """
         try:
             yield
@@ -112,7 +116,7 @@ class Collectors:
 
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
-        """Keeps any other failure from the program. A tool error ends the watching, and the rest become doubts."""
+        """Keep our own failures from the program. A TorchVerdictError ends the watching, and others become doubts."""
         token = is_watching.set(True)
         try:
             yield

@@ -30,6 +30,8 @@ class _Items:
 
 
 class EarlyItems:
+    """Tracks returned iterators whose items Dynamo computed early, until they are used up."""
+
     def __init__(self) -> None:
         self._waiting: list[_Items] = []
 
@@ -44,7 +46,10 @@ class EarlyItems:
             self._waiting.append(_Items(name, call.real.iterators[name], work.tensors, contents, report))
 
     def review(self) -> None:
-        """An iterator that is used up with nothing changed has given what eager mode's would have."""
+        """Report each iterator whose inputs have changed, and forget those that are used up.
+
+        An iterator that is used up with nothing changed has given what eager mode's would have.
+        """
         waiting, self._waiting = self._waiting, []
         for each in waiting:
             if changed := each.first_change():

@@ -1,4 +1,4 @@
-"""Checks a call that must not be made twice, by taking each graph that it runs for a call of its own.
+"""Checks a call that must not be made twice, by treating each graph that it runs as a call of its own.
 
 Dynamo breaks a function at whatever writes, sends or starts something, so its graphs can be run again. Whether they are
 the right graphs is for `CaptureCheck` to tell.
@@ -30,20 +30,22 @@ from torchverdict.watching.real_call import RealCall
 
 # A graph that runs once for each layer or token is the same code each time.
 _MOST_RUNS = 4
-# It checks one call, and makes it. Raises NotNow.
+# A function that makes one call and checks it. Raises NotNow.
 CheckCall = Callable[[CallSite, dynamo.Compiled, Call, RealCall], object]
-# It runs a graph as Dynamo's call of it does, given the graph's number.
+# A function that runs a graph as Dynamo's call of it does, given the graph's number.
 RunGraph = Callable[[int, Call, tuple[Any, ...], dict[str, Any]], Any]
 
 
 class GraphByGraph:
+    """Makes one call that has an effect, and checks each of its graphs as it runs."""
+
     def __init__(self, site: CallSite, collectors: Collectors, check_call: CheckCall, run_graph: RunGraph) -> None:
         self._site, self._collectors, self._check_call, self._run_graph = site, collectors, check_call, run_graph
         self._runs: Counter[int] = Counter()
         self._put_off: NotNow | None = None
 
     def check(self, once: RealCall, why: Reason, capture: CaptureCheck | None) -> None:
-        """Makes the call, which cannot be repeated for the reason `why`. Raises NotNow."""
+        """Make the call, which cannot be repeated for the reason `why`, and check its graphs. Raises NotNow."""
         site = self._site
         with inductor.keeping_every_backend(), inductor.diverting(self._on_graph):
             if capture:
@@ -70,7 +72,10 @@ class GraphByGraph:
         self._collectors.settle(site)
 
     def _judge_capture(self, capture: CaptureCheck) -> None:
-        """A harmless difference has been recorded for the graph that made it."""
+        """Judge Dynamo's capture of the whole call, and record the outcome unless it is harmless.
+
+        A harmless difference has been recorded already, for the graph that made it.
+        """
         site, call = self._site, capture.order.check
         call.snapshot.graphs = site.graphs
         try:
@@ -112,13 +117,16 @@ class GraphByGraph:
 
 
 def _input_names(module: GraphModule) -> list[str]:
-    """Turns Dynamo's `L_self_modules_head_parameters_bias_` back into `self.head.bias`, where that stays unique."""
+    """Name a graph's inputs, turning `L_self_modules_head_parameters_bias_` back into `self.head.bias`.
+
+    If those names are not unique, the inputs are named by position.
+    """
     given = [str(node.target) for node in module.graph.find_nodes(op="placeholder")]
     plain = [re.sub(r"_(modules|parameters|buffers)_", ".", re.sub(r"^[LG]_|_$", "", name)) for name in given]
     return plain if len(set(plain)) == len(plain) else [f"args[{n}]" for n in range(len(given))]
 
 
 def _result_names(module: GraphModule) -> dict[str, str]:
-    """Dynamo names a node after the variable that it is assigned to, or else after its operator."""
+    """Name a graph's results after their nodes, which Dynamo names after a variable or else an operator."""
     results = enumerate(module.graph.output_node().args[0])  # type: ignore[arg-type]
     return {f"{RESULT}[{n}]": node.name for n, node in results if isinstance(node, Node)}

@@ -29,18 +29,23 @@ class _Idle:
 
 
 class IdleWeights:
+    """Tracks weights that got a zero gradient where eager mode gives None, and reports one that then moves."""
+
     def __init__(self) -> None:
         self._waiting: dict[int, _Idle] = {}
         self._stepping: list[_Idle] = []
         self.hooks = StepHooks(lambda: self._waiting, self._before, self._after)
 
     def add(self, weights: dict[str, Idle], roots: list[torch.Tensor], report: Callable[[Outcome], None]) -> None:
-        """After a pass from `roots`. Where that has another way to a weight, eager mode may give it zeros too."""
+        """Start tracking the weights that a backward pass from `roots` left idle.
+
+        A weight that the pass also reaches by another path is left out, since eager mode may give it zeros too.
+        """
         edges = (following for node in autograd.nodes_behind(roots) for following, _ in node.next_functions)
         ways = Counter(id(autograd.leaf_of(each)) for each in edges if each is not None)
         for name, (weight, values) in (each for each in weights.items() if ways[id(each[1][0])] == 1):
             idle = _Idle(name, weight, None if weight.grad is None else weakref.ref(weight.grad), report, values)
-            # A hook has made a step already. In eager mode it would not have been called.
+            # A hook has already made an optimizer step. In eager mode it would not have been called.
             if autograd.hooks_of(weight) and (moved := idle.distance_moved()):
                 report(Outcome.of(name, Fault.MOVES_IDLE_WEIGHT(moved=moved)))
             elif idle.zeros:
@@ -52,7 +57,7 @@ class IdleWeights:
         self.hooks.remove()
 
     def review(self, call: Snapshot | None = None) -> None:
-        """Report a weight that something else than an eager optimizer has moved: the `call` just made, if any."""
+        """Report a weight that something other than an eager optimizer has moved, such as the `call` just made."""
         for key, idle in list(self._waiting.items()):
             # A later pass has given it a gradient, in eager mode too.
             if idle.weight.grad is not None and idle.weight.grad.any():

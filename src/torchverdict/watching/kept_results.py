@@ -17,19 +17,25 @@ class _Place:
     """One address at which calls have left a result."""
 
     storages: set[tensors.StorageKey] = field(default_factory=set)
-    # The references to it after the latest call, and before they began to grow.
+    # The number of references to the result after the latest call, and before that began to grow.
     references: int = 0
     usual: int = 0
     growing_calls: int = 0
 
     def count(self, result: torch.Tensor) -> int:
-        """A replay gives the same tensor again, or a new one on a storage of its own."""
+        """Count the references to the results at this address.
+
+        A replay returns the same tensor again, or a new one on a storage of its own.
+        """
         self.storages = {each for each in self.storages if not each.expired()} | {tensors.storage_key(result)}
         return sys.getrefcount(result) + sum(map(tensors.use_count, self.storages))
 
 
 class KeptResults:
-    """For one compiled function. A variable that holds the previous result until the next comes is no collection."""
+    """Counts the references to one compiled function's CUDA graph results, to see whether they pile up.
+
+    A variable that holds the previous result until the next one comes does not count.
+    """
 
     def __init__(self) -> None:
         self._places: dict[int, _Place] = {}

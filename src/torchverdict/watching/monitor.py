@@ -1,6 +1,6 @@
-"""The order of events in the cheap look at each call and each backward pass, and in the check that it may lead to.
+"""The order of events in monitoring each call and each backward pass, and in the late check that may follow.
 
-A look never waits for a GPU. Its sizes are read once they have arrived, or before an optimizer changes the weights.
+Monitoring never waits for a GPU. Sizes are read once they have arrived, or before an optimizer changes the weights.
 """
 
 import contextlib
@@ -40,15 +40,17 @@ from torchverdict.watching.step_hooks import StepHooks
 
 @dataclass
 class _Unread:
-    """A look at a call, or at a backward pass through it, whose sizes have not been read."""
+    """A monitored call, or a backward pass through it, whose sizes have not been read."""
 
     monitored: MonitoredCall
     seen: SeenPass | None
-    # How much memory it keeps alive.
+    # The number of bytes that it keeps alive.
     size: int
 
 
 class Monitor:
+    """Reads the tensor sizes of calls and backward passes, and starts a late check when they show an anomaly."""
+
     def __init__(self, collectors: Collectors, threads: Threads) -> None:
         self._collectors, self._threads = collectors, threads
         self._waiting: weakref.WeakKeyDictionary[GradientMonitor, MonitoredCall] = weakref.WeakKeyDictionary()
@@ -88,7 +90,7 @@ class Monitor:
             monitored.take_sizes(wait=True)
 
     def after_unchecked_call(self, monitored: MonitoredCall, once: RealCall) -> bool:
-        """Return whether it has now been checked."""
+        """Measure the results of an unchecked call, and return whether it got a late check at once."""
         site, rewind, raised = monitored.site, monitored.rewind, once.error is not None
         assert rewind is not None
         rewind.generator_states = once.generator_states
@@ -113,7 +115,7 @@ class Monitor:
         return False
 
     def _at_results(self, monitored: MonitoredCall, once: RealCall, written: list[torch.Tensor]) -> bool:
-        """Return whether a backward pass can come."""
+        """Measure a call's results and writes, and monitor its gradients. Return whether a backward pass can come."""
         results = tensors_in(once.result)
         # Reading all of a large cache would take as long as the call.
         is_worth_it = (
@@ -132,13 +134,16 @@ class Monitor:
         return has_gradients
 
     def at_kept_results(self, site: CallSite, memory: Memory, result: object) -> None:
-        """The site holds nothing of the call by now, so that only the program's references are counted."""
+        """Record a fault if the program collects results that a CUDA graph has since overwritten.
+
+        The site must hold no tensor of the call by now, so that only the program's references are counted.
+        """
         if count := memory.kept_results.collected(tensors_in(result), lambda: self.read(wait=True)):
             site.begin_check()
             self._collectors.record(site, "forward", Outcome.of(RESULT, Fault.KEPT_RESULTS(count=count)))
 
     def defer(self, site: CallSite, lacks_room: bool) -> bool:
-        """Check the backward pass of a checked call once it is over. Return False if that cannot be done."""
+        """Schedule a late check for the backward pass of a checked call. Return False if that cannot be done."""
         if (monitored := next((each for each in self._waiting.values() if each.site is site), None)) is None:
             return False
         monitored.leave_pools()
@@ -149,18 +154,18 @@ class Monitor:
         if (monitored := self._waiting.get(gradients)) is None or monitored.is_tapped or monitored.rewind is None:
             return False
         monitored.site.sizes[GRADIENTS] = gradients.seen.sizes
-        return monitored.is_due or self._is_surprising(monitored.site, [GRADIENTS])
+        return monitored.is_due or self._has_anomaly(monitored.site, [GRADIENTS])
 
-    def _is_surprising(self, site: CallSite, groups: list[str]) -> bool:
+    def _has_anomaly(self, site: CallSite, groups: list[str]) -> bool:
         return any(collector.anomaly(site, *groups) for collector in self._collectors.of(site))
 
     @contextlib.contextmanager
     def in_backward(self) -> Iterator[list[GradientMonitor]]:
-        """Gives, once it ends, those that the pass came by."""
+        """Yield a list that, once the block ends, holds the gradient monitors that the backward pass reached."""
         if autograd.is_compiled():
             for monitored in self._waiting.values():
                 self._lose_pass(monitored)
-            self.clear()  # it would trace the hooks into the program's graph
+            self.clear()  # compiled autograd would trace the hooks into the program's graph
         first, found = len(self._started), list[GradientMonitor]()
         try:
             yield found
@@ -188,7 +193,11 @@ class Monitor:
             self._collectors.put_off_gradients(monitored.site, Refusal.PASS_LOST())
 
     def _read_later(self, monitored: MonitoredCall, seen: SeenPass | None, held: list[torch.Tensor]) -> None:
-        """The host may run far ahead of the GPU, so the oldest looks give up what they hold for a check."""
+        """Queue sizes that are still on a GPU, to be read once they have arrived.
+
+        The host may run far ahead of the GPU, so beyond a memory limit the oldest calls drop what they hold for a late
+        check.
+        """
         monitored.is_late = True
         self._unread.append(_Unread(monitored, seen, sum(each.nbytes for each in held if not each.is_sparse)))
         self.hooks.add_if_needed()
@@ -207,7 +216,7 @@ class Monitor:
         if not self._unread or devices.is_capturing():
             return
         if wait:
-            devices.wait()  # a failed device raises, so that looks which can never be read leave a doubt
+            devices.wait()  # a failed device raises, so that sizes which can never be read leave a doubt
         while self._unread and ((first := self._unread[0]).seen or first.monitored).take_sizes(wait):
             self._review(first.monitored, self._unread.popleft().seen)
 
@@ -221,8 +230,8 @@ class Monitor:
         if seen:
             site.sizes[GRADIENTS] = seen.sizes
         was_checked = monitored.is_tapped if seen else site.is_checked
-        # One that is due waits for its backward pass.
-        if not was_checked and (bool(seen) if monitored.is_due else self._is_surprising(site, groups)):
+        # A call that is due for a late check waits for its backward pass.
+        if not was_checked and (bool(seen) if monitored.is_due else self._has_anomaly(site, groups)):
             was_checked = self._check_again(monitored, seen)
             if monitored.is_due and not was_checked and site.why_no_late_check:
                 self._collectors.put_off_gradients(site, site.why_no_late_check)

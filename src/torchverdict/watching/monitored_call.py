@@ -1,4 +1,4 @@
-"""What the cheap look at one call has found, and what it keeps so that the call can be checked afterwards."""
+"""What monitoring has found about one call, and what it keeps for a late check."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ from torchverdict.watching.kept_results import KeptResults
 
 @dataclass
 class Memory:
-    """What one compiled function's calls leave for the next."""
+    """The state that monitoring carries from one call of a compiled function to the next."""
 
     footprint: Footprint = field(default_factory=Footprint)
     kept_results: KeptResults = field(default_factory=KeptResults)
@@ -32,6 +32,8 @@ class Memory:
 
 @dataclass(eq=False)
 class MonitoredCall:
+    """A call whose tensor sizes are read, with what a late check needs to repeat it."""
+
     site: CallSite
     compiled: dynamo.Compiled
     real: Call
@@ -50,7 +52,7 @@ class MonitoredCall:
     is_late: bool = False
     # Its backward pass is checked as it happens.
     is_tapped: bool = False
-    # It is checked afterwards whatever its sizes are, and perhaps because its GPU is short of room.
+    # It gets a late check whatever its sizes are, perhaps because its GPU is short of memory.
     is_due: bool = False
     lacks_room: bool = False
 
@@ -63,14 +65,17 @@ class MonitoredCall:
         self.take_sizes(wait=False)
 
     def take_sizes(self, wait: bool) -> bool:
-        """Give the site those that have arrived, and return whether that is all of them."""
+        """Give the site the sizes that have arrived from the device, and return whether all have."""
         for group in reversed(list(self.coming)):
             if wait or self.coming[group].has_arrived():
                 self.site.sizes[group] = dict(enumerate(self.coming.pop(group).read()))
         return not self.coming
 
     def leave_pools(self) -> None:
-        """Hold no result of a CUDA graph. One that died while later graphs were recorded must die at each replay."""
+        """Copy or drop the arguments that are in a CUDA graph's memory pool.
+
+        A result that was freed while later graphs were recorded must be freed at each replay too.
+        """
         self._copy_arguments(cuda_graphs.is_in_pool)
         if any(map(cuda_graphs.is_in_pool, self.arguments)):
             self.let_go()

@@ -40,6 +40,8 @@ from torchverdict.watching.version_counters import VersionCounters
 
 
 class Passes:
+    """Keeps the checked calls that wait for a backward pass, and judges their gradients when it comes."""
+
     def __init__(self, collectors: Collectors, threads: Threads) -> None:
         self._collectors, self._threads = collectors, threads
         self.monitor = Monitor(collectors, threads)
@@ -58,20 +60,20 @@ class Passes:
             del self._waiting[next(iter(self._waiting))]
 
     def after_call(self, site: CallSite, call: CheckedCall) -> None:
-        """Hear of a checked call, some of whose differences matter only if the program goes on in a certain way."""
+        """Track those differences of a checked call that matter only if the program goes on in a certain way."""
         self.idle_weights.review(call.snapshot)
         self._versions.add(call, report := self._reporter(site))
         self._early_items.add(call, report)
 
     def review(self, wait: bool = False) -> None:
-        """Look at what the program has done since then."""
+        """Act on what the program has done since the tracked calls, and on the sizes that have arrived."""
         self.idle_weights.review()
         self._early_items.review()
         self.monitor.read(wait)
         self.make_way()
 
     def make_way(self) -> None:
-        """Let go of the checks that wait for a backward pass where they could make it fail. They follow it instead."""
+        """Release the waiting checks whose memory could make a backward pass fail. They become late checks."""
         held: Counter[torch.device] = Counter()
         for site, _ in self._waiting.values():
             held.update(site.held)
@@ -110,17 +112,17 @@ class Passes:
         self.skipping.clear()
 
     def watch(self, once: RealCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Makes the program's backward pass, which has these arguments, and judges the calls that it comes by."""
+        """Run the program's backward pass, which has these arguments, and judge the calls that it reaches."""
         first, roots = len(self._in_backward), autograd.roots_of(args)
-        unheard: dict[BackwardTap, tuple[CallSite, BackwardCheck]] = {}
+        untapped: dict[BackwardTap, tuple[CallSite, BackwardCheck]] = {}
         with contextlib.ExitStack() as stack:
             stack.callback(self._in_backward.__delitem__, slice(first, None))
-            in_backward = stack.enter_context(self.monitor.in_backward())
+            gradient_monitors = stack.enter_context(self.monitor.in_backward())
             for collector in self._collectors.open:
                 collector.saw_backward(roots)
             self._before_pass(roots, autograd.inputs_of(args, kwargs))
             if autograd.is_compiled():
-                unheard = {tap.detach(): self._waiting.pop(tap) for tap in list(self._waiting)}
+                untapped = {tap.detach(): self._waiting.pop(tap) for tap in list(self._waiting)}
             if self._waiting:
                 stack.enter_context(collectives.intercepting(self._on_message))
             once.make()
@@ -129,14 +131,14 @@ class Passes:
         if error is not None:
             self._versions.after_failed_pass(roots)
         # A pass that is nested in another runs on the engine's thread, and the other may be waiting for it.
-        with self._threads.turn() if taps or unheard else contextlib.nullcontext(), dispatch.without_modes():
+        with self._threads.turn() if taps or untapped else contextlib.nullcontext(), dispatch.without_modes():
             passes = [(tap, tap.take()) for tap in taps]
             self._judge_passes(passes, roots, autograd.keeps_graph(args, kwargs), error)
-            for tap, (site, check) in unheard.items():
+            for tap, (site, check) in untapped.items():
                 self._judge_backward(site, check, tap.made_up_pass(check.made_up_cotangents()), None)
                 self._collectors.settle(site)
-            for monitored in in_backward:
-                self.monitor.after_backward(monitored, autograd.keeps_graph(args, kwargs), has_failed=error is not None)
+            for gradients in gradient_monitors:
+                self.monitor.after_backward(gradients, autograd.keeps_graph(args, kwargs), has_failed=error is not None)
 
     def _before_pass(self, roots: list[torch.Tensor], inputs: list[torch.Tensor]) -> None:
         self._versions.before_pass(roots)
@@ -148,7 +150,10 @@ class Passes:
                 self._reporter(site)(Outcome(missing))
 
     def _on_message(self, message: collectives.Message) -> Any:
-        """Those that reduce gradients for DDP come after the call's own nodes, and pass untouched."""
+        """Record a collective that runs inside a checked call's own nodes.
+
+        Those that reduce gradients for DDP come after these nodes, and pass untouched.
+        """
         inside = [tap.real_pass for tap in self._in_backward if tap.real_pass and tap.real_pass.running]
         return peers.record(inside[-1].exchanges, message) if inside else message.send()
 
@@ -196,8 +201,8 @@ class Passes:
             with self._collectors.checking(site, "backward"):
                 if error is None and (failure := devices.failure()):
                     raise CannotRepeat(Refusal.DEVICE_FAILED(error=describe_error(failure)))
-                if rival := self._threads.in_the_way(*site.call):
-                    raise CannotRepeat(rival)
+                if busy_thread := self._threads.in_the_way(*site.call):
+                    raise CannotRepeat(busy_thread)
                 outcome = check.judge(real_pass, error)
                 self._collectors.judged_backward(site, check.call, outcome, real_pass, raised=error is not None)
         except (NotNow, OutsideEffect) as refusal:
@@ -206,7 +211,7 @@ class Passes:
             self._collectors.put_off_gradients(site, refusal.reason)
 
     def _reporter(self, site: CallSite) -> Callable[[Outcome], None]:
-        """Return a function for what comes of a call later, which keeps none of its tensors alive."""
+        """Return a function that records a later outcome for a call, and keeps none of its tensors alive."""
         return functools.partial(self._record_later, site.without_tensors())
 
     def _record_later(self, site: CallSite, outcome: Outcome) -> None:

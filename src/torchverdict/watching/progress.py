@@ -1,4 +1,4 @@
-"""What a run says about itself on the way. Only this depends on the clock."""
+"""The progress messages of a run. Only these depend on the clock."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ _SECONDS_OF_SILENCE = 15.0
 
 
 def tell(text: str) -> None:
-    """Prints a line on the process's own stderr. The program may have replaced `sys.stderr` to capture its output."""
+    """Print a line on the process's own stderr. The program may have replaced `sys.stderr` to capture its output."""
     rank = f"rank {os.environ['RANK']}: " if "RANK" in os.environ else ""
     with contextlib.suppress(OSError, ValueError):  # the terminal has hung up, or the log's disk is full
         if sys.__stderr__:
@@ -26,6 +26,8 @@ def tell_of_failure(message: str) -> None:
 
 
 class Progress:
+    """Prints progress lines: each new region, some of the verdicts, and the counts after a silence."""
+
     def __init__(self, write: Callable[[str], None]) -> None:
         self._write, self._last_said = write, time.monotonic()
         # By region and phase, the latest call that was shown, and the severity of the worst.
@@ -36,7 +38,7 @@ class Progress:
         self._last_said = time.monotonic()
 
     def calling(self, region: Region, report: Report) -> bool:
-        """Whether it was time to give the counts."""
+        """Announce a region's first call, and print the counts after a silence. Return whether they were printed."""
         if region.calls == 1:
             self.say(f"checking {region.name}")
         if time.monotonic() - self._last_said < _SECONDS_OF_SILENCE:

@@ -13,7 +13,10 @@ from torchverdict.context import holding
 
 @dataclass
 class RealCall:
-    """Calling it makes the call if that has not happened yet, and returns or raises what the call did."""
+    """The program's own call, which is made at most once.
+
+    Calling this object makes the call if that has not happened yet, and returns or raises what the call did.
+    """
 
     function: Call
     is_backward: bool = False
@@ -22,12 +25,12 @@ class RealCall:
     error: Exception | None = None
     graphs: list[int] = field(default_factory=list)
     generator_states: generators.States = field(default_factory=list)
-    # A signal handler of the program's ran during it, and the error is a handler's.
+    # Whether one of the program's signal handlers ran during the call, and whether `error` is a handler's.
     had_signal: bool = False
     was_interrupted: bool = False
 
     def take_signals(self) -> None:
-        """Runs the handlers that have been kept waiting. If one raises, so does the call, before it has begun."""
+        """Run the signal handlers that were held back. If one raises, so does the call, before it has begun."""
         try:
             signals.run_waiting()
         except Exception as error:

@@ -14,14 +14,17 @@ from types import CodeType, FrameType
 from torchverdict.results import RESULT, Source
 from torchverdict.user_code import GENERATED_FILE, is_user_file
 
-# These only hand a result on.
+# Frames in these files only pass a result on.
 _WRAPPERS = (os.path.join("nn", "modules", "module.py"), "eval_frame.py")
 _STORES = ("STORE_FAST", "STORE_NAME", "STORE_GLOBAL", "STORE_DEREF")
 Function = ast.FunctionDef | ast.Lambda
 
 
 def result_names(definition: Source | None) -> dict[str, str]:
-    """Of the compiled call that is under way. The caller's names go before those that the function returns."""
+    """Return the program's names for the results of the compiled call that is under way.
+
+    The names that the caller assigns to take precedence over those that the function returns.
+    """
     function = _function_at(definition)
     caller = _caller()
     names = (caller and _assigned(caller.f_code, caller.f_lasti)) or (_returned(function) if function else {})
@@ -43,7 +46,7 @@ def _caller() -> FrameType | None:
 
 @functools.lru_cache(256)
 def _assigned(code: CodeType, call: int) -> dict[str, str]:
-    """From the bytecode, because a line may have several calls."""
+    """Return the names that a call's results are assigned to, from bytecode, since a line may have several calls."""
     later = (each for each in dis.get_instructions(code) if each.offset > call and each.opname != "EXTENDED_ARG")
     if (first := next(later, None)) is None:
         return {}
@@ -64,7 +67,7 @@ def _function_at(source: Source | None) -> Function | None:
 
 @functools.lru_cache(16)
 def _functions_in(text: str) -> dict[int, Function]:
-    """By their first lines, which are those of their decorators."""
+    """Return the functions in a source text by their first line, which is that of their first decorator if any."""
     try:
         functions = [each for each in ast.walk(ast.parse(text)) if isinstance(each, Function)]
     except (SyntaxError, ValueError):  # a notebook's cell with magics, or a file that has changed
@@ -75,7 +78,7 @@ def _functions_in(text: str) -> dict[int, Function]:
 
 
 def _returned(function: Function) -> dict[str, str]:
-    """Those on which all its `return` statements agree."""
+    """Return the result names on which all of a function's `return` statements agree."""
     ways = [set(_names_in(each.value)) for each in ast.walk(function) if isinstance(each, ast.Return)]
     return dict(sorted(set.intersection(*ways))) if ways else {}
 

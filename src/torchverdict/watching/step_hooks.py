@@ -10,6 +10,8 @@ Hook = Callable[..., None]
 
 
 class StepHooks:
+    """A pair of global optimizer step hooks, registered only when `are_needed` says so."""
+
     def __init__(self, are_needed: Callable[[], object], before: Hook, after: Hook = lambda *_: None) -> None:
         self._are_needed, self._before, self._after = are_needed, before, after
         self._handles: list[RemovableHandle] = []
@@ -28,7 +30,7 @@ class StepHooks:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """Dynamo would trace the hooks, if it compiles an optimizer."""
+        """Remove the hooks for the block, since Dynamo would trace them if it compiles an optimizer."""
         self.remove()
         was_paused, self._is_paused = self._is_paused, True
         try:

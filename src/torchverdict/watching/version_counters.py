@@ -1,4 +1,4 @@
-"""Sees whether a backward pass comes out otherwise because a compiled call left other version counters.
+"""Sees whether a backward pass behaves differently because a compiled call left different version counters.
 
 Autograd raises if a tensor that it saved has a new version. A write through `.data` makes none in eager mode, nor
 does batch norm's update of its statistics, but compiled code may. That matters only once such a tensor has been saved.
@@ -20,7 +20,7 @@ from torchverdict.reasons import Doubt, Fault
 @dataclass
 class _Counter:
     name: str
-    # It has the tensor's version counter, and none of its memory.
+    # A tensor that shares the real one's version counter, and none of its memory.
     tensor: torch.Tensor
     report: Callable[[Outcome], None]
     # The number of the first autograd node that was made after the call.
@@ -36,6 +36,8 @@ class _Counter:
 
 
 class VersionCounters:
+    """Tracks tensors whose version advanced on one side only, and reports one that affects a backward pass."""
+
     def __init__(self) -> None:
         self._advanced: dict[tensors.StorageKey, _Counter] = {}
         self._left_behind: dict[tensors.StorageKey, _Counter] = {}

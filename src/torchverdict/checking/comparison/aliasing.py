@@ -19,9 +19,9 @@ Group = list[tuple[str, torch.Tensor]]
 
 
 def other_aliasing(eager: Observation, compiled: Observation) -> Iterator[Evidence]:
-    """Yield the tensors that overlap on one side only."""
+    """Yield evidence for each pair of tensors that overlap in memory on one side only."""
     sides = [_groups_of(each) for each in (eager, compiled)]
-    # Views that lie alike on both sides overlap alike, however many there are.
+    # Views with the same layouts on both sides overlap in the same way, however many there are.
     expected, actual = ([side[form] for form in side if not all(form in each for each in sides)] for side in sides)
     if crowded := next((group for group in expected + actual if len(group) > policy.MOST_VIEWS), None):
         yield Evidence(crowded[0][0], [Doubt.MANY_VIEWS(count=len(crowded) - 1)])
@@ -33,7 +33,7 @@ def other_aliasing(eager: Observation, compiled: Observation) -> Iterator[Eviden
 
 
 def _groups_of(observation: Observation) -> dict[object, Group]:
-    """Return the tensors that have a storage in common, by their names and where they lie on it."""
+    """Group the tensors that share a storage. A group's key holds their names, dtypes and layouts."""
     observed = {name: value for name, value in observation.tensors.items() if not name.startswith("the storage behind")}
     earlier = {each.name: observation.run.stand_in(each.live) for each in observation.lasting}
     by_storage: dict[tensors.StorageKey, Group] = defaultdict(list)
@@ -57,7 +57,10 @@ _returned: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKe
 
 
 def overwritten_results(eager: Run, real: Run) -> list[Evidence]:
-    """A constant may be returned again and again, because nothing then changes."""
+    """Return a fault for each result that overwrote the result of an earlier call.
+
+    A constant may be returned again and again, because its bytes do not change.
+    """
     reached = [each for each in real.snapshot.tensors.values() if each.copy]
     known = {each.storage for each in reached} | {tensors.storage_key(eager.stand_in(each.live)) for each in reached}
     # A twin returns the real tensor where the snapshot missed it.

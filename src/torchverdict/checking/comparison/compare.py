@@ -25,6 +25,8 @@ _ABSENT = Described("absent")
 
 @dataclass
 class Comparison:
+    """The two sides lined up: pairs of tensors for the judge, and the differences that need no judge."""
+
     pairs: list[Pair] = field(default_factory=list)
     # Another dtype, or other aliasing: no value of any tensor can cause these.
     mismatches: list[Evidence] = field(default_factory=list)
@@ -97,7 +99,7 @@ class Comparison:
 
 
 def compare(eager: Observation, recorded: Observation, compiled: Observation, recorder: Recorder) -> Comparison:
-    """Line up all that two calls have left. `recorded` is a second eager run, the one that `recorder` heard."""
+    """Line up all that two calls have left. `recorded` is a second eager run, the one that `recorder` taped."""
     _overlook_capturing(eager, compiled)
     comparison = compare_values(eager, recorded, compiled, recorder)
     earlier = {each.storage and tensors.storage_key(compiled.run.stand_in(each.live)) for each in compiled.lasting}
@@ -145,7 +147,7 @@ def _is_unrepeatable(expected: Any, again: Any, actual: Any) -> bool:
 
 
 def other_switches(eager: Run, compiled: Run) -> Iterator[Evidence]:
-    """They matter after a call that raised too."""
+    """Yield evidence for each global torch setting that the two runs left different, even if they raised."""
     for name in eager.switched | compiled.switched:
         expected, actual = (str(each.switched.get(name, "unchanged")) for each in (eager, compiled))
         if expected != actual:
@@ -215,7 +217,10 @@ def _show(value: Any) -> str:
 
 
 def _overlook_capturing(eager: Observation, compiled: Observation) -> None:
-    """On a GPU, Dynamo by design makes an optimizer capturable and moves its step counts, which are still compared."""
+    """Hide the changes by which Dynamo makes an optimizer capturable on a GPU.
+
+    By design it sets the flag and moves the step counts to the GPU. Their values are still compared.
+    """
     objects = (value for _, value in eager.run.snapshot.objects.values())
     if not any(issubclass(type(value), torch.optim.Optimizer) for value in objects):
         return

@@ -32,7 +32,10 @@ def is_native_iterator(value: Any) -> bool:
 
 
 def parts_of(value: Any, run: Run) -> dict[str, Any] | None:
-    """Return what it holds besides its items and attributes, by what follows its name. None means that is unknown."""
+    """Return what an object holds besides its items and attributes, or None if that is unknown.
+
+    Each key is the suffix that the part adds to the object's name.
+    """
     kind = type(value)
     if kind is types.FunctionType:
         is_torchs = reach.is_torch(value) or dynamo.wrapped_by(value)
@@ -82,7 +85,7 @@ def _own(value: Any) -> dict[str, Any]:
 def _closure_of(function: types.FunctionType, run: Run) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for variable, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        # A twin's contents of the program's own cells have been swapped out again.
+        # The program's cells have their real contents back by now, so a twin's are read from its record.
         swapped = (entries for holder, entries in run.contents.items() if holder.target is cell)
         found |= {f".<closure>.{variable}": held for _, held in next(swapped, holders.Cell(cell, variable).read())}
     return found
@@ -97,14 +100,14 @@ def _has_native_state(value: Any) -> bool:
 
 
 def _is_only_a_handle(value: Any) -> bool:
-    """Tell whether it stands for something that no graph computes, such as a lock, a file or a stream."""
+    """Tell whether an object stands for something that no graph computes, such as a lock, a file or a stream."""
     kinds = types.ModuleType, contextvars.Token, torch.Stream, torch.Event, torch.autograd.graph.Node
     is_function = isinstance(value, types.BuiltinFunctionType) and not isinstance(value.__self__, torch.Tensor)
     return is_function or isinstance(value, kinds) or reach.is_plumbing(type(value)) or reach.is_handle(value)
 
 
 def _pickled_state(value: Any) -> list[Any]:
-    """Return what the object says that it takes to build it again, which is nothing if it does not say."""
+    """Return the arguments and the state that pickle would rebuild an object from, or nothing if it cannot."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)

@@ -33,7 +33,7 @@ _MISSING = object()
 
 @dataclass(frozen=True)
 class Described:
-    """What kind of thing is at a name, where its contents have names of their own or are not looked at."""
+    """A placeholder that describes a value whose contents have names of their own, or are not compared."""
 
     description: str
 
@@ -53,7 +53,7 @@ class Observation:
     """The values that one run has left, by name."""
 
     def __init__(self, run: Run, spent: Sequence[Reached] = (), eager: "Observation | None" = None) -> None:
-        """The `spent` tensors are not looked at, because CUDA graphs may have taken back their memory."""
+        """Start an empty observation. The `spent` tensors are not read: CUDA graphs may have reused their memory."""
         self.run, self._eager = run, eager
         self._spent = {id(each.live) for each in spent}
         self.lasting = [each for key, each in run.snapshot.tensors.items() if key not in self._spent]
@@ -62,19 +62,22 @@ class Observation:
         self.orders: dict[str, list[str]] = {}
         # By name, the types of the objects whose contents cannot be looked at.
         self.opaque: dict[str, str] = {}
-        # By name, the iterators whose items are not known yet, and the others.
+        # By name, the iterators whose items are not known yet, and those whose items are.
         self.lazy: dict[str, Iterator[Any]] = {}
         self.listed: dict[str, Iterator[Any]] = {}
         # The containers that the run has made.
         self.made: list[Holder] = []
         self.skipped = [Skipped.CUDA_GRAPH_MEMORY(name=each.name) for each in spent[:1]]
         self._known = run.snapshot.objects
-        # Each object is held, which keeps its id its own.
+        # Each object is kept alive, so that its id is not reused.
         self._seen: dict[int, tuple[str, Any]] = {}
 
     @classmethod
     def by_contents(cls, run: Run, value: Any) -> "Observation":
-        """Look into one value, even where it is made of the program's own objects. The run's state must be in place."""
+        """Observe one value by its contents, even those of the program's own objects.
+
+        The run's state must be swapped in.
+        """
         observation = cls(run)
         observation._known = {}
         observation._add(RESULT, value)
@@ -144,7 +147,7 @@ class Observation:
             self._add_new_object(name, value)
 
     def _add_tensor(self, name: str, tensor: torch.Tensor) -> None:
-        # A replay gives the same tensor as its result each time, so only eager mode can tell an old one from a new.
+        # A CUDA graph returns the same tensor at each replay, so only eager mode can tell an old result from a new one.
         is_new = self._eager is not None and isinstance(self._eager.values.get(name), torch.Tensor)
         if (id(self.run.original(tensor)) in self._spent and not is_new) or tensors.is_withdrawn(tensor):
             self.values[name] = Described("an earlier result of a CUDA graph")
@@ -156,7 +159,7 @@ class Observation:
                 self.values[f"the tangent of {name}"] = tangent
 
     def _add_new_object(self, name: str, value: Any) -> None:
-        # Each node of eager mode's has a class of its own.
+        # Each of eager mode's autograd nodes has a class of its own.
         kind = "node" if isinstance(value, torch.autograd.graph.Node) else type(value).__name__
         if type(value) in (list, tuple) and len(value) > 1 and all(type(item) is float for item in value):
             self.values[name] = Numbers(torch.tensor(value, dtype=torch.float64), f"a {kind} of {len(value)} floats")
@@ -191,7 +194,7 @@ class Observation:
             self._add(f"the key of {name}", key)
 
     def _add_iterator(self, name: str, iterator: Iterator[Any]) -> None:
-        """Dynamo hands back the same items in an iterator of another type."""
+        """Add an iterator by its items alone, since Dynamo returns them in an iterator of another type."""
         if (items := insides.remaining_items(iterator, self.run)) is None:
             self.values[name], self.lazy[name] = Described("an iterator"), iterator
             self._add_parts(name, iterator)
@@ -227,7 +230,7 @@ class Observation:
 
 
 def observe(runs: Sequence[Run], counts: Callable[[Holder | Reached], bool] = lambda _: True) -> list[Observation]:
-    """Look at the results, and at whatever any of the runs has changed, if it `counts`."""
+    """Observe each run's results, and whatever state any of the runs has changed and `counts` accepts."""
     snapshot = runs[0].snapshot
     touched = (
         holder
@@ -255,7 +258,10 @@ def observe(runs: Sequence[Run], counts: Callable[[Holder | Reached], bool] = la
 
 
 def changes_by(run: Run, written: set[int]) -> Changes:
-    """`written` has the ids of real tensors that it writes to, if only with the values that they had."""
+    """Return the containers and tensors that a run has changed, or may have.
+
+    `written` has the ids of the real tensors that it wrote to, even if their values stayed the same.
+    """
     snapshot = run.snapshot
     known = _written_storages(run)
 
@@ -280,7 +286,7 @@ def tensors_in_result(result: Any, snapshot: Snapshot) -> list[torch.Tensor]:
 
 
 def _identity(run: Run, key: Any) -> Any:
-    """Comparable between runs. A key that a run created is like no other."""
+    """Return a key in a form that is comparable between runs. An object that a run created equals no other."""
     return place_of(run.original(key))
 
 
@@ -292,7 +298,7 @@ def _changed_keys(holder: Holder, runs: Sequence[Run]) -> set[Any]:
 def changed_keys(run: Run, before: Entries, after: Entries) -> set[Any]:
     """Return the keys whose values differ, in a form that is the same for every run."""
     old, new = ({_identity(run, key): run.original(value) for key, value in each} for each in (before, after))
-    # Freezing drops the weights if it is asked to.
+    # Inductor's freezing discards the weights if it is asked to.
     new |= {key: old.get(key) for key, value in new.items() if tensors.is_erased(value)}
     changed = (key for key in old.keys() | new.keys() if old.get(key, _MISSING) is not new.get(key, _MISSING))
     return {key for key in changed if not _is_compiler_note(key)}

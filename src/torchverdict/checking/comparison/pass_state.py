@@ -16,7 +16,7 @@ Keys = dict[Holder | str, set[Any]]
 
 
 def compare_state(plain: Twin, recorded: RecordedTwin, real: Run, change: StateChange) -> Comparison:
-    """Both twins have made the pass, and `change` is what the real one did."""
+    """Compare the state changes of both twins' backward passes with `change`, that of the real pass."""
     expected, actual = _keys_changed(plain, plain.state_change), _keys_changed(real, change)
     # Where other code ran in the real pass too, only what eager mode changes is known to be the call's.
     places = expected.keys() | ({} if change.is_shared else actual).keys()

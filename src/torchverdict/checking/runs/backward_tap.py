@@ -1,7 +1,7 @@
 """Listens to the user's own backward pass through one compiled call, without adding a node to their graph.
 
-It hears the gradients, and what the pass writes to the program's tensors and to those that it gets.
-An extra backward pass is no option: the compiled one may overwrite what it saved, and hooks would fire twice.
+It records the gradients, and what the pass writes to the program's tensors and to the incoming gradients. An extra
+backward pass is not an option: the compiled one may overwrite what it saved, and hooks would fire twice.
 """
 
 from __future__ import annotations
@@ -29,23 +29,26 @@ from torchverdict.errors import CannotRepeat
 from torchverdict.reasons import Reason, Refusal
 from torchverdict.user_code import describe_error
 
-# It is entered around each hook, and keeps a failure of ours out of the program's backward pass.
+# A context around each hook, which keeps a failure of ours out of the program's backward pass.
 Guard = Callable[[], contextlib.AbstractContextManager[None]]
 # One input of a backward node, which is one output of the forward operator.
 Slot = tuple[Node, int]
 
 
 class BackwardTap:
-    """Hooks hold this object, so it must not hold their nodes: Python cannot collect a cycle through autograd."""
+    """Records the real backward passes through one call, with hooks on the call's autograd nodes.
+
+    The hooks hold this object, so it must not hold their nodes: Python cannot collect a cycle through autograd.
+    """
 
     def __init__(self, snapshot: Snapshot, on_start: Callable[[BackwardTap], None], guard: Guard) -> None:
         self._snapshot, self._guard = snapshot, guard
         self._may_recompute = autograd.saved_tensor_hooks_active()
         self.saving_hooks = autograd.own_saving_hooks()
         self.since_call: SinceCall | None = None
-        # By the number of its node and its position there, the name of each result.
+        # The name of each result, by the number of its node and its output index there.
         self._names: dict[tuple[int, int], str] = {}
-        # The results whose gradients the coming pass is asked for, and where their totals from inside the call are.
+        # The results whose gradients the coming pass asks for, and each result's key in `BackwardPass.internal`.
         self._asked: set[str] = set()
         self._totals: dict[str, tuple[int, int]] = {}
         self._watch: WriteWatch | None = None
@@ -61,7 +64,7 @@ class BackwardTap:
         self._boundary: dict[Key, Node] = {}
         self._listeners: dict[str, Callable[[], bool]] = {}
         self._versions: dict[int, int | None] = {}
-        # Leaves that the call made and kept to itself.
+        # Leaves that the call made and did not expose.
         self._private: set[int] = set()
         self._leaves: dict[int, torch.Tensor] = {}
         self.problem: Reason | None = None
@@ -71,7 +74,7 @@ class BackwardTap:
         self._recording, self._nested = contextlib.ExitStack(), contextlib.ExitStack()
 
     def attach(self, results: dict[str, torch.Tensor], feeding: set[str]) -> bool:
-        """Return whether any of the results can start a backward pass.
+        """Hook the call's autograd nodes, and return whether any of the results can start a backward pass.
 
         In eager mode, the results in `feeding` also get a gradient from inside the call.
         """
@@ -131,14 +134,14 @@ class BackwardTap:
                 if not (self.real_pass and self.real_pass.is_unreadable):
                     hook(*gradients)
             except Exception as error:
-                # What was heard of this pass is incomplete, and would look like a wrong gradient.
+                # The record of this pass is incomplete, and would look like a wrong gradient.
                 self.problem = Refusal.FAILED(error=describe_error(error))
                 if self.real_pass:
                     self.real_pass.problem = self.problem
                 raise
 
     def detach(self) -> BackwardTap:
-        """Compiled autograd would trace the hooks into the program's graph."""
+        """Remove the hooks, which compiled autograd would otherwise trace into the program's graph."""
         while self._handles:
             self._handles.pop().remove()
         return self
@@ -148,7 +151,7 @@ class BackwardTap:
         return self._names.get((autograd.node_number(node), index)) if node and self._is_inside(node) else None
 
     def expect_pass_for(self, inputs: list[torch.Tensor]) -> None:
-        """Hear which tensors the coming pass is asked for. Some may be the call's own results."""
+        """Note which of the call's own results are among the `inputs` that the coming pass differentiates for."""
         self._asked = {name for each in inputs if (name := self.name_at(*autograd.slot_of(each))) in self._listeners}
 
     def made_up_pass(self, cotangents: dict[str, torch.Tensor]) -> BackwardPass:
@@ -156,7 +159,7 @@ class BackwardTap:
 
     def take(self) -> BackwardPass:
         assert self.real_pass is not None
-        # A node that raised has left them open.
+        # A node that raised has left these contexts open.
         self._recording.close()
         self._nested.close()
         real_pass = self.real_pass
@@ -165,7 +168,7 @@ class BackwardTap:
         if (change := real_pass.state_change) and not change.after:
             self._after_last()
             change.is_shared = True
-        # The engine does not run a node for the sake of what arrives at it.
+        # The engine does not run a node only to capture the gradient that arrives at it.
         for name in self._asked - real_pass.gradients.keys():
             if (total := real_pass.internal.get(self._totals[name])) is not None:
                 real_pass.gradients[name] = total
@@ -196,7 +199,7 @@ class BackwardTap:
 
     def _new_pass(self) -> BackwardPass:
         not_wanted = {key for key, node in self._boundary.items() if not autograd.will_receive_gradient(node)}
-        # A pass for some inputs alone need not come by every result.
+        # A pass for only some of the inputs need not reach every result.
         heard = set() if not_wanted else {name for name, has_listener in self._listeners.items() if has_listener()}
         reached, self._watch = self._snapshot.tensors, WriteWatch(self._snapshot)
         return BackwardPass(
@@ -267,19 +270,19 @@ class BackwardTap:
         self._recording.close()
 
     def _before_nested_pass(self, _: Gradients) -> None:
-        """Reentrant checkpointing sends gradients to weights in a pass of its own, by no edge of this graph."""
+        """Hook the weights, to which reentrant checkpointing sends gradients in a nested pass outside this graph."""
         for key, each in self._snapshot.tensors.items():
             if each.requires_grad and each.live.requires_grad:
                 # The program's own hooks would come first, and a tensor with a history passes its gradient on.
-                can_hear = each.is_leaf and not autograd.hooks_of(each.live)
+                can_record = each.is_leaf and not autograd.hooks_of(each.live)
                 self._nested.enter_context(
                     each.live.register_hook(
-                        functools.partial(self._run_hook, functools.partial(self._hear, key, can_hear))
+                        functools.partial(self._run_hook, functools.partial(self._on_nested_gradient, key, can_record))
                     )
                 )
 
-    def _hear(self, key: int, can_hear: bool, gradient: torch.Tensor) -> None:
-        if self.real_pass and can_hear:
+    def _on_nested_gradient(self, key: int, can_record: bool, gradient: torch.Tensor) -> None:
+        if self.real_pass and can_record:
             self.real_pass.add(self.real_pass.gradients, {0: key}, (gradient,))
         elif self.real_pass:
             self.real_pass.problem = Refusal.EAGER_CHECKPOINT()

@@ -19,14 +19,17 @@ from torchverdict.tape.recorder import CompiledRecorder
 
 
 class CompiledTwin(Twin):
-    """The user's compiled function, with its graphs built another way. With no variant, Dynamo may trace anew."""
+    """A twin that runs the compiled function, with its graphs built as a variant says.
+
+    With no variant, Dynamo may trace anew.
+    """
 
     role = Role.COMPILED_TWIN
 
     def __init__(
         self, snapshot: Snapshot, untracked: Untracked, variant: Variant | None = None, sink: taps.Sink | None = None
     ) -> None:
-        # It takes the real tensors from the real caches.
+        # A compiled twin uses the real caches, so the tensors in them have to be restored afterwards.
         held = filter(tensors.is_dense, tensors_in(list(map(held_by, snapshot.cached_functions))))
         cached = [(live, live.clone()) for live in map(tensors.storage_bytes, held)]
         super().__init__(snapshot, [*untracked, *cached] if cached else untracked)
@@ -36,9 +39,9 @@ class CompiledTwin(Twin):
         self._variant, self._sink = variant, sink
         self.graphs: list[int] = []
         self._generators = generators.Copies(self.snapshot.generator_states)
-        # One for each of its phases, unless it has another sink.
+        # One judge for each phase, unless the twin was given another sink.
         self.judges: list[KernelJudge] = []
-        # A guard did not accept its stand-ins.
+        # A Dynamo guard did not accept the twin's stand-ins.
         self.was_rejected = False
 
     def call(self, function: Call) -> None:
@@ -69,7 +72,7 @@ class CompiledTwin(Twin):
 
 
 class RecordedCompiledTwin(RecordedTwin, CompiledTwin):
-    """Writes the tape of the compiler's last graphs."""
+    """A compiled twin that writes the tape of the compiler's last graphs."""
 
     role = Role.COMPILED_TWIN
 

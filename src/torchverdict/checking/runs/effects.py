@@ -58,23 +58,23 @@ _KNOWN = {
     "torch.serialization": "_open_zipfile_writer",
 }
 _KNOWN_NAMES = {name for names in _KNOWN.values() for name in names.split()} | {"readline"}
-# A library's inside cannot be seen, so its functions go by the words in their names.
+# What a library does inside cannot be seen, so its functions are judged by the words in their names.
 _VERBS = re.compile(
     r"(^|_)((im)?write(lines|rows?)?|send(all)?|save|publish|upload|commit|rollback|execute(many|script)?|truncate"
     r"|serialize_file)($|_)"
 )
 _ADDING = ("append", "appendleft", "extend")
-# These only compute, whatever their functions are called.
+# These packages only compute, whatever their functions are called.
 _COMPUTING = ("builtins", "numpy", "torch")
 
-# By thread: how deep it is in twins, and the refusal that its profile function has just raised.
+# By thread, the nesting depth of its twins, and the refusal that its profile function has just raised.
 _depths: Counter[int] = Counter()
 _raised: dict[int, OutsideEffect] = {}
 
 
 @contextlib.contextmanager
 def forbidden() -> Iterator[None]:
-    """Raises OutsideEffect in this thread in place of anything that has an audit event and an effect."""
+    """Raise OutsideEffect in this thread in place of any action that has an audit event and an effect."""
     _install_audit_hook()
     _depths[thread := threading.get_ident()] += 1
     try:
@@ -88,7 +88,7 @@ def forbidden() -> Iterator[None]:
 
 @contextlib.contextmanager
 def watching_calls() -> Iterator[None]:
-    """Within `forbidden`, also stops the calls that write to an open handle or hand work to another thread."""
+    """Within `forbidden`, also stop the calls that write to an open handle or hand work to another thread."""
     profiler: Any = sys.getprofile()
     if not (profiler is None or callable(profiler) or hasattr(profiler, "enable")):
         raise NotNow(Refusal.PROFILER())
@@ -105,7 +105,7 @@ def watching_calls() -> Iterator[None]:
 
 @functools.cache
 def _install_audit_hook() -> None:
-    """Python cannot take one out again, so it does next to nothing outside a twin."""
+    """Install the audit hook once. Python cannot remove it, so it does next to nothing outside a twin."""
     sys.addaudithook(_on_audit)
 
 
@@ -122,7 +122,7 @@ def _on_audit(event: str, arguments: tuple[Any, ...]) -> None:
 def _on_call(frame: types.FrameType, event: str, function: Any) -> None:
     if event == "c_call":
         name = function.__name__
-        if _may_have_effect(name) or (name in _ADDING and _is_a_librarys(frame.f_code.co_filename)):
+        if _may_have_effect(name) or (name in _ADDING and _is_library_file(frame.f_code.co_filename)):
             _judge_call(frame, function)
     elif event == "call" and _may_have_effect(frame.f_code.co_name):
         _judge_call(frame, None)
@@ -142,7 +142,7 @@ def _may_have_effect(name: str) -> bool:
 
 @functools.cache
 @untraced
-def _is_a_librarys(file: str) -> bool:
+def _is_library_file(file: str) -> bool:
     return (
         is_installed_file(file)
         and not is_own_file(file)
@@ -160,7 +160,10 @@ def _judge_event(event: str, arguments: tuple[Any, ...], frame: types.FrameType)
 
 @untraced
 def _judge_call(frame: types.FrameType, builtin: Any) -> None:
-    """`frame` is that of a Python function which is starting, or of the caller of a `builtin` one."""
+    """Raise OutsideEffect if the call that is starting has an effect.
+
+    `frame` is that of the Python function which is starting, or that of the caller of a `builtin` one.
+    """
     name = _builtin_with_effect(builtin, frame) if builtin else _function_with_effect(frame)
     caller = frame if builtin else frame.f_back
     if name and caller and (refusal := _refusal(f"calls {name}", caller)):
@@ -184,7 +187,7 @@ def _builtin_with_effect(function: Any, caller: types.FrameType) -> str | None:
 
 
 def _is_global(container: object, frame: types.FrameType) -> bool:
-    """Tells whether a library keeps it in a global, or in an attribute of one, as a logger does with its buffer."""
+    """Tell whether a library keeps a container in a global or in an attribute of one, like a logger's buffer."""
     receiver = frame.f_locals.get("self")
     is_receivers = any(each is container for each in attributes_of(receiver).values())
     return any(each is container or (is_receivers and each is receiver) for each in list(frame.f_globals.values()))

@@ -1,4 +1,4 @@
-"""Takes the sizes of the gradients that leave one compiled call. It copies them only for a check."""
+"""Measures the sizes of the gradients that leave one compiled call, and copies them only for a late check."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -20,20 +20,20 @@ from torchverdict.compat.training.autograd import Target
 
 @dataclass
 class SeenPass:
-    """What a look has seen of one backward pass."""
+    """What monitoring has recorded of one backward pass."""
 
     # By the position of each edge that leaves the call, where it leads. None if another edge leads there too.
     targets: list[Target | None]
-    # By the position of the result, and of the edge.
+    # Cotangents are keyed by the position of the result, and sizes by that of the edge.
     cotangents: dict[int, torch.Tensor] = field(default_factory=dict)
     sizes: dict[int, Size] = field(default_factory=dict)
     coming: list[tuple[list[int], Measurement]] = field(default_factory=list)
-    # They are on the host.
+    # Copies of the gradients, on the host.
     copies: dict[Target, torch.Tensor] = field(default_factory=dict)
     makes_graph: bool = False
 
     def take_sizes(self, wait: bool) -> bool:
-        """Take those that have arrived, and return whether that is all of them."""
+        """Read the sizes that have arrived from the device, and return whether all have."""
         while self.coming and (wait or self.coming[-1][1].has_arrived()):
             edges, measurement = self.coming.pop()
             self.sizes |= zip(edges, measurement.read(), strict=True)
@@ -41,7 +41,10 @@ class SeenPass:
 
 
 class GradientMonitor:
-    """Hooks hold this object, so it holds neither nodes nor the call."""
+    """Monitors the backward passes through one call, with hooks on the call's autograd nodes.
+
+    The hooks hold this object, so it holds neither the nodes nor the call.
+    """
 
     def __init__(
         self,
@@ -55,12 +58,12 @@ class GradientMonitor:
         self._internal: dict[int, torch.Tensor] = {}
 
     def take(self) -> SeenPass:
-        """Return what it has seen, and get ready for another pass."""
+        """Return the record of the latest pass, and get ready for another."""
         seen, self.seen, self._has_started, self._internal = self.seen, SeenPass(self.seen.targets), False, {}
         return seen
 
     def attach(self, results: list[torch.Tensor], first_node: int) -> bool:
-        """Whether a backward pass can come. Nodes from the number `first_node` on are the call's."""
+        """Hook the call's nodes, those numbered from `first_node` on. Return whether a pass can reach them."""
 
         def is_inside(node: Node | None) -> bool:
             return node is not None and autograd.leaf_of(node) is None and autograd.node_number(node) >= first_node
@@ -75,7 +78,8 @@ class GradientMonitor:
             for n, (following, index) in enumerate(node.next_functions):
                 if following is not None and is_inside(following):
                     inner |= {n: entries[following][index]} if index in entries.get(following, ()) else {}
-                    nodes += [following] * (following not in seen)
+                    if following not in seen:
+                        nodes.append(following)
                     seen.add(following)
                 elif following is not None:
                     leaf, outer[n] = autograd.leaf_of(following), len(targets)

@@ -1,4 +1,4 @@
-"""Runs Inductor's graphs again on a twin's tensors, where Dynamo has tied them to the real ones, as an optimizer's."""
+"""Runs Inductor's graphs again on a twin's tensors, where Dynamo has tied them to real ones, as for an optimizer."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class _Made:
     """A tensor that Python made during the call, as an optimizer makes its state at the first step."""
 
     values: torch.Tensor
-    # Its only value, if it has no other.
+    # The value of every element, or None if they differ.
     fill: Any
 
     def again(self) -> torch.Tensor:
@@ -36,7 +36,10 @@ class _Made:
 
 
 class GraphCalls:
-    """The Python between the graphs is left out, so what it computed is taken as given."""
+    """Records the graphs that a real call ran and their inputs, so that a twin can run them again.
+
+    The Python between the graphs is left out, so what it computed is taken as given.
+    """
 
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
@@ -48,7 +51,7 @@ class GraphCalls:
         return bool(self._calls)
 
     def start(self, graph: Lowered, inputs: list[Any]) -> None:
-        """Hear of a graph of the real call. Nothing is kept before one has an input that it is tied to."""
+        """Record a forward graph of the real call. Recording begins at the first graph that is tied to an input."""
         if graph.is_backward or not (self._calls or any(map(dynamo.is_tied_to_graphs, inputs))):
             return
         reached = {_slot_of(each.live): each for each in self._snapshot.tensors.values()}

@@ -20,7 +20,10 @@ from torchverdict.judge.reference.replay import plain_arithmetic
 
 
 class KernelJudge(taps.Sink):
-    """It works inside the program's own call, and so never raises. A graph that it fails on counts as not judged."""
+    """A sink that judges each kernel as it runs.
+
+    It works inside the program's own call, and so never raises. A graph that it fails on counts as not judged.
+    """
 
     def __init__(self, snapshot: Snapshot, is_for_program: bool = False) -> None:
         self._is_for_program = is_for_program
@@ -34,7 +37,7 @@ class KernelJudge(taps.Sink):
         self._check: GraphCheck | None = None
 
     def start(self, graph: Lowered, inputs: list[Any]) -> None:
-        # One that has not finished has raised, and the program has caught that.
+        # A graph that never finished has raised, and the program has caught the error.
         if self._check:
             self.findings.unseen = "judge_failed"
         self.runs.append(graph)
@@ -88,7 +91,7 @@ class KernelJudge(taps.Sink):
         return outputs
 
     def note_other_results(self) -> None:
-        """Hear that the program's results have taken the place of this twin's. A replay may be to blame for them."""
+        """Note that the program's results have replaced this twin's. A CUDA graph replay may be why they differ."""
         if self.has_replays:
             self.findings.unseen = "not_tapped"
 

@@ -37,9 +37,10 @@ class _Place:
 
 
 class SameDraws(dispatch.TorchDispatchMode):
-    """The generator's state tells where the twin is. So checkpointing, which rewinds that, gets the same draws again.
+    """A dispatch mode that gives a twin's random operators the numbers that the compiled graphs drew.
 
-    Between graphs, both sides are eager code and draw for themselves.
+    The generator's state tells where the twin is, so checkpointing, which rewinds that state, gets the same draws
+    again. Between graphs, both sides are eager code and draw their own numbers.
     """
 
     supports_higher_order_operators = True
@@ -52,9 +53,9 @@ class SameDraws(dispatch.TorchDispatchMode):
             self._coming[graph.device].append(graph)
         self._places: dict[tuple[torch.device, bytes], _Place] = {}
         self._outer_frames: set[FrameType] = set()
-        # It would have drawn other numbers by itself, and those were not only dropout masks.
+        # The twin would have drawn other numbers by itself, and those were not only dropout masks.
         self.are_other_numbers = self.are_not_only_masks = False
-        # It drew something for itself where the compiled code has a graph.
+        # The twin drew numbers of its own where the compiled code has a graph.
         self.has_strayed = False
         self.implausible: list[Evidence] = []
         self.impossible: list[Evidence] = []
@@ -73,7 +74,7 @@ class SameDraws(dispatch.TorchDispatchMode):
         if not isinstance(func, dispatch.Operator) or not draws.may_draw(func) or dispatch.is_faking(types):
             return func(*args, **kwargs)
         if types and any(map(subclasses.unwraps_itself, dispatch.tree_leaves((args, kwargs)))):
-            return NotImplemented  # it then calls again, with its parts
+            return NotImplemented  # the subclass then dispatches again, on its inner tensors
         if dispatch.is_composite(func):
             with self:
                 return dispatch.unpack_composite(func, args, kwargs)
@@ -130,7 +131,10 @@ class SameDraws(dispatch.TorchDispatchMode):
         return result, draw
 
     def _from_this_line(self, left: tuple[Draw, ...]) -> list[Draw]:
-        """Order alone would not do, since the compiler leaves out draws that nothing uses."""
+        """Return the remaining draws that come from a line on the stack, then those from a file that is not on it.
+
+        Matching by order alone would not do, since the compiler drops draws that nothing uses.
+        """
         stack = (each for each in traceback.walk_stack(None) if each[0] not in self._outer_frames)
         lines = {(frame.f_code.co_filename, line) for frame, line in stack}
         files = {file for file, _ in lines}
@@ -166,7 +170,7 @@ class SameDraws(dispatch.TorchDispatchMode):
 
 
 def _same(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Compare two states of a generator, which must not get onto the tape."""
+    """Tell whether two generator states are equal, without putting the comparison on the tape."""
     with dispatch.without_modes():
         return torch.equal(first, second)
 
@@ -185,7 +189,10 @@ def _drawn_apart(op: dispatch.Operator, arguments: Arguments) -> torch.Tensor:
 
 
 def _fits(op: dispatch.Operator, own: torch.Tensor | None, draw: Draw) -> bool:
-    """The compiler calls the form that writes to nothing, and under checkpointing does so through another operator."""
+    """Tell whether a draw of the compiled code matches an eager operator, by its name and its size.
+
+    The compiler calls the functional form of the operator, and under checkpointing does so through another one.
+    """
     called = (provenance.original_op(draw.node), *map(provenance.op_name, (draw.node.target, *draw.node.args[:1])))
     is_same = str(op.overloadpacket).rstrip("_") in {name.removesuffix("_functional") for name in called if name}
     if draw.values is None:
@@ -200,7 +207,10 @@ def _fits(op: dispatch.Operator, own: torch.Tensor | None, draw: Draw) -> bool:
 
 
 def _shares_a_number(arguments: Arguments, draw: Draw) -> bool:
-    """A mask is drawn with the chance of dropping an element, or with that of keeping it."""
+    """Tell whether the operator and the draw have a float argument in common, counting p and 1 - p as the same.
+
+    A mask is drawn with the probability of dropping an element, or with that of keeping it.
+    """
     mine, theirs = ([it for it in each if type(it) is float] for each in (arguments.values(), draw.node.args))
     return any(math.isclose(first, second) or math.isclose(first, 1 - second) for first in mine for second in theirs)
 
@@ -218,7 +228,10 @@ def _name_of(draw: Draw) -> str:
 
 
 def _implausible(draw: Draw, own: torch.Tensor) -> Evidence | None:
-    """Compare the shares of the draw and of eager mode's own that lie below some of the latter's values."""
+    """Return a doubt if the draw's empirical distribution is far from that of eager mode's own draw.
+
+    The shares of values below a limit are compared, with some of eager mode's values as the limits.
+    """
     if draw.values is None or not (draw.is_whole or draw.values.dtype is torch.bool):
         return None
     if own.is_complex() or own.numel() < policy.FEWEST_RANDOM_ELEMENTS:

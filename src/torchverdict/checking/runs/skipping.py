@@ -1,4 +1,4 @@
-"""Has eager twins pass over the statements of the program that write, send or start something."""
+"""Makes eager twins skip the statements of the program that write, send or start something."""
 
 import ast
 import contextlib
@@ -16,8 +16,10 @@ _LAMBDA = "<lambda>"
 
 
 class Skipping:
+    """The statements that a call's twins skip, and the rewritten code of the functions that contain them."""
+
     def __init__(self) -> None:
-        # By file, each line, and whether it was a lambda's body that ran there.
+        # By file, each skipped line, and whether it was a lambda's body that ran there.
         self._lines: dict[str, set[tuple[int, bool]]] = defaultdict(set)
         self._codes: dict[object, types.CodeType] = {}
 
@@ -41,7 +43,7 @@ class Skipping:
 
     @contextlib.contextmanager
     def applied_to(self, snapshot: Snapshot) -> Iterator[None]:
-        """Change the functions that a call reaches, for as long as its twins run."""
+        """Swap the rewritten code into the functions that a call reaches, for the duration of the block."""
         functions = (each for _, each in snapshot.objects.values() if type(each) is types.FunctionType)
         with contextlib.ExitStack() as stack:
             for function in functions:
@@ -52,7 +54,10 @@ class Skipping:
 
 
 def _key_of(code: types.CodeType) -> object:
-    """Pytest rewrites a function's assertions, but two lambdas on one line differ only in their code."""
+    """Return a key that matches a function's code with the same function compiled again from its source.
+
+    Bytecode is left out because pytest rewrites assertions, except for lambdas: two on one line differ only in that.
+    """
     body = (code.co_code, code.co_names) if code.co_name == _LAMBDA else None
     return code.co_filename, code.co_name, code.co_firstlineno, code.co_freevars, body
 

@@ -44,7 +44,7 @@ from torchverdict.tape.draws import DrawLog
 from torchverdict.tape.recorder import Recorder
 from torchverdict.user_code import describe_error, is_installed_file, is_own_file, is_user_file
 
-# Live bytes and first bytes of each.
+# For each storage that the snapshot missed, its live bytes and a copy of them from when it was first seen.
 Untracked = list[tuple[torch.Tensor, torch.Tensor]]
 # What each graph of the compiled call drew.
 Drawn = Sequence[list[GraphDraws]]
@@ -63,7 +63,7 @@ class Role(Enum):
 role: ContextVar[Role] = ContextVar("role", default=Role.PROGRAM)
 # A dispatch mode around a whole compiled function would stop Dynamo, so it goes around each graph.
 around_graphs: ContextVar[DrawLog | None] = ContextVar("around_graphs", default=None)
-# Gets the number of each graph that runs.
+# The number of each graph that runs is appended to this list.
 graph_log: ContextVar[list[int] | None] = ContextVar("graph_log", default=None)
 
 
@@ -72,7 +72,7 @@ class CompiledCalls:
     """Which kinds of compiled function the twins of a comparison have met."""
 
     has_source: bool = False
-    # It cannot run in eager mode, so the twins call it as it is.
+    # A function with no source cannot run in eager mode, so the twins call it as it is.
     has_no_source: bool = False
 
 
@@ -80,7 +80,7 @@ compiled_calls: ContextVar[CompiledCalls | None] = ContextVar("compiled_calls", 
 
 
 class Run:
-    """The user's own call."""
+    """One execution of a call and what it left behind. The base class is the user's own call."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
@@ -93,16 +93,16 @@ class Run:
         self.tensors: dict[str, torch.Tensor] = {}
         self.made: list[Holder] = []
         self.iterators: dict[str, Iterator[Any]] = {}
-        # By the id of an iterator that it has made, the items that were taken from that afterwards.
+        # By the id of an iterator that the call made, the items that were taken from it afterwards.
         self.taken: dict[int, list[Any]] = {}
-        # By the id of a real tensor: its version before and after, and the number of hooks that it got.
+        # By the id of a real tensor: its version before and after, and the number of hooks that the call added.
         self.new_versions: dict[int, tuple[int, int]] = {}
         self.new_hooks: dict[int, int] = {}
-        # It registered a hook, on whatever tensor or node.
+        # The call registered a hook on some tensor or node.
         self.made_hooks = False
-        # The ids of the functions under `functools.lru_cache` whose caches it asked.
+        # The ids of the functions under `functools.lru_cache` whose caches the call used.
         self.used_caches: set[int] = set()
-        # Of the kernels of its latest phase.
+        # The judge of the kernels of the latest phase.
         self.judge = KernelJudge(snapshot, is_for_program=type(self) is Run)
 
     def call(self, function: Call) -> None:
@@ -141,7 +141,7 @@ class Run:
 
     @property
     def sent(self) -> dict[str, torch.Tensor]:
-        """To other ranks."""
+        """The tensors that the run sent to other ranks, by name."""
         return sent_in(self.snapshot.exchanges)
 
     def stand_in(self, value: Any) -> Any:
@@ -166,16 +166,16 @@ class Twin(Run):
     ) -> None:
         super().__init__(snapshot)
         self.draws = SameDraws(list(drawn), recorder) if drawn else None
-        # Whether code of the program's ran in a backward pass of its.
+        # Whether the program's code ran in one of this twin's backward passes.
         self.ran_python = False
         self.has_recomputed = False
-        # What autograd saves in its call waits on the host.
+        # Autograd's saved tensors are offloaded to the host.
         self.offloads = False
         self.copy = PrivateCopy(snapshot, Caches.REAL if self.role is Role.COMPILED_TWIN else caches)
         # Tensors that the call reaches by a route that the snapshot cannot follow. Twins work on the real ones.
         self.untracked = untracked
         self.peers = Peers(snapshot.exchanges)
-        # Of its latest backward pass.
+        # What the latest backward pass wrote to tensors, and changed in Python state.
         self.writes, self.state_change = Writes(), StateChange()
 
     @property
@@ -211,12 +211,12 @@ class Twin(Run):
         return autograd.saving_on_host(lambda each: not tensors.is_dense(each) or tensors.storage_key(each) in held)
 
     def _in_own_context(self, function: Call, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        """A context variable that the call gives its first value could not be put back to having none."""
+        """Call the function in a copy of the context, since a variable that it sets could not be made unset again."""
         context = copy_context()
         try:
             return context.run(function, *args, **kwargs)
         finally:
-            # Those that are compared are read from here, and put back like any other state.
+            # Tracked variables are copied out, to be compared and then restored like any other state.
             for holder in self.snapshot.contents:
                 if isinstance(holder, Variable) and holder.target in context:
                     holder.target.set(context[holder.target])
@@ -246,23 +246,23 @@ class Twin(Run):
                 items.append(describe_error(error))
 
     def rebind(self, live: torch.Tensor, values: torch.Tensor) -> None:
-        """Give the stand-in of `live` other memory, as assigning to `.data` does. Its views keep the old."""
+        """Give the stand-in of `live` a new storage, as assigning to `.data` does. Its views keep the old one."""
         self.stand_in(live).data = self._own(values)
 
     def overwrite(self, live: torch.Tensor, values: torch.Tensor) -> None:
-        """Gives the stand-in of `live` these values, without autograd noticing."""
+        """Copy these values into the stand-in of `live`, without autograd noticing."""
         values = values.clone()
         with self._observed():
             self.stand_in(live).data.copy_(values)
 
     def gradients(self, real_pass: BackwardPass) -> dict[Key, torch.Tensor]:
-        """Repeats the user's backward pass."""
+        """Repeat the user's backward pass on this twin, and return the gradients."""
         self.peers = Peers(real_pass.exchanges)
         names = [name for name in real_pass.cotangents if name in self.tensors and self.tensors[name].requires_grad]
         leaves = self._leaves(real_pass)
         if not names or not leaves:
             return {}
-        # The real gradients were heard before the inputs' hooks ran.
+        # The real gradients were recorded before the inputs' hooks ran.
         self.copy.clear_hooks()
         outputs = [self.tensors[name] for name in names]
         cotangents = [self._own(real_pass.cotangents[name]) for name in names]
@@ -276,7 +276,7 @@ class Twin(Run):
         free_memory.make_way_for(leaves.values())
         with self.isolated(), self._observed(), self._noting_state(real_pass), self._guarded(), self._noting_python():
             if real_pass.directions:
-                found = _twice(outputs, cotangents, leaves, directions)
+                found = _double_backward(outputs, cotangents, leaves, directions)
             elif any(map(autograd.is_reentrant_checkpoint, autograd.nodes_behind(outputs))):
                 found = self._accumulated(outputs, cotangents, leaves, real_pass.keeps_graph)
             else:
@@ -303,7 +303,7 @@ class Twin(Run):
         watching = sys.getprofile()
 
         def on_event(frame: types.FrameType, event: Any, argument: Any) -> None:
-            self.ran_python |= event == "call" and _is_the_programs(frame.f_code.co_filename)
+            self.ran_python |= event == "call" and _is_program_file(frame.f_code.co_filename)
             self.has_recomputed |= frame.f_code.co_filename == torch.utils.checkpoint.__file__
             watching(frame, event, argument)  # type: ignore[misc]
 
@@ -328,7 +328,10 @@ class Twin(Run):
     def _accumulated(
         self, outputs: list[torch.Tensor], cotangents: list[torch.Tensor], leaves: dict[Key, torch.Tensor], keep: bool
     ) -> tuple[torch.Tensor | None, ...]:
-        """Reentrant checkpointing works only with `backward`, which writes to every leaf that it reaches."""
+        """Compute the gradients with `backward`, which reentrant checkpointing needs, and then restore `.grad`.
+
+        Unlike `grad`, it writes to every leaf that it reaches, so each of them must be a stand-in.
+        """
         if not leaves.keys() <= self.copy.leaves.keys() or self.untracked:
             raise CannotRepeat(Refusal.UNCOPIED_CHECKPOINT())
         earlier = [(leaf, leaf.grad) for leaf in self.copy.leaves.values()]
@@ -374,24 +377,27 @@ class Twin(Run):
         return self.draws.giving() if self.draws else contextlib.nullcontext()
 
     def _guarded(self) -> contextlib.AbstractContextManager[Any]:
-        """A compiled twin runs the Python that the eager ones got through, and watching its calls slows a compile."""
+        """Return a context that stops calls with an effect, or one that does nothing for a compiled twin.
+
+        A compiled twin runs only Python that the eager ones got through, and watching its calls slows compilation.
+        """
         return contextlib.nullcontext() if self.role is Role.COMPILED_TWIN else effects.watching_calls()
 
 
 @functools.cache
 @untraced
-def _is_the_programs(file: str) -> bool:
+def _is_program_file(file: str) -> bool:
     is_library = is_installed_file(file) and not (file.startswith(torch.__path__[0] + os.sep) or is_own_file(file))
     return is_library or is_user_file(file)
 
 
-def _twice(
+def _double_backward(
     outputs: list[torch.Tensor],
     cotangents: list[torch.Tensor],
     leaves: dict[Key, torch.Tensor],
     directions: dict[Key, torch.Tensor],
 ) -> tuple[torch.Tensor | None, ...]:
-    """A backward pass from both the results and their gradients, as with a gradient penalty."""
+    """Run a backward pass from both the results and their gradients, as a gradient penalty does."""
     inputs = [leaves[key] for key in directions]
     first = torch.autograd.grad(outputs, inputs, cotangents, create_graph=True, allow_unused=True)
     starts = [(output, cotangent.detach()) for output, cotangent in zip(outputs, cotangents, strict=True)]
@@ -401,7 +407,10 @@ def _twice(
 
 
 class RecordedTwin(Twin):
-    """Writes the tape. Its own values are not used as eager's, because a dispatch mode can change their bits."""
+    """A twin that writes the tape.
+
+    A plain twin normally gives eager mode's values, because a dispatch mode can change their bits.
+    """
 
     role = Role.RECORDED_TWIN
 
@@ -428,5 +437,5 @@ class RecordedTwin(Twin):
         return copy
 
     def _set_aside(self, gradient: torch.Tensor, disk: DiskStore) -> torch.Tensor:
-        """The tape knows it by its storage."""
+        """Keep the gradient in memory, because the tape identifies it by its storage."""
         return gradient

@@ -1,4 +1,4 @@
-"""Has eager mode run the compiler's last graphs, with the numbers that the real ones drew, for a tape of them."""
+"""Runs the compiler's last graphs in eager mode, with the random numbers of the real call, to get their tape."""
 
 from typing import Any
 
@@ -15,8 +15,10 @@ from torchverdict.tape.recorder import Recorder
 
 
 class WithoutKernels(taps.Sink):
+    """A sink that interprets each graph operator by operator, in place of running its kernels."""
+
     def __init__(self, recorder: Recorder, draws: list[list[GraphDraws]]) -> None:
-        """`draws` has those of each forward graph that is to run, in order."""
+        """Prepare to run graphs. `draws` has the random draws of each forward graph that is to run, in order."""
         self._recorder, self._coming = recorder, iter(draws)
         # A backward graph may draw a forward graph's numbers again.
         self._by_seed = {draw.seed: draw for run in draws for graph in run for draw in graph.draws if draw.seed}

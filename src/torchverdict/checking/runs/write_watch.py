@@ -11,21 +11,26 @@ from torchverdict.checking.state.snapshot import Reached, Snapshot, written_amon
 from torchverdict.compat.compiler import cuda_graphs
 from torchverdict.compat.runtime import tensors
 
-# By the id of the real tensor.
+# Tensor values, by the id of the real tensor.
 Values = dict[int, torch.Tensor]
 
 
 @dataclass
 class Writes:
+    """What one backward pass wrote to the program's tensors and to the incoming gradients."""
+
     made: Values = field(default_factory=dict)
     # The names of results whose arriving gradient was overwritten.
     clobbered: list[str] = field(default_factory=list)
-    # The names of weights that changed when they were no longer looked at node by node.
+    # The names of weights that changed after the scans around each node had stopped.
     unexplained: list[str] = field(default_factory=list)
 
 
 class WriteWatch:
-    """For one pass through one call. Only what happens inside the call's own nodes counts: others write in between."""
+    """Finds the writes of one backward pass through one call.
+
+    Only writes inside the call's own nodes count, since other nodes write in between.
+    """
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.writes = Writes()
@@ -33,29 +38,32 @@ class WriteWatch:
         # DDP reduces its buckets in the background.
         buckets = {key for key in self._gradients & snapshot.tensors.keys() if _is_in_bucket(snapshot.tensors[key])}
         self._watched = {key: each for key, each in snapshot.tensors.items() if each.copy and key not in buckets}
-        self._looks = 0
+        self._scans = 0
         self._given: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
-        # Those that no longer had the snapshot's values when the pass came to this call.
+        # The tensors that no longer had the snapshot's values when the pass reached this call.
         self.at_start = _changed(self._watched)
         self._before_node: Values = {}
         self._accumulates = False
-        # The weights that are looked at only once more, at the end, and those of them that had changed before.
+        # The weights that are scanned only once more, at the end, and the values of those that had already changed.
         self._weights: dict[int, Reached] = {}
         self._weights_before: Values = {}
 
     def enter_node(
         self, names: dict[int, str | None], arriving: Sequence[torch.Tensor | None], has_own_pass: bool
     ) -> None:
-        """A node that `has_own_pass`, as reentrant checkpointing does, adds to `.grad` fields."""
+        """Record the tensors and the incoming gradients before a node runs.
+
+        A node that `has_own_pass`, as reentrant checkpointing does, is expected to add to `.grad` fields.
+        """
         given = {name: each for n, name in names.items() if name and has_values(each := arriving[n])}
-        # One from a CUDA graph may have to die inside the node.
+        # A gradient in a CUDA graph's pool may have to be freed inside the node, so it is not held.
         self._given = {name: (it, it.detach().clone()) for name, it in given.items() if not cuda_graphs.is_in_pool(it)}
-        if self._looks == policy.MOST_FULL_SCANS:
+        if self._scans == policy.MOST_FULL_SCANS:
             self._weights = {key: each for key, each in self._watched.items() if each.requires_grad}
             self._weights_before = _changed(self._weights)
             dropped = self._weights.keys() | self._gradients
             self._watched = {key: each for key, each in self._watched.items() if key not in dropped}
-        self._looks += 1
+        self._scans += 1
         self._before_node, self._accumulates = _changed(self._watched), has_own_pass
 
     def leave_node(self) -> None:

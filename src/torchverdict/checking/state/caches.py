@@ -15,7 +15,7 @@ CACHED_FUNCTION: Any = type(functools.lru_cache(abs))
 
 
 class Caches(Enum):
-    """Those that a twin uses. Dynamo's guards accept only the real functions."""
+    """Which `lru_cache` caches a twin uses. Dynamo's guards accept only the real functions."""
 
     REAL = auto()
     COPIED = auto()
@@ -24,13 +24,13 @@ class Caches(Enum):
 
 @dataclass
 class CachedCall:
-    """One that a twin made, with its own arguments and result."""
+    """A call that a twin made to a cached function, with the twin's own arguments and result."""
 
     function: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     result: Any
-    # The program's cache had it.
+    # The program's cache already held this result.
     was_known: bool
 
 
@@ -39,7 +39,10 @@ class _Miss(BaseException):
 
 
 def held_by(function: Any) -> list[Any]:
-    """Return what its cache holds, which only the garbage collector can tell. A bounded one gives its keys too."""
+    """Return what a function's cache holds, which only the garbage collector can tell.
+
+    For a bounded cache, that includes the keys.
+    """
     held = [each for each in gc.get_referents(function) if each is not vars(function)]
     cache = next(each for each in reversed(held) if type(each) is dict)
     is_bounded = function.cache_parameters()["maxsize"] is not None
@@ -54,7 +57,7 @@ def uses_of(function: Any) -> int:
 def private_cache(
     function: Any, stand_in: Callable[[Any], Any], original: Callable[[Any], Any], calls: list[CachedCall] | None
 ) -> Call:
-    """Return the function with a cache of its own. That starts with the real one's entries, unless `calls` is None."""
+    """Return the function with a private cache, which starts with the real entries unless `calls` is None."""
     if not isinstance(function.__wrapped__, types.FunctionType):
         # A call of a builtin cannot be stopped, so there is no looking into the real cache.
         look_up: Call = _miss
@@ -81,7 +84,7 @@ def _miss(*_: Any, **__: Any) -> None:
 
 
 def _look_up(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A cache keeps nothing of a call that raises."""
+    """Return the result in the real cache, or raise _Miss. A miss adds no entry, since the call raises."""
     thread = threading.get_ident()
 
     def on_call(original: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -29,6 +29,8 @@ _NOT_THE_PROGRAMS = re.compile(r"__|_\d+_c\d+$")
 
 @dataclass(eq=False)
 class Holder:
+    """A mutable Python object whose contents can be read as (key, value) pairs and written back."""
+
     target: Any
     name: str
     # Whether keys are positions or attribute names, rather than objects of the program.
@@ -44,7 +46,7 @@ class Holder:
         return f"{self.name}.{key}" if self.name else str(key)
 
     def named(self, entries: Entries) -> Iterator[tuple[str, Any, Any]]:
-        """Each key and value with its name. A key that has no name of its own goes by its position."""
+        """Yield the name, key and value of each entry. A key that has no name of its own goes by its position."""
         for position, (key, value) in enumerate(entries):
             # A hook's key counts all the hooks that the process has made, those of twins included.
             is_hook = isinstance(key, int) and _HOOKS.search(self.name)
@@ -100,7 +102,7 @@ class Attributes(Items):
 
 @dataclass(eq=False)
 class Globals(Holder):
-    """The names of a module that reachable code mentions. The others are Dynamo's, or out of that code's reach."""
+    """The globals of a module that reachable code mentions. The others are Dynamo's, or out of that code's reach."""
 
     names: dict[str, None] = field(default_factory=dict)
     everything: bool = False
@@ -118,6 +120,8 @@ class Globals(Holder):
 
 
 class Sequence(Holder):
+    """A list, a deque or a bytearray."""
+
     def read(self) -> Entries:
         return list(enumerate(self._base.__iter__(self.target)))
 
@@ -134,6 +138,8 @@ class Sequence(Holder):
 
 
 class Members(Holder):
+    """A set, whose members are the keys."""
+
     plain_keys = False
 
     def read(self) -> Entries:
@@ -151,6 +157,8 @@ class Members(Holder):
 
 
 class Cell(Holder):
+    """A closure cell, which has one entry or none."""
+
     def read(self) -> Entries:
         try:
             return [(0, self.target.cell_contents)]
@@ -168,7 +176,7 @@ class Cell(Holder):
 
 
 class Variable(Cell):
-    """A context variable that has a value. One that has none could not be put back to that."""
+    """A context variable that has a value. One that has none is not held, since it could not be made unset again."""
 
     def __init__(self, target: contextvars.ContextVar[Any], name: str) -> None:
         super().__init__(target, name)
@@ -182,6 +190,8 @@ class Variable(Cell):
 
 
 class Slots(Holder):
+    """The `__slots__` of an object."""
+
     def read(self) -> Entries:
         entries = []
         for name, slot in slots_of(type(self.target)).items():
@@ -208,6 +218,8 @@ def slots_of(kind: type) -> dict[str, Any]:
 
 
 class ClassAttributes(Holder):
+    """The attributes of a class, except those whose names start with two underscores."""
+
     def read(self) -> Entries:
         # Dynamo marks nn.Module classes with attributes of its own.
         return [(name, value) for name, value in vars(self.target).items() if not name.startswith("__")]
@@ -222,7 +234,7 @@ class ClassAttributes(Holder):
 
 
 class ClassData(ClassAttributes):
-    """The attributes of a library's class but its code, which would lead to the whole library."""
+    """The attributes of a library's class except its code, which would lead to the whole library."""
 
     def read(self) -> Entries:
         entries = super().read()
@@ -235,7 +247,7 @@ def _is_code(value: Any) -> bool:
 
 @dataclass(eq=False)
 class Hidden(Holder):
-    """State that only a getter and a setter reach. It is put back, but its effects are what gets compared."""
+    """State that only a getter and a setter reach. It is restored, but only its effects are compared."""
 
     get: Callable[[], Any]
     put: Callable[[Any], Any]
@@ -259,7 +271,7 @@ def memory_file(file: io.StringIO | io.BytesIO, name: str) -> Holder:
 
 
 def global_generators() -> list[Holder]:
-    """Those of torch, NumPy and Python."""
+    """Return holders for the global random generators of torch, NumPy and Python."""
     return [
         Hidden(torch, "torch", devices.random_states, devices.set_random_states),
         Hidden(np, "numpy", np.random.get_state, np.random.set_state),
@@ -272,7 +284,7 @@ def is_global_generator(holder: Holder) -> bool:
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
-    """Of a plain object. Not `vars`, which may run its own code."""
+    """Return the attributes of an object that is not callable, without `vars`, which may run the object's code."""
     try:
         return {} if callable(value) else dict(object.__getattribute__(value, "__dict__"))
     except AttributeError:
@@ -280,7 +292,7 @@ def attributes_of(value: Any) -> dict[str, Any]:
 
 
 def containers_of(value: Any, name: str) -> list[Holder]:
-    """The ways in which `value` holds other objects."""
+    """Return a holder for each way in which `value` holds other objects."""
     found: list[Holder] = []
     for kinds, holder in ((dict, Items), ((list, deque, bytearray), Sequence), (set, Members)):
         if issubclass(type(value), kinds):
@@ -298,7 +310,7 @@ def containers_of(value: Any, name: str) -> list[Holder]:
     return found
 
 
-# Most of what a model is made of.
+# The exact container types that make up most of a model.
 PLAIN_CONTAINERS: dict[type, type[Holder]] = {dict: Items, OrderedDict: Items, list: Sequence, set: Members}
 
 

@@ -13,6 +13,8 @@ from torchverdict.compat.runtime import devices
 
 @dataclass(frozen=True)
 class Modes:
+    """The grad mode, and the autocast dtype of each device type, which is None where autocast is off."""
+
     grad: bool
     autocast: tuple[torch.dtype | None, ...]
 

@@ -17,11 +17,13 @@ from torchverdict.reasons import Refusal
 
 
 class Communicates(CannotRepeat):
-    """A twin has to wait until the real call has had the answer."""
+    """Raised when a twin calls a collective for which the real call has recorded no answer."""
 
 
 @dataclass(eq=False)
 class Exchange:
+    """One collective of the real call, with what this rank sent and received."""
+
     name: str
     family: str
     address: Hashable
@@ -35,7 +37,7 @@ class Exchange:
 
 
 def record(exchanges: list[Exchange], message: Message) -> Any:
-    # The compiler also calls them, on tensors that have no values.
+    # The compiler also calls collectives, on tensors that have no values.
     if message.family is None or not all(map(tensors.is_dense, (*message.outgoing, *message.incoming))):
         return message.send()
     if cuda_graphs.is_building():
@@ -52,7 +54,7 @@ def sent_in(exchanges: list[Exchange]) -> dict[str, torch.Tensor]:
 
 
 class Peers:
-    """The other ranks, as one twin meets them."""
+    """Answers one twin's collectives from the real call's exchanges, in place of the other ranks."""
 
     def __init__(self, exchanges: list[Exchange]) -> None:
         self.unanswered = list(exchanges)

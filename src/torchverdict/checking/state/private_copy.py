@@ -34,6 +34,8 @@ from torchverdict.reasons import Refusal
 
 
 class PrivateCopy:
+    """One twin's copy of the state in a snapshot: stand-ins for tensors, and its own contents for containers."""
+
     def __init__(self, snapshot: Snapshot, caches: Caches = Caches.REAL) -> None:
         self.snapshot, self._caches = snapshot, caches
         self.cached_calls: list[CachedCall] = []
@@ -56,7 +58,7 @@ class PrivateCopy:
                 self.stand_in(reached.live)
 
     def follow(self, later: LaterState, made: list[Holder]) -> None:
-        """Make the changes that the program has made since the call. `made` has the twin's own new containers."""
+        """Apply the changes that the program has made since the call. `made` has the twin's own new containers."""
         leaves = dict(self.leaves)
         for key in later.snapshot.tensors:
             self._stand_ins.pop(key, None)
@@ -85,7 +87,7 @@ class PrivateCopy:
             autograd.clear_hooks(self._stand_ins[key])
 
     def contents_of_tensors(self) -> dict[int, torch.Tensor]:
-        """Lazy copies of the stand-ins' storages, by the id of the real tensor."""
+        """Return copy-on-write copies of the stand-ins' storages, by the id of the real tensor."""
         dense = (key for key, each in self.snapshot.tensors.items() if each.copy)
         return {key: tensors.copy_on_write(tensors.storage_bytes(self._stand_ins[key])) for key in dense}
 
@@ -114,7 +116,7 @@ class PrivateCopy:
                 raise
 
     def refuse_if_caused_by_stand_in(self, error: Exception) -> None:
-        """Raises OutsideEffect if a C function has rejected the stand-in for a file or another handle by its type."""
+        """Raise OutsideEffect if a C function has rejected the stand-in for a file or another handle by its type."""
         if any(kind.__name__ in str(error) for kind in (_Refusing, _Sink)):
             raise OutsideEffect(Refusal.EFFECT(action="uses an open file or connection", source=None))
 
@@ -140,7 +142,7 @@ class PrivateCopy:
         if collectives.is_promise(value):
             return self.stand_in(collectives.delivered(value))
         if kind is int:
-            # The program knows a tensor by its id.
+            # The integer is the id of a tensor, so it becomes the id of that tensor's stand-in.
             return id(self.stand_in(self._tensors[value].live))
         if issubclass(kind, tuple | frozenset):
             items = [self.stand_in(item) for item in value]
@@ -165,7 +167,10 @@ class PrivateCopy:
         return self._stream_stand_in(value)
 
     def _stream_stand_in(self, value: Any) -> Any:
-        """Using these up, or writing to them, could not be undone."""
+        """Return a stand-in for a file, an iterator or a handle, since using the real one could not be undone.
+
+        Any other value is returned as it is.
+        """
         kind = type(value)
         name = self.snapshot.objects.get(id(value), (kind.__name__,))[0]
         if kind in (io.StringIO, io.BytesIO):
@@ -228,7 +233,10 @@ class PrivateCopy:
         return tensor
 
     def _on_storage(self, data: torch.Tensor, reached: Reached) -> torch.Tensor:
-        """A view stays a view of its base: AOTAutograd builds other graphs for inputs that merely share a storage."""
+        """Rebuild a tensor on the copied storage `data`, keeping a view a view of its base.
+
+        AOTAutograd builds different graphs for inputs that merely share a storage.
+        """
         base, like = tensors.plain_base(reached.live), reached.before
         if base is None:
             return tensors.on_storage(data, like)
@@ -243,7 +251,7 @@ def is_stand_in_history(node: Node) -> bool:
 
 
 def with_history(leaf: torch.Tensor) -> torch.Tensor:
-    """The same memory as a leaf, but free to be modified in place, as any computed tensor is."""
+    """Return a non-leaf tensor on a leaf's memory, which can be modified in place like any computed tensor."""
     computed: torch.Tensor = _WithHistory.apply(leaf)
     return computed
 
@@ -281,7 +289,7 @@ def _refusing_use(handle: object, name: str) -> _Refusing:
 
 
 class _Sink:
-    """An open file that forgets what is written to it."""
+    """Stands in for an open file, and discards what is written to it."""
 
     def __init__(self, file: Any, muted: Muted) -> None:
         self._muted = muted

@@ -1,4 +1,4 @@
-"""Mutes what the current thread prints, logs and warns, so that a twin is not heard."""
+"""Mutes what the current thread prints, logs and warns, so that a twin produces no output."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from torchverdict.user_code import is_user_file
 
 
 class Muted:
-    """Tells whether the program's own code has printed or logged something that was kept from being heard."""
+    """Records whether the program's own code has printed or logged something that was muted."""
 
     def __init__(self) -> None:
         self.has_text = False

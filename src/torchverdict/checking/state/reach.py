@@ -49,7 +49,7 @@ def hidden_state(value: Any, name: str) -> Holder | None:
 
 
 def fixed_parts(value: Any) -> list[Any]:
-    """What `value` refers to, where that cannot be rebound."""
+    """Return the objects that `value` refers to through references that cannot be rebound."""
     if isinstance(value, types.MethodType):
         return [value.__self__, value.__func__]
     if isinstance(value, types.BuiltinMethodType):
@@ -83,7 +83,7 @@ def _is_not_entered(module: str) -> bool:
 
 
 def is_handle(value: Any) -> bool:
-    """Tells whether an object leads out of the process, or to another thread."""
+    """Tell whether an object leads out of the process, or to another thread."""
     kind = type(value)
     if issubclass(kind, torch.nn.Module | torch.Tensor | dict | list | tuple | type | io.StringIO | io.BytesIO):
         return False
@@ -108,7 +108,7 @@ def is_torch(function: types.FunctionType) -> bool:
 
 
 def is_library_class(kind: type) -> bool:
-    """Tell whether it is written in Python, in an installed package that is neither torch nor plumbing."""
+    """Tell whether a class is written in Python, in an installed package that is neither torch nor plumbing."""
     file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
     is_torchs = kind.__module__.partition(".")[0] == "torch"
     return file.endswith(".py") and is_installed_file(file) and not (is_torchs or is_plumbing(kind))

@@ -1,4 +1,4 @@
-"""Keeps just enough from before a call to check it afterwards: what the last checked call was seen to change."""
+"""Keeps just enough from before a call for a late check: the state that the last checked call was seen to change."""
 
 import contextlib
 import weakref
@@ -28,7 +28,7 @@ Invocation = tuple[Any, tuple[Any, ...], dict[str, Any]]
 
 @dataclass
 class Changes:
-    """What one call changes, or may."""
+    """The containers and tensors that one call changes, or may change."""
 
     holders: list[Holder]
     tensors: list[torch.Tensor]
@@ -36,13 +36,16 @@ class Changes:
 
 @dataclass
 class Footprint:
-    """The same for calls to come. They may have other arguments, so it keeps none alive."""
+    """What later calls of a function are expected to change.
+
+    They may have other arguments, so it keeps no argument alive.
+    """
 
     graphs: list[int] = field(default_factory=list)
     holders: list[Holder] = field(default_factory=holders.global_generators)
     tensors: list[weakref.ref[torch.Tensor]] = field(default_factory=list)
     changes_arguments: bool = False
-    # Among the tensors that the arguments lead to.
+    # The positions of the written tensors among those that the arguments lead to.
     positions: list[int] = field(default_factory=list)
 
     @classmethod
@@ -66,8 +69,10 @@ class Footprint:
 
 
 class Rewind:
+    """The earlier contents of the state that a call is expected to change, from which a late check starts."""
+
     def __init__(self, footprint: Footprint, call: Invocation, before: Snapshot | None = None) -> None:
-        """Make it just before a call, or just after one that has a snapshot from `before` it."""
+        """Save the state just before a call, or take it from the snapshot `before` just after the call."""
         self.graphs, self.call, expected = footprint.graphs, call, footprint.expected(call)
         self._modes = before.modes if before else Modes.current()
         self._function_modes = before.function_modes if before else FunctionModes()
@@ -91,7 +96,10 @@ class Rewind:
         self.targets: dict[int, autograd.Target] = {}
 
     def copy_arguments(self, is_wanted: Callable[[torch.Tensor], bool]) -> None:
-        """Hold copies in place of some arguments, also in tuples, lists and dicts. What the call changed stays."""
+        """Replace the wanted tensor arguments by copies, also inside tuples, lists and dicts.
+
+        Tensors and containers that the call changed are not replaced.
+        """
         changed = {id(each.target) for each in self._contents}
         written = {tensors.storage_key(each) for each in self.written if tensors.is_dense(each)}
         storages: dict[tensors.StorageKey, torch.Tensor] = {}
@@ -109,14 +117,14 @@ class Rewind:
         self.call = self.call[0], *_with_tensors(copy_of, self.call[1:], changed, policy.MONITOR_DEPTH)
 
     def snapshot(self) -> Snapshot:
-        """As it would have been then. Raises CannotRepeat."""
+        """Return the snapshot that would have been taken before the call. Raises CannotRepeat."""
         if not self.has_copies:
             raise CannotRepeat(Refusal.WRITES_TOO_MUCH(most=policy.MOST_KEPT_BYTES // _MEGABYTE))
         with self._as_before(), self._modes.restored(), self._function_modes.restored():
             return Snapshot(*self.call, earlier=self._bytes, with_gradients=not self.has_later_gradients)
 
     def require_kept(self, changes: Changes) -> None:
-        """Raises CannotRepeat if the call changes more than was expected."""
+        """Raise CannotRepeat if the call changes state that was not saved."""
         targets, written = {id(each.target) for each in self._contents}, set(map(id, self.written))
         lost = [each for each in changes.holders if id(each.target) not in targets]
         if lost or any(id(each) not in written for each in changes.tensors):
@@ -135,7 +143,7 @@ class Rewind:
 
 
 def _with_tensors(replace: Callable[[torch.Tensor], torch.Tensor], value: Any, kept: set[int], depth: int) -> Any:
-    """Rebuild plain containers around other tensors, except for those whose ids are `kept`."""
+    """Apply `replace` to the tensors in nested tuples, lists and dicts, skipping containers whose ids are `kept`."""
     if isinstance(value, torch.Tensor):
         return replace(value)
     if type(value) not in (tuple, list, dict) or id(value) in kept or not depth:

@@ -1,4 +1,4 @@
-"""Has the program's signal handlers run only where they see the program's own state.
+"""Lets the program's signal handlers run only where they see the program's own state.
 
 While a twin runs, the program's objects hold other contents, and what a handler did to them would be undone. So outside
 the program's own call a signal is held back until the check is over. A check that takes too long for that is given up.
@@ -20,12 +20,12 @@ from torchverdict.errors import NotNow
 from torchverdict.reasons import Refusal
 from torchverdict.user_code import is_own_file
 
-# Schedulers leave half a minute or more between their warning and the kill.
+# Job schedulers leave half a minute or more between their warning signal and the kill.
 SECONDS_OF_PATIENCE = 3.0
 _SECONDS_FOR_ANOTHER_THREAD = 20.0
 _NUMBERS = [int(each) for each in signal.valid_signals()]
 _URGENT = {getattr(signal, f"SIG{name}", 0) for name in ("HUP", "INT", "QUIT", "TERM", "USR1", "USR2", "ALRM", "XCPU")}
-# It is entered around each handler that runs.
+# A context that is entered around each handler that runs.
 Observer = Callable[[], contextlib.AbstractContextManager[None]]
 
 
@@ -36,12 +36,16 @@ class _Doing(Enum):
 
 
 class Signals:
-    """Python runs handlers on the main thread, so only that thread holds them back. For the others, a handler waits."""
+    """Holds back the program's signal handlers during a check.
+
+    Python runs handlers on the main thread, so only that thread holds them back. While a twin runs on another thread, a
+    handler waits for it.
+    """
 
     def __init__(self) -> None:
         self._doing = _Doing.PROGRAM
         self._redirects, self._users, self._lock = Redirects(), 0, threading.RLock()
-        self._twins_turn = threading.RLock()
+        self._twin_lock = threading.RLock()
         self._observers: list[Observer] = []
         self._waiting: dict[int, Callable[[], Any]] = {}
         self._errors: list[Exception] = []
@@ -54,7 +58,7 @@ class Signals:
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """Holds signals back in its block. Their handlers run at its end, and what they raise reaches the program."""
+        """Hold signals back in the block. Their handlers run at its end, and what they raise reaches the program."""
         with self._intercepting():
             first = len(self._errors)
             try:
@@ -68,14 +72,14 @@ class Signals:
 
     @contextlib.contextmanager
     def released(self) -> Iterator[None]:
-        """Lets handlers run at once, as they do unwatched. It goes around the program's own work."""
+        """Let handlers run at once in the block, as they do unwatched. Use it around the program's own work."""
         with self._while(_Doing.PROGRAM):
             self.run_waiting()
             yield
 
     @contextlib.contextmanager
     def postponed(self) -> Iterator[None]:
-        """Runs handlers only after its block, which is work of ours in the middle of the program's own."""
+        """Postpone handlers until after the block, which is work of ours in the middle of the program's own."""
         with self._while(_Doing.CHECK):
             yield
         if self._doing is _Doing.PROGRAM:
@@ -83,13 +87,13 @@ class Signals:
 
     @contextlib.contextmanager
     def kept_from_twin(self) -> Iterator[None]:
-        """Keeps the main thread's handlers waiting while this thread swaps the program's state."""
-        with self._twins_turn, self._while(_Doing.CHECK):
+        """Keep the main thread's handlers waiting while this thread swaps the program's state."""
+        with self._twin_lock, self._while(_Doing.CHECK):
             yield
 
     @contextlib.contextmanager
     def interruptible(self) -> Iterator[None]:
-        """Raises NotNow anywhere in its block, once an urgent signal has waited too long."""
+        """Allow NotNow to be raised anywhere in the block, once an urgent signal has waited too long."""
         with self._while(_Doing.TWIN):
             if self._is_overdue and _is_main_thread():
                 raise NotNow(Refusal.SIGNAL())
@@ -104,7 +108,7 @@ class Signals:
             self._observers.remove(observer)
 
     def raised(self, error: BaseException | None) -> bool:
-        """Tells whether a handler raised this error, or one that it came from."""
+        """Tell whether a signal handler raised this error, or one that it came from."""
         seen: list[BaseException] = []
         while error is not None and not any(error is each for each in seen):
             seen.append(error)
@@ -124,7 +128,7 @@ class Signals:
 
     @contextlib.contextmanager
     def _intercepting(self) -> Iterator[None]:
-        """The handlers stay installed and get new code, since only the main thread could install others."""
+        """Redirect the installed handlers by swapping their code, since only the main thread could install others."""
         with self._lock:
             if not self._users:
                 self._errors.clear()
@@ -166,7 +170,7 @@ class Signals:
             _thread.interrupt_main(signal.Signals(number))
 
     def run_waiting(self) -> None:
-        """Runs the handlers that were held back. Call it only where the program has its own state."""
+        """Run the handlers that were held back. Call this only where the program's own state is in place."""
         if not _is_main_thread():
             return
         timer, self._timer = self._timer, None
@@ -182,9 +186,9 @@ class Signals:
 
     def _run(self, function: Call, handler: Callable[[], Any]) -> None:
         with contextlib.ExitStack() as stack:
-            # That thread's twin may itself be waiting for this handler.
-            if self._twins_turn.acquire(timeout=_SECONDS_FOR_ANOTHER_THREAD):
-                stack.callback(self._twins_turn.release)
+            # The wait is limited, since a twin on another thread may itself be waiting for this handler.
+            if self._twin_lock.acquire(timeout=_SECONDS_FOR_ANOTHER_THREAD):
+                stack.callback(self._twin_lock.release)
             for observer in list(self._observers):
                 stack.enter_context(observer())
             self.handled += not str(function.__module__).startswith("torch.")
@@ -200,7 +204,7 @@ def _is_main_thread() -> bool:
 
 
 def _function_of(handler: Any) -> types.FunctionType | None:
-    """Returns the Python function that a handler runs. asyncio's does nothing, and leaves the work to its loop."""
+    """Return the Python function that a handler runs, or None for asyncio's, which leaves the work to its loop."""
     if isinstance(handler, functools.partial | types.MethodType):
         return _function_of(handler.func if isinstance(handler, functools.partial) else handler.__func__)
     function = handler if isinstance(handler, types.FunctionType) else type(handler).__call__
@@ -210,7 +214,7 @@ def _function_of(handler: Any) -> types.FunctionType | None:
 
 
 def _was_caught_by_us(error: Exception) -> bool:
-    """A traceback begins at the frame that caught the error."""
+    """Tell whether torchverdict's code caught an error. Its traceback begins at the frame that caught it."""
     return error.__traceback__ is not None and is_own_file(error.__traceback__.tb_frame.f_code.co_filename)
 
 

@@ -15,7 +15,7 @@ Contents = dict[Holder | str, tuple[Holder, Entries]]
 
 
 def place_of(key: Any) -> Any:
-    """Return what tells one key of a container from another without running the program's code."""
+    """Return a value that identifies a container's key, and can be compared without running the program's code."""
     return key if is_atom(key) else ("object", id(key))
 
 
@@ -29,7 +29,7 @@ class _Mark:
 
     def __init__(self, value: Any) -> None:
         self._id = id(value)
-        # Holding it keeps the id its own.
+        # An atom is kept alive, so that its id is not reused.
         self._atom = value if is_atom(value) else None
         self._tensor = weakref.ref(value) if isinstance(value, torch.Tensor) else None
 
@@ -44,13 +44,15 @@ class LaterState:
     names: list[str]
     # The entries of each changed container, and the places of those that are new.
     changes: dict[Holder | str, tuple[Entries, set[Any]]]
-    # Of the objects and tensors that the call's own snapshot does not have.
+    # A snapshot of the objects and tensors that the call's own snapshot does not have.
     snapshot: Snapshot
 
 
 class SinceCall:
+    """Tracks how the program changes a call's Python state between the call and its backward passes."""
+
     def __init__(self, snapshot: Snapshot, left: dict[Holder, Entries], made: list[Holder]) -> None:
-        """`left` has the contents after the call, and `made` the containers that it made."""
+        """Start from `left`, the contents just after the call, and `made`, the containers that the call made."""
         self._snapshot = snapshot
         # FSDP swaps a module's weights in the backward pass too, and is no part of a twin.
         self._known = [each for each in snapshot.contents if not (snapshot.aliases and _holds_weights(left[each]))]
@@ -69,7 +71,7 @@ class SinceCall:
         return read_all(self._known, self._made)
 
     def read_frozen(self, before: Contents) -> Contents:
-        """Read it with copies of the new tensors and containers, which the rest of the pass may go on to change."""
+        """Read the state, copying new tensors and containers, which the rest of the pass may go on to change."""
         now, known = self.read(), self._snapshot.objects
         for where, (holder, entries) in now.items():
             if not same_entries(earlier := before[where][1], entries):
@@ -78,7 +80,7 @@ class SinceCall:
         return now
 
     def later_state(self, now: Contents) -> LaterState:
-        """Raises CannotRepeat."""
+        """Return what has changed between the end of the call and `now`. Raises CannotRepeat."""
         for where, (holder, entries) in now.items():
             if where in self._marks or not same_entries(self._snapshot.contents[holder], entries):
                 self._note_changes(where, holder, entries)

@@ -28,7 +28,7 @@ from torchverdict.user_code import is_user_file
 
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 _MOST_CHARACTERS = 200
-# The values, the program's own gradient, our copy of that, and a twin's.
+# A tensor that needs a gradient takes room for its values, the program's gradient, our copy of that, and a twin's.
 _COPIES_WITH_GRADIENTS = 4
 
 
@@ -57,19 +57,19 @@ class Reached:
     grad: torch.Tensor | None
     attributes: dict[str, Any]
     storage: tensors.StorageKey | None
-    # An earlier call of a CUDA graph left it, and the next may write over it or make it unreadable.
+    # It is a result of an earlier CUDA graph replay, and the next may overwrite it or make it unreadable.
     is_short_lived: bool
     tangent: torch.Tensor | None
-    # Of a wrapper subclass. Each is reached by itself, and `before` is only the live wrapper.
+    # The inner tensors of a wrapper subclass. Each is reached separately, and `before` is only the live wrapper.
     parts: subclasses.Parts | None
 
     def was_written(self) -> bool:
-        """Has other values now, in the same shape."""
+        """Tell whether the tensor still has its shape, but other values than before the call."""
         return bool(written_among({0: self}))
 
 
 def written_among(reached: dict[int, Reached]) -> dict[int, Reached]:
-    """Return those that have other values now, in the same shape."""
+    """Return the tensors that still have their shapes, but other values than before the call."""
     sides = {
         key: (each.live, each.copy.data)
         for key, each in reached.items()
@@ -81,6 +81,8 @@ def written_among(reached: dict[int, Reached]) -> dict[int, Reached]:
 
 
 class Snapshot:
+    """The objects and tensors that a call can reach, with the contents that they had before the call."""
+
     def __init__(
         self,
         subject: Any,
@@ -92,8 +94,9 @@ class Snapshot:
         with_gradients: bool = True,
         also: dict[str, Any] | None = None,
     ) -> None:
-        """`earlier` has the bytes of storages that the call has changed already. What is in `beyond` is left out.
+        """Find the state that `subject` and its arguments lead to, and copy its tensors if `copying` is set.
 
+        `earlier` has the original bytes of storages that the call has changed already. What is in `beyond` is left out.
         `also` has further functions or modules that will be called, by name.
         """
         self.args, self.kwargs, self._with_gradients = args, kwargs, with_gradients
@@ -106,16 +109,16 @@ class Snapshot:
         self.contents: dict[Holder, Entries] = {}
         self.tensors: dict[int, Reached] = {}
         self._arrays: list[np.ndarray[Any, Any]] = []
-        # Every object that was there before the call, by id. Holding it keeps the id its own.
+        # Every object that existed before the call, by id. Each is kept alive, so that its id is not reused.
         self.objects: dict[int, tuple[str, Any]] = dict(beyond.objects) if beyond else {}
         self.uses_numpy = False
         self.cached_functions: list[Any] = []
         # What the real call got from other ranks, and by id the tensors here that stand for those that FSDP gathered.
         self.exchanges: list[Exchange] = []
         self.aliases: dict[int, torch.Tensor] = {}
-        # The DDP wrappers that it reaches, and whether each is about to get rank 0's buffers.
+        # The DDP wrappers that the call reaches, and whether each is about to get rank 0's buffers.
         self.replicated: dict[torch.nn.Module, bool] = {}
-        # Twins may read their weights, as an optimizer does, but not call them.
+        # Twins may read the weights of FSDP modules, as an optimizer does, but not call the modules.
         self.has_sharded_modules = False
         # The numbers of the graphs that the real call ran, in order.
         self.graphs: list[int] = []
@@ -125,7 +128,7 @@ class Snapshot:
         self._globals: dict[int, holders.Globals] = {}
         self._entry_globals = getattr(getattr(subject, "forward", subject), "__globals__", None)
         self._queue: deque[tuple[Any, str]] = deque((value, name) for name, value in arguments)
-        # They come last, because another route may give them a better name.
+        # Keys and cached values are visited last, because another route may give them a better name.
         self._keys: deque[tuple[Any, str]] = deque()
         self._times_named: Counter[str] = Counter()
         self._queue.append((subject, "self"))
@@ -148,12 +151,12 @@ class Snapshot:
             return []
 
     def adopt_gathered(self, aliases: dict[int, torch.Tensor]) -> None:
-        """Parameters whose values were not on this rank until the real call ran."""
+        """Copy the parameters that FSDP gathered, whose values were not on this rank until the real call ran."""
         self.aliases = aliases
         self._copy_tensors([(each, self.tensors[id(each)].name) for each in aliases.values()])
 
     def unchanged_bytes_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        """The copy of its storage, if there is one and it still holds the same."""
+        """Return the copy of a tensor's storage, or None if there is none or the storage has changed since."""
         copy = self._copies.get(tensors.storage_key(tensor))
         return copy.data if copy and tensors.still_equals(tensor, copy.data) else None
 
@@ -280,7 +283,8 @@ class Snapshot:
             raise CannotRepeat(Refusal.SUBCLASS(name=name, type=type(tensor).__name__))
         # Results are paired by name, so two tensors must never share one.
         self._times_named[name] += 1
-        name += f" ({self._times_named[name]})" * (self._times_named[name] > 1)
+        if self._times_named[name] > 1:
+            name += f" ({self._times_named[name]})"
         self._found.append((tensor, name))
         attributes = {key: value for key, value in vars(tensor).items() if not key.startswith("_dynamo")}
         # A wrapper's other attributes are its own bookkeeping.

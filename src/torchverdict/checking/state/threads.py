@@ -34,20 +34,22 @@ _STORES = ("STORE_GLOBAL", "STORE_NAME", "STORE_ATTR")
 
 
 class Threads:
+    """Serializes compiled calls across threads, and finds threads that share state with a call."""
+
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._waits_in_vain = 0
+        self._timed_out_waits = 0
         self._queueing: set[threading.Thread] = set()
-        # Those that did not come to rest, and whether random numbers were drawn meanwhile. Nobody waits for them again.
+        # Threads that never went idle, and whether random numbers were drawn meanwhile. They are not waited for again.
         self._restless: weakref.WeakKeyDictionary[threading.Thread, bool] = weakref.WeakKeyDictionary()
 
     def forget(self) -> None:
-        self._waits_in_vain = 0
+        self._timed_out_waits = 0
         self._restless.clear()
 
     @contextlib.contextmanager
     def turn(self, waiting: bool = True) -> Iterator[bool]:
-        """One thread at a time makes compiled calls. Yields whether it is this one."""
+        """Take the lock that lets one thread at a time make compiled calls, and yield whether this thread got it."""
         self._queueing.add(me := threading.current_thread())
         try:
             is_mine = self._lock.acquire(blocking=waiting)
@@ -60,14 +62,14 @@ class Threads:
                 self._lock.release()
 
     def in_the_way(self, subject: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Reason | None:
-        """Names a thread that is at work, and what it shares with this call."""
+        """Return a refusal that names a busy thread and what it shares with this call, or None if there is none."""
         if not (awake := self._wait_for_rest()):
             return None
         try:
             call = Snapshot(subject, args, kwargs, copying=False)
         except CannotRepeat:
             return None  # no twin will run
-        # Those that are awake may wake the others.
+        # Idle threads count too, since a busy one may wake them.
         for thread, frame in self._others().items():
             shared = _GENERATORS if thread in awake and self._restless.get(thread) else _shared(call, thread, frame)
             if shared:
@@ -75,16 +77,16 @@ class Threads:
         return None
 
     def _wait_for_rest(self) -> set[threading.Thread]:
-        """A prefetcher soon has its queue full. Returns the threads that are still at work."""
+        """Wait briefly for other threads to go idle, as a prefetcher soon does, and return those still busy."""
         if not (awake := self._awake()) - set(self._restless):
             return awake
         before, deadline = (
             _generator_states(),
-            time.monotonic() + policy.THREAD_WAIT_SECONDS / (1 + self._waits_in_vain) ** 2,
+            time.monotonic() + policy.THREAD_WAIT_SECONDS / (1 + self._timed_out_waits) ** 2,
         )
         while (awake := self._awake()) and time.monotonic() < deadline:
             time.sleep(policy.THREAD_POLL_SECONDS)
-        self._waits_in_vain += bool(awake)
+        self._timed_out_waits += bool(awake)
         self._restless.update(dict.fromkeys(awake, _generator_states() != before))
         return awake
 
@@ -92,7 +94,7 @@ class Threads:
         return {thread for thread, frame in self._others().items() if not _waits_to_be_woken(frame)}
 
     def _others(self) -> Frames:
-        """Those that run the program's own code. The threads of libraries keep to their own objects."""
+        """Return the other threads that run the program's own code. Library threads keep to their own objects."""
         frames = sys._current_frames()
         others = set(threading.enumerate()) - self._queueing - {threading.current_thread()}
         return {each: top for each in others if (top := frames.get(each.ident or 0)) and _user_frames(top)}
@@ -103,14 +105,14 @@ def _user_frames(innermost: types.FrameType) -> list[types.FrameType]:
 
 
 def _waits_to_be_woken(frame: types.FrameType) -> bool:
-    """In a queue, an event, a future or a join, with no time limit."""
+    """Tell whether a thread is blocked on a queue, an event, a future or a join, with no timeout."""
     if autograd.is_waiting_for_this_thread(frame):
         return True
     if frame.f_globals is not vars(threading) or frame.f_locals.get("timeout") not in (None, -1):
         return False
     owner = frame.f_locals.get("self")
     if isinstance(owner, threading.Condition):
-        # One that has been notified stays in this frame until it gets its turn.
+        # A thread that has been notified stays in this frame until it is scheduled.
         return frame.f_locals.get("waiter") in vars(owner)["_waiters"]
     is_joining = frame.f_code.co_name in ("join", "_wait_for_tstate_lock")
     return is_joining and owner is not threading.main_thread() and owner in threading.enumerate()
@@ -156,7 +158,10 @@ def _has_state(value: Any) -> bool:
 
 
 def _steps_ahead(frame: types.FrameType) -> list[dis.Instruction]:
-    """A script that has come to its last line, as a server does, no longer uses what it set up."""
+    """Return the instructions that a frame can still reach.
+
+    A script that has come to its last line, as a server does, no longer uses what it set up.
+    """
     steps = list(dis.get_instructions(frame.f_code))
     start = frame.f_lasti
     for step in reversed(steps):
