@@ -13,9 +13,9 @@ SOURCE = ROOT / "src" / "torchverdict"
 FILES = {".".join(path.relative_to(SOURCE).with_suffix("").parts): path for path in SOURCE.rglob("*.py")}
 MODULES = {name: ast.parse(path.read_text()) for name, path in FILES.items() if not name.endswith("__")}
 # Each may import only those before it.
-LAYERS = """version context redaction policy reasons errors verdict sentences results user_code source_file
-candidates compat rundir reporters operators tape judge checking graphs locating cases watching processes experiments
-diagnosis reduction api selftest cli plugin""".split()  # noqa: SIM905
+LAYERS = """version context redaction policy reasons errors verdict sentences results identity changes config
+user_code source_file candidates compat rundir reporters operators tape judge checking graphs locating cases watching
+processes experiments diagnosis reduction api selftest cli plugin""".split()  # noqa: SIM905
 JUDGING = ("tape", "judge", "checking")
 
 

@@ -1,12 +1,14 @@
 """The functions that programs call."""
 
 import os
+import pathlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torchverdict import sentences
 from torchverdict.compat import probes
+from torchverdict.config import Config, known_in_test
 from torchverdict.diagnosis import command as diagnosis
 from torchverdict.errors import CannotRepeat, TorchVerdictError
 from torchverdict.policy import FIRST_CALLS
@@ -17,7 +19,7 @@ from torchverdict.reporters.shown import Report, saved, shown
 from torchverdict.results import Schedule
 from torchverdict.rundir.directory import RunDirectory
 from torchverdict.user_code import is_interactive
-from torchverdict.watching.session import Session, collector_of, require_no_tool_error
+from torchverdict.watching.session import Session, require_no_tool_error
 
 Path = str | os.PathLike[str]
 
@@ -75,7 +77,7 @@ def compare(
     comparing = Comparing(reference, candidate, args, kwargs)
     with watch(check_every=1) as session:
         try:
-            comparing.run(collector_of(session))
+            comparing.run()
         except CannotRepeat as refusal:
             raise TorchVerdictError(f"This call cannot be compared: {sentences.wording(refusal.reason)}.") from None
     require_no_tool_error(session.report)
@@ -94,7 +96,7 @@ def analyze(
     A report with no `directory` is first saved in a new one. The work is done in other processes, on the saved case of
     each bug. With `rerun=True`, the program of a `torchverdict run` is also run again, with all that it writes or
     sends: to verify the patch, and for what no case holds. With `python`, one or more other interpreters or virtual
-    environments, it also sees whether each finding is gone with their torch. With `drift`, it instead compares the
+    environments, it also finds what is new, fixed and unchanged with their torch. With `drift`, it instead compares the
     compiled loss curve with those of eager runs that are one rounding apart. Those two run the program, unless
     `rerun` is False.
     """
@@ -131,7 +133,7 @@ def _directory_of(given: Path | Report) -> RunDirectory:
 def assert_compiles_correctly(
     model: Callable[..., Any], args: Any = (), kwargs: Mapping[str, Any] | None = None, **compile_options: Any
 ) -> Report:
-    """Like `check`, but raises AssertionError, with the report as its message, on `bug` and on `inconclusive`."""
+    """Call `check`, and raise AssertionError with the report on `bug` or `inconclusive`, unless that is known."""
     __tracebackhide__ = True
     return _require_harmless(check(model, args, kwargs, **compile_options))
 
@@ -142,7 +144,7 @@ def assert_equivalent(
     args: Any = (),
     kwargs: Mapping[str, Any] | None = None,
 ) -> Report:
-    """Like `compare`, but raises AssertionError, with the report as its message, on `bug` and on `inconclusive`."""
+    """Call `compare`, and raise AssertionError with the report on `bug` or `inconclusive`, unless that is known."""
     __tracebackhide__ = True
     return _require_harmless(compare(reference, candidate, args, kwargs))
 
@@ -150,5 +152,10 @@ def assert_equivalent(
 def _require_harmless(report: Report) -> Report:
     __tracebackhide__ = True
     if not report.verdict.harmless:
+        known = known_in_test.get()
+        report.mark_known(Config.find(pathlib.Path.cwd()).known if known is None else known)
+        # The list is that of a whole project.
+        report.known_but_gone = []
+    if not report.verdict_apart_from_known.harmless:
         raise AssertionError(f"\n{report}")
     return report

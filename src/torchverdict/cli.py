@@ -6,23 +6,26 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
+from torchverdict.changes import Changes
+from torchverdict.config import Config
 from torchverdict.diagnosis.command import analyze
 from torchverdict.errors import TorchVerdictError
-from torchverdict.policy import FIRST_CALLS
 from torchverdict.processes.consent import Consent, NeedsRerun, require_fork
-from torchverdict.processes.job import latest_report, read_whole_report
+from torchverdict.processes.job import latest_report, read_whole_report, save
 from torchverdict.processes.launch import launch
 from torchverdict.processes.ranks import Rank, launch_rank
 from torchverdict.reduction.checkpoints import Options
 from torchverdict.reduction.command import finding_to_minify, minify
+from torchverdict.reporters.changes import page_of
 from torchverdict.reporters.command import FORMS, show
-from torchverdict.reporters.text import print_report, print_safely
+from torchverdict.reporters.text import print_page, print_report, print_safely
 from torchverdict.results import Report, Schedule, Stop
 from torchverdict.rundir.directory import DEFAULT_PARENT, RunDirectory
 from torchverdict.selftest.command import selftest
 from torchverdict.selftest.results import render
-from torchverdict.verdict import Verdict
+from torchverdict.verdict import Verdict, decide
 from torchverdict.version import VERSION
 from torchverdict.watching.progress import tell
 
@@ -67,12 +70,11 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     run.add_argument("--out", metavar="DIR", help=f"a new or empty folder (default: a new one in {DEFAULT_PARENT})")
-    run.add_argument("--analyze", action="store_true", help="then do what `analyze` does")
-    run.add_argument("--minify", action="store_true", help="then do what `minify` does, if there is a bug")
-    run.add_argument("--strict-accuracy", action="store_true", help="with --minify: reduce any difference")
-    run.add_argument(
-        "--check-first", metavar="N", type=int, default=FIRST_CALLS, help="check the first N calls of each region"
-    )
+    switch = argparse.BooleanOptionalAction
+    run.add_argument("--analyze", action=switch, help="then do what `analyze` does")
+    run.add_argument("--minify", action=switch, help="then do what `minify` does, if there is a bug")
+    run.add_argument("--strict-accuracy", action=switch, help="with --minify: reduce any difference")
+    run.add_argument("--check-first", metavar="N", type=int, help="check the first N calls of each compiled function")
     run.add_argument("--check-every", metavar="N", type=int, help="then every Nth; 1 checks all (default: ever fewer)")
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
     run.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="or any command, then its arguments")
@@ -96,7 +98,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="OTHER",
         action="append",
         default=[],
-        help="also run the program with this interpreter's torch, to see if it is gone; may be given several times",
+        help="also run the program with this interpreter's torch, to see what is new or gone; may be repeated",
     )
     explain.add_argument(
         "--drift",
@@ -128,6 +130,16 @@ def _parser() -> argparse.ArgumentParser:
         form.add_argument(f"--{name}", dest="form", action="store_const", const=name, help=shape.help)
     report.add_argument("-o", "--output", metavar="FILE", help="write it to this file; - is standard output")
 
+    diff = commands.add_parser(
+        "diff",
+        help="list what is new, fixed and unchanged between two runs",
+        description="Compares the findings of two runs, as before and after an upgrade of torch. Exits 1 for a new "
+        "bug, and 3 if the new run could hide one.",
+    )
+    for name in "old", "new":
+        diff.add_argument(name, metavar=name.upper(), type=RunDirectory, help=f"the {name} run directory")
+    diff.set_defaults(command=_diff)
+
     test = commands.add_parser(
         "selftest",
         help="see whether verdicts can be trusted on this machine",
@@ -144,9 +156,13 @@ def _run(options: argparse.Namespace) -> int:
     command = command[1:] if command[:1] == ["--"] else command
     if command in ([], ["-m"]):
         raise TorchVerdictError("Name the program to run: torchverdict run SCRIPT, or torchverdict run -m MODULE.")
-    if options.strict_accuracy and not options.minify:
+    given, config = argparse.Namespace(**vars(options)), Config.find(Path.cwd())
+    for name in ("out", "analyze", "minify", "strict_accuracy", "check_first", "check_every", "rerun"):
+        if getattr(options, name) is None:
+            setattr(options, name, getattr(config, name))
+    if given.strict_accuracy and not options.minify:
         raise TorchVerdictError("--strict-accuracy changes only what --minify reduces. Add --minify.")
-    if options.rerun and not (options.analyze or options.minify):
+    if given.rerun and not (options.analyze or options.minify):
         raise TorchVerdictError("--rerun changes only what --analyze and --minify do. Add one of those.")
     if options.analyze or options.minify:
         require_fork()
@@ -155,6 +171,9 @@ def _run(options: argparse.Namespace) -> int:
     if (finished := launch_rank(rank, *job) if rank else launch(*job)) is None:
         return 0
     directory, report = finished
+    if config.known and report.environment:
+        report.mark_known(config.known)
+        save(directory, report, tidy=False)
     if report.ending.kind is Stop.TOOL_ERROR:
         # Without an environment, the watching never began.
         if report.environment:
@@ -178,7 +197,7 @@ def _run(options: argparse.Namespace) -> int:
     finally:
         # The verdict is shown even if what follows it fails or is interrupted.
         print_report(latest_report(directory, {}) or report, directory)
-    return _EXIT_STATUS.get(report.verdict, 0)
+    return _status_of(report.verdict_apart_from_known)
 
 
 @contextlib.contextmanager
@@ -192,27 +211,53 @@ def _going_on_without_rerun() -> Iterator[None]:
 
 def _analyze(options: argparse.Namespace) -> int:
     directory, consent = options.directory, Consent(options.rerun, may_ask=True)
-    if not read_whole_report(directory).findings and not options.drift:
+    if not (read_whole_report(directory).findings or options.drift or options.python):
         tell("there are no findings, so there is nothing to analyze")
-    return _then_report(directory, lambda: analyze(directory, options.python, tell, consent, options.drift))
+    report = _then_report(directory, lambda: analyze(directory, options.python, tell, consent, options.drift))
+    new = (each.verdict for each in report.new_with_other_torch if each.python in options.python and not each.known)
+    return _status_of(report.verdict_apart_from_known, *new)
 
 
 def _minify(options: argparse.Namespace) -> int:
     directory, consent = options.directory, Consent(options.rerun, may_ask=True)
     chosen = Options(options.strict_accuracy, not options.no_isolate, options.offload_to_disk, options.budget)
-    return _then_report(directory, lambda: minify(directory, chosen, tell, consent))
+    return _status_of(
+        _then_report(directory, lambda: minify(directory, chosen, tell, consent)).verdict_apart_from_known
+    )
 
 
-def _then_report(directory: RunDirectory, work: Callable[[], Report]) -> int:
+def _then_report(directory: RunDirectory, work: Callable[[], Report]) -> Report:
+    config = Config.find(Path.cwd())
     # Being told to stop is an interrupt like any other: the worker is ended and what was found is kept.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        report = work()
+        report = _with_known(work(), config)
     except KeyboardInterrupt:
         print_report(directory.read_report(), directory)
         raise
     print_report(report, directory)
-    return _EXIT_STATUS.get(report.verdict, 0)
+    return report
+
+
+def _with_known(report: Report, config: Config) -> Report:
+    """Mark what the project knows now. Outside a project, the marks that were saved with the run stand."""
+    if config.file:
+        # The markers of a test are not here to be read again.
+        marked = (each.id for each in report.findings if each.known and each.tests)
+        report.mark_known([*config.known, *marked])
+    return report
+
+
+def _status_of(*verdicts: Verdict) -> int:
+    return _EXIT_STATUS.get(decide((), verdicts), 0)
+
+
+def _diff(options: argparse.Namespace) -> int:
+    config = Config.find(Path.cwd())
+    old, new = (_with_known(read_whole_report(each), config) for each in (options.old, options.new))
+    changes = Changes.between(old, new)
+    print_page(page_of(changes, old, new))
+    return _status_of(changes.verdict)
 
 
 def _selftest(options: argparse.Namespace) -> int:
@@ -223,6 +268,6 @@ def _selftest(options: argparse.Namespace) -> int:
 
 
 def _report(options: argparse.Namespace) -> int:
-    report = read_whole_report(options.directory)
+    report = _with_known(read_whole_report(options.directory), Config.find(Path.cwd()))
     show(report, options.directory, options.form, options.output)
-    return _EXIT_STATUS.get(report.verdict, 0)
+    return _status_of(report.verdict_apart_from_known)

@@ -178,6 +178,10 @@ COARSEST_RESOLUTION = 1 / 8
 PATTERN_REST = 1 / 8
 # An error depends on the size of an input if it is so many times larger for the smallest or largest quarter.
 SIZE_DEPENDENCE = 6
+# A number with up to so many digits was typed, and not worked out from a tensor, unless a tensor gave such a number.
+TYPED_DIGITS = 4
+# A constant with at least so many values that only one side has may be a table, which carries errors of its own.
+SHORTEST_TABLE = 8
 # Checksums of tensors are taken modulo this, so that their squares do not overflow.
 CHECKSUM_PRIME = 65521
 

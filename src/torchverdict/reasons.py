@@ -145,6 +145,10 @@ class Fault(Code):
     WRITES = "is written to by the candidate, and not by the reference"
     DOES_NOT_WRITE = "is written to by the reference, and not by the candidate"
     UNWRITTEN = "depends in {count:,} of {total:,} elements on memory that was allocated and never written"
+    OTHER_FORMAT = (
+        "is the same mathematics as the reference, but the candidate rounds to {precision} and the reference to "
+        "{expected}. If that is intended, round the reference in the same way"
+    )
     UNSTABLE = (
         "is the same mathematics as the reference, but {precision} rounding ruins it: it is off by {error:.2g} of its "
         "size, and the reference by {rounding:.2g}"
@@ -260,6 +264,12 @@ class Doubt(Code):
         "has errors without a pattern that are {times:.1f} times those of rounding every step to {precision}. A long "
         "sum that is kept in {precision} gives those, and so may a fault"
     )
+    OWN_TABLE = (
+        "is off by {error:.1g} of its size. One side reads a table that was worked out beforehand, which may be that "
+        "far off by rounding. Work it out in the call, or give both sides the same one"
+    )
+    NOTHING_COMPARED = "has no tensor and no number to compare, and neither side has written to one"
+    ALL_NAN = "is NaN throughout on both sides, so any two formulas would agree"
     FEWER_DIGITS = (
         "is off by {error:.1g} of its size, as if a kernel rounded to fewer digits than its dtype has. Triton's "
         '`tl.dot` does that unless it is given input_precision="ieee"'
@@ -307,6 +317,7 @@ class Doubt(Code):
     NOT_WATCHED = "Process {process} may have compiled code, and could not be watched: {why}."
     PROCESS_STOPPED = "Process {process} stopped early ({how}), so its later code was not checked."
     PROCESS_GOES_ON = "Process {process} was still running when the command ended."
+    TEST_STOPPED = "The test {test} stopped early, so its later code was not checked."
     UNFINISHED = "No bug was found, but the program did not run to its end."
     UNWATCHED = "No bug was found, but torchverdict could not watch the program to its end."
     NOTHING_COMPILED = "No compiled code ran, so there was nothing to compare."
@@ -406,6 +417,7 @@ class Detail(Code):
     AFTER_ERROR = ", after both sides have raised"
     SAME_IN_FLOAT32 = "; given float32, its kernels compute the same as the reference"
     SCALE = "; the error is a scale of {share:+.3g} throughout"
+    ZEROS = "; the candidate gives zeros, or nothing"
     SHIFT = "; the error is a shift by {shift:+.3g} throughout"
     SLICE = "; only {index} is wrong"
     SMALL_INPUTS = "; the error is largest, at {share:.2g} of the values, where `{name}` is below {size:.2g} in size"
@@ -429,7 +441,7 @@ class Skipped(Code):
     PUT_OFF = "In {region}: calls that were left out because {why}."
     EFFECT = "In {region}: what it writes or sends. Eager mode skipped that statement, because {why}."
     CUSTOM_OPERATORS = "In {region}: what happens inside {ops!l}. A custom operator is the same code on both sides."
-    OWN_STATE = "In {region}: writes to tensors that only one side has, such as `{name}`."
+    OWN_STATE = "In {region}: the state that each side keeps for itself, such as `{name}`."
     OWN_WEIGHTS = "In {region}: the gradients of tensors that only one side has, such as `{name}`."
     TEXT = "In {region}: the text that it prints, logs or writes."
     LATER_RUNS = "In {region}: the runs of one graph in one call, beyond the first {most}."
@@ -582,13 +594,14 @@ class Cause(Code):
     UNGUARDED = "The backend assumed something about the inputs of an earlier call that no guard checks."
     RIGHT_ANEW = "Built anew for this call, the same graph is right."
     COMES_AND_GOES = "So the fault comes and goes, as a race or a read of unwritten memory does."
-    WRONG_NUMBER = "The number {wrong:.8g} in {ops!l} is wrong. With {right:.8g} in its place, the two agree."
-    OTHER_VALUES = "Up to {ops!l}, the candidate computes what the reference does. From there on it does not."
+    WRONG_NUMBER = "With {right:.8g} in place of the {wrong:.8g} in {ops!l}, the two agree."
+    OTHER_VALUES = "The two part at {ops!l}: the reference has its inputs too, but not its result."
     DETACHES = "The candidate calls `detach` here, which the reference does not. That may be where a term is lost."
     LAST_STEP = "The reference has each value up to {ops!l} too, but goes on. A term or a step seems to be missing."
     OWN_KERNEL = "The inputs of the kernel {ops!l} are right, and its result is not."
     UNSEEN_CODE = "The result comes from code outside torch's operators, which begins here."
     NOT_FINITE = "The first NaN or infinity comes from {ops!l}."
+    ROUNDS = "The candidate rounds to that format in {ops!l}."
     LOSES_DIGITS = "The digits are lost in {ops!l}."
     BITS_PART = "The bits first differ in {ops!l}. Its inputs are the same on both sides."
     ALLOWED = "PyTorch allows both results: {why}."

@@ -5,7 +5,8 @@ A field that is added goes after `KW_ONLY`, with a default. A stored report may 
 
 from __future__ import annotations
 
-from dataclasses import KW_ONLY, dataclass, field
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
 from enum import Enum
 from typing import Any, ClassVar, Literal
 
@@ -109,8 +110,13 @@ class Measurements:
     map: DifferenceMap | None = None
     histogram: Histogram | None = None
     _: KW_ONLY
-    # What a report calls the sides that the fields here call eager and compiled.
-    sides: list[str] = field(default_factory=lambda: ["eager", "compiled"])
+    # The fields that are named eager are then the reference's, and those named compiled the candidate's.
+    from_compare: bool = False
+
+    @property
+    def sides(self) -> tuple[str, str]:
+        """Return what a report calls the two sides."""
+        return ("reference", "candidate") if self.from_compare else ("eager", "compiled")
 
 
 class Sign(str, Enum):
@@ -135,6 +141,7 @@ _SIGNS = {
         Fault.SYSTEMATIC,
         Fault.NOISY,
         Fault.UNSTABLE,
+        Fault.OTHER_FORMAT,
         Fault.WRITES,
         Fault.DOES_NOT_WRITE,
         Fault.UNWRITTEN,
@@ -340,6 +347,20 @@ class OtherTorch:
 
 
 @dataclass
+class NewFinding:
+    """A bug or a doubt that the program has with another Python's torch, and not with its own."""
+
+    python: str
+    torch: str
+    verdict: Verdict
+    summary: str
+    # Both are None for a doubt about the whole run.
+    id: str | None = None
+    source: Source | None = None
+    known: bool = False
+
+
+@dataclass
 class Repro:
     """What is known about repro/repro.py."""
 
@@ -456,6 +477,11 @@ class Finding:
     misfits: list[Misfit] = field(default_factory=list)
     # Of `compare`, the name of the reference. `region` is then the candidate's.
     reference: str | None = None
+    # The same in every run that has this finding. It is `known` if the project accepts it.
+    id: str = ""
+    known: bool = False
+    # In the run directory of a whole pytest run, the tests that had it.
+    tests: list[str] = field(default_factory=list)
 
     @property
     def was_refused(self) -> bool:
@@ -494,11 +520,13 @@ class Region:
     calls_since_check: int = 0
     # Of a candidate that `compare` was given, the name of the reference.
     reference: str | None = None
+    # The name with the classes and functions around it. A lambda's also has the names that it uses.
+    qualified_name: str = ""
 
     @property
     def key(self) -> str:
         """Equal for the same code compiled in the same way, whichever object or rank holds it."""
-        return repr((self.name, self.source, self.options))
+        return repr((self.name, self.source, self.options, self.reference))
 
 
 class Stop(str, Enum):
@@ -589,10 +617,40 @@ class Report:
     remark_reasons: list[Reason] = field(default_factory=list)
     # By the file name that Python has for it, what a notebook calls each of its cells.
     cells: dict[str, str] = field(default_factory=dict)
+    # The ids that the project lists as known, and that no finding has.
+    known_but_gone: list[str] = field(default_factory=list)
+    # What `analyze --python` found that this run does not have.
+    new_with_other_torch: list[NewFinding] = field(default_factory=list)
 
     @property
     def verdict(self) -> Verdict:
-        return decide((reason for reason, _ in self._about_the_run()), (each.verdict for each in self.findings))
+        return decide((reason for reason, _ in self.about_the_run()), (each.verdict for each in self.findings))
+
+    @property
+    def verdict_apart_from_known(self) -> Verdict:
+        """Return the verdict that decides the exit status, in which a known finding counts as harmless."""
+        reasons = [reason for reason, _ in self.about_the_run()] or [Same.RUN()]
+        return decide(reasons, (each.verdict for each in self.findings if not each.known))
+
+    def apart_from_known(self) -> Report:
+        """Return a copy without the known findings."""
+        return replace(self, findings=[each for each in self.findings if not each.known])
+
+    def mark_known(self, ids: Sequence[str]) -> None:
+        """Mark the findings that have these ids, and those on gradients that only follow from such a bug."""
+        everything: list[Finding | NewFinding] = [*self.findings, *self.new_with_other_torch]
+        for each in everything:
+            each.known = each.id in ids and not each.verdict.harmless
+        for finding in self.findings:
+            causes = self._wrong_results_before(finding)
+            finding.known |= finding.verdict is Verdict.BUG and bool(causes) and all(each.known for each in causes)
+        self.findings.sort(key=_worst_first)
+        found = {each.id for each in everything}
+        self.known_but_gone = [each for each in ids if each not in found]
+
+    def region_of(self, finding: Finding) -> Region:
+        is_listed = 0 <= finding.region_number < len(self.regions)
+        return self.regions[finding.region_number] if is_listed else Region(finding.region)
 
     @property
     def summary(self) -> str:
@@ -600,8 +658,8 @@ class Report:
 
     @property
     def is_comparison(self) -> bool:
-        """Tell whether it comes from `compare`."""
-        return any(region.reference for region in self.regions)
+        """Tell whether it is only about calls of `compare`."""
+        return bool(self.regions) and all(region.reference for region in self.regions)
 
     def total(
         self, count: Literal["calls", "calls_checked", "calls_left_out", "calls_with_gradients", "gradients_checked"]
@@ -610,15 +668,18 @@ class Report:
 
     def add(self, finding: Finding) -> None:
         self.findings.append(finding)
-        self.findings.sort(key=lambda each: (-each.verdict.severity, each.order))
+        self.findings.sort(key=_worst_first)
 
     def follows_from_forward(self, finding: Finding) -> bool:
         """Tell whether it is about the gradients of a call whose results have a bug, and has no other suspect."""
+        return bool(self._wrong_results_before(finding))
+
+    def _wrong_results_before(self, finding: Finding) -> list[Finding]:
         call = finding.region_number, finding.call, "forward"
-        bugs = (each for each in self.findings if each.verdict is Verdict.BUG)
-        wrong = [each for each in bugs if (each.region_number, each.call, each.phase) == call]
-        known = {each.suspect.cause for each in wrong if each.suspect}
-        return finding.phase == "backward" and bool(wrong) and (not finding.suspect or finding.suspect.cause in known)
+        bugs = (each for each in self.findings if each.verdict is Verdict.BUG and finding.phase == "backward")
+        wrong = (each for each in bugs if (each.region_number, each.call, each.phase) == call)
+        own = finding.suspect and finding.suspect.cause
+        return [each for each in wrong if own is None or (each.suspect and each.suspect.cause == own)]
 
     def note(self, reason: Reason) -> None:
         if reason not in self.not_checked_reasons:
@@ -638,13 +699,13 @@ class Report:
 
     def grounds(self) -> tuple[list[Reason], str]:
         """What the verdict rests on most."""
-        verdict, own = self.verdict, self._about_the_run()
+        verdict, own = self.verdict, self.about_the_run()
         worst = next((each for each in self.findings if each.verdict is verdict), None)
         if worst and (verdict is Verdict.BUG or self.ending.is_regular):
             return worst.reasons, worst.summary
         return [own[0][0]], own[0][1]
 
-    def _about_the_run(self) -> list[tuple[Reason, str]]:
+    def about_the_run(self) -> list[tuple[Reason, str]]:
         """The evidence that is in no finding."""
         if not self.ending.is_regular:
             reason = Doubt.UNWATCHED() if self.ending.kind is Stop.TOOL_ERROR else Doubt.UNFINISHED()
@@ -658,3 +719,7 @@ class Report:
         else:
             reason = Doubt.ASSERTION() if self.ending.kind is Stop.ASSERTION else Same.RUN()
         return [(reason, sentences.say(reason))]
+
+
+def _worst_first(finding: Finding) -> tuple[int, bool, int]:
+    return -finding.verdict.severity, finding.known, finding.order

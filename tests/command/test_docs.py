@@ -18,7 +18,7 @@ def run_examples(page):
 
 def test_the_readme(capsys):
     names = run_examples("README.md")
-    assert "With 0.1767767 in its place, the two agree" in capsys.readouterr().out
+    assert "With 0.1767767 in place of" in capsys.readouterr().out
     assert names["report"].verdict.harmless
     assert names["session"].report.regions[0].gradients_checked == 1
 

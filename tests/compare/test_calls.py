@@ -96,7 +96,23 @@ def test_writes_to_arguments(x):
 def test_a_candidate_may_keep_a_cache_of_its_own(x):
     scratch = torch.zeros_like(x)
     report = torchverdict.compare(lambda x: x * 2, lambda x: scratch.copy_(x) * 2, x)
-    assert (report.verdict, "only one side has, such as `scratch`" in flat(report)) == ("identical", True)
+    assert (report.verdict, "keeps for itself, such as `scratch`" in flat(report)) == ("identical", True)
+
+
+def test_python_state_of_a_module_is_listed_as_not_checked(x):
+    class Counting(nn.Module):
+        position = 0
+
+        def forward(self, x):
+            self.position += 1
+            return x
+
+    assert "such as `self.position`" in flat(torchverdict.compare(Counting(), Counting(), x))
+
+
+def test_agreement_about_nothing_is_not_harmless(x):
+    for function in lambda x: None, lambda x: x * torch.nan:
+        assert torchverdict.compare(function, function, x).verdict == "inconclusive"
 
 
 def test_everything_is_left_as_it_was():

@@ -1,5 +1,6 @@
 """`compare` on implementations that are made of torch's own operators."""
 
+import functools
 import linecache
 import math
 
@@ -49,9 +50,9 @@ def test_the_same_mathematics_is_rounding_forward_and_backward(dtype):
 @pytest.mark.parametrize(
     ("change", "line", "cause"),
     [
-        ({"scale": 0.177}, "# scale", "The number 0.177 in aten.mul is wrong. With 0.1767767 in its place"),
-        ({"diagonal": 2}, "# mask", "Up to aten.triu"),
-        ({"floor": 1e-4}, "# floor", "With 0 in its place"),
+        ({"scale": 0.177}, "# scale", "With 0.1767767 in place of the 0.177 in aten.mul"),
+        ({"diagonal": 2}, "# mask", "The two part at aten.triu"),
+        ({"floor": 1e-4}, "# floor", "With 0 in place of"),
     ],
 )
 def test_another_formula_gets_its_line_inside_a_fused_reference(dtype, change, line, cause):
@@ -153,6 +154,58 @@ def test_weights_that_are_only_joined_lose_no_sharpness():
         x / 3,
     )
     assert report.verdict == "bug"
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_an_optimizer_that_reads_its_step_count(dtype):
+    def steps(weight, grad, **options):
+        weight = torch.nn.Parameter(weight.clone())
+        weight.grad, optimizer = grad, torch.optim.AdamW([weight], **options)
+        for _ in range(3):
+            optimizer.step()
+        return weight.detach()
+
+    args = (torch.randn(512) / 8).to(dtype), torch.randn(512).to(dtype)
+    reference = functools.partial(steps, foreach=False, weight_decay=0.1)
+    right, wrong = (functools.partial(steps, fused=True, weight_decay=each) for each in (0.1, 0.0))
+    assert torchverdict.compare(reference, right, args).verdict.harmless
+    assert torchverdict.compare(reference, wrong, args).verdict == "bug"
+
+
+def test_a_value_that_is_only_logged_costs_no_sharpness():
+    def softmax(x, scale):
+        x.float().mean().item()
+        return (x.float() * scale).softmax(-1).to(x.dtype)
+
+    report = torchverdict.compare(lambda x: softmax(x, 1.0), lambda x: softmax(x, 1.002), torch.randn(8, 64).bfloat16())
+    assert (report.verdict, "* scale" in line_of(report)) == ("bug", True), str(report)
+
+
+def test_a_rounded_value_that_goes_through_python_is_no_other_formula():
+    x = torch.randn(8, 64).bfloat16()
+    assert torchverdict.compare(lambda x: x / x.float().norm(), lambda x: x / x.norm().item(), x).verdict == "rounding"
+
+
+def test_an_index_that_only_the_candidates_rounding_moves():
+    x = (torch.randn(200, 64) / 16).bfloat16()
+    assert torchverdict.compare(lambda x: x.argmax(-1), lambda x: x.softmax(-1).argmax(-1), x).verdict == "rounding"
+
+
+def test_rounding_to_another_format_is_a_bug():
+    def through(dtype):
+        return lambda x: x.to(dtype).float() * 3
+
+    for theirs, mine in (torch.float32, torch.bfloat16), (torch.float8_e4m3fn, torch.float32):
+        report = torchverdict.compare(through(theirs), through(mine), torch.randn(64))
+        assert codes(report.findings[0]) == ["fault.other_format"]
+    assert torchverdict.compare(through(torch.bfloat16), through(torch.float32), torch.randn(64)).verdict == "rounding"
+
+
+def test_a_float32_table_may_have_the_error_of_its_largest_angle():
+    positions = torch.arange(2048.0)
+    table = (positions * 7.31 / 10).cos()
+    report = torchverdict.compare(lambda x: x * table, lambda x: x * (positions * 0.731).cos(), torch.randn(2048))
+    assert codes(report.findings[0]) == ["doubt.own_table"], str(report)
 
 
 def test_ties_may_be_ranked_in_any_order():

@@ -73,7 +73,7 @@ def test_a_kernel_that_takes_float32_is_judged_as_sharply_as_that():
         schema="(Tensor x, float eps) -> Tensor",
     )
     report = torchverdict.compare(norm, lambda x: fused(x, 1e-4), rows())
-    assert "The number 0.0001 in test_compare.with_epsilon is wrong. With 1e-06 in its place" in flat(report)
+    assert "With 1e-06 in place of the 0.0001 in test_compare.with_epsilon" in flat(report)
 
 
 def test_a_kernel_that_rounds_to_16_bits_whatever_it_is_given_is_not_accused():

@@ -28,7 +28,7 @@ def test_a_triton_kernel(kernels, dtype):
     x, fused = torch.randn(16, 100, device="cuda", dtype=dtype) / 10, kernels["rms_norm"]
     assert torchverdict.compare(norm, fused, x).verdict == "rounding"
     wrong = torchverdict.compare(norm, lambda x: fused(x, eps=1e-5), x)
-    assert "The number 1e-05 in _norm is wrong. With 1e-06 in its place" in flat(wrong)
+    assert "With 1e-06 in place of the 1e-05 in _norm" in flat(wrong)
     short = torchverdict.compare(norm, lambda x: fused(x, rows=15), x)
     assert (codes(short.findings[0]), "_norm[" in flat(short)) == (["fault.unwritten"], True)
 
@@ -52,7 +52,7 @@ def test_fused_attention_against_attention_by_hand(scale, verdict):
     heads = [torch.randn(2, 2, 48, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True) for _ in range(3)]
     report = torchverdict.compare(lambda *args: F.scaled_dot_product_attention(*args, is_causal=True), by_hand, heads)
     assert report.verdict == verdict, str(report)
-    assert verdict == "rounding" or "With 0.125 in its place" in flat(report)
+    assert verdict == "rounding" or "With 0.125 in place of" in flat(report)
 
 
 def test_tritons_interpreter_is_not_accused_of_truncating(monkeypatch):

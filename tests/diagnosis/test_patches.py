@@ -6,6 +6,7 @@ import textwrap
 import pytest
 
 from torchverdict.candidates.recipes import Conversion
+from torchverdict.changes import Changes
 from torchverdict.diagnosis import patches
 from torchverdict.diagnosis.other_torch import fate_of
 from torchverdict.diagnosis.remedies import Remedy, RemedyKind
@@ -166,11 +167,15 @@ def test_no_diff_reaches_outside_the_folder_of_the_run(tmp_path):
 )
 def test_a_bug_is_gone_in_another_torch_only_if_its_call_was_judged_there(findings, region, gone):
     there = Report(findings, [region] if region else [], ending=Ending(Stop.FINISHED))
-    assert fate_of(Finding(Verdict.BUG, "", call=3), there)[0] is gone
+    assert fate_in(there, Finding(Verdict.BUG, "", call=3), "f") is gone
+
+
+def fate_in(there, finding, name):
+    return fate_of(finding, Changes.between(Report([finding], [Region(name)]), there))[0]
 
 
 @pytest.mark.parametrize(("judged", "gone"), [(1, None), (3, True)])
 def test_a_wrong_gradient_is_not_gone_because_another_call_had_its_gradients_judged(judged, gone):
     region = Region("model", calls=3, calls_checked=3, calls_with_gradients=3, gradients_checked=judged)
     there = Report([], [region], ending=Ending(Stop.FINISHED))
-    assert fate_of(Finding(Verdict.BUG, "", phase="backward", call=3), there)[0] is gone
+    assert fate_in(there, Finding(Verdict.BUG, "", phase="backward", call=3), "model") is gone

@@ -74,9 +74,15 @@ def analyze(
             explain()
             if not all(each.workaround for each in findings) and consent.request(report, _CASES_FALL_SHORT):
                 explain()
+    elif any(each.reference for each in report.findings):
+        say("`compare` has already given the place and the cause, so there is nothing to analyze")
     elif report.findings:
         say("these calls could not be checked, so there is nothing to analyze")
-    for other in others if findings else ():
+    if others and (why_not := why_it_cannot_run(report) or (None if consent.is_given else "You gave --no-rerun.")):
+        if not any(each.case for each in findings):
+            raise TorchVerdictError(f"--python runs the program again. {why_not} Use `torchverdict diff` on two runs.")
+        say(f"only the saved cases can be tried, so a new bug would not be seen. {why_not}")
+    for other in others:
         say(f"trying torch {other.torch}")
         other.replay(directory, report, findings, consent)
         directory.write_report(report)
@@ -85,9 +91,10 @@ def analyze(
 
 def chosen_findings(report: Report) -> list[Finding]:
     """The bugs, or with none the worst of the rest. Gradients of wrong results say nothing new."""
-    bugs = [finding for finding in report.findings if finding.verdict is Verdict.BUG]
+    compiled = [each for each in report.findings if not each.reference]
+    bugs = [finding for finding in compiled if finding.verdict is Verdict.BUG]
     own = [each for each in bugs if not report.follows_from_forward(each)]
-    return own[:_MOST_BUGS] or [each for each in report.findings if not each.was_refused][:_MOST_OTHERS]
+    return own[:_MOST_BUGS] or [each for each in compiled if not each.was_refused][:_MOST_OTHERS]
 
 
 def _gradients_of(finding: Finding, findings: list[Finding]) -> Finding | None:
@@ -113,7 +120,7 @@ class _Analyst:
         self._has_earlier_analysis = any(each.analysis for each in report.findings)
 
     def analyze(self, findings: list[Finding]) -> None:
-        for finding in self._report.findings:
+        for finding in (each for each in self._report.findings if not each.reference):
             finding.source = (finding.suspect.source if finding.suspect else None) or self._definition(finding)
             finding.workaround = finding.analysis = None
         self._directory.remove(PATCH)

@@ -1,4 +1,4 @@
-"""Runs the program under another environment's Python and torch, to see whether a finding is gone there."""
+"""Runs the program under another environment's Python and torch, to see what is new and what is gone there."""
 
 import importlib.util
 import json
@@ -10,15 +10,20 @@ import tempfile
 from pathlib import Path
 
 from torchverdict.cases import manifest
+from torchverdict.changes import Changes
 from torchverdict.compat import probes
 from torchverdict.errors import TorchVerdictError
-from torchverdict.experiments.tasks import verifying
+from torchverdict.experiments.tasks import judging, verifying
 from torchverdict.processes.consent import Consent
 from torchverdict.processes.rerun import Reruns
-from torchverdict.results import Finding, OtherTorch, Report
+from torchverdict.reasons import Doubt
+from torchverdict.results import Finding, NewFinding, OtherTorch, Report
 from torchverdict.rundir.directory import RunDirectory
-from torchverdict.verdict import Verdict
+from torchverdict.verdict import Verdict, decide
 
+# Whether a finding is gone, or None if that cannot be told, and a sentence.
+Fate = tuple[bool | None, str]
+_AGREE = "Compiled and eager agree bit for bit."
 _PROBE = (
     "import importlib.metadata as m, importlib.util as u, json, sys;"
     "lacking = [name for name in ('numpy', 'psutil') if not u.find_spec(name)];"
@@ -57,41 +62,47 @@ class OtherPython:
                 for each in (folder, *folder.parent.glob(f"{package}.libs")):
                     Path(lent, each.name).symlink_to(each)
             with Reruns(report, consent, loud=False, python=self._python, path=lent) as reruns:
-                if not reruns.has_program:
-                    findings = [each for each in findings if each.case]
-                    fates = [_fate_of_case(directory, each, reruns) for each in findings]
+                if reruns.has_program:
+                    there = reruns.run(judging(report.findings)).report
+                    changes = Changes.between(report, there)
+                    fates = [(each, fate_of(each, changes)) for each in report.findings]
+                    self._keep_what_is_new(report, there, changes)
                 else:
-                    there = reruns.run(verifying(findings)).report
-                    fates = [fate_of(each, there) for each in findings]
-        for finding, fate in zip(findings, fates, strict=True):
+                    fates = [(each, _fate_of_case(directory, each, reruns)) for each in findings if each.case]
+        for finding, fate in fates:
             earlier = [each for each in finding.other_torches if each.python != self._given]
             finding.other_torches = [*earlier, OtherTorch(self._given, self.torch, *fate)]
 
+    def _keep_what_is_new(self, report: Report, there: Report, changes: Changes) -> None:
+        kept = [each for each in report.new_with_other_torch if each.python != self._given]
+        new = (each for each in changes.new if not (each.verdict.harmless or there.follows_from_forward(each)))
+        kept += (NewFinding(self._given, self.torch, it.verdict, it.summary, it.id, it.source) for it in new)
+        kept += (NewFinding(self._given, self.torch, decide([Doubt.UNCODED()]), text) for text in changes.doubts)
+        report.new_with_other_torch = kept
 
-def _fate_of_case(directory: RunDirectory, finding: Finding, reruns: Reruns) -> tuple[bool | None, str]:
+
+def _fate_of_case(directory: RunDirectory, finding: Finding, reruns: Reruns) -> Fate:
     if not (finding.case and finding.analysis and finding.analysis.culprits):
         return None, "Its case does not show it with this torch either."
     replayed, widest = manifest.as_replayed(finding), manifest.read(directory, finding.case).case.scopes(False)[-1]
-    command = manifest.command(directory, finding.case, widest)
-    return fate_of(replayed, reruns.run(verifying([replayed]), command=command).report)
+    there = reruns.run(verifying([replayed]), command=manifest.command(directory, finding.case, widest)).report
+    # A case makes one call, so any finding on its pass is about the same thing.
+    alike = [each for each in there.findings if each.phase == finding.phase]
+    if alike and (alike[0].verdict is finding.verdict or not alike[0].verdict.harmless):
+        return None if alike[0].verdict is Verdict.INCONCLUSIVE else False, alike[0].summary
+    if not there.total("gradients_checked" if finding.phase == "backward" else "calls_checked"):
+        return None, f"Its case did not get as far as the compiled call ({there.ending.detail or there.summary})."
+    return True, alike[0].summary if alike else _AGREE
 
 
-def fate_of(finding: Finding, there: Report) -> tuple[bool | None, str]:
-    """Whether it is gone in the other report, if that can be told, and a sentence."""
-    alike = [
-        each for each in there.findings if (each.region_number, each.phase) == (finding.region_number, finding.phase)
-    ]
-    for each in alike:
-        if each.verdict is finding.verdict or each.verdict is Verdict.BUG:
-            return False, each.summary
-    if doubt := next((each for each in alike if each.verdict is Verdict.INCONCLUSIVE), None):
-        return None, doubt.summary
-    region = there.regions[finding.region_number] if finding.region_number < len(there.regions) else None
-    judged = region and region.calls_checked
-    if region and finding.phase == "backward":
-        # The counts do not say whose gradients were judged, so it has to be everyone's.
-        judged = 0 < region.calls_with_gradients == region.gradients_checked
-    if region is None or not judged or region.calls < finding.call or region.calls_not_compiled:
-        ending = f" ({there.ending.detail})" if there.ending.detail else ""
-        return None, f"The program did not get as far as that compiled call{ending}."
-    return True, alike[0].summary if alike else "Compiled and eager agree bit for bit."
+def fate_of(finding: Finding, changes: Changes) -> Fate:
+    for before, now in changes.unchanged:
+        if before is finding:
+            return False, now.summary
+    for before, why in changes.unsettled:
+        if before is finding:
+            return None, why
+    now_there = [each for each in changes.new if (each.region, each.phase) == (finding.region, finding.phase)]
+    if now_there and not now_there[0].verdict.harmless:
+        return None, now_there[0].summary
+    return True, now_there[0].summary if now_there else _AGREE

@@ -105,6 +105,15 @@ def confirmer(finding: Finding, *context: Any) -> Experimenter:
     return Experimenter(timed, False, [finding], *context)
 
 
+class WholeProgram(InRerun):
+    """Judges the calls that `run` would and the awaited ones, and locates each bug so that it gets its id."""
+
+    keeps_cases = True
+
+    def wants(self, site: CallSite) -> bool:
+        return super().wants(site) or bool(self.awaited(site))
+
+
 class Verifier(InRerun):
     """Judges calls as `run` does, and times the awaited ones. If none is awaited, it judges all up to a bug."""
 

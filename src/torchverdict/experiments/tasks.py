@@ -22,6 +22,17 @@ def _verifier(*arguments: Any) -> "Collector":
     return Verifier(*arguments)
 
 
+def judging(findings: list[Finding]) -> Task:
+    """Return the task of judging the whole program as `run` does, those findings' calls included."""
+    return functools.partial(_judge, findings)
+
+
+def _judge(findings: list[Finding], *context: Any) -> "Collector":
+    from torchverdict.experiments.awaited import WholeProgram
+
+    return WholeProgram(findings, None, *context)
+
+
 def confirming(finding: Finding) -> Task:
     """Ends the program at the finding's call. If that call gets the same verdict again, the result is its timing."""
     return functools.partial(_confirmer, finding)

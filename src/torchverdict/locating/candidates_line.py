@@ -11,8 +11,10 @@ from torchverdict.judge.allowance.dependencies import uninitialised_steps
 from torchverdict.judge.pairs import Ruling, as_real
 from torchverdict.judge.reference.evaluate import evaluate, evaluate_as_eager
 from torchverdict.judge.reference.pieces import some_of
+from torchverdict.judge.reference.precision import dtype_name
 from torchverdict.judge.reference.replay import Variation, plain_arithmetic
 from torchverdict.judge.two_sides.errors import share_of_error
+from torchverdict.judge.two_sides.python_reads import reads_rounded_values
 from torchverdict.judge.two_sides.side import Side, is_kernel
 from torchverdict.locating.other_bits import steps_with_other_bits
 from torchverdict.locating.parting import steps_with_other_values
@@ -32,7 +34,7 @@ def culprit_of(call: ComparedCall, evidence: Evidence, is_gradient: bool) -> Cul
     """Return the step at which the bits part if the difference is harmless, and otherwise the one that is wrong."""
     (reference, candidate), name, reason = call.sides, evidence.name, evidence.reasons[0]
     if name not in candidate.refs:
-        return None
+        return _detach(call) if is_gradient else None
     if evidence.verdict.harmless:
         return _where_bits_part(call, name)
     steps = [step for step in candidate.steps_behind([name]) if step.op]
@@ -41,6 +43,9 @@ def culprit_of(call: ComparedCall, evidence: Evidence, is_gradient: bool) -> Cul
         return culprit_at(
             next(it for it in (*filter(is_kernel, steps), *steps) if is_kernel(it) or it in exposed).source
         )
+    if reason.is_a(Fault.OTHER_FORMAT):
+        rounding = (it for it in steps if dtype_name(it.outputs[0].dtype) == reason.facts["precision"])
+        return next((_culprit(step, Cause.ROUNDS(ops=[step.name])) for step in rounding), None)
     if not isinstance(evidence, Ruling) or name not in reference.refs or reason.is_a(Fault.WRITES):
         return culprit_at(steps[-1].source) if steps else None
     # Without a replay there is only the unseen code to point at.
@@ -62,9 +67,8 @@ def _where_values_part(call: ComparedCall, ruling: Ruling, is_gradient: bool) ->
         return _culprit(found.step, Cause.WRONG_NUMBER(ops=[found.step.name], wrong=found.wrong, right=found.right))
     if suspects and is_kernel(suspects[0]):
         return _culprit(suspects[0], Cause.OWN_KERNEL(ops=[suspects[0].name]))
-    theirs, mine = (each.detaches for each in call.recorders)
-    if is_gradient and len(mine) > len(theirs):
-        return culprit_at(next((line for line in mine if line not in theirs), mine[-1]), Cause.DETACHES())
+    if is_gradient and (detach := _detach(call)):
+        return detach
     if suspects:
         return _culprit(suspects[0], Cause.OTHER_VALUES(ops=[suspects[0].name]))
     if not ruling.reasons[0].is_a(Fault.REWRITTEN) or candidate.refs[name].storage in candidate.after_kernels():
@@ -73,11 +77,18 @@ def _where_values_part(call: ComparedCall, ruling: Ruling, is_gradient: bool) ->
     return next((_culprit(step, Cause.LAST_STEP(ops=[step.name])) for step in steps), None)
 
 
+def _detach(call: ComparedCall) -> Culprit | None:
+    theirs, mine = (each.detaches for each in call.recorders)
+    if len(mine) <= len(theirs):
+        return None
+    return culprit_at(next((line for line in mine if line not in theirs), mine[-1]), Cause.DETACHES())
+
+
 def _unseen_code(candidate: Side, name: str) -> Culprit | None:
     for step in (step for step in candidate.steps_behind([name]) if step.source):
         if is_kernel(step):
             return _culprit(step, Cause.OWN_KERNEL(ops=[step.name]))
-        if step.op is None and step.inputs[0].inexact:
+        if reads_rounded_values(step):
             return _culprit(step, Cause.UNSEEN_CODE())
     allocations = (step for step in candidate.steps_behind([name]) if step.source and step.rule.leaves_unwritten)
     return next((_culprit(step, Cause.UNSEEN_CODE()) for step in allocations), None)

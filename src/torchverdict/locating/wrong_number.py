@@ -17,7 +17,7 @@ from torchverdict.operators.rule import Arguments
 from torchverdict.tape.model import Step
 from torchverdict.tape.raw_writes import Launch
 
-_MOST_NUMBERS, _MOST_STEPS = 8, 12
+_MOST_NUMBERS, _MOST_STEPS, _FEWEST_FITTED = 8, 12, 8
 # A number is first moved by this share. It is the wrong one if changing it leaves this share of the error.
 _FIRST_MOVE, _LEFT_OVER = 1 / 64, 1 / 32
 # The search goes on while each step leaves no more than this share.
@@ -53,7 +53,8 @@ def find_wrong_number(
             right = _solve(error_with, number, likely)
         except NoReference:
             continue
-        if right is not None:
+        # Some value of almost any number gives one right loss.
+        if right is not None and (exact.numel() >= _FEWEST_FITTED or right in likely):
             return WrongNumber(step, number, right)
     return None
 

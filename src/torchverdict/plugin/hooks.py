@@ -6,17 +6,20 @@ import contextlib
 import re
 import shlex
 from collections.abc import Generator
-from dataclasses import dataclass
 from typing import Any
 
 import pytest
 
 from torchverdict.api import watch
+from torchverdict.config import Config, known_in_test
 from torchverdict.errors import TorchVerdictError
-from torchverdict.plugin.summary import TOOL_ERROR, Summary, attach
+from torchverdict.plugin.policy import MARKER, Policy
+from torchverdict.plugin.summary import TOOL_ERROR, Judged, Summary, attach
+from torchverdict.plugin.whole_run import WholeRun
 from torchverdict.reporters.page import printable
 from torchverdict.reporters.shown import Report, saved
 from torchverdict.results import Ending, Stop
+from torchverdict.rundir.directory import RunDirectory
 from torchverdict.verdict import Verdict
 from torchverdict.watching.session import Session
 
@@ -59,7 +62,6 @@ def made_compiled_calls(report: Report) -> bool:
 # The older kind of wrapper, because the newer would stop an old pytest from starting at all.
 Wrapper = Generator[None, Any, None]
 
-_MARKER = "torchverdict(enabled=True, *, strict=None)"
 # torch logs dozens of these in each compile, and they would bury the report.
 _EMPTY_TRACE_RECORD = re.compile(r"^\S*DEBUG\S* *\S* +torch\.__trace:\S+ *$\n?", re.M)
 
@@ -68,39 +70,36 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("torchverdict")
     group.addoption("--torchverdict", action="store_true", help="judge every compiled call, and fail a test on a bug")
     group.addoption("--torchverdict-strict", action="store_true", help="the same, and fail it on inconclusive too")
+    group.addoption("--torchverdict-out", metavar="DIR", help="the same, and write one run directory for all tests")
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", f"{_MARKER}: judge this test's compiled calls, or with False do not")
-    strict = config.getoption("torchverdict_strict")
-    default = Policy(strict or config.getoption("torchverdict"), strict)
-    config.pluginmanager.register(Outcomes(default), "torchverdict-outcomes")
-    config.pluginmanager.register(Summary(default.enabled), "torchverdict-summary")
-
-
-@dataclass(frozen=True)
-class Policy:
-    enabled: bool
-    strict: bool
-
-    def for_test(self, item: pytest.Item) -> Policy:
-        if (marker := item.get_closest_marker("torchverdict")) is None:
-            return self
-        given = dict(zip(["enabled"], marker.args, strict=False)) | dict(marker.kwargs)
-        enabled, strict = given.pop("enabled", True), given.pop("strict", None)
-        if given or len(marker.args) > 1 or not (isinstance(enabled, bool) and isinstance(strict, bool | None)):
-            raise TorchVerdictError(f"The marker is {_MARKER}, and takes only True and False.")
-        return Policy(enabled, self.strict if strict is None else strict)
-
-    def fails_on(self, verdict: Verdict) -> bool:
-        return verdict is Verdict.BUG or (self.strict and verdict is Verdict.INCONCLUSIVE)
+    config.addinivalue_line("markers", f"{MARKER}: judge this test's compiled calls, or with False do not")
+    is_worker, directory = hasattr(config, "workerinput"), None
+    try:
+        project = Config.find(config.rootpath)
+        out = config.getoption("torchverdict_out")
+        strict = config.getoption("torchverdict_strict")
+        enabled = bool(strict or out or config.getoption("torchverdict") or project.pytest)
+        if out and not config.getoption("collectonly"):
+            directory = RunDirectory(out) if is_worker else RunDirectory.create(out)
+            if not is_worker:
+                config.pluginmanager.register(WholeRun(directory, project.known), "torchverdict-whole-run")
+    except TorchVerdictError as error:
+        raise pytest.UsageError(f"torchverdict: {error}") from None
+    default = Policy(enabled, strict or project.strict, project.known)
+    config.pluginmanager.register(Outcomes(default, directory), "torchverdict-outcomes")
+    config.pluginmanager.register(Summary(enabled, project.known), "torchverdict-summary")
 
 
 class Outcomes:
     """A test's setup and its body are one session, since a fixture may run the forward pass. Teardown is another."""
 
-    def __init__(self, default: Policy) -> None:
+    def __init__(self, default: Policy, directory: RunDirectory | None) -> None:
         self._default = self._policy = default
+        self._directory = directory
+        # What the phases of the running test have given so far.
+        self._judged: list[Judged] = []
         self._watching = Watching()
         # Of the phase that has just ended.
         self._found: Report | None = None
@@ -125,10 +124,12 @@ class Outcomes:
 
     def pytest_sessionfinish(self) -> None:
         self._watching.unhook()
+        known_in_test.set(None)
 
     def _begin(self, item: pytest.Item) -> None:
         try:
-            self._policy = self._default.for_test(item)
+            self._policy, self._judged = self._default.for_test(item), []
+            known_in_test.set(self._policy.known + self._policy.marked)
             if self._policy.enabled:
                 self._watching.begin()
             else:
@@ -143,42 +144,67 @@ class Outcomes:
 
     # Outermost: a bug is raised before xfail looks at the outcome, and a tool error overrides what xfail made of it.
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Wrapper:
+    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Wrapper:
         found, self._found = self._found, None
-        if found is None:
-            yield
-        elif found.ending.kind is Stop.TOOL_ERROR:
-            _fail_regardless((yield).get_result(), found)
-        elif made_compiled_calls(found):
-            text = _with_next_step(found)
-            if call.excinfo is None and self._policy.fails_on(found.verdict):
-                call.excinfo = pytest.CallInfo.from_call(lambda: pytest.fail(text, pytrace=False), call.when).excinfo
-            result = (yield).get_result()
-            attach(result, found.verdict.value, found.summary)
-            cleaned = ((title, _EMPTY_TRACE_RECORD.sub("", content)) for title, content in result.sections)
-            result.sections = [(title, content) for title, content in cleaned if content.strip()]
-            if not (call.excinfo and _quotes(call.excinfo.value, found)):
-                _add_section(result, text)
-            elif found.directory and text not in str(call.excinfo.value):
-                _add_section(result, f"torchverdict analyze {shlex.quote(str(found.directory))}")
-        else:
-            attach((yield).get_result(), None, "")
+        judged, text = self._judge(found) if found else (None, "")
+        self._judged += [judged] if judged else []
+        if call.when == "teardown":
+            item.user_properties += _junit_properties(self._judged)
+        is_judged = found is not None and judged is not None and judged.verdict not in (None, TOOL_ERROR)
+        if found and is_judged and call.excinfo is None and self._policy.fails_on(found.verdict_apart_from_known):
+            call.excinfo = pytest.CallInfo.from_call(lambda: pytest.fail(text, pytrace=False), call.when).excinfo
+        result = (yield).get_result()
+        if found is None or judged is None:
+            return
+        attach(result, judged)
+        if judged.verdict == TOOL_ERROR:
+            _fail_regardless(result, found)
+        elif is_judged:
+            _add_report(result, call, found, text)
+
+    def _judge(self, found: Report) -> tuple[Judged, str]:
+        """Return what a phase of a test gave, and the text of its report."""
+        if found.ending.kind is Stop.TOOL_ERROR:
+            return Judged(TOOL_ERROR, [[TOOL_ERROR, found.ending.detail]], stopped_early=True), ""
+        if not made_compiled_calls(found):
+            return Judged(None, marked=list(self._policy.marked)), ""
+        found.mark_known(self._policy.known + self._policy.marked)
+        # The summary names those that no test has had.
+        found.known_but_gone = []
+        judged, problem = Judged.of(found), ""
+        judged.marked = list(self._policy.marked)
+        try:
+            if self._directory:
+                judged.folder = saved(found, self._directory).path.name
+            elif found._unsaved and found.verdict_apart_from_known is Verdict.BUG:
+                saved(found)
+        except TorchVerdictError as error:
+            # The test's outcome does not depend on that, but a run directory without it is not whole.
+            problem, judged.stopped_early = f"\n{error}", True
+        return judged, f"{found}{problem}"
 
 
-def _with_next_step(found: Report) -> str:
-    """A bug is saved, so that `analyze` can go on from it. The test's outcome does not depend on that."""
-    try:
-        if found._unsaved:
-            saved(found)
-    except TorchVerdictError as error:
-        return f"{found}\n{error}"
-    return str(found)
+def _junit_properties(phases: list[Judged]) -> list[tuple[str, object]]:
+    worst = min(phases, key=lambda each: each.rank, default=None)
+    if worst is None or worst.verdict is None:
+        return []
+    findings = [("torchverdict.finding", f"{label} {text}") for each in phases for label, text in each.lines]
+    return [("torchverdict", worst.verdict), *((name, printable(text)) for name, text in findings)]
+
+
+def _add_report(result: pytest.TestReport, call: pytest.CallInfo[None], found: Report, text: str) -> None:
+    cleaned = ((title, _EMPTY_TRACE_RECORD.sub("", content)) for title, content in result.sections)
+    result.sections = [(title, content) for title, content in cleaned if content.strip()]
+    if not (call.excinfo and _quotes(call.excinfo.value, found)):
+        _add_section(result, text)
+    elif found.directory and text not in str(call.excinfo.value):
+        _add_section(result, f"torchverdict analyze {shlex.quote(str(found.directory))}")
 
 
 def _quotes(error: BaseException, found: Report) -> bool:
     """It is this plugin's own failure, or that of `assert_compiles_correctly`."""
     messages = (" ".join(each.split()) for each in error.args if isinstance(each, str))
-    return any(" ".join(printable(found.summary).split()) in message for message in messages)
+    return any(" ".join(printable(found.apart_from_known().summary).split()) in message for message in messages)
 
 
 def _fail_regardless(result: pytest.TestReport, found: Report) -> None:
@@ -190,7 +216,6 @@ def _fail_regardless(result: pytest.TestReport, found: Report) -> None:
         vars(result).pop("wasxfail", None)
     if found.findings:
         _add_section(result, str(found))
-    attach(result, TOOL_ERROR, found.ending.detail)
 
 
 def _add_section(result: pytest.TestReport, text: str) -> None:

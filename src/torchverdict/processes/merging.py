@@ -22,6 +22,8 @@ class Part:
     rank: int | None = None
     # None for the program's main process.
     name: str | None = None
+    # Where it is one test of a pytest run, and not a process.
+    test: str | None = None
 
     @property
     def place(self) -> dict[str, Any]:
@@ -41,11 +43,8 @@ def combined(parts: list[Part], reruns_first_alone: bool = False) -> Report:
     for part in parts:
         numbers = [_add_region(whole.regions, region) for region in part.report.regions]
         for finding in part.report.findings:
-            signs = frozenset((it.sign, it.error) for it in finding.differences if it.verdict is finding.verdict)
             finding = dataclasses.replace(finding, region_number=numbers[finding.region_number])
-            groups.setdefault((finding.region_number, finding.verdict, finding.phase, signs), []).append(
-                (part, finding)
-            )
+            groups.setdefault((finding.region_number, finding.id), []).append((part, finding))
         for reason in part.report.not_checked_reasons:
             # One process may compile what only its forks call.
             if not (reason.is_a(Skipped.NEVER_CALLED) and reason.facts["region"] in called):
@@ -70,6 +69,7 @@ def _standing_for(group: list[tuple[Part, Finding]]) -> Finding:
     first.calls = sum(finding.calls for _, finding in group)
     first.ranks = sorted({each.rank for each, _ in group if each.rank is not None})
     first.processes = first.processes or list(dict.fromkeys(each.name for each, _ in group if each.name))
+    first.tests = list(dict.fromkeys(each.test for each, _ in group if each.test))
     first.summary = placed(first.summary, {"ranks": first.ranks, "processes": first.processes if part.name else []})
     return first
 

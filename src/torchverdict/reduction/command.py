@@ -29,7 +29,8 @@ _STEPS_BACK = (0, 1, 2, 3, 5, 8)
 
 
 def finding_to_minify(report: Report, strict: bool) -> Finding | None:
-    return next((each for each in report.findings if strict or each.verdict is Verdict.BUG), None)
+    compiled = (each for each in report.findings if not each.reference)
+    return next((each for each in compiled if strict or each.verdict is Verdict.BUG), None)
 
 
 def minify(

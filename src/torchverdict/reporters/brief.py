@@ -39,22 +39,43 @@ def most_lines(report: Report) -> int:
     was_explained = report.is_comparison or any(
         each.analysis or each.repro or each.other_torches for each in report.findings
     )
-    return _HARMLESS_LINES if report.verdict.harmless and not was_explained else _OTHER_LINES
+    is_short = report.verdict.harmless and not (was_explained or report.new_with_other_torch or report.known_but_gone)
+    return _HARMLESS_LINES if is_short else _OTHER_LINES
 
 
 class Brief:
     def __init__(self, report: Report, directory: RunDirectory | None, room: Room, line_length: int) -> None:
-        self._report, self._directory, self._room, self._line_length = report, directory, room, line_length
-        self.page = Page(report)
-        shown = self._add_harmless() if report.verdict.harmless else self._add_trouble()
-        if shown:
-            self._add_explanation(shown)
-        if not report.verdict.harmless:
-            self._add_other_findings(shown)
+        self._directory, self._room, self._line_length = directory, room, line_length
+        self.page, known = Page(report), [each for each in report.findings if each.known]
+        has_only_known = bool(known) and report.verdict_apart_from_known.harmless
+        self._report = report if has_only_known or not known else report.apart_from_known()
+        if has_only_known:
+            self._add_only_known(known[0])
+        else:
+            self._add_findings()
+        lines = [
+            f"{each.id} {self._in_one_line(each, None)}" for each in known if not report.follows_from_forward(each)
+        ]
+        self._add_some("Known", lines, Room.FOR_ALL_CAUSES)
+        evidence.add_gone(self.page, report)
+        explanation.add_new_with_other_torch(self.page, report)
         self.page.rows("Drift", [report.drift.summary] if report.drift else [])
         self._add_some("Note", report.remarks, Room.FOR_NOTES)
         self._add_not_checked()
-        self.page.rows("Try", evidence.advice_on(report))
+        self.page.rows("Try", [] if has_only_known else evidence.advice_on(self._report))
+
+    def _add_only_known(self, first: Finding) -> None:
+        text = "Each finding that is not harmless is listed as known."
+        self.page.heading(self._report.verdict, text, label="KNOWN")
+        if first.analysis:
+            self._add_explanation(first)
+
+    def _add_findings(self) -> None:
+        is_harmless = self._report.verdict.harmless
+        if shown := self._add_harmless() if is_harmless else self._add_trouble():
+            self._add_explanation(shown)
+        if not is_harmless:
+            self._add_other_findings(shown)
 
     def _add_harmless(self) -> Finding | None:
         report, page = self._report, self.page
@@ -106,6 +127,7 @@ class Brief:
             return None
         finding = report.findings[0]
         page.rows("Call", [] if finding.reference else [evidence.about_call(page, finding)])
+        evidence.add_id(page, finding)
         measured = finding.differences[0].measurements if finding.differences else None
         if measured and self._room >= Room.FOR_FIGURES:
             page.row("Values", evidence.largest_difference(measured))
@@ -142,7 +164,8 @@ class Brief:
     def _add_other_findings(self, shown: Finding | None) -> None:
         report = self._report
         others = [each for each in report.findings if each is not shown and not each.verdict.harmless]
-        lines = [self._in_one_line(each, shown) for each in others if not report.follows_from_forward(each)]
+        own = (each for each in others if not report.follows_from_forward(each))
+        lines = [f"{each.id} {self._in_one_line(each, shown)}".strip() for each in own]
         most = _MOST_OTHERS if self._room >= Room.FOR_ALL_CAUSES else 1
         self.page.rows("Also", lines[:most] + [f"And {len(lines) - most} more."] * (len(lines) > most))
 

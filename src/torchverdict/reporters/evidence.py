@@ -68,23 +68,18 @@ def _vouches_for_a_sample(report: Report) -> bool:
     return report.verdict is not Verdict.BUG and report.total("calls_left_out") > 0
 
 
-def region_of(finding: Finding, report: Report) -> Region:
-    known = 0 <= finding.region_number < len(report.regions)
-    return report.regions[finding.region_number] if known else Region(finding.region)
-
-
 def add_finding(page: Page, finding: Finding, report: Report) -> None:
-    source = region_of(finding, report).source
+    source = report.region_of(finding).source
     if source and f"{os.sep}torch{os.sep}nn{os.sep}" in source.file:
         source = finding.compiled_at
     defined = f" ({page.place(source)})" if source else ""
     page.heading(finding.verdict, f"{finding.region}{defined}, {finding.phase}, {_which_call(page, finding)}")
+    add_id(page, finding)
+    page.rows("Tests", [_first_few(finding.tests)] if finding.tests else [])
     if finding.ranks:
         page.row("Rank" if len(finding.ranks) == 1 else "Ranks", ", ".join(map(str, finding.ranks)))
     elif finding.processes:
-        page.row(
-            "Process", "; ".join(finding.processes[:_MOST_NAMED]) + "; ..." * bool(finding.processes[_MOST_NAMED:])
-        )
+        page.row("Process", _first_few(finding.processes))
     if not finding.differences:
         page.row("Found", finding.summary)
     for n, difference in enumerate(finding.differences):
@@ -99,6 +94,20 @@ def add_finding(page: Page, finding: Finding, report: Report) -> None:
         page.row("PyTorch", f"torch._dynamo.utils.same, given the float64 reference, says {finding.torch_same}.")
     if finding.advice and (finding.reference or not finding.cause) and not any(map(is_random, finding.differences)):
         page.row("Next", finding.advice)
+
+
+def add_id(page: Page, finding: Finding) -> None:
+    if finding.id:
+        page.row("Id", f"{finding.id} (known)" if finding.known else finding.id)
+
+
+def add_gone(page: Page, report: Report) -> None:
+    if ids := report.known_but_gone:
+        page.row("Gone", f"Listed as known, and not found in this run: {', '.join(ids)}. Remove what is fixed.")
+
+
+def _first_few(names: list[str]) -> str:
+    return "; ".join([*names[:_MOST_NAMED], "..."] if names[_MOST_NAMED:] else names)
 
 
 def about_call(page: Page, finding: Finding) -> str:
@@ -178,6 +187,7 @@ def add_coverage(page: Page, report: Report) -> None:
         page.row("Job", f"It had {report.ranks} ranks, and all counts are their totals.")
     elif report.processes > 1:
         page.row("Job", f"{report.processes} processes compiled something, and all counts are their totals.")
+    add_gone(page, report)
     page.rows("Note", report.remarks)
     notes = [early_stop(page, report.ending)] if report.ending.kind is not Stop.FINISHED else []
     doubts = [doubt for doubt in report.doubts if doubt != report.summary]
@@ -291,7 +301,7 @@ def which_is_closer(measured: Measurements) -> str:
     if math.isclose(eager, compiled, rel_tol=0.1):
         return "Both are equally close to float64."
     side = measured.sides[0 if eager < compiled else -1]
-    return f"{side.capitalize() if 'eager' in measured.sides else f'The {side}'} is closer to float64."
+    return f"{f'The {side}' if measured.from_compare else side.capitalize()} is closer to float64."
 
 
 def digits_of(measured: Measurements) -> int:

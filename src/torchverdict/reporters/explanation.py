@@ -64,6 +64,13 @@ def add_other_torches(page: Page, finding: Finding, with_summaries: bool = True)
     page.rows("Other torch", others if with_summaries or not others else [" ".join(others)])
 
 
+def add_new_with_other_torch(page: Page, report: Report) -> None:
+    for each in report.new_with_other_torch:
+        place = f" at {page.place(each.source)}" if each.source else ""
+        name = f" {each.id}{' (known)' if each.known else ''}" if each.id else ""
+        page.row("New", f"With torch {each.torch}: {each.verdict.value.upper()}{name}{place}. {each.summary}")
+
+
 def _turning_points(finding: Finding) -> Iterator[str]:
     """Between neighbours among the other releases that were tried."""
     known = [each for each in finding.other_torches if each.gone is not None]
@@ -84,7 +91,7 @@ def next_steps(report: Report) -> Iterator[tuple[str, bool]]:
     has_case = any(each.case for each in report.findings if each.analysis is None or each.analysis.culprits)
     if not (report.findings and (report.command or has_case)):
         return
-    if all(each.was_refused for each in report.findings):
+    if all(each.was_refused or each.reference for each in report.findings):
         return
     if not any(finding.analysis for finding in report.findings):
         yield "analyze", not has_case

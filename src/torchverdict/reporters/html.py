@@ -159,6 +159,7 @@ class _Document:
         if report.drift:
             drift.parts += [self._page(Page.row, "Drift", report.drift.summary), *plot_drift(report.drift)]
         page = self._page(evidence.add_omitted, report, _MOST_FINDINGS)
+        explanation.add_new_with_other_torch(page, report)
         evidence.add_coverage(page, report)
         if self._directory:
             explanation.add_next_commands(page, report, self._directory.given)

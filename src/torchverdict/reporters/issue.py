@@ -98,7 +98,7 @@ class _Draft:
         yield "*Drafted by torchverdict from a run of the program.*"
 
     def _backend(self, finding: Finding) -> str:
-        return evidence.region_of(finding, self._report).options.get("backend", "unknown")
+        return self._report.region_of(finding).options.get("backend", "unknown")
 
     def _before_filing(self, finding: Finding, others: int, original: str | None, text: str | None) -> Iterator[str]:
         if finding.repro:
@@ -191,7 +191,7 @@ class _Draft:
 
     def _versions(self, finding: Finding) -> Iterator[str]:
         yield "### Versions"
-        options = evidence.region_of(finding, self._report).options
+        options = self._report.region_of(finding).options
         lines = [f"{name}: {value}" for name, value in self._report.environment.items()]
         lines.append(f"torch.compile options: {', '.join(f'{name}={value}' for name, value in options.items())}")
         lines += [f"{name} = {value}" for name, value in finding.settings.items()]

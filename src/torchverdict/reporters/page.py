@@ -14,6 +14,8 @@ _MOST_NAMES = 4
 class Heading:
     verdict: Verdict
     text: str
+    # What stands in place of the verdict's name.
+    label: str | None = None
 
 
 @dataclass
@@ -48,8 +50,8 @@ class Page:
             text = text.replace(f" at {os.path.basename(file)}:", f" at {cell}, line ")
         return printable(self._scrub(text))
 
-    def heading(self, verdict: Verdict, text: str) -> None:
-        self.entries.append(Heading(verdict, self.readable(text)))
+    def heading(self, verdict: Verdict, text: str, label: str | None = None) -> None:
+        self.entries.append(Heading(verdict, self.readable(text), label))
 
     def row(self, label: str, text: str, is_code: bool = False) -> None:
         self.entries.append(Row(label, self.readable(text), is_code))

@@ -46,11 +46,11 @@ def shown(report: results.Report, directory: RunDirectory | None = None) -> Repo
     return report
 
 
-def saved(report: Report) -> RunDirectory:
-    """Its run directory, which is made now if it has none."""
+def saved(report: Report, inside: RunDirectory | None = None) -> RunDirectory:
+    """Return the report's run directory. If it has none, make one now: a new one, or a part of the one `inside`."""
     if report.directory is not None:
         return RunDirectory(report.directory)
-    directory = RunDirectory.create(None)
+    directory = inside.create_for_process() if inside else RunDirectory.create(None)
     for save in report._unsaved:
         save(directory)
     directory.write_report(report)

@@ -16,10 +16,19 @@ WIDTH, _NARROWEST = 100, 40
 
 
 def print_report(report: Report, directory: RunDirectory | None, details: bool = False) -> None:
-    terminal = sys.stdout.isatty()
-    colour = terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-    width = min(WIDTH, shutil.get_terminal_size().columns) if terminal else WIDTH
+    width, colour = _width_and_colour()
     print_safely(render(report, directory, colour=colour, width=width, details=details))
+
+
+def print_page(page: Page) -> None:
+    print_safely(lay_out(page, *_width_and_colour()))
+
+
+def _width_and_colour() -> tuple[int, bool]:
+    if not sys.stdout.isatty():
+        return WIDTH, False
+    width = max(_NARROWEST, min(WIDTH, shutil.get_terminal_size().columns))
+    return width, not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
 def print_safely(text: str) -> None:
@@ -52,6 +61,7 @@ def _in_full(report: Report, directory: RunDirectory | None) -> Page:
     page = Page(report)
     is_told_below = any(each.summary == report.summary for each in report.findings)
     page.heading(report.verdict, evidence.headline(report, with_summary=not is_told_below))
+    explanation.add_new_with_other_torch(page, report)
     page.gap()
     if report.drift:
         page.row("Drift", report.drift.summary)
@@ -79,8 +89,8 @@ def lay_out(page: Page, width: int = WIDTH, colour: bool = False) -> str:
 
 def _lines(entry: Heading | Row | Table | None, width: int, colour: bool) -> Iterator[str]:
     match entry:
-        case Heading(verdict, text):
-            label = verdict.value.upper()
+        case Heading(verdict, text, given):
+            label = given or verdict.value.upper()
             first, *rest = _wrapped(text, width, f"{label}  ", "  ")
             if colour:
                 first = f"\x1b[{_COLOURS.get(verdict, _HARMLESS_COLOUR)}m{label}\x1b[0m{first[len(label) :]}"

@@ -9,7 +9,7 @@ import typing
 from typing import Any
 
 from torchverdict.results import Report
-from torchverdict.rundir.migration import with_codes
+from torchverdict.rundir.migration import with_codes, with_ids
 
 FORMAT = 1
 _NOT_FINITE = ("nan", "inf", "-inf")
@@ -24,8 +24,7 @@ def encode(report: Report) -> dict[str, Any]:
 
 def decode(data: dict[str, Any]) -> Report:
     """Raises ValueError, naming the field, if `data` is not a whole report."""
-    report: Report = typed(Report, data, "report")
-    return report
+    return with_ids(typed(Report, data, "report"))
 
 
 def plain(value: Any) -> Any:

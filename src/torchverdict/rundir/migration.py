@@ -1,9 +1,10 @@
-"""The first release stored sentences and no codes. This recovers, from its wording, those that a command acts on."""
+"""Adds to a stored report what its release did not write: ids, and those codes that a command acts on."""
 
 from typing import TypeVar
 
+from torchverdict.identity import finding_id
 from torchverdict.reasons import Fault, Misdeclared
-from torchverdict.results import Culprit, Difference, Experiment, Finding, Sign
+from torchverdict.results import Culprit, Difference, Experiment, Finding, Report, Sign
 
 Part = TypeVar("Part")
 _OWN_FAULT = "This is yours to fix"
@@ -15,7 +16,14 @@ _STOPS = {
 }
 
 
+def with_ids(report: Report) -> Report:
+    for finding in report.findings:
+        finding.id = finding.id or finding_id(finding, report.region_of(finding))
+    return report
+
+
 def with_codes(part: Part) -> Part:
+    """Recover codes from the wording of the first release, which stored only sentences."""
     match part:
         case Difference(reasons=[], sign=Sign.ERROR):
             part.reasons = [Fault.RAISES(error=part.reason.removeprefix("raises ").partition(", where eager")[0])]

@@ -23,6 +23,7 @@ from torchverdict.checking.state.quiet import quiet
 from torchverdict.compat import probes
 from torchverdict.compat.runtime import devices, settings
 from torchverdict.errors import TorchVerdictError
+from torchverdict.identity import finding_id
 from torchverdict.locating.locate import locate_flips
 from torchverdict.reasons import Doubt, Reason, Remark, Skipped
 from torchverdict.results import Ending, Finding, Region, Report, Source, Stop, Tolerance
@@ -52,6 +53,8 @@ class Collector:
         self._store = InputStore(directory) if directory and self.keeps_inputs else None
         self._regions: dict[str, Region] = {}
         self._groups: dict[tuple[str, str, Verdict], dict[frozenset[object], Finding]] = {}
+        # For each kind of bug, by the graphs of a call that had it, its id if that is not the first such bug's.
+        self._faults: dict[tuple[str, str, frozenset[object]], dict[frozenset[int], str | None]] = {}
         self._planner = Planner(report.schedule)
         # The first of each kind, for each region.
         self._doubts: dict[tuple[str, str], Reason] = {}
@@ -96,11 +99,37 @@ class Collector:
             self.fail(str(error))
 
     def region(self, site: CallSite) -> Region:
-        key = site.region.key
-        if key not in self._regions:
-            self._regions[key] = Region(site.region.name, site.region.source, site.region.options)
+        return self._own(site.region)
+
+    def _own(self, region: Region) -> Region:
+        """Return this report's counts for a region."""
+        if (key := region.key) not in self._regions:
+            self._regions[key] = dataclasses.replace(region)
             self.report.regions.append(self._regions[key])
         return self._regions[key]
+
+    def add_comparison(self, region: Region, found: list[Finding], has_gradients: bool, judged_gradients: bool) -> None:
+        """Count a call of `compare`, and add its findings. Those that an earlier call had are only counted."""
+        own = self._own(region)
+        own.calls, own.calls_checked = own.calls + 1, own.calls_checked + 1
+        own.calls_with_gradients += has_gradients
+        own.gradients_checked += judged_gradients
+        for finding in found:
+            self._outcomes += 1
+            numbers = {
+                "region_number": list(self._regions).index(region.key),
+                "call": own.calls,
+                "order": self._outcomes,
+            }
+            finding = dataclasses.replace(finding, id=finding_id(finding, own), **numbers)  # type: ignore[arg-type]
+            if earlier := next((each for each in self.report.findings if each.id == finding.id), None):
+                earlier.calls, earlier.tolerance = (
+                    earlier.calls + 1,
+                    findings.wider(earlier.tolerance, finding.tolerance),
+                )
+            else:
+                self.report.add(finding)
+        self.save()
 
     def region_number(self, site: CallSite) -> int:
         return list(self._regions).index(site.region.key)
@@ -241,14 +270,38 @@ class Collector:
         if phase == "backward":
             self._differentiated.update(site.graphs)
             self._review_doubts()
-        if finding := self.record(site, phase, outcome, real.cotangents if real else {}):
+        fault = self._other_fault(site, phase, outcome, check, real)
+        if finding := self.record(site, phase, outcome, real.cotangents if real else {}, fault):
             finding.drew_other_numbers |= check.drew_other_numbers
             if self.keeps_cases and finding.verdict is Verdict.BUG and not (finding.case or finding.no_case):
                 self._keep_case(finding, outcome, check, real)
+                finding.id = finding_id(finding, site.region)
+                self.save()
             elif self.keeps_cases and self._is_newly_without_tolerance(finding):
                 locate_flips(finding, check)
             if self.monitors and phase == "forward":
                 self.choices.expect(site.region.key, site.numbers[self], finding, outcome, check.real.tensors)
+
+    def _other_fault(
+        self, site: CallSite, phase: str, outcome: Outcome, check: CheckedCall, real: BackwardPass | None
+    ) -> str | None:
+        """Return the id of a bug that shows like the region's first one, but has another cause in another graph.
+
+        Counted with the first, it would pass wherever that one is known.
+        """
+        if not (self.keeps_cases and outcome.verdict is Verdict.BUG):
+            return None
+        kind, graphs = findings.kind_of(outcome), frozenset(site.graphs)
+        first = self._groups.get((site.region.key, phase, outcome.verdict), {}).get(kind)
+        faults = self._faults.setdefault((site.region.key, phase, kind), {})
+        if first is not None and graphs not in faults:
+            with quiet():
+                trial = self._placed(findings.finding_of(outcome, site.region.name, site.names), site, phase)
+            # A failure to locate it leaves it with no suspect, and so with an id of its own.
+            with contextlib.suppress(NotInACase, Exception):
+                located_case(trial, outcome, check, real)
+            faults[graphs] = None if (own := finding_id(trial, site.region)) == first.id else own
+        return faults.setdefault(graphs, None)
 
     def _is_newly_without_tolerance(self, finding: Finding) -> bool:
         if finding.verdict is not Verdict.ROUNDING or finding.tolerance or finding.phase != "forward":
@@ -288,15 +341,19 @@ class Collector:
         else:
             self.unsaved.append(functools.partial(case.save, report=self.report, finding=finding))
 
-    def record(self, site: CallSite, phase: str, outcome: Outcome, cotangents: Cotangents) -> Finding | None:
+    def record(
+        self, site: CallSite, phase: str, outcome: Outcome, cotangents: Cotangents, fault: str | None = None
+    ) -> Finding | None:
         self._outcomes += 1
-        finding = None if outcome.verdict is Verdict.IDENTICAL else self._group(site, phase, outcome, cotangents)
+        finding = None if outcome.verdict is Verdict.IDENTICAL else self._group(site, phase, outcome, cotangents, fault)
         self._progress.judged(site.region, site.numbers[self], phase, outcome.verdict)
         return finding
 
-    def _group(self, site: CallSite, phase: str, outcome: Outcome, cotangents: Cotangents) -> Finding:
+    def _group(
+        self, site: CallSite, phase: str, outcome: Outcome, cotangents: Cotangents, fault: str | None
+    ) -> Finding:
         kinds = self._groups.setdefault((site.region.key, phase, outcome.verdict), {})
-        key = findings.kind_of(outcome)
+        key = findings.kind_of(outcome) | ({fault} if fault else set())
         if key not in kinds and len(kinds) >= _MOST_KINDS:
             key = next(reversed(kinds))
         finding = kinds.get(key)
@@ -332,6 +389,7 @@ class Collector:
         finding.phase, finding.call, finding.order = phase, site.numbers[self], self._outcomes
         finding.settings, finding.compiled_at = site.settings, site.compiled_at
         finding.region_number, finding.excerpt = self.region_number(site), excerpt_at(finding.source)
+        finding.id = finding_id(finding, site.region)
         return finding
 
     def _save_inputs(self, site: CallSite, cotangents: Cotangents) -> str | None:

@@ -40,7 +40,7 @@ def finding_of(outcome: Outcome, region: str, names: dict[str, str], reference: 
         reference=reference,
     )
     for measured in (each.measurements for each in shown if each.measurements and reference):
-        measured.sides = ["reference", "candidate"]
+        measured.from_compare = True
     place = region if reference else f"compiled {region}"
     finding.summary = f"In {place}, {finding.known_as(shown[0].name)} {shown[0].reason}."
     return finding

@@ -21,7 +21,8 @@ def region_of(compiled: Compiled) -> Region:
         inspect.unwrap(subject.forward if isinstance(subject, torch.nn.Module) else subject), "__code__", None
     )
     source = Source(code.co_filename, code.co_firstlineno) if code else None
-    return Region(str(name).rpartition("<locals>.")[2], source, compiled.options)
+    qualified = f"{name}{code.co_varnames + code.co_names}" if code and code.co_name == "<lambda>" else str(name)
+    return Region(str(name).rpartition("<locals>.")[2], source, compiled.options, qualified_name=qualified)
 
 
 def is_the_programs(compiled: Compiled) -> bool:

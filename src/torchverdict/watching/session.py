@@ -71,12 +71,6 @@ class Session:
         self._collector.finish()
 
 
-def collector_of(session: Session) -> Collector:
-    """Return what keeps the report of a session that is open."""
-    assert session._collector is not None
-    return session._collector
-
-
 def require_no_tool_error(report: results.Report) -> None:
     """Raises the error that ended the watching, if one did. It is for calls that are torchverdict's own."""
     if report.ending.kind is Stop.TOOL_ERROR:

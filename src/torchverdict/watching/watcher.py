@@ -74,6 +74,11 @@ class Watcher:
         # May open a session there. Those of the parent stay behind.
         self.on_call_in_fork: Callable[[], None] | None = None
 
+    @property
+    def collectors(self) -> list[Collector]:
+        """Return those of the sessions that are watching."""
+        return self._collectors.open
+
     def open(self, *collectors: Collector) -> None:
         """With no collector, it only keeps the hooks in place until `close`."""
         if not self._users:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,18 +12,20 @@ from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.compared import counterparts
 from torchverdict.checking.compared.recorder import LineRecorder
 from torchverdict.checking.comparison.compare import Comparison, compare
-from torchverdict.checking.comparison.observe import Observation, observe
+from torchverdict.checking.comparison.observe import Observation, changed_keys, observe
 from torchverdict.checking.eager_side import Conditions, EagerSide
 from torchverdict.checking.gradients import GradientComparison, name_of_gradient
 from torchverdict.checking.runs.backward_pass import BackwardPass, Key
 from torchverdict.checking.runs.twins import CompiledCalls, Run, compiled_calls
 from torchverdict.checking.single_call import made_up_cotangents
 from torchverdict.checking.state.holders import Holder
+from torchverdict.checking.state.since_call import place_of
 from torchverdict.checking.state.snapshot import Reached, Snapshot
 from torchverdict.compat import subclasses
 from torchverdict.compat.redirect import Call
 from torchverdict.compat.runtime import tensors
 from torchverdict.context import holding
+from torchverdict.judge.two_sides.python_reads import mark_steps_after_reads
 from torchverdict.judge.two_sides.side import Side
 from torchverdict.reasons import Caveat, Gap, Skipped
 from torchverdict.user_code import describe_error
@@ -41,7 +44,12 @@ class ComparedCall(CheckedCall):
         self.eager = self._run(self.eager_function, self.compiled[0])
         self.candidate = self._run(self.compiled_function, self.compiled[1])
         self.real = self.candidate.plain
-        self.sides = Side(self.eager.tape, {}), Side(self.candidate.tape, {})
+        given = {
+            id(each.copy.data)
+            for key, each in self.snapshot.tensors.items()
+            if key in self._arguments.objects and each.copy
+        }
+        self.sides = Side(self.eager.tape, {}, arguments=given), Side(self.candidate.tape, {}, arguments=given)
         # The ids of the tensors that each side uses.
         self._used = [{id(each.live) for each in side.tensors_used()} for side in (self.eager, self.candidate)]
         self._counterparts |= counterparts.by_value(*self._used_by_one_side())
@@ -100,15 +108,31 @@ class ComparedCall(CheckedCall):
     def _is_common(self, changed: Holder | Reached) -> bool:
         """Tell whether both sides must change this alike. Each may keep state of its own, such as a cache."""
         if isinstance(changed, Holder):
-            return any(holder.target is changed.target for holder in self._arguments.contents)
+            if any(holder.target is changed.target for holder in self._arguments.contents):
+                return True
+            self._note_own_state(next(self._own_entries(changed), None))
+            return False
         if (key := id(changed.live)) in self._matched:
             return False
         is_private = changed.name.startswith("self.") and key not in self._used[1]
         if key in self._arguments.objects or (key in self._used[0] and not is_private):
             return True
-        if not any(each.is_a(Skipped.OWN_STATE) for each in self.left_out):
-            self.left_out.append(Skipped.OWN_STATE(name=changed.name))
+        self._note_own_state(changed.name)
         return False
+
+    def _own_entries(self, holder: Holder) -> Iterator[str]:
+        """Yield the names of the attributes or items that either side has set, other than matched tensors."""
+        before = self.snapshot.contents[holder]
+        matched = {key for key, value in before if holder.plain_keys and id(value) in self._matched}
+        for run in self.eager.plain, self.real:
+            changed = changed_keys(run, before, run.contents[holder]) - matched
+            yield from (
+                name for name, key, _ in holder.named(run.contents[holder]) if place_of(run.original(key)) in changed
+            )
+
+    def _note_own_state(self, name: str | None) -> None:
+        if name and not any(each.is_a(Skipped.OWN_STATE) for each in self.left_out):
+            self.left_out.append(Skipped.OWN_STATE(name=name))
 
     def _add_matched(self, observations: list[Observation]) -> None:
         """Add the matched tensors that either side has written to or replaced, under the reference's names."""
@@ -124,6 +148,8 @@ class ComparedCall(CheckedCall):
     def _note_refs(self, *named: dict[str, torch.Tensor]) -> None:
         twins = self.eager.recorded, self.candidate.recorded
         shared = set.intersection(*({tensors.storage_key(live) for live, _ in twin.untracked} for twin in twins))
+        for side, other in self.sides, self.sides[::-1]:
+            mark_steps_after_reads(side.tape, other.tape)
         for side, twin, found in zip(self.sides, twins, named, strict=True):
             recorder = twin.recorder
             parts = {

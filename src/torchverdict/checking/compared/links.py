@@ -12,9 +12,8 @@ import torch
 from torchverdict.checking.chain import Phase, by_allowance
 from torchverdict.checking.compared.call import ComparedCall
 from torchverdict.errors import NoReference
-from torchverdict.judge.allowance.dependencies import coarsest_precisions, precisions_of
 from torchverdict.judge.gaps import errs_like_eager
-from torchverdict.judge.pairs import Pair, Ruling
+from torchverdict.judge.pairs import Pair, Ruling, find_differences
 from torchverdict.judge.reference.precision import Precision, unit
 from torchverdict.judge.reference.replay import plain_arithmetic
 from torchverdict.judge.rulings import with_references
@@ -42,13 +41,12 @@ def judge_candidate(phase: Phase) -> list[Ruling]:
 
 def _precisions(call: ComparedCall, pairs: list[Pair]) -> dict[Pair, Precision]:
     """Return, for each pair that differs, the coarsest rounding behind it on either side."""
-    reference, candidate = call.sides
-    own = coarsest_precisions(candidate.tape)
-    return {
-        pair: max(precision, own[candidate.refs[pair.name].storage]) if pair.name in candidate.refs else precision
-        for pair, precision in precisions_of(reference.tape, pairs).items()
-        if pair.name in reference.refs
+    find_differences(pairs)
+    on_tape = (pair for pair in pairs if pair.differs and pair.name in call.sides[0].refs)
+    found = {
+        pair: max(side.precision_of(pair.name) for side in call.sides if pair.name in side.refs) for pair in on_tape
     }
+    return {pair: precision for pair, precision in found.items() if precision.unit}
 
 
 def _by_links(call: ComparedCall, precisions: dict[Pair, Precision]) -> list[Ruling]:
@@ -74,10 +72,13 @@ def _by_links(call: ComparedCall, precisions: dict[Pair, Precision]) -> list[Rul
         if each.pair in same and candidate.refs[each.name].storage not in kernels
         if call.follows_its_tape or errs_like_eager(each, precisions[each.pair])
     }
-    rounded = {pair for pair, each in deviations.items() if each.is_rounding}
-    unseen = UnseenCode(reference, precisions, call.inputs, same, rounded)
+    unseen = UnseenCode(reference, precisions, call.inputs, same, deviations)
     return [
-        *(by_stability(each, precisions[each.pair]) for each in rulings if each.pair in known),
+        *(
+            by_stability(each, *(side.precision_of(each.name) for side in call.sides))
+            for each in rulings
+            if each.pair in known
+        ),
         *unseen.judge([each for each in rulings if each.pair not in known]),
     ]
 

@@ -8,7 +8,7 @@ from torchverdict.checking.comparison.compare import Comparison
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.runs.backward_pass import BackwardPass
 from torchverdict.judge.kernels.graph_check import KernelFindings
-from torchverdict.reasons import NOT_ABOUT_VALUES, Advice, Caveat, Fault
+from torchverdict.reasons import NOT_ABOUT_VALUES, Advice, Caveat, Doubt, Fault
 from torchverdict.results import RESULT
 from torchverdict.verdict import Evidence, Verdict
 
@@ -29,6 +29,8 @@ def judge_results(call: ComparedCall) -> tuple[Outcome, list[Evidence]]:
     )
     comparison.mismatches = [each for each in found if not each.reasons[0].is_a(*ignored)]
     outcome = _judged("forward", call, comparison)
+    if outcome.verdict.harmless:
+        outcome.evidence += _without_substance(call, comparison)
     if any(each.reasons[0].is_a(Fault.DETACHED) for each in comparison.mismatches):
         outcome.advice = [Advice.ONLY_FORWARD()]
     return outcome, sharing
@@ -45,6 +47,16 @@ def judge_gradients(call: ComparedCall, made_up: BackwardPass) -> Outcome:
         outcome.advice = outcome.advice or [Advice.ONLY_FORWARD()]
         return outcome
     return _judged("backward", call, comparison)
+
+
+def _without_substance(call: ComparedCall, comparison: Comparison) -> list[Evidence]:
+    """Return why the agreement of the two sides shows nothing, if that is so."""
+    if not comparison.pairs and not isinstance(call.real.result, int | str | list | tuple | dict):
+        return [Evidence(RESULT, [Doubt.NOTHING_COMPARED()])]
+    floats = [pair for pair in comparison.pairs if pair.eager.is_floating_point() and pair.eager.numel()]
+    if floats and all(pair.eager.isnan().all() for pair in floats):
+        return [Evidence(floats[0].name, [Doubt.ALL_NAN()])]
+    return []
 
 
 def _judged(name: str, call: ComparedCall, comparison: Comparison) -> Outcome:

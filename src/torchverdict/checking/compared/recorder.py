@@ -15,6 +15,7 @@ from torchverdict.compat.capture import dynamo
 from torchverdict.compat.runtime import dispatch, tensors
 from torchverdict.compat.training import autograd
 from torchverdict.judge.two_sides.checksums import Checksums
+from torchverdict.judge.two_sides.python_reads import reads_rounded_values
 from torchverdict.results import Source
 from torchverdict.tape.model import Step
 from torchverdict.tape.recorder import Recorder
@@ -29,7 +30,7 @@ class LineRecorder(Recorder):
     def __init__(self, modules: dict[int, str]) -> None:
         """`modules` has the name of each module, by its id."""
         super().__init__()
-        self._modules = modules
+        self._modules, self._has_read_rounded = modules, False
         # None once the sides are known to have parted.
         self.checksums: dict[Step, Checksums] | None = {}
         # By the number of an autograd node, the line that made it.
@@ -40,6 +41,8 @@ class LineRecorder(Recorder):
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         detach = torch.Tensor.detach
+        # NumPy has the same precision on both sides, unless a rounded tensor is given to it.
+        self.python_has_read = self._has_read_rounded
 
         def noting(tensor: torch.Tensor) -> torch.Tensor:
             is_cut = tensor.requires_grad and torch.is_grad_enabled() and dispatch.is_active(self)
@@ -64,6 +67,8 @@ class LineRecorder(Recorder):
     def _note_read(self, tensor: torch.Tensor) -> None:
         super()._note_read(tensor)
         self.tape.steps[-1].source = self._line()
+        self._has_read_rounded |= reads_rounded_values(self.tape.steps[-1])
+        self.python_has_read = self._has_read_rounded
 
     def _line(self) -> Source | None:
         """Return the line that is running. In autograd's own backward code, that is the line that it differentiates."""

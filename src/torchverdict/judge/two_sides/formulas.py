@@ -10,8 +10,9 @@ from torchverdict.judge import rewrite
 from torchverdict.judge.allowance.noise import Noise, NoiseByValue
 from torchverdict.judge.allowance.spread import gap_norm
 from torchverdict.judge.pairs import Pair, Ruling, as_bits, as_real
-from torchverdict.judge.reference.precision import Precision, unit
+from torchverdict.judge.reference.precision import Precision, precision_of, unit
 from torchverdict.judge.reference.replay import Variation
+from torchverdict.judge.two_sides.errors import share_of_error
 from torchverdict.judge.two_sides.side import Side, Unrounded
 from torchverdict.operators.rule import Arguments, Kind
 from torchverdict.reasons import Caveat, Fault, Reason
@@ -29,6 +30,8 @@ class Deviation:
     fault: list[Reason]
     # It was seen to change at random with the inputs, as rounding does.
     is_rounding: bool = False
+    # It is no larger than the error that a float32 table of one side's own may have.
+    may_be_from_table: bool = False
 
 
 def find_deviations(
@@ -52,6 +55,9 @@ def find_deviations(
         for ruling, value in suspects
         if (status := statuses[ruling.pair])
     }
+    for ruling, value in suspects:
+        if ruling.pair in found and _may_be_from_table(reference, candidate, ruling, value):
+            found[ruling.pair] = Deviation(value, [], may_be_from_table=True)
     if accused := {pair.name: each for pair, each in found.items() if each.fault}:
         _clear_what_rounding_explains(reference, candidate, accused, by_name)
     if reference.control_flow_varies or candidate.control_flow_varies:
@@ -88,6 +94,21 @@ def _clear_what_rounding_explains(
         for name, (error, change) in lengths(errors_with(_WithNudgedInputs)).items():
             if change > policy.STEADY_ERROR * error:
                 accused[name].fault, accused[name].is_rounding = [], True
+
+
+def _may_be_from_table(reference: Side, candidate: Side, ruling: Ruling, value: torch.Tensor) -> bool:
+    """Tell whether a table may explain the error. One of sines, say, has the error of its largest angle."""
+    assert ruling.reference is not None
+    if share_of_error(value, ruling.reference) > precision_of(torch.float32).ordinary_error:
+        return False
+    own = _own_constants(reference, candidate, [ruling.name]) - candidate.arguments
+    storages = (each for side in (reference, candidate) for each in side.tape.storages if id(each.initial) in own)
+    tables = (
+        each.initial.view(each.dtype).double()
+        for each in storages
+        if each.initial is not None and each.dtype.is_floating_point
+    )
+    return any((each != each.round()).sum() >= policy.SHORTEST_TABLE for each in tables)
 
 
 def _own_constants(reference: Side, candidate: Side, names: list[str]) -> set[int]:

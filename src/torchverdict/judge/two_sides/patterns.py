@@ -1,5 +1,7 @@
 """Describes the error of a wrong result: a scale, a shift, one slice, or one range of an input."""
 
+import math
+
 import torch
 
 from torchverdict import policy
@@ -17,6 +19,8 @@ def pattern_of(
     if spread is None:
         spread = (exact.abs().nan_to_num(0.0, 0.0) + typical_size(exact)) * policy.SAME_MATHEMATICS
     spread = spread.cpu().nan_to_num(0.0, 0.0)
+    if not values.any():
+        return [Detail.ZEROS()]
     gaps = distance(values, exact)
     place = [Detail.SLICE(index=index)] if (index := _slice(gaps, spread)) else []
     if not gaps.isfinite().all():
@@ -61,6 +65,8 @@ def _by_size(
         ordered, order = size.flatten().sort()
         (lowest, _), (_, highest) = (half.tensor_split(2) for half in order.tensor_split(2))
         small, large = (_share_in(part, error, exact, spread) for part in (lowest, highest))
+        if not math.isfinite(small[0] + large[0]):
+            continue
         if small[0] > policy.SIZE_DEPENDENCE * large[0] and small[0] > small[1]:
             return [Detail.SMALL_INPUTS(name=name, size=ordered[len(lowest)].item(), share=small[0])]
         if large[0] > policy.SIZE_DEPENDENCE * small[0] and large[0] > large[1]:

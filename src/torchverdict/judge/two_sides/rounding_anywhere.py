@@ -15,7 +15,7 @@ from torchverdict.judge.reference.pieces import some_of
 from torchverdict.judge.reference.precision import is_narrow, unit
 from torchverdict.judge.two_sides.side import Side, Unrounded, is_kernel
 from torchverdict.operators.rule import SUMS, Arguments, Kind
-from torchverdict.tape.model import Ref, Step, Tape, map_nested
+from torchverdict.tape.model import Ref, Step, map_nested
 
 
 class RoundingAnywhere(Unrounded):
@@ -28,7 +28,7 @@ class RoundingAnywhere(Unrounded):
         """Without a seed it rounds to the real grid."""
         super().__init__(side)
         self._roundoff, self._random = roundoff, None if seed is None else random.Random(seed)
-        self._narrow = _after_narrow_values(side.tape)
+        self._narrow = _after_narrow_values(side)
         # On the real grid, some step has rounded only a few values, or many equal ones. Such errors do not average out.
         self.has_common_error = False
 
@@ -84,8 +84,8 @@ def _to_nearest(values: torch.Tensor, roundoff: float) -> torch.Tensor:
     return torch.where(large.isfinite(), large - (large - values), values)
 
 
-def _after_narrow_values(tape: Tape) -> set[int]:
-    return tape.storages_after(lambda step: any(is_narrow(ref.dtype) for ref in (*step.sources, *step.outputs)))
+def _after_narrow_values(side: Side) -> set[int]:
+    return side.after(lambda step: any(is_narrow(ref.dtype) for ref in (*step.sources, *step.outputs)))
 
 
 class WithOtherNumbers(Unrounded):
@@ -103,7 +103,7 @@ class WithOtherNumbers(Unrounded):
         def change(number: float) -> float:
             return _to_nearest(torch.tensor(number, dtype=torch.float64, device="cpu"), roundoff).item()
 
-        return cls(side, change, _after_narrow_values(side.tape))
+        return cls(side, change, _after_narrow_values(side))
 
     @classmethod
     def nudged(cls, side: Side, number: float | None) -> "WithOtherNumbers":

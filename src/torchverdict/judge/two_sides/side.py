@@ -2,17 +2,18 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from torchverdict.compat.runtime import dispatch
+from torchverdict.judge.allowance.dependencies import coarsest_precisions
 from torchverdict.judge.allowance.spread import gap_norm
 from torchverdict.judge.pairs import as_real
 from torchverdict.judge.reference.evaluate import evaluate
-from torchverdict.judge.reference.precision import precision_of
+from torchverdict.judge.reference.precision import Precision, precision_of
 from torchverdict.judge.reference.replay import Replay, Variation, numbers_in
 from torchverdict.judge.reference.widening import rounds_when_replayed
 from torchverdict.operators.rule import Arguments
@@ -34,32 +35,51 @@ class Side:
     refs: dict[str, Ref]
     # The storages that appeared during the run, and that code outside torch's operators may have written.
     unexplained: set[int] = field(default_factory=set)
+    # The ids of the bytes that the arguments of the call held at its start.
+    arguments: set[int] = field(default_factory=set)
     # For each kernel that has been tried, whether it works in float32.
     takes_float32: dict[Step, bool] = field(default_factory=dict)
     # A replay would have taken another Python branch, or got another shape, than the real run.
     control_flow_varies: bool = False
+    # By storage, with the number of steps that the tape had then.
+    _precisions: tuple[int, dict[int, Precision]] = field(default_factory=lambda: (-1, {}))
 
     def steps_behind(self, names: Iterable[str]) -> list[Step]:
         return self.tape.steps_behind(self.refs[name] for name in names)
 
+    def precision_of(self, name: str) -> Precision:
+        """Return the coarsest format that anything behind this result is rounded to."""
+        if self._precisions[0] != len(self.tape.steps):
+            self._precisions = len(self.tape.steps), coarsest_precisions(self.tape)
+        return max(self._precisions[1][self.refs[name].storage], precision_of(self.refs[name].dtype))
+
     def after_kernels(self) -> set[int]:
         """Return the storages that a hand-written kernel can affect."""
-        return self.tape.storages_after(is_kernel)
+        return self.after(is_kernel)
 
     def after_narrow_kernels(self) -> set[int]:
         """Return the storages that still have 16-bit rounding in a replay, because a kernel did not take float32."""
-        return self.tape.storages_after(lambda step: self.takes_float32.get(step) is False)
+        return self.after(lambda step: self.takes_float32.get(step) is False)
 
     def after_unseen_code(self) -> set[int]:
         """Return the storages that depend on arithmetic that no replay can repeat, such as NumPy's."""
 
-        def is_unseen(step: Step) -> bool:
-            reads_floats = step.op is None and step.inputs[0].inexact
-            return reads_floats or step.reads_unseen or any(ref.storage in self.unexplained for ref in step.sources)
-
         if self.tape.gap:
             return set(range(len(self.tape.storages)))
-        return self.tape.storages_after(is_unseen) | self.unexplained
+        origins = self.unexplained | {number for number, storage in enumerate(self.tape.storages) if storage.derived}
+        return origins | self.after(
+            lambda step: (
+                step.after_python_read or step.reads_unseen or any(ref.storage in origins for ref in step.sources)
+            )
+        )
+
+    def after(self, is_origin: Callable[[Step], bool]) -> set[int]:
+        """Return the storages that such a step can affect through operators, and not through Python."""
+        reached: set[int] = set()
+        for step in (step for step in self.tape.steps if step.op):
+            if is_origin(step) or any(ref.storage in reached for ref in step.sources):
+                reached.update(ref.storage for ref in step.outputs)
+        return reached
 
     def constants_behind(self, names: Sequence[str]) -> dict[int, torch.Tensor]:
         """Return, by storage, the floats that these results are computed from and that no step computes."""

@@ -3,19 +3,37 @@
 import dataclasses
 import math
 
+import torch
+
 from torchverdict import policy
 from torchverdict.judge.pairs import Ruling
-from torchverdict.judge.reference.precision import Precision
+from torchverdict.judge.reference.precision import Precision, unit
 from torchverdict.judge.two_sides.errors import is_all_rounding, share_of_error
 from torchverdict.reasons import Fault, Reason, Rounding
 
 
-def by_stability(ruling: Ruling, precision: Precision) -> Ruling:
-    """Rounding is a bug only where it ruins the candidate's result, and not the reference's."""
-    if not ruling.pair.is_discrete and (fault := _ruin(ruling, precision)):
+def by_stability(ruling: Ruling, theirs: Precision, mine: Precision) -> Ruling:
+    """Call it rounding, unless the candidate rounds to another format or its rounding ruins the result.
+
+    `theirs` is the coarsest format behind the reference's result, and `mine` that behind the candidate's.
+    """
+    precision = max(theirs, mine)
+    if not ruling.pair.is_discrete and (fault := _other_format(ruling, theirs, mine) or _ruin(ruling, precision)):
         return dataclasses.replace(ruling, reasons=[fault])
     same = Rounding.SAME_FORMULA(precision=precision.name)
     return dataclasses.replace(ruling, reasons=[same], smooth=not ruling.pair.is_discrete)
+
+
+def _other_format(ruling: Ruling, theirs: Precision, mine: Precision) -> Reason | None:
+    assert ruling.reference is not None
+    fault = Fault.OTHER_FORMAT(precision=mine.name, expected=theirs.name)
+    # A cast to 8 bits is a step of the formula: it quantises.
+    if mine != theirs and max(mine, theirs).unit > unit(torch.bfloat16):
+        return fault
+    if mine.unit <= theirs.unit:
+        return None
+    error, rounding = (share_of_error(each, ruling.reference) for each in (ruling.pair.compiled, ruling.pair.eager))
+    return fault if error > policy.LIKE_LEGAL_ERRORS * max(rounding, theirs.unit) else None
 
 
 def _ruin(ruling: Ruling, precision: Precision) -> Reason | None:

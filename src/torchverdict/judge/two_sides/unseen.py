@@ -13,6 +13,7 @@ from torchverdict.judge.pairs import Pair, Ruling
 from torchverdict.judge.reference.precision import Precision, precision_of
 from torchverdict.judge.rulings import judge_tensors
 from torchverdict.judge.two_sides.errors import is_all_rounding, share_of_error
+from torchverdict.judge.two_sides.formulas import Deviation
 from torchverdict.judge.two_sides.patterns import pattern_of
 from torchverdict.judge.two_sides.side import Side
 from torchverdict.judge.two_sides.systematic import ErrorTest, Fit, measure_errors
@@ -28,9 +29,9 @@ class UnseenCode:
     precisions: dict[Pair, Precision]
     # The arguments of the call, by name.
     inputs: dict[str, torch.Tensor]
-    # Results that are the same on both sides where the kernels are given float32, and those that then still round.
+    # The results that are the same on both sides where the kernels are given float32, and those that are not.
     same_in_float32: set[Pair]
-    rounded_in_float32: set[Pair]
+    deviations: dict[Pair, Deviation]
 
     def judge(self, rulings: list[Ruling]) -> list[Ruling]:
         """The allowance is sharp enough in float32. In 16 bits it only tells close calls from wrong elements."""
@@ -62,7 +63,10 @@ class UnseenCode:
         if size.verdict.harmless:
             return _with(size, *size.reasons, *_limit(size.resolution))
         error = share_of_error(size.pair.compiled, size.reference)
-        if size.pair in self.rounded_in_float32 and error <= policy.LAST_BITS * _BFLOAT16.unit:
+        deviation = self.deviations.get(size.pair)
+        if deviation and deviation.may_be_from_table and error <= precision_of(torch.float32).ordinary_error:
+            return _with(size, Doubt.OWN_TABLE(error=error))
+        if deviation and deviation.is_rounding and error <= policy.LAST_BITS * _BFLOAT16.unit:
             return _with(size, Doubt.FEWER_DIGITS(error=error))
         return _with(size, *size.reasons, *pattern_of(size.pair.compiled, size.reference, self.inputs))
 

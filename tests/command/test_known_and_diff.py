@@ -1,0 +1,138 @@
+"""Ids, `[tool.torchverdict]` and `diff`."""
+
+import runpy
+
+import pytest
+import torch
+from support import flat, without_caches, write, wrong_pass
+
+import torchverdict
+from torchverdict import TorchVerdictError, Verdict
+from torchverdict.changes import Changes
+from torchverdict.cli import main
+from torchverdict.config import Config
+from torchverdict.identity import finding_id
+from torchverdict.reasons import Doubt
+from torchverdict.results import Culprit, Difference, Ending, Finding, Region, Report, Source, Stop
+from torchverdict.rundir.directory import RunDirectory
+
+PROGRAM = """\
+def block(x, takes_logarithm=False):
+    if takes_logarithm:
+        return x.log()
+    return x.exp()
+"""
+
+
+def test_an_id_survives_edits_and_other_inputs_and_another_fault_in_the_function_gets_its_own(tmp_path):
+    def findings(folder, text, size, *calls):
+        (tmp_path / folder).mkdir()
+        block = runpy.run_path(write(tmp_path / folder, "model.py", text))["block"]
+        faults = [
+            wrong_pass(op.default, torch.ops.aten.add.Tensor, 0.5) for op in (torch.ops.aten.exp, torch.ops.aten.log)
+        ]
+        options = {"post_grad_custom_post_pass": lambda graph: [each(graph) for each in faults] and None}
+        with without_caches(), torchverdict.watch(check_every=1) as session:
+            compiled = torch.compile(block, options=options)
+            for each in calls:
+                compiled(torch.rand(size) + 1, each)
+        return {finding.suspect.source_text: finding.id for finding in session.report.findings}
+
+    before = findings("old", PROGRAM, 8, False)
+    after = findings("new", f"import os\n\n\n{PROGRAM}", 20, False, True)
+    assert (len(set(after.values())), after["return x.exp()"]) == (2, before["return x.exp()"])
+
+
+def bug(region=0, line="y = x + 1", ops=("aten.add",), **fields):
+    suspect = Culprit("inductor", "It is wrong.", list(ops), source_text=line) if line else None
+    return Finding(
+        Verdict.BUG,
+        "Wrong.",
+        "fg"[region],
+        region,
+        differences=[Difference("output", Verdict.BUG, "")],
+        suspect=suspect,
+        **fields,
+    )
+
+
+def run_of(*findings, calls=1, ending=Stop.FINISHED):
+    regions = [
+        Region(name, Source("/a/model.py", 1), calls=calls, calls_checked=calls, qualified_name=name) for name in "fg"
+    ]
+    report = Report(list(findings), regions, ending=Ending(ending))
+    for each in findings:
+        each.id = finding_id(each, report.region_of(each))
+    return report
+
+
+def doubt(region=0):
+    return Finding(Verdict.INCONCLUSIVE, "Unclear.", "fg"[region], region, reasons=[Doubt.OUT_OF_MEMORY()])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "status", "expected"),
+    [
+        (run_of(), run_of(bug()), 1, "1 new bug; 0 fixed"),
+        (run_of(bug()), run_of(), 0, "No new bug was found; 1 fixed"),
+        (run_of(bug()), run_of(bug(), bug(1)), 1, "1 new bug; 0 fixed, 1 unchanged"),
+        (run_of(bug()), run_of(bug(ops=["aten.add", "aten.mm"])), 0, "0 fixed, 1 unchanged"),
+        (run_of(bug()), run_of(bug(line="z = y.sum()")), 1, "Another finding there may hide it"),
+        (run_of(bug()), run_of(bug(), bug(line=None)), 1, "1 new bug; 0 fixed, 1 unchanged"),
+        (run_of(bug()), run_of(doubt()), 3, "0 fixed"),
+        (run_of(doubt()), run_of(doubt()), 0, "Unchanged INCONCLUSIVE"),
+        (run_of(bug()), run_of(calls=0), 3, "did not get as far"),
+        (run_of(), run_of(ending=Stop.EXCEPTION), 3, "did not run to its end"),
+    ],
+)
+def test_diff(tmp_path, capsys, old, new, status, expected):
+    for name, report in ("old", old), ("new", new):
+        RunDirectory.create(tmp_path / name).write_report(report)
+    assert main(["diff", str(tmp_path / "old"), str(tmp_path / "new")]) == status
+    assert expected in " ".join(capsys.readouterr().out.split())
+
+
+def test_a_run_from_before_there_were_ids_can_be_compared():
+    old = run_of(bug(line=None))
+    old.regions[0].qualified_name, old.findings[0].id = "", "0123456789"
+    assert len(Changes.between(old, run_of(bug())).unchanged) == 1
+
+
+def test_known_findings_decide_no_exit_status_and_hide_no_other(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    gradients = bug(line=None, phase="backward")
+    runs = {"known": run_of(bug(), gradients), "more": run_of(bug(), bug(1)), "unclear": run_of(bug(), doubt(1))}
+    for name, report in runs.items():
+        RunDirectory.create(name).write_report(report)
+    write(tmp_path, "pyproject.toml", f'[tool.torchverdict]\nknown = ["{runs["known"].findings[0].id}", "0123456789"]')
+    assert [main(["report", name]) for name in runs] == [0, 1, 3]
+    headlines = [line.split()[0] for line in capsys.readouterr().out.splitlines() if not line.startswith(" ")]
+    assert headlines == ["KNOWN", "BUG", "INCONCLUSIVE"]
+    main(["report", "known", "--details"])
+    assert "not found in this run: 0123456789" in flat(capsys.readouterr().out)
+
+
+def test_the_nearest_table_is_read_as_people_save_it(tmp_path):
+    (tmp_path / "pyproject.toml").write_bytes(
+        b'\xef\xbb\xbf[tool.torchverdict]\r\ncheck_every = 5\r\nknown = " 0123ABCDEF"'
+    )
+    (tmp_path / "inner").mkdir()
+    write(tmp_path / "inner", "pyproject.toml", "[tool.ruff]")
+    config = Config.find(tmp_path / "inner")
+    assert (config.check_every, config.known) == (5, ("0123abcdef",))
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("knwon = []", "unknown key `knwon`. Its keys are known, "),
+        ("known = [1234567890]", "1234567890, which is no id"),
+        ("check-every = 0", "must be a whole number, 1 or more, not 0"),
+        ('strict = "yes"', "must be true or false"),
+        ("known = [abc]", "Cannot read .*pyproject.toml: .*line 2"),
+    ],
+)
+def test_a_mistake_in_the_table_is_named(tmp_path, line, message):
+    write(tmp_path, "pyproject.toml", f"[tool.torchverdict]\n{line}")
+    with pytest.raises(TorchVerdictError, match=message):
+        Config.find(tmp_path)
