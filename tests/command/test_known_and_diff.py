@@ -1,10 +1,12 @@
 """Ids, `[tool.torchverdict]` and `diff`."""
 
 import runpy
+import site
+import venv
 
 import pytest
 import torch
-from support import flat, without_caches, write, wrong_pass
+from support import ROOT, command, flat, run_script, without_caches, write, wrong_pass
 
 import torchverdict
 from torchverdict import TorchVerdictError, Verdict
@@ -41,6 +43,37 @@ def test_an_id_survives_edits_and_other_inputs_and_another_fault_in_the_function
     before = findings("old", PROGRAM, 8, False)
     after = findings("new", f"import os\n\n\n{PROGRAM}", 20, False, True)
     assert (len(set(after.values())), after["return x.exp()"]) == (2, before["return x.exp()"])
+
+
+@pytest.mark.slow
+def test_a_bug_that_only_the_other_python_has(tmp_path):
+    program = """\
+    import sys, torch
+
+    options = {"cpp.inject_relu_bug_TESTING_ONLY": "accuracy" if sys.prefix.endswith("other") else None}
+    torch.compile(lambda x: x.relu(), options=options)(torch.randn(40))
+    """
+    venv.create(other := tmp_path / "other")
+    folders = [*site.getsitepackages(), str(ROOT / "src")]
+    next(other.glob("lib/*/site-packages")).joinpath("base.pth").write_text("\n".join(folders))
+    assert run_script(tmp_path, program)[1]["verdict"] == "identical"
+    done = command("analyze", "out", "--python", other, cwd=tmp_path)
+    assert (done.returncode, done.stdout.startswith("BUG  New with torch")) == (1, True), done.stdout + done.stderr
+
+
+def test_run_takes_its_options_from_the_table(tmp_path):
+    program = """\
+    import torch
+
+    compiled = torch.compile(lambda x: x + 1, backend=lambda graph, _: lambda x: [x])
+    compiled(torch.ones(2))
+    """
+    write(tmp_path, "pyproject.toml", "[tool.torchverdict]\ncheck-every = 7")
+    done, report = run_script(tmp_path, program)
+    assert (done.returncode, report["schedule"]["every"]) == (1, 7)
+    write(tmp_path, "pyproject.toml", f'[tool.torchverdict]\nknown = ["{report["findings"][0]["id"]}"]\nout = "again"')
+    done = command("run", "program.py", cwd=tmp_path)
+    assert (done.returncode, done.stdout.startswith("KNOWN"), (tmp_path / "again").is_dir()) == (0, True, True)
 
 
 def bug(region=0, line="y = x + 1", ops=("aten.add",), **fields):

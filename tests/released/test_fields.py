@@ -9,7 +9,11 @@ import pytest
 from torchverdict import reasons, results
 
 RELEASED = json.loads(Path(__file__).with_name("fields-1.json").read_text())
-FIELDS, CODES = (json.loads(Path(__file__).with_name(f"{each}-0.2.json").read_text()) for each in ("fields", "codes"))
+
+
+def of_each_release(kind):
+    files = sorted(Path(__file__).parent.glob(f"{kind}-*.*.json"))
+    return [pytest.param(json.loads(file.read_text()), id=file.stem) for file in files]
 
 
 @pytest.mark.parametrize("name", RELEASED)
@@ -20,11 +24,13 @@ def test_released_fields_keep_their_order_and_later_ones_are_optional(name):
     assert [each.name for each in required if each.kw_only] == []
 
 
-@pytest.mark.parametrize("name", FIELDS)
-def test_the_fields_of_release_0_2_keep_their_names(name):
-    assert set(FIELDS[name].split()) <= {each.name for each in dataclasses.fields(getattr(results, name))}
+@pytest.mark.parametrize("classes", of_each_release("fields"))
+def test_released_fields_keep_their_names(classes):
+    for name, fields in classes.items():
+        assert set(fields.split()) <= {each.name for each in dataclasses.fields(getattr(results, name))}, name
 
 
-def test_the_codes_of_release_0_2_keep_their_names():
-    released = {f"{kind}.{name}" for kind, names in CODES.items() for name in names.split()}
+@pytest.mark.parametrize("codes", of_each_release("codes"))
+def test_released_codes_keep_their_names(codes):
+    released = {f"{kind}.{name}" for kind, names in codes.items() for name in names.split()}
     assert released <= {member.code for kind in reasons.Code.__subclasses__() for member in kind}

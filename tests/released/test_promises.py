@@ -25,6 +25,9 @@ CALLS = [
     ("minify", (), {"directory": "DIR", "strict_accuracy": 1, "isolate": 0, "offload_to_disk": 1, "budget": 9}),
     ("analyze", ("report", ["python", "other"]), {"rerun": False}),
     ("minify", ("report",), {"rerun": False}),
+    ("compare", ("reference", "candidate", (), {}), {}),
+    ("compare", (), {"reference": "reference", "candidate": "candidate", "args": (), "kwargs": {}}),
+    ("assert_equivalent", (), {"reference": "reference", "candidate": "candidate", "args": (), "kwargs": {}}),
 ]
 COMMANDS = [
     "run --out DIR --analyze --minify --strict-accuracy --check-first 1 --check-every 1 script.py --flag",
@@ -39,6 +42,8 @@ COMMANDS = [
     "run --analyze --minify --rerun script.py",
     "analyze DIR --rerun",
     "minify DIR --rerun",
+    "run --no-analyze --no-minify --no-strict-accuracy script.py",
+    "diff OLD NEW",
     *(f"report DIR --{form} -o FILE" for form in ("json", "details", "html", "issue")),
 ]
 

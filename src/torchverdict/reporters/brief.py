@@ -49,6 +49,7 @@ class Brief:
         self.page, known = Page(report), [each for each in report.findings if each.known]
         has_only_known = bool(known) and report.verdict_apart_from_known.harmless
         self._report = report if has_only_known or not known else report.apart_from_known()
+        explanation.add_new_with_other_torch(self.page, report)
         if has_only_known:
             self._add_only_known(known[0])
         else:
@@ -58,7 +59,6 @@ class Brief:
         ]
         self._add_some("Known", lines, Room.FOR_ALL_CAUSES)
         evidence.add_gone(self.page, report)
-        explanation.add_new_with_other_torch(self.page, report)
         self.page.rows("Drift", [report.drift.summary] if report.drift else [])
         self._add_some("Note", report.remarks, Room.FOR_NOTES)
         self._add_not_checked()

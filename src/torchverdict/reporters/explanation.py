@@ -65,10 +65,13 @@ def add_other_torches(page: Page, finding: Finding, with_summaries: bool = True)
 
 
 def add_new_with_other_torch(page: Page, report: Report) -> None:
+    """Add a heading for each bug or doubt that only another torch has. They go before the run's own verdict."""
     for each in report.new_with_other_torch:
-        place = f" at {page.place(each.source)}" if each.source else ""
-        name = f" {each.id}{' (known)' if each.known else ''}" if each.id else ""
-        page.row("New", f"With torch {each.torch}: {each.verdict.value.upper()}{name}{place}. {each.summary}")
+        page.heading(
+            each.verdict, f"New with torch {each.torch}. {each.summary}", label="KNOWN" if each.known else None
+        )
+        page.rows("Place", [page.place_in_module(each.source)] if each.source else [])
+        page.rows("Id", [each.id] if each.id else [])
 
 
 def _turning_points(finding: Finding) -> Iterator[str]:

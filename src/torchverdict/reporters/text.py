@@ -59,9 +59,9 @@ def render(
 
 def _in_full(report: Report, directory: RunDirectory | None) -> Page:
     page = Page(report)
+    explanation.add_new_with_other_torch(page, report)
     is_told_below = any(each.summary == report.summary for each in report.findings)
     page.heading(report.verdict, evidence.headline(report, with_summary=not is_told_below))
-    explanation.add_new_with_other_torch(page, report)
     page.gap()
     if report.drift:
         page.row("Drift", report.drift.summary)
