@@ -1,4 +1,4 @@
-"""The functions that programs call."""
+"""The public Python API."""
 
 import os
 import pathlib
@@ -154,7 +154,7 @@ def _require_harmless(report: Report) -> Report:
     if not report.verdict.harmless:
         known = known_in_test.get()
         report.mark_known(Config.find(pathlib.Path.cwd()).known if known is None else known)
-        # The list is that of a whole project.
+        # The known ids are those of the whole project, so one call cannot show that any of them is gone.
         report.known_but_gone = []
     if not report.verdict_apart_from_known.harmless:
         raise AssertionError(f"\n{report}")

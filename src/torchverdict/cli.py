@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         status: int = options.command(options)
         sys.stdout.flush()
     except BrokenPipeError:
-        # The reader has seen enough. Python would complain again when it flushes at exit.
+        # The reader has closed the pipe. Redirect stdout, or Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return USAGE_ERROR
     except TorchVerdictError as error:
@@ -175,7 +175,7 @@ def _run(options: argparse.Namespace) -> int:
         report.mark_known(config.known)
         save(directory, report, tidy=False)
     if report.ending.kind is Stop.TOOL_ERROR:
-        # Without an environment, the watching never began.
+        # A report has no environment if watching never began.
         if report.environment:
             # Without a run directory there will be no later chance to see the details.
             is_saved = (saved := latest_report(directory, {})) is not None and saved.ending.kind is Stop.TOOL_ERROR
@@ -202,7 +202,7 @@ def _run(options: argparse.Namespace) -> int:
 
 @contextlib.contextmanager
 def _going_on_without_rerun() -> Iterator[None]:
-    """`run` has reached a verdict, so its exit status is that verdict's."""
+    """Print NeedsRerun as a hint, not an error: `run` already has a verdict, which decides its exit status."""
     try:
         yield
     except NeedsRerun as how:
@@ -228,7 +228,7 @@ def _minify(options: argparse.Namespace) -> int:
 
 def _then_report(directory: RunDirectory, work: Callable[[], Report]) -> Report:
     config = Config.find(Path.cwd())
-    # Being told to stop is an interrupt like any other: the worker is ended and what was found is kept.
+    # Treat SIGTERM like Ctrl-C: the worker is ended and the results so far are kept.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         report = _with_known(work(), config)
@@ -240,9 +240,9 @@ def _then_report(directory: RunDirectory, work: Callable[[], Report]) -> Report:
 
 
 def _with_known(report: Report, config: Config) -> Report:
-    """Mark what the project knows now. Outside a project, the marks that were saved with the run stand."""
+    """Mark the findings that the project now lists as known. Outside a project, keep the marks saved with the run."""
     if config.file:
-        # The markers of a test are not here to be read again.
+        # A test's markers cannot be read again here, so the known findings of tests stay known.
         marked = (each.id for each in report.findings if each.known and each.tests)
         report.mark_known([*config.known, *marked])
     return report

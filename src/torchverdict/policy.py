@@ -7,20 +7,20 @@ from typing import NamedTuple
 
 
 class Tries(NamedTuple):
-    """How often to replay. A large tape gets fewer tries, and `Tape.tries` then has the report say so."""
+    """A number of replays. A large tape gets fewer, and `Tape.tries` then notes that in the report."""
 
     name: str
     usual: int
     when_large: int
 
 
-# In elements that a tape's steps read and write. Beyond it, the usual numbers of replays take minutes.
+# A tape's size is the number of elements that its steps read and write. Above this, the usual replays take minutes.
 LARGE_TAPE = 1 << 20
-# Beyond this even a few take longer than the compile, so float32 too is first judged by its kernels and its graph.
+# Above this even a few replays take longer than the compile, so float32 too is first judged by its kernels and graph.
 HUGE_TAPE = 1 << 25
-# Beyond this in its forward pass, a call's twins keep no activations, and later backward passes may do without them.
+# If the forward tape is larger than this, the twins keep no activations, and later backward passes may skip the twins.
 HEAVY_CALL = 1 << 23
-# Of so many such passes, one is compared with eager mode all the same.
+# One in this many of those backward passes is still compared with eager mode.
 PASSES_BETWEEN_TWINS = 8
 FIRST_SAMPLES = Tries("rounding samples", 12, 3)
 STRICT_SAMPLES = Tries("samples of strict arithmetic", 32, 8)
@@ -31,7 +31,7 @@ BRANCH_FLIPS = Tries("flips of Python's branches", 192, 12)
 UNSEEN_SAMPLES = Tries("samples of a kernel's rounding", 32, 16)
 
 # The allowance.
-# Few samples are enough to clear a result. Accusing one takes all of them.
+# A few samples are enough to accept a result. Calling one wrong takes all of them.
 SAMPLE_ROUNDS = (3, 6, 12, 32)
 MOST_SAMPLES = SAMPLE_ROUNDS[-1]
 # After the first round, one sample in this many has independent errors. In the rest, equal values get equal ones.
@@ -44,30 +44,30 @@ FEWEST_ELEMENTS = 100
 CLEAR_EXCESS = 2.0
 # After this many samples, more will not bring an error of this many allowances within one.
 HOPELESS_AFTER, HOPELESS_EXCESS = 6, 1000
-# A small scale or shift hides in each element, but not in the length of the whole error. That is too long beyond all
-# of: this many mean lengths of a sample's error, this many deviations above that mean, this many times eager mode's.
+# A small scale or shift hides in each element, but not in the norm of the whole error. That norm is too large if it
+# exceeds all of: this many times the samples' mean norm, this many deviations above that mean, this many times eager's.
 LENGTH_MEANS, LENGTH_DEVIATIONS, LENGTH_OVER_EAGER = 3, 6, 3
-# When it is too long, this many spreads mark the elements that make it so.
+# If the norm is too large, the elements that are more than this many spreads off count as its cause.
 STRICT_THRESHOLD = 1.5
 # Eager mode is a legal execution, so where its median error is above this many spreads, the samples understate.
-# That is measured on some elements, if there are enough, and corrected by no more than this factor.
+# The median is taken over some elements, if there are enough, and the correction is at most this factor.
 EXPECTED_MEDIAN, EAGER_PROBES, FEWEST_EAGER_PROBES, MOST_UNDERSTATED = 0.75, 4096, 32, 8.0
 # A shorter row or column says too little about the elements in it.
 SHORTEST_ROW = 16
 
-# What is ordinarily close. Deep networks lose up to half their digits, so that is the root of u.
+# The ordinary error. Deep networks lose up to half their digits, so it is the square root of u.
 # Formats with a larger u than this have so few digits that they lose two bits more.
 COARSE_UNIT, COARSE_FACTOR = 1e-6, 4
-# An allowance this many times the ordinary error vouches for nothing, and what passes unexamined shrinks as much.
+# An allowance this many times the ordinary error proves nothing, so the error that passes unexamined shrinks as much.
 WIDE = 16
 # Among a million elements, a few follow a cancellation by chance. That is no sign of an ill-conditioned step.
 STRAY_SHARE = 1e-5
-# A typical size is the mean of about this many values, a prime so as to meet every column. It is capped at a quantile,
-# because the largest may be masks or poles.
+# A typical size is the mean of about this many values. The number is prime, so that the sample meets every column. The
+# size is capped at a quantile, because the largest values may be masks or poles.
 SIZE_PROBES, SIZE_QUANTILE = 65521, 0.9
-# Values from this size may be an attention mask's, which is -10,000 or lower.
+# Values of this magnitude or more may come from an attention mask, which is -10,000 or lower.
 MASK_SIZE = 8192
-# In u. A value this near to one that a flip or a choice gives is that value.
+# A value within this many u of one that a flip or a choice gives counts as that value.
 LAST_BITS = 4
 
 # The legal error of one operator, in u.
@@ -83,7 +83,7 @@ OWN_UNITS = 2
 MERGED_MEAN_UNITS = ROUNDING_SPREAD * 3**0.5
 # The compiler may redo in float32 what eager mode's Python did in float64, cancellation included.
 PYTHON_ARITHMETIC_UNITS = 64
-# Adding n terms one by one errs by this times the root of n. Kernels split longer chains than this.
+# The error of adding n terms one by one is this times the square root of n. Kernels split chains longer than this.
 CHAIN_UNITS, LONGEST_CHAIN = 0.3, 4096
 # The same factor for a softmax's denominator, and the share of an exponent's size that subtracting the maximum costs.
 SOFTMAX_CHAIN_UNITS, EXPONENT_UNITS = 0.25, 0.5
@@ -93,13 +93,14 @@ MATMUL_CHAIN, CONVOLUTION_CHAIN = 512, 8192
 ALIKE_PIXELS = 4
 # Operands that are cut to TF32 err by this much, whether they are rounded or truncated.
 TRUNCATED_TERMS, TRUNCATED_RESULT = 0.8, 0.5
-# Triton's matmul truncates them. That shrinks every product by 1.44 u, and layer after layer adds to it.
+# Triton's matmul truncates its operands. That shrinks every product by 1.44 u, and layer after layer adds to it.
 # Half of it counts as one deviation.
 TRUNCATION_SHRINK = 0.72
-# Terms too small to register are all lost, not lost on average. This share of them counts as one deviation.
+# Terms too small to change a sum are all lost, and do not average out. This share of them counts as one deviation.
 ABSORBED_SHARE = 1 / 4
-# Adding one number over and over makes one error over and over, until the sum has doubled. That comes to this much for
-# each term, by calculation and in float32 sums of up to 1,024. Some terms of some of the sums tell how often.
+# Adding one number repeatedly makes the same error each time, until the sum has doubled. That comes to this much for
+# each term, by calculation and in float32 sums of up to 1,024 terms. How often terms repeat is estimated from about
+# this many terms in each of about this many sums.
 REPEATED_UNITS, REPEAT_PROBES, REPEAT_SUMS = 1 / 8, 512, 32
 # Larger products are sampled in float32, one more legal execution, if their squared terms lie in this range.
 HEAVY_CONVOLUTION, HEAVY_MATRIX_SIDE, FLOAT32_SQUARES = 1 << 14, 128, (1e-20, 1e15)
@@ -107,155 +108,160 @@ HEAVY_CONVOLUTION, HEAVY_MATRIX_SIDE, FLOAT32_SQUARES = 1 << 14, 128, (1e-20, 1e
 # Comparing the compiler's graph with eager mode's, both in float64.
 # Constants differ by a float32 rounding. Within this share of an element's and its tensor's size, nothing is sampled.
 SAME_MATHEMATICS = 2.0**-21
-# The real result follows the compiler's graph if it is no more than this many times as far from that as from eager's.
+# The real result follows the compiler's graph if it is at most this many times as far from it as from eager's graph.
 FOLLOWS_GRAPH = 1.5
 # Where float64's own rounding explains the difference, it must be below this share of eager mode's error.
 FLOAT64_NOISE = 2.0**-10
 
 # Bounds on what a kernel stores. It computes in float32, and these are multiples of that type's u.
-# One operation. Triton's division may be two steps off, a constant is rounded first, and so is the bound itself.
+# The error of one operation. Triton's division may be two ulps off, a constant is rounded first, and so is the bound.
 OPERATION_UNITS = 8
-# A maths function, of its result, and of 1 unless its rule is relative. The fast exp on a CPU is good to 20 steps.
+# The error of a maths function, relative to its result, and also to 1 unless its rule is relative. The fast exp on a
+# CPU is good to 20 ulps.
 KERNEL_FUNCTION_UNITS = 48
-# A function of no known shape counts as straight where its argument varies by less than this, and its result by less
-# than this share of its size and 1. That is two bfloat16 steps. Elsewhere nothing is known about it.
+# A function of no known shape counts as linear where its argument varies by less than this, and its result by less
+# than this share of its size plus 1. That is two bfloat16 ulps. Elsewhere nothing is known about it.
 NEARLY_STRAIGHT = 2.0**-6
-# A stored value this near to one legal value is right: so many u, and so many for the root of a sum's length. That is
-# of its own size and its row's mean, which counts up to this many times the tensor's median.
+# A stored value is right if it is this near to one legal value: this many u, plus this many times the square root of a
+# sum's length. Both are relative to the value's size plus its row's mean, which is capped at this many times the
+# tensor's median.
 ESTIMATE_UNITS, ESTIMATE_CHAIN_UNITS, ROW_OVER_TYPICAL = 24, 2, 16
-# That median is of about this many values.
+# That median is taken over about this many values.
 ROW_PROBES = 256
 # Tensor cores cut their running sum and its terms toward zero, so their error grows with the depth itself: by about a
 # ninth of u for each term of one sign (Fasi and others, "Numerical Behavior of the NVIDIA Tensor Cores", 2021).
 TENSOR_CORE_UNITS = 1 / 4
 # In a float8 product, Hopper's tensor cores cut each term to 14 bits below the running sum's first (DeepSeek-V3's
-# report, sections 3.3.2 and 3.5.2). Without `use_fast_accum`, the sum is moved to float32 after so many terms.
+# report, sections 3.3.2 and 3.5.2). Without `use_fast_accum`, the sum is moved to float32 after this many terms.
 SHORT_SUM_UNIT, SHORT_SUM_TERMS = 2.0**-14, 128
-# A term loses half a step of a sum that is on average half grown. That counts as one deviation.
+# A term loses half an ulp of a sum that is on average half its final size. That counts as one deviation.
 SHORT_SUM_BIAS = 1 / 4
-# A CUDA graph's replay may be so many times as far from its kernels' result as two runs of those are from each other.
+# A CUDA graph's replay may be this many times as far from its kernels' result as two runs of those are from each other.
 REPLAY_SPREADS = 4
-# Flex attention rounds its weights and its result, in u of its own dtype. So far may that take the average element, and
-# any one. A scale is fitted only where at least so many rows bear on it.
+# Flex attention rounds its weights and its result. The first two limit the error of the average element and of any
+# element, in u of its own dtype. A scale is fitted only where at least this many rows bear on it.
 FLEX_AVERAGE_UNITS, FLEX_UNITS, FEWEST_FITTED_ROWS = 1.5, 8, 16
-# By chance, so many estimates and such a share of them lie exactly between two 16-bit values and round the other way.
+# By chance, this many estimates plus this share of them lie midway between two 16-bit values and round the other way.
 STRAY_TIES, STRAY_TIE_SHARE = 2, 2.0**-10
-# Ways in which one kernel may round. If it has more, and none of those tried fits, it is inconclusive.
+# The most ways of rounding that are tried for one kernel. If it has more, and none that is tried fits, it is
+# inconclusive.
 MOST_GUESSES = 256
 # A stored tensor counts as checked if its bounds are narrower than this share of its size. That is a float16 rounding.
-# One of only a few elements, such as a loss, is then right to within its own rounding.
+# A tensor of only a few elements, such as a loss, is then right to within its own rounding.
 COARSEST_BOUNDS = 2.0**-11
 
-# Once every kernel is right, errors may be this many times those of a legal run, with no sampling. Others are sampled.
+# Once every kernel is right, errors up to this many times a legal run's pass without sampling. Larger ones are sampled.
 LIKE_LEGAL_ERRORS = 4
-# For the largest relative errors, the counts may also be twice as large, and this many more.
+# The counts of large relative errors may also be twice a legal run's, plus this many.
 STRAY_ERRORS = 8
 # A running sum that only the compiler keeps in 16 bits is a fault from this many roundings, which make four times the
-# error of one, unless eager mode has such a sum of over this share of the length.
+# error of one. It is no fault if eager mode has such a sum that is more than this share as long.
 ADDED_ROUNDINGS, EAGER_ROUNDINGS_SHARE = 16, 1 / 4
 
 # Comparing two implementations.
 # Inputs are moved by this share, which is less than a bfloat16 rounding. A formula's error then changes by about as
 # much, and a rounding error by a fifth or more. One that changes by less than this share is the formula's.
 NUDGE, STEADY_ERROR = 2.0**-9, 1 / 20
-# The same mathematics is a bug only if rounding takes half of its digits, and this many times the reference's error.
+# An equivalent formula is a bug only if it loses half its digits, and has this many times the reference's error.
 UNSTABLE_ERRORS = 16
-# An unseen kernel's error is fitted in so many ranges of the exact values, and to so many of the reference's constants.
+# An opaque kernel's error is fitted in this many ranges of the exact values, and to this many reference constants.
 VALUE_RANGES, FITTED_NUMBERS = 16, 8
-# Where no step rounds fewer than so many values, and a result has so many slices, the scatter of their scales tells how
-# uncertain the scale of the whole is. It counts this many times, and as at least this share of what samples give.
+# If every step rounds at least this many values, and a result has as many slices, the scatter of the slices' scales
+# gives the uncertainty of the overall scale. It is multiplied by this, and is at least this share of what samples give.
 FEWEST_SLICES, OWN_SCATTER, LEAST_OF_SAMPLED = 8, 2, 1 / 4
 # Beyond this share of what rounding explains, a fit is too near to that limit to be called harmless.
 NEAR_LIMIT = 0.8
 # The median size of a normal error, in deviations.
 MEDIAN_DEVIATION = 0.6745
-# Errors without a pattern may be so many times those of rounding each step once. Up to the second, which is a chain
-# of 64 roundings, they are inconclusive, unless the kernel is shown to be right in float32.
+# Errors without a pattern may be this many times those of rounding each step once. Up to the second number, which is a
+# chain of 64 roundings, they are inconclusive, unless the kernel is shown to be right in float32.
 ORDINARY_NOISE, MOST_NOISE = 2, 8
-# A check that would miss a wrong scale of this size vouches for nothing.
+# A check that would miss a wrong scale of this size proves nothing.
 COARSEST_RESOLUTION = 1 / 8
-# A pattern is named if it leaves no more than this share of an error's length.
+# A pattern is named if it leaves no more than this share of the error's norm.
 PATTERN_REST = 1 / 8
-# An error depends on the size of an input if it is so many times larger for the smallest or largest quarter.
+# An error depends on the size of an input if it is this many times larger for the smallest or largest quarter.
 SIZE_DEPENDENCE = 6
-# A number with up to so many digits was typed, and not worked out from a tensor, unless a tensor gave such a number.
+# A number with up to this many digits counts as a literal, not computed from a tensor, unless a tensor gave one too.
 TYPED_DIGITS = 4
-# A constant with at least so many values that only one side has may be a table, which carries errors of its own.
+# A constant with at least this many values that only one side has may be a table, which carries errors of its own.
 SHORTEST_TABLE = 8
 # Checksums of tensors are taken modulo this, so that their squares do not overflow.
 CHECKSUM_PRIME = 65521
 
-# Close calls and free choices.
+# Near-ties and free choices.
 # Decisions see this multiple of a sample's error, so that a flip that is possible at all happens often.
 FLIP_BOOST = 3.0
-# What this many flips have not moved, more will not.
+# Elements that this many flips have not moved will not be moved by more.
 FRUITLESS_FLIPS = 12
 # A flip reproduces a whole row roughly if it leaves no more than this share of the distance that it moved it.
 ROUGH_SHARE = 1 / 4
 # A basis vector has changed its sign where an element moved by this many ordinary errors.
 SIGN_CHANGE = 4
-# Where the options cannot be counted off, this many random ones are tried.
+# Where the options cannot be enumerated, this many random ones are tried.
 RANDOM_CHOICES = 48
 # A relative and an absolute nudge that break ties in float64 and reorder nothing else.
 TIE_BREAKERS = 1e-15, 1e-300
-# Each reruns the twins, so only this many other branches of Python's are followed.
+# At most this many other Python branches are followed, because each one reruns the twins.
 MOST_BRANCHES = 32
-# For unwritten memory. NaN passes through arithmetic, and the two signs through comparisons.
+# Fill values for unwritten memory. NaN passes through arithmetic, and the two signs through comparisons.
 GARBAGE = (float("nan"), 12345.678, -12345.678)
 
 # Random numbers.
 # rtol and atol for the same draws. Loose, because a draw may have been scaled by a computed mean.
 SAME_DRAWS = 1e-2, 1e-3
-# The compiled code's draws are compared with eager mode's own if there are enough, and up to so many of them.
+# The compiled code's draws are compared with eager mode's own if there are enough, and up to this many of them.
 FEWEST_RANDOM_ELEMENTS, MOST_RANDOM_ELEMENTS = 256, 1 << 17
-# At so many values, the shares of the two samples that lie below may be so many deviations apart. A run has many draws.
+# The two empirical distributions are compared at this many points, and may be this many deviations apart there. The
+# margin is wide because a run has many draws.
 DISTRIBUTION_POINTS, RANDOM_DEVIATIONS = 32, 7
 
-# How much of a call is looked at. The report names what the first four leave out.
+# Limits on how much of a call is inspected. The report names what the first four leave out.
 MOST_OBJECTS = 500_000
-# Of views on one storage that the two sides lay out differently. The pairs to compare grow with the square of this.
+# The most views on one storage that the two sides lay out differently. The pairs to compare grow with its square.
 MOST_VIEWS = 64
-# Each look at a backward pass reads every tensor. Beyond this many nodes, weights are left out of it.
+# Each scan during a backward pass reads every tensor. After this many nodes, the scans leave out the weights.
 MOST_FULL_SCANS = 8
 # Each call that waits for its backward pass holds two eager graphs.
 MOST_WAITING = 256
 # On a GPU, such calls may together hold this share of the free memory. Beyond it they are checked after the pass.
 WAITING_SHARE = 1 / 8
-# A program that has kept one more reference to a CUDA graph's result at each of so many calls is collecting them.
+# A program that has kept one more reference to a CUDA graph's result at each of this many calls is collecting them.
 KEPT_RESULTS = 2
-# Of a result's elements, to tell whether a call that is made again gives what it gave.
+# About this many elements of a result are kept, to tell whether a repeated call gives the same values.
 RESULT_PROBES = 256
-# Twins pass over at most this many statements with an effect, or that depend on one.
+# Twins skip at most this many statements that have a side effect or depend on one.
 MOST_SKIPPED_STATEMENTS = 16
-# So many versions of a tensor are remembered that only compiled calls have made.
+# This many versions of a tensor are remembered, among those that only compiled calls have made.
 MOST_VERSIONS = 64
 
 # Which calls are checked. The first runs a new graph, and the second is the first to reuse one.
 FIRST_CALLS = 2
-# Small calls are all checked until their work adds up to this, which covers a short script whole. A check counts as so
-# much, each operator as 1, and so do this many elements.
+# Small calls are all checked until their work adds up to this, which covers the whole of a short script. A check counts
+# as this much work, each operator as 1, and this many elements as 1.
 HEAD_START_WORK, WORK_OF_A_CHECK, ELEMENTS_AS_WORK = 3000, 40, 50_000
-# After that each gap is as long as the run has been, up to this. A check costs about ten calls, so that is 2%.
+# After that, each gap between checks is as long as the run so far, up to this many calls. A check costs about ten
+# calls, so the overhead is then 2%.
 LONGEST_GAP = 509
 # Up to this much work a check takes a fraction of a second, and a gap is only this share of the run.
 SMALL_WORK, SMALL_GAPS = 200, 1 / 8
-# So many new shapes in a row are checked although they bring no new graph. They meet each length of a loop's tail.
+# This many new shapes in a row are checked although they bring no new graph. They cover each length of a loop's tail.
 FIRST_SHAPES = 16
-# How far into its arguments a call's shapes are read. Deep enough for the tensors in a KV cache.
+# How deep, and for how many items, a call's arguments are searched for shapes. It reaches the tensors in a KV cache.
 OUTLINE_DEPTH, OUTLINE_ITEMS = 5, 16
 
-# The cheap look at every call. A tensor brings a check if it is this many times as large as in any checked call, or as
-# small. Gradients vary more from batch to batch.
+# Monitoring, which every call gets. A tensor triggers a check if it is this many times larger, or smaller, than in any
+# checked call. Gradients vary more from batch to batch.
 GROWTH, GRADIENT_GROWTH, SHRINKING = 2, 4, 1024
-# If it is this many times as large and the call cannot be checked, the run is not harmless.
+# If a tensor is this many times larger and the call cannot be checked, the run is not harmless.
 LEAP = 32
-# So often, results that stop being finite bring a check each time. Then they thin out, as under a GradScaler.
+# Results that stop being finite, as under a GradScaler, trigger a check the first this many times, then ever less.
 MOST_ONSETS = 32
-# How deep it looks into arguments and results, and at how many objects on each level.
+# How deep monitoring goes into arguments and results, and how many objects it reads on each level.
 MONITOR_DEPTH, MOST_MONITORED = 6, 1024
-# Of the tensors that a call writes to, so much is copied beforehand, for a check afterwards.
+# Up to this many bytes of the tensors that a call writes to are copied beforehand, for a check afterwards.
 MOST_KEPT_BYTES = 64 << 20
-# So much of their arguments is held for the calls whose sizes have not yet come from a GPU.
+# Up to this many bytes of arguments are held for the calls whose sizes have not yet come from a GPU.
 MOST_UNREAD_BYTES = 256 << 20
 # An argument up to this size is then copied, because the program may refill it for the next call.
 MOST_REFILLED_BYTES = 16 << 20
@@ -268,7 +274,7 @@ NUDGED_RUNS, DRIFT_MARGIN = 3, 10
 
 # How long a check waits for the program's other threads to come to rest, as a prefetcher does when its queue is full.
 THREAD_WAIT_SECONDS, THREAD_POLL_SECONDS = 3.0, 0.002
-# Up to so many calls, a trial of a whole graph costs about as much as one of a part, and all its faults are sought.
+# Up to this many calls, a trial of a whole graph costs about as much as one of a part, and all its faults are sought.
 SMALL_GRAPH = 24
 # A part of a graph stands for the user's bug if its error is at least this share of theirs. Later steps may enlarge an
 # error many times, but an inaccurate function beside a wrong loop is smaller by a factor of about a million.

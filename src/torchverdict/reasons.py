@@ -28,7 +28,10 @@ class Reason:
 
 
 def error_outline(described: str) -> str:
-    """The start of a message. Sizes, buffer names and paths change from call to call, and as a program shrinks."""
+    """Return the first words of an error message, without sizes, buffer names and paths.
+
+    Those change from call to call, and as a program is reduced.
+    """
     return " ".join(re.sub(r"\S*[\d/\[(]\S*", "", described).split()[:8])
 
 
@@ -42,7 +45,7 @@ class Code(Enum):
 
 
 class Same(Code):
-    """A comparison was made, and found no difference."""
+    """Reasons that say that a comparison found no difference."""
 
     BITS = "is the same, bit for bit"
     MATHEMATICS = "is the same without rounding"
@@ -52,7 +55,7 @@ class Same(Code):
 
 
 class Rounding(Code):
-    """Rounding explains the difference."""
+    """Reasons that say that rounding explains the difference."""
 
     WITHIN_ALLOWANCE = "differs by no more than {precision} rounding explains"
     ZERO_SIGNS = "differs only in the sign of zeros, which compare equal"
@@ -67,7 +70,7 @@ class Rounding(Code):
 
 
 class Free(Code):
-    """PyTorch allows both results."""
+    """Reasons why PyTorch allows both results."""
 
     CHOICE = "may differ: {freedoms!t}"
     FLUSHED = (
@@ -114,7 +117,7 @@ NOT_ABOUT_VALUES = (
 
 
 class Fault(Code):
-    """The compiled code is wrong, unless a Caveat stands beside this."""
+    """Reasons that show the compiled code to be wrong, unless a Caveat accompanies them."""
 
     OUTSIDE_ALLOWANCE = "has {outside:,} of {total:,} elements outside what {precision} rounding can explain{excess!x}"
     REWRITTEN = (
@@ -205,7 +208,7 @@ WRONG_KERNELS = Fault.KERNEL, Fault.KERNEL_SCALE
 
 
 class Caveat(Code):
-    """What looks wrong proves nothing about the compiler."""
+    """Reasons why an apparent fault proves nothing about the compiler."""
 
     BRANCH = "rounding can also change a Python branch or a shape before it"
     BRANCH_UNKNOWN = "it could not be told whether rounding can change a Python branch or a shape before it"
@@ -232,7 +235,7 @@ class Caveat(Code):
 
 
 class Doubt(Code):
-    """A check was made, and settles nothing."""
+    """Reasons why a check that was made settles nothing."""
 
     AMPLIFIED = "differs a lot. Here {cause!t}, which can explain that but could also hide a bug"
     NEAR_ALLOWANCE = "has {outside:,} of {total:,} elements just outside what {precision} rounding explains"
@@ -327,7 +330,7 @@ class Doubt(Code):
 
 
 class Refusal(Code):
-    """A check could not be made."""
+    """Reasons why a check could not be made."""
 
     FAILED = "torchverdict failed with {error}"
     MEMORY = (
@@ -387,7 +390,7 @@ class Refusal(Code):
 
 
 class Gap(Code):
-    """The tape gives no float64 reference."""
+    """Reasons why the tape gives no float64 reference."""
 
     NOT_DENSE = "it is not an ordinary dense tensor"
     LAYOUT = "{op} works on tensors whose values cannot be followed, such as quantized ones"
@@ -404,7 +407,7 @@ class Gap(Code):
 
 
 class Detail(Code):
-    """How a finding was arrived at."""
+    """Details on how a finding was reached."""
 
     CLOSE_CALLS = "; {count} of its elements jumped because a comparison, rounding or ranking was too close to call"
     FLIPS = "rounding flips near-ties of {op}{source!p}"
@@ -426,7 +429,7 @@ class Detail(Code):
 
 
 class Skipped(Code):
-    """What a verdict does not cover."""
+    """Notes on what a verdict does not cover."""
 
     OPAQUE = "In {region}: `{name}`, a {type}."
     UNREPEATABLE = "In {region}: `{name}`, which differs between two eager runs."
@@ -497,7 +500,7 @@ class Skipped(Code):
 
 
 class Remark(Code):
-    """What is no fault of the compiler's."""
+    """Remarks on things that are not the compiler's fault."""
 
     NOT_FINITE = (
         "In call {call} of {region}, {name} has {what}, and so it has in eager mode{inherited!t}. That is the "
@@ -520,7 +523,7 @@ class Advice(Code):
 
 
 class Misdeclared(Code):
-    """A custom operator does not do what it declares, so the fault is the program's own."""
+    """Ways in which a custom operator breaks its declaration. Such a fault is the program's own."""
 
     WRITE = "{op} writes to its argument `{argument}` without declaring that"
     VIEW = "{op} returns a view of an argument without declaring that"
@@ -530,7 +533,7 @@ class Misdeclared(Code):
 
 
 class Cause(Code):
-    """What `analyze` found. `doing` is what the compiler does that a curing setting turns off."""
+    """Causes that `analyze` found. The fact `doing` is the compiler behaviour that a curing setting turns off."""
 
     MISSING_GUARD = (
         "Dynamo reuses code that it traced for an earlier call, although something that the code depends on has "

@@ -15,7 +15,7 @@ from torchverdict.errors import TorchVerdictError
 from torchverdict.reasons import WRONG_KERNELS, Doubt, Fault, Reason, Refusal, Same, error_outline
 from torchverdict.verdict import Evidence, Verdict, decide
 
-# What the names of a call's results begin with.
+# The prefix of the names of a call's results.
 RESULT = "output"
 
 
@@ -41,7 +41,7 @@ class Excerpt:
 
 @dataclass
 class Element:
-    """One element of a tensor, three ways."""
+    """One element of a tensor, with its eager, compiled and float64 reference values."""
 
     index: list[int]
     eager: float
@@ -55,7 +55,7 @@ class Element:
 
 @dataclass
 class Distance:
-    """How far one side is from the float64 reference, over the elements where the reference is finite."""
+    """One side's distance from the float64 reference, over the elements where the reference is finite."""
 
     largest: float
     rms: float
@@ -69,7 +69,7 @@ class Tolerance:
 
 @dataclass
 class DifferenceMap:
-    """Where in a tensor the two sides differ. The last dimension runs across, and the others down."""
+    """A map of where in a tensor the two sides differ. The last dimension runs across, and the others down."""
 
     # A character for each block of elements, by its largest difference: "." for none, "!" for NaN or infinity, and
     # the digit d for one in the decade that ends at 10 ** (top - d). 9 also stands for all that are smaller.
@@ -79,7 +79,7 @@ class DifferenceMap:
 
 @dataclass
 class ErrorCounts:
-    """How many elements of one side are how far from the float64 reference."""
+    """Counts of one side's elements, by their distance from the float64 reference."""
 
     exact: int
     bins: list[int]
@@ -88,7 +88,10 @@ class ErrorCounts:
 
 @dataclass
 class Histogram:
-    """Bin n begins at 2 ** (lowest + n * step). The first also holds every smaller error."""
+    """A histogram of both sides' errors against float64.
+
+    Bin n begins at 2 ** (lowest + n * step). The first bin also holds every smaller error.
+    """
 
     lowest: int
     step: int
@@ -110,7 +113,7 @@ class Measurements:
     map: DifferenceMap | None = None
     histogram: Histogram | None = None
     _: KW_ONLY
-    # The fields that are named eager are then the reference's, and those named compiled the candidate's.
+    # If true, the `eager` fields describe the reference, and the `compiled` fields the candidate.
     from_compare: bool = False
 
     @property
@@ -120,7 +123,7 @@ class Measurements:
 
 
 class Sign(str, Enum):
-    """How a failure shows."""
+    """The way in which a failure shows itself: wrong values, an exception, a crash and so on."""
 
     VALUES = "values"
     FORM = "form"
@@ -130,7 +133,7 @@ class Sign(str, Enum):
     CRASH = "crash"
 
 
-# Each Fault stands here. A repro asserts according to the sign.
+# Every Fault is listed here. Its sign decides what a repro asserts.
 _SIGNS = {
     Sign.VALUES: [
         Fault.OUTSIDE_ALLOWANCE,
@@ -188,7 +191,7 @@ class Difference:
 
     @property
     def error(self) -> str:
-        """The same for two failures with the same message, whatever their sizes and names."""
+        """Return a key that is equal for two failures with the same message, apart from sizes and names."""
         return error_outline(self.fact("error"))
 
     def fact(self, name: str) -> str:
@@ -206,20 +209,20 @@ class Intermediate:
     source: Source | None
     dtype: str
     shape: list[int]
-    # Of the float64 value.
+    # The root mean square of the float64 value.
     size: float | None = None
-    # Against float64, with everything that went before, the last of Inductor's passes included.
+    # Errors against float64, accumulated over all earlier steps, including the last of Inductor's passes.
     eager_error: float | None = None
     compiled_error: float | None = None
-    # Between compiled and eager, likewise.
+    # The difference between compiled and eager, accumulated in the same way.
     difference: float | None = None
-    # How far it is from any value that the kernel's own inputs give, the judge's ruling, and the former as a share.
+    # The distance from any value that the kernel's own inputs can give, its verdict, and that distance as a share.
     local_error: float | None = None
     local_verdict: Verdict | None = None
     local_excess: float = 0.0
     # The least local error that would have shown.
     allowance: float | None = None
-    # It has no ruling of its own, but all that its kernel computes went into one.
+    # The buffer has no ruling of its own, but all that its kernel computes went into another buffer's ruling.
     is_partial_result: bool = False
     # How many times larger the relative difference is than in any of its inputs.
     growth: float = 0.0
@@ -230,7 +233,7 @@ class Trace:
     """The intermediates of one call."""
 
     intermediates: list[Intermediate] = field(default_factory=list)
-    # Whether the tapped run gave the very bits of the real one.
+    # Whether the instrumented run gave the same bits as the real one.
     matches_real_run: bool = False
     # For "compiled", "eager" and "float64": the first intermediate, by position, that changed in a second run.
     first_unrepeatable: dict[str, int] = field(default_factory=dict)
@@ -238,7 +241,7 @@ class Trace:
 
 @dataclass
 class Misfit:
-    """How far one kernel's buffer, graph pass or decomposition is from what its own inputs give."""
+    """The distance of one kernel's buffer, graph pass or decomposition from what its own inputs give."""
 
     graph: str
     name: str
@@ -246,7 +249,7 @@ class Misfit:
     source: Source | None
     # None if it could not be judged.
     verdict: Verdict | None
-    # Shares of the size of the values: how far off it is, and from which distance on it counts as wrong.
+    # The error, and the threshold from which it counts as wrong. Both are relative to the size of the values.
     misfit: float | None = None
     resolution: float | None = None
 
@@ -268,13 +271,13 @@ class Experiment:
     remaining: float | None = None
     error: float | None = None
     _: KW_ONLY
-    # Where the change was to stop the compiler early: "dynamo", "aot", "decomposed" or "passes".
+    # If the change stopped the compiler early, the last stage that ran: "dynamo", "aot", "decomposed" or "passes".
     stopped_after: str | None = None
 
 
 @dataclass
 class Culprit:
-    """One fault. A call can have several."""
+    """One fault, with its stage, cause and source line. A call can have several."""
 
     stage: str | None
     cause: str
@@ -298,15 +301,16 @@ class Culprit:
 class Analysis:
     culprits: list[Culprit] = field(default_factory=list)
     trace: Trace | None = None
-    # Of a harmless difference: positions in the trace, and Python lines after which both sides agree bit for bit.
+    # For a harmless difference: the positions in the trace where it begins and where it grows most, and the lines of
+    # Python that make both sides agree bit for bit.
     began: int | None = None
     amplified: int | None = None
     exact_settings: list[str] | None = None
-    # Of the real call against float64, in units of eager mode's error.
+    # The real call's error against float64, in units of eager mode's error.
     error: float | None = None
     notes: list[str] = field(default_factory=list)
     _: KW_ONLY
-    # Where no settings give eager mode's bits: those that come closest, and the share of the difference that is left.
+    # If no settings give eager mode's bits: those that come closest, and the share of the difference that is left.
     closest_settings: list[str] | None = None
     remaining: float | None = None
     # The call's time without and with the exact or the closest settings.
@@ -316,7 +320,7 @@ class Analysis:
 
 @dataclass
 class Timing:
-    """Seconds for one call, compile time aside."""
+    """The seconds that one call takes, without compile time."""
 
     eager: float
     compiled: float
@@ -327,12 +331,12 @@ class Workaround:
     code: str
     verified: bool
     description: str = ""
-    # What the whole program gave with it.
+    # A sentence on the result of testing it.
     result: str = ""
     before: Timing | None = None
     after: Timing | None = None
     _: KW_ONLY
-    # It cures the saved case. `verified` is about the whole program.
+    # Whether it cures the saved case. `verified` is about the whole program.
     tested_on_case: bool = False
 
 
@@ -364,33 +368,33 @@ class NewFinding:
 class Repro:
     """What is known about repro/repro.py."""
 
-    # Nothing more can be taken from it.
+    # Whether the reduction has ended, because nothing more can be removed.
     finished: bool = False
-    # In a fresh process it failed as it should, and passed with compilation off.
+    # Whether it failed as expected in a fresh process, and passed with compilation off.
     replayed: bool = False
     lines: int = 0
-    # None if it was reduced as source.
+    # The number of operators, or None if the repro was reduced as source code.
     ops: int | None = None
     largest_input: int | None = None
-    # Files beside it.
+    # The names of the data files beside the repro.
     data: list[str] = field(default_factory=list)
     sign: Sign = Sign.VALUES
     # The share of calls that had the bug before the reduction.
     rate: float = 1.0
     depends_on: list[str] = field(default_factory=list)
-    # The text of a program one step away that passes.
+    # The source of a variant that passes, one reduction step away.
     nearest_passing: str | None = None
     trials: int = 0
     seconds: float = 0.0
     notes: list[str] = field(default_factory=list)
     _: KW_ONLY
-    # How its own results differ, if it was reduced as a graph.
+    # How the repro's own results differ, if it was reduced as a graph.
     difference: Difference | None = None
 
 
 @dataclass
 class KernelCheck:
-    """How many floating-point operators of the compiler's graphs were checked from their kernel's real inputs."""
+    """A count of the compiler's floating-point operators that were checked from their kernel's real inputs."""
 
     checked: int
     operators: int
@@ -401,26 +405,26 @@ class KernelCheck:
 
 @dataclass
 class Choices:
-    """What a difference does where the program picks among a result's entries, over the checked calls."""
+    """The effect of a difference where the program picks among a result's entries, over all checked calls."""
 
-    # "argmax", "sample" or "cross-entropy", of this result and on this line.
+    # How the program picks ("argmax", "sample" or "cross-entropy"), from which result, and on which line.
     way: str
     name: str
     source: Source | None
-    # Rows of scores, and those whose largest entry is another one than in eager mode.
+    # The number of rows of scores, and of those whose largest entry is not the same as in eager mode.
     total: int
     changed: int
-    # In log-probability: the most by which eager mode's choice led in one of those, and the largest difference in any.
+    # In log-probability: the widest lead of eager mode's choice in a changed row, and the largest difference in any.
     widest_lead: float
     largest_gap: float
     first_changed_call: int | None
-    # It picks at the last position of each sequence, as generation does.
+    # Whether the program picks at the last position of each sequence, as text generation does.
     are_tokens: bool
 
 
 @dataclass
 class Finding:
-    """The calls of one compiled region that got one verdict in one phase, shown by one of the worst."""
+    """The calls of one compiled region that got one verdict in one phase, represented by one of the worst."""
 
     verdict: Verdict
     summary: str
@@ -430,7 +434,7 @@ class Finding:
     call: int = 1
     calls: int = 1
     order: int = 0
-    # In a job of several ranks, those that had it. The rest of the finding is the first one's.
+    # In a job of several ranks, the ranks that had this finding. The other fields come from the first of them.
     ranks: list[int] = field(default_factory=list)
     source: Source | None = None
     # The lines around `source`.
@@ -441,7 +445,7 @@ class Finding:
     differences_omitted: int = 0
     excess: float = 0.0
     tolerance: Tolerance | None = None
-    # Over all those calls: rows of the outputs, and how many have their largest value in another place.
+    # Over all calls of this finding: the rows of the outputs, and how many of them have another argmax.
     top1_rows: int = 0
     top1_changed: int = 0
     torch_same: bool | None = None
@@ -458,26 +462,26 @@ class Finding:
     repro: Repro | None = None
     other_torches: list[OtherTorch] = field(default_factory=list)
     _: KW_ONLY
-    # Those behind `summary` and `advice`.
+    # The reasons behind `summary` and `advice`.
     reasons: list[Reason] = field(default_factory=list)
     kernels: KernelCheck | None = None
-    # Of the tensors that were judged end to end, the median share of a value from which an error counts as a fault.
+    # The smallest relative error that counts as a fault: the median over the tensors that were judged end to end.
     resolution: float | None = None
     # The manifest of its case in the run directory, or why a bug has none.
     case: str | None = None
     no_case: str | None = None
-    # The child processes that had it, and whether the report's `command` alone would not make its call.
+    # The child processes that had this finding, and whether the report's `command` alone would not make its call.
     processes: list[str] = field(default_factory=list)
     in_other_process: bool = False
     # What the program calls its results, as in {"output[0]": "logits"}.
     names: dict[str, str] = field(default_factory=dict)
     choices: Choices | None = None
-    # Of a bug: the kernel, pass or decomposition that the check found wrong, and all that it judged up to that one.
+    # For a bug: the kernel, pass or decomposition that the check found wrong, and every step judged up to that one.
     suspect: Culprit | None = None
     misfits: list[Misfit] = field(default_factory=list)
-    # Of `compare`, the name of the reference. `region` is then the candidate's.
+    # For `compare`, the name of the reference. `region` is then the candidate's name.
     reference: str | None = None
-    # The same in every run that has this finding. It is `known` if the project accepts it.
+    # The id is the same in every run that has this finding. The finding is `known` if the project accepts it.
     id: str = ""
     known: bool = False
     # In the run directory of a whole pytest run, the tests that had it.
@@ -490,11 +494,11 @@ class Finding:
 
     @property
     def culprits(self) -> list[Culprit]:
-        """List those that `analyze` found, or else the one that the check found."""
+        """Return the culprits that `analyze` found, or else the check's suspect."""
         return (self.analysis.culprits if self.analysis else []) or ([self.suspect] if self.suspect else [])
 
     def known_as(self, name: str) -> str:
-        """The name of a difference, in the program's words."""
+        """Return the name of a difference as the program spells it, such as "logits" for "output[0]"."""
         for position, own in self.names.items():
             if name == position or name.startswith((f"{position}[", f"{position}.")):
                 return own + name.removeprefix(position)
@@ -511,21 +515,21 @@ class Region:
     calls: int = 0
     calls_checked: int = 0
     calls_not_compiled: int = 0
-    # By the checking schedule.
+    # The calls that the checking schedule left out.
     calls_left_out: int = 0
     calls_with_gradients: int = 0
     gradients_checked: int = 0
     _: KW_ONLY
-    # Those that were left out at the end.
+    # The calls that were left out after the last check.
     calls_since_check: int = 0
-    # Of a candidate that `compare` was given, the name of the reference.
+    # For a candidate given to `compare`, the name of the reference.
     reference: str | None = None
     # The name with the classes and functions around it. A lambda's also has the names that it uses.
     qualified_name: str = ""
 
     @property
     def key(self) -> str:
-        """Equal for the same code compiled in the same way, whichever object or rank holds it."""
+        """Return a key that is equal for the same code compiled in the same way, whichever object or rank holds it."""
         return repr((self.name, self.source, self.options, self.reference))
 
 
@@ -542,7 +546,7 @@ class Stop(str, Enum):
 
 @dataclass
 class Ending:
-    """How the watched program ended."""
+    """The way in which the watched program ended."""
 
     kind: Stop = Stop.RUNNING
     detail: str = ""
@@ -551,7 +555,7 @@ class Ending:
 
     @property
     def is_regular(self) -> bool:
-        """A failed assertion is how most programs that show a mismatch end."""
+        """Tell whether the program finished or failed an assertion, as most programs that show a mismatch do."""
         return self.kind in (Stop.FINISHED, Stop.ASSERTION)
 
 
@@ -571,7 +575,7 @@ class Drift:
 @dataclass(frozen=True)
 class Schedule:
     first: int = policy.FIRST_CALLS
-    # Without it, the sample thins out as the run goes on.
+    # If None, calls are checked ever more rarely as the run goes on.
     every: int | None = None
 
     @classmethod
@@ -598,24 +602,24 @@ class Report:
     # How many processes the job had. The counts in `regions` are their totals.
     ranks: int = 1
     drift: Drift | None = None
-    # What stands in the way of a harmless verdict, whatever the checked calls gave.
+    # The doubts that rule out a harmless verdict, whatever the checked calls gave.
     doubts: list[str] = field(default_factory=list)
     schedule: Schedule = field(default_factory=Schedule)
     # What to report should the process die now: a crash leaves no chance to write anything.
     if_crashed: Finding | None = None
     _: KW_ONLY
-    # Position for position with `not_checked` and `doubts`.
+    # The reasons behind `not_checked` and `doubts`, in the same order.
     not_checked_reasons: list[Reason] = field(default_factory=list)
     doubt_reasons: list[Reason] = field(default_factory=list)
     # The environment variables that steer torch or a launcher, for reruns.
     launched_with: dict[str, str] = field(default_factory=dict)
-    # What `run` was given, if that is not `command` but started it. And how many processes compiled something.
+    # The command given to `run`, if it is not `command` but started it, and how many processes compiled something.
     launcher: list[str] = field(default_factory=list)
     processes: int = 1
-    # What was found on the way that is no fault of the compiler's.
+    # Other observations, which are not the compiler's fault.
     remarks: list[str] = field(default_factory=list)
     remark_reasons: list[Reason] = field(default_factory=list)
-    # By the file name that Python has for it, what a notebook calls each of its cells.
+    # The display name of each notebook cell, keyed by the file name that Python gives the cell.
     cells: dict[str, str] = field(default_factory=dict)
     # The ids that the project lists as known, and that no finding has.
     known_but_gone: list[str] = field(default_factory=list)
@@ -658,7 +662,7 @@ class Report:
 
     @property
     def is_comparison(self) -> bool:
-        """Tell whether it is only about calls of `compare`."""
+        """Tell whether the report is only about calls of `compare`."""
         return bool(self.regions) and all(region.reference for region in self.regions)
 
     def total(
@@ -671,7 +675,7 @@ class Report:
         self.findings.sort(key=_worst_first)
 
     def follows_from_forward(self, finding: Finding) -> bool:
-        """Tell whether it is about the gradients of a call whose results have a bug, and has no other suspect."""
+        """Tell whether the finding is on the gradients of a call whose results have a bug, and has no other suspect."""
         return bool(self._wrong_results_before(finding))
 
     def _wrong_results_before(self, finding: Finding) -> list[Finding]:
@@ -698,7 +702,7 @@ class Report:
         self.doubt_reasons, self.doubts = reasons, [sentences.say(each) for each in reasons]
 
     def grounds(self) -> tuple[list[Reason], str]:
-        """What the verdict rests on most."""
+        """Return the main reasons for the verdict, and a sentence that states them."""
         verdict, own = self.verdict, self.about_the_run()
         worst = next((each for each in self.findings if each.verdict is verdict), None)
         if worst and (verdict is Verdict.BUG or self.ending.is_regular):
@@ -706,7 +710,7 @@ class Report:
         return [own[0][0]], own[0][1]
 
     def about_the_run(self) -> list[tuple[Reason, str]]:
-        """The evidence that is in no finding."""
+        """Return the evidence that belongs to no finding, as pairs of a reason and its sentence."""
         if not self.ending.is_regular:
             reason = Doubt.UNWATCHED() if self.ending.kind is Stop.TOOL_ERROR else Doubt.UNFINISHED()
         elif self.doubts or self.findings:

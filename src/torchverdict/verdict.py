@@ -8,7 +8,7 @@ from torchverdict.reasons import Caveat, Doubt, Fault, Free, Gap, Reason, Refusa
 
 
 class Verdict(str, Enum):
-    """Declared from best to worst."""
+    """The verdicts, declared from best to worst."""
 
     IDENTICAL = "identical"
     ROUNDING = "rounding"
@@ -29,7 +29,7 @@ class Verdict(str, Enum):
 
 
 def decide(reasons: Iterable[Reason], parts: Iterable[Verdict] = ()) -> Verdict:
-    """The worst that the reasons show, or that a part of the thing got. Without any evidence it is not harmless."""
+    """Return the worst verdict among the reasons and the `parts`. With no evidence at all, return `inconclusive`."""
     reasons = list(reasons)
     is_proof = not any(reason.is_a(Caveat) for reason in reasons)
     shows = {
@@ -45,7 +45,7 @@ def decide(reasons: Iterable[Reason], parts: Iterable[Verdict] = ()) -> Verdict:
 
 @dataclass
 class Evidence:
-    """What is known about one thing that a caller can observe."""
+    """The reasons behind the verdict on one thing that a caller can observe, such as a result or a gradient."""
 
     name: str
     reasons: list[Reason]

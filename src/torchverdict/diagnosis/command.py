@@ -48,7 +48,7 @@ def analyze(
     consent: Consent,
     drift: bool = False,
 ) -> Report:
-    """Explains the findings of a run, and saves what it finds there. Without consent it uses only their cases."""
+    """Explain the findings of a run, and save the results in its directory. Without consent, use only saved cases."""
     report, others = read_whole_report(directory), list(map(OtherPython, pythons))
     findings, say = chosen_findings(report), progress or (lambda _: None)
     if consent.is_given is None and (others or drift):
@@ -90,7 +90,10 @@ def analyze(
 
 
 def chosen_findings(report: Report) -> list[Finding]:
-    """The bugs, or with none the worst of the rest. Gradients of wrong results say nothing new."""
+    """Return the findings to analyze: the bugs, or if there are none the worst of the rest.
+
+    Bugs in the gradients of wrong results are left out, because they say nothing new.
+    """
     compiled = [each for each in report.findings if not each.reference]
     bugs = [finding for finding in compiled if finding.verdict is Verdict.BUG]
     own = [each for each in bugs if not report.follows_from_forward(each)]
@@ -116,7 +119,7 @@ class _Analyst:
     ) -> None:
         self._directory, self._report, self._reruns, self._say = directory, report, reruns, say
         self._cases, self._case_search = cases, CaseSearch(directory, report, cases, reruns)
-        # A place alone must not replace it.
+        # After an interrupt, a partial result that has only a place must not replace an earlier analysis.
         self._has_earlier_analysis = any(each.analysis for each in report.findings)
 
     def analyze(self, findings: list[Finding]) -> None:
@@ -145,7 +148,7 @@ class _Analyst:
         self._directory.write_report(self._report)
 
     def _publish(self, finding: Finding, diagnosis: Diagnosis) -> None:
-        """The search for a workaround may take long, and may be interrupted."""
+        """Save the diagnosis and print its causes now, since the search for a workaround is slow and may be stopped."""
         self._adopt(finding, diagnosis)
         self._directory.write_report(self._report)
         for culprit in diagnosis.analysis.culprits if finding.verdict is Verdict.BUG else ():
@@ -163,7 +166,10 @@ class _Analyst:
             raise
 
     def _adopt(self, finding: Finding, diagnosis: Diagnosis) -> None:
-        """A file may have changed since the run, or be another one on this machine."""
+        """Copy the diagnosis into the finding. Without the program, take the source lines from the saved case.
+
+        A source file may have changed since the run, or be another one on this machine.
+        """
         case = None if self._reruns.has_program else self._cases.get(finding.case or "")
         _adopt(finding, diagnosis, case.excerpt_at if case else excerpt_at)
 
@@ -224,7 +230,7 @@ class _Analyst:
             diagnosis.analysis.notes.append("Where the program was run again, only one of its processes was checked.")
 
     def _recurs(self, finding: Finding, diagnosis: Diagnosis) -> bool:
-        """Otherwise any patch would seem to cure it."""
+        """Tell whether a rerun of the program still has the bug. If it does not, any patch would seem to cure it."""
         self._say("running the program again, to see that it still has the bug")
         results = self._reruns.run(confirming(finding), users_caches=True).results
         diagnosis.timing = results.get(0)
@@ -281,7 +287,10 @@ class _Analyst:
         finding.workaround = Workaround(code, False, description, before=diagnosis.timing, after=attempt.timing)
 
     def _conclude(self, search: Search, last: Attempt, unseen: list[Finding]) -> None:
-        """All the patches together were in the last rerun. The `unseen` do not show in reruns, patched or not."""
+        """Record which findings the `last` rerun, with all the patches, has cured, and write the patch file.
+
+        The `unseen` findings do not show in reruns, patched or not.
+        """
         calls = [(each.region_number, each.call) for each in unseen]
         cured = []
         patched = (each for each in self._report.findings if all(each is not other for other in unseen))
@@ -300,7 +309,9 @@ class _Analyst:
 
 
 def investigating(findings: list[Finding], thorough: bool = False, is_part: bool = False) -> Task:
-    """With `thorough`, it looks for every fault in a large graph, and not only the first.
+    """Return the task of finding the causes of these findings.
+
+    With `thorough`, it looks for every fault in a large graph, and not only the first.
 
     With `is_part`, the program is a part of a case, in which only a graph's fault of the finding's size counts.
     """
@@ -331,7 +342,7 @@ def _adopt(finding: Finding, diagnosis: Diagnosis, excerpt_at: Callable[[Source]
 
 
 def _was_right(finding: Finding, rerun: Rerun) -> bool:
-    """The rerun handed in nothing, which it also does if the program dies first."""
+    """Tell whether a rerun with no result judged the finding's region and ended regularly, and did not just die."""
     regions = rerun.report.regions[finding.region_number :][:1]
     judged = any(each.calls_checked if finding.phase == "forward" else each.gradients_checked for each in regions)
     return judged and rerun.report.ending.is_regular
@@ -343,7 +354,7 @@ def _from_stale_cache(diagnosis: Diagnosis) -> Diagnosis:
 
 
 def _place_by_patch(finding: Finding, diagnosis: Diagnosis, attempt: Attempt) -> None:
-    """Where no node was to blame, the expression that has to be left to eager mode is the place."""
+    """Give a culprit that has no source line the line of the expression that the patch leaves to eager mode."""
     culprit, source = next(iter(diagnosis.analysis.culprits), None), attempt.patches[0].source
     if culprit and culprit.source is None and source is not None:
         culprit.source = source

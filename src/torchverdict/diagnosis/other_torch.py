@@ -33,7 +33,7 @@ _PROBE = (
 
 class OtherPython:
     def __init__(self, given: str) -> None:
-        """`given` is an interpreter or a virtual environment. torchverdict need not be installed there."""
+        """Check `given`, an interpreter or a virtual environment. torchverdict need not be installed there."""
         found = shutil.which(os.path.join(given, "bin", "python") if os.path.isdir(given) else given)
         if found is None:
             raise TorchVerdictError(f"Cannot find the Python {given}. Name an interpreter or a virtual environment.")

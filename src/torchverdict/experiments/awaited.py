@@ -37,7 +37,7 @@ class InRerun(Collector):
         out: RunDirectory,
         say: Callable[[str], None],
     ) -> None:
-        """With `level`, every graph is built only that far."""
+        """Wait for the calls of these findings. With `level`, compile every graph only up to that stage."""
         super().__init__(report, out, lambda _: None)
         self.findings, self.say, self._out = findings, say, out
         self._waiting = dict(enumerate(findings))
@@ -50,7 +50,7 @@ class InRerun(Collector):
             os._exit(0)  # nobody wants the rest of an unwatched rerun
 
     def build_from(self, recipe: Recipe) -> None:
-        """For the rest of the program."""
+        """Build every graph by this recipe for the rest of the program."""
         self._building = inductor.building(recipe)
         self._building.__enter__()
 
@@ -67,12 +67,12 @@ class InRerun(Collector):
 
 
 class Experimenter(InRerun):
-    """Checks only the awaited calls, hands in what `work` makes of each, and ends the program after the last."""
+    """A collector that checks only the awaited calls, saves `work`'s result for each, and exits after the last."""
 
     monitors = False
 
     def __init__(self, work: Callable[[Call], Any], defers: bool, findings: list[Finding], *context: Any) -> None:
-        """If it `defers`, eager mode runs Dynamo's graphs, and only experiments go further."""
+        """Set up the collector. With `defers`, Dynamo's graphs run in eager mode, and only experiments compile them."""
         super().__init__(findings, Level.DYNAMO if defers else None, *context)
         self._work, self._defers = work, defers
         noise.pool_on(torch.device("cpu"))  # once, and not in every fork
@@ -106,7 +106,7 @@ def confirmer(finding: Finding, *context: Any) -> Experimenter:
 
 
 class WholeProgram(InRerun):
-    """Judges the calls that `run` would and the awaited ones, and locates each bug so that it gets its id."""
+    """A collector that judges the calls that `run` would and the awaited ones, and locates each bug to get its id."""
 
     keeps_cases = True
 
@@ -115,7 +115,10 @@ class WholeProgram(InRerun):
 
 
 class Verifier(InRerun):
-    """Judges calls as `run` does, and times the awaited ones. If none is awaited, it judges all up to a bug."""
+    """A collector that judges calls as `run` does, and times the awaited ones.
+
+    If no call is awaited, it judges every call up to the first bug.
+    """
 
     def wants(self, site: CallSite) -> bool:
         if not self.findings:

@@ -1,4 +1,4 @@
-"""What both commands ask of a rerun. Imports no torch until the rerun takes it up."""
+"""The tasks that `analyze` and `minify` give to a rerun. Imports no torch until the rerun starts a task."""
 
 import functools
 from typing import TYPE_CHECKING, Any
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def verifying(findings: list[Finding], level: Level | None = None) -> Task:
-    """Judges the program as `run` does. The results are the timings of those findings' calls that are now harmless."""
+    """Return the task of judging the program as `run` does, and timing those findings' calls that are now harmless."""
     return functools.partial(_verifier, findings, level)
 
 
@@ -34,7 +34,7 @@ def _judge(findings: list[Finding], *context: Any) -> "Collector":
 
 
 def confirming(finding: Finding) -> Task:
-    """Ends the program at the finding's call. If that call gets the same verdict again, the result is its timing."""
+    """Return the task of running the program up to the finding's call, and timing it if it gets the same verdict."""
     return functools.partial(_confirmer, finding)
 
 

@@ -1,4 +1,4 @@
-"""Gives a finding of `compare` its place: the candidate's line at which the two sides part."""
+"""Locates a finding of `compare`: finds the candidate's line at which the two sides diverge."""
 
 import contextlib
 from collections.abc import Sequence
@@ -26,12 +26,12 @@ from torchverdict.tape.model import Step
 from torchverdict.user_code import excerpt_at
 from torchverdict.verdict import Evidence
 
-# The step at which rounding has done this share of its harm is blamed for it.
+# The first step whose rounding error reaches this share of the final error is blamed for it.
 _SHARE_OF_HARM = 1 / 4
 
 
 def culprit_of(call: ComparedCall, evidence: Evidence, is_gradient: bool) -> Culprit | None:
-    """Return the step at which the bits part if the difference is harmless, and otherwise the one that is wrong."""
+    """Return the step at which the bits first differ if the difference is harmless, and otherwise the wrong step."""
     (reference, candidate), name, reason = call.sides, evidence.name, evidence.reasons[0]
     if name not in candidate.refs:
         return _detach(call) if is_gradient else None
@@ -101,7 +101,7 @@ def _where_bits_part(call: ComparedCall, name: str) -> Culprit | None:
 
 
 class _Probing(Variation):
-    """Keeps some of each step's values, and the number of those that are finite."""
+    """A replay that keeps a sample of each step's values, and the count of its finite values."""
 
     def __init__(self, rounds: bool) -> None:
         self._evaluate = evaluate_as_eager if rounds else evaluate

@@ -12,12 +12,15 @@ ByStep = dict[Step, Checksums]
 
 
 def steps_with_other_bits(theirs: ByStep, mine: ByStep, candidate: Side, name: str) -> list[Step]:
-    """A result has the same bits if the reference has each of its rows, or each of its columns."""
+    """List the candidate's steps behind this result whose bits the reference never computes.
+
+    A step's result has the same bits if the reference has each of its rows, or each of its columns.
+    """
     rows = torch.cat([each.rows.cpu() for each in theirs.values()]).sort().values
     columns = torch.cat([each.columns.cpu() for each in theirs.values()]).sort().values
 
     def is_larger_batch(step: Step) -> bool:
-        """Tell whether it has all rows that the same operator gave in the reference, and more."""
+        """Tell whether the step's result has all the rows that the same operator gave in the reference, and more."""
         own = mine[step].rows.cpu().sort().values
         others = (each.rows.cpu() for other, each in theirs.items() if other.op is step.op)
         return any(len(each) < len(own) and _has_all(own, each) for each in others)

@@ -1,4 +1,4 @@
-"""Finds the step at which a candidate parts from the reference, by which of its values the reference has too.
+"""Finds the step at which a candidate diverges from the reference, by which of its values the reference has too.
 
 Values are recognised without rounding, in any layout and in parts, and also inside the reference's fused operators.
 """
@@ -20,7 +20,7 @@ from torchverdict.judge.two_sides.side import Side, Unrounded, is_kernel
 from torchverdict.operators.rule import Arguments, Kind
 from torchverdict.tape.model import Ref, Step, Storage
 
-# Single values are kept up to this number, and looked up to this share of their size.
+# At most this many single values are kept, and they are looked up with this relative tolerance.
 _MOST_VALUES, _SAME_VALUE = 1 << 24, 1e-9
 # Below this share of its tensor's size, a value is what cancellation has left.
 _NEGLIGIBLE = 1e-4
@@ -28,7 +28,7 @@ _NEGLIGIBLE = 1e-4
 
 class Match(Enum):
     SAME = auto()
-    # It only moves values that the reference has, which says nothing about whether it moves the right ones.
+    # The step only moves values that the reference has, which does not show that it moves the right ones.
     MOVED = auto()
     APART = auto()
 
@@ -49,7 +49,10 @@ def steps_apart(side: Side, name: str, match: Callable[[Step, Ref], Match]) -> l
 
 
 def steps_with_other_values(reference: Side, candidate: Side, name: str) -> list[Step]:
-    """Raises NoReference."""
+    """List the candidate's steps behind this result whose unrounded values the reference lacks.
+
+    May raise NoReference.
+    """
     known = _KnownValues(reference)
     dict(reference.replay([name], known))
     dict(candidate.replay([name], matching := _Matching(candidate, known)))
@@ -58,7 +61,7 @@ def steps_with_other_values(reference: Side, candidate: Side, name: str) -> list
 
 @dataclass(order=True)
 class _Mark:
-    """Sums of a tensor's values. Only the last depends on their order."""
+    """A fingerprint of a tensor, made of sums of its values. Only `weighted` depends on their order."""
 
     length: float
     sizes: float
@@ -75,13 +78,13 @@ class _Mark:
 
 
 def _ordinary(values: torch.Tensor) -> torch.Tensor:
-    """Return them flat, with zeros for masked entries, which each implementation fills in its own way."""
+    """Return the values flattened, with zeros for masked entries, which each implementation fills in its own way."""
     flat = as_real(values).flatten().double().nan_to_num(0.0, 0.0, 0.0)
     return flat.masked_fill_(flat <= -policy.MASK_SIZE, 0)
 
 
 class _KnownValues(Unrounded):
-    """All that the reference computes."""
+    """A replay of the reference that records every value that it computes."""
 
     def __init__(self, side: Side) -> None:
         super().__init__(side)

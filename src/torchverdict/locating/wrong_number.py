@@ -34,7 +34,10 @@ class WrongNumber:
 def find_wrong_number(
     candidate: Side, name: str, exact: torch.Tensor, suspects: list[Step], reference: Side
 ) -> WrongNumber | None:
-    """Try the numbers of the `suspects`. A line in a loop has its number changed in every round."""
+    """Return a number in the `suspects` whose change makes the result match `exact`, or None.
+
+    A line in a loop has its number changed in every iteration.
+    """
     if not (exact.is_floating_point() or exact.is_complex()):
         return None
     first_steps = {(_line_of(step), number): step for step in reversed(suspects) for number in _numbers_of(step)}
@@ -53,7 +56,7 @@ def find_wrong_number(
             right = _solve(error_with, number, likely)
         except NoReference:
             continue
-        # Some value of almost any number gives one right loss.
+        # Almost any number can be tuned to give one right loss, so a small result only counts with a likely value.
         if right is not None and (exact.numel() >= _FEWEST_FITTED or right in likely):
             return WrongNumber(step, number, right)
     return None
@@ -81,7 +84,7 @@ def _solve(error_with: Callable[[float], torch.Tensor], start: float, likely: li
 
 
 def _line_of(step: Step) -> object:
-    """Every layer of a model runs the same line."""
+    """Return the step's file and line without its module, since every layer of a model runs the same line."""
     return step.source and (step.source.file, step.source.line)
 
 

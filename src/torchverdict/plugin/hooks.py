@@ -25,7 +25,7 @@ from torchverdict.watching.session import Session
 
 
 class Watching:
-    """Installing the hooks looks at every object in the process, so they are kept from test to test."""
+    """The running test's session, and the hooks, which stay between tests since installing them scans every object."""
 
     def __init__(self) -> None:
         self.is_hooked = False
@@ -54,12 +54,15 @@ class Watching:
 
 
 def made_compiled_calls(report: Report) -> bool:
-    """A call that raises as it does in eager mode is none, and one that Dynamo left to eager mode is."""
+    """Tell whether a test made compiled calls.
+
+    A call that raises as it does in eager mode does not count. One that Dynamo left to eager mode does.
+    """
     counts = ((each.calls_checked, each.calls_not_compiled, each.calls_left_out) for each in report.regions)
     return bool(report.findings or report.doubts) or any(map(any, counts))
 
 
-# The older kind of wrapper, because the newer would stop an old pytest from starting at all.
+# An old-style hook wrapper. The new style would stop an old pytest from starting at all.
 Wrapper = Generator[None, Any, None]
 
 # torch logs dozens of these in each compile, and they would bury the report.
@@ -93,15 +96,18 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 class Outcomes:
-    """A test's setup and its body are one session, since a fixture may run the forward pass. Teardown is another."""
+    """The plugin that watches each test and applies the verdict to its outcome.
+
+    A test's setup and its body are one session, since a fixture may run the forward pass. Teardown is another.
+    """
 
     def __init__(self, default: Policy, directory: RunDirectory | None) -> None:
         self._default = self._policy = default
         self._directory = directory
-        # What the phases of the running test have given so far.
+        # The results of the running test's phases so far.
         self._judged: list[Judged] = []
         self._watching = Watching()
-        # Of the phase that has just ended.
+        # The report of the phase that has just ended.
         self._found: Report | None = None
 
     @pytest.hookimpl(hookwrapper=True)
@@ -117,7 +123,7 @@ class Outcomes:
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_teardown(self) -> Wrapper:
-        # What kept the setup from being watched has been reported already.
+        # If the setup could not be watched, the reason has been reported already.
         if self._policy.enabled and self._watching.is_hooked:
             self._watching.begin()
         self._end((yield))
@@ -163,13 +169,13 @@ class Outcomes:
             _add_report(result, call, found, text)
 
     def _judge(self, found: Report) -> tuple[Judged, str]:
-        """Return what a phase of a test gave, and the text of its report."""
+        """Return the result of one phase of a test, and the text of its report."""
         if found.ending.kind is Stop.TOOL_ERROR:
             return Judged(TOOL_ERROR, [[TOOL_ERROR, found.ending.detail]], stopped_early=True), ""
         if not made_compiled_calls(found):
             return Judged(None, marked=list(self._policy.marked)), ""
         found.mark_known(self._policy.known + self._policy.marked)
-        # The summary names those that no test has had.
+        # The terminal summary lists the known ids that no test had.
         found.known_but_gone = []
         judged, problem = Judged.of(found), ""
         judged.marked = list(self._policy.marked)
@@ -179,7 +185,7 @@ class Outcomes:
             elif found._unsaved and found.verdict_apart_from_known is Verdict.BUG:
                 saved(found)
         except TorchVerdictError as error:
-            # The test's outcome does not depend on that, but a run directory without it is not whole.
+            # A failed save does not change the test's outcome, but it leaves the run directory incomplete.
             problem, judged.stopped_early = f"\n{error}", True
         return judged, f"{found}{problem}"
 
@@ -202,7 +208,7 @@ def _add_report(result: pytest.TestReport, call: pytest.CallInfo[None], found: R
 
 
 def _quotes(error: BaseException, found: Report) -> bool:
-    """It is this plugin's own failure, or that of `assert_compiles_correctly`."""
+    """Tell whether the error quotes the report's summary, as this plugin's and `assert_compiles_correctly`'s do."""
     messages = (" ".join(each.split()) for each in error.args if isinstance(each, str))
     return any(" ".join(printable(found.apart_from_known().summary).split()) in message for message in messages)
 
@@ -219,7 +225,7 @@ def _fail_regardless(result: pytest.TestReport, found: Report) -> None:
 
 
 def _add_section(result: pytest.TestReport, text: str) -> None:
-    """As part of the traceback where there is one, which --show-capture does not hide."""
+    """Add text to a test's report: to its traceback if it has one, because --show-capture does not hide that."""
     if add := getattr(result.longrepr, "addsection", None):
         add("torchverdict", text)
     else:

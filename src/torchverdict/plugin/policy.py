@@ -1,4 +1,4 @@
-"""What a test asks of torchverdict, by the options, pyproject.toml and its markers."""
+"""The torchverdict settings of one test, from the options, pyproject.toml and the test's markers."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ class Policy:
     marked: tuple[str, ...] = ()
 
     def for_test(self, item: pytest.Item) -> Policy:
-        """Apply the closest marker, with the known ids of all of them. Raises TorchVerdictError."""
+        """Return this policy with the closest marker applied, and the known ids of all markers.
+
+        Raise TorchVerdictError if a marker is invalid.
+        """
         if not (markers := list(item.iter_markers("torchverdict"))):
             return self
         marked = tuple(

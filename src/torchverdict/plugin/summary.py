@@ -1,4 +1,4 @@
-"""The lines at the end of a pytest run. Verdicts ride on the test reports, which is how they leave xdist's workers."""
+"""The summary at the end of a pytest run. Verdicts are attached to test reports, so they can leave xdist's workers."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ _ATTRIBUTE = "torchverdict"
 
 @dataclass
 class Judged:
-    """What one phase of a test gave."""
+    """The result of one phase of a test."""
 
-    # None if it made no compiled call.
+    # None if the phase made no compiled call.
     verdict: str | None
     # For each finding that is not harmless: its verdict, or KNOWN, and a sentence with its id.
     lines: list[list[str]] = field(default_factory=list)
-    # The ids of those findings, those among them that are known, and all that its markers list.
+    # The ids of those findings, the known ones among them, and all ids that the test's markers list.
     ids: list[str] = field(default_factory=list)
     known: list[str] = field(default_factory=list)
     marked: list[str] = field(default_factory=list)
@@ -62,7 +62,7 @@ def attached_to(result: pytest.TestReport) -> Judged | None:
 class Summary:
     def __init__(self, is_asked_for: bool, known: tuple[str, ...]) -> None:
         self._is_asked_for, self._known = is_asked_for, known
-        # For each test, what its phases gave, and their outcomes.
+        # For each test, the result and the pytest outcome of each phase.
         self._tests: dict[str, list[tuple[Judged, str]]] = {}
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:

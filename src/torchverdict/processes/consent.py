@@ -1,4 +1,4 @@
-"""Whether the user's program may be started again, and what the user is told about that."""
+"""Decides whether the user's program may be started again, and words what the user is told about that."""
 
 import contextlib
 import os
@@ -17,17 +17,17 @@ USE_THE_COMMAND = "Use `torchverdict run --analyze --rerun` on a script, or on `
 
 
 class NeedsRerun(TorchVerdictError):
-    """Only the program itself can show more, and the user has not agreed to run it."""
+    """The error for when only the program itself can show more, and the user has not agreed to run it."""
 
 
 @dataclass
 class Consent:
-    # None if the user has not said.
+    # None if the user has not decided.
     is_given: bool | None = None
     may_ask: bool = False
 
     def request(self, report: Report, why: str) -> bool:
-        """Asks at the terminal, if there is one and the user has not said yet. Returns whether they now agree."""
+        """Ask at the terminal, if there is one and the user has not decided yet. Return whether they now agree."""
         if self.is_given is not None or not (self.may_ask and _is_at_a_terminal()) or why_it_cannot_run(report):
             return False
         # The output may be piped to a file, where the question would go unseen.
@@ -50,7 +50,7 @@ def what_a_rerun_means(report: Report) -> str:
 
 
 def how_to_go_on(report: Report, directory: RunDirectory, command: str) -> str:
-    """Says why the program was not run, and gives the exact command that runs it if it can be run."""
+    """Return the exact command that runs the program again, or the reason why it cannot be run."""
     if why := why_it_cannot_run(report):
         return why if report.command or report.launcher else f"{why} {USE_THE_COMMAND}"
     again = _rerun_command(directory, command)
@@ -87,7 +87,7 @@ def require_fork() -> None:
 def require_case_or_program(
     report: Report, findings: list[Finding], consent: Consent, directory: RunDirectory, command: str
 ) -> None:
-    """Raises an error if there is nothing for `command` to work on."""
+    """Raise an error if `command` has neither a saved case nor a program that it may run."""
     require_fork()
     if any(finding.case for finding in findings):
         return

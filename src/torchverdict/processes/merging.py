@@ -1,4 +1,4 @@
-"""Makes one report of those of several processes."""
+"""Merges the reports of several processes into one."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -10,19 +10,19 @@ from torchverdict.rundir.directory import RANKS
 from torchverdict.sentences import placed
 
 _COUNTS = [field.name for field in dataclasses.fields(Region) if field.name.startswith(("calls", "gradients"))]
-# The job's ending is that of the rank that vouches for least.
+# The job takes the worst ending among its ranks. The worst is listed first.
 _ENDINGS = (Stop.TOOL_ERROR, Stop.INTERRUPT, Stop.RUNNING, Stop.EXCEPTION, Stop.EXIT, Stop.CRASH, Stop.ASSERTION)
 
 
 @dataclass
 class Part:
     report: Report
-    # Of its run directory, inside the job's. None if it is that one.
+    # The path of its run directory inside the job's, or None if it is the job's own.
     folder: str | None = None
     rank: int | None = None
     # None for the program's main process.
     name: str | None = None
-    # Where it is one test of a pytest run, and not a process.
+    # The test's id, if the part is one test of a pytest run and not a process.
     test: str | None = None
 
     @property
@@ -34,7 +34,7 @@ class Part:
 
 
 def combined(parts: list[Part], reruns_first_alone: bool = False) -> Report:
-    """What is not about calls is the first one's."""
+    """Merge the parts into one report. The fields that are not about calls come from the first part."""
     whole = dataclasses.replace(parts[0].report, findings=[], regions=[])
     whole.not_checked, whole.not_checked_reasons, whole.doubts, whole.doubt_reasons = [], [], [], []
     whole.remarks, whole.remark_reasons, whole.environment = [], [], {}
@@ -75,7 +75,7 @@ def _standing_for(group: list[tuple[Part, Finding]]) -> Finding:
 
 
 def merged(reports: list[Report | None]) -> Report:
-    """Of the ranks that torchrun started, with None for one that handed in nothing."""
+    """Merge the reports of the ranks that torchrun started. None stands for a rank that left no report."""
     parts = [each or Report(ending=Ending(Stop.INTERRUPT, "it handed in no report")) for each in reports]
     whole = combined([Part(report, f"{RANKS}/{rank}", rank) for rank, report in enumerate(parts)])
     whole.ranks, whole.processes = len(parts), sum(each.processes for each in parts)

@@ -36,7 +36,7 @@ def finding_to_minify(report: Report, strict: bool) -> Finding | None:
 def minify(
     directory: RunDirectory, options: Options, progress: Callable[[str], None] | None, consent: Consent
 ) -> Report:
-    """Reduces the first bug of a run to a repro there. Without consent it uses only that bug's case."""
+    """Reduce the first bug of a run to a repro in its directory. Without consent, use only that bug's saved case."""
     report, started = read_whole_report(directory), time.time()
     if options.budget is not None and not options.budget > 0:
         raise TorchVerdictError("The budget must be a positive number of seconds.")
@@ -161,7 +161,10 @@ class _Minifier:
         return None if reduction.run() else "the program could not be made into one file that asserts the difference"
 
     def _step_back(self, problem: str) -> bool:
-        """A kernel that writes out of bounds, say, does other harm in another process. A larger repro may still do."""
+        """Try earlier, larger repros until one fails properly in a fresh process, and tell whether one did.
+
+        A kernel that writes out of bounds, say, does other harm in another process, so the smallest repro may not do.
+        """
         graphs = [each for each in self.checkpoints.earlier() if each[2].ops is not None][1:]
         for text, data, repro in (graphs[step] for step in _STEPS_BACK if step < len(graphs)):
             note = f"There is a smaller one, but in a fresh process {problem}."
@@ -183,7 +186,7 @@ class _Minifier:
 
 
 def _problem_with(repro: Repro, directory: RunDirectory, reruns: Reruns) -> str | None:
-    """None if it fails as it should when its reader runs it, and passes with compilation off."""
+    """Return what is wrong with the repro, or None if it fails in a fresh process and passes with compilation off."""
     # Whatever else lies beside the repro may have come with the folder, and Python would import from there.
     alone = Path(tempfile.mkdtemp(dir=reruns.scratch))
     for name in (os.path.basename(REPRO), *repro.data):

@@ -25,7 +25,7 @@ _SHORTEST_TIMED = 0.01
 
 
 class Room(IntEnum):
-    """How much there is. Each step down gives up what matters least."""
+    """The space that the brief report has. Each lower level drops what matters least."""
 
     LEAST = 0
     FOR_ALL_CAUSES = 1
@@ -106,8 +106,9 @@ class Brief:
             f"by up to {number(measured.largest_absolute.gap)}, among values of about {number(measured.typical_size)}"
         )
         jumps = "".join(sentences.of_stored(each) for each in first.reasons if each.is_a(Detail.CLOSE_CALLS))
-        then = " then" * (has_other_draws and any(each.is_a(Detail.SAME_DRAWS) for each in first.reasons))
-        closer = f" {evidence.which_is_closer(measured)}" * (self._room >= Room.FOR_FIGURES)
+        has_same_draws = any(each.is_a(Detail.SAME_DRAWS) for each in first.reasons)
+        then = " then" if has_other_draws and has_same_draws else ""
+        closer = f" {evidence.which_is_closer(measured)}" if self._room >= Room.FOR_FIGURES else ""
         if gradients and (largest := max(gradients.differences, key=_gap)).measurements:
             gap, size = largest.measurements.largest_absolute.gap, largest.measurements.typical_size
             name = largest.name[0].upper() + largest.name[1:]
@@ -167,7 +168,8 @@ class Brief:
         own = (each for each in others if not report.follows_from_forward(each))
         lines = [f"{each.id} {self._in_one_line(each, shown)}".strip() for each in own]
         most = _MOST_OTHERS if self._room >= Room.FOR_ALL_CAUSES else 1
-        self.page.rows("Also", lines[:most] + [f"And {len(lines) - most} more."] * (len(lines) > most))
+        more = [f"And {len(lines) - most} more."] if len(lines) > most else []
+        self.page.rows("Also", lines[:most] + more)
 
     def _in_one_line(self, finding: Finding, shown: Finding | None) -> str:
         opening, what = f"{finding.verdict.value.upper()}, {finding.phase}, call {finding.call}", finding.summary
@@ -191,11 +193,11 @@ class Brief:
             self.page.row("Device", f"We have not tested on this kind. Run `{command}`.")
 
     def _add_some(self, label: str, items: list[str], room_for_all: Room) -> None:
-        """Without room for all, the first and a count."""
+        """Add all the items if there is room, and otherwise the first one and a count of the rest."""
         if self._room >= room_for_all:
             self.page.rows(label, items)
         elif items:
-            more = f" (And {len(items) - 1} more.)" * (len(items) > 1)
+            more = f" (And {len(items) - 1} more.)" if len(items) > 1 else ""
             self.page.row(label, self._shortened(items[0], 1 + (self._room >= Room.FOR_NOTES), len(more)) + more)
 
     def _shortened(self, text: str, lines: int, spare: int = 0) -> str:
@@ -204,7 +206,10 @@ class Brief:
         return textwrap.shorten(text, max(length, 12), placeholder=" ...")
 
     def add_commands(self, in_python: list[str] | None) -> None:
-        """With `in_python`, the calls that can go on from here, the reader has the report as an object."""
+        """Add the run's files and the next commands.
+
+        If the reader has the report as an object, `in_python` lists the Python calls to show in place of commands.
+        """
         page, report = self.page, self._report
         if self._directory:
             self._add_files(self._directory)
@@ -230,12 +235,12 @@ class Brief:
 
 
 def _weight(finding: Finding) -> tuple[bool, float]:
-    """Results say more than their gradients do."""
+    """Return a sort key that ranks findings on results above those on gradients, and then by relative difference."""
     return finding.phase == "forward", max(map(_gap, finding.differences), default=0.0)
 
 
 def _gap(difference: Difference) -> float:
-    """Return the largest, as a share of the size of the values."""
+    """Return the largest difference, as a share of the size of the values."""
     measured = difference.measurements
     return measured.largest_absolute.gap / measured.typical_size if measured and measured.typical_size else 0.0
 
@@ -248,7 +253,7 @@ def _larger_gradients(report: Report, shown: Finding) -> Finding | None:
 
 
 def _that_matter(differences: list[Difference]) -> list[Difference]:
-    """Beside other random numbers, strides and the like are left to the details."""
+    """Return the differences to show. If random numbers differ, strides and the like are left to the details."""
     has_other_draws = any(map(evidence.is_random, differences))
     return [each for each in differences if not (has_other_draws and evidence.has_equal_values(each))]
 
@@ -270,7 +275,7 @@ def _why_harmless(report: Report, finding: Finding | None) -> str:
 
 
 def _depth_of_checks(report: Report) -> list[str]:
-    parts = ["Forward and backward."] * bool(report.total("gradients_checked"))
+    parts = ["Forward and backward."] if report.total("gradients_checked") else []
     if report.is_comparison:
         parts = (parts or ["Forward only."]) + _depth_of_comparison(report)
     if kernels := [each.kernels for each in report.findings if each.kernels]:
@@ -307,6 +312,6 @@ def _early_stop(page: Page, report: Report) -> list[str]:
 
 
 def _cause_of(culprit: Culprit) -> str:
-    """How wrong it is has been said."""
+    """Return the culprit's cause without the sentence on how wrong it is, which the report has already given."""
     repeated = next((sentences.of_stored(each) for each in culprit.reasons if each.is_a(Cause.FAILS_ALONE)), "")
     return culprit.cause.replace(f" {repeated}", "") if repeated else culprit.cause

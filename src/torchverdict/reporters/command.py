@@ -14,11 +14,11 @@ from torchverdict.rundir.directory import RunDirectory, report_json
 class Form(NamedTuple):
     help: str
     render: Callable[[Report, RunDirectory], str]
-    # In the run directory, unless -o names another. None is standard output.
+    # The file to write in the run directory, unless -o names another. None means standard output.
     file: str | None = None
 
 
-# Each is a flag of the command.
+# Each key is a flag of the command.
 FORMS = {
     "json": Form("print the report as JSON", lambda report, _: report_json(report).rstrip()),
     "details": Form("print everything, the generated code too", functools.partial(text.render, details=True)),

@@ -38,7 +38,8 @@ def meaning_of(report: Report) -> str:
 
 
 def headline(report: Report, with_summary: bool = True) -> str:
-    return f"{meaning_of(report)}{f' {report.summary}' * with_summary}{limit_of(report)}{calls_covered(report)}"
+    summary = f" {report.summary}" if with_summary else ""
+    return f"{meaning_of(report)}{summary}{limit_of(report)}{calls_covered(report)}"
 
 
 def limit_of(report: Report) -> str:
@@ -135,7 +136,7 @@ def about_choices(page: Page, choices: Choices, has_other_draws: bool) -> str:
 
 
 def add_tolerance(page: Page, finding: Finding, gradients: Finding | None = None) -> None:
-    """`gradients` is a finding on the backward pass that the reader does not get to see."""
+    """Add advice on the tolerance for the user's test. `gradients` is a backward finding that is not itself shown."""
     if finding.tolerance:
         rtol, atol = finding.tolerance.rtol, finding.tolerance.atol
         sides = "candidate, reference" if finding.reference else "compiled, eager"
@@ -145,9 +146,10 @@ def add_tolerance(page: Page, finding: Finding, gradients: Finding | None = None
         page.row("Your test", test, is_code=True)
     elif finding.verdict is Verdict.ROUNDING:
         flips = next((sentences.of_stored(each) for each in finding.reasons if each.is_a(Detail.FLIPS)), "")
+        hint = "" if finding.reference else _WHERE_IT_GROWS
         page.row(
             "Your test",
-            f"No tolerance is safe: {flips}." if flips else _NO_TOLERANCE + _WHERE_IT_GROWS * (not finding.reference),
+            f"No tolerance is safe: {flips}." if flips else _NO_TOLERANCE + hint,
         )
     elif finding.verdict.harmless and any(map(is_random, finding.differences)):
         page.row("Your test", "torch._inductor.config.fallback_random = True  # draws as eager mode does", is_code=True)
@@ -226,7 +228,7 @@ def calls_not_checked(report: Report) -> list[str]:
             were_put_off = any(reason.is_a(Skipped.PUT_OFF) for reason in report.not_checked_reasons)
             how = ", left out" if were_put_off else _ONLY_MONITORED
             is_long_ago = region.calls / 10 < region.calls_since_check < region.calls_left_out
-            end = f" (among them the last {region.calls_since_check:,})" * is_long_ago
+            end = f" (among them the last {region.calls_since_check:,})" if is_long_ago else ""
             notes.append(f"{count(region.calls_left_out, 'call')} of {region.name}{end}{how}.")
         if missed := region.calls_with_gradients - region.gradients_checked:
             notes.append(f"The gradients of {count(missed, 'call')} of {region.name}: no backward pass was judged.")
@@ -305,7 +307,7 @@ def which_is_closer(measured: Measurements) -> str:
 
 
 def digits_of(measured: Measurements) -> int:
-    """Return the number of digits that tell any two values of its dtype apart."""
+    """Return the number of digits that tell any two values of the tensor's dtype apart."""
     return 17 if measured.dtype in ("float64", "complex128") or "int" in measured.dtype else 9
 
 
@@ -318,7 +320,7 @@ def largest_difference(measured: Measurements) -> str:
 
 
 def reassurances(difference: Difference) -> list[str]:
-    """Why the figures that `assert_close` prints look worse than they are."""
+    """Return sentences on why the figures that `assert_close` prints look worse than they are."""
     measured = difference.measurements
     if measured is None or difference.verdict is not Verdict.ROUNDING or not measured.typical_size:
         return []

@@ -57,7 +57,8 @@ def add_trace(page: Page, analysis: Analysis) -> None:
 
 def add_other_torches(page: Page, finding: Finding, with_summaries: bool = True) -> None:
     others = [
-        f"{_FATES[each.gone]} with torch {each.torch}." + f" {each.summary}" * (with_summaries or each.gone is None)
+        f"{_FATES[each.gone]} with torch {each.torch}."
+        + (f" {each.summary}" if with_summaries or each.gone is None else "")
         for each in finding.other_torches
     ]
     others += _turning_points(finding)
@@ -75,7 +76,7 @@ def add_new_with_other_torch(page: Page, report: Report) -> None:
 
 
 def _turning_points(finding: Finding) -> Iterator[str]:
-    """Between neighbours among the other releases that were tried."""
+    """Yield a sentence wherever the finding begins or ends between two consecutive torch releases that were tried."""
     known = [each for each in finding.other_torches if each.gone is not None]
     known.sort(key=lambda each: list(map(int, re.findall(r"\d+", each.torch)[:3])))
     for older, newer in itertools.pairwise(known):
@@ -89,7 +90,7 @@ def add_next_commands(page: Page, report: Report, folder: str) -> None:
 
 
 def next_steps(report: Report) -> Iterator[tuple[str, bool]]:
-    """Yields each command that can go on from here, and whether it has to run the program again."""
+    """Yield each command that can come next, and whether it has to run the program again."""
     # An analysis without a culprit has found that the case does not hold the bug.
     has_case = any(each.case for each in report.findings if each.analysis is None or each.analysis.culprits)
     if not (report.findings and (report.command or has_case)):
@@ -121,17 +122,18 @@ def state_of(repro: Repro, with_trials: bool = False) -> str:
         state = (
             "It was not confirmed in a fresh process." if repro.finished else "Unfinished: run minify again to go on."
         )
-    trials = f", after {count(repro.trials, 'trial')}" * with_trials
+    trials = f", after {count(repro.trials, 'trial')}" if with_trials else ""
     data = f" Its inputs are in {', '.join(repro.data)}, and are your real values." if repro.data else ""
     return f"{describe_size(repro)}{trials}. {state}{data}"
 
 
 def add_repro_facts(page: Page, repro: Repro, label: str) -> None:
     page.row(label, state_of(repro, with_trials=True))
-    page.rows("", [f"The bug comes and goes: {repro.rate:.0%} of calls had it."] * (repro.rate < 1) + repro.notes)
+    flaky = [f"The bug comes and goes: {repro.rate:.0%} of calls had it."] if repro.rate < 1 else []
+    page.rows("", flaky + repro.notes)
     if difference := repro.difference:
         page.row("Its values", _expected_and_actual(difference))
-    page.rows("Depends on", ["; ".join(repro.depends_on) + "."] * bool(repro.depends_on))
+    page.rows("Depends on", ["; ".join(repro.depends_on) + "."] if repro.depends_on else [])
 
 
 def _expected_and_actual(difference: Difference) -> str:
@@ -144,7 +146,7 @@ def _expected_and_actual(difference: Difference) -> str:
 
 
 def add_details(page: Page, finding: Finding) -> None:
-    """Too long for the report itself."""
+    """Add what is too long for the brief report: the passing variant, the generated code and the tables."""
     if finding.repro and finding.repro.nearest_passing:
         page.gap()
         page.code("But passes", finding.repro.nearest_passing)
@@ -194,7 +196,7 @@ def add_experiments(page: Page, finding: Finding, culprit: Culprit) -> None:
 
 
 def add_settings(page: Page, analysis: Analysis, shortest_timed: float = 0.0) -> None:
-    """Add those that give eager mode's bits or come closest, with their cost if a call takes at least so long."""
+    """Add the settings that give eager mode's bits or come closest, and their cost if a call is long enough to time."""
     page.rows("Bit for bit", analysis.exact_settings or [], is_code=True)
     if analysis.closest_settings:
         page.rows("Closest", analysis.closest_settings, is_code=True)

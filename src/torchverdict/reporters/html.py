@@ -48,7 +48,7 @@ class Section:
 
 
 def render(report: Report, directory: RunDirectory) -> str:
-    # In ASCII it is right whatever the encoding of the stream that it is written to.
+    # Pure ASCII reads correctly whatever the encoding of the output stream.
     return _Document(report, directory).fill("page.html").encode("ascii", "xmlcharrefreplace").decode()
 
 
@@ -122,7 +122,10 @@ class _Document:
         return section
 
     def _tensors(self, finding: Finding) -> Section:
-        """Only the worst difference is open: a lesser one may be mere rounding beside a bug that is not in a value."""
+        """Return the section with the plots of each differing tensor.
+
+        Only the worst difference is unfolded: a lesser one may be mere rounding beside a bug that is not in a value.
+        """
         section = Section("Inside the tensors")
         for n, difference in enumerate(finding.differences):
             measured = difference.measurements

@@ -44,7 +44,7 @@ def _culprits(finding: Finding) -> list[Culprit]:
 
 
 class _Draft:
-    """All that comes from the run goes through `_span`, `_block` or `_rows`."""
+    """The Markdown of one issue. All text from the run goes through `_span`, `_block` or `_rows`, which scrub it."""
 
     def __init__(self, report: Report, directory: RunDirectory) -> None:
         self._report, self._directory = report, directory
@@ -205,7 +205,10 @@ class _Draft:
 
 
 def _stops(culprit: Culprit) -> list[list[str]]:
-    """The stages are tried in order, and only the last before the fault may have been kept as an experiment."""
+    """Return a table row for each stage at which the compiler was stopped, with its result.
+
+    The stages are tried in order, and only the last before the fault may have been kept as an experiment.
+    """
     effects = {each.stopped_after: each.effect for each in culprit.experiments}
     rows: list[list[str]] = []
     for stop, backend in reversed(_STOPS.items()):

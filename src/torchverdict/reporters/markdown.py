@@ -7,7 +7,7 @@ from torchverdict.reporters.page import printable, printable_code
 
 def span(text: str) -> str:
     text = printable(text).strip() or " "
-    ticks, padding = _longer_than_any_in(text, 1), " " * ("`" in text)
+    ticks, padding = _longer_than_any_in(text, 1), " " if "`" in text else ""
     return f"{ticks}{padding}{text}{padding}{ticks}"
 
 

@@ -14,7 +14,7 @@ _MOST_NAMES = 4
 class Heading:
     verdict: Verdict
     text: str
-    # What stands in place of the verdict's name.
+    # The text to show in place of the verdict's name.
     label: str | None = None
 
 
@@ -29,15 +29,18 @@ class Row:
 
 @dataclass
 class Table:
-    """The first row holds the headings."""
+    """A table whose first row holds the headings."""
 
     rows: list[list[str]]
-    # The positions of those that are to stand out, among the rest.
+    # The indices of the rows to highlight, not counting the headings.
     marked: Sequence[int]
 
 
 class Page:
-    """All its text is printable, so that nothing from the user's program can act on a terminal or hide itself."""
+    """A list of headings, rows and tables.
+
+    All its text is made printable, so that nothing from the user's program can act on a terminal or hide itself.
+    """
 
     def __init__(self, report: Report, scrub: Callable[[str], str] = str) -> None:
         self._cwd, self._cells, self._scrub = report.cwd, report.cells, scrub
@@ -87,12 +90,12 @@ def printable(text: str) -> str:
 
 
 def printable_code(text: str) -> str:
-    """Keeps the line breaks."""
+    """Escape the unprintable characters in code, but keep its line breaks."""
     return "\n".join(printable(line.expandtabs().rstrip()) for line in text.rstrip().split("\n"))
 
 
 def few(ops: list[str]) -> list[str]:
-    """Return the last of many names, and how many more there are."""
+    """Shorten a long list of names to its last few and a count of the rest."""
     return ops if len(ops) <= _MOST_NAMES else [*ops[-_MOST_NAMES:], f"+{len(ops) - _MOST_NAMES} more"]
 
 

@@ -1,4 +1,4 @@
-"""What a report should not give away when it is published."""
+"""Removes private details from a report that is to be published, and warns of those that remain."""
 
 import os
 import re
@@ -20,7 +20,7 @@ class Scrubber:
     """Cuts paths down to the part below the run's folder, or to the file's name, and takes host names out."""
 
     def __init__(self, cwd: str) -> None:
-        # Either may hold spaces, at which the patterns stop.
+        # These two folders are replaced first, because they may contain spaces, at which the path patterns stop.
         folders = {os.path.expanduser("~"): "~", cwd: "."}
         self._folders = {
             re.compile(rf"(?<![\w.~-]){re.escape(folder)}(?![\w-])"): short
@@ -40,7 +40,7 @@ class Scrubber:
         return self._host.sub("HOST", _INDUCTOR_CACHE.sub("torchinductor", text))
 
     def python(self, code: str) -> str:
-        """Elsewhere a slash divides, and a word that is also the host's name is a variable."""
+        """Scrub only comments and strings. In other code, a slash divides and the host's name may be a variable."""
         return _COMMENT_OR_STRING.sub(lambda found: self.text(found[0]), code)
 
 

@@ -1,4 +1,4 @@
-"""The report that programs get: the data, which also knows how to show itself, and where its files are."""
+"""The report that the Python API returns: the data, its text and HTML forms, and its run directory."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -16,12 +16,12 @@ class Report(results.Report):
 
     # Its run directory. None until something has been saved.
     directory: Path | None = None
-    # Each writes a case that is so far only in memory.
+    # Functions that each write a case that is so far only in memory.
     _unsaved: Sequence[Callable[[RunDirectory], None]] = ()
 
     @property
     def details(self) -> str:
-        """The text of `torchverdict report --details`."""
+        """Return the text of `torchverdict report --details`."""
         return render(self, RunDirectory(self.directory) if self.directory else None, details=True)
 
     def __str__(self) -> str:
@@ -33,7 +33,7 @@ class Report(results.Report):
         return render(self, directory, in_python=calls)
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
-        """What a notebook shows."""
+        """Return the text and the HTML that a notebook shows."""
         from torchverdict.reporters.html import render_fragment
 
         return {"text/plain": str(self), "text/html": render_fragment(self)}

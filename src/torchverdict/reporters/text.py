@@ -45,7 +45,7 @@ def render(
     details: bool = False,
     in_python: list[str] | None = None,
 ) -> str:
-    """With `in_python`, those calls stand in for the commands that can go on from here."""
+    """Return the report as text. With `in_python`, suggest those Python calls in place of the next commands."""
     width = max(width, _NARROWEST)
     if details:
         return lay_out(_in_full(report, directory), width, colour)

@@ -1,4 +1,4 @@
-"""A report as strict JSON, and back. Reading checks every type, because the file may be damaged."""
+"""Converts a report to strict JSON and back. Reading checks every type, because the file may be damaged."""
 
 import dataclasses
 import enum
@@ -23,7 +23,7 @@ def encode(report: Report) -> dict[str, Any]:
 
 
 def decode(data: dict[str, Any]) -> Report:
-    """Raises ValueError, naming the field, if `data` is not a whole report."""
+    """Build a report from JSON data. Raise ValueError, naming the field, if `data` is not a whole report."""
     return with_ids(typed(Report, data, "report"))
 
 

@@ -30,12 +30,12 @@ class RunDirectory:
         # The program may change its working directory.
         self.path = Path(os.path.abspath(path))
         self.given = os.fspath(path)
-        # It gets the JSON of each report before that is written, in case it cannot be.
+        # This is called with the JSON of each report before it is written, in case the write fails.
         self.on_report: Callable[[str], None] | None = None
 
     @classmethod
     def create(cls, path: str | os.PathLike[str] | None) -> RunDirectory:
-        """Takes a new or empty folder, or with no path the next free name under DEFAULT_PARENT."""
+        """Create a run directory in a new or empty folder, or with no path at the next free name in DEFAULT_PARENT."""
         if path is None:
             directory = cls._create_numbered(Path(DEFAULT_PARENT), f"{datetime.date.today()}-")
             # Runs hold real inputs and weights, which `git add .` should not pick up.
@@ -58,7 +58,7 @@ class RunDirectory:
         return RunDirectory(self.path / PROCESSES / folder)
 
     def process_folders(self) -> list[str]:
-        """Returns the names of its child processes' run directories, in the order in which they were made."""
+        """Return the names of the child processes' run directories, in the order in which they were made."""
         folders = (self.path / PROCESSES).glob("*/")
         inside = (each for each in folders if each.resolve().is_relative_to(self.path.resolve()))
         return sorted((each.name for each in inside if each.name.isdecimal()), key=int)
@@ -69,7 +69,7 @@ class RunDirectory:
             parent.mkdir(exist_ok=True)
             for number in itertools.count(1):
                 path = parent / f"{prefix}{number}"
-                with contextlib.suppress(FileExistsError):  # the next number, then
+                with contextlib.suppress(FileExistsError):  # try the next number
                     path.mkdir()
                     break
         return cls(path)
@@ -79,7 +79,7 @@ class RunDirectory:
             replace_file(target, content)
 
     def write_text(self, name: str, text: str) -> None:
-        """Writes prose or source code, without the secrets in it."""
+        """Write prose or source code, with its secrets redacted."""
         self.write(name, redaction.redacted(text).encode())
 
     def log(self, name: str, topic: str, entry: list[Any]) -> None:
@@ -106,7 +106,7 @@ class RunDirectory:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Two commands at once would each overwrite what the other found."""
+        """Lock the run directory, because two commands at once would overwrite each other's results."""
         import fcntl  # not on Windows, where no command that locks can run
 
         with _explaining(f"open {self.given}"):
@@ -155,7 +155,7 @@ class RunDirectory:
             raise TorchVerdictError(f"{shown} is damaged: {error}. Run the program again.") from error
 
     def discard(self) -> None:
-        """Takes back a run that never got going, so that the same folder can be named again."""
+        """Remove the files of a run that never started, so that the same folder can be used again."""
         with contextlib.suppress(OSError):  # what is left over does no harm
             (self.path / REPORT).unlink()
             for folder in (self.path / INPUTS, self.path / TENSORS):
@@ -166,7 +166,7 @@ class RunDirectory:
                 self.path.rmdir()
 
     def remove_unused_inputs(self, report: Report) -> None:
-        """Inputs are saved ahead of a call in case it crashes. Most turn out not to be needed."""
+        """Delete the saved inputs that no finding uses. Inputs are saved before a call in case it crashes."""
         findings = filter(None, (*report.findings, report.if_crashed))
         used = {name for finding in findings for name in (finding.inputs, finding.case) if name}
         with _explaining(f"tidy {self.given}"):
@@ -180,12 +180,12 @@ class RunDirectory:
 
 
 def holds_real_values(directory: RunDirectory) -> str:
-    """Returns what the user is told when a call's tensors are saved."""
+    """Return the notice that the user gets when a call's tensors are saved."""
     return f"a call was saved in {directory.given}, which now holds real inputs and weights of yours"
 
 
 def replace_file(target: Path, content: bytes | memoryview) -> None:
-    """Readers see the old file or the new one, never a part. Neither step goes through a link."""
+    """Replace a file atomically, so that no reader sees a part of it. Neither step follows a symbolic link."""
     partial = target.parent / f".{os.urandom(8).hex()}.partial"
     try:
         with partial.open("xb") as file:

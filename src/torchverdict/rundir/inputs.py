@@ -1,4 +1,4 @@
-"""The tensors that a call started from. Storages are stored once, by content, so strides and aliasing survive."""
+"""Saves the input tensors of a call. Storages are stored once, by content, so strides and aliasing survive."""
 
 import hashlib
 import json
@@ -28,7 +28,10 @@ class InputStore:
         others: dict[str, str],
         **more: Any,
     ) -> str | None:
-        """`inputs` maps a name to a tensor and whether it requires grad. Returns the manifest's path, if it fits."""
+        """Save a call's tensors and return the manifest's path, or None if they exceed the size limit.
+
+        `inputs` maps a name to a tensor and whether it requires grad.
+        """
         self._directory.remove_unused_inputs(report)
         parts = {path: it for name, each in cotangents.items() for path, it in subclasses.innermost(each, name).items()}
         stored = {f"{TENSORS}/{file.name}": file.stat().st_size for file in (self._directory.path / TENSORS).glob("*")}
@@ -75,5 +78,5 @@ class InputStore:
 
 
 def _has_values(tensor: torch.Tensor) -> bool:
-    """A wrapper's are in its parts, which have entries of their own."""
+    """Tell whether the tensor's values can be saved. Those of a wrapper subclass are saved with its inner tensors."""
     return not (subclasses.is_wrapper(tensor) or tensor.is_meta or tensor.is_nested or tensor.is_quantized)

@@ -15,12 +15,12 @@ from torchverdict import redaction
 from torchverdict.results import Report
 
 _SECONDS_KEPT = 30 * 24 * 3600
-# By the name of their file. With these, `run --analyze --rerun` works where the home folder is read-only.
+# The secrets, by file name. With this copy, `run --analyze --rerun` works where the home folder is read-only.
 _in_this_process: dict[str, dict[str, str]] = {}
 
 
 def record_command(report: Report, words: list[str], variables: Mapping[str, str], is_launcher: bool = False) -> None:
-    """Puts a command and its variables into the report with placeholders for their secrets, and stores those."""
+    """Record a command and its variables in the report with placeholders for their secrets, and store the secrets."""
     secrets: dict[str, str] = {}
     hidden = redaction.with_placeholders(words, secrets)
     report.command, report.launcher = ([], hidden) if is_launcher else (hidden, [])
@@ -39,7 +39,7 @@ def record_command(report: Report, words: list[str], variables: Mapping[str, str
 
 
 def secrets_of(report: Report) -> dict[str, str | None]:
-    """Returns the value of each placeholder in the report's command, from the environment or the store, or None."""
+    """Return the value of each placeholder in the report's command, from the environment or the store, or None."""
     words = [*(report.command or report.launcher), *report.launched_with.values()]
     names = [name for word in words for name in redaction.PLACEHOLDER.findall(word)]
     stored = _in_this_process.get(_name_for(report), {})
@@ -52,7 +52,7 @@ def secrets_of(report: Report) -> dict[str, str | None]:
 
 
 def filled_in(word: str, secrets: Mapping[str, str | None]) -> str:
-    """Returns a recorded word with its secrets back in place."""
+    """Return a recorded word with its secrets back in place."""
     return redaction.PLACEHOLDER.sub(lambda found: secrets.get(found[1]) or "", word)
 
 

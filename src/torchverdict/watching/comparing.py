@@ -1,4 +1,4 @@
-"""What `compare` does: it judges the two sides as eager mode runs them, and then whatever either has compiled."""
+"""Implements `compare`: judges the two sides as eager mode runs them, and then whatever either has compiled."""
 
 import dataclasses
 import functools
@@ -42,7 +42,7 @@ class Comparing:
         self._has_gradients = self._has_judged_gradients = False
 
     def run(self) -> None:
-        """Report to each session that is open. Raises CannotRepeat, and what the reference raises."""
+        """Compare the sides and report to each open session. Raise CannotRepeat, or whatever the reference raises."""
         snapshot = Snapshot(self._sides[0], self._args, self._kwargs, also={"candidate": self._sides[1]})
         with launches.interpreting_like_a_gpu():
             call = ComparedCall(snapshot, *self._sides, JudgedGraphs())
@@ -116,7 +116,10 @@ def _culprit(call: ComparedCall, outcome: Outcome, finding: Finding) -> Culprit 
 
 
 def _allow_for_interpreter(call: ComparedCall, outcome: Outcome) -> list[Reason]:
-    """Triton's interpreter can load, store and convert bfloat16, but it computes nonsense with it."""
+    """Return a remark if Triton's interpreter ran a bfloat16 kernel, and add a caveat if one did not take float32.
+
+    The interpreter can load, store and convert bfloat16, but it computes nonsense with it.
+    """
     steps = [
         (side, step)
         for side in call.sides

@@ -47,7 +47,7 @@ def finding_of(outcome: Outcome, region: str, names: dict[str, str], reference: 
 
 
 def _rank(evidence: Evidence) -> tuple[float, ...]:
-    """The worst come first, and among equals those of which least is known."""
+    """Return a sort key that puts the worst evidence first, and among equals that of which least is known."""
     limits = (each.facts["resolution"] for each in evidence.reasons if each.is_a(Detail.RESOLUTION))
     return (
         -evidence.verdict.severity,
@@ -62,7 +62,7 @@ def _has_equal_values(evidence: Evidence) -> bool:
 
 
 def kind_of(outcome: Outcome) -> frozenset[object]:
-    """Equal for calls that seem to have gone wrong in the same way."""
+    """Return a key that is equal for calls that seem to have gone wrong in the same way."""
     verdict = outcome.verdict
     if verdict.harmless:
         return frozenset()
@@ -81,18 +81,18 @@ def tolerance_of(outcome: Outcome) -> Tolerance | None:
 
 
 def wider(first: Tolerance | None, second: Tolerance | None) -> Tolerance | None:
-    """None means that no tolerance would do."""
+    """Return the tolerance that covers both. None, given or returned, means that no tolerance would do."""
     return first and second and Tolerance(max(first.rtol, second.rtol), max(first.atol, second.atol))
 
 
 def top1_changes(outcome: Outcome) -> tuple[int, int]:
-    """For the first output that has rows, which by convention is the prediction."""
+    """Count the rows, and those whose argmax changed, in the first output with rows: by convention the prediction."""
     counts = (measure.top1_changes(ruling) for ruling in outcome.rulings if ruling.name.startswith(RESULT))
     return next((count for count in counts if count[0]), (0, 0))
 
 
 def not_finite_in_both(outcome: Outcome, infinity_counts: bool) -> tuple[str, str] | None:
-    """The name of a tensor that has such values on both sides, and which."""
+    """Return the name of a tensor that is not finite on both sides, and whether it has NaN or infinite values."""
     pairs = [each.pair for each in outcome.evidence if isinstance(each, Ruling)]
     for pair, eager in zip(pairs, sizes_of(each.eager for each in pairs), strict=True):
         counts = eager.has_nan or (eager.has_infinity and infinity_counts)

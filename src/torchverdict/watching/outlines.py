@@ -26,7 +26,10 @@ def region_of(compiled: Compiled) -> Region:
 
 
 def is_the_programs(compiled: Compiled) -> bool:
-    """Libraries compile functions of their own as they are imported, which few programs call."""
+    """Tell whether the compiled object is a module, or a function of the user's.
+
+    Libraries compile functions of their own as they are imported, which few programs call.
+    """
     source = region_of(compiled).source
     return isinstance(compiled.subject, torch.nn.Module) or (source is not None and is_user_file(source.file))
 

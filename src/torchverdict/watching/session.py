@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Session:
-    """What `watch()` returns. `report` is complete once the `with` block has ended."""
+    """The context manager that `watch()` returns. `report` is complete once the `with` block has ended."""
 
     def __init__(
         self,
@@ -47,7 +47,7 @@ class Session:
     def __enter__(self) -> Session:
         if self._collector is not None:
             raise TorchVerdictError("A session can be entered only once. Call watch() again.")
-        # Nothing may import torch's private parts before the probes have had their say.
+        # Nothing may import torch's private modules before the probes have passed.
         probes.verify()
         from torchverdict.watching.collector import Collector
         from torchverdict.watching.watcher import watcher
@@ -72,7 +72,7 @@ class Session:
 
 
 def require_no_tool_error(report: results.Report) -> None:
-    """Raises the error that ended the watching, if one did. It is for calls that are torchverdict's own."""
+    """Raise the tool error that ended the watching, if any. This is for calls that torchverdict itself makes."""
     if report.ending.kind is Stop.TOOL_ERROR:
         raise TorchVerdictError(report.ending.detail)
 

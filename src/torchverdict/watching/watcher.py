@@ -51,12 +51,12 @@ from torchverdict.watching.real_call import RealCall
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 _MOST_STARTS = 2
-# A compiled function that needs no check of its own is running, as flex attention's does in eager mode.
+# True while a compiled function runs that needs no check of its own, such as flex attention's in eager mode.
 _is_passing: ContextVar[bool] = ContextVar("is_passing", default=False)
 
 
 class Watcher:
-    """Sessions may nest. They share the hooks, and each gets every finding made while it is open."""
+    """The owner of the hooks. Sessions may nest: they share the hooks, and each gets every finding made while open."""
 
     def __init__(self) -> None:
         self._collectors = Collectors()
@@ -67,20 +67,20 @@ class Watcher:
         # Twins swap the contents of shared objects, so other threads' compiled calls have to wait.
         self._threads = Threads()
         self._graph_numbers = itertools.count()
-        # The numbers of those that were there before the hooks.
+        # The numbers of the graphs that were compiled before the hooks were installed.
         self._older_graphs: set[int] = set()
         self._passes = Passes(self._collectors, self._threads)
         self._judged_graphs = JudgedGraphs()
-        # May open a session there. Those of the parent stay behind.
+        # Runs at the first compiled call in a forked child, and may open a session. The parent's are not inherited.
         self.on_call_in_fork: Callable[[], None] | None = None
 
     @property
     def collectors(self) -> list[Collector]:
-        """Return those of the sessions that are watching."""
+        """Return the collectors of the sessions that are watching."""
         return self._collectors.open
 
     def open(self, *collectors: Collector) -> None:
-        """With no collector, it only keeps the hooks in place until `close`."""
+        """Install the hooks if needed, and add the collectors. With none, only keep the hooks until `close`."""
         if not self._users:
             self._process = os.getpid()
             dynamo.intercept(self._redirects, self._handler_for, self._handler_for_graph)
@@ -132,7 +132,7 @@ class Watcher:
 
     @contextlib.contextmanager
     def reporting_only_to(self, collector: Collector) -> Iterator[None]:
-        """For calls that are not the program's."""
+        """Send findings only to this collector inside the block, for calls that are not the program's."""
         others, self._collectors.all = self._collectors.all, [collector]
         process, self._process = self._process, os.getpid()
         self._judged_graphs = JudgedGraphs()
@@ -161,7 +161,7 @@ class Watcher:
         return lone_graphs.handler(graph.module, dynamo.as_one_graph(on_call, self._handler_for_graph(True)))
 
     def _on_kernels(self) -> None:
-        """Kernels that run outside every call that was seen have come by a way that nothing here knows."""
+        """Record a doubt if compiled kernels run outside every watched call, which means by an unknown route."""
         is_programs = role.get() is Role.PROGRAM and not (_is_passing.get() or is_watching.get())
         if is_programs and os.getpid() == self._process and not (autograd.in_backward() or dynamo.is_tracing()):
             with self._collectors.guarded():
@@ -274,7 +274,7 @@ class Watcher:
     def _check_whole_or_graphs(
         self, site: CallSite, compiled: dynamo.Compiled, real: Call, once: RealCall
     ) -> Changes | None:
-        """Makes the call and checks it: as a whole, or graph by graph if it has an effect. Raises NotNow."""
+        """Make the call and check it: as a whole, or graph by graph if it has a side effect. May raise NotNow."""
         if (effect := self._passes.effects.get(site.region.key)) is None:
             try:
                 return self._check_call(site, compiled, real, once)
@@ -308,7 +308,7 @@ class Watcher:
                 if order is None:
                     break
                 once.take_signals()
-                # If a handler has changed the state, the twins have started from another than the call will.
+                # If a signal handler has changed the state, the twins started from another state than the call will.
                 if once.is_made or not (order.check.handlers.are_any and starts_left):
                     return self._run_and_judge(site, order, once)
         self._collectors.settle(site)

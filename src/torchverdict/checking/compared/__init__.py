@@ -1,1 +1,1 @@
-"""A call of `compare`, in which another implementation stands where the compiled code would."""
+"""A call of `compare`, in which another implementation takes the place of the compiled code."""

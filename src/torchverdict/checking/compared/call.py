@@ -1,4 +1,4 @@
-"""One call of a reference and of a candidate from the same state, lined up for the chain."""
+"""One call of a reference and of a candidate from the same state, paired up for the chain of checks."""
 
 import dataclasses
 import functools
@@ -33,7 +33,10 @@ from torchverdict.user_code import describe_error
 
 @dataclass(eq=False)
 class ComparedCall(CheckedCall):
-    """Its `eager_function` is the reference, and its `compiled_function` the candidate. Methods raise CannotRepeat."""
+    """A checked call whose `eager_function` is the reference, and whose `compiled_function` is the candidate.
+
+    Its methods may raise CannotRepeat.
+    """
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -65,7 +68,7 @@ class ComparedCall(CheckedCall):
 
     @property
     def has_gradients(self) -> bool:
-        """A package that AOTInductor has made is for inference only."""
+        """Tell whether both sides can have gradients. An AOTInductor package cannot: it is for inference only."""
         return not any(each.has_no_source for each in self.compiled)
 
     @functools.cached_property
@@ -99,7 +102,7 @@ class ComparedCall(CheckedCall):
         ]
 
     def compare_results(self) -> Comparison:
-        """Line up the results, and the writes to the arguments and to the tensors that both sides have."""
+        """Pair up the two sides' results, and their writes to the arguments and to the tensors that both have."""
         observations = observe([*self.eager.twins, *self.candidate.twins], self._is_common)
         self._add_matched(observations)
         self._note_refs(observations[1].tensors, observations[-1].tensors)
@@ -172,7 +175,7 @@ class ComparedCall(CheckedCall):
         return BackwardPass(cotangents, not_wanted={id(each.live) for each in own})
 
     def compare_gradients(self, made_up: BackwardPass, expected: dict[Key, torch.Tensor]) -> Comparison:
-        """Line up the candidate's gradients with the `expected` ones. Raises what its backward pass raises."""
+        """Pair the candidate's gradients with the `expected` ones. Raise whatever its backward pass raises."""
         plain, recorded = self.candidate.plain, self.candidate.recorded
         real_pass = dataclasses.replace(made_up, gradients=self._as_the_references(plain.gradients(made_up)))
         common = {key: each for key, each in plain.writes.made.items() if self._is_common(self.snapshot.tensors[key])}

@@ -12,13 +12,13 @@ from torchverdict.compat.runtime import tensors
 from torchverdict.errors import TorchVerdictError
 from torchverdict.judge.reference.precision import dtype_name
 
-# By the id of one of the reference's tensors, the candidate's.
+# Maps the id of a tensor of the reference to the candidate's matching tensor.
 Counterparts = dict[int, torch.Tensor]
 _MOST_NAMED = 3
 
 
 def by_name(reference: Any, candidate: Any) -> Counterparts:
-    """Match the parameters and buffers of two modules. Raises TorchVerdictError if the parameters are not the same."""
+    """Match the parameters and buffers of two modules. Raise TorchVerdictError if the parameters are not the same."""
     if not (isinstance(reference, torch.nn.Module) and isinstance(candidate, torch.nn.Module)):
         return {}
     theirs, mine = (_named(each.named_parameters(remove_duplicate=False)) for each in (reference, candidate))

@@ -1,7 +1,7 @@
-"""The links of the chain, where the candidate is another implementation.
+"""The chain of checks for a candidate that is another implementation.
 
-Its operators stand for the compiler's graph: without rounding they must give what the reference's give. Its kernels
-are eager mode's own, but for the hand-written ones, which are judged by the errors that they leave in the results.
+The candidate's operators take the place of the compiler's graph: without rounding they must give what the reference's
+give. Its kernels are eager mode's own, except hand-written ones, which are judged by their errors in the results.
 """
 
 import contextlib
@@ -31,7 +31,7 @@ def judge_candidate(phase: Phase) -> list[Ruling]:
     assert isinstance(call, ComparedCall)
     # A replay calls the user's kernels, which may print or change state.
     with call.eager.recorded.isolated(), plain_arithmetic():
-        # Equal bits are no evidence here.
+        # Reads of unwritten memory are looked for even where both sides have equal bits.
         found = list(unwritten_reads(*call.sides, pairs)) or _by_links(call, _precisions(call, pairs))
     rulings = {each.pair: each for each in found}
     if not any(each.verdict is Verdict.BUG for each in rulings.values()):
@@ -50,7 +50,7 @@ def _precisions(call: ComparedCall, pairs: list[Pair]) -> dict[Pair, Precision]:
 
 
 def _by_links(call: ComparedCall, precisions: dict[Pair, Precision]) -> list[Ruling]:
-    """Return rulings on those that have a float64 reference."""
+    """Return rulings on the pairs that have a float64 reference."""
     reference, candidate = call.sides
     rulings = with_references(reference.tape, list(precisions))
 
@@ -103,7 +103,7 @@ def _compare_formulas(
 
 
 def _with_other_formulas(call: ComparedCall, wrong: list[Ruling], deviations: dict[Pair, Deviation]) -> list[Ruling]:
-    # Which of several equal values is picked, for one, is no matter of the formula.
+    # A free choice, such as which of several equal values is picked, is not a difference in the formula.
     free = [each.pair for each in wrong if any(step.freedom for step in call.sides[0].steps_behind([each.name]))]
     choices = {pair for pair, each in by_allowance(call, free).items() if each.verdict is Verdict.UNSPECIFIED}
     faults = []

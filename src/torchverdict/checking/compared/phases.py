@@ -37,7 +37,7 @@ def judge_results(call: ComparedCall) -> tuple[Outcome, list[Evidence]]:
 
 
 def judge_gradients(call: ComparedCall, made_up: BackwardPass) -> Outcome:
-    """Raises what the reference's backward pass raises."""
+    """Judge the gradients of the `made_up` backward pass. Raise whatever the reference's backward pass raises."""
     expected = call.eager.plain.gradients(made_up)
     try:
         comparison = call.compare_gradients(made_up, expected)

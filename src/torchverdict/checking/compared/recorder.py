@@ -22,20 +22,20 @@ from torchverdict.tape.recorder import Recorder
 from torchverdict.user_code import is_own_file, is_standard_library, is_user_file
 
 _TORCH = torch.__path__[0] + os.sep
-# The stack beyond these is the caller's.
+# The stack frames outside these functions belong to the caller.
 _ENTRIES = Twin.call.__code__, Twin.gradients.__code__
 
 
 class LineRecorder(Recorder):
     def __init__(self, modules: dict[int, str]) -> None:
-        """`modules` has the name of each module, by its id."""
+        """Set up the recorder. `modules` maps the id of each module to its name."""
         super().__init__()
         self._modules, self._has_read_rounded = modules, False
-        # None once the sides are known to have parted.
+        # None once the two sides are known to differ.
         self.checksums: dict[Step, Checksums] | None = {}
         # By the number of an autograd node, the line that made it.
         self._node_lines: dict[int, Source | None] = {}
-        # The lines at which it cut a tensor off from autograd.
+        # The lines at which the implementation detached a tensor from autograd.
         self.detaches: list[Source] = []
 
     @contextlib.contextmanager
@@ -90,12 +90,15 @@ class LineRecorder(Recorder):
             if (rank := _rank(frame)) is not None:
                 lines.append((rank, code.co_filename, line))
         _, file, line = min(lines, key=lambda each: each[0], default=(0, "", 0))
-        # Its first part only tells the two sides apart.
+        # Drop the first part of the module's name, which only tells the two sides apart.
         return Source(file, line, dynamo.without_wrappers(module or "").partition(".")[2] or None) if file else None
 
 
 def _rank(frame: FrameType) -> int | None:
-    """Return how little a frame tells the reader: a model of nothing but torch's own modules has only their lines."""
+    """Rank a frame by how useful its line is to the reader, with 0 as the best. Return None if it is of no use.
+
+    torch's frames rank last, but a model of nothing but torch's own modules has only their lines.
+    """
     file, is_entry = frame.f_code.co_filename, frame.f_code.co_name in ("forward", "backward")
     if is_user_file(file):
         return 0

@@ -25,7 +25,7 @@ def evaluate_inside(
     on_number: Callable[[float], float] = lambda number: number,
     on_moved: Callable[[torch.Tensor], object] = lambda _: None,
 ) -> list[torch.Tensor]:
-    """Evaluate the step, passing each float that an operator is given, and each that it computes, through a function.
+    """Evaluate the step, passing each float argument through `on_number` and each float result through `on_result`.
 
     `on_moved` is shown the tensors that are only copied, picked or masked on the way.
     """

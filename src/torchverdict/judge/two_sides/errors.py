@@ -1,4 +1,4 @@
-"""The length of a result's error against float64, beside the size of the result."""
+"""Measures the norm of a result's error against float64, relative to the size of the result."""
 
 import math
 
@@ -9,7 +9,7 @@ from torchverdict.judge.pairs import Ruling, as_real
 
 
 def share_of_error(values: torch.Tensor, exact: torch.Tensor) -> float:
-    """Return the length of the error where it is finite, as a share of the length of the exact values."""
+    """Return the norm of the error where it is finite, as a share of the norm of the exact values."""
     exact = as_real(exact).flatten()
     error, size = (
         gap_norm(as_real(values).flatten().to(exact.device), exact),
@@ -19,6 +19,6 @@ def share_of_error(values: torch.Tensor, exact: torch.Tensor) -> float:
 
 
 def is_all_rounding(ruling: Ruling) -> bool:
-    """Tell whether the exact result is nothing beside the reference's error, as where a gradient should be zero."""
+    """Tell whether the reference's error exceeds the exact result, as where a gradient should be zero."""
     assert ruling.reference is not None
     return share_of_error(ruling.pair.eager, ruling.reference) > 1

@@ -1,4 +1,4 @@
-"""Do the reference and the candidate compute the same, once nothing is rounded?"""
+"""Tests whether the reference and the candidate compute the same once nothing is rounded."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,20 +24,20 @@ from torchverdict.tape.model import Step, Storage
 class Deviation:
     """A result that is not plainly the same on both sides without rounding."""
 
-    # The candidate's.
+    # The candidate's result without rounding.
     value: torch.Tensor
-    # Empty if rounding that no replay can leave out may explain it.
+    # The reasons why it is wrong. Empty if it may come from rounding that no replay can leave out.
     fault: list[Reason]
-    # It was seen to change at random with the inputs, as rounding does.
+    # Whether the error changed at random with the inputs, as rounding does.
     is_rounding: bool = False
-    # It is no larger than the error that a float32 table of one side's own may have.
+    # Whether the error is small enough to come from a float32 table that only one side has.
     may_be_from_table: bool = False
 
 
 def find_deviations(
     reference: Side, candidate: Side, rulings: list[Ruling], precisions: dict[Pair, Precision]
 ) -> dict[Pair, Deviation]:
-    """Return the deviations among these results, which have their references. Raises NoReference."""
+    """Return the deviations among these results, whose float64 references must be set. May raise NoReference."""
     by_name, disk, suspects = {each.name: each for each in rulings}, DiskStore(), []
     for name, value in candidate.replay(list(by_name)):
         if not rewrite.is_plainly_same(by_name[name], value):
@@ -80,7 +80,7 @@ def _clear_what_rounding_explains(
         return {name: _flat(mine[name]) - _flat(theirs[name]) for name in errors}
 
     def lengths(others: dict[str, torch.Tensor]) -> dict[str, tuple[float, float]]:
-        """Return the length of each error, and of its change. A NaN or an infinity is not explained by either."""
+        """Return the norm of each error, and of its change. Skip results whose NaNs or infinities do not match."""
         finite = (name for name in errors if _is_finite_alike(accused[name].value, exact[name]))
         return {
             name: (gap_norm(errors[name], 0 * errors[name]), gap_norm(others[name], errors[name])) for name in finite
@@ -97,7 +97,7 @@ def _clear_what_rounding_explains(
 
 
 def _may_be_from_table(reference: Side, candidate: Side, ruling: Ruling, value: torch.Tensor) -> bool:
-    """Tell whether a table may explain the error. One of sines, say, has the error of its largest angle."""
+    """Tell whether a precomputed table may explain the error. A sine table has the error of its largest angle."""
     assert ruling.reference is not None
     if share_of_error(value, ruling.reference) > precision_of(torch.float32).ordinary_error:
         return False
@@ -134,7 +134,7 @@ def _sums_of_bits(storage: Storage) -> tuple[int, int, int]:
 
 
 class _WithOwnRounding(Unrounded):
-    """Errs as float32 does in each step, and as their own dtype does in the constants that one side has for itself."""
+    """A replay that adds float32 rounding to each step, and their own dtype's to constants that only one side has."""
 
     def __init__(self, side: Side, own: set[int]) -> None:
         super().__init__(side)
@@ -143,7 +143,7 @@ class _WithOwnRounding(Unrounded):
     def constant(self, storage: Storage, values: torch.Tensor) -> torch.Tensor:
         if id(storage.initial) not in self._own:
             return values
-        # Their errors have one sign where they are all equal, or few.
+        # Constants that are all equal, or few, have errors of one sign.
         share = unit(storage.dtype) * 0.5
         return _unless_whole(
             values, self._noise.scale(values, share) if values.min() < values.max() else values * (1 + share)
@@ -161,14 +161,17 @@ class _WithOwnRounding(Unrounded):
 
 
 class _WithNudgedInputs(Unrounded):
-    """Moves all inputs a little, and equal ones alike. A wrong formula keeps its error, and rounding gets a new one."""
+    """A replay that moves all inputs a little, and equal ones alike.
+
+    A wrong formula keeps its error, and rounding gets a new one.
+    """
 
     def constant(self, storage: Storage, values: torch.Tensor) -> torch.Tensor:
         return _unless_whole(values, NoiseByValue(seed=0).scale(values, policy.NUDGE) * (1 - policy.NUDGE))
 
 
 def _unless_whole(values: torch.Tensor, changed: torch.Tensor) -> torch.Tensor:
-    """Keep whole numbers as they are, since they may be masks, counts or positions."""
+    """Return `changed`, but keep the whole numbers in `values`, since they may be masks, counts or positions."""
     return torch.where(values == values.round(), values, changed)
 
 

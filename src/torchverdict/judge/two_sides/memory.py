@@ -17,7 +17,7 @@ from torchverdict.tape.model import Step
 
 
 def other_writes(reference: Side, candidate: Side, rulings: list[Ruling]) -> Iterator[Ruling]:
-    """Of these tensors from before the call, yield those that only one side has changed."""
+    """Yield a fault for each of these tensors from before the call that only one side has changed."""
     for each in (each for each in rulings if each.name in candidate.refs):
         if _is_untouched(reference, each.name, each.pair.eager):
             yield dataclasses.replace(each, reasons=[Fault.WRITES()])
@@ -35,7 +35,7 @@ def _is_untouched(side: Side, name: str, values: torch.Tensor) -> bool:
 
 
 def unwritten_reads(reference: Side, candidate: Side, pairs: list[Pair]) -> Iterator[Ruling]:
-    """Yield the results that depend on new memory, which may well have held zeros this time."""
+    """Yield a fault for each result that depends on uninitialised memory, which may have held zeros this time."""
     if not uninitialised_steps(candidate.tape):
         return
     unseen = candidate.after_unseen_code()

@@ -14,7 +14,7 @@ from torchverdict.reasons import Detail, Reason
 def pattern_of(
     values: torch.Tensor, exact: torch.Tensor, inputs: dict[str, torch.Tensor], spread: torch.Tensor | None = None
 ) -> list[Reason]:
-    """Return the pattern, if there is one. `spread` is each element's rounding error, where `values` are rounded."""
+    """Return the error's pattern, if any. `spread` is each element's rounding error, if `values` are rounded."""
     values, exact = (as_real(each).double().cpu() for each in (values, exact))
     if spread is None:
         spread = (exact.abs().nan_to_num(0.0, 0.0) + typical_size(exact)) * policy.SAME_MATHEMATICS
@@ -32,7 +32,7 @@ def pattern_of(
 
 
 def _slice(gaps: torch.Tensor, spread: torch.Tensor) -> str | None:
-    """Return the index, as Python writes it, of the smallest block that has all wrong elements, unless that is all."""
+    """Return the smallest block that holds all wrong elements, as a Python index, or None if no block stands out."""
     wrong = gaps > spread * policy.LENGTH_DEVIATIONS
     if not wrong.any() or gaps.numel() == 1:
         return None
@@ -54,7 +54,7 @@ def _span(start: int, end: int, size: int) -> str:
 def _by_size(
     error: torch.Tensor, exact: torch.Tensor, spread: torch.Tensor, name: str, given: torch.Tensor
 ) -> list[Reason]:
-    """See whether the relative error goes with the size of an input's rows, or else with that of its elements."""
+    """Return a detail if the relative error depends on the size of an input's rows, or else of its elements."""
     given = given.detach().double().cpu().nan_to_num(0.0, 0.0, 0.0)
     sizes = []
     if given.dim() > 1 and given.shape[:-1] == error.shape[:-1]:

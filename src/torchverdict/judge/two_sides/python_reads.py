@@ -41,5 +41,5 @@ def _numbers_in(step: Step) -> list[float]:
 
 
 def _is_short(number: float) -> bool:
-    """Tell whether it has as few digits as a number that someone has typed."""
+    """Tell whether the number has as few digits as a literal in source code."""
     return float(f"{number:.{policy.TYPED_DIGITS}g}") == number

@@ -1,4 +1,4 @@
-"""Legal executions of a kernel whose inside is unseen: the reference's formula, rounded to 16 bits at any point."""
+"""Legal executions of an opaque kernel: the reference's formula, rounded to 16 bits at any point."""
 
 import math
 import random
@@ -19,13 +19,13 @@ from torchverdict.tape.model import Ref, Step, map_nested
 
 
 class RoundingAnywhere(Unrounded):
-    """Rounds every value, those inside fused operators too, to a grid that is stretched at random.
+    """A replay that rounds every value, those inside fused operators too, to a grid that is stretched at random.
 
-    What is computed from no 16-bit value, as the angles of a rotary embedding are, keeps its digits.
+    Values that depend on no 16-bit value, such as the angles of a rotary embedding, are not rounded.
     """
 
     def __init__(self, side: Side, roundoff: float, seed: int | None) -> None:
-        """Without a seed it rounds to the real grid."""
+        """Set up the replay. Without a seed, it rounds to the format's real grid."""
         super().__init__(side)
         self._roundoff, self._random = roundoff, None if seed is None else random.Random(seed)
         self._narrow = _after_narrow_values(side)
@@ -44,7 +44,7 @@ class RoundingAnywhere(Unrounded):
         return [self._round(value, own) if own > self._roundoff else value for value, own in both]
 
     def _with_rounded_operands(self, step: Step, arguments: Arguments) -> Arguments:
-        """A float32 table or weight may be rounded where it meets 16-bit values."""
+        """Round the wide operands, since a kernel may round a float32 table or weight that meets 16-bit values."""
 
         def rounded(ref: Any, value: Any) -> Any:
             is_wide = isinstance(ref, Ref) and ref.storage not in self._narrow and not is_narrow(ref.dtype)
@@ -54,7 +54,7 @@ class RoundingAnywhere(Unrounded):
 
     def _after_operator(self, values: torch.Tensor, kind: Kind | None) -> torch.Tensor:
         if kind in SUMS and self._random and values.dim() and values.shape[-1] > 1:
-            # Its parts may be rounded, and so may their running total. They are as large where the whole cancels.
+            # A sum's terms and its running total may be rounded. They stay large even where the sum cancels.
             sizes = finite_size(values)
             typical = sizes.where(sizes < policy.MASK_SIZE, 0).square().mean(-1, keepdim=True).sqrt()
             spread = typical * (sizes > 0) * (math.sqrt(2) * policy.ROUNDING_SPREAD * self._roundoff)
@@ -79,7 +79,7 @@ def _err_alike(values: torch.Tensor, rounded: torch.Tensor) -> bool:
 
 
 def _to_nearest(values: torch.Tensor, roundoff: float) -> torch.Tensor:
-    """Round by Veltkamp's splitting, which knows no overflow: a kernel keeps large sums in float32."""
+    """Round by Veltkamp's splitting, which has no 16-bit overflow: a kernel keeps large sums in float32."""
     large = values * (roundoff / torch.finfo(torch.float64).eps * 2 + 1)
     return torch.where(large.isfinite(), large - (large - values), values)
 
@@ -89,13 +89,13 @@ def _after_narrow_values(side: Side) -> set[int]:
 
 
 class WithOtherNumbers(Unrounded):
-    """Changes the constants of the formula, such as an epsilon or the scale inside attention."""
+    """A replay that changes the constants of the formula, such as an epsilon or the scale inside attention."""
 
     def __init__(self, side: Side, change: Callable[[float], float], within: set[int] | None = None) -> None:
-        """With `within`, only the steps that write to these storages are changed."""
+        """Apply `change` to each constant. With `within`, do so only in the steps that write to these storages."""
         super().__init__(side)
         self._change, self._within = change, within
-        # All that were met, in order.
+        # The constants that the replay has met, in order.
         self.numbers: dict[float, None] = {}
 
     @classmethod

@@ -31,7 +31,7 @@ def is_kernel(step: Step) -> bool:
 @dataclass
 class Side:
     tape: Tape
-    # By the name of a result or a gradient, where the tape has it.
+    # The place on the tape of each result and gradient, by name.
     refs: dict[str, Ref]
     # The storages that appeared during the run, and that code outside torch's operators may have written.
     unexplained: set[int] = field(default_factory=set)
@@ -39,9 +39,9 @@ class Side:
     arguments: set[int] = field(default_factory=set)
     # For each kernel that has been tried, whether it works in float32.
     takes_float32: dict[Step, bool] = field(default_factory=dict)
-    # A replay would have taken another Python branch, or got another shape, than the real run.
+    # Whether a replay would have taken another Python branch, or got another shape, than the real run.
     control_flow_varies: bool = False
-    # By storage, with the number of steps that the tape had then.
+    # A cache of each storage's precision, with the number of steps that the tape had when it was filled.
     _precisions: tuple[int, dict[int, Precision]] = field(default_factory=lambda: (-1, {}))
 
     def steps_behind(self, names: Iterable[str]) -> list[Step]:
@@ -74,7 +74,7 @@ class Side:
         )
 
     def after(self, is_origin: Callable[[Step], bool]) -> set[int]:
-        """Return the storages that such a step can affect through operators, and not through Python."""
+        """Return the storages that a step matching `is_origin` can affect through operators, not through Python."""
         reached: set[int] = set()
         for step in (step for step in self.tape.steps if step.op):
             if is_origin(step) or any(ref.storage in reached for ref in step.sources):
@@ -96,7 +96,7 @@ class Side:
         )
 
     def replay(self, names: Sequence[str], variation: Variation | None = None) -> Iterator[tuple[str, torch.Tensor]]:
-        """Yield these results in float64. Raises NoReference."""
+        """Yield these results in float64. May raise NoReference."""
         numbers = {number for step in self.tape.steps for number in numbers_in(step).values()}
         # A comparison must see its threshold as the real kernel did.
         thresholds = {number for step in self.tape.steps if step.decides for number in numbers_in(step).values()}

@@ -38,23 +38,23 @@ class Fit:
 
 @dataclass
 class ErrorTest:
-    """How a result's error compares with those of executions that only round."""
+    """A comparison of a result's error with the errors of executions that only round."""
 
     scale: Fit
     worst: Fit
-    # How many times as large as theirs its typical error is.
+    # The result's typical error, as a multiple of the typical error of those executions.
     noise: float
-    # The number of elements that are further off than those executions allow, and by how many times at most.
+    # The number of elements that are further off than those executions allow, and the largest factor by which one is.
     strays: int
     excess: float
-    # For each element, the standard deviation of their errors.
+    # For each element, the standard deviation of those executions' errors.
     spread: torch.Tensor
     # The share of the result's size from which an error of any kind would show.
     resolution: float
 
 
 def measure_errors(reference: Side, rulings: list[Ruling], roundoff: float, slack: float) -> dict[str, ErrorTest]:
-    """Test each result, allowing every fit so much `slack` beyond what the samples give. Raises NoReference."""
+    """Test each result's error, allowing every fit `slack` beyond what the samples give. May raise NoReference."""
     names = [each.name for each in rulings]
     tests = {each.name: _Test(each) for each in rulings}
     for number, name, change in _changes_by_numbers(reference, names):
@@ -101,7 +101,7 @@ class _Fits:
             self._directions[number] = change / change.norm() / self.values.norm()
 
     def of(self, error: torch.Tensor) -> torch.Tensor:
-        """Return the shares, in the order in which `describe` knows them."""
+        """Return the share of `error` that each fit finds, in the order that `describe` uses."""
         error = self._counted(error)
         others = [error.sum() / self.values.abs().sum(), *((error * each).sum() for each in self._directions.values())]
         return self._joined(self._sums(error * self.values), others)
@@ -166,7 +166,7 @@ class _Test:
         self._of_constants = self.fits.of(as_real(value).to(self._exact) - self._exact).abs()
 
     def add_real_rounding(self, value: torch.Tensor) -> None:
-        """Note what a real grid does and a stretched one does not: it absorbs small terms, and it underflows."""
+        """Record the bias of real rounding, which unlike a stretched grid absorbs small terms and underflows."""
         really_rounded = as_real(value).to(self._exact.device, self._dtype), self._eager
         self._bias = torch.maximum(*(self.fits.of(each - self._exact).abs() for each in really_rounded))
 

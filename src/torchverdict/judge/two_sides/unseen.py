@@ -34,7 +34,10 @@ class UnseenCode:
     deviations: dict[Pair, Deviation]
 
     def judge(self, rulings: list[Ruling]) -> list[Ruling]:
-        """The allowance is sharp enough in float32. In 16 bits it only tells close calls from wrong elements."""
+        """Rule on each result: in float32 by the allowance, and in 16 bits by a test of its errors.
+
+        The allowance is sharp enough in float32. In 16 bits it only tells near-ties from wrong elements.
+        """
         tests = self._measure([it for it in rulings if self.precisions[it.pair].is_coarse and not it.pair.is_discrete])
         doubted = [each.pair for each in rulings if each.name not in tests or tests[each.name].strays]
         sizes = {each.pair: each for each in judge_tensors(self.reference.tape, doubted)}
@@ -71,7 +74,7 @@ class UnseenCode:
         return _with(size, *size.reasons, *pattern_of(size.pair.compiled, size.reference, self.inputs))
 
     def _by_test(self, ruling: Ruling, test: ErrorTest, size: Ruling | None) -> Ruling:
-        """`size` is the ruling by the allowance, which is asked if some elements are far off."""
+        """Rule on a result by its error test. `size` is the allowance's ruling, given if some elements are far off."""
         assert ruling.reference is not None
         if size and size.verdict is Verdict.UNSPECIFIED:
             return size

@@ -21,7 +21,7 @@ class Tick:
 @dataclass
 class Series:
     name: str
-    # Classes of the style sheet.
+    # CSS class names.
     style: str
     path: str
 
@@ -39,15 +39,15 @@ class Chart:
 
 
 class LogScale:
-    """Whole decades, with a place of their own for the values that have no logarithm."""
+    """A logarithmic axis of whole decades, with separate places for the values that have no finite logarithm."""
 
     def __init__(self, values: Iterable[float]) -> None:
         values = list(values)
         logarithms = [math.log10(value) for value in values if 0 < value < math.inf] or [0.0]
         self._low = math.floor(min(logarithms))
         self._high = max(math.ceil(max(logarithms)), self._low + 1)
-        self._start = _BAND * any(value <= 0 for value in values)
-        self._end = 100 - _BAND * any(not value < math.inf for value in values)
+        self._start = _BAND if any(value <= 0 for value in values) else 0.0
+        self._end = 100 - _BAND if any(not value < math.inf for value in values) else 100.0
 
     def __call__(self, value: float) -> float:
         return 0.0 if value <= 0 else self._at_decade(math.log10(value)) if value < math.inf else 100.0
@@ -58,7 +58,9 @@ class LogScale:
     def ticks(self) -> list[Tick]:
         decades = range(self._low, self._high + 1, math.ceil((self._high - self._low) / _MOST_TICKS))
         inner = [Tick(self._at_decade(decade), power_of_ten(decade)) for decade in decades]
-        return [Tick(0, "0")] * (self._start > 0) + inner + [Tick(100, "NaN, inf")] * (self._end < 100)
+        zero = [Tick(0, "0")] if self._start > 0 else []
+        not_finite = [Tick(100, "NaN, inf")] if self._end < 100 else []
+        return zero + inner + not_finite
 
 
 class LinearScale:
@@ -88,13 +90,13 @@ def power_of_ten(decade: int) -> str:
 
 
 def line(points: Iterable[Point | None]) -> str:
-    """None breaks it. Each stretch begins with a dot, so that one of a single point shows."""
+    """Return an SVG path through the points, broken at each None. A dot begins each part, so that lone points show."""
     stretches = (list(filter(None, group)) for _, group in itertools.groupby(points, key=bool))
     return "".join(dots(each[:1]) + "".join(f"L{_at(point)}" for point in each[1:]) for each in stretches)
 
 
 def dots(points: Iterable[Point]) -> str:
-    """The style sheet gives these empty strokes round ends, which unlike circles keep their shape when stretched."""
+    """Return an SVG path of dots: empty strokes with round CSS caps, which unlike circles do not stretch."""
     return "".join(f"M{_at(point)}h0" for point in points)
 
 

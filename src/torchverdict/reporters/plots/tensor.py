@@ -8,7 +8,7 @@ from torchverdict.reporters.page import count
 from torchverdict.reporters.plots.charts import Chart, LinearScale, LogScale, Series, Tick, bar, power_of_ten
 from torchverdict.results import Measurements
 
-# Of the width of the histogram: the bins lie between a bar for no error and one for NaN and infinity.
+# Percentages of the histogram's width. The bins lie between a bar for no error and one for NaN and infinity.
 _END_BAR, _FIRST_BIN, _LAST_BIN = 4.0, 10.0, 88.0
 _EXPONENTS = range(-1100, 1100)
 
@@ -79,7 +79,7 @@ def plot_histogram(measured: Measurements) -> Chart | None:
 
 
 def _bars(spans: list[tuple[float, float]], heights: list[float], half: int) -> list[str]:
-    """In the left or the right half of each span."""
+    """Return the SVG paths of bars in the left (`half` is 0) or the right half of each span."""
     starts = ((left + (right - left) * (0.08 + 0.42 * half), (right - left) * 0.42) for left, right in spans)
     return [
         bar(start, start + width, height) for (start, width), height in zip(starts, heights, strict=False) if height

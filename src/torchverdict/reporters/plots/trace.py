@@ -28,7 +28,7 @@ def plot_trace(page: Page, finding: Finding, analysis: Analysis) -> Chart | None
     y = LogScale(value for figures in (eager, compiled, allowance, wrong) for _, value in figures)
 
     def curve(points: list[Point]) -> str:
-        """Among few intermediates each gets a level of its own, or a lone one would hardly show."""
+        """Return the curve's path. With few points, each gets a level segment, or a lone one would hardly show."""
         reach = 30 / len(rows)
         levels = [(at + side, height) for at, height in points for side in (-reach, reach)]
         return line(levels if len(rows) <= _FEW else points)
@@ -61,7 +61,7 @@ def _figures(rows: list[Intermediate], error_of: Callable[[Intermediate], float 
     figures = []
     for position, row in enumerate(rows):
         size, rounding = row.size or 0.0, row.eager_error or 0.0
-        # The mean of normalised values, for one, is nothing but rounding, and would tower over a real fault.
+        # Skip values that are only rounding, such as a mean of normalised values. They would dwarf a real fault.
         if (error := error_of(row)) is not None and (size >= rounding or row.local_verdict is Verdict.BUG):
             share = error / (max(size, rounding) or 1)
             figures.append((position, math.inf if math.isnan(share) else share))
@@ -69,7 +69,7 @@ def _figures(rows: list[Intermediate], error_of: Callable[[Intermediate], float 
 
 
 def _largest(figures: list[Figure], stride: int) -> list[Figure]:
-    """Of each stretch, so that one bad kernel among thousands is not lost."""
+    """Return the largest figure of every `stride` positions, so that one bad kernel among thousands is not lost."""
     best: dict[int, Figure] = {}
     for position, value in figures:
         if position // stride not in best or value > best[position // stride][1]:
