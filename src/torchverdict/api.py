@@ -8,7 +8,7 @@ from typing import Any
 
 from torchverdict import sentences
 from torchverdict.compat import probes
-from torchverdict.config import Config, known_in_test
+from torchverdict.config import known_ids
 from torchverdict.diagnosis import command as diagnosis
 from torchverdict.errors import CannotRepeat, TorchVerdictError
 from torchverdict.policy import FIRST_CALLS
@@ -152,8 +152,7 @@ def assert_equivalent(
 def _require_harmless(report: Report) -> Report:
     __tracebackhide__ = True
     if not report.verdict.harmless:
-        known = known_in_test.get()
-        report.mark_known(Config.find(pathlib.Path.cwd()).known if known is None else known)
+        report.mark_known(known_ids(pathlib.Path.cwd()))
         # The known ids are those of the whole project, so one call cannot show that any of them is gone.
         report.known_but_gone = []
     if not report.verdict_apart_from_known.harmless:

@@ -66,6 +66,12 @@ class Config:
         return config
 
 
+def known_ids(folder: Path) -> tuple[str, ...]:
+    """Return the ids that the running test accepts, or else those of a folder's project. Raises TorchVerdictError."""
+    in_test = known_in_test.get()
+    return Config.find(folder).known if in_test is None else in_test
+
+
 def checked_ids(given: Any, where: str) -> tuple[str, ...]:
     """Return the ids in a list, or the single one in a string. Raises TorchVerdictError, which begins with `where`."""
     items = given if isinstance(given, list | tuple) else [given]

@@ -282,6 +282,8 @@ SHARE_OF_ERROR = 1e-3
 # A graph pass or a decomposition is named without a trial only if it moves its graph's results by this share of that
 # error. Folding a constant in 16 bits moves them too, and must not be blamed for a larger fault elsewhere.
 SHARE_OF_REWRITE = 1 / 20
+# Beside a known bug there is no error to take a share of. A model may amplify a folded float32 constant up to this.
+LEAST_OTHER_FAULT = 1e-5
 # A top-k or a threshold is named if flipping its near-ties gives this share of a harmless difference.
 SHARE_OF_FLIPS = 1 / 4
 # A result that is smaller than this share of its graph's largest is taken to be a zero that rounding has disturbed.

@@ -185,6 +185,7 @@ class Fault(Code):
         "has its items worked out during the call, where eager mode works out each when it is taken. The program has "
         "since changed `{changed}`, which items that are taken after that would miss"
     )
+    BESIDE_KNOWN = "In compiled {region}, a further step is wrong, whose error was hidden by that of another bug."
     IGNORED_CACHE = (
         "is under `functools.lru_cache`, which Dynamo ignores. That matters here, since running it again gives "
         "something else than the cache holds"
@@ -450,6 +451,7 @@ class Skipped(Code):
     LATER_RUNS = "In {region}: the runs of one graph in one call, beyond the first {most}."
     GRADIENTS_PUT_OFF = "In {region}: backward passes that were left out because {why}."
     SURPRISE = "In {region}: calls with sizes beyond those that had been checked, because {why}."
+    BESIDE_KNOWN = "Whether {region} has another bug that its known one hides, because {why}."
     NEVER_CALLED = "{region}, which was compiled{source!p} and never called."
     COMPILED_AUTOGRAD = (
         "In {region}: how compiled autograd captures its backward pass. Its gradients were compared for random "

@@ -67,6 +67,11 @@ class Tolerance:
     atol: float
 
 
+def wider(first: Tolerance | None, second: Tolerance | None) -> Tolerance | None:
+    """Return the tolerance that covers both. None, given or returned, means that no tolerance would do."""
+    return first and second and Tolerance(max(first.rtol, second.rtol), max(first.atol, second.atol))
+
+
 @dataclass
 class DifferenceMap:
     """A map of where in a tensor the two sides differ. The last dimension runs across, and the others down."""

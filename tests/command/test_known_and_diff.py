@@ -12,12 +12,14 @@ import torchverdict
 from torchverdict import TorchVerdictError, Verdict
 from torchverdict.changes import Changes
 from torchverdict.cli import main
-from torchverdict.config import Config
+from torchverdict.config import Config, known_in_test
+from torchverdict.context import holding
 from torchverdict.identity import finding_id
 from torchverdict.reasons import Doubt
 from torchverdict.results import Culprit, Difference, Ending, Finding, Region, Report, Source, Stop
 from torchverdict.rundir.directory import RunDirectory
 
+aten = torch.ops.aten
 PROGRAM = """\
 def block(x, takes_logarithm=False):
     if takes_logarithm:
@@ -43,6 +45,32 @@ def test_an_id_survives_edits_and_other_inputs_and_another_fault_in_the_function
     before = findings("old", PROGRAM, 8, False)
     after = findings("new", f"import os\n\n\n{PROGRAM}", 20, False, True)
     assert (len(set(after.values())), after["return x.exp()"]) == (2, before["return x.exp()"])
+
+
+def two_steps(x):
+    first = x.exp()
+    return first.relu() - x.log()
+
+
+@pytest.mark.parametrize(
+    ("second", "expected"),
+    [(None, []), ("log", [("forward", "log")]), ("relu", [("forward", "relu")]), ("div", [("backward", "div")])],
+)
+def test_a_known_bug_hides_no_other_in_its_graph(second, expected):
+    faults = [wrong_pass(aten.exp.default, aten.add.Tensor, 0.5)]
+    if target := {"log": aten.log.default, "div": aten.div.Tensor}.get(second):
+        faults.append(wrong_pass(target, aten.mul.Tensor, 1.001))
+    options = {"post_grad_custom_post_pass": lambda graph: [each(graph) for each in faults] and None}
+    options["cpp.inject_relu_bug_TESTING_ONLY"] = "accuracy" if second == "relu" else None
+    region = Region("two_steps", Source(__file__, 1), {"backend": "inductor"}, qualified_name="two_steps")
+    known = finding_id(bug(line="first = x.exp()", ops=["aten.exp"]), region)
+    with without_caches(), holding(known_in_test, (known,)):
+        x = torch.rand(40).add(1).requires_grad_(second == "div")
+        report = torchverdict.check(two_steps, (x,), options=options)
+    report.mark_known([known])
+    new = [(each.phase, *each.suspect.ops) for each in report.findings if not each.known]
+    assert new == [(phase, f"aten.{op}") for phase, op in expected]
+    assert (report.known_but_gone, report.not_checked) == ([], [])
 
 
 @pytest.mark.slow
@@ -106,13 +134,13 @@ def doubt(region=0):
 @pytest.mark.parametrize(
     ("old", "new", "status", "expected"),
     [
-        (run_of(), run_of(bug()), 1, "1 new bug; 0 fixed"),
-        (run_of(bug()), run_of(), 0, "No new bug was found; 1 fixed"),
-        (run_of(bug()), run_of(bug(), bug(1)), 1, "1 new bug; 0 fixed, 1 unchanged"),
-        (run_of(bug()), run_of(bug(ops=["aten.add", "aten.mm"])), 0, "0 fixed, 1 unchanged"),
+        (run_of(), run_of(bug()), 1, "1 new bug; 0 bugs fixed"),
+        (run_of(bug()), run_of(), 0, "No new bug was found; 1 bug fixed"),
+        (run_of(bug()), run_of(bug(), bug(1)), 1, "1 new bug; 0 bugs fixed, 1 unchanged"),
+        (run_of(bug()), run_of(bug(ops=["aten.add", "aten.mm"])), 0, "0 bugs fixed, 1 unchanged"),
         (run_of(bug()), run_of(bug(line="z = y.sum()")), 1, "Another finding there may hide it"),
-        (run_of(bug()), run_of(bug(), bug(line=None)), 1, "1 new bug; 0 fixed, 1 unchanged"),
-        (run_of(bug()), run_of(doubt()), 3, "0 fixed"),
+        (run_of(bug()), run_of(bug(), bug(line=None)), 1, "1 new bug; 0 bugs fixed, 1 unchanged"),
+        (run_of(bug()), run_of(doubt()), 3, "0 bugs fixed"),
         (run_of(doubt()), run_of(doubt()), 0, "Unchanged INCONCLUSIVE"),
         (run_of(bug()), run_of(calls=0), 3, "did not get as far"),
         (run_of(), run_of(ending=Stop.EXCEPTION), 3, "did not run to its end"),

@@ -11,7 +11,7 @@ from support import flat, python, write
 import torchverdict
 from torchverdict import Report, Verdict
 from torchverdict.processes.merging import merged
-from torchverdict.results import Ending, Finding, Region, Stop
+from torchverdict.results import Ending, Finding, Region, Stop, Tolerance
 
 # For each scenario of job.py, the backward passes that rank 1 judges.
 SCENARIOS = {
@@ -89,6 +89,16 @@ def test_a_rank_that_stops_early_or_is_lost_is_no_pass():
     for other in (None, Report(ending=Ending(Stop.EXCEPTION, "KeyError"))):
         report = merged([finished, other])
         assert (report.verdict, report.ending.detail[:7]) == ("inconclusive", "rank 1:")
+
+
+def test_the_tolerance_of_a_job_covers_every_rank():
+    def rank(atol):
+        finding = Finding(Verdict.ROUNDING, "It differs.", tolerance=Tolerance(1e-6, atol), top1_rows=4, top1_changed=1)
+        return Report([finding], [Region("f", calls=9, calls_since_check=5)], ending=Ending(Stop.FINISHED))
+
+    whole = merged([rank(1e-5), rank(1e-3)])
+    (finding,) = whole.findings
+    assert (finding.tolerance.atol, finding.top1_changed, whole.regions[0].calls_since_check) == (1e-3, 2, 5)
 
 
 def test_one_rank_does_not_vouch_for_another():

@@ -1,5 +1,6 @@
 """Turns a call that has a bug into a case that can be saved."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torchverdict.candidates.recipes import INDUCTOR
 from torchverdict.cases import graph_data
 from torchverdict.cases.manifest import NotInACase, Outline, SavedRun, line_to_save
+from torchverdict.checking import failures
 from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.runs.backward_pass import BackwardPass
@@ -16,13 +18,14 @@ from torchverdict.compat.capture import provenance
 from torchverdict.compat.runtime import devices, settings, tensors
 from torchverdict.graphs.capture import graph_runs
 from torchverdict.graphs.program import Program
-from torchverdict.locating.locate import locate
+from torchverdict.locating.locate import locate, locate_others
 from torchverdict.reasons import Detail, Fault
 from torchverdict.results import Excerpt, Finding, Report, Source
 from torchverdict.rundir import codec, directory
 from torchverdict.rundir.directory import RunDirectory
 from torchverdict.rundir.inputs import InputStore
 from torchverdict.tape import free_memory
+from torchverdict.user_code import describe_error
 
 
 @dataclass
@@ -46,6 +49,34 @@ def located_case(finding: Finding, outcome: Outcome, check: CheckedCall, real_pa
         # A faulty kernel can be named even if the graphs could not be captured.
         parts = locate(finding, outcome, check, programs)
     return _case_of(programs, parts, finding)
+
+
+def other_cases(
+    finding: Finding, check: CheckedCall, real_pass: BackwardPass | None
+) -> list[tuple[Finding, Case | None]]:
+    """Return the call's bugs other than the finding's, each with a case that holds only its own operators.
+
+    Raise NotInACase, with the reason, if they cannot be looked for.
+    """
+    if not (finding.suspect and finding.suspect.nodes):
+        raise NotInACase("its own operators are not known")
+    found: list[tuple[Finding, Case | None]] = []
+    for other, parts in locate_others(finding, check, _programs_of(check, real_pass, finding)):
+        try:
+            found.append((other, _case_of([], parts, other)))
+        except NotInACase:
+            other.no_case = "it could not be cut apart from the known bug"
+            found.append((other, None))
+    return found
+
+
+def why_no_case(error: Exception) -> str:
+    """Say why a case could not be made. A failure of torchverdict's own is raised again under TORCHVERDICT_DEBUG."""
+    if isinstance(error, NotInACase):
+        return str(error)
+    if os.environ.get("TORCHVERDICT_DEBUG") and not failures.is_out_of_memory(error):
+        raise error
+    return f"torchverdict failed with {describe_error(error)}"
 
 
 def _programs_of(check: CheckedCall, real_pass: BackwardPass | None, finding: Finding) -> list[Program]:

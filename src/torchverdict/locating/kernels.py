@@ -75,16 +75,22 @@ def _row(graph: str, name: str, node: Node, status: Status) -> Misfit:
 def _wrong_when_unfused(program: Program, work: list[Node], is_backward: bool, snapshot: Snapshot) -> list[Node]:
     """Compile the kernel's operators alone, each with its own buffer, and list the wrong ones, the last first."""
     part = ready_to_cut(program, is_backward).keeping([node.name for node in program.nodes_behind(work)])
+    with taps.storing_every_node():
+        wrong = kernel_findings(part, _UNFUSED, is_backward, snapshot).wrong_buffer()
+    return wrong[2].work[::-1] if wrong else []
+
+
+def kernel_findings(part: Program, recipe: Recipe, is_backward: bool, snapshot: Snapshot) -> KernelFindings:
+    """Compile a part of a graph alone, run it, and judge its kernels."""
     judge = KernelJudge(snapshot)
-    with taps.storing_every_node(), part.modes.restored():
+    with part.modes.restored():
         arguments = part.arguments()
-        built = part.origin.built_alone(arguments, _UNFUSED, part.module)
+        built = part.origin.built_alone(arguments, recipe, part.module)
         with taps.collecting(judge), torch.random.fork_rng():
             results = built(*arguments)
             if is_backward:
                 part.backward(results)
-    wrong = judge.findings.wrong_buffer()
-    return wrong[2].work[::-1] if wrong else []
+    return judge.findings
 
 
 def _code(graph: Lowered, stored: Node) -> str:

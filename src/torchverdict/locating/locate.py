@@ -1,12 +1,13 @@
 """Names the suspect of a bug, in the same run that found it."""
 
+import dataclasses
 import functools
 import itertools
 from collections import Counter
 
 import torch
 
-from torchverdict import policy
+from torchverdict import policy, sentences
 from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.runs.compiled_twins import CompiledTwin
@@ -20,10 +21,11 @@ from torchverdict.graphs.program import Program
 from torchverdict.locating.decompositions import among_decompositions
 from torchverdict.locating.kernels import among_kernels
 from torchverdict.locating.near_ties import node_that_flips
+from torchverdict.locating.other_faults import other_faults
 from torchverdict.locating.passes import among_passes
 from torchverdict.locating.question import Question
 from torchverdict.locating.search_result import FaultyStep, SearchResult, unless_it_fails
-from torchverdict.reasons import Detail
+from torchverdict.reasons import Detail, Fault
 from torchverdict.results import Culprit, Finding, Misfit, Sign
 from torchverdict.tape import free_memory
 from torchverdict.user_code import excerpt_at
@@ -59,6 +61,21 @@ def locate(finding: Finding, outcome: Outcome, check: CheckedCall, programs: lis
             return []
         _record_suspect(found.faulty, finding, programs)
         return unless_it_fails(functools.partial(_parts_around, found.faulty, question.is_backward)) or []
+
+
+def locate_others(finding: Finding, check: CheckedCall, programs: list[Program]) -> list[tuple[Finding, list[Program]]]:
+    """Return a finding for each faulty step of a call other than its suspect, with the subgraphs around that step."""
+    assert finding.suspect is not None and finding.suspect.graph_run is not None
+    found, is_backward = [], finding.phase == "backward"
+    reason = Fault.BESIDE_KNOWN(region=finding.region)
+    alike = dataclasses.replace(finding, summary=sentences.say(reason), reasons=[reason], case=None, no_case=None)
+    with CompiledTwin(check.snapshot, check.untracked).isolated():
+        for program in _first_runs(programs):
+            wrong = finding.suspect.nodes if program.origin is programs[finding.suspect.graph_run].origin else []
+            for faulty in other_faults(program, wrong, is_backward, check.snapshot):
+                _record_suspect(faulty, other := dataclasses.replace(alike, misfits=[]), programs)
+                found.append((other, unless_it_fails(functools.partial(_parts_around, faulty, is_backward)) or []))
+    return found
 
 
 def locate_flips(finding: Finding, check: CheckedCall) -> None:

@@ -22,13 +22,13 @@ from torchverdict.locating.search_result import FaultyStep, SearchResult
 from torchverdict.reasons import Cause
 
 
-def among_passes(program: Program, question: Question) -> SearchResult:
+def among_passes(program: Program, question: Question, is_part: bool = False) -> SearchResult:
     """Find the first pass that changes the program's results.
 
     This builds the program once more, up to its last pass, which needs no C++ or Triton compiler.
     """
     found = SearchResult()
-    for label, versions, inputs in _graphs_of(_history_of(program, question.is_backward)):
+    for label, versions, inputs in _graphs_of(_history_of(program, question.is_backward, is_part)):
         evaluations = zip(versions, (evaluate(each, inputs) for each in versions), strict=True)
         for (old, before), (new, after) in itertools.pairwise(evaluations):
             moved = 1.0 if question.is_about_sharing and before.sharing != after.sharing else 0.0
@@ -42,7 +42,7 @@ def among_passes(program: Program, question: Question) -> SearchResult:
     return found
 
 
-def _history_of(program: Program, is_backward: bool) -> History:
+def _history_of(program: Program, is_backward: bool, is_part: bool) -> History:
     # Each version must draw the same numbers, and Inductor's own generator exists only in its kernels.
     recipe = Recipe(Level.PASSES, ((f"{INDUCTOR}fallback_random", True),))
     # Only Dynamo can hand over a float whose value may vary.
@@ -51,7 +51,7 @@ def _history_of(program: Program, is_backward: bool) -> History:
     with passes.keeping(history), program.modes.restored(), torch.random.fork_rng():
         arguments = program.arguments(all_with_history=True)
         history.add_inputs(program.module, arguments)
-        built = program.origin.built_alone(arguments, recipe, program.module if is_fixed else None)
+        built = program.origin.built_alone(arguments, recipe, program.module if is_fixed or is_part else None)
         # Eager mode may refuse a wrongly rewritten graph.
         with contextlib.suppress(RuntimeError):  # the graph's inputs have been recorded by then
             results = built(*arguments)

@@ -47,7 +47,8 @@ def follow(member: Member) -> None:
     member.note("compiles", facts | {"is_daemon": own.daemon, "title": multiprocessing.parent_process() and own.name})
     report = Report(cwd=member.cwd, schedule=job_report.schedule)
     secret_store.record_command(report, _command_of(member), steering_variables(member.variables))
-    process = WatchedProcess(directory, report, functools.partial(Session, progress=tell), member.variables)
+    make_session = functools.partial(Session, progress=tell, project=job_report.cwd)
+    process = WatchedProcess(directory, report, make_session, member.variables)
 
     def finish() -> None:
         process.error = getattr(sys, "last_value", None)

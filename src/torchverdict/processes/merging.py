@@ -1,11 +1,12 @@
 """Merges the reports of several processes into one."""
 
 import dataclasses
+import functools
 from dataclasses import dataclass
 from typing import Any
 
 from torchverdict.reasons import Doubt, Reason, Skipped
-from torchverdict.results import Ending, Finding, Region, Report, Stop
+from torchverdict.results import Ending, Finding, Region, Report, Stop, wider
 from torchverdict.rundir.directory import RANKS
 from torchverdict.sentences import placed
 
@@ -67,6 +68,9 @@ def _standing_for(group: list[tuple[Part, Finding]]) -> Finding:
         # Its inputs stay in its own folder.
         first.inputs, first.case = None, first.case and f"{part.folder}/{first.case}"
     first.calls = sum(finding.calls for _, finding in group)
+    first.tolerance = functools.reduce(wider, (finding.tolerance for _, finding in group))
+    first.top1_rows = sum(finding.top1_rows for _, finding in group)
+    first.top1_changed = sum(finding.top1_changed for _, finding in group)
     first.ranks = sorted({each.rank for each, _ in group if each.rank is not None})
     first.processes = first.processes or list(dict.fromkeys(each.name for each, _ in group if each.name))
     first.tests = list(dict.fromkeys(each.test for each, _ in group if each.test))
@@ -101,6 +105,7 @@ def _add_region(regions: list[Region], region: Region) -> int:
     for number, known in enumerate(regions):
         if known.key == region.key:
             totals = {name: getattr(known, name) + getattr(region, name) for name in _COUNTS}
+            totals["calls_since_check"] = max(known.calls_since_check, region.calls_since_check)
             regions[number] = dataclasses.replace(known, **totals)
             return number
     regions.append(region)

@@ -26,7 +26,7 @@ def _headline(changes: Changes) -> str:
     )
     opening = f"{count(new, 'new bug')}" if new else "No new bug was found"
     doubt = " But the new run leaves something open." if changes.verdict is Verdict.INCONCLUSIVE else ""
-    return f"{opening}; {fixed:,} fixed, {unchanged:,} unchanged.{doubt}"
+    return f"{opening}; {count(fixed, 'bug')} fixed, {unchanged:,} unchanged.{doubt}"
 
 
 def _release(report: Report) -> str:

@@ -5,17 +5,15 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import os
 import platform
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import torch
 
 from torchverdict import policy, sentences
-from torchverdict.cases.manifest import NotInACase
-from torchverdict.cases.saving import located_case
-from torchverdict.checking import failures
+from torchverdict.cases.saving import Case, located_case, why_no_case
 from torchverdict.checking.call import CheckedCall
 from torchverdict.checking.outcome import Outcome
 from torchverdict.checking.runs.backward_pass import BackwardPass
@@ -26,15 +24,16 @@ from torchverdict.errors import TorchVerdictError
 from torchverdict.identity import finding_id
 from torchverdict.locating.locate import locate_flips
 from torchverdict.reasons import Doubt, Reason, Remark, Skipped
-from torchverdict.results import Ending, Finding, Region, Report, Source, Stop, Tolerance
+from torchverdict.results import Ending, Finding, Region, Report, Source, Stop, Tolerance, wider
 from torchverdict.rundir.directory import RunDirectory, holds_real_values
 from torchverdict.rundir.inputs import InputStore
-from torchverdict.user_code import describe_error, excerpt_at
+from torchverdict.user_code import excerpt_at
 from torchverdict.verdict import Verdict, decide
 from torchverdict.watching import findings
 from torchverdict.watching.anomalies import INPUTS, RESULTS, WRITES, Anomaly, Covered
 from torchverdict.watching.call_site import CallSite
 from torchverdict.watching.choices import ChoiceLog
+from torchverdict.watching.known_bugs import bugs_beside
 from torchverdict.watching.progress import Progress, tell, tell_of_failure
 from torchverdict.watching.schedule import Planner
 
@@ -44,8 +43,10 @@ Cotangents = dict[str, torch.Tensor]
 
 class Collector:
     keeps_inputs = keeps_cases = True
-    # Calls that it does not want get a cheap look, and may be checked afterwards.
+    # Calls that it does not want are monitored, and may be checked afterwards.
     monitors = True
+    # Where the search for the list of known bugs starts.
+    project = Path()
 
     def __init__(self, report: Report, directory: RunDirectory | None, progress: Callable[[str], None]) -> None:
         self.report = report
@@ -84,7 +85,7 @@ class Collector:
         return self.report.ending.kind is Stop.TOOL_ERROR
 
     def fail(self, message: str) -> None:
-        """Ends this session's watching, with the findings so far."""
+        """End this session's watching, and keep the findings so far."""
         if not self.has_failed:
             self.report.ending = Ending(Stop.TOOL_ERROR, message)
             tell_of_failure(message)
@@ -92,7 +93,7 @@ class Collector:
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
-        """A run directory that cannot be written ends only the session that it belongs to."""
+        """End only this session if its run directory cannot be written."""
         try:
             yield
         except TorchVerdictError as error:
@@ -123,10 +124,8 @@ class Collector:
             }
             finding = dataclasses.replace(finding, id=finding_id(finding, own), **numbers)  # type: ignore[arg-type]
             if earlier := next((each for each in self.report.findings if each.id == finding.id), None):
-                earlier.calls, earlier.tolerance = (
-                    earlier.calls + 1,
-                    findings.wider(earlier.tolerance, finding.tolerance),
-                )
+                earlier.calls += 1
+                earlier.tolerance = wider(earlier.tolerance, finding.tolerance)
             else:
                 self.report.add(finding)
         self.save()
@@ -147,7 +146,7 @@ class Collector:
             self.save()
 
     def wants(self, site: CallSite) -> bool:
-        """Whether a call that has just begun is to be checked."""
+        """Tell whether a call that has just begun is to be checked."""
         return self._planner.wants(site.region.key, site.numbers[self], site.outline, bool(self.anomaly(site, INPUTS)))
 
     def anomaly(self, site: CallSite, *groups: str) -> Anomaly:
@@ -156,7 +155,7 @@ class Collector:
         return max(found, default=Anomaly.NONE)
 
     def wants_late_check(self, site: CallSite, raised: bool) -> bool:
-        """Whether a call that has just ended should have been checked."""
+        """Tell whether a call that has just ended should have been checked."""
         is_new = raised or not self._planner.has_checked(set(site.graphs))
         return self.monitors and (is_new or bool(self.anomaly(site, RESULTS, WRITES)))
 
@@ -205,13 +204,13 @@ class Collector:
                 self._directory.remove_unused_inputs(self.report)
 
     def put_off(self, site: CallSite, refusal: Reason) -> None:
-        """It will be left out, although the schedule wants it."""
+        """Note that a call will be left out, although the schedule wants it."""
         why = sentences.wording(refusal)
         self._put_off[site.region.key] = site.numbers[self], why
         self.note(Skipped.PUT_OFF(region=site.region.name, why=why))
 
     def gradients_put_off(self, site: CallSite, refusal: Reason) -> None:
-        """The run is in doubt until a backward pass through these graphs is judged, so the next call is checked."""
+        """Put the run in doubt until a backward pass through these graphs is judged, and check the next call."""
         facts = {"region": site.region.name, "why": sentences.wording(refusal)}
         self.note(Skipped.GRADIENTS_PUT_OFF(**facts))
         doubt = Doubt.GRADIENTS_PUT_OFF(call=site.numbers[self], **facts)
@@ -224,7 +223,7 @@ class Collector:
             self.doubt(Doubt.LEFT_OUT_BACKWARD(error=error.rstrip(".")))
 
     def doubt(self, reason: Reason, region_key: str = "") -> None:
-        """From now on the run cannot be harmless."""
+        """Add a reason that keeps the run from being harmless."""
         self._doubts.setdefault((reason.code, region_key), reason)
         self._review_doubts()
 
@@ -243,10 +242,11 @@ class Collector:
             self.save()
 
     def saw_backward(self, roots: list[torch.Tensor]) -> None:
-        """The program is starting a backward pass from these."""
+        """Hear that the program is starting a backward pass from these tensors."""
 
     def saw_devices(self, used: set[torch.device]) -> None:
-        """A checked call has worked on these. Every program uses its CPU a little, so an accelerator speaks for it."""
+        """Record the devices of a checked call, and note those of a kind that is untested."""
+        # Every program uses its CPU a little, so that counts only where there is no accelerator.
         for device in {each for each in used if each.type != "cpu"} or used:
             if device.type == "cuda" and "gpu" not in self.report.environment:
                 self.report.environment |= settings.gpu_environment()
@@ -276,6 +276,7 @@ class Collector:
             if self.keeps_cases and finding.verdict is Verdict.BUG and not (finding.case or finding.no_case):
                 self._keep_case(finding, outcome, check, real)
                 finding.id = finding_id(finding, site.region)
+                self._add_bugs_beside(finding, check, real)
                 self.save()
             elif self.keeps_cases and self._is_newly_without_tolerance(finding):
                 locate_flips(finding, check)
@@ -298,10 +299,19 @@ class Collector:
             with quiet():
                 trial = self._placed(findings.finding_of(outcome, site.region.name, site.names), site, phase)
             # A failure to locate it leaves it with no suspect, and so with an id of its own.
-            with contextlib.suppress(NotInACase, Exception):
+            with contextlib.suppress(Exception):
                 located_case(trial, outcome, check, real)
-            faults[graphs] = None if (own := finding_id(trial, site.region)) == first.id else own
+            trial.id = finding_id(trial, site.region)
+            faults[graphs] = None if trial.id == first.id else trial.id
+            if trial.id == first.id:
+                self._add_bugs_beside(trial, check, real)
         return faults.setdefault(graphs, None)
+
+    def _add_bugs_beside(self, bug: Finding, check: CheckedCall, real: BackwardPass | None) -> None:
+        for other, case in bugs_beside(bug, self.report, self.project, check, real):
+            self.report.add(other)
+            if case:
+                self._save_case(case, other)
 
     def _is_newly_without_tolerance(self, finding: Finding) -> bool:
         if finding.verdict is not Verdict.ROUNDING or finding.tolerance or finding.phase != "forward":
@@ -319,21 +329,19 @@ class Collector:
         was_finite = self._covered[site.region.key].was_finite(RESULTS)
         if found := findings.not_finite_in_both(outcome, infinity_counts=was_finite):
             self._remarked.add(site.region.key)
-            inherited = "from_inputs" * (not all(size.is_finite for size in site.sizes.get(INPUTS, {}).values()))
+            inherited = "" if all(size.is_finite for size in site.sizes.get(INPUTS, {}).values()) else "from_inputs"
             facts = {"call": site.numbers[self], "region": site.region.name, "inherited": inherited}
             self.report.remark(Remark.NOT_FINITE(name=found[0], what=found[1], **facts))
 
     def _keep_case(self, finding: Finding, outcome: Outcome, check: CheckedCall, real: BackwardPass | None) -> None:
         try:
             case = located_case(finding, outcome, check, real)
-        except NotInACase as why:
-            finding.no_case = str(why)
-            return
         except Exception as error:
-            if os.environ.get("TORCHVERDICT_DEBUG") and not failures.is_out_of_memory(error):
-                raise
-            finding.no_case = f"torchverdict failed with {describe_error(error)}"
+            finding.no_case = why_no_case(error)
             return
+        self._save_case(case, finding)
+
+    def _save_case(self, case: Case, finding: Finding) -> None:
         if self._directory:
             with self._writing():
                 case.save(self._directory, self.report, finding)
@@ -365,7 +373,7 @@ class Collector:
             self.save()
             finding.inputs = self._save_inputs(site, cotangents)
             self._tell_of_values(finding.inputs)
-        finding.tolerance = findings.wider(finding.tolerance, tolerance) if finding.calls else tolerance
+        finding.tolerance = wider(finding.tolerance, tolerance) if finding.calls else tolerance
         rows, changed = findings.top1_changes(outcome)
         finding.calls += not site.is_one_graph or site.counts_in(self, phase, outcome.verdict, key)
         finding.top1_rows += rows
@@ -373,7 +381,7 @@ class Collector:
         return finding
 
     def _show(self, site: CallSite, phase: str, outcome: Outcome, instead_of: Finding | None) -> Finding:
-        """Makes this call the one that stands for its group. It is not counted yet."""
+        """Make this call the one that stands for its group, without counting it yet."""
         with quiet():
             finding = self._placed(findings.finding_of(outcome, site.region.name, site.names), site, phase)
         finding.calls = 0
@@ -419,5 +427,8 @@ class Collector:
 
 
 def _needs_much_more(tolerance: Tolerance | None, so_far: Tolerance | None) -> bool:
-    """Never for a bug, which is best shown by its first call: that has the least history behind it."""
+    """Tell whether a call needs a far wider tolerance than those before it.
+
+    That is never so for a bug, which is best shown by its first call.
+    """
     return so_far is not None and (tolerance is None or tolerance.atol > 4 * so_far.atol)

@@ -80,11 +80,6 @@ def tolerance_of(outcome: Outcome) -> Tolerance | None:
     return measure.tolerance(outcome.rulings)
 
 
-def wider(first: Tolerance | None, second: Tolerance | None) -> Tolerance | None:
-    """Return the tolerance that covers both. None, given or returned, means that no tolerance would do."""
-    return first and second and Tolerance(max(first.rtol, second.rtol), max(first.atol, second.atol))
-
-
 def top1_changes(outcome: Outcome) -> tuple[int, int]:
     """Count the rows, and those whose argmax changed, in the first output with rows: by convention the prediction."""
     counts = (measure.top1_changes(ruling) for ruling in outcome.rulings if ruling.name.startswith(RESULT))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING
 
@@ -29,8 +30,9 @@ class Session:
         directory: RunDirectory | None = None,
         progress: Callable[[str], None] = lambda _: None,
         make_collector: Callable[..., Collector] | None = None,
+        project: str | None = None,
     ) -> None:
-        self.report = shown(report)
+        self.report, self._project = shown(report), project
         self._directory, self._progress, self._make_collector = directory, progress, make_collector
         self._collector: Collector | None = None
 
@@ -54,6 +56,7 @@ class Session:
 
         self.report.cwd = self.report.cwd or os.getcwd()
         self._collector = (self._make_collector or Collector)(self.report, self._directory, self._progress)
+        self._collector.project = Path(self._project or self.report.cwd)
         self.report.directory = self._directory.path if self._directory else None
         self.report._unsaved = self._collector.unsaved
         self._collector.save()
