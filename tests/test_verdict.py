@@ -78,7 +78,7 @@ def test_no_two_codes_share_a_wording():
 @pytest.mark.parametrize("code", CODES, ids=lambda code: code.code)
 def test_every_code_has_a_sentence(code):
     examples = {"t": "ties", "l": ["a", "b"], "w": "it is on", "x": 12.5, "p": {"file": "model.py", "line": 3}}
-    examples["e"] = examples["p"]
+    examples |= {"e": examples["p"], "f": {"kind": "slice", "index": 1, "dim": 0}}
     fields = [each[1:] for each in string.Formatter().parse(code.value) if each[1]]
     facts = {name: examples.get(conversion, 3 if spec else "{it}") for name, spec, conversion in fields}
     text = sentences.say(code(**facts))

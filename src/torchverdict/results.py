@@ -145,6 +145,7 @@ _SIGNS = {
         Fault.REWRITTEN,
         *WRONG_KERNELS,
         Fault.REPLAY,
+        Fault.BESIDE_KNOWN,
         Fault.ADDED_ROUNDINGS,
         Fault.SYSTEMATIC,
         Fault.NOISY,

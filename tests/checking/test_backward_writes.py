@@ -84,7 +84,7 @@ def test_statistics_that_an_enclosing_checkpoint_updates_again():
 
 @pytest.mark.parametrize(("step", "verdict"), [(0, "identical"), (1, "inconclusive")])
 def test_a_stray_write_to_a_weight_after_many_graphs(monkeypatch, step, verdict):
-    monkeypatch.setattr("torchverdict.policy.MOST_FULL_LOOKS", 0)
+    monkeypatch.setattr("torchverdict.policy.MOST_FULL_SCANS", 0)
     layer = nn.Linear(3, 3)
     fast = torch.compile(layer, backend=in_backward(lambda _: layer.bias.data.add_(step)))
     report = watched(lambda: fast(torch.ones(3)).sum().backward())

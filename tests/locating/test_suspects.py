@@ -134,7 +134,7 @@ def test_a_second_fault_in_the_backward_pass_is_not_put_down_to_the_first():
     with mock.patch.dict(lowering.lowerings, {aten.cos.default: lambda value: right(right(value))}):
         report = torchverdict.check(program, (x,), options=options)
     assert not report.follows_from_forward(report.findings[1])
-    assert "Also BUG, backward" in flat(str(report))
+    assert f"Also {report.findings[1].id} BUG, backward" in flat(str(report))
 
 
 def test_a_fault_that_no_kernel_or_pass_has_gets_no_suspect():

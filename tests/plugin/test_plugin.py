@@ -113,8 +113,8 @@ def test_unused_it_imports_no_torch_and_prints_nothing(tmp_path):
 
 
 def test_only_a_bug_fails_a_test_and_the_hooks_are_installed_once(run, monkeypatch):
-    walks, get_objects = [], gc.get_objects
-    monkeypatch.setattr(gc, "get_objects", lambda *given: walks.append(1) or get_objects(*given))
+    walks, get_referrers = [], gc.get_referrers
+    monkeypatch.setattr(gc, "get_referrers", lambda *given: walks.append(1) or get_referrers(*given))
     tests = """
         def test_bug(): wrong()
         def test_rounding(): rounded()
