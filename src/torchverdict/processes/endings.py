@@ -23,12 +23,12 @@ def finish_report(report: Report, status: int, received: Collection[int] = ()) -
     pending, report.if_crashed = report.if_crashed, None
     where = pending.called_from if pending else None
     if stopping := [number for number in received if _ended_by(number, status)]:
-        report.ending = Ending(Stop.INTERRUPT, _name_of(stopping[-1]), where, status)
+        report.ending = Ending(Stop.INTERRUPT, signal_name(stopping[-1]), where, status)
     elif status >= 0:
         kind = Stop.FINISHED if status == 0 and not pending else Stop.EXIT
         report.ending = Ending(kind, f"exit status {status}" if status else "", where, status)
     else:
-        name = _name_of(-status)
+        name = signal_name(-status)
         report.ending = Ending(Stop.CRASH, name, where, status)
         # Wrong code that has been found already may well be what crashed.
         accused = {each.region_number for each in report.findings if each.verdict is Verdict.BUG}
@@ -39,9 +39,9 @@ def finish_report(report: Report, status: int, received: Collection[int] = ()) -
 
 def _ended_by(number: int, status: int) -> bool:
     """Return whether a signal ended the process. A program may save a checkpoint on SIGUSR1, say, and keep running."""
-    asks_to_stop = number in (signal.SIGINT, signal.SIGTERM) and (status >= 0 or _name_of(-status) not in _FAULTS)
+    asks_to_stop = number in (signal.SIGINT, signal.SIGTERM) and (status >= 0 or signal_name(-status) not in _FAULTS)
     return asks_to_stop or status in (-number, _SHELL_SIGNAL_OFFSET + number)
 
 
-def _name_of(number: int) -> str:
+def signal_name(number: int) -> str:
     return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"

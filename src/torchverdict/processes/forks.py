@@ -22,6 +22,7 @@ from torchverdict import sentences
 from torchverdict.compat.compiler import caches
 from torchverdict.compat.training import autograd
 from torchverdict.errors import CannotRepeat, TorchVerdictError
+from torchverdict.processes.endings import signal_name
 from torchverdict.user_code import describe_error
 
 Value = TypeVar("Value")
@@ -129,7 +130,7 @@ class _Fork(Generic[Value]):
             self._file.seek(0)
             content = self._file.read()
         if status < 0:
-            return Lost(f"the process died of {signal.Signals(-status).name}", crashed=status != -signal.SIGKILL)
+            return Lost(f"the process died of {signal_name(-status)}", crashed=status != -signal.SIGKILL)
         result = pickle.loads(content) if content else Lost("the process exited")
         if isinstance(result, TorchVerdictError):
             raise result
