@@ -63,7 +63,8 @@ def _are_one(old: Region, new: Region) -> bool:
 def _why_unsettled(old: Report, finding: Finding, new: Report) -> str | None:
     before = old.region_of(finding)
     there = [each for each in new.findings if _are_one(before, new.region_of(each)) and each.phase == finding.phase]
-    if not finding.verdict.harmless and (worse := next((it for it in there if not it.verdict.harmless), None)):
+    hiding = (each for each in there if not (each.verdict.harmless or (each.others_searched and finding.suspect)))
+    if not finding.verdict.harmless and (worse := next(hiding, None)):
         is_covered = worse.verdict is Verdict.BUG and finding.verdict is not Verdict.BUG
         return None if is_covered else f"Another finding there may hide it: {worse.summary}"
     regions = [each for each in new.regions if _are_one(before, each)]
@@ -83,6 +84,8 @@ def _has_judged(region: Region, finding: Finding) -> bool:
 def _doubts(old: Report, new: Report) -> list[str]:
     known = {each.code for each in old.doubt_reasons}
     found = [text for reason, text in new.about_the_run() if not decide([reason]).harmless and reason.code not in known]
+    if found and not new.ending.is_regular:
+        found = ["The program did not run to its end, or was not watched that far."]
     checked = [each for each in new.regions if each.calls_checked]
     missed = (each for each in old.regions if each.calls_checked and not any(_are_one(each, it) for it in checked))
     return found + [f"No call of {each.name} was checked." for each in missed]

@@ -1,6 +1,7 @@
 """Reads the table `[tool.torchverdict]` of a project's pyproject.toml, for the command and the pytest plugin alike."""
 
 import dataclasses
+import difflib
 import re
 import sys
 from contextvars import ContextVar
@@ -95,4 +96,10 @@ def _table_in(file: Path) -> Any:
         raise TorchVerdictError(f"{file} is not UTF-8, as TOML must be. Save it in that encoding.") from None
     except (OSError, tomllib.TOMLDecodeError) as error:
         raise TorchVerdictError(f"Cannot read {file}: {error}.") from error
-    return tools.get("torchverdict") if isinstance(tools, dict) else None
+    if not isinstance(tools, dict):
+        return None
+    # A misspelt table would turn the judging off without a word.
+    for name in tools.keys() - {"torchverdict"}:
+        if difflib.SequenceMatcher(None, name.lower(), "torchverdict").ratio() > 0.9:
+            raise TorchVerdictError(f"{file} has a table [tool.{name}]. Its name must be [tool.torchverdict].")
+    return tools.get("torchverdict")

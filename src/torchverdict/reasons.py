@@ -185,7 +185,10 @@ class Fault(Code):
         "has its items worked out during the call, where eager mode works out each when it is taken. The program has "
         "since changed `{changed}`, which items that are taken after that would miss"
     )
-    BESIDE_KNOWN = "In compiled {region}, a further step is wrong, whose error was hidden by that of another bug."
+    BESIDE_KNOWN = (
+        "In compiled {region}, the step for {ops!l}{source!p} is wrong. The call has several bugs, and its values "
+        "show them all together."
+    )
     IGNORED_CACHE = (
         "is under `functools.lru_cache`, which Dynamo ignores. That matters here, since running it again gives "
         "something else than the cache holds"

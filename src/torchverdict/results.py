@@ -490,6 +490,8 @@ class Finding:
     # The id is the same in every run that has this finding. The finding is `known` if the project accepts it.
     id: str = ""
     known: bool = False
+    # True for a bug whose call was searched for other wrong steps, each of which then has a finding.
+    others_searched: bool = False
     # In the run directory of a whole pytest run, the tests that had it.
     tests: list[str] = field(default_factory=list)
 
@@ -656,7 +658,11 @@ class Report:
             finding.known |= finding.verdict is Verdict.BUG and bool(causes) and all(each.known for each in causes)
         self.findings.sort(key=_worst_first)
         found = {each.id for each in everything}
-        self.known_but_gone = [each for each in ids if each not in found]
+        # A call that raised or could not be judged may still have the bug.
+        is_open = any(each.verdict is Verdict.INCONCLUSIVE and not each.known for each in self.findings)
+        has_raised = any(it.sign is Sign.ERROR for each in self.findings if not each.known for it in each.differences)
+        can_tell = self.ending.is_regular and not (is_open or has_raised)
+        self.known_but_gone = [each for each in ids if can_tell and each not in found]
 
     def region_of(self, finding: Finding) -> Region:
         is_listed = 0 <= finding.region_number < len(self.regions)

@@ -140,6 +140,7 @@ def doubt(region=0):
         (run_of(bug()), run_of(bug(ops=["aten.add", "aten.mm"])), 0, "0 bugs fixed, 1 unchanged"),
         (run_of(bug()), run_of(bug(line="z = y.sum()")), 1, "Another finding there may hide it"),
         (run_of(bug()), run_of(bug(), bug(line=None)), 1, "1 new bug; 0 bugs fixed, 1 unchanged"),
+        (run_of(bug()), run_of(bug(line="z = 2", others_searched=True)), 1, "1 new bug; 1 bug fixed"),
         (run_of(bug()), run_of(doubt()), 3, "0 bugs fixed"),
         (run_of(doubt()), run_of(doubt()), 0, "Unchanged INCONCLUSIVE"),
         (run_of(bug()), run_of(calls=0), 3, "did not get as far"),
@@ -171,6 +172,18 @@ def test_known_findings_decide_no_exit_status_and_hide_no_other(tmp_path, monkey
     assert headlines == ["KNOWN", "BUG", "INCONCLUSIVE"]
     main(["report", "known", "--details"])
     assert "not found in this run: 0123456789" in flat(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("run", [run_of(ending=Stop.EXCEPTION), run_of(doubt())])
+def test_a_run_that_could_not_have_found_a_known_bug_does_not_call_it_gone(run):
+    run.mark_known(["0123456789"])
+    assert run.known_but_gone == []
+
+
+def test_a_misspelt_table_is_an_error(tmp_path):
+    write(tmp_path, "pyproject.toml", "[tool.torchverdit]\npytest = true\n[tool.torchvision]")
+    with pytest.raises(TorchVerdictError, match=r"has a table \[tool.torchverdit\]"):
+        Config.find(tmp_path)
 
 
 def test_the_nearest_table_is_read_as_people_save_it(tmp_path):

@@ -67,13 +67,15 @@ def locate_others(finding: Finding, check: CheckedCall, programs: list[Program])
     """Return a finding for each faulty step of a call other than its suspect, with the subgraphs around that step."""
     assert finding.suspect is not None and finding.suspect.graph_run is not None
     found, is_backward = [], finding.phase == "backward"
-    reason = Fault.BESIDE_KNOWN(region=finding.region)
-    alike = dataclasses.replace(finding, summary=sentences.say(reason), reasons=[reason], case=None, no_case=None)
     with CompiledTwin(check.snapshot, check.untracked).isolated():
         for program in _first_runs(programs):
             wrong = finding.suspect.nodes if program.origin is programs[finding.suspect.graph_run].origin else []
             for faulty in other_faults(program, wrong, is_backward, check.snapshot):
-                _record_suspect(faulty, other := dataclasses.replace(alike, misfits=[]), programs)
+                other = dataclasses.replace(finding, misfits=[], case=None, no_case=None)
+                _record_suspect(faulty, other, programs)
+                place = dataclasses.asdict(other.source) if other.source else None
+                other.reasons = [Fault.BESIDE_KNOWN(region=other.region, ops=other.ops, source=place)]
+                other.summary = sentences.say(*other.reasons)
                 found.append((other, unless_it_fails(functools.partial(_parts_around, faulty, is_backward)) or []))
     return found
 

@@ -194,7 +194,7 @@ def _junit_properties(phases: list[Judged]) -> list[tuple[str, object]]:
     worst = min(phases, key=lambda each: each.rank, default=None)
     if worst is None or worst.verdict is None:
         return []
-    findings = [("torchverdict.finding", f"{label} {text}") for each in phases for label, text in each.lines]
+    findings = [("torchverdict.finding", f"{label}: {text}") for each in phases for label, text in each.lines]
     return [("torchverdict", worst.verdict), *((name, printable(text)) for name, text in findings)]
 
 

@@ -34,7 +34,9 @@ class Policy:
         )
         given = dict(zip(["enabled"], markers[0].args, strict=False)) | dict(markers[0].kwargs)
         enabled, strict, _ = given.pop("enabled", True), given.pop("strict", None), given.pop("known", ())
-        if given or len(markers[0].args) > 1 or not (isinstance(enabled, bool) and isinstance(strict, bool | None)):
+        if given:
+            raise TorchVerdictError(f"The marker is {MARKER}, and has no keyword `{next(iter(given))}`.")
+        if len(markers[0].args) > 1 or not (isinstance(enabled, bool) and isinstance(strict, bool | None)):
             raise TorchVerdictError(f"The marker is {MARKER}, and takes only True and False, and ids for `known`.")
         return dataclasses.replace(
             self, enabled=enabled, strict=self.strict if strict is None else strict, marked=marked

@@ -76,7 +76,9 @@ class Summary:
         terminalreporter.section("torchverdict")
         for label, test, outcome, text in sorted(self._lines(), key=lambda each: (_LISTED.index(each[0]), each[1])):
             is_failure = label in (TOOL_ERROR, Verdict.BUG.value)
-            line = printable(f"{label.upper()}  {test} ({outcome}): {text}")
+            # A known bug is never the reason for a failure.
+            shown = "" if (label, outcome) == (KNOWN, "failed") else f" ({outcome})"
+            line = printable(f"{label.upper()}  {test}{shown}: {text}")
             terminalreporter.line(line, red=is_failure, yellow=not is_failure)
         worst = (min((judged for judged, _ in phases), key=lambda each: each.rank) for phases in self._tests.values())
         tally = Counter(judged.verdict for judged in worst)
@@ -100,6 +102,8 @@ class Summary:
 
     def _about_gone(self, has_checked: bool) -> list[str]:
         phases = [(test, judged) for test, each in self._tests.items() for judged, _ in each]
+        if any(judged.stopped_early for _, judged in phases):
+            return []
         seen = {it for _, judged in phases for it in judged.ids}
         places = dict.fromkeys(self._known if has_checked else (), "pyproject.toml")
         places |= {it: f"the marker of {test}" for test, judged in phases for it in judged.marked}

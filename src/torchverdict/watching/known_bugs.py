@@ -32,6 +32,7 @@ def bugs_beside(
             report.note(Skipped.BESIDE_KNOWN(region=bug.region, why=why))
         return []
     in_region = [each for each in report.findings if each.region_number == bug.region_number]
+    bug.others_searched = True
     for other, _ in others:
-        other.id, other.calls = finding_id(other, report.region_of(bug)), 1
+        other.id, other.calls, other.others_searched = finding_id(other, report.region_of(bug)), 1, True
     return [(other, case) for other, case in others if fault_of(other) not in map(fault_of, in_region)]
