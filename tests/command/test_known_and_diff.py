@@ -47,6 +47,14 @@ def test_an_id_survives_edits_and_other_inputs_and_another_fault_in_the_function
     assert (len(set(after.values())), after["return x.exp()"]) == (2, before["return x.exp()"])
 
 
+def test_a_bug_is_located_and_kept_once_however_many_calls_have_it():
+    compiled = torch.compile(lambda x: x.relu(), options={"cpp.inject_relu_bug_TESTING_ONLY": "accuracy"})
+    with torchverdict.watch(check_every=1) as session:
+        for _ in range(3):
+            compiled(torch.randn(40))
+    assert ([each.calls for each in session.report.findings], len(session.report._unsaved)) == ([3], 1)
+
+
 def two_steps(x):
     first = x.exp()
     return first.relu() - x.log()

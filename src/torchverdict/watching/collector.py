@@ -56,6 +56,8 @@ class Collector:
         self._groups: dict[tuple[str, str, Verdict], dict[frozenset[object], Finding]] = {}
         # For each kind of bug, by the graphs of a call that had it, its id if that is not the first such bug's.
         self._faults: dict[tuple[str, str, frozenset[object]], dict[frozenset[int], str | None]] = {}
+        # The `order` of each bug whose suspect has been looked for.
+        self._located: set[int] = set()
         self._planner = Planner(report.schedule)
         # The first of each kind, for each region.
         self._doubts: dict[tuple[str, str], Reason] = {}
@@ -273,7 +275,8 @@ class Collector:
         fault = self._other_fault(site, phase, outcome, check, real)
         if finding := self.record(site, phase, outcome, real.cotangents if real else {}, fault):
             finding.drew_other_numbers |= check.drew_other_numbers
-            if self.keeps_cases and finding.verdict is Verdict.BUG and not (finding.case or finding.no_case):
+            if self.keeps_cases and finding.verdict is Verdict.BUG and finding.order not in self._located:
+                self._located.add(finding.order)
                 self._keep_case(finding, outcome, check, real)
                 finding.id = finding_id(finding, site.region)
                 self._add_bugs_beside(finding, check, real)
