@@ -87,12 +87,14 @@ def test_the_headline_gives_the_resolution_for_another_backends_kernels():
 
 
 @pytest.mark.slow
-def test_the_headline_gives_the_resolution_for_flex_attention():
+def test_flex_attention_is_judged_as_a_kernel_with_its_resolution():
     def attend(query, key):
         return flex_attention(query, key, key, lambda score, batch, head, row, column: score + (row - column) / 64)
 
     report = check(attend, tuple(torch.randn(2, 1, 2, 128, 32).bfloat16()))
-    assert (report.verdict, "detail.resolution" in codes(report.findings[0])) == ("rounding", True)
+    kernels = report.findings[0].kernels
+    assert (report.verdict, kernels.checked, kernels.operators) == ("rounding", 1, 1)
+    assert kernels.resolution < 1e-3
 
 
 def test_a_wrong_kernel_that_feeds_only_the_backward_pass(monkeypatch):

@@ -72,7 +72,7 @@ def test_a_bug_in_an_imported_file_gets_a_patch_that_works(tmp_path):
         assert part in flat(done.stdout)
     assert done.stdout.count("\n") <= 24
     details = command("report", "out", "--details", cwd=tmp_path).stdout
-    assert ("local ruling" in details, "A call takes" in details) == (True, True)
+    assert ("> forward buf0 bug" in flat(details), "A call takes" in details) == (True, True)
 
     assert ((tmp_path / "model.py").read_text(), graphs_in(cache)) == (MODEL, cached)
     subprocess.run(["git", "apply", "out/workaround.patch"], cwd=tmp_path, check=True)
