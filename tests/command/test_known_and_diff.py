@@ -15,6 +15,8 @@ from torchverdict.cli import main
 from torchverdict.config import Config, known_in_test
 from torchverdict.context import holding
 from torchverdict.identity import finding_id
+from torchverdict.judge.kernels.graph_check import KernelFindings
+from torchverdict.locating import other_faults
 from torchverdict.reasons import Doubt
 from torchverdict.results import Culprit, Difference, Ending, Finding, Region, Report, Source, Stop
 from torchverdict.rundir.directory import RunDirectory
@@ -53,6 +55,17 @@ def test_a_bug_is_located_and_kept_once_however_many_calls_have_it():
         for _ in range(3):
             compiled(torch.randn(40))
     assert ([each.calls for each in session.report.findings], len(session.report._unsaved)) == ([3], 1)
+
+
+def test_a_search_that_could_not_see_the_kernels_says_so(monkeypatch):
+    def run():
+        return torchverdict.check(two_steps, torch.randn(40), options={"cpp.inject_relu_bug_TESTING_ONLY": "accuracy"})
+
+    monkeypatch.setattr(other_faults, "kernel_findings", lambda *_: KernelFindings(unseen="no_memory"))
+    with holding(known_in_test, (run().findings[0].id,)):
+        report = run()
+    assert not report.findings[0].others_searched
+    assert "its other kernels could not be judged" in report.not_checked[0]
 
 
 def two_steps(x):

@@ -19,6 +19,7 @@ from torchverdict.compat.runtime import devices, settings, tensors
 from torchverdict.graphs.capture import graph_runs
 from torchverdict.graphs.program import Program
 from torchverdict.locating.locate import locate, locate_others
+from torchverdict.locating.other_faults import NotSearched
 from torchverdict.reasons import Detail, Fault
 from torchverdict.results import Excerpt, Finding, Report, Source
 from torchverdict.rundir import codec, directory
@@ -56,7 +57,7 @@ def other_cases(
 ) -> list[tuple[Finding, Case | None]]:
     """Return the call's bugs other than the finding's, each with a case that holds only its own operators.
 
-    Raise NotInACase, with the reason, if they cannot be looked for.
+    Raise NotInACase or NotSearched, with the reason, if they cannot be looked for.
     """
     if not (finding.suspect and finding.suspect.nodes):
         raise NotInACase("its own operators are not known")
@@ -72,7 +73,7 @@ def other_cases(
 
 def why_no_case(error: Exception) -> str:
     """Say why a case could not be made. A failure of torchverdict's own is raised again under TORCHVERDICT_DEBUG."""
-    if isinstance(error, NotInACase):
+    if isinstance(error, NotInACase | NotSearched):
         return str(error)
     if os.environ.get("TORCHVERDICT_DEBUG") and not failures.is_out_of_memory(error):
         raise error

@@ -21,7 +21,7 @@ from torchverdict.graphs.program import Program
 from torchverdict.locating.decompositions import among_decompositions
 from torchverdict.locating.kernels import among_kernels
 from torchverdict.locating.near_ties import node_that_flips
-from torchverdict.locating.other_faults import other_faults
+from torchverdict.locating.other_faults import NotSearched, other_faults
 from torchverdict.locating.passes import among_passes
 from torchverdict.locating.question import Question
 from torchverdict.locating.search_result import FaultyStep, SearchResult, unless_it_fails
@@ -47,7 +47,7 @@ def locate(finding: Finding, outcome: Outcome, check: CheckedCall, programs: lis
     question = Question.of(finding)
     with CompiledTwin(check.snapshot, check.untracked).isolated():
         found = among_kernels(outcome.kernels, question.is_backward, programs, check.snapshot)
-        can_evaluate = _has_room(check) and not (probes.missing("named_passes") or probes.missing("lowering"))
+        can_evaluate = _can_evaluate(check)
         if found.faulty and found.faulty.may_follow_from_pass and found.faulty.program and can_evaluate:
             earlier = unless_it_fails(functools.partial(among_passes, found.faulty.program, question))
             found = earlier if earlier and earlier.faulty else found
@@ -66,6 +66,8 @@ def locate(finding: Finding, outcome: Outcome, check: CheckedCall, programs: lis
 def locate_others(finding: Finding, check: CheckedCall, programs: list[Program]) -> list[tuple[Finding, list[Program]]]:
     """Return a finding for each faulty step of a call other than its suspect, with the subgraphs around that step."""
     assert finding.suspect is not None and finding.suspect.graph_run is not None
+    if not _can_evaluate(check):
+        raise NotSearched("its graph passes cannot be evaluated, for lack of memory or of a hook in this torch")
     found, is_backward = [], finding.phase == "backward"
     with CompiledTwin(check.snapshot, check.untracked).isolated():
         for program in _first_runs(programs):
@@ -95,6 +97,10 @@ def locate_flips(finding: Finding, check: CheckedCall) -> None:
         source = provenance.source_of(node, finding.called_from)
         place = {"file": source.file, "line": source.line} if source else None
         finding.reasons.append(Detail.FLIPS(op=provenance.name_of(node), source=place))
+
+
+def _can_evaluate(check: CheckedCall) -> bool:
+    return _has_room(check) and not (probes.missing("named_passes") or probes.missing("lowering"))
 
 
 def _has_room(check: CheckedCall) -> bool:

@@ -17,6 +17,10 @@ from torchverdict.locating.question import Question
 from torchverdict.locating.search_result import FaultyStep
 
 
+class NotSearched(Exception):
+    """Part of the search could not be made. The message says why."""
+
+
 def other_faults(program: Program, wrong: list[str], is_backward: bool, snapshot: Snapshot) -> Iterator[FaultyStep]:
     """Yield each faulty step of a program, apart from those in the nodes that `wrong` names."""
     whole = ready_to_cut(program, is_backward)
@@ -39,8 +43,11 @@ def _first_fault(part: Program, program: Program, is_backward: bool, snapshot: S
     formats = {torch.float32, *(facts_of(node).dtype for node in part.units)}
     rounding = max(unit(each) for each in formats if each and each.is_floating_point)
     question = Question(is_backward, False, max(policy.LEAST_OTHER_FAULT, 2 * rounding))
+    kernels = kernel_findings(part, Recipe(), is_backward, snapshot)
+    if kernels.unseen and not kernels.fault:
+        raise NotSearched("its other kernels could not be judged")
     return (
-        among_kernels(kernel_findings(part, Recipe(), is_backward, snapshot), is_backward, [program], snapshot).faulty
+        among_kernels(kernels, is_backward, [program], snapshot).faulty
         or among_passes(part, question, is_part=True).faulty
         or among_decompositions(part, question).faulty
     )
